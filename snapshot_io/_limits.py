@@ -1,0 +1,16 @@
+"""The limits that docs/guarantees.md states. Writers refuse to pass them, and readers check them before allocating."""
+
+KIB = 1 << 10
+MIB = 1 << 20
+GIB = 1 << 30
+
+MAX_RANK = 30  # numpy 1 allows 32 axes, and a batch adds one.
+MAX_DEPTH = 64
+MAX_FIELDS = 100_000
+MAX_ELEMENT_BYTES = 16 * GIB
+MAX_TARGET_BLOCK_BYTES = GIB
+MAX_BLOCK_BYTES = 32 * GIB
+MAX_BLOCK_ELEMENTS = 16_384
+MAX_PAGE_BYTES = MIB
+MAX_METADATA_BYTES = 512 * MIB
+MAX_PROTOBUF_BYTES = 2 * GIB - 1

@@ -1,0 +1,93 @@
+"""The public profile: totals by stage, and their export."""
+
+import json
+import os
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import NamedTuple
+
+from snapshot_io._profiling.stages import STAGES, Event, listeners
+
+_MAX_TRACE_EVENTS = 200_000
+_DEVICE = "/job:localhost/replica:0/task:0/device:cpu:0"
+
+
+class Stage(NamedTuple):
+    seconds: float
+    bytes: int
+    calls: int
+
+
+class Profile:
+    """What `profile()` measured. A stage's seconds are summed over threads, so they can exceed the wall time."""
+
+    def __init__(self) -> None:
+        self.stages = dict.fromkeys(STAGES, Stage(0.0, 0, 0))
+        self.seconds = 0.0
+        self._start = time.perf_counter()
+        self._events: list[Event] = []
+        self._lock = threading.RLock()
+
+    def _record(self, event: Event) -> None:
+        with self._lock:
+            seconds, size, calls = self.stages[event.stage]
+            self.stages[event.stage] = Stage(seconds + event.own_seconds, size + event.size, calls + 1)
+            if len(self._events) < _MAX_TRACE_EVENTS:
+                self._events.append(event)
+
+    def __str__(self) -> str:
+        total = sum(stage.seconds for stage in self.stages.values()) or 1.0
+        lines = [f"{'stage':<10}{'seconds':>9}{'share':>7}{'MB':>10}{'calls':>10}"]
+        for name, (seconds, size, calls) in self.stages.items():
+            lines.append(f"{name:<10}{seconds:>9.3f}{seconds / total:>7.0%}{size / 1e6:>10.1f}{calls:>10,}")
+        return "\n".join([*lines, f"{'wall time':<10}{self.seconds:>9.3f}"])
+
+    def save_chrome_trace(self, path: str | os.PathLike[str]) -> None:
+        """Write the first 200,000 calls as a trace that Perfetto opens."""
+        events = [
+            {
+                "name": event.stage,
+                "ph": "X",
+                "pid": os.getpid(),
+                "tid": event.thread % 2**31,
+                "ts": (event.start - self._start) * 1e6,
+                "dur": event.seconds * 1e6,
+                "args": {"bytes": event.size},
+            }
+            for event in self._events
+        ]
+        Path(path).write_text(json.dumps({"traceEvents": events}))
+
+    def save_tfprof(self, path: str | os.PathLike[str]) -> None:
+        """Write a tfprof ProfileProto with one node for each stage."""
+        from snapshot_io._proto.tfprof_pb2 import ProfileProto
+
+        proto = ProfileProto(has_trace=True, steps=[0])
+        for number, (name, stage) in enumerate(self.stages.items()):
+            micros = round(stage.seconds * 1e6)
+            node = proto.nodes[number]
+            node.id, node.name, node.op = number, name, name
+            node.canonical_device = node.host_device = _DEVICE
+            node.op_types.append(name)
+            run = node.execs[0]
+            # tfprof divides times by run_count, and takes a start of 0 for "never ran".
+            run.run_count, run.all_start_micros, run.latest_end_micros = 1, 1, 1 + micros
+            run.devices.append(_DEVICE)
+            run.cpu_execs[_DEVICE].times.add(int64_values=[1, micros])
+            run.memory_execs.add(memory_micros=1, requested_bytes=stage.bytes, output_bytes=stage.bytes)
+        Path(path).write_bytes(proto.SerializeToString(deterministic=True))
+
+
+@contextmanager
+def profile() -> Iterator[Profile]:
+    """Measure the reads and writes that this process starts inside the `with` block."""
+    result = Profile()
+    listeners.append(result._record)
+    try:
+        yield result
+    finally:
+        listeners.remove(result._record)
+        result.seconds = time.perf_counter() - result._start

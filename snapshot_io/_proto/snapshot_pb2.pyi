@@ -1,0 +1,157 @@
+from snapshot_io._proto import tensor_pb2 as _tensor_pb2
+from google.protobuf.internal import containers as _containers
+from google.protobuf.internal import enum_type_wrapper as _enum_type_wrapper
+from google.protobuf import descriptor as _descriptor
+from google.protobuf import message as _message
+from typing import ClassVar as _ClassVar, Iterable as _Iterable, Mapping as _Mapping, Optional as _Optional, Union as _Union
+
+DESCRIPTOR: _descriptor.FileDescriptor
+
+class SnapshotRecord(_message.Message):
+    __slots__ = ("tensor",)
+    TENSOR_FIELD_NUMBER: _ClassVar[int]
+    tensor: _containers.RepeatedCompositeFieldContainer[_tensor_pb2.TensorProto]
+    def __init__(self, tensor: _Optional[_Iterable[_Union[_tensor_pb2.TensorProto, _Mapping]]] = ...) -> None: ...
+
+class SnapshotMetadataRecord(_message.Message):
+    __slots__ = ("graph_hash", "run_id", "creation_timestamp", "version", "dtype", "num_elements", "finalized", "manifest", "crc32c")
+    GRAPH_HASH_FIELD_NUMBER: _ClassVar[int]
+    RUN_ID_FIELD_NUMBER: _ClassVar[int]
+    CREATION_TIMESTAMP_FIELD_NUMBER: _ClassVar[int]
+    VERSION_FIELD_NUMBER: _ClassVar[int]
+    DTYPE_FIELD_NUMBER: _ClassVar[int]
+    NUM_ELEMENTS_FIELD_NUMBER: _ClassVar[int]
+    FINALIZED_FIELD_NUMBER: _ClassVar[int]
+    MANIFEST_FIELD_NUMBER: _ClassVar[int]
+    CRC32C_FIELD_NUMBER: _ClassVar[int]
+    graph_hash: str
+    run_id: str
+    creation_timestamp: int
+    version: int
+    dtype: _containers.RepeatedScalarFieldContainer[int]
+    num_elements: int
+    finalized: bool
+    manifest: Manifest
+    crc32c: int
+    def __init__(self, graph_hash: _Optional[str] = ..., run_id: _Optional[str] = ..., creation_timestamp: _Optional[int] = ..., version: _Optional[int] = ..., dtype: _Optional[_Iterable[int]] = ..., num_elements: _Optional[int] = ..., finalized: bool = ..., manifest: _Optional[_Union[Manifest, _Mapping]] = ..., crc32c: _Optional[int] = ...) -> None: ...
+
+class TensorMetadata(_message.Message):
+    __slots__ = ("tensor_shape", "tensor_size_bytes", "column", "role", "offset", "byte_planes", "streams")
+    class Role(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
+        __slots__ = ()
+        VALUES: _ClassVar[TensorMetadata.Role]
+        LENGTHS: _ClassVar[TensorMetadata.Role]
+        SHAPES: _ClassVar[TensorMetadata.Role]
+    VALUES: TensorMetadata.Role
+    LENGTHS: TensorMetadata.Role
+    SHAPES: TensorMetadata.Role
+    TENSOR_SHAPE_FIELD_NUMBER: _ClassVar[int]
+    TENSOR_SIZE_BYTES_FIELD_NUMBER: _ClassVar[int]
+    COLUMN_FIELD_NUMBER: _ClassVar[int]
+    ROLE_FIELD_NUMBER: _ClassVar[int]
+    OFFSET_FIELD_NUMBER: _ClassVar[int]
+    BYTE_PLANES_FIELD_NUMBER: _ClassVar[int]
+    STREAMS_FIELD_NUMBER: _ClassVar[int]
+    tensor_shape: _tensor_pb2.TensorShapeProto
+    tensor_size_bytes: int
+    column: int
+    role: TensorMetadata.Role
+    offset: int
+    byte_planes: bool
+    streams: _containers.RepeatedCompositeFieldContainer[Stream]
+    def __init__(self, tensor_shape: _Optional[_Union[_tensor_pb2.TensorShapeProto, _Mapping]] = ..., tensor_size_bytes: _Optional[int] = ..., column: _Optional[int] = ..., role: _Optional[_Union[TensorMetadata.Role, str]] = ..., offset: _Optional[int] = ..., byte_planes: bool = ..., streams: _Optional[_Iterable[_Union[Stream, _Mapping]]] = ...) -> None: ...
+
+class SnapshotTensorMetadata(_message.Message):
+    __slots__ = ("tensor_metadata",)
+    TENSOR_METADATA_FIELD_NUMBER: _ClassVar[int]
+    tensor_metadata: _containers.RepeatedCompositeFieldContainer[TensorMetadata]
+    def __init__(self, tensor_metadata: _Optional[_Iterable[_Union[TensorMetadata, _Mapping]]] = ...) -> None: ...
+
+class DistributedSnapshotMetadata(_message.Message):
+    __slots__ = ("element_spec", "compression")
+    ELEMENT_SPEC_FIELD_NUMBER: _ClassVar[int]
+    COMPRESSION_FIELD_NUMBER: _ClassVar[int]
+    element_spec: bytes
+    compression: str
+    def __init__(self, element_spec: _Optional[bytes] = ..., compression: _Optional[str] = ...) -> None: ...
+
+class Stream(_message.Message):
+    __slots__ = ("codec", "page_bytes", "stored_page_bytes", "running_crc32c")
+    class Codec(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
+        __slots__ = ()
+        RAW: _ClassVar[Stream.Codec]
+        ZSTD: _ClassVar[Stream.Codec]
+    RAW: Stream.Codec
+    ZSTD: Stream.Codec
+    CODEC_FIELD_NUMBER: _ClassVar[int]
+    PAGE_BYTES_FIELD_NUMBER: _ClassVar[int]
+    STORED_PAGE_BYTES_FIELD_NUMBER: _ClassVar[int]
+    RUNNING_CRC32C_FIELD_NUMBER: _ClassVar[int]
+    codec: Stream.Codec
+    page_bytes: int
+    stored_page_bytes: _containers.RepeatedScalarFieldContainer[int]
+    running_crc32c: bytes
+    def __init__(self, codec: _Optional[_Union[Stream.Codec, str]] = ..., page_bytes: _Optional[int] = ..., stored_page_bytes: _Optional[_Iterable[int]] = ..., running_crc32c: _Optional[bytes] = ...) -> None: ...
+
+class Manifest(_message.Message):
+    __slots__ = ("schema", "metadata", "compression", "shards", "build_seconds")
+    SCHEMA_FIELD_NUMBER: _ClassVar[int]
+    METADATA_FIELD_NUMBER: _ClassVar[int]
+    COMPRESSION_FIELD_NUMBER: _ClassVar[int]
+    SHARDS_FIELD_NUMBER: _ClassVar[int]
+    BUILD_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    schema: str
+    metadata: str
+    compression: str
+    shards: _containers.RepeatedCompositeFieldContainer[Shard]
+    build_seconds: float
+    def __init__(self, schema: _Optional[str] = ..., metadata: _Optional[str] = ..., compression: _Optional[str] = ..., shards: _Optional[_Iterable[_Union[Shard, _Mapping]]] = ..., build_seconds: _Optional[float] = ...) -> None: ...
+
+class Shard(_message.Message):
+    __slots__ = ("name", "stored_bytes", "raw_bytes", "block_elements", "token", "index_offset", "index_crc32c", "block_stored_bytes", "block_raw_bytes", "block_crc32c")
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    STORED_BYTES_FIELD_NUMBER: _ClassVar[int]
+    RAW_BYTES_FIELD_NUMBER: _ClassVar[int]
+    BLOCK_ELEMENTS_FIELD_NUMBER: _ClassVar[int]
+    TOKEN_FIELD_NUMBER: _ClassVar[int]
+    INDEX_OFFSET_FIELD_NUMBER: _ClassVar[int]
+    INDEX_CRC32C_FIELD_NUMBER: _ClassVar[int]
+    BLOCK_STORED_BYTES_FIELD_NUMBER: _ClassVar[int]
+    BLOCK_RAW_BYTES_FIELD_NUMBER: _ClassVar[int]
+    BLOCK_CRC32C_FIELD_NUMBER: _ClassVar[int]
+    name: str
+    stored_bytes: int
+    raw_bytes: int
+    block_elements: _containers.RepeatedScalarFieldContainer[int]
+    token: int
+    index_offset: int
+    index_crc32c: int
+    block_stored_bytes: _containers.RepeatedScalarFieldContainer[int]
+    block_raw_bytes: _containers.RepeatedScalarFieldContainer[int]
+    block_crc32c: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, name: _Optional[str] = ..., stored_bytes: _Optional[int] = ..., raw_bytes: _Optional[int] = ..., block_elements: _Optional[_Iterable[int]] = ..., token: _Optional[int] = ..., index_offset: _Optional[int] = ..., index_crc32c: _Optional[int] = ..., block_stored_bytes: _Optional[_Iterable[int]] = ..., block_raw_bytes: _Optional[_Iterable[int]] = ..., block_crc32c: _Optional[_Iterable[int]] = ...) -> None: ...
+
+class ShardSummary(_message.Message):
+    __slots__ = ("schema", "metadata", "compression", "raw_bytes", "blocks")
+    class Block(_message.Message):
+        __slots__ = ("num_elements", "record_offset", "record_bytes", "tensor_metadata")
+        NUM_ELEMENTS_FIELD_NUMBER: _ClassVar[int]
+        RECORD_OFFSET_FIELD_NUMBER: _ClassVar[int]
+        RECORD_BYTES_FIELD_NUMBER: _ClassVar[int]
+        TENSOR_METADATA_FIELD_NUMBER: _ClassVar[int]
+        num_elements: int
+        record_offset: int
+        record_bytes: int
+        tensor_metadata: bytes
+        def __init__(self, num_elements: _Optional[int] = ..., record_offset: _Optional[int] = ..., record_bytes: _Optional[int] = ..., tensor_metadata: _Optional[bytes] = ...) -> None: ...
+    SCHEMA_FIELD_NUMBER: _ClassVar[int]
+    METADATA_FIELD_NUMBER: _ClassVar[int]
+    COMPRESSION_FIELD_NUMBER: _ClassVar[int]
+    RAW_BYTES_FIELD_NUMBER: _ClassVar[int]
+    BLOCKS_FIELD_NUMBER: _ClassVar[int]
+    schema: str
+    metadata: str
+    compression: str
+    raw_bytes: int
+    blocks: _containers.RepeatedCompositeFieldContainer[ShardSummary.Block]
+    def __init__(self, schema: _Optional[str] = ..., metadata: _Optional[str] = ..., compression: _Optional[str] = ..., raw_bytes: _Optional[int] = ..., blocks: _Optional[_Iterable[_Union[ShardSummary.Block, _Mapping]]] = ...) -> None: ...
