@@ -1,0 +1,1 @@
+"""Checksums and compression, on bytes alone."""

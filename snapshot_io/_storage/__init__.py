@@ -1,0 +1,1 @@
+"""Where the files live: a local folder or an fsspec URL."""

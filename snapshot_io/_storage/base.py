@@ -1,0 +1,125 @@
+"""The few calls that a place to keep snapshots has to offer."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple
+
+from snapshot_io._errors import SnapshotExistsError
+
+
+class WriterBusyError(SnapshotExistsError):
+    """Another writer holds the path for now."""
+
+
+class Entry(NamedTuple):
+    is_folder: bool
+    size: int
+    modified: float
+
+
+class InputFile(ABC):
+    __slots__ = ()
+
+    @abstractmethod
+    def size(self) -> int: ...
+
+    @abstractmethod
+    def read(self, offset: int, size: int) -> Any:
+        """A bytes-like object, shorter than `size` only where the file ends."""
+
+    def prefetch(self, ranges: Callable[[], Iterable[tuple[int, int]]]) -> None:  # noqa: B027
+        """A hint that `ranges()` gives the offsets and sizes about to be read."""
+
+    def close(self) -> None:  # noqa: B027
+        pass
+
+    def __enter__(self) -> "InputFile":
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+
+class OutputFile(ABC):
+    @abstractmethod
+    def write(self, pieces: Iterable[Any]) -> None: ...
+
+    def park(self) -> None:  # noqa: B027
+        """A hint to hold no file handle until the next call."""
+
+    @abstractmethod
+    def finish(self) -> None:
+        """Close the file, once it and its name would survive a power cut."""
+
+    @abstractmethod
+    def discard(self) -> None:
+        """Close the file in whatever state it is, without raising."""
+
+
+class Storage(ABC):
+    """A folder. Names are relative to it and use `/`; the empty name is the folder itself."""
+
+    root: str
+    # How to keep the storage busy: the reads to have under way, and the bytes that are worth one task.
+    parallel_reads = 1
+    task_bytes = 1 << 20
+    can_lock = False
+
+    def describe(self, name: str = "") -> str:
+        return f"{self.root.rstrip('/')}/{name}" if name else self.root
+
+    @abstractmethod
+    def at(self, root: str) -> "Storage":
+        """The same kind of storage at another path or URL."""
+
+    @abstractmethod
+    def open(self, name: str) -> InputFile:
+        """If the file is missing, this or the first read raises IncompleteSnapshotError."""
+
+    @abstractmethod
+    def read_small(self, name: str, limit: int) -> bytes | None:
+        """A whole file, or None if there is none. Of a longer file, only `limit` bytes."""
+
+    @abstractmethod
+    def list(self, name: str = "") -> dict[str, Entry]:
+        """What a folder holds; nothing if there is no such folder."""
+
+    @abstractmethod
+    def is_file(self, name: str = "") -> bool: ...
+
+    @abstractmethod
+    def create(self, name: str) -> OutputFile: ...
+
+    @abstractmethod
+    def publish(self, files: dict[str, bytes], exclusive: bool = False) -> None:
+        """Put files in place, each atomically and durably, in order. With `exclusive`, the last must be new."""
+
+    @abstractmethod
+    def remove(self, name: str) -> None:
+        """Remove a file if it is there."""
+
+    def remove_if_empty(self, name: str) -> None:  # noqa: B027
+        """Remove a folder that holds nothing."""
+
+    def lock(self) -> Callable[[], None]:
+        """Keep other writers out until the result is called, or raise WriterBusyError."""
+        return lambda: None
+
+    def is_locked(self) -> bool:
+        return False
+
+    def lease(self, name: str) -> object:
+        """Mark a file as in use for as long as the result lives."""
+        return None
+
+    def for_version(self, fingerprint: str) -> "Storage":
+        """The storage to read one version of a snapshot through; a cache tells versions apart by this."""
+        return self
+
+
+def stays_inside(name: str) -> bool:
+    """Whether a name from stored metadata is a plain relative path."""
+    parts = name.split("/")
+    return len(name) < 1024 and all(
+        part.strip(". ") and len(part.encode()) < 256 and not set(part) & set("\\:\0") for part in parts
+    )

@@ -1,0 +1,99 @@
+"""A local folder of bounded size in which the processes of one machine share what they download."""
+
+import contextlib
+import hashlib
+import os
+import re
+from collections.abc import Callable
+from pathlib import Path
+
+from crc32c import crc32c
+
+from snapshot_io._limits import KIB
+from snapshot_io._storage.locks import FileLock, lock_file
+
+_PIECE_BYTES = 256 * KIB
+_PIECES_PER_LOCK = 16
+_NUM_LOCKS = 64
+_CHECKSUM_BYTES = 4
+_PIECE_NAME = re.compile(r"[0-9a-f]{32}-\d+\.piece")
+
+
+class DownloadCache:
+    """Files are kept as aligned pieces, each with a checksum, so a piece that is torn or damaged is fetched again."""
+
+    def __init__(self, folder: str, max_bytes: int) -> None:
+        self._folder = Path(folder).expanduser().resolve()
+        self._max_bytes = max_bytes
+        self._folder.mkdir(parents=True, exist_ok=True)
+
+    def read(self, key: str, file_size: int, offset: int, size: int, download: Callable[[int, int], bytes]) -> bytes:
+        if not size:
+            return b""
+        name = hashlib.sha256(key.encode(errors="surrogatepass")).hexdigest()[:32]
+        first, last = offset // _PIECE_BYTES, (offset + size - 1) // _PIECE_BYTES
+        pieces: list[bytes] = []
+        for group in range(first // _PIECES_PER_LOCK, last // _PIECES_PER_LOCK + 1):
+            numbers = range(max(first, group * _PIECES_PER_LOCK), min(last + 1, (group + 1) * _PIECES_PER_LOCK))
+            # Whoever holds the lock downloads, and the others then find the pieces here.
+            with self._lock(f"download-{(int(name, 16) + group) % _NUM_LOCKS}"):
+                pieces += self._pieces(name, numbers, file_size, download)
+        start = offset - first * _PIECE_BYTES
+        return b"".join(pieces)[start : start + size]
+
+    def _pieces(self, name: str, numbers: range, file_size: int, download: Callable[[int, int], bytes]) -> list[bytes]:
+        paths = {number: self._folder / f"{name}-{number}.piece" for number in numbers}
+        pieces = {number: self._load(path) for number, path in paths.items()}
+        if absent := [number for number in numbers if not pieces[number]]:
+            start = absent[0] * _PIECE_BYTES
+            data = download(start, min((absent[-1] + 1) * _PIECE_BYTES, file_size) - start)
+            for number in absent:
+                pieces[number] = data[number * _PIECE_BYTES - start : (number + 1) * _PIECE_BYTES - start]
+                # A full disk costs the sharing, not the read.
+                with contextlib.suppress(OSError):
+                    self._store(paths[number], pieces[number])
+        return list(pieces.values())
+
+    def _lock(self, name: str) -> FileLock:
+        lock = lock_file(str(self._folder / f".{name}.lock"), wait=True, create=True)
+        assert lock is not None
+        return lock
+
+    @staticmethod
+    def _checksum(path: Path, piece: bytes) -> bytes:
+        return crc32c(piece, crc32c(path.name.encode())).to_bytes(_CHECKSUM_BYTES, "little")
+
+    def _load(self, path: Path) -> bytes:
+        try:
+            stored = path.read_bytes()
+            os.utime(path)
+        except OSError:
+            return b""
+        piece = stored[_CHECKSUM_BYTES:]
+        return piece if stored[:_CHECKSUM_BYTES] == self._checksum(path, piece) else b""
+
+    def _store(self, path: Path, piece: bytes) -> None:
+        size = _CHECKSUM_BYTES + len(piece)
+        if size > self._max_bytes:
+            return
+        tally = self._folder / ".bytes-used"
+        with self._lock("space"):
+            try:
+                used = int(tally.read_text())
+            except (OSError, ValueError):
+                used = self._max_bytes
+            if used + size > self._max_bytes:
+                # Making room for many pieces at once keeps listings of the folder rare.
+                used = self._shrink_to(min(self._max_bytes - size, self._max_bytes * 9 // 10))
+            tally.write_text(str(used + size))
+            path.write_bytes(self._checksum(path, piece) + piece)
+
+    def _shrink_to(self, target: int) -> int:
+        pieces = [(path.stat(), path) for path in self._folder.iterdir() if _PIECE_NAME.fullmatch(path.name)]
+        used = sum(status.st_size for status, _ in pieces)
+        for status, path in sorted(pieces, key=lambda piece: piece[0].st_mtime):
+            if used <= target:
+                break
+            path.unlink()
+            used -= status.st_size
+        return used

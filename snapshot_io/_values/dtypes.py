@@ -1,0 +1,100 @@
+"""The dtypes that can be stored, with their names and TensorFlow's numbers for them."""
+
+import functools
+import re
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from snapshot_io._errors import Malformed, UnsupportedError
+
+Array: TypeAlias = "np.ndarray[Any, np.dtype[Any]]"
+DType: TypeAlias = "np.dtype[Any]"
+
+BYTES = np.dtype(bytes)
+STR = np.dtype(str)
+INT64 = np.dtype(np.int64)
+UINT8 = np.dtype(np.uint8)
+
+VARIANT_CODE = 21
+_CODES = {
+    "float32": 1, "float64": 2, "int32": 3, "uint8": 4, "int16": 5, "int8": 6, "bytes": 7, "complex64": 8,
+    "int64": 9, "bool": 10, "uint16": 17, "complex128": 18, "float16": 19, "uint32": 22, "uint64": 23,
+}  # fmt: skip
+_ML_CODES = {
+    "bfloat16": 14, "float8_e5m2": 24, "float8_e4m3fn": 25, "float8_e4m3fnuz": 26, "float8_e4m3b11fnuz": 27,
+    "float8_e5m2fnuz": 28, "int4": 29, "uint4": 30, "int2": 31, "uint2": 32, "float4_e2m1fn": 33,
+}  # fmt: skip
+_QUANTIZED = {11: "int8", 12: "uint8", 13: "int32", 15: "int16", 16: "uint16"}
+_NAMES = {code: name for name, code in (_CODES | _ML_CODES).items()} | _QUANTIZED
+_TIME = re.compile(r"(datetime64|timedelta64)(\[([1-9]\d{0,8})?(Y|M|W|D|h|m|s|ms|us|ns|ps|fs|as)\])?")
+
+
+def is_string(dtype: DType) -> bool:
+    return dtype.kind in "SU"
+
+
+def is_ml_dtype(dtype: DType) -> bool:
+    return name_of(dtype) in _ML_CODES
+
+
+def in_memory(dtype: DType) -> DType:
+    """The dtype of the arrays that hold such values."""
+    return np.dtype(object) if is_string(dtype) else dtype
+
+
+@functools.lru_cache(256)
+def name_of(dtype: DType) -> str:
+    return {"S": "bytes", "U": "str"}.get(dtype.kind) or dtype.name
+
+
+@functools.lru_cache(256)
+def from_name(name: str) -> DType:
+    if name in _ML_CODES:
+        import ml_dtypes
+
+        return np.dtype(getattr(ml_dtypes, name))
+    if name in _CODES or name == "str" or _TIME.fullmatch(name):
+        return np.dtype(name)
+    raise UnsupportedError(
+        f"The dtype {name!r} can't be stored. Use bool, an integer, float or complex type of TensorFlow's, "
+        "datetime64, timedelta64, bytes or str"
+    )
+
+
+def normalize(dtype: Any) -> DType:
+    """The stored dtype for anything that names one: native byte order, and no width on strings."""
+    if dtype is None:
+        raise TypeError("dtype must be given")
+    dtype = getattr(dtype, "as_numpy_dtype", dtype)
+    if isinstance(dtype, str) and (dtype in _ML_CODES or dtype == "string"):
+        return BYTES if dtype == "string" else from_name(dtype)
+    resolved = np.dtype(dtype)
+    return from_name({"O": "bytes", "T": "str"}.get(resolved.kind) or name_of(resolved))
+
+
+def code_of(dtype: DType) -> int:
+    """TensorFlow's DataType number. Times are stored as int64 and text as bytes."""
+    name = {"M": "int64", "m": "int64", "U": "bytes"}.get(dtype.kind) or name_of(dtype)
+    return _CODES.get(name) or _ML_CODES[name]
+
+
+def from_code(code: int) -> "DType | None":
+    return from_name(_NAMES[code]) if code in _NAMES else None
+
+
+def as_bytes(array: Array) -> Array:
+    """A numeric array's bytes in C order, as a view where possible."""
+    return np.ascontiguousarray(array).reshape(-1).view(UINT8)
+
+
+def encode_text(text: str) -> bytes:
+    # Lone surrogates occur in file names, and must come back.
+    return text.encode("utf-8", "surrogatepass")
+
+
+def decode_texts(stored: list[bytes]) -> list[str]:
+    try:
+        return [text.decode("utf-8", "surrogatepass") for text in stored]
+    except UnicodeDecodeError:
+        raise Malformed("a text is not UTF-8") from None
