@@ -1,0 +1,1 @@
+"""The stored formats, behind one Source and one Sink interface."""

@@ -1,0 +1,151 @@
+"""From a block's header, and the bytes that it points to, back to columns."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from snapshot_io._errors import Malformed
+from snapshot_io._formats import wire
+from snapshot_io._formats.columnar.tensors import StoredTensor
+from snapshot_io._limits import MAX_RANK
+from snapshot_io._profiling.stages import timed
+from snapshot_io._proto.snapshot_pb2 import SnapshotTensorMetadata, TensorMetadata
+from snapshot_io._storage.base import InputFile
+from snapshot_io._values import dtypes
+from snapshot_io._values.columns import Chunk, Column, common_shape_of, object_array
+from snapshot_io._values.containers import VarLen, offsets_of, shaped
+from snapshot_io._values.dtypes import INT64, UINT8, Array
+from snapshot_io._values.schema import Schema
+from snapshot_io._values.specs import TensorSpec, shape_fits
+
+_ROLES = (TensorMetadata.VALUES, TensorMetadata.LENGTHS, TensorMetadata.SHAPES)
+
+
+class StoredBlock:
+    """A block in a file. Columns are looked into when they are first asked for."""
+
+    def __init__(self, header: bytes, num_elements: int, record_offset: int, record_bytes: int, schema: Schema) -> None:
+        self.num_elements = num_elements
+        self._record = record_offset, record_bytes
+        self._specs = schema.columns
+        tensors = wire.parse(SnapshotTensorMetadata, header).tensor_metadata
+        self._described = {(tensor.column, tensor.role): tensor for tensor in tensors}
+        self._columns: dict[int, _StoredColumn] = {}
+
+    def _column(self, number: int) -> "_StoredColumn":
+        described = [self._described.get((number, role)) for role in _ROLES]
+        column = self._columns[number] = _StoredColumn(described, self._specs[number], self.num_elements, *self._record)
+        return column
+
+    def stored_ranges(self, start: int, stop: int, columns: Sequence[int]) -> list[tuple[int, int]]:
+        """The file ranges that `read` needs, as far as they are known before it reads any."""
+        return [r for n in columns for r in (self._columns.get(n) or self._column(n)).stored_ranges(start, stop)]
+
+    @timed("decode", lambda result, *arguments: sum(getattr(c, "values", c).nbytes for c in result.columns))
+    def read(self, file: InputFile, start: int, stop: int, columns: Sequence[int]) -> Chunk:
+        return Chunk(stop - start, [(self._columns.get(n) or self._column(n)).read(file, start, stop) for n in columns])
+
+    def read_one(self, file: InputFile, row: int, columns: Sequence[int]) -> list[Any]:
+        return [(self._columns.get(n) or self._column(n)).read_one(file, row) for n in columns]
+
+
+class _StoredColumn:
+    """The items of a column are its numbers or its strings, those of all its elements end to end."""
+
+    def __init__(
+        self,
+        described: list[TensorMetadata | None],
+        spec: TensorSpec,
+        count: int,
+        record_offset: int,
+        record_bytes: int,
+    ) -> None:
+        is_string = dtypes.is_string(spec.dtype)
+        values, self._lengths, self._shapes = (
+            None if tensor is None else StoredTensor(tensor, dtype, record_offset, record_bytes)
+            for tensor, dtype in zip(described, (UINT8 if is_string else spec.dtype, INT64, INT64), strict=True)
+        )
+        if values is None or is_string != (self._lengths is not None):
+            raise Malformed("a block lacks a column's tensors")
+        self._values = values
+        self._spec = spec
+        self._count = count
+        self._is_text = spec.dtype.kind == "U"
+        self._items = self._lengths or values
+        self._shape = self._items.shape[1:]
+        self._items_per_row = math.prod(self._shape)
+        self._rows: VarLen | None = None
+        self._string_offsets: Array | None = None
+        if self._shapes is None:
+            if self._items.shape[:1] != (count,) or not shape_fits(self._shape, spec.shape):
+                raise Malformed(f"a column of shape {self._items.shape} doesn't fit {count} elements of {spec}")
+        elif len(shape := self._shapes.shape) != 2 or shape[0] != count or shape[1] > MAX_RANK:
+            raise Malformed(f"a block of {count} elements has a table of shapes of shape {shape}")
+
+    def stored_ranges(self, start: int, stop: int) -> list[tuple[int, int]]:
+        tables = [tensor for tensor in (self._shapes, self._lengths) if tensor is not None]
+        if not tables:
+            return self._values.stored_ranges(start * self._items_per_row, stop * self._items_per_row)
+        if stop - start == self._count:
+            tables.append(self._values)
+        elif self._rows is not None or self._string_offsets is not None:
+            return []
+        return [span for tensor in tables for span in tensor.stored_ranges(0, tensor.size)]
+
+    def read(self, file: InputFile, start: int, stop: int) -> Column:
+        if self._shapes is None:
+            items = self._read_items(file, start * self._items_per_row, stop * self._items_per_row)
+            return items.reshape(stop - start, *self._shape)
+        rows = self._rows or self._load_rows(file, self._shapes)
+        offsets = rows.offsets[start : stop + 1]
+        items = self._read_items(file, int(offsets[0]), int(offsets[-1]))
+        return VarLen(items, rows.shapes[start:stop].copy(), offsets - offsets[0])
+
+    def read_one(self, file: InputFile, row: int) -> Any:
+        if self._shapes is not None:
+            rows = self._rows or self._load_rows(file, self._shapes)
+            start, stop = rows.offsets[row : row + 2].tolist()
+            return shaped(self._read_items(file, start, stop), rows.shapes[row].tolist())
+        if self._lengths is not None and not self._shape:
+            return self._read_strings(file, self._lengths, row, row + 1)[0]
+        items = self._read_items(file, row * self._items_per_row, (row + 1) * self._items_per_row)
+        return items.reshape(self._shape) if self._shape else items[0]
+
+    def _read_items(self, file: InputFile, start: int, stop: int) -> Array:
+        if self._lengths is None:
+            return self._values.read(file, start, stop)
+        return object_array(self._read_strings(file, self._lengths, start, stop))
+
+    def _read_strings(self, file: InputFile, lengths: StoredTensor, start: int, stop: int) -> list[Any]:
+        if self._string_offsets is None:
+            self._string_offsets = _checked_offsets(lengths.read(file, 0, lengths.size), self._values.size)
+        bounds = self._string_offsets[start : stop + 1].tolist()
+        first = bounds[0]
+        data = self._values.read_bytes(file, first, bounds[-1])
+        if first:
+            bounds = [bound - first for bound in bounds]
+        strings = list(map(data.__getitem__, map(slice, bounds, bounds[1:])))
+        return dtypes.decode_texts(strings) if self._is_text else strings
+
+    def _load_rows(self, file: InputFile, table: StoredTensor) -> VarLen:
+        shapes = table.read(file, 0, table.size).reshape(table.shape)
+        absent = shapes < 0
+        # In floats first, since a product of damaged dimensions could wrap around to look right.
+        largest = np.maximum(shapes, 1).prod(axis=1, dtype=np.float64).max()
+        if largest > 2**58 or shapes.min(initial=0) < -1 or (absent[:, :-1] > absent[:, 1:]).any():
+            raise Malformed("an element claims an impossible shape")
+        rows = VarLen(np.empty(0), shapes, _checked_offsets(np.abs(shapes).prod(axis=1), self._items.size))
+        shape = common_shape_of(rows)
+        if self._spec.shape is not None and (shape is None or not shape_fits(shape, self._spec.shape)):
+            raise Malformed(f"a column of shape {shape} doesn't fit {self._spec}")
+        self._rows = rows
+        return rows
+
+
+def _checked_offsets(sizes: Array, total: int) -> Array:
+    offsets = offsets_of(sizes)
+    if offsets[-1] != total or sizes.min(initial=0) < 0 or offsets.min() < 0:
+        raise Malformed("the lengths in a column don't add up to its values")
+    return offsets

@@ -1,0 +1,93 @@
+"""Frames: what a shard file is a sequence of. Each can be found and checked without the shard's index."""
+
+import struct
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from snapshot_io._codecs.checksum import checksum
+from snapshot_io._errors import Malformed
+from snapshot_io._limits import MAX_BLOCK_BYTES, MAX_BLOCK_ELEMENTS, MAX_METADATA_BYTES, MIB
+from snapshot_io._storage.base import InputFile
+
+MAGIC = b"\x89SIOfr\r\n"
+START, BLOCK, INDEX = 1, 2, 3
+
+_FIELDS = struct.Struct("<8sQIIQIIQI")
+FRAME_BYTES = _FIELDS.size + 4
+
+
+class Frame(NamedTuple):
+    token: int  # The same random number throughout a shard, so that a shard stored as data is not taken for its frames.
+    kind: int
+    num_elements: int
+    first_element: int
+    header_bytes: int
+    header_crc32c: int
+    body_bytes: int
+    body_crc32c: int
+
+    @property
+    def total_bytes(self) -> int:
+        return FRAME_BYTES + self.header_bytes + self.body_bytes
+
+    def encode(self) -> bytes:
+        fields = _FIELDS.pack(MAGIC, *self)
+        return fields + checksum(fields).to_bytes(4, "little")
+
+
+def decode_frame(data: bytes) -> Frame:
+    if len(data) < FRAME_BYTES:
+        raise Malformed("the file ends inside a frame")
+    magic, *fields = _FIELDS.unpack_from(data)
+    if magic != MAGIC or checksum(data[: _FIELDS.size]) != int.from_bytes(data[_FIELDS.size : FRAME_BYTES], "little"):
+        raise Malformed("a frame's checksum is wrong")
+    frame = Frame(*fields)
+    if frame.header_bytes > MAX_METADATA_BYTES or frame.body_bytes > MAX_BLOCK_BYTES:
+        raise Malformed("a frame claims a size over the limit")
+    if frame.num_elements > MAX_BLOCK_ELEMENTS or (frame.kind == BLOCK and not frame.num_elements):
+        raise Malformed(f"a frame claims {frame.num_elements} elements")
+    return frame
+
+
+def read_header(file: InputFile, offset: int, frame: Frame) -> bytes:
+    header = bytes(file.read(offset + FRAME_BYTES, frame.header_bytes))
+    if len(header) != frame.header_bytes or checksum(header) != frame.header_crc32c:
+        raise Malformed("a header's checksum is wrong", offset + FRAME_BYTES)
+    return header
+
+
+def walk_frames(file: InputFile, token: int | None = None) -> Iterator[tuple[int, Frame | Malformed]]:
+    """Each frame with its offset. A damaged stretch gives one error, and the walk goes on at the next frame."""
+    offset, size = 0, file.size()
+    while offset < size:
+        try:
+            frame = decode_frame(bytes(file.read(offset, FRAME_BYTES)))
+            if token not in (None, frame.token):
+                raise Malformed("a frame belongs to another shard")
+        except Malformed as error:
+            yield offset, error
+            offset = _find_frame(file, offset + 1, size, token)
+        else:
+            yield offset, frame
+            token = frame.token
+            following = offset + frame.total_bytes
+            # If bytes were lost from this frame, the next one starts early.
+            if following != size and bytes(file.read(following, len(MAGIC))) != MAGIC:
+                following = min(
+                    following, _find_frame(file, offset + FRAME_BYTES, min(following, size), token, following)
+                )
+            offset = following
+
+
+def _find_frame(file: InputFile, start: int, stop: int, token: int | None, otherwise: int | None = None) -> int:
+    pattern = MAGIC if token is None else MAGIC + token.to_bytes(8, "little")
+    for window in range(start, stop, MIB):
+        data = bytes(file.read(window, MIB + FRAME_BYTES))
+        at = -1
+        while 0 <= (at := data.find(pattern, at + 1)) < MIB:
+            try:
+                decode_frame(data[at : at + FRAME_BYTES])
+            except Malformed:
+                continue
+            return window + at
+    return stop if otherwise is None else otherwise

@@ -1,0 +1,24 @@
+"""Byte planes: plane k holds byte k of every value, which puts bytes that are alike side by side."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from snapshot_io._values.dtypes import UINT8, Array
+
+
+def split_planes(data: Array, width: int) -> list[Array]:
+    """The planes of values that are `width` bytes each, without those at the end that are all zero, but never none."""
+    matrix = data.reshape(-1, width)
+    planes = list(np.ascontiguousarray(matrix.T))
+    while len(planes) > 1 and not planes[-1][0] and not planes[-1].any():
+        planes.pop()
+    return planes
+
+
+def join_planes(planes: Sequence[Any], count: int, width: int) -> Array:
+    matrix = np.empty((count, width), UINT8) if len(planes) == width else np.zeros((count, width), UINT8)
+    for byte, plane in enumerate(planes):
+        matrix[:, byte] = np.frombuffer(plane, UINT8)
+    return matrix.reshape(-1)

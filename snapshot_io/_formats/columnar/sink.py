@@ -1,0 +1,100 @@
+"""Writing columnar shard files."""
+
+import os
+
+from snapshot_io._codecs.checksum import checksum
+from snapshot_io._formats.columnar.block_encoding import EncodedBlock, encode_block
+from snapshot_io._formats.columnar.frames import BLOCK, FRAME_BYTES, INDEX, START, Frame
+from snapshot_io._formats.interface import Sink, SinkOptions
+from snapshot_io._formats.runs import shard_name
+from snapshot_io._limits import MIB
+from snapshot_io._proto.snapshot_pb2 import Shard, ShardSummary
+from snapshot_io._storage.base import OutputFile, Storage
+from snapshot_io._values.columns import Chunk
+from snapshot_io._values.schema import Schema
+
+# A reader holds a shard's index in memory, so a shard of very many blocks or columns ends early.
+_MAX_INDEX_BYTES = 8 * MIB
+
+
+class _ShardFile:
+    def __init__(self, file: OutputFile, name: str, options: SinkOptions) -> None:
+        self.file = file
+        self.entry = Shard(name=name, token=int.from_bytes(os.urandom(8), "little"))
+        self.index_bytes = 0
+        self._summary = ShardSummary(metadata=options.metadata_json, compression=options.compression)
+        self._num_elements = 0
+
+    def write_summary(self, kind: int, schema: Schema) -> None:
+        self._summary.schema, self._summary.raw_bytes = schema.to_json(), self.entry.raw_bytes
+        header = self._summary.SerializeToString()
+        self.entry.index_offset, self.entry.index_crc32c = self.entry.stored_bytes, checksum(header)
+        self._write(kind, EncodedBlock(0, 0, header, [], 0, 0))
+
+    def write_block(self, block: EncodedBlock) -> None:
+        self._summary.blocks.add(
+            num_elements=block.num_elements,
+            record_offset=self.entry.stored_bytes + FRAME_BYTES + len(block.header),
+            record_bytes=block.record_bytes,
+            tensor_metadata=block.header,
+        )
+        self._write(BLOCK, block)
+        self.entry.block_elements.append(block.num_elements)
+        self.entry.raw_bytes += block.raw_bytes
+        self.index_bytes += len(block.header) + 32
+        self._num_elements += block.num_elements
+
+    def _write(self, kind: int, block: EncodedBlock) -> None:
+        frame = Frame(
+            token=self.entry.token,
+            kind=kind,
+            num_elements=block.num_elements,
+            first_element=self._num_elements,
+            header_bytes=len(block.header),
+            header_crc32c=checksum(block.header),
+            body_bytes=block.record_bytes,
+            body_crc32c=block.record_crc32c,
+        )
+        self.file.write([frame.encode(), block.header, *block.record])
+        self.entry.stored_bytes += frame.total_bytes
+
+
+class ColumnarSink(Sink[EncodedBlock]):
+    def __init__(
+        self, storage: Storage, run_id: str, options: SinkOptions, folder: int = 0, first_file: int = 0
+    ) -> None:
+        self.shards = []
+        self._storage = storage
+        self._run_id = run_id
+        self._options = options
+        self._folder = folder
+        self._first_file = first_file
+        self._open: _ShardFile | None = None
+
+    def encode(self, chunk: Chunk, schema: Schema, first_index: int) -> EncodedBlock:
+        return encode_block(chunk, schema, self._options.level if self._options.compression == "zstd" else None)
+
+    def put(self, block: EncodedBlock, schema: Schema) -> None:
+        shard = self._open or self._start_shard(schema)
+        shard.write_block(block)
+        if shard.entry.stored_bytes >= self._options.shard_bytes or shard.index_bytes >= _MAX_INDEX_BYTES:
+            self.finish_shards(schema, at_least_one=False)
+
+    def _start_shard(self, schema: Schema) -> _ShardFile:
+        name = shard_name(self._run_id, self._folder, self._first_file + len(self.shards))
+        self._open = _ShardFile(self._storage.create(name), name, self._options)
+        self._open.write_summary(START, schema)
+        return self._open
+
+    def finish_shards(self, schema: Schema, at_least_one: bool) -> None:
+        if self._open is None and at_least_one and not self.shards:
+            self._start_shard(schema)
+        if self._open is not None:
+            self._open.write_summary(INDEX, schema)
+            self._open.file.finish()
+            self.shards.append(self._open.entry)
+            self._open = None
+
+    def discard(self) -> None:
+        if self._open is not None:
+            self._open.file.discard()

@@ -1,0 +1,104 @@
+"""Reading a columnar snapshot."""
+
+import bisect
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from snapshot_io._errors import Malformed, corrupt
+from snapshot_io._formats import wire
+from snapshot_io._formats.bounded_cache import BoundedCache
+from snapshot_io._formats.columnar.block_decoding import StoredBlock
+from snapshot_io._formats.columnar.frames import FRAME_BYTES, INDEX, decode_frame, read_header
+from snapshot_io._formats.interface import Findings, Gap
+from snapshot_io._formats.listed_source import BlockPart, ListedSource, check_size
+from snapshot_io._formats.runs import stray_notes, unlisted_files
+from snapshot_io._limits import KIB, MAX_METADATA_BYTES, MIB
+from snapshot_io._proto.snapshot_pb2 import Shard, ShardSummary, SnapshotMetadataRecord
+from snapshot_io._storage.base import InputFile, Storage
+from snapshot_io._values.columns import Chunk
+
+
+def read_index(file: InputFile, shard: Shard) -> ShardSummary:
+    offset = shard.index_offset
+    try:
+        file.prefetch(lambda: [(offset, min(max(0, shard.stored_bytes - offset), MAX_METADATA_BYTES))])
+        frame = decode_frame(bytes(file.read(offset, FRAME_BYTES)))
+        if (frame.kind, frame.token, frame.header_crc32c) != (INDEX, shard.token, shard.index_crc32c):
+            raise Malformed("it is not the file that the snapshot lists under this name")
+        index = wire.parse(ShardSummary, read_header(file, offset, frame))
+        if [block.num_elements for block in index.blocks] != list(shard.block_elements):
+            raise Malformed("its index lists other blocks than the snapshot does")
+        if any(block.record_offset + block.record_bytes > offset for block in index.blocks):
+            raise Malformed("its index lists a block past the end of the file")
+    except Malformed as error:
+        raise Malformed(str(error), error.offset or offset) from None
+    return index
+
+
+class ColumnarSource(ListedSource):
+    reads_parts_of_blocks = True
+
+    def __init__(self, storage: Storage, metadata: bytes, record: SnapshotMetadataRecord | None = None) -> None:
+        super().__init__(storage, metadata, record)
+        self._indexes: BoundedCache[ShardSummary] = BoundedCache(32 * MIB)
+        self._blocks: BoundedCache[StoredBlock] = BoundedCache(32 * MIB)
+
+    def _read_parts(self, file: InputFile, parts: list[BlockPart], columns: Sequence[int]) -> list[Chunk]:
+        part = parts[0]
+        try:
+            pairs = []
+            for part in parts:
+                pairs.append((self._block(file, part), part))
+            file.prefetch(lambda: [r for block, p in pairs for r in block.stored_ranges(p.start, p.stop, columns)])
+            chunks = []
+            for block, part in pairs:
+                chunks.append(block.read(file, part.start, part.stop, columns))
+        except Malformed as error:
+            raise self._located(error, part.shard, part.block) from None
+        return chunks
+
+    def read_one(self, position: int, columns: Sequence[int]) -> list[Any]:
+        number = bisect.bisect_right(self._start_list, position) - 1
+        shard = bisect.bisect_right(self._first_blocks, number) - 1
+        row = position - self._start_list[number]
+        file = self.storage.open(self._names[shard])
+        try:
+            block = self._blocks.get(number) or self._block(
+                file, BlockPart(shard, number - self._first_blocks[shard], row, row + 1)
+            )
+            file.prefetch(lambda: block.stored_ranges(row, row + 1, columns))
+            return block.read_one(file, row, columns)
+        except Malformed as error:
+            raise self._located(error, shard, number - self._first_blocks[shard]) from None
+        finally:
+            file.close()
+
+    def _block(self, file: InputFile, part: BlockPart) -> StoredBlock:
+        number = self._first_blocks[part.shard] + part.block
+        if (block := self._blocks.get(number)) is not None:
+            return block
+        shard = self.shards[part.shard]
+        if (index := self._indexes.get(part.shard)) is None:
+            check_size(file, shard, self.storage.describe(shard.name))
+            index = self._indexes.put(
+                part.shard, read_index(file, shard), 2 * (shard.stored_bytes - shard.index_offset)
+            )
+        entry = index.blocks[part.block]
+        header, count = entry.tensor_metadata, entry.num_elements
+        block = StoredBlock(header, count, entry.record_offset, entry.record_bytes, self.outline)
+        # Whole blocks are read once and forgotten, which keeps the memory of a streaming read flat.
+        if part.stop - part.start < count:
+            self._blocks.put(number, block, 8 * len(header) + 2 * KIB * len(self.outline.columns) + 24 * count)
+        return block
+
+    def _located(self, error: Malformed, shard: int, block: int) -> Exception:
+        index = self._indexes.get(shard)
+        offset = error.offset or (index.blocks[block].record_offset if index else 0)
+        return corrupt(self.storage.describe(self._names[shard]), offset, error)
+
+    def salvage(self, findings: Findings, threads: int) -> Iterator[Chunk | Gap]:
+        from snapshot_io._formats.columnar.salvage import salvage_shard
+
+        findings.notes += stray_notes(self.storage, unlisted_files(self.storage, self._names))
+        for shard in self.shards:
+            yield from salvage_shard(self.storage, shard.name, shard, self.outline, findings, threads)

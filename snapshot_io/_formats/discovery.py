@@ -1,0 +1,131 @@
+"""Finding out what is at a path, and saying which path to pass if it is no snapshot."""
+
+import contextlib
+import re
+from typing import NoReturn
+
+from snapshot_io._errors import IncompleteSnapshotError, SnapshotError, SnapshotNotFoundError
+from snapshot_io._formats.columnar.source import ColumnarSource
+from snapshot_io._formats.interface import Source
+from snapshot_io._formats.metadata import (
+    COLUMNAR_VERSION,
+    METADATA_NAME,
+    OUR_RUN,
+    created_at,
+    decode_metadata,
+    is_distributed,
+    read_metadata,
+)
+from snapshot_io._formats.runs import RunListing, is_litter
+from snapshot_io._storage.base import Storage
+
+# TensorFlow names its runs and its pipelines by 64-bit numbers, in decimal or in hex.
+TENSORFLOW_RUN = re.compile(r"[0-9a-f]{12,20}|custom")
+_PIPELINE_FOLDER = re.compile(r"[0-9a-f]{12,20}|custom-.+")
+_ARCHIVES = (".zip", ".tar", ".tar.gz", ".tgz", ".tar.zst", ".tar.xz", ".7z")
+_MAX_FOLDERS_SEARCHED = 200
+
+
+def open_source(storage: Storage) -> Source:
+    storage, metadata = find_metadata(storage)
+    return source_from(storage, metadata)
+
+
+def source_from(storage: Storage, metadata: bytes) -> Source:
+    record = None if is_distributed(metadata) else decode_metadata(metadata, storage.describe(METADATA_NAME))
+    if record is not None and not record.finalized:
+        raise _unfinished(storage)
+    if record is not None and record.version == COLUMNAR_VERSION:
+        return ColumnarSource(storage, metadata, record)
+    # Imported late, so that those who use only the columnar format don't load its codecs.
+    if record is not None and record.HasField("manifest"):
+        from snapshot_io._formats.tensorflow.indexed_source import IndexedSource
+
+        return IndexedSource(storage, metadata, record)
+    from snapshot_io._formats.tensorflow.layouts import read_layout
+    from snapshot_io._formats.tensorflow.scanned_source import ScannedSource
+
+    return ScannedSource(storage, read_layout(storage, metadata, record))
+
+
+def find_metadata(storage: Storage) -> tuple[Storage, bytes]:
+    """The folder that holds the snapshot meant by a path, and its metadata."""
+    if (metadata := read_metadata(storage)) is not None:
+        return storage, metadata
+    pipelines = pipeline_folders(storage)
+    if len(pipelines) == 1:
+        return pipelines[0]
+    if pipelines:
+        listed = "".join(f"\n  {_summary(*pipeline)}" for pipeline in pipelines)
+        raise SnapshotNotFoundError(f"{storage.root} holds {len(pipelines)} snapshots. Pass the path of one:{listed}")
+    _explain_absence(storage)
+
+
+def pipeline_folders(storage: Storage) -> list[tuple[Storage, bytes]]:
+    """The snapshots that Dataset.snapshot has made under a root, one for each pipeline."""
+    found = []
+    for name, entry in sorted(storage.list().items()):
+        if entry.is_folder and _PIPELINE_FOLDER.fullmatch(name):
+            folder = storage.at(storage.describe(name))
+            metadata = read_metadata(folder)
+            if metadata is not None and not re.search(OUR_RUN.pattern.encode(), metadata):
+                found.append((folder, metadata))
+    return found
+
+
+def runs_with_shards(storage: Storage) -> dict[str, RunListing]:
+    """The run folders, ours and TensorFlow's, that hold something a writer has put there."""
+    names = [name for name, entry in sorted(storage.list().items()) if entry.is_folder]
+    runs = {n: RunListing(storage, n) for n in names if OUR_RUN.fullmatch(n) or TENSORFLOW_RUN.fullmatch(n)}
+    return {name: run for name, run in runs.items() if run.folders or OUR_RUN.fullmatch(name)}
+
+
+def _summary(storage: Storage, metadata: bytes) -> str:
+    try:
+        record = decode_metadata(metadata, storage.describe(METADATA_NAME))
+    except SnapshotError:
+        return f"{storage.root}  (damaged)"
+    created, size = created_at(record), sum(RunListing(storage, record.run_id).sizes.values())
+    date = f"{created:%Y-%m-%d %H:%M:%S} UTC" if created else "no date"
+    return f"{storage.root}  {date}  {size:,} bytes{'' if record.finalized else '  (not finalized)'}"
+
+
+def _unfinished(storage: Storage) -> IncompleteSnapshotError:
+    return IncompleteSnapshotError(
+        f"{storage.root} was never finalized, or has lost its {METADATA_NAME}. If its writer is still at work, wait. "
+        'Otherwise carry on with mode="resume", write it again, or save what is there with `snapshot-io recover`.'
+    )
+
+
+def parent_of(storage: Storage) -> tuple[Storage, str] | None:
+    parent, _, name = storage.root.replace("\\", "/").rpartition("/")
+    return (storage.at(parent), name) if parent and not parent.endswith((":/", ":")) else None
+
+
+def _explain_absence(storage: Storage) -> NoReturn:
+    path, entries = storage.root, storage.list()
+    if runs_with_shards(storage):
+        raise _unfinished(storage)
+    is_file = storage.is_file()
+    if is_file and path.lower().endswith(_ARCHIVES):
+        raise SnapshotNotFoundError(f"{path} is an archive. Unpack it, and pass the folder that holds {METADATA_NAME}.")
+    above = storage
+    with contextlib.suppress(PermissionError):
+        for _ in range(3 if is_file or entries else 0):
+            if (step := parent_of(above)) is None:
+                break
+            above = step[0]
+            if above.is_file(METADATA_NAME):
+                raise SnapshotNotFoundError(f"{path} is inside a snapshot. Pass the snapshot's folder: {above.root}")
+    inside = []
+    for name in sorted(n for n, entry in entries.items() if entry.is_folder and not is_litter(n))[
+        :_MAX_FOLDERS_SEARCHED
+    ]:
+        with contextlib.suppress(PermissionError):
+            if storage.is_file(f"{name}/{METADATA_NAME}") or pipeline_folders(storage.at(storage.describe(name))):
+                inside.append(storage.describe(name))
+    if inside:
+        listed = "".join(f"\n  {name}" for name in inside[:20])
+        raise SnapshotNotFoundError(f"{path} is not a snapshot, but it holds some. Pass one of these paths:{listed}")
+    what = "it is a file" if is_file else f"it has no {METADATA_NAME}" if entries else "it is empty or doesn't exist"
+    raise SnapshotNotFoundError(f"There is no snapshot at {path}: {what}. Pass the folder that holds {METADATA_NAME}.")

@@ -1,0 +1,108 @@
+"""What the readers of our own output share, in either format: a manifest lists the shards and their blocks."""
+
+import bisect
+from abc import abstractmethod
+from collections.abc import Iterator, Sequence
+from itertools import accumulate, groupby
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from snapshot_io._errors import corrupt, incomplete, refuse_lfs_pointer
+from snapshot_io._formats.interface import Blocks, Info, Source
+from snapshot_io._formats.metadata import (
+    COLUMNAR_VERSION,
+    METADATA_NAME,
+    created_at,
+    decode_metadata,
+    fingerprint_of,
+    schema_of,
+)
+from snapshot_io._proto.snapshot_pb2 import Shard, SnapshotMetadataRecord
+from snapshot_io._storage.base import InputFile, Storage
+from snapshot_io._values.columns import Chunk, join_chunks
+from snapshot_io._values.containers import offsets_of
+
+
+class BlockPart(NamedTuple):
+    """Rows [start, stop) of one block, which is named by its number within its shard."""
+
+    shard: int
+    block: int
+    start: int
+    stop: int
+
+
+class ListedSource(Source):
+    knows_shapes = True
+
+    def __init__(self, storage: Storage, metadata: bytes, record: SnapshotMetadataRecord | None = None) -> None:
+        file = storage.describe(METADATA_NAME)
+        self._metadata = metadata
+        self.record = record or decode_metadata(metadata, file)
+        self.fingerprint = fingerprint_of(metadata)
+        self.storage = storage.for_version(self.fingerprint)
+        self.outline = schema_of(self.record, file)
+        self.metadata_json = self.record.manifest.metadata
+        self.stated_length = self.record.num_elements
+        self.shards = list(self.record.manifest.shards)
+        self._names = [shard.name for shard in self.shards]
+        counts = [np.array(shard.block_elements, np.int64) for shard in self.shards]
+        self._starts = offsets_of(np.concatenate(counts) if counts else np.empty(0, np.int64))
+        self._start_list = self._starts.data  # Indexing a memoryview gives plain ints.
+        self._first_blocks = list(accumulate(map(len, counts), initial=0))
+        # A cache evicts no entry that is leased.
+        self._lease = storage.lease(METADATA_NAME) if self.record.manifest.HasField("build_seconds") else None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self.storage, self._metadata)
+
+    def info(self) -> Info:
+        record = self.record
+        return Info(
+            path=self.storage.root,
+            format="columnar" if record.version == COLUMNAR_VERSION else "tensorflow",
+            version=record.version,
+            compression=record.manifest.compression,
+            num_elements=record.num_elements,
+            num_shards=len(self.shards),
+            stored_bytes=len(self._metadata) + sum(shard.stored_bytes for shard in self.shards),
+            run_id=record.run_id,
+            created=created_at(record),
+            graph_hash=record.graph_hash,
+            notes=(),
+        )
+
+    def files(self) -> list[str]:
+        return list(self._names)
+
+    def blocks(self) -> Blocks:
+        return Blocks(self._starts, sum(shard.raw_bytes for shard in self.shards))
+
+    def read(self, start: int, stop: int, columns: Sequence[int]) -> Chunk:
+        chunks: list[Chunk] = []
+        for shard, parts in groupby(self._parts(start, stop), key=lambda part: part.shard):
+            with self.storage.open(self._names[shard]) as file:
+                chunks += self._read_parts(file, list(parts), columns)
+        return join_chunks(chunks)
+
+    @abstractmethod
+    def _read_parts(self, file: InputFile, parts: list[BlockPart], columns: Sequence[int]) -> list[Chunk]:
+        """Parts of consecutive blocks of one shard."""
+
+    def _parts(self, start: int, stop: int) -> Iterator[BlockPart]:
+        starts = self._start_list
+        for block in range(bisect.bisect_right(starts, start) - 1, bisect.bisect_left(starts, stop)):
+            shard, first = bisect.bisect_right(self._first_blocks, block) - 1, starts[block]
+            rows = max(start - first, 0), min(stop, starts[block + 1]) - first
+            yield BlockPart(shard, block - self._first_blocks[shard], *rows)
+
+
+def check_size(file: InputFile, shard: Shard, where: str) -> None:
+    size = file.size()
+    if size != shard.stored_bytes:
+        refuse_lfs_pointer(where, bytes(file.read(0, 64)))
+    if size < shard.stored_bytes:
+        raise incomplete(where, f"ends at offset {size}, but should have {shard.stored_bytes} bytes")
+    if size > shard.stored_bytes:
+        raise corrupt(where, shard.stored_bytes, f"it should end there, but has {size} bytes")

@@ -1,0 +1,92 @@
+"""The names of run folders and shard files, which both formats share."""
+
+import os
+import re
+import time
+from collections.abc import Iterable
+
+from snapshot_io._storage.base import Storage
+
+# Left in a run folder until its commit; it says what a resumed write carries on.
+PENDING_NAME = "pending.json"
+
+_SHARD_FOLDER = re.compile(r"([0-9]{8,20})\.shard")
+_SHARD_FILE = re.compile(r"([0-9]{8,20})\.snapshot")
+_LITTER = re.compile(r"\..*|Thumbs\.db|desktop\.ini|__MACOSX|.*:Zone\.Identifier", re.IGNORECASE | re.DOTALL)
+
+
+def new_run_id() -> str:
+    """Ids sort by age, which orders the runs of a snapshot whose metadata is lost."""
+    return f"run-{time.time_ns() // 1000:014x}{os.urandom(5).hex()}"
+
+
+def shard_name(run_id: str, folder: int, file: int) -> str:
+    return f"{run_id}/{folder:08d}.shard/{file:08d}.snapshot"
+
+
+def is_litter(name: str) -> bool:
+    return bool(_LITTER.fullmatch(name))
+
+
+class RunListing:
+    """The shard files of a run folder in numeric order, by shard folder. Legacy files have the folder None."""
+
+    def __init__(self, storage: Storage, run_id: str) -> None:
+        self.folders: dict[int | None, dict[int, str]] = {}
+        self.sizes: dict[str, int] = {}
+        self.modified = 0.0
+        self.strays: list[str] = []
+        self.pending = False
+        self._storage = storage
+        self._list(run_id, None)
+
+    def _list(self, path: str, folder: int | None) -> None:
+        entries = self._storage.list(path)
+        for name in sorted(entries, key=lambda name: (len(name), name)):
+            entry, full_name = entries[name], f"{path}/{name}"
+            if folder is None and entry.is_folder and (match := _SHARD_FOLDER.fullmatch(name)):
+                self.folders[int(match[1])] = {}
+                self._list(full_name, int(match[1]))
+            elif not entry.is_folder and (match := _SHARD_FILE.fullmatch(name)):
+                self.folders.setdefault(folder, {})[int(match[1])] = full_name
+                self.sizes[full_name] = entry.size
+                self.modified = max(self.modified, entry.modified)
+            elif folder is None and name in (PENDING_NAME, PENDING_NAME + ".staged"):
+                self.pending = True
+                self.modified = max(self.modified, entry.modified)
+            elif not is_litter(name):
+                self.strays.append(full_name)
+
+
+def stray_notes(storage: Storage, names: Iterable[str]) -> list[str]:
+    return [f"{storage.describe(name)} is no part of the snapshot, and is ignored." for name in names]
+
+
+def unlisted_files(storage: Storage, listed: Iterable[str]) -> list[str]:
+    """What lies in the run folders of the listed shards without being one of them."""
+    names = set(listed)
+    listings = [RunListing(storage, run_id) for run_id in sorted({name.partition("/")[0] for name in names})]
+    return [name for listing in listings for name in (*listing.strays, *listing.sizes) if name not in names]
+
+
+def remove_files(storage: Storage, names: Iterable[str]) -> None:
+    """Remove the files, and then those of their folders that are left empty."""
+    folders = set()
+    for name in names:
+        storage.remove(name)
+        while name := name.rpartition("/")[0]:
+            folders.add(name)
+    for folder in sorted(folders, key=len, reverse=True):
+        storage.remove_if_empty(folder)
+
+
+def remove_run(storage: Storage, run_id: str, keep: Iterable[str] = ()) -> None:
+    """Remove what a writer put in a run folder, apart from `keep`. Anything else there stays."""
+    listing, kept = RunListing(storage, run_id), set(keep)
+    # The marker goes first, so that a half-removed run is never resumed.
+    markers = [f"{run_id}/{PENDING_NAME}", f"{run_id}/{PENDING_NAME}.staged"] if listing.pending else []
+    remove_files(storage, [name for name in (*markers, *listing.sizes) if name not in kept])
+    for folder in listing.folders:
+        if folder is not None and not listing.folders[folder]:
+            storage.remove_if_empty(f"{run_id}/{folder:08d}.shard")
+    storage.remove_if_empty(run_id)

@@ -1,0 +1,1 @@
+"""TensorFlow's formats, versions 0 to 2."""

@@ -1,0 +1,218 @@
+"""From records to columns."""
+
+import math
+from collections.abc import Iterator, Sequence
+from itertools import accumulate, pairwise
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from snapshot_io._codecs import snappy
+from snapshot_io._errors import Malformed
+from snapshot_io._formats import wire
+from snapshot_io._formats.tensorflow.records import HEADER_BYTES, TRAILER_BYTES, Framing, check_records
+from snapshot_io._formats.tensorflow.tensors import decode_tensor, element_shape, from_content
+from snapshot_io._formats.tensorflow.variants import decode_variant
+from snapshot_io._profiling.stages import timed
+from snapshot_io._proto.snapshot_pb2 import SnapshotRecord, SnapshotTensorMetadata
+from snapshot_io._proto.tensor_pb2 import TensorProto
+from snapshot_io._values import dtypes
+from snapshot_io._values.columns import Chunk, Column, flat_values, from_shapes, object_array, stack
+from snapshot_io._values.containers import VarLen
+from snapshot_io._values.dtypes import BYTES, UINT8, Array
+from snapshot_io._values.schema import Schema
+from snapshot_io._values.specs import TensorSpec, column_specs, shape_fits
+
+_MAX_KNOWN_HEADS = 20_000
+
+
+class Encoding(NamedTuple):
+    """How an element's components become records."""
+
+    version: int
+    codes: tuple[int, ...]  # The DataType of each component, where the metadata gives them.
+    tensors_in_snappy: bool = False
+
+    def framing(self, components: int) -> Framing:
+        return Framing(True, components) if self.version == 2 else Framing(False, 1 + self.tensors_in_snappy)
+
+    def components(self, data: bytes, bounds: Sequence[int]) -> Sequence[TensorProto]:
+        """The tensors of the one element whose records lie between `bounds`."""
+        if self.version == 2:
+            return [wire.parse(TensorProto, data[a + HEADER_BYTES : b - TRAILER_BYTES]) for a, b in pairwise(bounds)]
+        records = [data[start + 8 : stop] for start, stop in pairwise(bounds)]
+        return list(self._unpack(*records)) if self.tensors_in_snappy else wire.parse(SnapshotRecord, records[0]).tensor
+
+    def _unpack(self, header: bytes, block: bytes) -> Iterator[TensorProto]:
+        described = wire.parse(SnapshotTensorMetadata, header).tensor_metadata
+        sizes, content = [tensor.tensor_size_bytes for tensor in described], snappy.decompress_raw(block)
+        if len(described) != len(self.codes) or min(sizes, default=0) < 0 or sum(sizes) != len(content):
+            raise Malformed("an element's tensors don't match their description")
+        for code, tensor, (start, stop) in zip(
+            self.codes, described, pairwise(accumulate(sizes, initial=0)), strict=True
+        ):
+            dtype = dtypes.from_code(code)
+            if dtype is None or dtypes.is_string(dtype):
+                yield wire.parse(TensorProto, bytes(content[start:stop]))
+            else:
+                from_content(content[start:stop], dtype, element_shape(tensor))
+                yield TensorProto(
+                    dtype=code, tensor_shape=tensor.tensor_shape, tensor_content=bytes(content[start:stop])
+                )
+
+
+class _Head(NamedTuple):
+    """How a record of some length starts. Any other that starts so has the same dtype and shape."""
+
+    prefix: bytes
+    shape: tuple[int, ...]
+
+
+class Decoder:
+    def __init__(self, outline: Schema, encoding: Encoding) -> None:
+        self.outline = outline
+        self.encoding = encoding
+        counts = [getattr(field, "components", 1) for field in outline.fields]
+        self._first_components = list(accumulate(counts, initial=0))
+        self.framing = encoding.framing(self._first_components[-1])
+        self._owners = [number for number, span in enumerate(outline.spans) for _ in range(span.stop - span.start)]
+        self._heads: dict[tuple[int, int], _Head] = {}
+
+    @timed("decode", lambda result, self, data, bounds, columns: int(bounds[-1] - bounds[0]))
+    def decode(self, data: bytes, bounds: Array, columns: Sequence[int]) -> Chunk:
+        """The whole elements, at least one, whose records lie between `bounds`."""
+        step = self.framing.records_per_element
+        count, fields = (len(bounds) - 1) // step, dict.fromkeys(self._owners[column] for column in columns)
+        if self.framing.checksummed:
+            check_records(data, bounds)
+            decoded = {field: self._from_records(field, data, bounds) for field in fields}
+        else:
+            edges = bounds.tolist()
+            elements = [
+                self._from_one_record(fields, data, edges[at : at + step + 1]) for at in range(0, count * step, step)
+            ]
+            decoded = {field: _stack_all([element[field] for element in elements]) for field in fields}
+        result = []
+        for column in columns:
+            field = self._owners[column]
+            values = decoded[field][column - self.outline.spans[field].start]
+            result.append(
+                _as_text(values, int(bounds[0])) if self.outline.columns[column].dtype.kind == "U" else values
+            )
+        return Chunk(count, result)
+
+    def could_be(self, component: int, record: bytes) -> bool:
+        """Whether a record's payload would fit as that component."""
+        field = int(np.searchsorted(self._first_components, component, "right")) - 1
+        try:
+            return not column_specs(self.outline.fields[field]) or bool(
+                self._arrays(field, wire.parse(TensorProto, record))
+            )
+        except Malformed:
+            return False
+
+    def _from_one_record(self, fields: Any, data: bytes, bounds: list[int]) -> dict[int, list[Array]]:
+        try:
+            protos = self.encoding.components(data, bounds)
+            if len(protos) != self._first_components[-1]:
+                raise Malformed(f"an element has {len(protos)} components, not {self._first_components[-1]}")
+            return {field: self._arrays(field, protos[self._first_components[field]]) for field in fields}
+        except Malformed as error:
+            raise Malformed(str(error), bounds[0]) from None
+
+    def _arrays(self, field: int, proto: TensorProto) -> list[Array]:
+        spec = self.outline.fields[field]
+        arrays = decode_variant(proto, spec) if proto.dtype == dtypes.VARIANT_CODE else [decode_tensor(proto)[0]]
+        expected = self.outline.columns[self.outline.spans[field]]
+        if len(arrays) != len(expected) or not all(
+            array.dtype == dtypes.in_memory(column.dtype) and shape_fits(array.shape, column.shape)
+            for array, column in zip(arrays, expected, strict=True)
+        ):
+            found = ", ".join(f"{array.dtype} {array.shape}" for array in arrays)
+            raise Malformed(f"a record holds {found}, but the snapshot's spec there is {spec}")
+        return arrays
+
+    def _parse(self, field: int, data: bytes, start: int, stop: int) -> list[Array]:
+        try:
+            return self._arrays(field, wire.parse(TensorProto, memoryview(data)[start:stop]))
+        except Malformed as error:
+            raise Malformed(str(error), start - HEADER_BYTES) from None
+
+    def _from_records(self, field: int, data: bytes, bounds: Array) -> list[Column]:
+        component, step = self._first_components[field], self.framing.records_per_element
+        starts, stops = bounds[component:-1:step] + HEADER_BYTES, bounds[component + 1 :: step] - TRAILER_BYTES
+        spec = self.outline.fields[field]
+        if isinstance(spec, TensorSpec):
+            column = None if dtypes.is_string(spec.dtype) else self._of_one_shape(field, data, starts, stops)
+            if column is None:
+                column = self._sliced_out(field, data, starts.tolist(), stops.tolist())
+            if column is not None:
+                return [column]
+        return _stack_all(
+            [self._parse(field, data, a, b) for a, b in zip(starts.tolist(), stops.tolist(), strict=True)]
+        )
+
+    def _head(self, field: int, data: bytes, start: int, stop: int) -> _Head | None:
+        """The head of a record that is plain numbers or one string, in the form that TensorFlow gives those."""
+        known = self._heads.get((field, stop - start))
+        if known is not None and data.startswith(known.prefix, start):
+            return known
+        (array,) = self._parse(field, data, start, stop)
+        if array.dtype != object:
+            code, size, lengths = dtypes.code_of(array.dtype), array.nbytes, b""
+        elif not array.ndim:
+            code, size = dtypes.code_of(BYTES), len(array[()])
+            lengths = wire.varint(size)
+        else:
+            return None
+        head = _Head(wire.tensor_start(code, array.shape, len(lengths) + size) + lengths, array.shape)
+        if len(head.prefix) + size != stop - start or not data.startswith(head.prefix, start):
+            return None
+        if len(self._heads) < _MAX_KNOWN_HEADS:
+            self._heads[field, stop - start] = head
+        return head
+
+    def _of_one_shape(self, field: int, data: bytes, starts: Array, stops: Array) -> "Array | None":
+        start, stop = int(starts[0]), int(stops[0])
+        if (stops - starts != stop - start).any() or (head := self._head(field, data, start, stop)) is None:
+            return None
+        dtype, skip = self.outline.fields[field].dtype, len(head.prefix)
+        if _gather(data, starts, skip).tobytes() != head.prefix * len(starts):
+            return None
+        values = _gather(data, starts + skip, stop - start - skip) if math.prod(head.shape) else np.empty(0, UINT8)
+        return values.view(dtype).reshape(len(starts), *head.shape)
+
+    def _sliced_out(self, field: int, data: bytes, starts: list[int], stops: list[int]) -> "Column | None":
+        dtype = self.outline.fields[field].dtype
+        source: Any = data if dtypes.is_string(dtype) else memoryview(data)
+        known, starts_with = self._heads.get, data.startswith
+        contents, shapes = [], []
+        for start, stop in zip(starts, stops, strict=True):
+            head = known((field, stop - start))
+            if head is None or not starts_with(head[0], start):
+                head = self._head(field, data, start, stop)
+                if head is None:
+                    return None
+            contents.append(source[start + len(head[0]) : stop])
+            shapes.append(head[1])
+        if dtypes.is_string(dtype):
+            return object_array(contents)
+        return from_shapes(np.frombuffer(bytearray().join(contents), dtype), shapes)
+
+
+def _gather(data: bytes, starts: Array, size: int) -> Array:
+    """The `size` bytes at each of `starts`, end to end."""
+    windows: Array = np.ndarray(len(data) - size + 1, f"V{size}", data, strides=1)
+    return windows[starts].view(UINT8)
+
+
+def _stack_all(elements: list[list[Array]]) -> list[Column]:
+    return [stack(arrays) for arrays in zip(*elements, strict=True)]
+
+
+def _as_text(column: Column, offset: int) -> Column:
+    try:
+        texts = object_array(dtypes.decode_texts(flat_values(column).tolist()))
+    except Malformed as error:
+        raise Malformed(str(error), offset) from None
+    return VarLen(texts, column.shapes, column.offsets) if isinstance(column, VarLen) else texts.reshape(column.shape)

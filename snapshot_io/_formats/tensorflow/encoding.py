@@ -1,0 +1,86 @@
+"""From columns to TFRecords."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from crc32c import crc32c
+
+from snapshot_io._errors import UnsupportedError
+from snapshot_io._formats import wire
+from snapshot_io._formats.tensorflow.records import HEADER_BYTES, TRAILER_BYTES, mask, record_header
+from snapshot_io._formats.tensorflow.tensors import join_strings
+from snapshot_io._formats.tensorflow.variants import encode_variant
+from snapshot_io._limits import MAX_PROTOBUF_BYTES
+from snapshot_io._profiling.stages import timed
+from snapshot_io._values import dtypes, nests
+from snapshot_io._values.columns import Chunk, Column, as_varlen, encoded_strings
+from snapshot_io._values.containers import VarLen
+from snapshot_io._values.dtypes import INT64, Array
+from snapshot_io._values.schema import Schema
+from snapshot_io._values.specs import TensorSpec, ValueSpec
+
+_SMALL_CONTENT_BYTES = 512
+
+
+@functools.lru_cache(20_000)
+def _head(code: int, shape: tuple[int, ...], size: int, is_one_string: bool = False) -> tuple[bytes, int]:
+    """A record up to the `size` bytes of its values, and the CRC of its payload that far."""
+    lengths = wire.varint(size) if is_one_string else b""
+    prefix = wire.tensor_start(code, shape, len(lengths) + size) + lengths
+    return record_header(len(prefix) + size) + prefix, crc32c(prefix)
+
+
+@timed("encode")
+def encode_records(chunk: Chunk, schema: Schema, first_index: int) -> tuple[list[Any], Array]:
+    """The pieces of all the records, three for each, and the bytes that each element takes."""
+    stride = 3 * len(schema.fields)
+    pieces: list[Any] = [None] * (stride * chunk.size)
+    element_bytes = np.zeros(chunk.size, INT64)
+    for number, (field, span) in enumerate(zip(schema.fields, schema.spans, strict=True)):
+        described, contents = _heads_and_contents(field, chunk.columns[span])
+        heads, seeds = zip(*described, strict=True)
+        sizes = np.fromiter(map(len, heads), INT64, chunk.size) + np.fromiter(map(len, contents), INT64, chunk.size)
+        if sizes.max() - HEADER_BYTES > MAX_PROTOBUF_BYTES:
+            raise UnsupportedError(
+                f"Element {first_index + sizes.argmax()}, {nests.field_name(schema.paths[number])}: TensorFlow can't "
+                'hold a tensor past protobuf\'s 2 GiB. Split it, or use format="columnar".'
+            )
+        element_bytes += sizes + TRAILER_BYTES
+        pieces[3 * number :: stride] = heads
+        pieces[3 * number + 1 :: stride] = contents
+        pieces[3 * number + 2 :: stride] = _trailers(contents, seeds)
+    return pieces, element_bytes
+
+
+@timed("checksum", lambda result, contents, seeds: sum(map(len, contents)))
+def _trailers(contents: list[Any], seeds: Sequence[int]) -> list[bytes]:
+    return list(mask(np.fromiter(map(crc32c, contents, seeds), np.uint32, len(contents))).view("V4").tolist())
+
+
+def _heads_and_contents(field: ValueSpec, columns: list[Column]) -> tuple[list[tuple[bytes, int]], list[Any]]:
+    if not isinstance(field, TensorSpec):
+        boxed = [encode_variant(arrays, field) for arrays in zip(*columns, strict=True)]
+        return [_head(dtypes.VARIANT_CODE, shape, len(content)) for shape, content in boxed], [c for _, c in boxed]
+    (column,), code = columns, dtypes.code_of(field.dtype)
+    contents: list[Any]
+    if not isinstance(column, VarLen):
+        if dtypes.is_string(field.dtype) and column.ndim == 1:
+            contents = encoded_strings(column, field.dtype)
+            return [_head(code, (), len(content), True) for content in contents], contents
+        if not dtypes.is_string(field.dtype) and 0 < (size := column.nbytes // len(column)) <= _SMALL_CONTENT_BYTES:
+            return [_head(code, column.shape[1:], size)] * len(column), dtypes.as_bytes(column).view(
+                f"V{size}"
+            ).tolist()
+    rows = as_varlen(column)
+    if dtypes.is_string(field.dtype):
+        strings, bounds = encoded_strings(rows, field.dtype), rows.offsets.tolist()
+        contents = [join_strings(strings[span]) for span in map(slice, bounds, bounds[1:])]
+    else:
+        data, bounds = dtypes.as_bytes(rows.values).data, (rows.offsets * rows.values.itemsize).tolist()
+        contents = list(map(data.__getitem__, map(slice, bounds, bounds[1:])))
+    shapes = rows.shapes.tolist()
+    if rows.shapes.min(initial=0) < 0:
+        shapes = [[size for size in shape if size >= 0] for shape in shapes]
+    return [_head(code, tuple(shape), len(content)) for shape, content in zip(shapes, contents, strict=True)], contents

@@ -1,0 +1,240 @@
+"""Saving the intact elements from damaged TensorFlow files."""
+
+import re
+from collections.abc import Generator, Iterator, Sequence
+from itertools import pairwise
+
+import numpy as np
+
+from snapshot_io._errors import Malformed, SnapshotError
+from snapshot_io._formats.interface import Findings, Gap
+from snapshot_io._formats.tensorflow.cursors import check_file_count, interleave
+from snapshot_io._formats.tensorflow.decoding import Decoder
+from snapshot_io._formats.tensorflow.records import (
+    HEADER_BYTES,
+    TRAILER_BYTES,
+    header_is_intact,
+    payload_is_intact,
+    record_header,
+)
+from snapshot_io._formats.tensorflow.streams import Stream
+from snapshot_io._limits import KIB
+from snapshot_io._values.columns import Chunk, join_chunks
+from snapshot_io._values.dtypes import Array
+from snapshot_io._values.specs import TensorSpec, is_fixed
+
+# A length from 1 to 2^32, its CRC, and the tag of a TensorProto's dtype.
+_LIKE_A_HEADER = re.compile(rb"(?=(?!\0{4}).{4}\0{4}.{4}\x08)", re.DOTALL)
+# What a decompressor was asked for is lost when it fails, so it is asked for little.
+_READ_BYTES = 16 * KIB
+
+
+class _Salvager:
+    def __init__(self, stream: Stream, decoder: Decoder, findings: Findings, size: int) -> None:
+        self._stream = stream
+        self._decoder = decoder
+        self._framing = decoder.framing
+        self._findings = findings
+        self._size = size
+        self._data = b""  # It starts where an element does, except while `_find_next_element` runs.
+        self._ended = False
+        self._lost_bytes = False
+
+    @property
+    def _origin(self) -> int:
+        return self._stream.plain_offset - len(self._data)
+
+    def _hold(self, size: int) -> bool:
+        """Read on until `size` bytes are held, and say whether they are."""
+        pieces, held = [self._data], len(self._data)
+        while held < size and not self._ended:
+            try:
+                pieces.append(self._stream.read(_READ_BYTES))
+            except SnapshotError as error:
+                self._findings.report(error)
+                self._lost_bytes = True
+                self._ended = not (self._framing.checksummed and self._stream.skip_damage())
+            else:
+                held += len(pieces[-1])
+                self._ended = not len(pieces[-1])
+        self._data = b"".join(pieces)
+        return held >= size
+
+    def _report(self, error: Malformed) -> None:
+        self._findings.report(self._stream.located(error, self._origin))
+
+    def _decode(self, bounds: Array) -> Chunk:
+        return self._decoder.decode(self._data, bounds, range(len(self._decoder.outline.columns)))
+
+    def items(self) -> Iterator[Chunk | Gap]:
+        step, failures = self._framing.records_per_element, 0
+        while self._hold(self._size) or self._data:
+            bounds = self._framing.find_records(self._data)
+            whole = (len(bounds) - 1) // step
+            if intact := self._intact_start(bounds, whole):
+                self._data, failures = self._data[bounds[intact.size * step] :], 0
+                yield intact
+                continue
+            # Without checksums nothing marks a record's start, so one bad element is all that can be stepped over.
+            failures += 1
+            more = yield from self._deal_with_first_element(may_skip=self._framing.checksummed or failures == 1)
+            if not more:
+                yield Gap(None)
+                return
+        if self._lost_bytes:
+            yield Gap(None)
+
+    def _intact_start(self, bounds: Array, count: int) -> Chunk | None:
+        step = self._framing.records_per_element
+        while count:
+            try:
+                return self._decode(bounds[: count * step + 1])
+            except Malformed as error:
+                count = min(count - 1, max(0, int(bounds.searchsorted(error.offset, "right")) - 1) // step)
+        return None
+
+    def _deal_with_first_element(self, may_skip: bool) -> Generator[Chunk | Gap, None, bool]:
+        """It is damaged, or not all here yet. The result says whether reading can go on."""
+        bounds = [0]
+        while len(bounds) <= self._framing.records_per_element:
+            try:
+                self._hold(bounds[-1] + HEADER_BYTES)
+                end = self._framing.end_of_record(self._data, bounds[-1])
+            except Malformed as error:
+                self._report(error)
+                if self._framing.checksummed and self._mend_header(bounds[-1]):
+                    continue
+                return self._framing.checksummed and (yield from self._find_next_element())
+            if not (self._stream.can_hold(self._origin + end) and self._hold(end)):
+                if not self._lost_bytes:
+                    self._findings.report(self._stream.cut_off("an element"))
+                return False
+            bounds.append(end)
+        try:
+            item: Chunk | Gap = self._decode(np.array(bounds))
+        except Malformed as error:
+            self._report(error)
+            self._hold(bounds[-1] + HEADER_BYTES)
+            if self._framing.checksummed and self._lost_bytes:
+                return (yield from self._find_next_element())
+            if not may_skip:
+                return False
+            item = Gap(1)
+        self._data = self._data[bounds[-1] :]
+        yield item
+        return True
+
+    def _next_header(self, start: int, limit: int | None = None) -> int | None:
+        """The next intact header from `start`. With no `limit` on the bytes to hold, those passed over are dropped."""
+        while True:
+            for match in _LIKE_A_HEADER.finditer(self._data, start):
+                if header_is_intact(self._data, match.start()):
+                    return match.start()
+            start = max(start, len(self._data) - HEADER_BYTES)
+            if self._ended or (limit is not None and len(self._data) > limit):
+                return None
+            if limit is None:
+                self._data, start = self._data[start:], 0
+            self._hold(2 * len(self._data) + self._size)
+
+    def _mend_header(self, start: int) -> bool:
+        """If only a header is damaged, the payload up to the next header still matches its own checksum."""
+        stop = self._next_header(start + 1, limit=start + 256 * KIB * KIB) or len(self._data)
+        length = stop - start - HEADER_BYTES - TRAILER_BYTES
+        if length <= 0 or not payload_is_intact(self._data, start, stop):
+            return False
+        self._data = self._data[:start] + record_header(length) + self._data[start + HEADER_BYTES :]
+        return True
+
+    def _find_next_element(self) -> Generator[Gap, None, bool]:
+        """Records don't say which component they are, so this goes on only where there is no doubt about it."""
+        step, lost_from = self._framing.records_per_element, self._origin
+        while True:
+            if (start := self._next_header(1)) is None:
+                return False
+            self._data = self._data[start:]
+            bounds = self._intact_records(2 * step - 1)
+            if len(bounds) > step:
+                break
+        payloads = [self._data[a + HEADER_BYTES : b - TRAILER_BYTES] for a, b in pairwise(bounds)]
+        firsts = [
+            first
+            for first in range(step)
+            if all(self._decoder.could_be((n - first) % step, payload) for n, payload in enumerate(payloads))
+        ]
+        lost: int | None = None
+        fields = self._decoder.outline.fields
+        if not self._lost_bytes and all(
+            isinstance(f, TensorSpec) and is_fixed(f.shape) and f.dtype.kind not in "SU" for f in fields
+        ):
+            # Elements of one size start at multiples of it, provided that no bytes were lost or added.
+            stride = bounds[step]
+            aligned = [
+                first for first in firsts if first < len(bounds) and (self._origin + bounds[first]) % stride == 0
+            ]
+            if aligned and (len(firsts) == 1 or self._stream.is_whole_multiple_of(stride)):
+                firsts, lost = aligned, (self._origin + bounds[aligned[0]] - lost_from) // stride
+        if len(firsts) != 1 or firsts[0] >= len(bounds):
+            return False
+        self._data, self._lost_bytes = self._data[bounds[firsts[0]] :], self._lost_bytes and self._ended
+        yield Gap(lost)
+        return True
+
+    def _intact_records(self, most: int) -> list[int]:
+        bounds = [0]
+        while len(bounds) <= most and self._hold(bounds[-1] + HEADER_BYTES):
+            try:
+                end = self._framing.end_of_record(self._data, bounds[-1])
+            except Malformed:
+                break
+            if not self._hold(end) or not payload_is_intact(self._data, bounds[-1], end):
+                break
+            bounds.append(end)
+        return bounds
+
+
+def salvage_stream(stream: Stream, decoder: Decoder, findings: Findings, size: int) -> Iterator[Chunk | Gap]:
+    """A file's intact elements and the gaps between them, `size` bytes or so at a time."""
+    expected, found, unknown = stream.file.num_elements, 0, 0
+    last: Chunk | Gap | None = None
+    for item in _Salvager(stream, decoder, findings, size).items():
+        if last is not None:
+            yield last
+        last, found, unknown = item, found + (item.size or 0), unknown + (item.size is None)
+    if expected is not None and not unknown:
+        try:
+            check_file_count(stream, found)
+        except SnapshotError as error:
+            findings.report(error)
+    if last is not None and last.size is None and unknown == 1 and expected is not None:
+        last, unknown = None, 0
+    if last is not None:
+        yield last
+    if expected is not None and not unknown and found < expected:
+        yield Gap(expected - found)
+
+
+def in_turn(lanes: Sequence[Iterator[Chunk | Gap]], findings: Findings) -> Iterator[Chunk | Gap]:
+    """Deal the lanes' elements back into one sequence. A gap of known size takes its turns as elements do."""
+    heads: dict[int, Chunk | Gap] = dict.fromkeys(range(len(lanes)), Gap(0))
+    while heads:
+        for lane in list(heads):
+            while lane in heads and not heads[lane].size:
+                if heads[lane].size is None:
+                    findings.gaps_are_placed &= len(lanes) == 1
+                    yield heads[lane]
+                if (item := next(lanes[lane], None)) is None:
+                    del heads[lane]
+                else:
+                    heads[lane] = item
+        rounds = min((item.size or 0 for item in heads.values()), default=0)
+        chunks = [item.cut(0, rounds) for item in heads.values() if isinstance(item, Chunk)]
+        if chunks and len(chunks) == len(heads):
+            yield interleave(join_chunks(chunks), len(chunks))
+        elif heads and not chunks:
+            yield Gap(rounds * len(heads))
+        else:
+            for row in range(rounds):
+                yield from (item.cut(row, row + 1) if isinstance(item, Chunk) else Gap(1) for item in heads.values())
+        for lane, item in heads.items():
+            heads[lane] = item.cut(rounds, item.size) if isinstance(item, Chunk) else Gap((item.size or 0) - rounds)

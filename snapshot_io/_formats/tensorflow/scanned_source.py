@@ -1,0 +1,257 @@
+"""Reading a snapshot that TensorFlow wrote."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import closing
+from functools import cached_property, partial, reduce
+from typing import NamedTuple
+
+import numpy as np
+
+from snapshot_io._errors import Malformed, SnapshotError, corrupt, incomplete, missing, refuse_lfs_pointer
+from snapshot_io._formats.interface import Blocks, Findings, Gap, Info, Source, Task
+from snapshot_io._formats.metadata import METADATA_NAME, created_at
+from snapshot_io._formats.runs import stray_notes
+from snapshot_io._formats.tensorflow.cursors import FileCursor, Lane, Piece, deal_back, decode_rounds, share_of_buffer
+from snapshot_io._formats.tensorflow.decoding import Decoder
+from snapshot_io._formats.tensorflow.detection import detect
+from snapshot_io._formats.tensorflow.layouts import Layout
+from snapshot_io._formats.tensorflow.salvage import in_turn, salvage_stream
+from snapshot_io._formats.tensorflow.seeking import FileIndex, Seeker
+from snapshot_io._formats.tensorflow.streams import DataFile, open_stream
+from snapshot_io._storage.base import Storage
+from snapshot_io._threads import in_background, run_ahead
+from snapshot_io._values.columns import Chunk, join_chunks
+from snapshot_io._values.containers import offsets_of
+from snapshot_io._values.dtypes import INT64, Array
+from snapshot_io._values.schema import Schema
+from snapshot_io._values.specs import TensorSpec
+
+_MAX_SHARDS_WITH_POSITIONS = 1024
+_POSITION_NOTE = (
+    "The first component looks like the position that Dataset.snapshot adds. "
+    "A structure= with one leaf fewer than the components drops it."
+)
+
+
+class _Index(NamedTuple):
+    files: list[FileIndex]
+    file_starts: Array
+    blocks: Blocks
+    schema: Schema
+
+
+class ScannedSource(Source):
+    def __init__(self, storage: Storage, layout: Layout, despite_faults: bool = False) -> None:
+        if layout.faults and not despite_faults:
+            raise layout.faults[0]
+        self.fingerprint = layout.fingerprint
+        self.storage = storage.for_version(self.fingerprint)
+        self.stated_length = layout.stated_length
+        self._layout = layout
+        self._files = layout.files
+        self._detected = detect(self.storage, layout)
+        if layout.faults and not despite_faults:
+            raise layout.faults[0]
+        self.outline = self._detected.outline
+        self._decoder = Decoder(self.outline, self._detected.encoding)
+        self._seeker = Seeker(self.storage, self._files, self._detected.stream_compression)
+        self._first_is_users = not (layout.may_hold_positions and self.outline.fields[:1] == [TensorSpec(None, INT64)])
+        self._built_index: _Index | None = None
+
+    def info(self) -> Info:
+        record = self._layout.record
+        return Info(
+            path=self.storage.root,
+            format="tensorflow",
+            version=record.version,
+            compression=self._detected.compression,
+            num_elements=self.length(),
+            num_shards=len(self._files),
+            stored_bytes=sum(file.size for file in self._files),
+            run_id=record.run_id,
+            created=created_at(record),
+            graph_hash=record.graph_hash,
+            notes=(_POSITION_NOTE,) if self._position_step else (),
+        )
+
+    def files(self) -> list[str]:
+        return [file.name for file in self._files] + self._layout.side_files
+
+    def fields_to_name(self, count: int) -> list[int] | None:
+        if count == len(self.outline.fields) - 1 and count and self._position_step:
+            return list(range(1, count + 1))
+        if count == len(self.outline.fields):
+            self._first_is_users = True
+        return super().fields_to_name(count)
+
+    def schema(self) -> Schema:
+        return self.outline if self._layout.schema else self._index.schema
+
+    def blocks(self) -> Blocks:
+        return self._index.blocks
+
+    def _cursor(self, file: DataFile) -> FileCursor:
+        return FileCursor(open_stream(self.storage, file, self._detected.stream_compression), self._decoder.framing)
+
+    def scan(self, columns: Sequence[int], threads: int) -> Iterator[Task[Chunk]]:
+        return in_background(self._scan(columns), threads)
+
+    def _scan(self, columns: Sequence[int]) -> Iterator[Task[Chunk]]:
+        self._check_files()
+        lanes = [Lane(files, self._cursor) for files in self._layout.lanes.values()]
+        for pieces, rounds in deal_back(lanes, self.storage.task_bytes):
+            yield partial(decode_rounds, pieces, rounds, self._decoder, columns)
+        counts = [lane.taken for lane in lanes]
+        self._check_counts(counts)
+        if self._is_uneven(counts):
+            self.blocks()  # Building the index finds out whether a shard was cut.
+
+    @property
+    def _index(self) -> _Index:
+        if self._built_index is None:
+            self._check_files()
+            files = [self._seeker.index(file, self._decoder, not self._layout.schema) for file in self._files]
+            file_starts = offsets_of([file.first_elements[-1] for file in files])
+            lane_files = offsets_of([len(lane) for lane in self._layout.lanes.values()])
+            counts = np.diff(file_starts[lane_files]).tolist()
+            self._check_counts(counts)
+            starts = [file.first_elements[:-1] + start for file, start in zip(files, file_starts, strict=False)]
+            raw_bytes = sum(int(file.plain_offsets[-1]) for file in files)
+            schemas = [file.schema for file in files if file.schema] or [self.outline]
+            schema = reduce(lambda a, b: a.widened([getattr(field, "shape", None) for field in b.fields]), schemas)
+            index = _Index(
+                files, file_starts, Blocks(np.concatenate([*starts, file_starts[-1:]]), raw_bytes, counts), schema
+            )
+            if self._is_uneven(counts):
+                self._check_last_positions(index, counts)
+            self._built_index = index
+        return self._built_index
+
+    def read(self, start: int, stop: int, columns: Sequence[int]) -> Chunk:
+        return self._read(self._index, start, stop, columns)
+
+    def _read(self, index: _Index, start: int, stop: int, columns: Sequence[int]) -> Chunk:
+        chunks, step = [], self._decoder.framing.records_per_element
+        while start < stop:
+            number = int(index.file_starts.searchsorted(start, "right")) - 1
+            firsts, offsets, _ = index.files[number]
+            origin = int(index.file_starts[number])
+            end = min(stop, int(index.file_starts[number + 1]))
+            low, high = firsts.searchsorted(start - origin, "right") - 1, firsts.searchsorted(end - origin)
+            data, stream = self._seeker.read(self._files[number], int(offsets[low]), int(offsets[high]))
+            bounds = self._decoder.framing.find_records(data)
+            if len(bounds) != (firsts[high] - firsts[low]) * step + 1:
+                raise stream.located(Malformed("it has changed since it was first read"), int(offsets[low]))
+            skipped = start - origin - firsts[low]
+            wanted = bounds[skipped * step : (skipped + end - start) * step + 1]
+            chunks.append(Piece(data, wanted, int(offsets[low]), stream.located).decode(self._decoder, columns))
+            start = end
+        return join_chunks(chunks)
+
+    def _check_files(self) -> None:
+        for file in self._files[1:]:
+            if file.size < 200:
+                refuse_lfs_pointer(self.storage.describe(file.name), self.storage.read_small(file.name, 64) or b"")
+        if self._position_step > 1 and (absent := set(range(self._position_step)) - set(self._layout.lanes)):
+            raise self._positions_lack(
+                missing(self.storage.describe(f"{self._layout.record.run_id}/{min(absent):08d}.shard"))
+            )
+
+    def _check_counts(self, counts: list[int]) -> None:
+        found, stated, run = sum(counts), self.stated_length, self.storage.describe(self._layout.record.run_id)
+        if stated is not None and found < stated:
+            shortest = self._last_file(counts.index(min(counts)))
+            raise incomplete(
+                run,
+                f"holds {found} elements, but should hold {stated}. A shard is missing, or is cut between two records: "
+                f"the shortest, {self.storage.describe(shortest.name)}, ends at offset {shortest.size}",
+            )
+        if stated is not None and found > stated:
+            raise corrupt(
+                self.storage.describe(METADATA_NAME), 0, f"it counts {stated} elements, but {run} holds {found}"
+            )
+        if self._layout.record.version == 2 and self._layout.record.run_id and 0 in counts:
+            raise incomplete(self.storage.describe(self._last_file(counts.index(0)).name), "holds no element")
+
+    def _last_file(self, lane: int) -> DataFile:
+        return list(self._layout.lanes.values())[lane][-1]
+
+    @property
+    def _position_step(self) -> int:
+        """The number of shards that Dataset.snapshot dealt to, if the first component is its position; otherwise 0.
+
+        Such a snapshot stores no count, so the positions are all that can show a shard to be missing or cut.
+        """
+        return 0 if self._first_is_users else self._step_in_first_elements
+
+    @cached_property
+    def _step_in_first_elements(self) -> int:
+        lanes, steps = self._layout.lanes, set()
+        if not 0 < len(lanes) <= _MAX_SHARDS_WITH_POSITIONS:
+            return 0
+        for number, files in lanes.items():
+            lane = Lane(files, self._cursor)
+            pieces = [piece for piece in (lane.take(1), lane.take(1)) if piece is not None]
+            values = [piece.decode(self._decoder, [0]).columns[0][0].tolist() for piece in pieces]
+            if values[:1] != [number] or isinstance(values[-1], list):
+                return 0
+            steps |= {value - number for value in values[1:]}
+        step: int = steps.pop() if steps else len(lanes)
+        return step if not steps and max(lanes) < step <= _MAX_SHARDS_WITH_POSITIONS else 0
+
+    def _is_uneven(self, counts: list[int]) -> bool:
+        return bool(self._position_step) and (counts != sorted(counts, reverse=True) or counts[0] - counts[-1] > 1)
+
+    def _check_last_positions(self, index: _Index, counts: list[int]) -> None:
+        lasts = [self._read(index, end - 1, end, [0]).columns[0][0].tolist() for end in np.cumsum(counts).tolist()]
+        if lasts == [lane + (count - 1) * self._position_step for lane, count in enumerate(counts)]:
+            file = self._last_file(lasts.index(min(lasts)))
+            reason = f"ends at offset {file.size}, though other shards hold later elements"
+            raise self._positions_lack(incomplete(self.storage.describe(file.name), reason))
+
+    @staticmethod
+    def _positions_lack(error: SnapshotError) -> SnapshotError:
+        return type(error)(
+            f"{error} This goes by the positions in the first component. If those are ids of your own, say so with a "
+            "structure= that has a leaf for every component."
+        )
+
+    def is_sound(self, threads: int, report: Callable[[int], None]) -> bool:
+        if self._layout.faults or self._layout.strays or len(self.outline.columns) > len(self.outline.fields):
+            return False
+        found = 0
+        try:
+            with closing(run_ahead(self.scan(range(len(self.outline.columns)), threads), threads)) as chunks:
+                for chunk in chunks:
+                    found += chunk.size
+                    report(found)
+        except SnapshotError:
+            return False
+        self.stated_length = found
+        return True
+
+    def salvage(self, findings: Findings, threads: int) -> Iterator[Chunk | Gap]:
+        findings.notes += stray_notes(self.storage, self._layout.strays)
+        for fault in self._layout.faults:
+            findings.report(fault)
+        size = share_of_buffer(len(self._layout.lanes), self.storage.task_bytes)
+
+        def salvage_lane(files: list[DataFile]) -> Iterator[Chunk | Gap]:
+            for file in files:
+                stream = open_stream(self.storage, file, self._detected.stream_compression, seekable=True)
+                yield from salvage_stream(stream, self._decoder, findings, size)
+
+        found = 0
+        for item in in_turn([salvage_lane(files) for files in self._layout.lanes.values()], findings):
+            found += item.size or 0
+            yield item
+        # What no single file shows: shards that are missing, or cut between two elements.
+        unnoticed = not findings.problems
+        if unnoticed:
+            try:
+                self.blocks()
+            except SnapshotError as error:
+                findings.report(error)
+        if (self._layout.faults or (unnoticed and findings.problems)) and found != self.stated_length:
+            findings.gaps_are_placed &= len(self._files) == 1 and list(self._layout.lanes) == [0]
+            yield Gap(None)

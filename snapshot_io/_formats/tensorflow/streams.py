@@ -1,0 +1,199 @@
+"""A data file's bytes after decompression, read piece by piece. No file stays open between pieces."""
+
+from abc import ABC, abstractmethod
+from typing import Any, NamedTuple
+
+from snapshot_io._codecs import deflate, snappy
+from snapshot_io._errors import Malformed, SnapshotError, corrupt, incomplete
+from snapshot_io._limits import KIB
+from snapshot_io._profiling.stages import timed
+from snapshot_io._storage.base import Storage
+
+COMPRESSIONS = ("none", "gzip", "zlib", "snappy")
+
+
+class DataFile(NamedTuple):
+    name: str
+    size: int
+    num_elements: int | None = None
+
+
+class SeekPoint(NamedTuple):
+    plain_offset: int
+    stored_offset: int
+    inflater: Any = None
+
+
+class Stream(ABC):
+    """`plain_offset` counts the bytes that `read` has given."""
+
+    def __init__(self, storage: Storage, file: DataFile, point: SeekPoint) -> None:
+        self._storage = storage
+        self.file = file
+        self.plain_offset, self._stored_offset = point.plain_offset, point.stored_offset
+        self._input = memoryview(b"")  # Read from the file, up to `_stored_offset`, and not yet used.
+
+    def read(self, size: int) -> Any:
+        """About `size` bytes: at least one, unless the file has ended."""
+        try:
+            data = self._read(size)
+        except Malformed as error:
+            raise corrupt(self.where, self._stored_offset - len(self._input), error) from None
+        self.plain_offset += len(data)
+        return data
+
+    @abstractmethod
+    def _read(self, size: int) -> Any: ...
+
+    def seek_point(self) -> SeekPoint | None:
+        """A point from which another stream can go on, if this is one."""
+        return SeekPoint(self.plain_offset, self._stored_offset - len(self._input))
+
+    def skip_damage(self) -> bool:
+        """After an error, move to where reading can go on, if there is such a place."""
+        return False
+
+    def park(self) -> None:  # noqa: B027
+        """Give up what memory can be had again from the file."""
+
+    @property
+    def where(self) -> str:
+        return self._storage.describe(self.file.name)
+
+    def located(self, error: Malformed, plain_offset: int) -> SnapshotError:
+        reason = error if isinstance(self, _Plain) else f"{error} (the offset counts bytes after decompression)"
+        return corrupt(self.where, plain_offset + error.offset, reason)
+
+    def cut_off(self, inside: str) -> SnapshotError:
+        return incomplete(self.where, f"ends at offset {self.file.size}, in the middle of {inside}")
+
+    def can_hold(self, plain_end: int) -> bool:
+        return True
+
+    def is_whole_multiple_of(self, stride: int) -> bool:
+        """Whether the bytes after decompression are known to come to a multiple of `stride`."""
+        return False
+
+    def _fetch(self, size: int) -> Any:
+        size = min(size, self.file.size - self._stored_offset)
+        if size <= 0:
+            return b""
+        with self._storage.open(self.file.name) as file:
+            data = file.read(self._stored_offset, size)
+        if len(data) < size:
+            raise incomplete(
+                self.where, f"has been cut at offset {self._stored_offset + len(data)} since it was opened"
+            )
+        self._stored_offset += size
+        return data
+
+
+class _Plain(Stream):
+    def _read(self, size: int) -> Any:
+        return self._fetch(size)
+
+    def can_hold(self, plain_end: int) -> bool:
+        return plain_end <= self.file.size
+
+    def is_whole_multiple_of(self, stride: int) -> bool:
+        return self.file.size % stride == 0
+
+
+class _Deflate(Stream):
+    def __init__(self, storage: Storage, file: DataFile, point: SeekPoint, wrapping: str, seekable: bool) -> None:
+        super().__init__(storage, file, point)
+        self._wrapping = wrapping
+        self._seekable = seekable
+        self._inflater = point.inflater.copy() if point.inflater else deflate.inflater(wrapping, seekable)
+
+    def _read(self, size: int) -> bytes:
+        while True:
+            if not self._input:
+                self._input = memoryview(self._fetch(max(size // 4, KIB)))
+            if self._inflater.eof:
+                if not self._input:
+                    return b""
+                if self._wrapping != "gzip":
+                    raise Malformed("there are bytes after the end of the compressed stream")
+                self._inflater = deflate.inflater(self._wrapping, self._seekable)
+            exhausted = not self._input
+            if data := self._inflate(size):
+                return data
+            if exhausted and not self._inflater.eof:
+                # A writer that never got an element may leave a file with nothing in it.
+                if not self.file.size or self._wrapping == "raw":
+                    return b""
+                raise self.cut_off("its compressed stream")
+
+    @timed("codec", lambda result, *arguments: len(result))
+    def _inflate(self, size: int) -> bytes:
+        try:
+            data: bytes = self._inflater.decompress(self._input, size)
+        except deflate.ERRORS as error:
+            raise Malformed(f"the compressed stream can't be decoded soon after there ({error})") from None
+        self._input = memoryview(self._inflater.unused_data if self._inflater.eof else self._inflater.unconsumed_tail)
+        return data
+
+    def seek_point(self) -> SeekPoint | None:
+        # A copy would keep the unused input alive.
+        if not self._seekable or self._input or self._inflater.eof:
+            return None
+        return SeekPoint(self.plain_offset, self._stored_offset, self._inflater.copy())
+
+
+class _Snappy(Stream):
+    def __init__(self, storage: Storage, file: DataFile, point: SeekPoint) -> None:
+        super().__init__(storage, file, point)
+        # The block at the head of the input, once decompressed, and how much of it has been given.
+        self._block: memoryview | None = None
+        self._given = 0
+
+    def _block_end(self, read_ahead: int) -> int:
+        self._top_up(snappy.LENGTH_BYTES, read_ahead)
+        end = snappy.LENGTH_BYTES + int.from_bytes(self._input[: snappy.LENGTH_BYTES], "big")
+        self._top_up(end, read_ahead)
+        return end
+
+    def _top_up(self, size: int, read_ahead: int) -> None:
+        lacking = size - len(self._input)
+        if lacking > self.file.size - self._stored_offset:
+            raise self.cut_off(f"the snappy block at offset {self._stored_offset - len(self._input)}")
+        if lacking > 0:
+            self._input = memoryview(b"".join([self._input, self._fetch(max(lacking, read_ahead))]))
+
+    def _read(self, size: int) -> Any:
+        while self._input or self._stored_offset < self.file.size:
+            end = self._block_end(size)
+            if self._block is None:
+                self._block = snappy.decompress_raw(self._input[snappy.LENGTH_BYTES : end])
+            data = self._block[self._given : self._given + size]
+            self._given += len(data)
+            if self._given == len(self._block):
+                self._input, self._block, self._given = self._input[end:], None, 0
+            if data:
+                return data
+        return b""
+
+    def seek_point(self) -> SeekPoint | None:
+        return None if self._given else super().seek_point()
+
+    def skip_damage(self) -> bool:
+        try:
+            end = self._block_end(0)
+        except SnapshotError:
+            return False
+        self._input, self._block, self._given = self._input[end:], None, 0
+        return end > snappy.LENGTH_BYTES
+
+    def park(self) -> None:
+        self._stored_offset -= len(self._input)
+        self._input, self._block = memoryview(b""), None
+
+
+def open_stream(
+    storage: Storage, file: DataFile, compression: str, point: SeekPoint | None = None, seekable: bool = False
+) -> Stream:
+    point = point or SeekPoint(0, 0)
+    if compression in ("none", "snappy"):
+        return (_Plain if compression == "none" else _Snappy)(storage, file, point)
+    return _Deflate(storage, file, point, compression, seekable)

@@ -1,0 +1,115 @@
+"""Ragged and sparse tensors, which TensorFlow boxes in variant tensors."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from snapshot_io._errors import Malformed
+from snapshot_io._formats import wire
+from snapshot_io._formats.tensorflow.tensors import decode_tensor, element_shape, join_strings, split_strings
+from snapshot_io._proto.tensor_pb2 import TensorProto, VariantTensorDataProto
+from snapshot_io._values import dtypes
+from snapshot_io._values.columns import encoded_strings
+from snapshot_io._values.containers import offsets_of
+from snapshot_io._values.dtypes import INT64, Array
+from snapshot_io._values.specs import LeafSpec, OpaqueSpec, RaggedSpec, SparseSpec, TensorSpec, ValueSpec, column_specs
+
+_RAGGED = "RaggedTensorVariant"
+_TENSOR = "tensorflow::Tensor"
+
+
+def _unbox(proto: TensorProto) -> tuple[Sequence[VariantTensorDataProto], tuple[int, ...]]:
+    shape, content = element_shape(proto), proto.tensor_content
+    count = math.prod(shape)
+    boxes: Sequence[VariantTensorDataProto] = proto.variant_val
+    if content:
+        boxes = [wire.parse(VariantTensorDataProto, box) for box in split_strings(content, count)]
+    if len(boxes) != count or (not count and math.prod(size or 1 for size in shape) > 2**20):
+        raise Malformed(f"a variant tensor of shape {shape} holds {len(boxes)} values")
+    return boxes, shape
+
+
+def infer_variant_spec(proto: TensorProto) -> LeafSpec:
+    """What a variant component holds, for a snapshot that stores no spec."""
+    try:
+        boxes, shape = _unbox(proto)
+    except Malformed:
+        return OpaqueSpec("variant tensor")
+    name = boxes[0].type_name if boxes else ""
+    if name == _RAGGED and boxes[0].tensors:
+        *splits, (_, dtype) = map(decode_tensor, boxes[0].tensors)
+        rank = len(splits) + len(shape)
+        narrow = splits and splits[0][1] == np.int32
+        return RaggedSpec(None, dtype, rank, np.int32 if narrow else INT64) if rank else TensorSpec(None, dtype)
+    if name == _TENSOR and shape[-1:] == (3,) and boxes[1].tensors:
+        return SparseSpec(None, decode_tensor(boxes[1].tensors[0])[1])
+    return OpaqueSpec("nested dataset" if "Dataset" in name else f"variant of {name or 'an unknown type'}")
+
+
+def decode_variant(proto: TensorProto, spec: ValueSpec) -> list[Array]:
+    """One element's arrays, in the order of `column_specs`."""
+    boxes, shape = _unbox(proto)
+    sparse = isinstance(spec, SparseSpec)
+    if any(box.type_name != (_TENSOR if sparse else _RAGGED) or not box.tensors for box in boxes):
+        raise Malformed(f"a variant doesn't hold the {spec} that it should")
+    unboxed = [[decode_tensor(tensor)[0] for tensor in box.tensors] for box in boxes]
+    try:
+        if sparse:
+            return _stack_sparse([arrays[0] for arrays in unboxed], shape, spec)
+        return _stack_ragged(unboxed, shape, spec) if shape else unboxed[0]
+    except (ValueError, IndexError, TypeError) as error:
+        raise Malformed(f"the parts of a {spec} don't agree ({error})") from None
+
+
+def _stack_ragged(rows: list[list[Array]], shape: tuple[int, ...], spec: ValueSpec) -> list[Array]:
+    """`batch` and `ragged_batch` leave each row in a variant of its own."""
+    if not isinstance(spec, RaggedSpec):
+        return [np.stack([row[0] for row in rows]).reshape(*shape, *rows[0][0].shape)]
+    lengths = [np.full(math.prod(shape[:axis]), shape[axis]) for axis in range(1, len(shape))]
+    if rows:
+        lengths.append(np.array([len(row[0]) - (len(row) > 1) for row in rows]))
+        *levels, values = zip(*rows, strict=True)
+        lengths += [np.concatenate([np.diff(splits) for splits in level]) for level in levels]
+        flat = np.concatenate([piece for piece in values if len(piece)] or values[:1], casting="no")
+    else:
+        lengths += [np.empty(0, INT64)] * (spec.ragged_rank - len(lengths))
+        flat = _empty(column_specs(spec)[-1])
+    return [*(offsets_of(level).astype(spec.row_splits_dtype) for level in lengths), flat]
+
+
+def _stack_sparse(arrays: list[Array], shape: tuple[int, ...], spec: ValueSpec) -> list[Array]:
+    """`batch` leaves each row as its own indices, values and dense shape."""
+    *outer, three = shape
+    if three != 3:
+        raise ValueError(f"it has {three} parts")
+    if not outer:
+        return arrays
+    if not arrays:
+        inner = [size or 0 for size in (spec.shape or ())[len(outer) :]]
+        return [np.empty((0, len(outer) + len(inner)), INT64), _empty(column_specs(spec)[1]), np.array(outer + inner)]
+    indices, values, shapes = arrays[::3], arrays[1::3], arrays[2::3]
+    rows = np.repeat(np.array(list(np.ndindex(*outer))), [len(piece) for piece in indices], axis=0)
+    dense_shape = np.concatenate([outer, np.max(shapes, axis=0)])
+    return [np.hstack([rows, np.concatenate(indices)]), np.concatenate(values, casting="no"), dense_shape]
+
+
+def _empty(spec: TensorSpec) -> Array:
+    return np.empty([size or 0 for size in spec.shape or (0,)], dtypes.in_memory(spec.dtype))
+
+
+def encode_variant(arrays: Sequence[Any], spec: ValueSpec) -> tuple[tuple[int, ...], bytes]:
+    """The shape and the tensor_content of the variant tensor for one element."""
+    tensors = []
+    for array, column in zip(arrays, column_specs(spec), strict=True):
+        content = join_strings(encoded_strings(array, column.dtype)) if array.dtype == object else array.tobytes()
+        start = wire.tensor_start(dtypes.code_of(column.dtype), array.shape, len(content))
+        tensors.append(wire.field_start(3, len(start) + len(content)) + start + content)
+    if isinstance(spec, SparseSpec):
+        return (3,), join_strings([_box(_TENSOR, [tensor]) for tensor in tensors])
+    return (), join_strings([_box(_RAGGED, tensors)])
+
+
+def _box(type_name: str, tensor_fields: list[bytes]) -> bytes:
+    return b"".join([wire.field_start(1, len(type_name)), type_name.encode(), *tensor_fields])
