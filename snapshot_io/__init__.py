@@ -1,0 +1,84 @@
+"""Stream elements from any iterator into compressed, checksummed shards, and read them back as numpy arrays."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from snapshot_io._errors import (
+    CorruptSnapshotError,
+    IncompleteSnapshotError,
+    SnapshotError,
+    SnapshotExistsError,
+    SnapshotNotFoundError,
+    SpecError,
+    UnsupportedError,
+)
+from snapshot_io._values.containers import Ragged, Sparse, VarLen
+from snapshot_io._values.specs import RaggedSpec, SparseSpec, TensorSpec
+
+if TYPE_CHECKING:
+    from snapshot_io._profiling.profile import profile
+    from snapshot_io._reader.snapshot import Snapshot, open
+    from snapshot_io._tools.caching import cached
+    from snapshot_io._tools.checking import Report, recover, verify
+    from snapshot_io._tools.copying import convert, merge
+    from snapshot_io._writer.transaction import begin
+    from snapshot_io._writer.writer import Writer, write
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "CorruptSnapshotError",
+    "IncompleteSnapshotError",
+    "Ragged",
+    "RaggedSpec",
+    "Report",
+    "Snapshot",
+    "SnapshotError",
+    "SnapshotExistsError",
+    "SnapshotNotFoundError",
+    "Sparse",
+    "SparseSpec",
+    "SpecError",
+    "TensorSpec",
+    "UnsupportedError",
+    "VarLen",
+    "Writer",
+    "begin",
+    "cached",
+    "convert",
+    "merge",
+    "open",
+    "profile",
+    "recover",
+    "verify",
+    "write",
+]
+
+# Each is imported on first use, so that a loader's worker, which only reads, doesn't pay for the rest.
+_MODULES = {
+    "_profiling.profile": ("profile",),
+    "_reader.snapshot": ("Snapshot", "open"),
+    "_tools.caching": ("cached",),
+    "_tools.checking": ("Report", "recover", "verify"),
+    "_tools.copying": ("convert", "merge"),
+    "_writer.transaction": ("begin",),
+    "_writer.writer": ("Writer", "write"),
+}
+
+
+def _load(name: str) -> Any:
+    for module, names in _MODULES.items():
+        if name in names:
+            value = globals()[name] = getattr(importlib.import_module(f"{__name__}.{module}"), name)
+            return value
+    if name in ("torch", "ray"):
+        return importlib.import_module(f"{__name__}.{name}")
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+if not TYPE_CHECKING:
+    __getattr__ = _load
+
+
+def __dir__() -> list[str]:
+    return __all__

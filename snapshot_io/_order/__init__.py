@@ -1,0 +1,1 @@
+"""Which element comes where: index arithmetic with no I/O."""

@@ -1,0 +1,198 @@
+"""An order maps the positions of a view to positions in storage, and says how to read them with few bytes wasted."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+
+from snapshot_io._limits import MIB
+from snapshot_io._values.containers import offsets_of
+from snapshot_io._values.dtypes import INT64, Array
+
+# What an element costs in index arrays while it is shuffled or gathered.
+INDEX_BYTES = 32
+_GATHER_BYTES = 32 * MIB
+
+
+class Spans(NamedTuple):
+    """Stretches of storage, end to end, and then which of those elements to pick; None picks all as they are."""
+
+    stretches: list[tuple[int, int]]
+    picks: "Array | None" = None
+
+
+class Mixing(NamedTuple):
+    key: int
+    window_bytes: int
+
+
+class Order(ABC):
+    length: int
+    element_bytes: float  # The average over the whole snapshot, so that `select` never changes an order.
+    mixing: Mixing | None = None  # Set if the elements come from a windowed shuffle.
+
+    @abstractmethod
+    def locate(self, positions: Array) -> Array:
+        """The positions in storage."""
+
+    def locate_one(self, position: int) -> int:
+        return int(self.locate(np.array([position], INT64))[0])
+
+    def runs(self) -> Array:
+        """Cuts, from 0 to the length, into pieces that are each about a block's worth to read."""
+        return np.append(np.arange(0, self.length, self._elements_in(MIB)), self.length)
+
+    def plan(self, start: int, stop: int) -> Iterator["Spans | Array"]:
+        """Positions [start, stop) as groups that fit in memory: spans, or else positions in storage."""
+        step = self._elements_in(_GATHER_BYTES)
+        for first in range(start, stop, step):
+            yield self.locate(np.arange(first, min(first + step, stop)))
+
+    def unmixed(self, start: int, stop: int) -> "Order":
+        """The elements at [start, stop), arranged so that neighbours in storage are neighbours again."""
+        return sliced(self, range(start, stop))
+
+    def _elements_in(self, size: int) -> int:
+        return max(1, int(size / (self.element_bytes + INDEX_BYTES)))
+
+
+class Stored(Order):
+    """The elements as they lie in storage."""
+
+    def __init__(self, block_starts: Array, raw_bytes: int) -> None:
+        self._block_starts = block_starts
+        self.length = int(block_starts[-1])
+        self.element_bytes = raw_bytes / max(1, self.length)
+
+    def locate(self, positions: Array) -> Array:
+        return positions
+
+    def locate_one(self, position: int) -> int:
+        return position
+
+    def runs(self) -> Array:
+        return self._block_starts
+
+    def plan(self, start: int, stop: int) -> Iterator[Spans]:
+        if start < stop:
+            yield Spans([(start, stop)])
+
+
+class Derived(Order):
+    def __init__(self, base: Order, length: int) -> None:
+        self.base = base
+        self.length = length
+        self.element_bytes = base.element_bytes
+
+
+def sliced(base: Order, positions: range) -> Order:
+    if len(positions) <= 1:
+        positions = range(positions[0], positions[0] + 1) if positions else range(0)
+    if positions == range(base.length):
+        return base
+    if isinstance(base, _Sliced):
+        outer = base.positions
+        first, step = outer[positions[0]] if positions else 0, outer.step * positions.step
+        return sliced(base.base, range(first, first + step * len(positions), step))
+    return _Sliced(base, positions)
+
+
+class _Sliced(Derived):
+    def __init__(self, base: Order, positions: range) -> None:
+        super().__init__(base, len(positions))
+        self.positions = positions
+        self.mixing = base.mixing
+
+    def locate(self, positions: Array) -> Array:
+        return self.base.locate(self.positions.start + positions * self.positions.step)
+
+    def locate_one(self, position: int) -> int:
+        return self.base.locate_one(self.positions[position])
+
+    def runs(self) -> Array:
+        start, step = self.positions.start, self.positions.step
+        if self.mixing is not None:
+            return super().runs()
+        cuts = -((start - self.base.runs()) // step) if step > 0 else (start - self.base.runs()) // -step + 1
+        return np.unique(np.clip(cuts, 0, self.length))
+
+    def plan(self, start: int, stop: int) -> Iterator["Spans | Array"]:
+        if self.positions.step != 1:
+            return super().plan(start, stop)
+        return self.base.plan(self.positions.start + start, self.positions.start + stop)
+
+    def unmixed(self, start: int, stop: int) -> Order:
+        part = self.positions[start:stop]
+        if abs(part.step) != 1 or not part:
+            return super().unmixed(start, stop)
+        return self.base.unmixed(min(part[0], part[-1]), max(part[0], part[-1]) + 1)
+
+
+class Picked(Derived):
+    """The elements of `base` at some ascending positions."""
+
+    def __init__(self, base: Order, positions: Array) -> None:
+        super().__init__(base, len(positions))
+        self._positions = positions
+
+    def locate(self, positions: Array) -> Array:
+        return self.base.locate(self._positions[positions])
+
+    def runs(self) -> Array:
+        return np.unique(np.searchsorted(self._positions, self.base.runs()))
+
+
+def joined(parts: Sequence[Order]) -> Order:
+    filled = [part for part in parts if part.length] or parts[:1]
+    return filled[0] if len(filled) == 1 else _Joined(filled)
+
+
+class _Joined(Order):
+    def __init__(self, parts: Sequence[Order]) -> None:
+        self._parts = parts
+        self._starts = offsets_of([part.length for part in parts])
+        self.length = int(self._starts[-1])
+        self.element_bytes = parts[0].element_bytes
+        self.mixing = parts[0].mixing
+
+    def locate(self, positions: Array) -> Array:
+        located = np.empty(len(positions), INT64)
+        for number, chosen in group_by_piece(self._starts, positions):
+            located[chosen] = self._parts[number].locate(positions[chosen] - self._starts[number])
+        return located
+
+    @cached_property
+    def _runs(self) -> Array:
+        cuts = [part.runs() + start for part, start in zip(self._parts, self._starts, strict=False)]
+        return np.unique(np.concatenate(cuts))
+
+    def runs(self) -> Array:
+        return self._runs
+
+    def plan(self, start: int, stop: int) -> Iterator["Spans | Array"]:
+        for number, first, last in overlaps(self._starts, start, stop):
+            yield from self._parts[number].plan(first, last)
+
+    def unmixed(self, start: int, stop: int) -> Order:
+        if start == stop:
+            return super().unmixed(start, stop)
+        return joined([self._parts[n].unmixed(first, last) for n, first, last in overlaps(self._starts, start, stop)])
+
+
+def overlaps(cuts: Array, start: int, stop: int) -> Iterator[tuple[int, int, int]]:
+    """Each piece between `cuts` that [start, stop) touches: its number, and the range within it."""
+    if start < stop:
+        for number in range(int(cuts.searchsorted(start, "right")) - 1, int(cuts.searchsorted(stop))):
+            first, last = int(cuts[number]), int(cuts[number + 1])
+            yield number, max(start, first) - first, min(stop, last) - first
+
+
+def group_by_piece(cuts: Array, positions: Array) -> Iterator[tuple[int, Array]]:
+    """Each piece between `cuts` that holds some of `positions`: its number, and which of them it holds."""
+    pieces = cuts.searchsorted(positions, "right") - 1
+    order = np.argsort(pieces, kind="stable")
+    for chosen in np.split(order, np.flatnonzero(np.diff(pieces[order])) + 1):
+        if len(chosen):
+            yield int(pieces[chosen[0]]), chosen

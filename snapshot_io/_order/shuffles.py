@@ -1,0 +1,144 @@
+"""Shuffled orders, and parts of them. Like the permutations under them, they must stay the same in every release."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from snapshot_io._limits import MIB
+from snapshot_io._order.base import (
+    INDEX_BYTES,
+    Derived,
+    Mixing,
+    Order,
+    Picked,
+    Spans,
+    group_by_piece,
+    joined,
+    overlaps,
+    sliced,
+)
+from snapshot_io._order.permutation import derive_key, permute, scramble
+from snapshot_io._values.containers import offsets_of
+from snapshot_io._values.dtypes import INT64, Array
+
+DEFAULT_WINDOW_BYTES = 64 * MIB
+
+
+def shuffled(order: Order, key: int, window_bytes: int) -> Order:
+    """Shuffle the blocks, and then mix the elements within each window of blocks."""
+    if not order.length:
+        return order
+    mixing = Mixing(key, window_bytes)
+    return _Mixed(_RunsShuffled(order.unmixed(0, order.length), mixing), mixing)
+
+
+def part(order: Order, start: int, stop: int) -> Order:
+    """One of the parts that cuts such as `start` and `stop` divide an order into.
+
+    A slice of a shuffled order would need every block of each window that it touches. So the cut is made in the order
+    of the blocks, and the part is mixed again.
+    """
+    if order.mixing is not None and 0 < stop - start < order.length:
+        unmixed = order.unmixed(0, order.length)
+        # With so few blocks that would save little, and would give the same parts for every seed.
+        if len(unmixed.runs()) > 3:
+            mixing = order.mixing._replace(key=derive_key(order.mixing.key, "part", start, stop))
+            return _Mixed(sliced(unmixed, range(start, stop)), mixing)
+    return sliced(order, range(start, stop))
+
+
+def _window_cuts(order: Order, window_bytes: int) -> Array:
+    """Cuts in the list of an order's runs that make windows of about equal size."""
+    runs = len(order.runs()) - 1
+    windows = min(runs, int(order.length * (order.element_bytes + INDEX_BYTES) // window_bytes) + 1)
+    return np.arange(windows + 1) * runs // windows
+
+
+class _RunsShuffled(Derived):
+    """Each window gets one run at random from every stretch of the base, so it holds every class of sorted data."""
+
+    def __init__(self, base: Order, mixing: Mixing) -> None:
+        super().__init__(base, base.length)
+        cuts = base.runs()
+        numbers = np.arange(len(cuts) - 1)
+        windows = len(_window_cuts(base, mixing.window_bytes)) - 1
+        # Turning the stretches by a seeded amount lets neighbouring runs meet in some epochs.
+        stretch = (numbers + mixing.key % len(numbers)) % len(numbers) // windows
+        by_stretch = np.lexsort((scramble(numbers, derive_key(mixing.key, "deal")), stretch))
+        dealt = np.lexsort((scramble(numbers, derive_key(mixing.key, "arrange")), numbers % windows))
+        chosen = by_stretch[dealt]
+        self._base_starts = cuts[chosen]
+        self._cuts = offsets_of(np.diff(cuts)[chosen])
+
+    def locate(self, positions: Array) -> Array:
+        runs = self._cuts.searchsorted(positions, "right") - 1
+        return self.base.locate(self._base_starts[runs] + positions - self._cuts[runs])
+
+    def runs(self) -> Array:
+        return self._cuts
+
+    def plan(self, start: int, stop: int) -> Iterator["Spans | Array"]:
+        for run, first, last in overlaps(self._cuts, start, stop):
+            yield from self.base.plan(int(self._base_starts[run]) + first, int(self._base_starts[run]) + last)
+
+
+class _Mixed(Derived):
+    def __init__(self, base: Order, mixing: Mixing) -> None:
+        super().__init__(base, base.length)
+        self.mixing = mixing
+        self._key = mixing.key
+        self._windows = base.runs()[_window_cuts(base, mixing.window_bytes)]
+
+    def _within(self, window: int, positions: Array) -> Array:
+        size = int(self._windows[window + 1] - self._windows[window])
+        return permute(positions, size, derive_key(self._key, "window", window))
+
+    def locate(self, positions: Array) -> Array:
+        mixed = np.empty(len(positions), INT64)
+        for window, chosen in group_by_piece(self._windows, positions):
+            start = self._windows[window]
+            mixed[chosen] = start + self._within(window, positions[chosen] - start)
+        return self.base.locate(mixed)
+
+    def plan(self, start: int, stop: int) -> Iterator["Spans | Array"]:
+        for window, first, last in overlaps(self._windows, start, stop):
+            low, high = self._windows[window : window + 2].tolist()
+            picks = self._within(window, np.arange(first, last))
+            stretches = _plain_stretches(self.base, low, high) if 4 * (last - first) >= high - low else None
+            yield self.base.locate(low + picks) if stretches is None else Spans(stretches, picks)
+
+    def unmixed(self, start: int, stop: int) -> Order:
+        if start == stop:
+            return super().unmixed(start, stop)
+        # Only the windows at the two ends can be there in part.
+        inner_start = min(stop, int(self._windows[self._windows.searchsorted(start)]))
+        inner_stop = max(inner_start, int(self._windows[self._windows.searchsorted(stop, "right") - 1]))
+        inner = sliced(self.base, range(inner_start, inner_stop))
+        return joined([*self._picked(start, inner_start), inner, *self._picked(inner_stop, stop)])
+
+    def _picked(self, start: int, stop: int) -> Iterator[Order]:
+        for window, first, last in overlaps(self._windows, start, stop):
+            yield Picked(self.base, self._windows[window] + np.sort(self._within(window, np.arange(first, last))))
+
+
+def _plain_stretches(order: Order, start: int, stop: int) -> list[tuple[int, int]] | None:
+    stretches = []
+    for group in order.plan(start, stop):
+        if not isinstance(group, Spans) or group.picks is not None:
+            return None
+        stretches += group.stretches
+    return stretches
+
+
+class Uniform(Derived):
+    """Every permutation is about as likely, at the price of a random read for each element."""
+
+    def __init__(self, base: Order, key: int) -> None:
+        super().__init__(base, base.length)
+        self._key = key
+
+    def locate(self, positions: Array) -> Array:
+        return self.base.locate(permute(positions, self.length, self._key))
+
+    def unmixed(self, start: int, stop: int) -> Order:
+        return self.base.unmixed(0, self.length) if stop - start == self.length else super().unmixed(start, stop)

@@ -1,0 +1,1 @@
+"""The Snapshot and how it fetches elements."""

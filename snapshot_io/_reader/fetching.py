@@ -1,0 +1,145 @@
+"""Turning an order into reads on threads, and their results into chunks of elements."""
+
+from collections import deque
+from collections.abc import Generator, Iterable, Iterator, Sequence
+from contextlib import closing
+from functools import partial
+from itertools import pairwise
+from typing import NamedTuple
+
+import numpy as np
+
+from snapshot_io._formats.interface import Source, Task
+from snapshot_io._limits import KIB, MIB
+from snapshot_io._order.base import INDEX_BYTES, Spans
+from snapshot_io._profiling.stages import timed
+from snapshot_io._threads import run_ahead
+from snapshot_io._values.columns import Chunk, join_chunks
+from snapshot_io._values.dtypes import Array
+
+# Wanted elements that are further apart than this are read separately.
+_MAX_SKIPPED_BYTES = 128 * KIB
+
+_join = timed("decode")(join_chunks)
+_take = timed("decode")(Chunk.take)
+
+
+class _Step(NamedTuple):
+    """What to do with a task's chunk: pass it on, hold it, or pick from it and all that are held."""
+
+    hold: bool
+    picks: "Array | None" = None
+
+
+class Fetcher:
+    def __init__(self, source: Source, columns: Sequence[int], threads: int) -> None:
+        self._source = source
+        self._columns = columns
+        self._threads = threads
+        blocks = source.blocks()
+        self._starts = blocks.starts
+        self._element_bytes = blocks.raw_bytes / max(1, int(blocks.starts[-1]))
+        self._per_task = max(1, int(source.storage.task_bytes / (self._element_bytes + INDEX_BYTES)))
+
+    def chunks(self, plan: Iterable["Spans | Array"], batch_size: int = 1) -> Generator[Chunk, None, None]:
+        """The planned elements. Chunks that have to be gathered anyway are made to end where batches do."""
+        steps: deque[_Step] = deque()
+        held: list[Chunk] = []
+        done = 0
+        gather = max(1, int(MIB / (self._element_bytes + INDEX_BYTES)) // batch_size) * batch_size
+        with closing(run_ahead(self._tasks(plan, steps), self._threads)) as results:
+            for chunk in results:
+                hold, picks = steps.popleft()
+                if not hold:
+                    done += chunk.size
+                    yield chunk
+                    continue
+                held.append(chunk)
+                if picks is not None:
+                    window, held = _join(held), []
+                    for start, stop in pairwise(
+                        [0, *range(-done % batch_size or gather, len(picks), gather), len(picks)]
+                    ):
+                        yield _take(window, picks[start:stop])
+                    done += len(picks)
+                    del window
+
+    def gather(self, positions: Array) -> Chunk:
+        """The elements at some positions in storage, in that order."""
+        tasks, picks = self._scattered(positions)
+        chunk = _join(list(run_ahead(tasks, self._threads if len(tasks) > 2 else 1)))
+        return chunk if np.array_equal(picks, np.arange(chunk.size)) else _take(chunk, picks)
+
+    def _tasks(self, plan: Iterable["Spans | Array"], steps: deque[_Step]) -> Iterator[Task[Chunk]]:
+        for group in plan:
+            tasks, picks = (
+                (self._contiguous(group), group.picks) if isinstance(group, Spans) else self._scattered(group)
+            )
+            if picks is None:
+                for task in tasks:
+                    steps.append(_Step(hold=False))
+                    yield task
+            else:
+                tasks = list(tasks)
+                steps.extend([_Step(hold=True)] * (len(tasks) - 1) + [_Step(hold=True, picks=picks)])
+                yield from tasks
+
+    def _contiguous(self, spans: Spans) -> Iterable[Task[Chunk]]:
+        starts = self._starts
+        for start, stop in spans.stretches:
+            while start < stop:
+                # A task ends with a block, so that no block is decoded twice.
+                end = min(
+                    stop,
+                    int(starts[min(starts.searchsorted(start + self._per_task * 3 // 4, "right"), len(starts) - 1)]),
+                )
+                yield partial(self._source.read, start, end, self._columns)
+                start = end
+
+    def _scattered(self, positions: Array) -> tuple[list[Task[Chunk]], Array]:
+        wanted, picks = np.unique(positions, return_inverse=True)
+        blocks = self._starts.searchsorted(wanted, "right")
+        apart = np.diff(blocks) > 0
+        if self._source.reads_parts_of_blocks:
+            apart |= (np.diff(wanted) - 1) * self._element_bytes > _MAX_SKIPPED_BYTES
+        tasks: list[Task[Chunk]] = []
+        reads: list[Array] = []
+        cost = 0.0
+        for rows in np.split(wanted, np.flatnonzero(apart) + 1):
+            reads.append(rows)
+            cost += (
+                rows[-1] - rows[0] + 1
+            ) * self._element_bytes + self._source.storage.task_bytes / self._reads_per_task
+            if cost >= self._source.storage.task_bytes or rows[-1] == wanted[-1]:
+                tasks.append(partial(self._read_rows, reads))
+                reads, cost = [], 0.0
+        return tasks, picks
+
+    @property
+    def _reads_per_task(self) -> int:
+        # Where a read is a round trip, each gets a thread.
+        return 1 if self._source.storage.parallel_reads > 1 else 16
+
+    def _read_rows(self, reads: list[Array]) -> Chunk:
+        chunks = []
+        for rows in reads:
+            chunk = self._source.read(int(rows[0]), int(rows[-1]) + 1, self._columns)
+            chunks.append(chunk if chunk.size == len(rows) else _take(chunk, rows - rows[0]))
+        return _join(chunks)
+
+
+def in_batches(chunks: Generator[Chunk, None, None], size: int, drop_remainder: bool) -> Generator[Chunk, None, None]:
+    held: list[Chunk] = []
+    lacking = size
+    with closing(chunks):
+        for chunk in chunks:
+            start = 0
+            while chunk.size - start >= lacking:
+                batch = chunk.cut(start, start + lacking)
+                yield _join([*held, batch]) if held else batch
+                start, held, lacking = start + lacking, [], size
+            if start < chunk.size:
+                held.append(chunk.cut(start, chunk.size))
+                lacking -= chunk.size - start
+    if held and not drop_remainder:
+        yield _join(held)

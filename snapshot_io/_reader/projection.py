@@ -1,0 +1,100 @@
+"""Which of a source's fields a view shows, and in what structure."""
+
+from collections.abc import Iterator, Sequence
+from functools import cached_property
+from typing import Any
+
+from snapshot_io._errors import Misfit, SpecError, UnsupportedError
+from snapshot_io._formats.interface import Source
+from snapshot_io._values import nests
+from snapshot_io._values.columns import Chunk, empty_column
+from snapshot_io._values.fields import as_batch, compose, each_value
+from snapshot_io._values.schema import Schema
+from snapshot_io._values.specs import OpaqueSpec, TensorSpec
+
+
+class Projection:
+    """`template` is the view's structure, with the number of a source's field at each leaf."""
+
+    def __init__(self, source: Source, template: Any) -> None:
+        self.source = source
+        self._template = template
+        self._fields = [number for _, number in nests.leaves(template)]
+        self._numbered = nests.fill(template, range(len(self._fields)))
+        self._build = nests.builder(self._numbered)
+        self.outline = self._part_of(source.outline)
+        self._all_tensors = all(isinstance(field, TensorSpec) for field in self.outline.fields)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Projection, (self.source, self._template)
+
+    @classmethod
+    def whole(cls, source: Source) -> "Projection":
+        return cls(source, nests.fill(source.outline.spec, range(len(source.outline.fields))))
+
+    @classmethod
+    def named(cls, source: Source, structure: Any) -> "Projection":
+        """The source's fields under the names in `structure`."""
+        structure = tuple(structure) if isinstance(structure, list) else structure
+        try:
+            # None is the obvious way to write a leaf that is ignored, but in a spec it stands for no component.
+            readings = [nests.map_leaves(lambda path, leaf: 0, structure, none_is_leaf=n) for n in (True, False)]
+        except Misfit as error:
+            raise TypeError(f"structure: {error}") from None
+        counts = [len(nests.leaves(reading)) for reading in readings]
+        for reading, count in zip(readings, counts, strict=True):
+            if (fields := source.fields_to_name(count)) is not None:
+                return cls(source, nests.fill(reading, fields))
+        stored = source.outline.fields
+        raise SpecError(
+            f"structure has {counts[0]} leaves, but each element of {source.storage.root} has {len(stored)} "
+            f"components: {stored[:20]}. Give one leaf for each; a dict's are matched in the order of its sorted keys."
+        )
+
+    def select(self, paths: Sequence[nests.Path]) -> "Projection":
+        return Projection(self.source, nests.select(self._template, paths))
+
+    def _part_of(self, whole: Schema) -> Schema:
+        return Schema(nests.fill(self._template, [whole.fields[number] for number in self._fields]), whole.declared)
+
+    @cached_property
+    def schema(self) -> Schema:
+        whole = self.source.schema()
+        return self.outline if whole is self.source.outline else self._part_of(whole)
+
+    @property
+    def is_whole(self) -> bool:
+        return self._fields == list(range(len(self._fields))) and self.outline.spec == self.source.outline.spec
+
+    def refuse_opaque_fields(self) -> None:
+        for path, field in zip(self.outline.paths, self.outline.fields, strict=True):
+            if isinstance(field, OpaqueSpec):
+                raise UnsupportedError(
+                    f"In {self.source.storage.root}, {nests.field_name(path)} is a {field.kind}, which can't be read "
+                    "outside TensorFlow. Use select() to read the other fields."
+                )
+
+    @cached_property
+    def columns(self) -> list[int]:
+        """The source's columns that have to be read."""
+        self.refuse_opaque_fields()
+        spans = [self.source.outline.spans[number] for number in self._fields]
+        return [column for span in spans for column in range(span.start, span.stop)]
+
+    def element(self, arrays: list[Any]) -> Any:
+        if not self._all_tensors:
+            pairs = zip(self.outline.fields, self.outline.spans, strict=True)
+            arrays = [arrays[s.start] if isinstance(f, TensorSpec) else compose(f, arrays[s]) for f, s in pairs]
+        return self._build(arrays)
+
+    def elements(self, chunk: Chunk) -> Iterator[Any]:
+        pairs = zip(self.outline.fields, self.outline.spans, strict=True)
+        return nests.zip_elements(self._numbered, [each_value(f, chunk.columns[s]) for f, s in pairs], chunk.size)
+
+    def batch(self, chunk: Chunk) -> Any:
+        schema = self.schema
+        return self._build([as_batch(f, chunk.columns[s]) for f, s in zip(schema.fields, schema.spans, strict=True)])
+
+    def empty_batch(self) -> Any:
+        self.refuse_opaque_fields()
+        return self.batch(Chunk(0, [empty_column(spec) for spec in self.schema.columns]))

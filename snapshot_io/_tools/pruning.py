@@ -1,0 +1,94 @@
+"""prune: finding and removing the runs that no snapshot uses."""
+
+import contextlib
+import time
+from dataclasses import dataclass
+from typing import Any
+
+from snapshot_io._errors import IncompleteSnapshotError
+from snapshot_io._formats.discovery import find_metadata, pipeline_folders, runs_with_shards
+from snapshot_io._formats.metadata import (
+    METADATA_NAME,
+    OUR_RUN,
+    decode_metadata,
+    fingerprint_of,
+    is_distributed,
+    read_metadata,
+)
+from snapshot_io._formats.pending import read_pending
+from snapshot_io._formats.runs import remove_run
+from snapshot_io._storage.base import Storage
+from snapshot_io._storage.local import LOCK_NAME, STAGED_SUFFIX
+from snapshot_io._storage.locate import PathLike, storage_at
+
+# Where no lock can show that a writer is alive, a run counts as live for this long after its last file.
+DEFAULT_QUIET_HOURS = 24.0
+
+
+@dataclass(frozen=True)
+class Leftover:
+    path: str
+    bytes: int
+    kind: str
+    removable: bool
+
+
+def prune(path: PathLike, delete: bool, quiet_hours: float, storage_options: dict[str, Any] | None) -> list[Leftover]:
+    root = storage_at(path, storage_options)
+    folders = [folder for folder, _ in pipeline_folders(root)]
+    if read_metadata(root) is not None or runs_with_shards(root):
+        folders.append(root)
+    elif not folders and not root.is_file(LOCK_NAME):
+        with contextlib.suppress(IncompleteSnapshotError):
+            find_metadata(root)  # Raises, and says which path to pass.
+    return [leftover for folder in folders for leftover in _prune_folder(folder, delete, quiet_hours)]
+
+
+def _prune_folder(storage: Storage, delete: bool, quiet_hours: float) -> list[Leftover]:
+    with contextlib.ExitStack() as stack:
+        # A listing takes no lock, so that it needs no write access and can't turn a writer away.
+        busy = storage.is_locked()
+        if delete and not busy:
+            stack.callback(storage.lock())
+        leftovers = []
+        for name, leftover, listed in _leftovers(storage, busy, quiet_hours):
+            leftovers.append(leftover)
+            if delete and leftover.removable:
+                storage.remove(name) if name.endswith(STAGED_SUFFIX) else remove_run(storage, name, keep=listed)
+        return leftovers
+
+
+def _leftovers(storage: Storage, busy: bool, quiet_hours: float) -> list[tuple[str, Leftover, set[str]]]:
+    metadata = read_metadata(storage)
+    # Damaged metadata raises here, since nothing could then tell the snapshot's runs from stale ones.
+    record = (
+        None
+        if metadata is None or is_distributed(metadata)
+        else decode_metadata(metadata, storage.describe(METADATA_NAME))
+    )
+    listed = {shard.name for shard in record.manifest.shards} if record else set()
+    found = []
+    for name, run in runs_with_shards(storage).items():
+        ours = bool(OUR_RUN.fullmatch(name))
+        unused = {file: size for file, size in run.sizes.items() if file not in listed}
+        if (record and name == record.run_id and not ours) or (run.sizes and not unused and not run.pending):
+            continue
+        if not run.sizes and not run.pending and run.strays:
+            continue
+        pending = read_pending(storage, name)
+        recent = time.time() - run.modified < 3600 * quiet_hours
+        if busy or (recent and not storage.can_lock):
+            kind, removable = "perhaps a live writer's run", False
+        elif not ours and record is not None and not record.finalized and recent:
+            kind, removable = "an earlier run, while TensorFlow may be writing another", False
+        elif run.sizes and not run.pending and record is None and metadata is None:
+            kind, removable = "data whose metadata is lost; recover can save it", False
+        elif pending and pending.format == "columnar" and pending.replaces == fingerprint_of(metadata) and unused:
+            kind, removable = 'an interrupted write, which mode="resume" would carry on', True
+        else:
+            kind, removable = "a dead writer's run" if ours else "a stale TensorFlow run", True
+        found.append((name, Leftover(storage.describe(name), sum(unused.values()), kind, removable), listed))
+    for name, entry in storage.list().items():
+        if name in (METADATA_NAME + STAGED_SUFFIX, "dataset_spec.pb" + STAGED_SUFFIX):
+            found.append((name, Leftover(storage.describe(name), entry.size, "an unfinished commit", not busy), listed))
+    return found

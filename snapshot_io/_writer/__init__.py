@@ -1,0 +1,1 @@
+"""Writers, and the protocol that commits their files."""
