@@ -9,7 +9,7 @@ from isal import isal_zlib
 from snapshot_io._errors import Malformed
 from snapshot_io._profiling.stages import timed
 
-ERRORS = (zlib.error, isal_zlib.error)
+ERRORS: Any = (zlib.error, isal_zlib.error)
 
 _WINDOW_BITS = {"gzip": 31, "zlib": 15, "raw": -15}
 _EMPTY_FINAL_BLOCK = b"\x03\x00"

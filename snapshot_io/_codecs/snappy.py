@@ -13,7 +13,7 @@ _BLOCK_BYTES = 128 * 1024
 # Three bytes copy at most 64.
 MAX_RATIO = 22
 
-_snappy: Any = cramjam.snappy  # type: ignore[attr-defined]
+_snappy: Any = cramjam.snappy
 _ERRORS = (cramjam.DecompressionError,)
 
 

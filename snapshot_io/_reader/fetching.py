@@ -91,7 +91,7 @@ class Fetcher:
                 # A task ends with a block, so that no block is decoded twice.
                 end = min(
                     stop,
-                    int(starts[min(starts.searchsorted(start + self._per_task * 3 // 4, "right"), len(starts) - 1)]),
+                    int(starts[min(int(starts.searchsorted(start + self._per_task // 2, "right")), len(starts) - 1)]),
                 )
                 yield partial(self._source.read, start, end, self._columns)
                 start = end

@@ -54,6 +54,11 @@ class Projection:
     def select(self, paths: Sequence[nests.Path]) -> "Projection":
         return Projection(self.source, nests.select(self._template, paths))
 
+    def flattened(self, paths: dict[str, nests.Path]) -> "Projection":
+        """A dict of the leaves at `paths`, under their new names."""
+        numbers = dict(nests.leaves(self._template))
+        return Projection(self.source, {name: numbers[path] for name, path in paths.items()})
+
     def _part_of(self, whole: Schema) -> Schema:
         return Schema(nests.fill(self._template, [whole.fields[number] for number in self._fields]), whole.declared)
 

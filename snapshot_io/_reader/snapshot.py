@@ -68,6 +68,9 @@ class Snapshot:
     def _in_order(self, order: Order) -> "Snapshot":
         return Snapshot(self._projection, self._threads, order)
 
+    def _with(self, projection: Projection) -> "Snapshot":
+        return Snapshot(projection, self._threads, None if self._is_whole else self._order)
+
     @property
     def spec(self) -> Any:
         """The structure of an element, with a TensorSpec, RaggedSpec or SparseSpec at each leaf."""
@@ -181,7 +184,7 @@ class Snapshot:
             raise TypeError(
                 f"Give each field as an argument of its own, such as select('a', 'b'), not {fields}"
             ) from None
-        return Snapshot(self._projection.select(paths), self._threads, None if self._is_whole else self._order)
+        return self._with(self._projection.select(paths))
 
     def shuffle(self, seed: int, *, uniform: bool = False, window_bytes: int = DEFAULT_WINDOW_BYTES) -> "Snapshot":
         """A view in an order that depends only on the arguments and the snapshot, in every release.

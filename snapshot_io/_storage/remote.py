@@ -67,7 +67,7 @@ class _Input(InputFile):
 
     def prefetch(self, ranges: Callable[[], Iterable[tuple[int, int]]]) -> None:
         spans = _merged(ranges())
-        self._fetched = list(map(memoryview, self._storage.read_ranges(self._name, spans)))
+        self._fetched = [memoryview(piece) for piece in self._storage.read_ranges(self._name, spans)]
         self._offsets = [offset for offset, _ in spans]
 
     def read(self, offset: int, size: int) -> Any:
@@ -148,7 +148,8 @@ class RemoteStorage(Storage):
     def _connect(self) -> tuple[Any, str]:
         # A client doesn't survive a fork, so each process makes its own.
         if self._connection is None or self._connection[0] != os.getpid():
-            self._connection = (os.getpid(), *fsspec.core.url_to_fs(self.root, **self._options))
+            filesystem, folder = fsspec.core.url_to_fs(self.root, **self._options)
+            self._connection = os.getpid(), filesystem, folder
         return self._connection[1], self._connection[2]
 
     def request(self, name: str, call: Callable[[Any, str], T]) -> T:

@@ -136,7 +136,9 @@ def cast_exactly(array: Array, dtype: DType) -> Array:
         raise Misfit(f"expected {_expected(dtype)}, got {describe(array)}")
     try:
         with np.errstate(all="ignore"):
-            cast, kept = _cast_times(array, dtype) if kinds & set("mM") else _cast_numbers(_widened(array), dtype)
+            cast, kept = (
+                _cast_times(array, dtype) if kinds & set("mM") else _cast_numbers(dtypes.in_numpy_dtype(array), dtype)
+            )
     except (TypeError, ValueError, OverflowError):
         raise Misfit(f"expected {_expected(dtype)}, got {describe(array)}") from None
     if not kept.all():
@@ -152,11 +154,6 @@ def _cast_times(array: Array, dtype: DType) -> tuple[Array, Array]:
     return cast, np.asarray((cast.astype(array.dtype).astype(INT64) == array.astype(INT64)) & (cast.dtype == dtype))
 
 
-def _widened(array: Array) -> Array:
-    # Every value of an ml_dtypes type is a float32, and their casts among themselves are patchy.
-    return array.astype(np.float32) if dtypes.is_ml_dtype(array.dtype) else array
-
-
 def _cast_numbers(array: Array, dtype: DType) -> tuple[Array, Array]:
     if array.dtype.kind == "c":
         real, real_kept = _cast_numbers(array.real, np.empty(0, dtype).real.dtype)
@@ -164,7 +161,7 @@ def _cast_numbers(array: Array, dtype: DType) -> tuple[Array, Array]:
             return real, np.asarray(real_kept & (array.imag == 0))
         return array.astype(dtype), np.asarray(real_kept & _cast_numbers(array.imag, real.dtype)[1])
     cast = array.astype(dtype)
-    result = _widened(cast).real
+    result = dtypes.in_numpy_dtype(cast).real
     # The way back hides a wrap between signed and unsigned, and a float that saturates at an integer's end.
     kept = (result.astype(array.dtype) == array) & ((result < 0) == (array < 0))
     for floats, integers in ((array, result), (result, array)):

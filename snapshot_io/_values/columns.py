@@ -43,7 +43,7 @@ def join_chunks(chunks: Sequence[Chunk]) -> Chunk:
 def empty_column(spec: TensorSpec) -> Column:
     dtype = dtypes.in_memory(spec.dtype)
     if is_fixed(spec.shape):
-        return np.empty((0, *spec.shape), dtype)  # type: ignore[misc, arg-type]
+        return np.empty((0, *spec.shape), dtype)  # type: ignore[misc]
     return VarLen(np.empty(0, dtype), np.empty((0, len(spec.shape or ())), INT64))
 
 
@@ -82,7 +82,7 @@ def object_array(items: Sequence[Any]) -> Array:
 def common_shape_of(column: Column) -> Shape:
     """The narrowest shape that fits all the arrays of a column that isn't empty."""
     if not isinstance(column, VarLen):
-        return column.shape[1:]
+        return tuple(column.shape[1:])
     bounds = list(zip(column.shapes.min(axis=0).tolist(), column.shapes.max(axis=0).tolist(), strict=True))
     if any(low < 0 <= high for low, high in bounds):
         return None

@@ -1,6 +1,5 @@
 """The public containers for values that one ndarray can't hold."""
 
-import math
 import operator
 from collections.abc import Iterator, Sequence
 from itertools import pairwise
@@ -56,7 +55,8 @@ def pad_arrays(arrays: Sequence[Array], fill: Any, like: Array) -> Array:
     largest = [max(sizes) for sizes in zip(*(array.shape for array in arrays), strict=True)]
     padded = _filled((len(arrays), *largest), fill, like)
     for i, array in enumerate(arrays):
-        padded[(i, *map(slice, array.shape), ...)] = array
+        corner: Any = (i, *map(slice, array.shape), ...)
+        padded[corner] = array
     return padded
 
 
@@ -201,7 +201,7 @@ class VarLen:
         return flat if self._holds_vectors() else map(shaped, flat, self.shapes.tolist())
 
     def _holds_vectors(self) -> bool:
-        return self.shapes.shape[1] == 1 and self.shapes.min(initial=0) >= 0
+        return bool(self.shapes.shape[1] == 1 and self.shapes.min(initial=0) >= 0)
 
     def __repr__(self) -> str:
         return f"<VarLen of {len(self)} arrays, {len(self.values)} values of {self.values.dtype}>"
@@ -224,7 +224,3 @@ def shaped(flat: Array, shape: list[int]) -> Any:
     if shape and shape[-1] < 0:
         shape = [size for size in shape if size >= 0]
     return flat.reshape(shape) if shape else flat[0]
-
-
-def size_of(shape: Sequence[int]) -> int:
-    return abs(math.prod(shape))

@@ -53,7 +53,8 @@ def from_name(name: str) -> DType:
     if name in _ML_CODES:
         import ml_dtypes
 
-        return np.dtype(getattr(ml_dtypes, name))
+        dtype: DType = np.dtype(getattr(ml_dtypes, name))
+        return dtype
     if name in _CODES or name == "str" or _TIME.fullmatch(name):
         return np.dtype(name)
     raise UnsupportedError(
@@ -98,3 +99,10 @@ def decode_texts(stored: list[bytes]) -> list[str]:
         return [text.decode("utf-8", "surrogatepass") for text in stored]
     except UnicodeDecodeError:
         raise Malformed("a text is not UTF-8") from None
+
+
+def in_numpy_dtype(array: Array) -> Array:
+    """The same values in one of numpy's own dtypes, for code that doesn't know those of ml_dtypes."""
+    if not is_ml_dtype(array.dtype):
+        return array
+    return array.astype(np.int8 if "int" in name_of(array.dtype) else np.float32)

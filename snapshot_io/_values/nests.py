@@ -26,7 +26,8 @@ def namedtuple_of(name: str, fields: tuple[str, ...], values: Iterable[Any]) -> 
 
 @functools.lru_cache(1024)
 def _namedtuple_class(name: str, fields: tuple[str, ...]) -> Any:
-    cls: Any = collections.namedtuple(name if name.isidentifier() else "Element", fields, rename=True)  # type: ignore[misc]
+    make: Any = collections.namedtuple
+    cls = make(name if name.isidentifier() else "Element", fields, rename=True)
     # No module holds this class, so say how another process, such as a loader's worker, makes it again.
     cls.__reduce__ = lambda self: (namedtuple_of, (name, fields, tuple(self)))
     return cls

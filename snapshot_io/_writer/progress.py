@@ -5,7 +5,9 @@ from typing import Any
 
 
 class Progress:
-    def __init__(self, wanted: bool | Callable[[int], object], label: str, done: int = 0) -> None:
+    def __init__(
+        self, wanted: bool | Callable[[int], object], label: str, done: int = 0, unit: str = "elements"
+    ) -> None:
         self._callback = None if isinstance(wanted, bool) else wanted
         self._bar: Any = None
         if wanted is True:
@@ -13,7 +15,7 @@ class Progress:
 
             # By default a bar starts a thread that outlives it.
             bar_type = type("Bar", (tqdm,), {"monitor_interval": 0})
-            self._bar = bar_type(desc=label, initial=done, unit=" elements", unit_scale=True)
+            self._bar = bar_type(desc=label, initial=done, unit=f" {unit}", unit_scale=True)
 
     def expect(self, total: int | None) -> None:
         if self._bar is not None:

@@ -21,7 +21,7 @@ from snapshot_io._formats.metadata import (
 )
 from snapshot_io._formats.pending import Pending, our_runs, read_pending
 from snapshot_io._formats.runs import PENDING_NAME, RunListing, new_run_id, remove_files, remove_run, shard_name
-from snapshot_io._proto.snapshot_pb2 import Manifest, Shard, SnapshotMetadataRecord
+from snapshot_io._proto.snapshot_pb2 import Manifest, Shard, ShardSummary, SnapshotMetadataRecord
 from snapshot_io._reader.projection import Projection
 from snapshot_io._reader.snapshot import Snapshot
 from snapshot_io._storage.base import Storage
@@ -130,7 +130,8 @@ class Run:
                 raise SpecError(f"The spec {given.spec} doesn't fit {self.storage.root}, which has {schema.spec}.")
 
     def _take_over_finished_shards(self) -> None:
-        listing, finished = RunListing(self.storage, self.id), []
+        listing = RunListing(self.storage, self.id)
+        finished: list[tuple[Shard, ShardSummary]] = []
         while (name := shard_name(self.id, 0, len(finished))) in listing.sizes:
             if (described := describe_finished(self.storage, name)) is None:
                 break

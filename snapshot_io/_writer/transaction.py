@@ -78,7 +78,8 @@ class Transaction:
         run = self._run
         if run is None or self._process != os.getpid():
             raise ValueError("Only the process that began a transaction can commit it, and only once.")
-        schema, shards = run.schema, []
+        schema = run.schema
+        shards: list[Shard] = []
         for number, part in enumerate(parts):
             if not isinstance(part, Part) or part._run_id != run.id:
                 raise ValueError(f"Part {number} is not what write_part of this transaction returned: {part!r}")

@@ -138,7 +138,7 @@ def _salvage_block(
             raise
     except Malformed as error:
         problem = error
-    return items, problem and corrupt(storage.describe(name), problem.offset or offset, problem)
+    return items, corrupt(storage.describe(name), problem.offset or offset, problem) if problem else None
 
 
 def _intact_rows(read: Callable[[int, int], Chunk], count: int) -> Iterator[Chunk | Gap]:

@@ -62,7 +62,7 @@ class FileCursor:
             self._ended = not len(pieces[-1])
             if self._after_read is not None:
                 self._after_read(self.stream)
-        self._data = b"".join(filter(len, pieces))
+        self._data = b"".join([piece for piece in pieces if len(piece)])
         self._bounds = self._framing.find_records(self._data)
 
     def take(self, most: int) -> Piece | None:

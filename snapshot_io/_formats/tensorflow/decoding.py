@@ -143,7 +143,9 @@ class Decoder:
         starts, stops = bounds[component:-1:step] + HEADER_BYTES, bounds[component + 1 :: step] - TRAILER_BYTES
         spec = self.outline.fields[field]
         if isinstance(spec, TensorSpec):
-            column = None if dtypes.is_string(spec.dtype) else self._of_one_shape(field, data, starts, stops)
+            column: Column | None = (
+                None if dtypes.is_string(spec.dtype) else self._of_one_shape(field, data, starts, stops)
+            )
             if column is None:
                 column = self._sliced_out(field, data, starts.tolist(), stops.tolist())
             if column is not None:
@@ -180,7 +182,7 @@ class Decoder:
         if _gather(data, starts, skip).tobytes() != head.prefix * len(starts):
             return None
         values = _gather(data, starts + skip, stop - start - skip) if math.prod(head.shape) else np.empty(0, UINT8)
-        return values.view(dtype).reshape(len(starts), *head.shape)
+        return np.reshape(values.view(dtype), (len(starts), *head.shape))
 
     def _sliced_out(self, field: int, data: bytes, starts: list[int], stops: list[int]) -> "Column | None":
         dtype = self.outline.fields[field].dtype

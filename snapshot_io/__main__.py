@@ -1,0 +1,4 @@
+from snapshot_io._cli.commands import main
+
+if __name__ == "__main__":
+    main()

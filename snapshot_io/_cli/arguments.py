@@ -1,0 +1,89 @@
+"""The options that several commands share, and the parsing of what people type into them."""
+
+import json
+import re
+import sys
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import click
+
+from snapshot_io._writer.options import COMPRESSIONS
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+_SIZE = re.compile(r"\s*([0-9][0-9_]*(?:\.[0-9]+)?)\s*(?:([kmgt])(i?))?b?\s*", re.IGNORECASE)
+
+
+def _size(context: click.Context, parameter: click.Parameter, text: str | None) -> int | None:
+    if text is None:
+        return None
+    if not (match := _SIZE.fullmatch(text)):
+        raise click.BadParameter(f"{text!r} is not a size such as 1048576, 64MB or 1.5GiB")
+    power = " kmgt".index((match[2] or " ").lower())
+    return round(float(match[1].replace("_", "")) * float(1024 if match[3] else 1000) ** power)
+
+
+def _json_object(context: click.Context, parameter: click.Parameter, text: str | None) -> Any:
+    try:
+        value = None if text is None else json.loads(text)
+    except ValueError as error:
+        raise click.BadParameter(f"it is not JSON ({error})") from None
+    if not isinstance(value, dict | None):
+        raise click.BadParameter('it must be a JSON object, such as {"anon": true}')
+    return value
+
+
+def _structure(context: click.Context, parameter: click.Parameter, text: str | None) -> dict[str, int] | None:
+    """Components are matched to keys in sorted order, which is how TensorFlow stored a dict."""
+    if text is None:
+        return None
+    names = [name.strip() for name in text.split(",")]
+    if not all(names) or len(set(names)) < len(names):
+        raise click.BadParameter("it must be different names between commas, such as image,label")
+    if names != sorted(names):
+        raise click.BadParameter(
+            f"a dict's components are stored by sorted key, so list them so: {','.join(sorted(names))}"
+        )
+    return dict.fromkeys(names, 0)
+
+
+def _all(*options: Callable[[Any], Any]) -> Callable[[F], F]:
+    def decorate(command: F) -> F:
+        for option in reversed(options):
+            command = option(command)
+        return command
+
+    return decorate
+
+
+common = _all(
+    click.option("--json", "as_json", is_flag=True, help="Print JSON, for scripts."),
+    click.option("--storage-options", metavar="JSON", callback=_json_object, help="fsspec options for URLs."),
+)
+threads = click.option("--threads", type=click.IntRange(1), help="Default: the cores available.")
+structure = click.option(
+    "--keys", "structure", metavar="A,B", callback=_structure, help="The dict keys of a snapshot that stores none."
+)
+_compressions = list(dict.fromkeys(name for names in COMPRESSIONS.values() for name in names))
+writing = _all(
+    click.option("--format", type=click.Choice(list(COMPRESSIONS), case_sensitive=False), help="Default: columnar."),
+    click.option(
+        "--compression", type=click.Choice(_compressions, case_sensitive=False), help="Default: the format's."
+    ),
+    click.option("--level", type=int, help="Compression level."),
+    click.option("--shard-bytes", metavar="SIZE", callback=_size, help="Size of columnar shards, such as 256MiB."),
+    click.option("--block-bytes", metavar="SIZE", callback=_size, help="Size of blocks, such as 1MiB."),
+    click.option("--num-shards", type=click.IntRange(1), help="Shards of the TensorFlow format."),
+    click.option("--overwrite", is_flag=True, help="Replace a snapshot that is at the target."),
+    threads,
+)
+
+
+def shows_progress() -> bool:
+    return sys.stderr.isatty()
+
+
+def write_options(given: dict[str, Any]) -> dict[str, Any]:
+    options = {name: value for name, value in given.items() if value is not None and name != "overwrite"}
+    return options | {"mode": "overwrite" if given["overwrite"] else "create", "progress": shows_progress()}

@@ -1,0 +1,92 @@
+"""A Ray Dataset as a snapshot: Ray's tasks write the parts, and the driver commits them."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import ray.data
+from ray.data.block import BlockAccessor
+from ray.data.datasource import Datasink
+
+from snapshot_io._errors import SpecError
+from snapshot_io._reader.snapshot import Snapshot
+from snapshot_io._storage.locate import PathLike
+from snapshot_io._writer.transaction import Part, Transaction, begin
+
+
+def write_snapshot(
+    dataset: ray.data.Dataset,
+    path: PathLike,
+    *,
+    concurrency: int | None = None,
+    ray_remote_args: dict[str, Any] | None = None,
+    **options: Any,
+) -> Snapshot:
+    """Write the rows in order, as dicts, with the Writer's options. Every node must be able to reach `path`."""
+    execution = dataset.context.execution_options
+    preserved, execution.preserve_order = execution.preserve_order, True
+    try:
+        with begin(path, **options) as transaction:
+            sink = _SnapshotDatasink(transaction)
+            dataset.write_datasink(sink, concurrency=concurrency, ray_remote_args=ray_remote_args)
+            return transaction.commit(sink.parts)
+    finally:
+        execution.preserve_order = preserved
+
+
+@dataclass
+class _Written:
+    task: int
+    part: Part
+
+
+class _SnapshotDatasink(Datasink[_Written]):
+    def __init__(self, transaction: Transaction) -> None:
+        self._transaction = transaction
+        self.parts: list[Part] = []
+
+    def get_name(self) -> str:
+        return "Snapshot"
+
+    def write(self, blocks: Iterable[Any], ctx: Any) -> _Written:
+        tables = (BlockAccessor.for_block(block).to_arrow() for block in blocks)
+        batches = (_to_batch(table) for table in tables if table.num_rows)
+        return _Written(ctx.task_idx, self._transaction.write_part(batches, batched=True))
+
+    def on_write_complete(self, write_result: Any) -> None:
+        # Ray reports one attempt of each task, so the files of a worker that died are never listed.
+        self.parts = [written.part for written in sorted(write_result.write_returns, key=lambda w: w.task)]
+
+
+def _is_list(kind: pa.DataType) -> bool:
+    return bool(pa.types.is_list(kind) or pa.types.is_large_list(kind) or pa.types.is_fixed_size_list(kind))
+
+
+def _to_batch(table: pa.Table) -> dict[str, Any]:
+    return {name: _to_field(name, table[name].combine_chunks()) for name in table.column_names}
+
+
+def _to_field(name: str, column: pa.Array) -> Any:
+    # Numpy would turn a null into NaN, and the integers beside it into floats.
+    if column.null_count:
+        raise SpecError(f"The column {name!r} has nulls, which a snapshot can't hold. Fill or drop them first.")
+    if pa.types.is_struct(column.type):
+        children = zip(column.type, column.flatten(), strict=True)
+        return {child.name: _to_field(f"{name}/{child.name}", values) for child, values in children}
+    if _is_list(column.type):
+        if pa.types.is_struct(column.type.value_type):
+            raise SpecError(f"The column {name!r} holds lists of structs. Make it a struct of lists.")
+        # Where nothing but empty lists was seen, Arrow has no type for their items either.
+        items = (
+            []
+            if pa.types.is_null(column.type.value_type) and not len(column.flatten())
+            else _to_field(name, column.flatten())
+        )
+        ends = np.cumsum(
+            column.value_lengths() if hasattr(column, "offsets") else [column.type.list_size] * len(column)
+        )
+        return [items[start:stop] for start, stop in zip([0, *ends[:-1]], ends, strict=True)]
+    array = BlockAccessor.for_block(pa.table({name: column})).to_numpy(name)
+    return list(array) if isinstance(array, np.ndarray) and array.dtype == object and array.ndim == 1 else array
