@@ -6,15 +6,20 @@ from crc32c import crc32c
 
 from snapshot_io._profiling.stages import timed
 
+# Up to this size the checksum takes less time than getting the GIL back would.
+_SHORT_BYTES = 2 << 20
 
-@timed("checksum", lambda result, data, previous=0: len(data))
-def checksum(data: Any, previous: int = 0) -> int:
-    return crc32c(data, previous)
+
+def checksum_of(data: Any, previous: int = 0) -> int:
+    """For callers that are timed as a whole; the others use `checksum`."""
+    return crc32c(data, previous, len(data) > _SHORT_BYTES)
+
+
+checksum = timed("checksum", lambda result, data, previous=0: len(data))(checksum_of)
 
 
 @timed("checksum", lambda result, pieces: sum(map(len, pieces)))
 def running_checksums(pieces: list[Any]) -> list[int]:
     """For each piece, the checksum of all the pieces up to its end."""
     value = 0
-    # These are short, and getting the GIL back would take longer than they do.
     return [value := crc32c(piece, value, 0) for piece in pieces]

@@ -73,7 +73,13 @@ class Stored(Order):
         return position
 
     def runs(self) -> Array:
-        return self._block_starts
+        # Large blocks are cut up, or a window would hold only a few places of the snapshot.
+        starts = self._block_starts
+        pieces = int(self.length * self.element_bytes / (2 * MIB) / max(1, len(starts) - 1))
+        if pieces < 1:
+            return starts
+        cuts = starts[:-1, None] + np.diff(starts)[:, None] * np.arange(2 * pieces + 1) // (2 * pieces)
+        return np.unique(cuts)
 
     def plan(self, start: int, stop: int) -> Iterator[Spans]:
         if start < stop:

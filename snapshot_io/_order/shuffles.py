@@ -21,7 +21,7 @@ from snapshot_io._order.permutation import derive_key, permute, scramble
 from snapshot_io._values.containers import offsets_of
 from snapshot_io._values.dtypes import INT64, Array
 
-DEFAULT_WINDOW_BYTES = 64 * MIB
+DEFAULT_WINDOW_BYTES = 32 * MIB
 
 
 def shuffled(order: Order, key: int, window_bytes: int) -> Order:

@@ -4,7 +4,7 @@ from collections import deque
 from collections.abc import Generator, Iterable, Iterator, Sequence
 from contextlib import closing
 from functools import partial
-from itertools import pairwise
+from itertools import islice, pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -25,7 +25,7 @@ _take = timed("decode")(Chunk.take)
 
 
 class _Step(NamedTuple):
-    """What to do with a task's chunk: pass it on, hold it, or pick from it and all that are held."""
+    """What to do with a task's chunks: pass them on, hold them, or pick from all that are held."""
 
     hold: bool
     picks: "Array | None" = None
@@ -39,7 +39,7 @@ class Fetcher:
         blocks = source.blocks()
         self._starts = blocks.starts
         self._element_bytes = blocks.raw_bytes / max(1, int(blocks.starts[-1]))
-        self._per_task = max(1, int(source.storage.task_bytes / (self._element_bytes + INDEX_BYTES)))
+        self._per_read = max(1, int(source.storage.task_bytes / (self._element_bytes + INDEX_BYTES)))
 
     def chunks(self, plan: Iterable["Spans | Array"], batch_size: int = 1) -> Generator[Chunk, None, None]:
         """The planned elements. Chunks that have to be gathered anyway are made to end where batches do."""
@@ -48,13 +48,13 @@ class Fetcher:
         done = 0
         gather = max(1, int(MIB / (self._element_bytes + INDEX_BYTES)) // batch_size) * batch_size
         with closing(run_ahead(self._tasks(plan, steps), self._threads)) as results:
-            for chunk in results:
+            for chunks in results:
                 hold, picks = steps.popleft()
                 if not hold:
-                    done += chunk.size
-                    yield chunk
+                    done += sum(chunk.size for chunk in chunks)
+                    yield from chunks
                     continue
-                held.append(chunk)
+                held += chunks
                 if picks is not None:
                     window, held = _join(held), []
                     for start, stop in pairwise(
@@ -67,10 +67,12 @@ class Fetcher:
     def gather(self, positions: Array) -> Chunk:
         """The elements at some positions in storage, in that order."""
         tasks, picks = self._scattered(positions)
-        chunk = _join(list(run_ahead(tasks, self._threads if len(tasks) > 2 else 1)))
+        chunk = _join(
+            [chunk for chunks in run_ahead(tasks, self._threads if len(tasks) > 2 else 1) for chunk in chunks]
+        )
         return chunk if np.array_equal(picks, np.arange(chunk.size)) else _take(chunk, picks)
 
-    def _tasks(self, plan: Iterable["Spans | Array"], steps: deque[_Step]) -> Iterator[Task[Chunk]]:
+    def _tasks(self, plan: Iterable["Spans | Array"], steps: deque[_Step]) -> Iterator[Task[list[Chunk]]]:
         for group in plan:
             tasks, picks = (
                 (self._contiguous(group), group.picks) if isinstance(group, Spans) else self._scattered(group)
@@ -84,25 +86,34 @@ class Fetcher:
                 steps.extend([_Step(hold=True)] * (len(tasks) - 1) + [_Step(hold=True, picks=picks)])
                 yield from tasks
 
-    def _contiguous(self, spans: Spans) -> Iterable[Task[Chunk]]:
+    def _contiguous(self, spans: Spans) -> Iterable[Task[list[Chunk]]]:
+        # Every handover to a thread costs, so with much to read a task makes several reads.
+        total = sum(stop - start for start, stop in spans.stretches)
+        per_task = max(1, min(total // (4 * self._threads * self._per_read), 4, self._reads_per_task))
+        reads = self._reads_for(spans.stretches)
+        while group := list(islice(reads, per_task)):
+            yield partial(self._read_stretches, group)
+
+    def _reads_for(self, stretches: list[tuple[int, int]]) -> Iterator[tuple[int, int]]:
         starts = self._starts
-        for start, stop in spans.stretches:
+        for start, stop in stretches:
             while start < stop:
-                # A task ends with a block, so that no block is decoded twice.
-                end = min(
-                    stop,
-                    int(starts[min(int(starts.searchsorted(start + self._per_task // 2, "right")), len(starts) - 1)]),
-                )
-                yield partial(self._source.read, start, end, self._columns)
+                # A read ends with a block, so that no block is decoded twice.
+                block = min(int(starts.searchsorted(start + self._per_read // 2, "right")), len(starts) - 1)
+                end = min(stop, int(starts[block]))
+                yield start, end
                 start = end
 
-    def _scattered(self, positions: Array) -> tuple[list[Task[Chunk]], Array]:
+    def _read_stretches(self, stretches: list[tuple[int, int]]) -> list[Chunk]:
+        return [self._source.read(start, stop, self._columns) for start, stop in stretches]
+
+    def _scattered(self, positions: Array) -> tuple[list[Task[list[Chunk]]], Array]:
         wanted, picks = np.unique(positions, return_inverse=True)
         blocks = self._starts.searchsorted(wanted, "right")
         apart = np.diff(blocks) > 0
         if self._source.reads_parts_of_blocks:
             apart |= (np.diff(wanted) - 1) * self._element_bytes > _MAX_SKIPPED_BYTES
-        tasks: list[Task[Chunk]] = []
+        tasks: list[Task[list[Chunk]]] = []
         reads: list[Array] = []
         cost = 0.0
         for rows in np.split(wanted, np.flatnonzero(apart) + 1):
@@ -120,26 +131,9 @@ class Fetcher:
         # Where a read is a round trip, each gets a thread.
         return 1 if self._source.storage.parallel_reads > 1 else 16
 
-    def _read_rows(self, reads: list[Array]) -> Chunk:
+    def _read_rows(self, reads: list[Array]) -> list[Chunk]:
         chunks = []
         for rows in reads:
             chunk = self._source.read(int(rows[0]), int(rows[-1]) + 1, self._columns)
             chunks.append(chunk if chunk.size == len(rows) else _take(chunk, rows - rows[0]))
-        return _join(chunks)
-
-
-def in_batches(chunks: Generator[Chunk, None, None], size: int, drop_remainder: bool) -> Generator[Chunk, None, None]:
-    held: list[Chunk] = []
-    lacking = size
-    with closing(chunks):
-        for chunk in chunks:
-            start = 0
-            while chunk.size - start >= lacking:
-                batch = chunk.cut(start, start + lacking)
-                yield _join([*held, batch]) if held else batch
-                start, held, lacking = start + lacking, [], size
-            if start < chunk.size:
-                held.append(chunk.cut(start, chunk.size))
-                lacking -= chunk.size - start
-    if held and not drop_remainder:
-        yield _join(held)
+        return [_join(chunks)]

@@ -4,13 +4,15 @@ from collections.abc import Iterator, Sequence
 from functools import cached_property
 from typing import Any
 
+import numpy as np
+
 from snapshot_io._errors import Misfit, SpecError, UnsupportedError
 from snapshot_io._formats.interface import Source
 from snapshot_io._values import nests
 from snapshot_io._values.columns import Chunk, empty_column
 from snapshot_io._values.fields import as_batch, compose, each_value
 from snapshot_io._values.schema import Schema
-from snapshot_io._values.specs import OpaqueSpec, TensorSpec
+from snapshot_io._values.specs import OpaqueSpec, TensorSpec, is_fixed
 
 
 class Projection:
@@ -67,6 +69,10 @@ class Projection:
         whole = self.source.schema()
         return self.outline if whole is self.source.outline else self._part_of(whole)
 
+    @cached_property
+    def _all_dense(self) -> bool:
+        return self._all_tensors and all(is_fixed(field.shape) for field in self.schema.fields)
+
     @property
     def is_whole(self) -> bool:
         return self._fields == list(range(len(self._fields))) and self.outline.spec == self.source.outline.spec
@@ -98,6 +104,8 @@ class Projection:
 
     def batch(self, chunk: Chunk) -> Any:
         schema = self.schema
+        if self._all_dense and set(map(type, chunk.columns)) == {np.ndarray}:
+            return self._build(chunk.columns)
         return self._build([as_batch(f, chunk.columns[s]) for f, s in zip(schema.fields, schema.spans, strict=True)])
 
     def empty_batch(self) -> Any:

@@ -17,7 +17,8 @@ from snapshot_io._order.permutation import derive_key
 from snapshot_io._order.round_robin import RoundRobin
 from snapshot_io._order.shuffles import DEFAULT_WINDOW_BYTES, Uniform, part, shuffled
 from snapshot_io._profiling.stages import to_user
-from snapshot_io._reader.fetching import Fetcher, in_batches
+from snapshot_io._reader.batching import in_batches
+from snapshot_io._reader.fetching import Fetcher
 from snapshot_io._reader.projection import Projection
 from snapshot_io._storage.locate import PathLike, storage_at
 from snapshot_io._threads import run_ahead, thread_count
@@ -109,7 +110,8 @@ class Snapshot:
     def _chunks(self, batch_size: int = 1) -> Generator[Chunk, None, None]:
         columns = self._projection.columns
         if self._is_whole and (tasks := self._source.scan(columns, self._threads)) is not None:
-            return run_ahead(tasks, self._threads)
+            # The scan has taken one of the threads.
+            return run_ahead(tasks, max(1, self._threads - 1))
         return Fetcher(self._source, columns, self._threads).chunks(self._order.plan(0, self._order.length), batch_size)
 
     @overload
@@ -161,7 +163,9 @@ class Snapshot:
     def batches(self, size: int, drop_remainder: bool = False) -> Iterator[Any]:
         """Batches of `size` elements. The last is smaller, or with `drop_remainder` is left out."""
         size = integer("size", size, 1)
-        return self._batches(to_user(in_batches(self._chunks(size), size, drop_remainder)))
+        return self._batches(
+            to_user(in_batches(self._chunks(size), size, self._projection.schema.columns, drop_remainder))
+        )
 
     def _batches(self, chunks: Generator[Chunk, None, None]) -> Iterator[Any]:
         with closing(chunks):

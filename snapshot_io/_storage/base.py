@@ -27,8 +27,8 @@ class InputFile(ABC):
     def read(self, offset: int, size: int) -> Any:
         """A bytes-like object, shorter than `size` only where the file ends."""
 
-    def prefetch(self, ranges: Callable[[], Iterable[tuple[int, int]]]) -> None:  # noqa: B027
-        """A hint that `ranges()` gives the offsets and sizes about to be read."""
+    def read_many(self, ranges: list[tuple[int, int]]) -> list[Any]:
+        return [self.read(offset, size) for offset, size in ranges]
 
     def close(self) -> None:  # noqa: B027
         pass

@@ -1,6 +1,5 @@
 """A folder behind an fsspec URL."""
 
-import bisect
 import contextlib
 import copy
 import os
@@ -11,7 +10,7 @@ from typing import Any, TypeVar
 import fsspec
 
 from snapshot_io._errors import SnapshotExistsError, missing
-from snapshot_io._limits import KIB, MIB
+from snapshot_io._limits import MIB
 from snapshot_io._profiling.stages import timed
 from snapshot_io._storage.base import Entry, InputFile, OutputFile, Storage
 from snapshot_io._storage.download_cache import DownloadCache
@@ -21,8 +20,6 @@ T = TypeVar("T")
 _RETRY_DELAYS = (0.1, 0.3, 0.9, 2.7)
 _PERMANENT = (FileNotFoundError, FileExistsError, PermissionError, IsADirectoryError, NotADirectoryError)
 _NO_FILE = (FileNotFoundError, IsADirectoryError, NotADirectoryError)
-# Wide enough for the headers between two blocks, and narrow enough to leave out a column that isn't wanted.
-_MERGE_GAP = 4 * KIB
 _UPLOAD_PART_BYTES = 16 * MIB
 
 
@@ -45,36 +42,19 @@ def _with_retries(request: Callable[[], T], url: str) -> T:
             time.sleep(delays.pop(0))
 
 
-def _merged(ranges: Iterable[tuple[int, int]]) -> list[tuple[int, int]]:
-    spans: list[list[int]] = []
-    for offset, size in sorted(ranges):
-        if spans and offset <= spans[-1][1] + _MERGE_GAP:
-            spans[-1][1] = max(spans[-1][1], offset + size)
-        elif size:
-            spans.append([offset, offset + size])
-    return [(start, stop - start) for start, stop in spans]
-
-
 class _Input(InputFile):
     def __init__(self, storage: "RemoteStorage", name: str) -> None:
         self._storage = storage
         self._name = name
-        self._offsets: list[int] = []
-        self._fetched: list[memoryview] = []
 
     def size(self) -> int:
         return self._storage.size(self._name)
 
-    def prefetch(self, ranges: Callable[[], Iterable[tuple[int, int]]]) -> None:
-        spans = _merged(ranges())
-        self._fetched = [memoryview(piece) for piece in self._storage.read_ranges(self._name, spans)]
-        self._offsets = [offset for offset, _ in spans]
-
     def read(self, offset: int, size: int) -> Any:
-        span = bisect.bisect_right(self._offsets, offset) - 1
-        if span >= 0 and (start := offset - self._offsets[span]) + size <= len(self._fetched[span]):
-            return self._fetched[span][start : start + size]
-        return self._storage.read_ranges(self._name, [(offset, size)])[0] if size else b""
+        return self.read_many([(offset, size)])[0] if size else b""
+
+    def read_many(self, ranges: list[tuple[int, int]]) -> list[Any]:
+        return self._storage.read_ranges(self._name, ranges)
 
 
 class _Output(OutputFile):

@@ -27,6 +27,7 @@ from snapshot_io._values.specs import (
 )
 
 _MAX_KNOWN_SHAPES = 4096
+_NDARRAY = np.ndarray
 
 
 class Collector(ABC):
@@ -132,18 +133,19 @@ class _Scalars(_Tensors):
 class _Arrays(_Tensors):
     def __init__(self, spec: TensorSpec, max_bytes: int) -> None:
         super().__init__(spec, max_bytes)
-        self._known_shapes: set[tuple[int, ...]] = set()
+        # Each maps to itself: keeping a new tuple for every value would set off the garbage collector.
+        self._known_shapes: dict[tuple[int, ...], tuple[int, ...]] = {}
 
     def add(self, value: Any) -> int:
         if (
-            type(value) is not np.ndarray
+            type(value) is not _NDARRAY
             or value.dtype != self._dtype
-            or (shape := value.shape) not in self._known_shapes
+            or (shape := self._known_shapes.get(value.shape)) is None
         ):
             value = self._checked(value)
             shape = value.shape
             if len(self._known_shapes) < _MAX_KNOWN_SHAPES:
-                self._known_shapes.add(shape)
+                self._known_shapes[shape] = shape
         data = value.tobytes()
         self._items.append(data)
         self._shapes.append(shape)

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from itertools import chain
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -37,7 +38,7 @@ def join_chunks(chunks: Sequence[Chunk]) -> Chunk:
     if len(chunks) == 1:
         return chunks[0]
     columns = zip(*(chunk.columns for chunk in chunks), strict=True)
-    return Chunk(sum(chunk.size for chunk in chunks), [_concatenate(pieces) for pieces in columns])
+    return Chunk(sum(chunk.size for chunk in chunks), [concatenate(pieces) for pieces in columns])
 
 
 def empty_column(spec: TensorSpec) -> Column:
@@ -67,7 +68,7 @@ def from_shapes(values: Array, shapes: Sequence[tuple[int, ...]]) -> Column:
     rank = max(ranks)
     if len(ranks) > 1:
         shapes = [shape + (-1,) * (rank - len(shape)) for shape in shapes]
-    flat = np.fromiter((size for shape in shapes for size in shape), INT64, len(shapes) * rank)
+    flat = np.fromiter(chain.from_iterable(shapes), INT64, len(shapes) * rank)
     return VarLen(values, flat.reshape(len(shapes), rank))
 
 
@@ -112,7 +113,7 @@ def row_sizes(column: Column) -> Array:
     return np.diff(offsets_of(lengths + STRING_OVERHEAD)[rows.offsets])
 
 
-def _concatenate(pieces: Sequence[Any]) -> Column:
+def concatenate(pieces: Sequence[Any]) -> Column:
     if all(type(piece) is np.ndarray and piece.shape[1:] == pieces[0].shape[1:] for piece in pieces):
         return np.concatenate(pieces)
     varying = [as_varlen(piece) for piece in pieces]

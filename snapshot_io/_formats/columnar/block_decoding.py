@@ -1,13 +1,16 @@
 """From a block's header, and the bytes that it points to, back to columns."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
+from itertools import islice, pairwise
 from typing import Any
 
 import numpy as np
 
 from snapshot_io._errors import Malformed
 from snapshot_io._formats import wire
+from snapshot_io._formats.columnar.streams import read_streams
 from snapshot_io._formats.columnar.tensors import StoredTensor
 from snapshot_io._limits import MAX_RANK
 from snapshot_io._profiling.stages import timed
@@ -21,6 +24,9 @@ from snapshot_io._values.schema import Schema
 from snapshot_io._values.specs import TensorSpec, shape_fits
 
 _ROLES = (TensorMetadata.VALUES, TensorMetadata.LENGTHS, TensorMetadata.SHAPES)
+
+# Gives the values [start, stop) of a tensor.
+_Values = Callable[[StoredTensor, int, int], Array]
 
 
 class StoredBlock:
@@ -45,10 +51,21 @@ class StoredBlock:
 
     @timed("decode", lambda result, *arguments: sum(getattr(c, "values", c).nbytes for c in result.columns))
     def read(self, file: InputFile, start: int, stop: int, columns: Sequence[int]) -> Chunk:
-        return Chunk(stop - start, [(self._columns.get(n) or self._column(n)).read(file, start, stop) for n in columns])
+        stored = [self._columns.get(n) or self._column(n) for n in columns]
+        if stop - start < self.num_elements:
+            return Chunk(stop - start, [column.read(partial(_read_tensor, file), start, stop) for column in stored])
+        # For a whole block all that is needed is known beforehand, and is decompressed in one call.
+        requests = {tensor: tensor.requests(0, tensor.size) for column in stored for tensor in column.tensors}
+        streams = iter(read_streams(file, [request for own in requests.values() for request in own]))
+        arrays = {tensor: tensor.assemble(list(islice(streams, len(own)))) for tensor, own in requests.items()}
+        return Chunk(stop, [column.read(lambda tensor, a, b: arrays[tensor][a:b], 0, stop) for column in stored])
 
     def read_one(self, file: InputFile, row: int, columns: Sequence[int]) -> list[Any]:
         return [(self._columns.get(n) or self._column(n)).read_one(file, row) for n in columns]
+
+
+def _read_tensor(file: InputFile, tensor: StoredTensor, start: int, stop: int) -> Array:
+    return tensor.read(file, start, stop)
 
 
 class _StoredColumn:
@@ -70,6 +87,7 @@ class _StoredColumn:
         if values is None or is_string != (self._lengths is not None):
             raise Malformed("a block lacks a column's tensors")
         self._values = values
+        self.tensors = [tensor for tensor in (self._shapes, self._lengths, values) if tensor is not None]
         self._spec = spec
         self._count = count
         self._is_text = spec.dtype.kind == "U"
@@ -85,52 +103,53 @@ class _StoredColumn:
             raise Malformed(f"a block of {count} elements has a table of shapes of shape {shape}")
 
     def stored_ranges(self, start: int, stop: int) -> list[tuple[int, int]]:
-        tables = [tensor for tensor in (self._shapes, self._lengths) if tensor is not None]
-        if not tables:
-            return self._values.stored_ranges(start * self._items_per_row, stop * self._items_per_row)
-        if stop - start == self._count:
-            tables.append(self._values)
-        elif self._rows is not None or self._string_offsets is not None:
-            return []
-        return [span for tensor in tables for span in tensor.stored_ranges(0, tensor.size)]
+        if len(self.tensors) == 1:
+            requests = self._values.requests(start * self._items_per_row, stop * self._items_per_row)
+        elif stop - start < self._count and (self._rows is not None or self._string_offsets is not None):
+            requests = []
+        else:
+            tensors = self.tensors if stop - start == self._count else self.tensors[:-1]
+            requests = [request for tensor in tensors for request in tensor.requests(0, tensor.size)]
+        return [stream.stored_range(first, last) for stream, first, last in requests]
 
-    def read(self, file: InputFile, start: int, stop: int) -> Column:
+    def read(self, values: _Values, start: int, stop: int) -> Column:
         if self._shapes is None:
-            items = self._read_items(file, start * self._items_per_row, stop * self._items_per_row)
+            items = self._read_items(values, start * self._items_per_row, stop * self._items_per_row)
             return items.reshape(stop - start, *self._shape)
-        rows = self._rows or self._load_rows(file, self._shapes)
+        rows = self._rows or self._load_rows(values, self._shapes)
         offsets = rows.offsets[start : stop + 1]
-        items = self._read_items(file, int(offsets[0]), int(offsets[-1]))
+        items = self._read_items(values, int(offsets[0]), int(offsets[-1]))
         return VarLen(items, rows.shapes[start:stop].copy(), offsets - offsets[0])
 
     def read_one(self, file: InputFile, row: int) -> Any:
+        if len(self.tensors) == 1:
+            items = self._values.read(file, row * self._items_per_row, (row + 1) * self._items_per_row)
+            return items.reshape(self._shape) if self._shape else items[0]
+        values = partial(_read_tensor, file)
         if self._shapes is not None:
-            rows = self._rows or self._load_rows(file, self._shapes)
+            rows = self._rows or self._load_rows(values, self._shapes)
             start, stop = rows.offsets[row : row + 2].tolist()
-            return shaped(self._read_items(file, start, stop), rows.shapes[row].tolist())
-        if self._lengths is not None and not self._shape:
-            return self._read_strings(file, self._lengths, row, row + 1)[0]
-        items = self._read_items(file, row * self._items_per_row, (row + 1) * self._items_per_row)
-        return items.reshape(self._shape) if self._shape else items[0]
+            return shaped(self._read_items(values, start, stop), rows.shapes[row].tolist())
+        if self._shape:
+            return self.read(values, row, row + 1)[0]
+        return self._read_strings(values, row, row + 1)[0]
 
-    def _read_items(self, file: InputFile, start: int, stop: int) -> Array:
+    def _read_items(self, values: _Values, start: int, stop: int) -> Array:
         if self._lengths is None:
-            return self._values.read(file, start, stop)
-        return object_array(self._read_strings(file, self._lengths, start, stop))
+            return values(self._values, start, stop)
+        return object_array(self._read_strings(values, start, stop))
 
-    def _read_strings(self, file: InputFile, lengths: StoredTensor, start: int, stop: int) -> list[Any]:
+    def _read_strings(self, values: _Values, start: int, stop: int) -> list[Any]:
         if self._string_offsets is None:
-            self._string_offsets = _checked_offsets(lengths.read(file, 0, lengths.size), self._values.size)
+            self._string_offsets = _checked_offsets(values(self._items, 0, self._items.size), self._values.size)
         bounds = self._string_offsets[start : stop + 1].tolist()
+        data = values(self._values, bounds[0], bounds[-1]).tobytes()
         first = bounds[0]
-        data = self._values.read_bytes(file, first, bounds[-1])
-        if first:
-            bounds = [bound - first for bound in bounds]
-        strings = list(map(data.__getitem__, map(slice, bounds, bounds[1:])))
+        strings = [data] if stop - start == 1 else [data[a - first : b - first] for a, b in pairwise(bounds)]
         return dtypes.decode_texts(strings) if self._is_text else strings
 
-    def _load_rows(self, file: InputFile, table: StoredTensor) -> VarLen:
-        shapes = table.read(file, 0, table.size).reshape(table.shape)
+    def _load_rows(self, values: _Values, table: StoredTensor) -> VarLen:
+        shapes = values(table, 0, table.size).reshape(table.shape)
         absent = shapes < 0
         # In floats first, since a product of damaged dimensions could wrap around to look right.
         largest = np.maximum(shapes, 1).prod(axis=1, dtype=np.float64).max()

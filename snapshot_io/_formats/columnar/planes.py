@@ -10,9 +10,8 @@ from snapshot_io._values.dtypes import UINT8, Array
 
 def split_planes(data: Array, width: int) -> list[Array]:
     """The planes of values that are `width` bytes each, without those at the end that are all zero, but never none."""
-    matrix = data.reshape(-1, width)
-    planes = list(np.ascontiguousarray(matrix.T))
-    while len(planes) > 1 and not planes[-1][0] and not planes[-1].any():
+    planes = list(np.ascontiguousarray(data.reshape(-1, width).T))
+    while len(planes) > 1 and not planes[-1][0] and planes[-1].tobytes() == bytes(len(planes[-1])):
         planes.pop()
     return planes
 

@@ -15,13 +15,14 @@ from snapshot_io._formats.runs import stray_notes, unlisted_files
 from snapshot_io._limits import KIB, MAX_METADATA_BYTES, MIB
 from snapshot_io._proto.snapshot_pb2 import Shard, ShardSummary, SnapshotMetadataRecord
 from snapshot_io._storage.base import InputFile, Storage
+from snapshot_io._storage.prefetched import Prefetched
 from snapshot_io._values.columns import Chunk
 
 
 def read_index(file: InputFile, shard: Shard) -> ShardSummary:
     offset = shard.index_offset
     try:
-        file.prefetch(lambda: [(offset, min(max(0, shard.stored_bytes - offset), MAX_METADATA_BYTES))])
+        file = Prefetched(file, [(offset, min(max(0, shard.stored_bytes - offset), MAX_METADATA_BYTES))])
         frame = decode_frame(bytes(file.read(offset, FRAME_BYTES)))
         if (frame.kind, frame.token, frame.header_crc32c) != (INDEX, shard.token, shard.index_crc32c):
             raise Malformed("it is not the file that the snapshot lists under this name")
@@ -49,7 +50,7 @@ class ColumnarSource(ListedSource):
             pairs = []
             for part in parts:
                 pairs.append((self._block(file, part), part))
-            file.prefetch(lambda: [r for block, p in pairs for r in block.stored_ranges(p.start, p.stop, columns)])
+            file = Prefetched(file, [r for block, p in pairs for r in block.stored_ranges(p.start, p.stop, columns)])
             chunks = []
             for block, part in pairs:
                 chunks.append(block.read(file, part.start, part.stop, columns))
@@ -66,7 +67,8 @@ class ColumnarSource(ListedSource):
             block = self._blocks.get(number) or self._block(
                 file, BlockPart(shard, number - self._first_blocks[shard], row, row + 1)
             )
-            file.prefetch(lambda: block.stored_ranges(row, row + 1, columns))
+            if self.storage.parallel_reads > 1:
+                return block.read_one(Prefetched(file, block.stored_ranges(row, row + 1, columns)), row, columns)
             return block.read_one(file, row, columns)
         except Malformed as error:
             raise self._located(error, shard, number - self._first_blocks[shard]) from None

@@ -1,7 +1,8 @@
 """One tensor of a block: its bytes as one stream, or as a stream for each byte plane."""
 
 import math
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -9,16 +10,20 @@ from snapshot_io._codecs import zstd
 from snapshot_io._errors import Malformed
 from snapshot_io._formats import wire
 from snapshot_io._formats.columnar.planes import join_planes, split_planes
-from snapshot_io._formats.columnar.streams import WORTHWHILE, StoredStream, encode_stream
+from snapshot_io._formats.columnar.streams import (
+    WORTHWHILE,
+    WORTHWHILE_IN_PLANE,
+    Request,
+    StoredStream,
+    encode_streams,
+    read_streams,
+)
 from snapshot_io._limits import KIB, MAX_BLOCK_BYTES
 from snapshot_io._proto.snapshot_pb2 import TensorMetadata
 from snapshot_io._storage.base import InputFile
 from snapshot_io._values import dtypes
 from snapshot_io._values.dtypes import Array, DType
 
-_PAGE_BYTES = 64 * KIB
-# One value needs a page of every plane, so theirs are smaller.
-_PLANE_PAGE_BYTES = 32 * KIB
 _MIN_PLANE_VALUES = 64
 _SAMPLE_BYTES = 8 * KIB
 
@@ -26,32 +31,52 @@ _SAMPLE_BYTES = 8 * KIB
 def encode_tensor(array: Array, level: int | None) -> tuple[TensorMetadata, list[Any]]:
     """A tensor's description, and the pieces of its tensor_content."""
     data, width = dtypes.as_bytes(array), array.itemsize
-    in_planes = level is not None and width > 1 and array.size >= _MIN_PLANE_VALUES and _planes_pay(data, width, level)
-    if in_planes:
-        encoded = [encode_stream(plane.data, level, _PLANE_PAGE_BYTES) for plane in split_planes(data, width)]
-    else:
-        encoded = [encode_stream(data.data, level, _PAGE_BYTES)] if len(data) else []
+    plan = _plan(data, width, level)
+    streams = [plane.data for plane in split_planes(data, width)] if plan.in_planes else [data.data] * bool(len(data))
+    encoded = encode_streams(streams, plan.levels, plan.doubtful, plan.in_planes)
     metadata = TensorMetadata(
         tensor_shape=wire.shape_proto(array.shape),
         tensor_size_bytes=len(data),
-        byte_planes=in_planes,
+        byte_planes=plan.in_planes,
         streams=[stream for stream, _ in encoded],
     )
     return metadata, [stored for _, stored in encoded]
 
 
-def _planes_pay(data: Array, width: int, level: int) -> bool:
-    """Planes suit measurements and counters; whole values suit data in which the same few recur."""
+class _Plan(NamedTuple):
+    in_planes: bool
+    levels: Sequence[int | None]
+    doubtful: Sequence[bool]
+
+
+def _plan(data: Array, width: int, level: int | None) -> _Plan:
+    """How to store a tensor, going by a sample of it.
+
+    Planes suit measurements and counters; whole values suit data in which the same few recur.
+    """
+    if level is None or len(data) < _MIN_PLANE_VALUES * width:
+        return _Plan(False, [level], [False])
     start = max(0, len(data) - _SAMPLE_BYTES) // 2 // width * width
-    sample = data[start : start + _SAMPLE_BYTES]
-    whole, *planes = map(len, zstd.compress_pages([sample, *split_planes(sample, width)], min(level, 3)))
-    return sum(planes) * WORTHWHILE < min(whole, WORTHWHILE**2 * len(sample))
+    sample = data[start : start + _SAMPLE_BYTES].tobytes()
+    planes = [sample[byte::width] for byte in range(width)] if width > 1 else []
+    while len(planes) > 1 and not planes[-1].strip(b"\0"):
+        planes.pop()
+    whole, *sizes = map(len, zstd.compress_pages([sample, *planes], min(level, 3)))
+    if not planes or sum(sizes) * WORTHWHILE >= min(whole, WORTHWHILE**2 * len(sample)):
+        return _Plan(False, [level], [whole >= WORTHWHILE * len(sample)])
+    levels = [level] * width
+    if level == 1 and len(data) > 64 * _SAMPLE_BYTES:
+        # In a plane of noise, such as exponents, matches are accidents: they cost time and bytes.
+        for number, frame in enumerate(zstd.compress_pages(planes, zstd.ENTROPY_ONLY)):
+            if len(frame) < sizes[number]:
+                levels[number] = zstd.ENTROPY_ONLY
+    return _Plan(True, levels, [size >= WORTHWHILE_IN_PLANE * len(planes[0]) for size in sizes] + [False] * width)
 
 
 class StoredTensor:
     """A tensor in a file, whose values are numbered in C order."""
 
-    __slots__ = ("_dtype", "_in_planes", "_streams", "_width", "shape", "size")
+    __slots__ = ("_dtype", "_in_planes", "_only_raw", "_streams", "_width", "shape", "size")
 
     def __init__(self, metadata: TensorMetadata, dtype: DType, record_offset: int, record_bytes: int) -> None:
         self._dtype = dtype
@@ -72,24 +97,22 @@ class StoredTensor:
             offset = self._streams[-1].end
         if offset > record_offset + record_bytes:
             raise Malformed("a tensor reaches past the end of its block")
+        self._only_raw = self._streams[0] if total and not self._in_planes and self._streams[0].is_raw else None
 
-    def stored_ranges(self, start: int, stop: int) -> list[tuple[int, int]]:
+    def requests(self, start: int, stop: int) -> list[Request]:
+        """What has to be read for values [start, stop)."""
         scale = 1 if self._in_planes else self._width
-        return [stream.stored_range(start * scale, stop * scale) for stream in self._streams if start < stop]
+        return [(stream, start * scale, stop * scale) for stream in self._streams if start < stop]
 
-    def read(self, file: InputFile, start: int, stop: int) -> Array:
-        """Values [start, stop) as a flat array of their own."""
-        if start == stop:
+    def assemble(self, streams: list[memoryview]) -> Array:
+        """A flat array of its own from the answers to `requests`."""
+        if not streams:
             return np.empty(0, self._dtype)
         if self._in_planes:
-            planes = [stream.read(file, start, stop) for stream in self._streams]
-            return join_planes(planes, stop - start, self._width).view(self._dtype)
-        stream = self._streams[0]
-        data = stream.read(file, start * self._width, stop * self._width)
-        # A part of a page is copied, so that a small result doesn't keep the page alive.
-        return np.frombuffer(bytearray(data) if stream.is_raw or stop - start < self.size else data, self._dtype)
+            return join_planes(streams, len(streams[0]), self._width).view(self._dtype)
+        return np.frombuffer(bytearray(streams[0]) if self._streams[0].is_raw else streams[0], self._dtype)
 
-    def read_bytes(self, file: InputFile, start: int, stop: int) -> bytes:
-        if self._in_planes or start == stop:
-            return self.read(file, start, stop).tobytes()
-        return self._streams[0].read(file, start, stop).tobytes()
+    def read(self, file: InputFile, start: int, stop: int) -> Array:
+        if self._only_raw is None or start == stop:
+            return self.assemble(read_streams(file, self.requests(start, stop)))
+        return np.frombuffer(bytearray(self._only_raw.read(file, start * self._width, stop * self._width)), self._dtype)

@@ -55,6 +55,8 @@ class FileCursor:
 
     def _extend(self, size: int) -> None:
         pieces = [memoryview(self._data)[self._bounds[0] :]]
+        if not self._ended and self.stream.step_back(len(pieces[0])):
+            pieces = [memoryview(b"")]
         held = len(pieces[0])
         while held < size and not self._ended:
             pieces.append(self.stream.read(min(size - held, 64 * MIB)))

@@ -1,8 +1,10 @@
 """From records to columns."""
 
+import functools
 import math
 from collections.abc import Iterator, Sequence
 from itertools import accumulate, pairwise
+from operator import add, itemgetter
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -23,7 +25,9 @@ from snapshot_io._values.dtypes import BYTES, UINT8, Array
 from snapshot_io._values.schema import Schema
 from snapshot_io._values.specs import TensorSpec, column_specs, shape_fits
 
-_MAX_KNOWN_HEADS = 20_000
+_MAX_KNOWN_HEADS = 4096
+_PREFIX = itemgetter(0)
+_STRING_START = wire.tensor_start(dtypes.code_of(BYTES), (), 1)[:-1]
 
 
 class Encoding(NamedTuple):
@@ -76,7 +80,7 @@ class Decoder:
         self._first_components = list(accumulate(counts, initial=0))
         self.framing = encoding.framing(self._first_components[-1])
         self._owners = [number for number, span in enumerate(outline.spans) for _ in range(span.stop - span.start)]
-        self._heads: dict[tuple[int, int], _Head] = {}
+        self._heads: list[dict[int, _Head]] = [{} for _ in outline.fields]
 
     @timed("decode", lambda result, self, data, bounds, columns: int(bounds[-1] - bounds[0]))
     def decode(self, data: bytes, bounds: Array, columns: Sequence[int]) -> Chunk:
@@ -143,11 +147,11 @@ class Decoder:
         starts, stops = bounds[component:-1:step] + HEADER_BYTES, bounds[component + 1 :: step] - TRAILER_BYTES
         spec = self.outline.fields[field]
         if isinstance(spec, TensorSpec):
-            column: Column | None = (
-                None if dtypes.is_string(spec.dtype) else self._of_one_shape(field, data, starts, stops)
-            )
-            if column is None:
-                column = self._sliced_out(field, data, starts.tolist(), stops.tolist())
+            column: Column | None
+            if dtypes.is_string(spec.dtype):
+                column = _single_strings(data, starts, stops) if shape_fits((), spec.shape) else None
+            elif (column := self._of_one_shape(field, data, starts, stops)) is None:
+                column = self._of_many_shapes(field, data, starts, stops)
             if column is not None:
                 return [column]
         return _stack_all(
@@ -155,23 +159,16 @@ class Decoder:
         )
 
     def _head(self, field: int, data: bytes, start: int, stop: int) -> _Head | None:
-        """The head of a record that is plain numbers or one string, in the form that TensorFlow gives those."""
-        known = self._heads.get((field, stop - start))
-        if known is not None and data.startswith(known.prefix, start):
+        """The head of a record of numbers, if it is in the form that TensorFlow gives those."""
+        heads = self._heads[field]
+        if (known := heads.get(stop - start)) is not None and data.startswith(known.prefix, start):
             return known
         (array,) = self._parse(field, data, start, stop)
-        if array.dtype != object:
-            code, size, lengths = dtypes.code_of(array.dtype), array.nbytes, b""
-        elif not array.ndim:
-            code, size = dtypes.code_of(BYTES), len(array[()])
-            lengths = wire.varint(size)
-        else:
+        head = _Head(wire.tensor_start(dtypes.code_of(array.dtype), array.shape, array.nbytes), array.shape)
+        if len(head.prefix) + array.nbytes != stop - start or not data.startswith(head.prefix, start):
             return None
-        head = _Head(wire.tensor_start(code, array.shape, len(lengths) + size) + lengths, array.shape)
-        if len(head.prefix) + size != stop - start or not data.startswith(head.prefix, start):
-            return None
-        if len(self._heads) < _MAX_KNOWN_HEADS:
-            self._heads[field, stop - start] = head
+        if len(heads) < _MAX_KNOWN_HEADS:
+            heads[stop - start] = head
         return head
 
     def _of_one_shape(self, field: int, data: bytes, starts: Array, stops: Array) -> "Array | None":
@@ -184,22 +181,37 @@ class Decoder:
         values = _gather(data, starts + skip, stop - start - skip) if math.prod(head.shape) else np.empty(0, UINT8)
         return np.reshape(values.view(dtype), (len(starts), *head.shape))
 
-    def _sliced_out(self, field: int, data: bytes, starts: list[int], stops: list[int]) -> "Column | None":
-        dtype = self.outline.fields[field].dtype
-        source: Any = data if dtypes.is_string(dtype) else memoryview(data)
-        known, starts_with = self._heads.get, data.startswith
-        contents, shapes = [], []
-        for start, stop in zip(starts, stops, strict=True):
-            head = known((field, stop - start))
-            if head is None or not starts_with(head[0], start):
-                head = self._head(field, data, start, stop)
-                if head is None:
-                    return None
-            contents.append(source[start + len(head[0]) : stop])
-            shapes.append(head[1])
-        if dtypes.is_string(dtype):
-            return object_array(contents)
-        return from_shapes(np.frombuffer(bytearray().join(contents), dtype), shapes)
+    def _of_many_shapes(self, field: int, data: bytes, starts: Array, stops: Array) -> "Column | None":
+        start_list, stop_list = starts.tolist(), stops.tolist()
+        heads: list[Any] = list(map(self._heads[field].get, (stops - starts).tolist()))
+        if None in heads or not all(map(data.startswith, map(_PREFIX, heads), start_list)):
+            heads = [self._head(field, data, start, stop) for start, stop in zip(start_list, stop_list, strict=True)]
+            if None in heads:
+                return None
+        prefixes, shapes = zip(*heads, strict=True)
+        view = memoryview(data)
+        contents = [view[a:b] for a, b in zip(map(add, start_list, map(len, prefixes)), stop_list, strict=True)]
+        return from_shapes(np.frombuffer(bytearray().join(contents), self.outline.fields[field].dtype), shapes)
+
+
+@functools.lru_cache(32_768)
+def _string_prefix(record_bytes: int) -> bytes:
+    """How TensorFlow starts a record of this length that holds one string."""
+    for lengths_bytes in range(2, 11):
+        if (size := record_bytes - len(_STRING_START) - lengths_bytes) >= 0:
+            inner = wire.varint(size)
+            if len(lengths := wire.varint(len(inner) + size) + inner) == lengths_bytes:
+                return _STRING_START + lengths
+    return b"\xff" * 16  # No message starts so.
+
+
+def _single_strings(data: bytes, starts: Array, stops: Array) -> "Array | None":
+    prefixes, start_list = list(map(_string_prefix, (stops - starts).tolist())), starts.tolist()
+    if not all(map(data.startswith, prefixes, start_list)):
+        return None
+    return object_array(
+        [data[a:b] for a, b in zip(map(add, start_list, map(len, prefixes)), stops.tolist(), strict=True)]
+    )
 
 
 def _gather(data: bytes, starts: Array, size: int) -> Array:

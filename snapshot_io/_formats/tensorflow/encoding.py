@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-from crc32c import crc32c
 
+from snapshot_io._codecs.checksum import checksum_of
 from snapshot_io._errors import UnsupportedError
 from snapshot_io._formats import wire
 from snapshot_io._formats.tensorflow.records import HEADER_BYTES, TRAILER_BYTES, mask, record_header
@@ -29,7 +29,7 @@ def _head(code: int, shape: tuple[int, ...], size: int, is_one_string: bool = Fa
     """A record up to the `size` bytes of its values, and the CRC of its payload that far."""
     lengths = wire.varint(size) if is_one_string else b""
     prefix = wire.tensor_start(code, shape, len(lengths) + size) + lengths
-    return record_header(len(prefix) + size) + prefix, crc32c(prefix)
+    return record_header(len(prefix) + size) + prefix, checksum_of(prefix)
 
 
 @timed("encode")
@@ -56,7 +56,7 @@ def encode_records(chunk: Chunk, schema: Schema, first_index: int) -> tuple[list
 
 @timed("checksum", lambda result, contents, seeds: sum(map(len, contents)))
 def _trailers(contents: list[Any], seeds: Sequence[int]) -> list[bytes]:
-    return list(mask(np.fromiter(map(crc32c, contents, seeds), np.uint32, len(contents))).view("V4").tolist())
+    return list(mask(np.fromiter(map(checksum_of, contents, seeds), np.uint32, len(contents))).view("V4").tolist())
 
 
 def _heads_and_contents(field: ValueSpec, columns: list[Column]) -> tuple[list[tuple[bytes, int]], list[Any]]:

@@ -18,6 +18,7 @@ from snapshot_io._formats.tensorflow.streams import COMPRESSIONS, DataFile, Seek
 from snapshot_io._limits import MAX_BLOCK_BYTES, MAX_METADATA_BYTES, MIB
 from snapshot_io._proto.snapshot_pb2 import SnapshotMetadataRecord
 from snapshot_io._storage.base import InputFile, Storage
+from snapshot_io._storage.prefetched import Prefetched
 from snapshot_io._threads import run_ahead
 from snapshot_io._values.columns import Chunk
 from snapshot_io._values.containers import offsets_of
@@ -73,7 +74,8 @@ class IndexedSource(ListedSource):
         if shard not in self._sizes_checked:
             check_size(file, self.shards[shard], self.storage.describe(self._names[shard]))
             self._sizes_checked.add(shard)
-        file.prefetch(lambda: [self._span(shard, part.block) for part in parts])
+        if self.storage.parallel_reads > 1:
+            file = Prefetched(file, [self._span(shard, part.block) for part in parts])
         return [self._read_part(file, part, columns)[0] for part in parts]
 
     def _read_part(self, file: InputFile, part: BlockPart, columns: Sequence[int]) -> tuple[Chunk, bytes]:

@@ -1,12 +1,12 @@
 """Record framing: TFRecords in version 2, and a bare length before each record in versions 0 and 1."""
 
 import struct
-from itertools import pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
 from crc32c import crc32c
 
+from snapshot_io._codecs.checksum import checksum_of
 from snapshot_io._errors import Malformed
 from snapshot_io._limits import KIB, MAX_PROTOBUF_BYTES
 from snapshot_io._profiling.stages import timed
@@ -58,11 +58,15 @@ def check_records(data: bytes, bounds: Array) -> None:
         for places in (bounds[:-1] + (8 - first), bounds[1:] - (TRAILER_BYTES + first)):
             rotated = words[places] - np.uint32(_MASK_DELTA)
             words[places] = (rotated >> 17 | rotated << 15) ^ np.uint32(_RESTART)
-        if not crc32c(copy):
+        if not checksum_of(copy):
             return
-    for start, stop in pairwise(bounds.tolist()):
-        if not header_is_intact(data, start) or not payload_is_intact(data, start, stop):
-            raise Malformed("a record's checksum is wrong", start)
+    view, stored = memoryview(data), _at_every_byte(data, "<u4")
+    wrong = np.zeros(len(bounds) - 1, bool)
+    for starts, stops in ((bounds[:-1], bounds[:-1] + 8), (bounds[:-1] + HEADER_BYTES, bounds[1:] - TRAILER_BYTES)):
+        crcs = [checksum_of(view[a:b]) for a, b in zip(starts.tolist(), stops.tolist(), strict=True)]
+        wrong |= mask(np.array(crcs, np.uint32)) != stored[stops]
+    if wrong.any():
+        raise Malformed("a record's checksum is wrong", int(bounds[wrong.argmax()]))
 
 
 class Framing(NamedTuple):

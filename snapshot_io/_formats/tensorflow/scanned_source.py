@@ -94,7 +94,9 @@ class ScannedSource(Source):
         return FileCursor(open_stream(self.storage, file, self._detected.stream_compression), self._decoder.framing)
 
     def scan(self, columns: Sequence[int], threads: int) -> Iterator[Task[Chunk]]:
-        return in_background(self._scan(columns), threads)
+        # With nothing to decompress or to wait for, handing over to a thread costs more than it saves.
+        is_quick = self._detected.compression == "none" and self.storage.parallel_reads == 1
+        return in_background(self._scan(columns), 1 if is_quick else threads)
 
     def _scan(self, columns: Sequence[int]) -> Iterator[Task[Chunk]]:
         self._check_files()

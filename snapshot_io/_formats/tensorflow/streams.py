@@ -49,6 +49,10 @@ class Stream(ABC):
         """A point from which another stream can go on, if this is one."""
         return SeekPoint(self.plain_offset, self._stored_offset - len(self._input))
 
+    def step_back(self, size: int) -> bool:
+        """Go back by `size` bytes, if reading them again is cheaper than joining them to what follows."""
+        return False
+
     def skip_damage(self) -> bool:
         """After an error, move to where reading can go on, if there is such a place."""
         return False
@@ -91,6 +95,12 @@ class Stream(ABC):
 class _Plain(Stream):
     def _read(self, size: int) -> Any:
         return self._fetch(size)
+
+    def step_back(self, size: int) -> bool:
+        if self._storage.parallel_reads > 1 or size > 256 * KIB:
+            return False
+        self.plain_offset = self._stored_offset = self._stored_offset - size
+        return True
 
     def can_hold(self, plain_end: int) -> bool:
         return plain_end <= self.file.size
