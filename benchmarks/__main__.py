@@ -12,7 +12,6 @@ from pathlib import Path
 from benchmarks import data, growth, suites
 from benchmarks.method import Session
 
-HERE = Path(__file__).parent
 PER_WORKLOAD = {
     "peers": suites.peers,
     "training": suites.training,
@@ -39,13 +38,15 @@ def describe_machine() -> dict[str, object]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
-    parser.add_argument("--suite", action="append", choices=[*SUITES, "arrow"], help="default: all, which publishes")
+    parser.add_argument(
+        "--suite", action="append", choices=[*SUITES, "arrow"], help="default: all; arrow is a quick part of peers"
+    )
     parser.add_argument("--workload", action="append", choices=data.NAMES)
     parser.add_argument("--repeats", type=int, default=5)
     parser.add_argument("--scale", type=float, default=1.0)
     parser.add_argument("--tmpfs", default="/dev/shm", help="where files go")
     parser.add_argument("--disk", default=tempfile.gettempdir(), help="where the files of the disk suite go")
-    parser.add_argument("--out", type=Path, help="the JSON file; default for a whole run: benchmarks/results.json")
+    parser.add_argument("--out", type=Path, help="write this JSON file, and leave the published figures alone")
     options = parser.parse_args()
     chosen = options.suite or SUITES
     with tempfile.TemporaryDirectory(dir=options.tmpfs) as fast, tempfile.TemporaryDirectory(dir=options.disk) as slow:
@@ -62,10 +63,9 @@ def main() -> None:
         if "imports" in chosen:
             growth.imports(session)
     report = {"machine": describe_machine(), "repeats": options.repeats, "results": session.results}
-    is_whole = not options.suite and not options.workload and options.scale == 1 and options.repeats >= 5
-    if options.out or is_whole:
-        (options.out or HERE / "results.json").write_text(json.dumps(report, indent=1) + "\n")
-    if is_whole and not options.out:
+    if options.out:
+        options.out.write_text(json.dumps(report, indent=1) + "\n")
+    elif not options.workload and options.scale == 1 and options.repeats >= 5 and "arrow" not in chosen:
         from benchmarks.publish import publish
 
         publish(report)

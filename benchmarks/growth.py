@@ -1,11 +1,14 @@
 """Time and memory at ten times the size, and the cost of the import. Each is measured in a fresh process."""
 
+import compileall
 import json
 import shutil
 import statistics
 import subprocess
 import sys
+from pathlib import Path
 
+import snapshot_io
 from benchmarks.method import Session
 
 _STREAM = """
@@ -52,6 +55,8 @@ def growth(session: Session, scale: float) -> None:
 
 
 def imports(session: Session) -> None:
+    # An installed package has its bytecode; a checkout may not.
+    compileall.compile_dir(Path(snapshot_io.__file__).parent, quiet=1)
     statements = {
         "numpy": "import numpy",
         "snapshot_io": "import snapshot_io",

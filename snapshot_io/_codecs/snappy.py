@@ -9,7 +9,7 @@ from snapshot_io._profiling.stages import timed
 
 LENGTH_BYTES = 4
 # TensorFlow's reader holds 256 KiB of a block before and after decompression, and a block may grow.
-_BLOCK_BYTES = 128 * 1024
+_BLOCK_BYTES = 192 * 1024
 # Three bytes copy at most 64.
 MAX_RATIO = 22
 

@@ -35,9 +35,13 @@ def shape_proto(shape: tuple[int | None, ...] | None) -> TensorShapeProto:
 
 
 @functools.lru_cache(8192)
+def _tensor_head(code: int, shape: tuple[int, ...]) -> bytes:
+    return TensorProto(dtype=code, tensor_shape=shape_proto(shape)).SerializeToString()
+
+
 def tensor_start(code: int, shape: tuple[int, ...], content_bytes: int) -> bytes:
     """A TensorProto up to the first byte of its tensor_content, which is its last field."""
-    head = TensorProto(dtype=code, tensor_shape=shape_proto(shape)).SerializeToString()
+    head = _tensor_head(code, shape)
     return head + field_start(4, content_bytes) if content_bytes else head
 
 

@@ -1,10 +1,12 @@
 """From columns to TFRecords."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
+from itertools import repeat
 from typing import Any
 
 import numpy as np
+from crc32c import crc32c
 
 from snapshot_io._codecs.checksum import checksum_of
 from snapshot_io._errors import UnsupportedError
@@ -34,29 +36,46 @@ def _head(code: int, shape: tuple[int, ...], size: int, is_one_string: bool = Fa
 
 @timed("encode")
 def encode_records(chunk: Chunk, schema: Schema, first_index: int) -> tuple[list[Any], Array]:
-    """The pieces of all the records, three for each, and the bytes that each element takes."""
-    stride = 3 * len(schema.fields)
-    pieces: list[Any] = [None] * (stride * chunk.size)
+    """The pieces of all the records, the same number for each element, and the bytes that each element takes."""
+    by_place: list[Sequence[Any]] = []
     element_bytes = np.zeros(chunk.size, INT64)
-    for number, (field, span) in enumerate(zip(schema.fields, schema.spans, strict=True)):
+    for path, field, span in zip(schema.paths, schema.fields, schema.spans, strict=True):
+        if (records := _small_records(field, chunk.columns[span.start])) is not None:
+            by_place.append(records)
+            element_bytes += len(records[0])
+            continue
         described, contents = _heads_and_contents(field, chunk.columns[span])
         heads, seeds = zip(*described, strict=True)
         sizes = np.fromiter(map(len, heads), INT64, chunk.size) + np.fromiter(map(len, contents), INT64, chunk.size)
         if sizes.max() - HEADER_BYTES > MAX_PROTOBUF_BYTES:
             raise UnsupportedError(
-                f"Element {first_index + sizes.argmax()}, {nests.field_name(schema.paths[number])}: TensorFlow can't "
+                f"Element {first_index + sizes.argmax()}, {nests.field_name(path)}: TensorFlow can't "
                 'hold a tensor past protobuf\'s 2 GiB. Split it, or use format="columnar".'
             )
         element_bytes += sizes + TRAILER_BYTES
-        pieces[3 * number :: stride] = heads
-        pieces[3 * number + 1 :: stride] = contents
-        pieces[3 * number + 2 :: stride] = _trailers(contents, seeds)
+        by_place += [heads, contents, _trailers(contents, seeds, checksum_of).tolist()]
+    pieces: list[Any] = [None] * (len(by_place) * chunk.size)
+    for place, own in enumerate(by_place):
+        pieces[place :: len(by_place)] = own
     return pieces, element_bytes
 
 
-@timed("checksum", lambda result, contents, seeds: sum(map(len, contents)))
-def _trailers(contents: list[Any], seeds: Sequence[int]) -> list[bytes]:
-    return list(mask(np.fromiter(map(checksum_of, contents, seeds), np.uint32, len(contents))).view("V4").tolist())
+@timed("checksum", lambda result, contents, seeds, function: sum(map(len, contents)))
+def _trailers(contents: list[Any], seeds: Iterable[int], function: Callable[[Any, int], int]) -> Array:
+    return np.asarray(mask(np.fromiter(map(function, contents, seeds), np.uint32, len(contents)))).view("V4")
+
+
+def _small_records(field: ValueSpec, column: Column) -> list[bytes] | None:
+    """Whole records, built side by side in one array, for a few numbers of one shape."""
+    if not isinstance(field, TensorSpec) or isinstance(column, VarLen) or dtypes.is_string(field.dtype):
+        return None
+    if not 0 < (size := column.nbytes // len(column)) <= _SMALL_CONTENT_BYTES:
+        return None
+    head, seed = _head(dtypes.code_of(field.dtype), column.shape[1:], size)
+    contents = dtypes.as_bytes(column).view(f"V{size}")
+    records = np.empty(len(column), f"V{len(head)},V{size},V{TRAILER_BYTES}")
+    records["f0"], records["f1"], records["f2"] = head, contents, _trailers(contents.tolist(), repeat(seed), crc32c)
+    return list(records.view(f"V{records.itemsize}").tolist())
 
 
 def _heads_and_contents(field: ValueSpec, columns: list[Column]) -> tuple[list[tuple[bytes, int]], list[Any]]:
@@ -65,14 +84,9 @@ def _heads_and_contents(field: ValueSpec, columns: list[Column]) -> tuple[list[t
         return [_head(dtypes.VARIANT_CODE, shape, len(content)) for shape, content in boxed], [c for _, c in boxed]
     (column,), code = columns, dtypes.code_of(field.dtype)
     contents: list[Any]
-    if not isinstance(column, VarLen):
-        if dtypes.is_string(field.dtype) and column.ndim == 1:
-            contents = encoded_strings(column, field.dtype)
-            return [_head(code, (), len(content), True) for content in contents], contents
-        if not dtypes.is_string(field.dtype) and 0 < (size := column.nbytes // len(column)) <= _SMALL_CONTENT_BYTES:
-            return [_head(code, column.shape[1:], size)] * len(column), dtypes.as_bytes(column).view(
-                f"V{size}"
-            ).tolist()
+    if dtypes.is_string(field.dtype) and not isinstance(column, VarLen) and column.ndim == 1:
+        contents = encoded_strings(column, field.dtype)
+        return [_head(code, (), len(content), True) for content in contents], contents
     rows = as_varlen(column)
     if dtypes.is_string(field.dtype):
         strings, bounds = encoded_strings(rows, field.dtype), rows.offsets.tolist()

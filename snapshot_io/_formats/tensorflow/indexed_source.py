@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from functools import partial
+from itertools import pairwise
 
 from snapshot_io._codecs import deflate, snappy
 from snapshot_io._codecs.checksum import checksum
@@ -18,7 +19,6 @@ from snapshot_io._formats.tensorflow.streams import COMPRESSIONS, DataFile, Seek
 from snapshot_io._limits import MAX_BLOCK_BYTES, MAX_METADATA_BYTES, MIB
 from snapshot_io._proto.snapshot_pb2 import SnapshotMetadataRecord
 from snapshot_io._storage.base import InputFile, Storage
-from snapshot_io._storage.prefetched import Prefetched
 from snapshot_io._threads import run_ahead
 from snapshot_io._values.columns import Chunk
 from snapshot_io._values.containers import offsets_of
@@ -74,27 +74,28 @@ class IndexedSource(ListedSource):
         if shard not in self._sizes_checked:
             check_size(file, self.shards[shard], self.storage.describe(self._names[shard]))
             self._sizes_checked.add(shard)
-        if self.storage.parallel_reads > 1:
-            file = Prefetched(file, [self._span(shard, part.block) for part in parts])
-        return [self._read_part(file, part, columns)[0] for part in parts]
+        return [self._read_blocks(file, parts, columns)[0]]
 
-    def _read_part(self, file: InputFile, part: BlockPart, columns: Sequence[int]) -> tuple[Chunk, bytes]:
-        shard, (offset, size) = self.shards[part.shard], self._span(part.shard, part.block)
-        step = self._decoder.framing.records_per_element
+    def _read_blocks(self, file: InputFile, parts: list[BlockPart], columns: Sequence[int]) -> tuple[Chunk, bytes]:
+        """The elements, and the records of the whole blocks. Consecutive blocks decompress and decode as one."""
+        shard, blocks = self.shards[parts[0].shard], slice(parts[0].block, parts[-1].block + 1)
+        offsets = self._offsets[parts[0].shard][blocks.start : blocks.stop + 1].tolist()
+        step, raw_bytes = self._decoder.framing.records_per_element, sum(shard.block_raw_bytes[blocks])
+        stored = file.read(offsets[0], offsets[-1] - offsets[0])
         try:
-            stored = file.read(offset, size)
-            if len(stored) != size or checksum(stored) != shard.block_crc32c[part.block]:
-                raise Malformed(f"the checksum of the {size} bytes there is wrong")
-            data = self._decompress(stored, shard.block_raw_bytes[part.block])
+            for (start, stop), crc in zip(pairwise(offsets), shard.block_crc32c[blocks], strict=True):
+                block = memoryview(stored)[start - offsets[0] : stop - offsets[0]]
+                if len(block) != stop - start or checksum(block) != crc:
+                    reason = f"the checksum of the {stop - start} bytes there is wrong"
+                    raise corrupt(self.storage.describe(shard.name), start, reason)
+            data = self._decompress(stored, raw_bytes)
             bounds = self._decoder.framing.find_records(data)
-            if (
-                len(bounds) != shard.block_elements[part.block] * step + 1
-                or bounds[-1] != shard.block_raw_bytes[part.block]
-            ):
+            if len(bounds) != sum(shard.block_elements[blocks]) * step + 1 or bounds[-1] != raw_bytes:
                 raise Malformed("a block doesn't hold the elements that the index says")
-            return self._decoder.decode(data, bounds[part.start * step : part.stop * step + 1], columns), data
+            first, count = parts[0].start, sum(part.stop - part.start for part in parts)
+            return self._decoder.decode(data, bounds[first * step : (first + count) * step + 1], columns), data
         except Malformed as error:
-            raise corrupt(self.storage.describe(shard.name), offset, error) from None
+            raise corrupt(self.storage.describe(shard.name), offsets[0], error) from None
 
     def _decompress(self, stored: bytes, size: int) -> bytes:
         if self._compression == "none":
@@ -154,7 +155,7 @@ class IndexedSource(ListedSource):
     def _try_block(self, part: BlockPart) -> tuple[Chunk, bytes] | SnapshotError:
         try:
             with self.storage.open(self._names[part.shard]) as file:
-                return self._read_part(file, part, range(len(self.outline.columns)))
+                return self._read_blocks(file, [part], range(len(self.outline.columns)))
         except SnapshotError as error:
             return error
 
