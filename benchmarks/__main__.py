@@ -16,7 +16,8 @@ PER_WORKLOAD = {
     "peers": suites.peers,
     "training": suites.training,
     "disk": suites.disk,
-    "tensorflow": suites.tensorflow,
+    "tensorflow-write": suites.tensorflow_writes,
+    "tensorflow-read": suites.tensorflow_reads,
 }
 SUITES = [*PER_WORKLOAD, "processes", "growth", "imports"]
 PACKAGES = "numpy zstandard pyarrow pylance array-record litdata granular webdataset tensorflow-cpu"

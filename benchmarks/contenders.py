@@ -66,6 +66,12 @@ class TensorFlow(Contender):
         dataset = tf.data.Dataset.from_generator(lambda: iter(self.workload.elements), output_signature=signature)
         dataset.save(str(path), **self.options)
 
+    def save_again(self, source: Path, path: Path) -> None:
+        """Files of TensorFlow's own making, far sooner than from a generator."""
+        import tensorflow as tf
+
+        tf.data.Dataset.load(str(source), **self.options).save(str(path), **self.options)
+
     def batches(self, path: Path, size: int) -> Iterable[Batch]:
         import tensorflow as tf
 

@@ -101,14 +101,30 @@ def training(session: Session, workload: Workload) -> None:
     session.race("epoch", workload.name, count, runs)
 
 
-def tensorflow(session: Session, workload: Workload) -> None:
+def _tensorflow_pair(workload: Workload, compression: str) -> tuple[c.Ours, c.TensorFlow]:
+    ours = c.Ours(OURS, workload, format="tensorflow", compression=compression)
+    return ours, c.TensorFlow(
+        "TensorFlow", workload, compression=None if compression == "none" else compression.upper()
+    )
+
+
+def tensorflow_writes(session: Session, workload: Workload) -> None:
     for compression in TENSORFLOW_COMPRESSIONS:
-        ours = c.Ours(OURS, workload, format="tensorflow", compression=compression)
-        theirs = c.TensorFlow(
-            "TensorFlow", workload, compression=None if compression == "none" else compression.upper()
-        )
-        columnar = [c.Ours("snapshot_io columnar", workload)] if compression == "none" else []
-        session.race_writes(f"TensorFlow format write, {compression}", [ours, theirs, *columnar])
+        field = [
+            *_tensorflow_pair(workload, compression),
+            *[c.Ours("snapshot_io columnar", workload)] * (compression == "none"),
+        ]
+        session.race_writes(f"TensorFlow format write, {compression}", field)
+        for each in field:
+            workload.check(each.name, sio.open(session.path(each.name)))
+        session.clear()
+
+
+def tensorflow_reads(session: Session, workload: Workload) -> None:
+    for compression in TENSORFLOW_COMPRESSIONS:
+        ours, theirs = _tensorflow_pair(workload, compression)
+        ours.write(session.path(OURS))
+        theirs.save_again(session.path(OURS), session.path("TensorFlow"))
         readers = {
             OURS: (ours, session.path("TensorFlow")),
             "TensorFlow": (theirs, session.path("TensorFlow")),

@@ -1,9 +1,11 @@
 """Raw snappy, and TensorFlow's framing of it: each block follows its compressed length as a big-endian u32."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import cramjam
 
+from snapshot_io._codecs.varints import read_varint, varint
 from snapshot_io._errors import Malformed
 from snapshot_io._profiling.stages import timed
 
@@ -34,10 +36,21 @@ def decompress_raw(block: Any) -> memoryview:
         raise Malformed(f"a snappy block can't be decoded ({error})") from None
 
 
+def split_block(block: memoryview) -> tuple[int, memoryview]:
+    """A raw block's size once decompressed, and its commands."""
+    size, start = read_varint(block, 0)
+    return size, block[start:]
+
+
+def decompress_together(blocks: Sequence[tuple[int, memoryview]]) -> memoryview:
+    """Blocks from `split_block` in one call: none refers to another, so their commands can follow each other."""
+    return decompress_raw(b"".join([varint(sum(size for size, _ in blocks)), *(commands for _, commands in blocks)]))
+
+
 def decompress_framed(stored: Any) -> bytes:
     view, blocks = memoryview(stored), []
     while view:
         end = LENGTH_BYTES + int.from_bytes(view[:LENGTH_BYTES], "big")
-        blocks.append(decompress_raw(view[LENGTH_BYTES:end]))
+        blocks.append(split_block(view[LENGTH_BYTES:end]))
         view = view[end:]
-    return b"".join(blocks)
+    return decompress_together(blocks).tobytes()

@@ -6,6 +6,7 @@ import json
 import re
 
 from snapshot_io._codecs.checksum import checksum
+from snapshot_io._codecs.varints import varint
 from snapshot_io._errors import Malformed, UnsupportedError, corrupt, refuse_lfs_pointer
 from snapshot_io._formats import wire
 from snapshot_io._limits import MAX_BLOCK_ELEMENTS, MAX_METADATA_BYTES
@@ -18,7 +19,7 @@ COLUMNAR_VERSION = 1001
 TENSORFLOW_VERSION = 2
 OUR_RUN = re.compile(r"run-[0-9a-f]{24}")
 
-_CHECKSUM_TAG = wire.varint(2002 << 3 | 5)
+_CHECKSUM_TAG = varint(2002 << 3 | 5)
 _SHARD_NAME = re.compile(r"[^/]+/\d{8,20}\.shard/\d{8}\.snapshot")
 
 

@@ -5,6 +5,7 @@ from typing import Any, TypeVar
 
 from google.protobuf.message import DecodeError, Message
 
+from snapshot_io._codecs.varints import varint
 from snapshot_io._errors import Malformed
 from snapshot_io._limits import MAX_RANK
 from snapshot_io._proto.tensor_pb2 import TensorProto, TensorShapeProto
@@ -12,15 +13,6 @@ from snapshot_io._proto.tensor_pb2 import TensorProto, TensorShapeProto
 M = TypeVar("M", bound=Message)
 
 _MAX_VALUES = 2**58  # Numpy refuses even an empty array whose other dimensions multiply past its address space.
-
-
-def varint(number: int) -> bytes:
-    encoded = bytearray()
-    while number > 127:
-        encoded.append(number & 127 | 128)
-        number >>= 7
-    encoded.append(number)
-    return bytes(encoded)
 
 
 def field_start(number: int, size: int) -> bytes:

@@ -51,14 +51,14 @@ class FileCursor:
     def fill(self, size: int) -> None:
         """Hold about `size` bytes, unless half of that is there already."""
         if 2 * (len(self._data) - self._bounds[0]) < size:
-            self._extend(size)
+            self._extend(size // 2 + 1, size)
 
-    def _extend(self, size: int) -> None:
+    def _extend(self, least: int, size: int) -> None:
         pieces = [memoryview(self._data)[self._bounds[0] :]]
         if not self._ended and self.stream.step_back(len(pieces[0])):
             pieces = [memoryview(b"")]
         held = len(pieces[0])
-        while held < size and not self._ended:
+        while held < least and not self._ended:
             pieces.append(self.stream.read(min(size - held, 64 * MIB)))
             held += len(pieces[-1])
             self._ended = not len(pieces[-1])
@@ -95,7 +95,7 @@ class FileCursor:
         if self._ended:
             check_file_count(stream, self.taken)
             return False
-        self._extend(max(end - start, held + held // 4))
+        self._extend(end - start, max(end - start, held + held // 4))
         return True
 
 

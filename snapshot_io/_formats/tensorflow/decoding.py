@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from snapshot_io._codecs import snappy
+from snapshot_io._codecs.varints import varint
 from snapshot_io._errors import Malformed
 from snapshot_io._formats import wire
 from snapshot_io._formats.tensorflow.records import HEADER_BYTES, TRAILER_BYTES, Framing, check_records
@@ -199,8 +200,8 @@ def _string_prefix(record_bytes: int) -> bytes:
     """How TensorFlow starts a record of this length that holds one string."""
     for lengths_bytes in range(2, 11):
         if (size := record_bytes - len(_STRING_START) - lengths_bytes) >= 0:
-            inner = wire.varint(size)
-            if len(lengths := wire.varint(len(inner) + size) + inner) == lengths_bytes:
+            inner = varint(size)
+            if len(lengths := varint(len(inner) + size) + inner) == lengths_bytes:
                 return _STRING_START + lengths
     return b"\xff" * 16  # No message starts so.
 

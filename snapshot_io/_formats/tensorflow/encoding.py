@@ -9,6 +9,7 @@ import numpy as np
 from crc32c import crc32c
 
 from snapshot_io._codecs.checksum import checksum_of
+from snapshot_io._codecs.varints import varint
 from snapshot_io._errors import UnsupportedError
 from snapshot_io._formats import wire
 from snapshot_io._formats.tensorflow.records import HEADER_BYTES, TRAILER_BYTES, mask, record_header
@@ -29,7 +30,7 @@ _SMALL_CONTENT_BYTES = 512
 @functools.lru_cache(20_000)
 def _head(code: int, shape: tuple[int, ...], size: int, is_one_string: bool = False) -> tuple[bytes, int]:
     """A record up to the `size` bytes of its values, and the CRC of its payload that far."""
-    lengths = wire.varint(size) if is_one_string else b""
+    lengths = varint(size) if is_one_string else b""
     prefix = wire.tensor_start(code, shape, len(lengths) + size) + lengths
     return record_header(len(prefix) + size) + prefix, checksum_of(prefix)
 

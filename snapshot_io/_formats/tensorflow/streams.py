@@ -1,5 +1,6 @@
 """A data file's bytes after decompression, read piece by piece. No file stays open between pieces."""
 
+import contextlib
 from abc import ABC, abstractmethod
 from typing import Any, NamedTuple
 
@@ -119,7 +120,8 @@ class _Deflate(Stream):
     def _read(self, size: int) -> bytes:
         while True:
             if not self._input:
-                self._input = memoryview(self._fetch(max(size // 4, KIB)))
+                # There is a seek point wherever a piece of input ends, so a stream that gives those takes small ones.
+                self._input = memoryview(self._fetch(max(size // 4 if self._seekable else size, KIB)))
             if self._inflater.eof:
                 if not self._input:
                     return b""
@@ -174,6 +176,8 @@ class _Snappy(Stream):
     def _read(self, size: int) -> Any:
         while self._input or self._stored_offset < self.file.size:
             end = self._block_end(size)
+            if self._block is None and not self._given and (data := self._whole_blocks(size)):
+                return data
             if self._block is None:
                 self._block = snappy.decompress_raw(self._input[snappy.LENGTH_BYTES : end])
             data = self._block[self._given : self._given + size]
@@ -183,6 +187,21 @@ class _Snappy(Stream):
             if data:
                 return data
         return b""
+
+    def _whole_blocks(self, size: int) -> memoryview | None:
+        """As many blocks as the input holds and `size` has room for, if that is several and they are sound."""
+        rest, blocks = self._input, []
+        with contextlib.suppress(Malformed):
+            while (end := snappy.LENGTH_BYTES + int.from_bytes(rest[: snappy.LENGTH_BYTES], "big")) <= len(rest):
+                block = snappy.split_block(rest[snappy.LENGTH_BYTES : end])
+                if (size := size - block[0]) < 0:
+                    break
+                blocks.append(block)
+                rest = rest[end:]
+            if len(blocks) > 1 and (data := snappy.decompress_together(blocks)):
+                self._input = rest
+                return data
+        return None
 
     def seek_point(self) -> SeekPoint | None:
         return None if self._given else super().seek_point()

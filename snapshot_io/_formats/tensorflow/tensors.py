@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from snapshot_io._codecs.varints import read_varint, varint
 from snapshot_io._errors import Malformed
 from snapshot_io._formats import wire
 from snapshot_io._limits import MAX_RANK, MIB
@@ -83,7 +84,7 @@ def split_strings(content: bytes, count: int) -> list[bytes]:
     if not lengths.isascii():
         lengths, position = [], 0
         for _ in range(count):
-            length, position = _read_varint(content, position)
+            length, position = read_varint(content, position)
             lengths.append(length)
     strings = [content[position : (position := position + length)] for length in lengths]
     if position != len(content):
@@ -91,14 +92,5 @@ def split_strings(content: bytes, count: int) -> list[bytes]:
     return strings
 
 
-def _read_varint(content: bytes, position: int) -> tuple[int, int]:
-    number = 0
-    for place, byte in enumerate(content[position : position + 8]):
-        number |= (byte & 127) << 7 * place
-        if byte < 128:
-            return number, position + place + 1
-    raise Malformed("a string's length is cut off")
-
-
 def join_strings(strings: list[bytes]) -> bytes:
-    return b"".join([*map(wire.varint, map(len, strings)), *strings])
+    return b"".join([*map(varint, map(len, strings)), *strings])

@@ -1,0 +1,57 @@
+import os
+import tarfile
+from pathlib import Path
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+from tests.support.s3 import running_s3
+
+settings.register_profile(
+    "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck), max_examples=100
+)
+settings.load_profile("seeded")
+os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
+
+CORPUS = Path(__file__).parent / "data" / "tensorflow-corpus.tar.gz"
+
+
+def pytest_addoption(parser):
+    parser.addoption("--slow", action="store_true", help="also run the tests that need gigabytes or many processes")
+
+
+def pytest_collection_modifyitems(config, items):
+    if not config.getoption("--slow") and not os.environ.get("CI"):
+        for item in items:
+            if "slow" in item.keywords:
+                item.add_marker(pytest.mark.skip(reason="runs with --slow"))
+
+
+@pytest.fixture(params=["columnar", "tensorflow"])
+def format(request):
+    return request.param
+
+
+@pytest.fixture
+def path(tmp_path):
+    return tmp_path / "data.snap"
+
+
+@pytest.fixture(scope="session")
+def corpus(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("corpus")
+    with tarfile.open(CORPUS) as archive:
+        archive.extractall(folder, filter="data")
+    return folder
+
+
+@pytest.fixture(scope="session")
+def s3_server():
+    with running_s3() as server:
+        yield server
+
+
+@pytest.fixture
+def s3(s3_server):
+    s3_server.reset()
+    return s3_server

@@ -1,0 +1,128 @@
+import json
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+from click.testing import CliRunner
+
+import snapshot_io as sio
+from snapshot_io._cli.commands import main
+from tests.support.elements import assert_same, flip, noise, records, shard_files
+
+
+def run(*arguments, status=0):
+    result = CliRunner().invoke(main, list(map(str, arguments)), catch_exceptions=False)
+    assert result.exit_code == status, result.output
+    return result.output
+
+
+def as_json(*arguments, status=0):
+    return json.loads(run(*arguments, "--json", status=status), parse_constant=pytest.fail)
+
+
+def test_info_and_head(path, format):
+    sio.write(path, records(12), format=format, metadata={"a": 1})
+    info = as_json("info", path)
+    assert (info["format"], info["num_elements"], info["metadata"]) == (format, 12, {"a": 1})
+    assert info["fields"][2] == {"name": "seq", "kind": "tensor", "dtype": "int32", "shape": [None]}
+    assert "float32  (2, 3)" in run("info", path)
+    assert as_json("head", path, "-n", 2, "--field", "name", "--field", "seq") == [
+        {"name": "item-0", "seq": []},
+        {"name": "item-1", "seq": [0]},
+    ]
+    assert "item-4" in run("head", path)
+    assert "item-5" not in run("head", path)
+
+
+def test_odd_values_make_strict_json(path):
+    sio.write(
+        path,
+        [
+            (
+                np.nan,
+                b"\xff",
+                1j,
+                np.datetime64("2020-01-02"),
+                sio.Ragged([1], [0, 1]),
+                sio.Sparse([[0]], [1], [2]),
+                None,
+            )
+        ],
+    )
+    sparse = {"indices": [[0]], "values": [1], "dense_shape": [2]}
+    assert as_json("head", path) == [["nan", {"base64": "/w=="}, "1j", "2020-01-02", [[1]], sparse, None]]
+    assert "ragged" in run("head", path)
+
+
+def test_stored_text_is_escaped(path):
+    evil = "\x1b]0;owned\x07\u202e"
+    sio.write(path, [{evil: evil, "list": [evil]}], metadata={evil: evil})
+    for output in (run("info", path), run("head", path), run("head", path, "--field", "no", status=2)):
+        assert "owned" in output
+        assert not set(output) & set("\x1b\x07\u202e")
+
+
+def test_convert_and_merge(corpus, tmp_path):
+    source = corpus / "tf2.21.0-snapshot-default" / "snapshot"
+    run("convert", source, tmp_path / "a", "--keys", "id,name,seq,x", "--shard-bytes", "1.5 MiB")
+    assert (
+        as_json("convert", tmp_path / "a", tmp_path / "b", "--format", "tensorflow", "--compression", "GZIP")[
+            "compression"
+        ]
+        == "gzip"
+    )
+    assert "--overwrite" in run("merge", tmp_path / "a", tmp_path / "b", status=1)
+    run("merge", tmp_path / "a", tmp_path / "b", tmp_path / "b", "--overwrite")
+    assert_same(sio.open(tmp_path / "b"), list(sio.open(tmp_path / "a")) * 2)
+
+
+def test_verify_recover_and_prune(path):
+    sio.write(path, noise(100))
+    assert "No problems" in run("verify", path)
+    flip(shard_files(path)[0], 50_000)
+    assert "offset" in run("verify", path, status=1)
+    assert as_json("recover", path, path.with_name("out"))["lost"] == as_json("verify", path, status=1)["lost"] != []
+    writer = sio.Writer(path, mode="overwrite")
+    writer.write(1), writer.checkpoint(), writer.abort()
+    assert "--delete" in run("prune", path)
+    assert [item["removed"] for item in as_json("prune", path, "--delete")] == [True]
+    assert "Nothing to remove" in run("prune", path)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "status"),
+    [
+        (["info", "nowhere"], 1),
+        (["prune", "nowhere"], 1),
+        (["info"], 2),
+        (["head", "{}", "-n", "-1"], 2),
+        (["convert", "{}", "{}.new", "--compression", "gzip"], 2),
+        (["convert", "{}", "{}.new", "--block-bytes", "1,5MB"], 2),
+        (["info", "{}", "--storage-options", "{"], 2),
+    ],
+)
+def test_mistakes_get_a_message_and_a_status(path, arguments, status):
+    sio.write(path, [1])
+    assert "Error" in run(*[argument.replace("{}", str(path)) for argument in arguments], status=status)
+
+
+def test_as_a_module_with_no_progress_bar_in_a_pipe(path):
+    sio.write(path, [1])
+    result = subprocess.run([sys.executable, "-m", "snapshot_io", "convert", path, f"{path}2"], capture_output=True)
+    assert (result.returncode, result.stderr) == (0, b"")
+
+
+def test_bench_on_built_in_data_cleans_up(tmp_path):
+    results = as_json("bench", "--scale", 0.002, "--repeats", 1, "--dir", tmp_path)["results"]
+    assert len({(result["data"], result["operation"]) for result in results}) == 20
+    assert all(result["elements_per_second"] > 0 and result["stored_bytes"] > 0 for result in results)
+    assert list(tmp_path.iterdir()) == []
+
+
+def test_bench_on_a_snapshot_tries_each_format(path, tmp_path, monkeypatch):
+    monkeypatch.setattr("snapshot_io._tools.bench._RANDOM_READS", 20)
+    sio.write(path, records(50))
+    output = run("bench", path, "--repeats", 1, "--trace", tmp_path / "trace.json")
+    assert all(word in output for word in ("snapshot ", "snappy", "zlib", "zstd", "peak memory", "checksum"))
+    assert json.loads((tmp_path / "trace.json").read_text())["traceEvents"]

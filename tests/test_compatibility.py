@@ -1,0 +1,65 @@
+"""What every later release must keep: the stored samples open, shuffles stay put, and public names remain.
+
+The files under tests/data/samples are never written again. A new format version adds a folder beside them.
+"""
+
+import collections
+import hashlib
+from pathlib import Path
+
+import ml_dtypes
+import numpy as np
+import pytest
+
+import snapshot_io as sio
+from snapshot_io._order.base import Stored
+from snapshot_io._order.permutation import derive_key
+from snapshot_io._order.shuffles import DEFAULT_WINDOW_BYTES, part, shuffled
+from tests.support.elements import assert_same, ids
+
+SAMPLES = Path(__file__).parent / "data" / "samples"
+Point = collections.namedtuple("Point", "y x")
+
+
+def sample_elements(with_times):
+    return [
+        {
+            "id": i,
+            "text": "é" * (i % 4),
+            "blobs": np.array([b"\0" * i, b"\xff"], object),
+            "counter": np.arange(i * 100, i * 100 + 100),
+            "scrambled": np.frombuffer(hashlib.sha512(bytes([i])).digest(), np.uint16),
+            "grid": np.full((i % 3, 2), i / 4, ml_dtypes.bfloat16),
+            "nest": (Point(np.complex64(i + 1j), None), i % 2 == 0),
+            "ragged": sio.Ragged(np.arange(i % 5, dtype=np.int8), [0, 0, i % 5]),
+            "sparse": sio.Sparse([[i, 0]], [np.float32(i)], [50, 2]),
+            "time": np.datetime64(i, "D") if with_times else None,
+        }
+        for i in range(40)
+    ]
+
+
+@pytest.mark.parametrize("name", ["columnar-1001", "tensorflow-2"])
+def test_samples_open_whole(name):
+    snap = sio.open(SAMPLES / name)
+    assert (snap.info.version, snap.metadata) == (int(name.rpartition("-")[2]), {"sample": True})
+    assert_same(snap, sample_elements(with_times=name.startswith("columnar")))
+    assert sio.verify(SAMPLES / name).ok
+
+
+def test_shuffles_stay_the_same():
+    snap = sio.open(SAMPLES / "columnar-1001")
+    assert ids(snap.shuffle(0))[:8] == [4, 37, 15, 5, 3, 18, 10, 35]
+    assert ids(snap.shuffle(1, window_bytes=12_000).shard(1, 2))[:8] == [36, 21, 22, 39, 20, 35, 38, 37]
+    assert ids(snap.shuffle(2, uniform=True))[:8] == [25, 3, 37, 14, 30, 31, 10, 20]
+    large = shuffled(Stored(np.arange(0, 10**7 + 1, 1000), 10**10), derive_key(0), DEFAULT_WINDOW_BYTES)
+    assert large.locate(np.array([0, 1, 9_999_999])).tolist() == [2521209, 3644510, 9504135]
+    assert part(large, 10**6, 2 * 10**6).locate(np.array([0, 1])).tolist() == [9852717, 3885496]
+
+
+def test_the_public_names():
+    promised = """CorruptSnapshotError IncompleteSnapshotError Ragged RaggedSpec Report Snapshot SnapshotError
+        SnapshotExistsError SnapshotNotFoundError Sparse SparseSpec SpecError TensorSpec UnsupportedError VarLen Writer
+        begin cached convert merge open profile recover verify write"""
+    assert sio.__all__ == promised.split()
+    assert all(callable(getattr(sio, name)) for name in sio.__all__)

@@ -1,0 +1,228 @@
+"""Kills, power cuts, full disks and writers that meet."""
+
+import os
+import random
+import signal
+import subprocess
+import sys
+import time
+
+import pytest
+
+import snapshot_io as sio
+from snapshot_io._storage import local
+from snapshot_io._tools.pruning import prune
+from tests.support.elements import assert_same, contents, exact, ids, records
+from tests.support.flaky_disk import FlakyDisk
+from tests.support.native import RUN, write_native
+
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="uses /proc and SIGKILL")
+
+OLD, NEW = records(4), records(9, 100)
+OTHER_SPEC = [(element["x"],) for element in NEW]
+SMALL = {"block_bytes": 100, "shard_bytes": 1500, "threads": 1}
+SCENARIOS = {
+    "create": (None, NEW, {}),
+    "create tensorflow": (None, NEW, {"format": "tensorflow"}),
+    "overwrite": (sio.write, NEW, {"mode": "overwrite"}),
+    "append": (sio.write, NEW, {"mode": "append"}),
+    "overwrite tensorflow": (write_native, OTHER_SPEC, {"mode": "overwrite", "format": "tensorflow", "num_shards": 2}),
+}
+
+
+def state_of(path):
+    try:
+        return [exact(element) for element in sio.open(path)]
+    except (sio.SnapshotNotFoundError, sio.IncompleteSnapshotError):
+        assert not (path / "snapshot.metadata").exists()
+        return None
+
+
+def set_up(scenario, root):
+    first, elements, options = SCENARIOS[scenario]
+    root.mkdir()
+    if first:
+        first(root / "s", OLD)
+    new = (OLD if options.get("mode") == "append" else []) + elements
+    return state_of(root / "s"), [exact(e) for e in new], lambda: sio.write(root / "s", elements, **SMALL, **options)
+
+
+@pytest.mark.parametrize("scenario", SCENARIOS)
+def test_a_power_cut_after_any_call(tmp_path, monkeypatch, scenario):
+    old, new, write = set_up(scenario, tmp_path / "live")
+    # Names may reach the disk before they are synced, in any one folder or in all.
+    eager = [
+        lambda folder: False,
+        lambda folder: True,
+        lambda folder: folder.name == "s",
+        lambda folder: folder.name != "s",
+    ]
+    images = []
+    disk = FlakyDisk(tmp_path / "live", after_each_call=lambda disk: images.extend(map(disk.survivors, eager)))
+    with monkeypatch.context() as patch:
+        patch.setattr(local, "os", disk)
+        write()
+    images.append(disk.survivors(eager[0]))
+    disk.close()
+    states = {}
+    for image in images:
+        if (key := repr(sorted(image.items()))) not in states:
+            folder = tmp_path / str(len(states))
+            for name, data in image.items():
+                (folder / name).parent.mkdir(parents=True, exist_ok=True)
+                (folder / name).write_bytes(data)
+            states[key] = state_of(folder / "s")
+            assert states[key] in (old, new)
+    assert old in states.values()
+    assert states[key] == new, "a write that has returned is durable"
+
+
+@pytest.mark.parametrize("scenario", SCENARIOS)
+def test_a_failure_of_each_call_in_turn(tmp_path, monkeypatch, scenario):
+    for failing in range(1, 1000):
+        root = tmp_path / str(failing)
+        old, new, write = set_up(scenario, root)
+        before, disk = contents(root), FlakyDisk(root, fail_at=failing)
+        with monkeypatch.context() as patch:
+            patch.setattr(local, "os", disk)
+            try:
+                write()
+                allowed = [new]
+            except OSError as error:
+                assert not isinstance(error, sio.SnapshotError)
+                allowed = [old, new]
+        disk.close()
+        state = state_of(root / "s")
+        assert state in allowed
+        assert state == new or old is None or contents(root) == before
+        assert len(sio.write(root / "s", [1], mode="overwrite")) == 1
+        if disk.calls < failing:
+            break
+    assert 10 < failing < 999
+
+
+def start(script, path):
+    prelude = f"import snapshot_io as sio, os, sys, time\nfrom tests.support.elements import *\npath = {str(path)!r}\n"
+    child = subprocess.Popen([sys.executable, "-c", prelude + script], stdout=subprocess.PIPE, text=True)
+    return child, child.stdout.readline()
+
+
+def kill(child):
+    child.kill()
+    child.communicate()
+
+
+def test_sigkill_at_random_moments(path, format):
+    script = f"""
+for generation in range(10**6):
+    sio.write(path, records(60, generation * 1000), format={format!r}, mode="overwrite", block_bytes=200, shard_bytes=2000)
+    print(flush=True)
+"""
+    moments = random.Random(0)
+    for _ in range(6):
+        child, _ = start(script, path)
+        time.sleep(moments.uniform(0, 0.15))
+        kill(child)
+        snap = sio.open(path)
+        assert_same(snap, records(60, int(snap[0]["id"])))
+    prune(path, True, 24, None)
+    assert [child.name for child in path.glob("run-*")] == [snap.info.run_id]
+    assert sio.verify(path).ok
+
+
+def test_resuming_after_sigkills(path):
+    script = """
+with sio.Writer(path, mode="resume", block_bytes=300, shard_bytes=5000) as writer:
+    for i in range(writer.num_elements, 10**7):
+        writer.write(records(1, i)[0])
+        if i % 97 == 96:
+            writer.checkpoint()
+            print(i + 1, flush=True)
+"""
+    for delay in (0, 0.02, 0.07):
+        child, durable = start(script, path)
+        time.sleep(delay)
+        kill(child)
+    with sio.Writer(path, mode="resume") as writer:
+        assert writer.num_elements >= int(durable) >= 3 * 97
+    assert_same(sio.open(path), records(writer.num_elements))
+
+
+def test_a_second_writer_is_refused_until_the_first_dies_even_if_its_children_live(path, format):
+    script = f"""
+writer = sio.Writer(path, format={format!r}, block_bytes=1, threads=1)
+writer.write(1)
+if not os.fork():
+    print(os.getpid(), flush=True)
+time.sleep(60)
+"""
+    child, orphan = start(script, path)
+    try:
+        with pytest.raises(sio.SnapshotExistsError, match="Another writer"):
+            sio.Writer(path, mode="overwrite")
+        before = contents(path)
+        assert [item.removable for item in prune(path, True, 0, None)] == [False]
+        assert contents(path) == before
+        child.kill()
+        child.wait()
+        assert list(sio.write(path, [2])) == [2]
+    finally:
+        os.kill(int(orphan), signal.SIGKILL)
+        kill(child)
+
+
+def test_a_writer_that_met_a_full_disk_publishes_nothing_even_if_the_error_is_swallowed(path, monkeypatch):
+    writer = sio.Writer(path, **SMALL)
+    disk = FlakyDisk(path, fail_at=6)
+    monkeypatch.setattr(local, "os", disk)
+    with pytest.raises(OSError, match="No space"):
+        for element in NEW:
+            writer.write(element)
+    with pytest.raises(sio.SnapshotError, match="failed earlier"):
+        writer.close()
+    disk.close()
+    assert not path.exists()
+
+
+def test_a_reader_never_mixes_two_versions(path, format):
+    old = sio.write(path, records(50), format=format, **SMALL)
+    old[0]
+    sio.write(path, records(50, 1000), format=format, mode="overwrite", **SMALL)
+    with pytest.raises(sio.IncompleteSnapshotError, match="overwritten"):
+        old[49]
+
+
+def test_rewriting_a_snapshot_from_itself_keeps_the_users_files(path, format):
+    snap = sio.write(path, records(500), format=format, **SMALL)
+    mine = [
+        path / "notes.txt",
+        path / "backup" / "00000000.shard" / "00000000.snapshot",
+        path / snap.info.run_id / "mine",
+    ]
+    for file in mine:
+        file.parent.mkdir(parents=True, exist_ok=True)
+        file.write_text("mine")
+    assert ids(sio.write(path, snap[::-1], format=format, mode="overwrite")) == list(range(500))[::-1]
+    prune(path, True, 0, None)
+    assert [file.read_text() for file in mine] == ["mine"] * 3
+
+
+def test_prune_removes_tensorflows_stale_runs_only_when_asked(path):
+    write_native(path, records(3))
+    (path / RUN).rename(path.with_name("stale"))
+    write_native(path.with_name("other"), records(5))
+    for file in path.with_name("other").iterdir():
+        file.replace(path / file.name)
+    path.with_name("stale").rename(path / "987654321987654321")
+    for delete in (False, True):
+        assert [item.kind for item in prune(path, delete, 24, None)] == ["a stale TensorFlow run"]
+        assert (path / "987654321987654321").exists() != delete
+    assert_same(sio.open(path), records(5))
+
+
+def test_prune_keeps_data_whose_metadata_is_lost(path):
+    sio.write(path, records(3))
+    (path / "snapshot.metadata").unlink()
+    before = contents(path)
+    assert [item.removable for item in prune(path, True, 0, None)] == [False]
+    assert contents(path) == before

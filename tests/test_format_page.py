@@ -1,0 +1,155 @@
+"""A second reader, from docs/format.md, the .proto files and zstandard alone."""
+
+import collections
+import json
+import math
+import struct
+import tempfile
+from pathlib import Path
+
+import ml_dtypes
+import numpy as np
+import zstandard
+from hypothesis import given
+from hypothesis import strategies as st
+
+import snapshot_io as sio
+from snapshot_io._proto import snapshot_pb2 as pb
+from tests.support import strategies
+from tests.support.elements import assert_same
+
+
+def _table_entry(value):
+    for _ in range(8):
+        value = value >> 1 ^ (0x82F63B78 if value & 1 else 0)
+    return value
+
+
+TABLE = [_table_entry(byte) for byte in range(256)]
+
+
+def crc32c(data, value=0):
+    value ^= 0xFFFFFFFF
+    for byte in data:
+        value = value >> 8 ^ TABLE[(value ^ byte) & 255]
+    return value ^ 0xFFFFFFFF
+
+
+def frames(data):
+    offset = 0
+    while offset < len(data):
+        magic, token, kind, count, _, header_size, header_crc, body_size, body_crc, crc = struct.unpack_from(
+            "<8sQIIQIIQII", data, offset
+        )
+        assert (magic, crc) == (b"\x89SIOfr\r\n", crc32c(data[offset : offset + 52]))
+        header = data[offset + 56 : offset + 56 + header_size]
+        body = data[offset + 56 + header_size : offset + 56 + header_size + body_size]
+        assert (crc32c(header), crc32c(body)) == (header_crc, body_crc)
+        yield offset, token, kind, count, header, body
+        offset += 56 + header_size + body_size
+
+
+def read_tensor(metadata, proto, body, dtype):
+    content, shape = proto.tensor_content, [dim.size for dim in metadata.tensor_shape.dim]
+    assert body[metadata.offset : metadata.offset + len(content)] == content
+    size = math.prod(shape) if metadata.byte_planes else metadata.tensor_size_bytes
+    streams = []
+    for stream in metadata.streams:
+        plain, running = b"", 0
+        for page, (expected,) in enumerate(struct.iter_unpack("<I", stream.running_crc32c)):
+            length = stream.stored_page_bytes[page] if stream.codec == 1 else min(stream.page_bytes, size - len(plain))
+            stored, content = content[:length], content[length:]
+            running = crc32c(stored, running)
+            assert running == expected
+            plain += zstandard.decompress(stored) if stream.codec == 1 else stored
+        streams.append(plain)
+    data = bytearray(b"".join(streams))
+    if metadata.byte_planes:
+        data = bytearray(metadata.tensor_size_bytes)
+        for byte, plane in enumerate(streams):
+            data[byte :: np.dtype(dtype).itemsize] = plane
+    return np.frombuffer(data, dtype).reshape(shape)
+
+
+def read_column(tensors, body, number, dtype, count):
+    def tensor(role, dtype):
+        return read_tensor(*tensors[number, role], body, dtype)
+
+    if dtype in ("bytes", "str"):
+        lengths, data = tensor(1, "<i8"), tensor(0, "u1").tobytes()
+        strings = [data[end - length : end] for length, end in zip(lengths.flat, lengths.cumsum(), strict=True)]
+        items = np.empty(len(strings), object)
+        items[:] = [s.decode("utf-8", "surrogatepass") for s in strings] if dtype == "str" else strings
+        items = items.reshape(lengths.shape)
+    else:
+        items = tensor(0, getattr(ml_dtypes, dtype, dtype))
+    if (number, 2) not in tensors:
+        return [items[row] for row in range(count)]
+    shapes = [[size for size in row if size >= 0] for row in tensor(2, "<i8").tolist()]
+    ends = np.cumsum([math.prod(shape) for shape in shapes])
+    return [items[end - math.prod(shape) : end].reshape(shape)[()] for shape, end in zip(shapes, ends, strict=True)]
+
+
+def build(node, next_array):
+    if node is None:
+        return None
+    if node["kind"] == "tensor":
+        return next_array(node["dtype"])
+    if node["kind"] == "sparse":
+        return sio.Sparse(next_array("int64"), next_array(node["dtype"]), next_array("int64"))
+    if node["kind"] == "ragged":
+        levels = [next_array(node["row_splits_dtype"]) for _ in range(node["ragged_rank"])]
+        value = next_array(node["dtype"])
+        for splits in reversed(levels):
+            value = sio.Ragged(value, splits)
+        return value
+    if node["kind"] == "dict":
+        built = {key: build(item, next_array) for key, item in sorted(zip(node["keys"], node["items"], strict=True))}
+        return {key: built[key] for key in node["keys"]}
+    items = [build(item, next_array) for item in node["items"]]
+    return collections.namedtuple(node["name"], node["keys"])(*items) if node["kind"] == "namedtuple" else tuple(items)
+
+
+def read_block(spec, header, body, count):
+    described, protos = (
+        pb.SnapshotTensorMetadata.FromString(header).tensor_metadata,
+        pb.SnapshotRecord.FromString(body).tensor,
+    )
+    tensors = {
+        (metadata.column, metadata.role): (metadata, proto) for metadata, proto in zip(described, protos, strict=True)
+    }
+    columns = {}
+    for row in range(count):
+        numbers = iter(range(len(tensors)))
+
+        def next_array(dtype, row=row, numbers=numbers):
+            number = next(numbers)
+            if number not in columns:
+                columns[number] = read_column(tensors, body, number, dtype, count)
+            return columns[number][row]
+
+        yield build(spec, next_array)
+
+
+def read_snapshot(folder):
+    data = (folder / "snapshot.metadata").read_bytes()
+    record = pb.SnapshotMetadataRecord.FromString(data)
+    assert (record.version, record.finalized, record.crc32c) == (1001, True, crc32c(data[:-6]))
+    spec = json.loads(record.manifest.schema)["spec"]
+    for shard in record.manifest.shards:
+        start, *blocks, index = frames((folder / shard.name).read_bytes())
+        assert (start[2], index[:3], crc32c(index[4])) == (1, (shard.index_offset, shard.token, 3), shard.index_crc32c)
+        assert [block[3] for block in blocks] == list(shard.block_elements)
+        assert [block[4] for block in blocks] == [
+            entry.tensor_metadata for entry in pb.ShardSummary.FromString(index[4]).blocks
+        ]
+        for _, _, _, count, header, body in blocks:
+            yield from read_block(spec, header, body, count)
+
+
+@given(strategies.datasets(), st.sampled_from([100, None]), st.sampled_from(["zstd", None]))
+def test_the_page_is_enough_to_write_a_reader(dataset, block_bytes, compression):
+    spec, elements = dataset[0], dataset[1][:6]
+    with tempfile.TemporaryDirectory() as folder:
+        sio.write(folder, elements, spec=spec, block_bytes=block_bytes, shard_bytes=3000, compression=compression)
+        assert_same(read_snapshot(Path(folder)), elements)

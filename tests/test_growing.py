@@ -1,0 +1,163 @@
+"""Append, resume, merge, convert, and writing in parts."""
+
+import multiprocessing
+import pickle
+from concurrent.futures import ProcessPoolExecutor
+
+import numpy as np
+import pytest
+
+import snapshot_io as sio
+from tests.support.elements import assert_same, contents, flip, ids, records, shard_files
+
+
+def interrupted(elements):
+    yield from elements
+    raise KeyboardInterrupt
+
+
+def test_append_leaves_the_old_files_alone(path):
+    sio.write(path, records(5), mode="append", metadata={"a": 1}, compression=None)
+    reader, before = sio.open(path), {file: file.stat().st_mtime_ns for file in shard_files(path)}
+    with sio.Writer(path, mode="append") as writer:
+        writer.write(records(1, 5)[0])
+        assert (writer.num_elements, len(sio.open(path))) == (6, 5)
+    snap = sio.write(path, [], mode="append")
+    assert_same(snap, records(6))
+    assert (snap.metadata, snap.info.compression, ids(reader)) == ({"a": 1}, "none", list(range(5)))
+    assert before == {file: file.stat().st_mtime_ns for file in before}
+    sio.write(path, [1], mode="overwrite")
+    assert len(shard_files(path)) == 1
+
+
+def test_append_checks_the_spec(tmp_path):
+    inferred, declared = tmp_path / "inferred", tmp_path / "declared"
+    sio.write(inferred, [np.zeros(2)])
+    sio.write(declared, [np.zeros(2)], spec=sio.TensorSpec((2,), float))
+    assert sio.write(inferred, [np.zeros(3)], mode="append").spec == sio.TensorSpec((None,), float)
+    before = contents(declared)
+    for elements, options in [([np.zeros(3)], {}), (["text"], {}), ([], {"spec": sio.TensorSpec((2,), int)})]:
+        with pytest.raises(sio.SpecError):
+            sio.write(declared, elements, mode="append", **options)
+    assert contents(declared) == before
+
+
+@pytest.mark.parametrize("mode", ["append", "resume"])
+def test_a_tensorflow_snapshot_cannot_grow(path, mode):
+    sio.write(path, [1], format="tensorflow")
+    with pytest.raises(sio.UnsupportedError, match="convert"):
+        sio.write(path, [2], mode=mode)
+
+
+def test_resume_goes_on_from_finished_shards_and_can_be_run_again(path):
+    options = {"mode": "resume", "block_bytes": 200, "shard_bytes": 2000, "threads": 1}
+    with pytest.raises(KeyboardInterrupt):
+        sio.write(path, interrupted(records(70)), metadata={"a": 1}, **options)
+    with pytest.raises(sio.IncompleteSnapshotError, match="resume"):
+        sio.open(path)
+    first = shard_files(path)[0].read_bytes()
+    with pytest.raises(ValueError, match="pass them all"):
+        sio.write(path, records(3), **options)
+    for _ in range(2):
+        snap = sio.write(path, records(100), **options)
+        assert_same(snap, records(100))
+    assert (shard_files(path)[0].read_bytes(), snap.metadata) == (first, {"a": 1})
+    assert sio.verify(path).notes == []
+
+
+@pytest.mark.parametrize(("mode", "expected"), [("overwrite", [10, 11, 99]), ("append", [0, 1, 2, 10, 11, 99])])
+def test_resume_carries_on_what_the_interrupted_write_was_doing(path, mode, expected):
+    sio.write(path, range(3))
+    with pytest.raises(KeyboardInterrupt), sio.Writer(path, mode=mode) as writer:
+        writer.write_batch([10, 11])
+        writer.checkpoint()
+        writer.write(12)
+        raise KeyboardInterrupt
+    assert list(sio.open(path)) == [0, 1, 2]
+    with sio.Writer(path, mode="resume") as writer:
+        assert writer.num_elements == len(expected) - 1
+        writer.write(99)
+    assert list(sio.open(path)) == expected
+
+
+def test_resume_ignores_a_run_from_before_the_last_commit_and_a_torn_last_shard(path):
+    def leave(values):
+        writer = sio.Writer(path, mode="overwrite", compression=None)
+        for value in values:
+            writer.write(value)
+            writer.checkpoint()
+        writer.abort()
+
+    leave([b"stale"])
+    sio.write(path, [b"committed"])
+    assert list(sio.Writer(path, mode="resume").close()) == [b"committed"]
+    leave([b"kept", b"torn"])
+    last = shard_files(path)[-1]
+    flip(last, last.read_bytes().index(b"torn"))
+    assert list(sio.Writer(path, mode="resume").close()) == [b"kept"]
+
+
+def test_merge_copies_columnar_files_as_they_are(tmp_path, path):
+    a = sio.write(tmp_path / "a", records(30), shard_bytes=900, metadata={"k": 1})
+    reordered = [dict(reversed(element.items())) | {"x": np.ones((1, 3), np.float32)} for element in records(5, 30)]
+    sio.write(tmp_path / "b", reordered, metadata={"k": 2, "l": 3})
+    sio.write(tmp_path / "empty", [])
+    with sio.profile() as profile:
+        merged = sio.merge([a, tmp_path / "empty", tmp_path / "b"], path)
+    assert profile.stages["codec"].calls == 0
+    assert_same(merged, records(30) + reordered)
+    assert (merged.spec["x"].shape, merged.metadata) == ((None, 3), {"k": 1, "l": 3})
+    assert sio.verify(path).ok
+    assert ids(sio.merge([path, a], path, mode="overwrite")) == [*range(35), *range(30)]
+    assert ids(sio.merge([a[:2]], path, mode="append"))[-3:] == [29, 0, 1]
+
+
+def test_merge_recodes_where_it_must_and_refuses_what_does_not_fit(tmp_path, path):
+    a, b = sio.write(tmp_path / "a", records(5)), sio.write(tmp_path / "b", records(5, 5), format="tensorflow")
+    assert_same(sio.merge([a, b], path, format="tensorflow", compression="gzip"), records(10))
+    with pytest.raises(sio.SpecError, match="field 'id'"):
+        sio.merge([a, sio.write(tmp_path / "c", [records(1)[0] | {"id": 0.5}])], tmp_path / "out")
+    file = shard_files(tmp_path / "a")[0]
+    flip(file, file.read_bytes().index(b"item-"))
+    with pytest.raises(sio.CorruptSnapshotError):
+        sio.merge([tmp_path / "a"], tmp_path / "out")
+    assert not (tmp_path / "out").exists()
+
+
+def test_convert_both_ways_and_in_place(path):
+    spec, seen = sio.write(path, records(50), metadata={"a": 1}).spec, []
+    snap = sio.convert(path, path, format="tensorflow", compression="snappy", mode="overwrite", progress=seen.append)
+    assert (snap.info.format, snap.spec, snap.metadata, seen[-1]) == ("tensorflow", spec, {"a": 1}, 50)
+    assert_same(sio.convert(snap.shuffle(0), path.with_name("back")), snap.shuffle(0))
+
+
+def write_range(transaction, start):
+    return transaction.write_part(records(20, start))
+
+
+def test_parts_from_other_processes(path):
+    with sio.begin(path) as transaction, ProcessPoolExecutor(2, multiprocessing.get_context("spawn")) as pool:
+        write_range(transaction, 500)  # An attempt whose result was lost.
+        parts = list(pool.map(write_range, [transaction] * 3, [0, 20, 40]))
+        with pytest.raises(sio.SnapshotExistsError):
+            sio.write(path, [1])
+        assert_same(transaction.commit([*parts, transaction.write_part([])]), records(60))
+    assert len(shard_files(path)) == 3
+
+
+def test_commits_that_are_refused(path):
+    with sio.begin(path) as transaction, sio.begin(path.with_name("other")) as other:
+        part = write_range(transaction, 0)
+        with pytest.raises(ValueError, match="twice"):
+            transaction.commit([part, part])
+        with pytest.raises(ValueError, match="this transaction"):
+            transaction.commit([write_range(other, 0)])
+        with pytest.raises(ValueError, match="began"):
+            pickle.loads(pickle.dumps(transaction)).commit([part])
+        with pytest.raises(sio.SpecError, match="Part 1"):
+            transaction.commit([part, transaction.write_part([1])])
+        for file in shard_files(path):
+            file.unlink()
+        with pytest.raises(sio.IncompleteSnapshotError, match="shared"):
+            transaction.commit([part])
+    assert not path.exists()

@@ -1,0 +1,55 @@
+"""The code in the manual and the examples runs, and the manual's figures are the recorded ones."""
+
+import json
+import re
+import subprocess
+import sys
+
+import pytest
+
+import snapshot_io as sio
+from tests.support.optional import need
+from tests.support.pages import ROOT, run_page
+
+NEEDS = {"tensorflow": "tensorflow", "training": "torchdata", "train_digits": "torchdata"}
+PAGES = ["README.md", *(f"docs/{name}.md" for name in ("writing", "reading", "guarantees", "command-line"))]
+SLOW_PAGES = ["docs/tensorflow.md", "docs/training.md"]
+
+
+def need_for(name):
+    for word, module in NEEDS.items():
+        if word in name:
+            need(module)
+
+
+@pytest.mark.parametrize("page", [*PAGES, *(pytest.param(page, marks=pytest.mark.slow) for page in SLOW_PAGES)])
+def test_page(page, tmp_path):
+    need_for(page)
+    assert run_page(page, tmp_path)
+
+
+def test_no_page_with_code_is_left_out():
+    with_code = {f"docs/{page.name}" for page in ROOT.glob("docs/*.md") if "```python" in page.read_text()}
+    assert with_code <= {*PAGES, *SLOW_PAGES, "docs/remote.md"}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("example", sorted(path.name for path in ROOT.glob("examples/*.py")))
+def test_example(example, tmp_path):
+    need_for(example)
+    assert subprocess.check_output([sys.executable, ROOT / "examples" / example], cwd=tmp_path)
+
+
+def test_links_lead_somewhere_and_the_api_page_is_complete():
+    for page in [ROOT / "README.md", *ROOT.glob("docs/*.md")]:
+        for target in re.findall(r"\]\((?!https?:)([^)#]+)", page.read_text()):
+            assert (page.parent / target).exists(), f"{page.name} links to {target}"
+    assert [name for name in sio.__all__ if f"`{name}" not in (ROOT / "docs/api.md").read_text()] == []
+
+
+def test_the_benchmark_page_shows_the_recorded_results():
+    from benchmarks.publish import tables
+
+    assert (
+        tables(json.loads((ROOT / "benchmarks/results.json").read_text())) in (ROOT / "docs/benchmarks.md").read_text()
+    )

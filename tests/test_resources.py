@@ -1,0 +1,114 @@
+"""Threads, files, forks and imports."""
+
+import multiprocessing
+import os
+import subprocess
+import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+import snapshot_io as sio
+from tests.support.elements import assert_same, ids, noise, records
+from tests.support.native import write_native
+
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="looks into /proc")
+
+
+def in_use():
+    return threading.active_count(), len(os.listdir("/proc/self/fd"))
+
+
+@pytest.fixture(params=["columnar", "tensorflow", "native"])
+def large(request, path):
+    elements = noise(300, 50_000)
+    if request.param == "native":
+        return write_native(path, elements, compression="snappy")
+    return sio.write(path, elements, format=request.param).info.path
+
+
+@pytest.mark.parametrize("start", [iter, lambda s: s.batches(3), lambda s: iter(s.shuffle(0, window_bytes=2**21))])
+def test_an_abandoned_iterator_leaves_nothing_open(large, start):
+    before = in_use()
+    iterator = start(sio.open(large, threads=3))
+    next(iterator)
+    assert threading.active_count() > before[0]
+    del iterator
+    assert in_use() == before
+
+
+def test_ctrl_c_while_waiting_for_a_thread_leaves_nothing_open(large, monkeypatch):
+    def interrupt(future):
+        raise KeyboardInterrupt
+
+    before = in_use()
+    monkeypatch.setattr("concurrent.futures.Future.result", interrupt)
+    with pytest.raises(KeyboardInterrupt) as held:
+        list(sio.open(large, threads=3).batches(5))
+    assert held.traceback
+    assert in_use() == before
+
+
+def test_one_thread_starts_none(large, path, monkeypatch):
+    monkeypatch.setattr(threading.Thread, "start", lambda self: pytest.fail("a thread was started"))
+    assert len(sio.write(path.with_name("copy"), sio.open(large, threads=1), threads=1)) == 300
+
+
+def test_a_forgotten_writer_lets_go(path):
+    before = in_use()
+    writer = sio.Writer(path, block_bytes=10)
+    for element in records(20):
+        writer.write(element)
+    del writer
+    assert in_use() == before
+    assert not path.exists()
+
+
+def test_threads_share_a_snapshot(large):
+    snap = sio.open(large)
+    with ThreadPoolExecutor(6) as pool:
+        assert_same(pool.map(snap.__getitem__, range(300)), noise(300, 50_000))
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::RuntimeWarning")
+def test_a_snapshot_works_after_a_fork_in_the_middle_of_a_read(large):
+    snap = sio.open(large, threads=2)
+    running = iter(snap)
+    next(running)
+    child = multiprocessing.get_context("fork").Process(target=lambda: os._exit(ids(snap) != list(range(300))))
+    child.start()
+    child.join(60)
+    assert child.exitcode == 0
+    assert ids(running) == list(range(1, 300))
+
+
+def test_the_import_is_light(path):
+    script = f"""
+import sys, snapshot_io as sio
+list(sio.write({str(path)!r}, range(9)))
+print(sorted(set(sys.modules) & {{"tensorflow", "click", "tqdm", "torch", "fsspec", "ray", "ml_dtypes", "isal"}}))
+unfinished = iter(sio.open({str(path)!r}))
+next(unfinished)
+"""
+    assert subprocess.check_output([sys.executable, "-c", script], text=True, timeout=60) == "[]\n"
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("compression", ["none", "gzip", "snappy"])
+def test_five_thousand_shards_with_few_files_and_little_memory(path, compression):
+    script = f"""
+import pathlib, re, resource
+import numpy as np
+import snapshot_io as sio
+from tests.support.native import write_native
+resource.setrlimit(resource.RLIMIT_NOFILE, (64, 64))
+path = pathlib.Path({str(path)!r})
+write_native(path, ((i, np.full(500, i)) for i in range(20_011)), num_shards=5000, compression={compression!r})
+pathlib.Path("/proc/self/clear_refs").write_text("5")
+snap = sio.open(path)
+assert [int(i) for i, _ in snap] == list(range(20_011))
+assert snap[12_345][0] == 12_345
+print(re.search(r"VmHWM:\\s*(\\d+)", open("/proc/self/status").read())[1])
+"""
+    assert int(subprocess.check_output([sys.executable, "-c", script])) < 400 * 1024

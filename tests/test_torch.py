@@ -1,0 +1,238 @@
+import copy
+import json
+import subprocess
+import sys
+
+import ml_dtypes
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import snapshot_io as sio
+from tests.support.elements import assert_same, noise, records
+from tests.support.optional import need
+
+torch = need("torch")
+StatefulDataLoader = need("torchdata.stateful_dataloader").StatefulDataLoader
+SnapshotDataset = need("snapshot_io.torch").SnapshotDataset
+DataLoader = torch.utils.data.DataLoader
+
+pytestmark = pytest.mark.filterwarnings("ignore:This DataLoader will create", "ignore:.*set_vital", "ignore:.*fork")
+COUNT = 203
+
+
+@pytest.fixture(scope="module")
+def snap(tmp_path_factory):
+    return sio.write(tmp_path_factory.mktemp("torch") / "s", records(COUNT), block_bytes=300)
+
+
+def dataset(snap, **options):
+    return SnapshotDataset(snap, **{"batch_size": 8, "shuffle": True, "seed": 1, "window_bytes": 3000} | options)
+
+
+def batches(loader, most=None):
+    found = []
+    for batch in loader if most != 0 else ():
+        found.append(batch["id"].tolist())
+        if len(found) == most:
+            break
+    return found
+
+
+def flat(lists):
+    return [item for each in lists for item in each]
+
+
+def test_a_snapshot_is_a_map_style_dataset_with_batched_fetches(snap, monkeypatch):
+    monkeypatch.setattr(sio.Snapshot, "__getitem__", lambda *_: pytest.fail("fetched one by one"))
+    loader = DataLoader(snap.select("id", "x", "name"), batch_size=16, shuffle=True)
+    assert sorted(flat(batches(loader))) == list(range(COUNT))
+
+
+def test_tensors_can_be_written(path):
+    tensor = torch.tensor([1.5, 2.0], requires_grad=True)
+    expected = (np.array([1.5, 2], np.float32), np.array([1.5, 2], ml_dtypes.bfloat16))
+    assert_same(sio.write(path, [(tensor, tensor.bfloat16())]), [expected])
+
+
+def test_every_kind_of_field_arrives_usable_from_a_worker(path):
+    elements = [
+        {
+            "b": np.full(2, i, ml_dtypes.bfloat16),
+            "v": np.full(i, i, ml_dtypes.bfloat16),
+            "s": str(i),
+            "t": np.datetime64(i, "s"),
+            "r": sio.Ragged([i], [0, 1]),
+        }
+        for i in (1, 2)
+    ]
+    (batch,) = DataLoader(SnapshotDataset(sio.write(path, elements), 2), batch_size=None, num_workers=1)
+    assert (batch["b"].dtype, batch["b"].tolist(), batch["s"]) == (torch.bfloat16, [[1, 1], [2, 2]], ["1", "2"])
+    assert (batch["v"][1].dtype, batch["v"].to_padded(-1).tolist()) == (torch.bfloat16, [[1, -1], [2, 2]])
+    assert (batch["t"].tolist(), batch["r"].to_list()) == ([1, 2], [[[1]], [[2]]])
+
+
+@pytest.mark.parametrize("context", ["fork", pytest.param("spawn", marks=pytest.mark.slow)])
+def test_set_epoch_reaches_persistent_workers(snap, context):
+    data = dataset(snap)
+    loader = DataLoader(data, batch_size=None, num_workers=2, persistent_workers=True, multiprocessing_context=context)
+    epochs = []
+    for epoch in (0, 1, 0):
+        data.set_epoch(epoch)
+        epochs.append(batches(loader))
+        assert (sorted(flat(epochs[-1])), len(epochs[-1])) == (list(range(COUNT)), len(loader))
+    assert epochs[0] == epochs[2] != epochs[1]
+    with pytest.raises(RuntimeError, match="StatefulDataLoader"):
+        data.state_dict()
+
+
+def play_loader(data, workers, steps, monkeypatch):
+    """What a loader with that many workers yields, and their states, without starting processes."""
+    states, found = [], []
+    for worker in range(workers):
+        info = type("Info", (), {"id": worker, "num_workers": workers})
+        monkeypatch.setattr("snapshot_io.torch._dataset.get_worker_info", lambda info=info: info)
+        states.append(copy.copy(data))
+        found.append(iter(states[-1]))
+    yielded = []
+    while found and len(yielded) != steps:
+        if (batch := next(iterator := found.pop(0), None)) is not None:
+            yielded.append(batch["id"].tolist())
+            found.append(iterator)
+    return yielded, [state.state_dict() for state in states]
+
+
+LAYOUT = st.tuples(st.integers(1, 4), st.integers(1, 3), st.sampled_from([1, 2, 8, 64]))
+
+
+@settings(max_examples=60)
+@given(
+    st.lists(st.tuples(LAYOUT, st.integers(0, 9)), max_size=3),
+    LAYOUT,
+    st.booleans(),
+    st.sampled_from([0, 3, 65, COUNT]),
+)
+def test_any_history_of_layouts_yields_each_element_once(snap, stops, last, shuffle, length):
+    seen, state = [], None
+    for (ranks, workers, batch_size), steps in [*stops, (last, None)]:
+        results = []
+        for rank in range(ranks):
+            data = dataset(snap[:length], batch_size=batch_size, shuffle=shuffle, rank=rank, world_size=ranks)
+            if state is not None:
+                data.load_state_dict(json.loads(json.dumps(state)))
+            with pytest.MonkeyPatch.context() as monkeypatch:
+                results.append(play_loader(data, workers, steps, monkeypatch))
+        assert len({len(yielded) for yielded, _ in results}) == 1
+        assert all(states == results[0][1] for _, states in results)
+        sizes = [len(batch) for yielded, _ in results for batch in yielded]
+        assert max(sizes, default=0) <= batch_size
+        assert stops or batch_size == 1 or length < ranks or 0 not in sizes
+        seen += flat(flat(yielded for yielded, _ in results))
+        state = results[0][1]
+    assert sorted(seen) == list(range(length))
+
+
+def test_drop_remainder_gives_only_full_batches(snap):
+    ranks = [batches(dataset(snap, drop_remainder=True, rank=rank, world_size=3)) for rank in range(3)]
+    assert {len(batch) for batch in flat(ranks)} == {8}
+    assert len(set(flat(flat(ranks)))) == COUNT // 24 * 24
+
+
+@pytest.mark.parametrize(("workers", "persistent"), [(0, False), (2, False), (2, True)])
+def test_a_stateful_loader_resumes_exactly_again_and_again_and_across_epochs(snap, workers, persistent):
+    def make():
+        data = dataset(snap)
+        return data, StatefulDataLoader(data, batch_size=None, num_workers=workers, persistent_workers=persistent)
+
+    data, loader = make()
+    expected = flat(data.set_epoch(epoch) or batches(loader) for epoch in range(3))
+    got, state, epoch = [], None, 0
+    # 26 batches make an epoch, so one stop comes after its last batch, and one after its loop has ended.
+    for most in (5, 3, 18, None, 7, None, None):
+        data, loader = make()
+        if state is not None:
+            loader.load_state_dict(state)
+        data.set_epoch(epoch)
+        got += batches(loader, most)
+        state, epoch = loader.state_dict(), epoch + (most is None)
+    assert got == expected
+
+
+@pytest.mark.parametrize(("before", "after"), [(2, 3), (2, 0), (0, 2), (2, 2)])
+def test_resuming_with_other_workers(snap, before, after):
+    loader = StatefulDataLoader(dataset(snap), batch_size=None, num_workers=before)
+    whole, first = batches(loader), batches(loader, 7)
+    data = dataset(snap)
+    data.load_state_dict(loader.state_dict())
+    resumed = DataLoader(data, batch_size=None, num_workers=after)
+    rest = batches(resumed)
+    assert sorted(flat(first + rest)) == list(range(COUNT))
+    assert before != after or first + rest == whole
+    assert len(flat(batches(resumed))) == COUNT
+
+
+def test_a_stateful_loader_resumes_with_other_ranks(snap):
+    def loader(rank, ranks):
+        return StatefulDataLoader(dataset(snap, rank=rank, world_size=ranks), batch_size=None, num_workers=2)
+
+    old = [loader(rank, 2) for rank in range(2)]
+    seen, state = flat(batches(each, 5) for each in old), old[1].state_dict()
+    for rank in range(3):
+        new = loader(rank, 3)
+        new.load_state_dict(state)
+        seen += batches(new)
+    assert sorted(flat(seen)) == list(range(COUNT))
+
+
+def test_the_state_is_small_and_is_refused_elsewhere(snap, path):
+    data = dataset(snap)
+    data.set_epoch(4)
+    first, state = batches(data, 3), data.state_dict()
+    assert len(json.dumps(state)) < 250
+    again = dataset(snap)
+    again.load_state_dict(state)
+    assert (again.epoch, first + batches(again)) == (4, batches(data))
+    for other in (dataset(sio.write(path, records(COUNT))), dataset(snap[::-1]), dataset(snap, seed=2)):
+        with pytest.raises(ValueError, match="another"):
+            other.load_state_dict(state)
+
+
+def test_a_rank_reads_about_its_share(path):
+    snap = sio.write(path, noise(4000), block_bytes=20_000)
+    with sio.profile() as profile:
+        assert len(flat(batches(dataset(snap, window_bytes=500_000, rank=1, world_size=4)))) == 1000
+    assert profile.stages["storage"].bytes < 1.5 * snap.info.stored_bytes / 4
+
+
+GLOO = """
+import json, sys, torch, torch.distributed as dist
+import snapshot_io as sio
+from snapshot_io.torch import SnapshotDataset
+
+if __name__ == "__main__":
+    path, store, rank = sys.argv[1:]
+    dist.init_process_group("gloo", init_method=f"file://{store}", rank=int(rank), world_size=2)
+    data = SnapshotDataset(sio.open(path), batch_size=101, shuffle=True)
+    seen = []
+    for batch in torch.utils.data.DataLoader(data, batch_size=None, num_workers=2, multiprocessing_context=["fork", "spawn"][int(rank)]):
+        dist.all_reduce(torch.ones(1))  # It would hang on unequal counts.
+        seen.append(batch["id"].tolist())
+    dist.destroy_process_group()
+    print(json.dumps(seen))
+"""
+
+
+@pytest.mark.slow
+def test_two_gloo_processes(snap, tmp_path, monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    (tmp_path / "rank.py").write_text(GLOO)
+    command = [sys.executable, tmp_path / "rank.py", snap.info.path, tmp_path / "store"]
+    processes = [subprocess.Popen([*command, rank], stdout=subprocess.PIPE, text=True) for rank in "01"]
+    try:
+        ranks = [json.loads(process.communicate(timeout=120)[0].splitlines()[-1]) for process in processes]
+    finally:
+        for process in processes:
+            process.kill()
+    assert [len(each) for each in ranks] == [2, 2]
+    assert sorted(flat(flat(ranks))) == list(range(COUNT))
