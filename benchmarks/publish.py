@@ -45,8 +45,8 @@ def tables(report: dict[str, Any]) -> str:
     machine, results = report["machine"], report["results"]
     packages = ", ".join(f"{name} {version}" for name, version in machine["packages"].items())
     parts = [
-        f"Measured on {machine['date']}: {machine['cores']} cores of {machine['processor']}, Python {machine['python']},\n"
-        f"{packages}. Medians of {report['repeats']}.\n",
+        f"Measured on {machine['date']} with {machine['cores']} cores of {machine['processor']},\n"
+        f"Python {machine['python']}, {packages}. Medians of {report['repeats']}.\n",
         "## Targets\n\nA figure in bold misses its target.\n",
         _targets_table(results),
         "## Every contender\n\nThousands of elements a second, and sizes in MB.\n",

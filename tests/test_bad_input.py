@@ -73,7 +73,7 @@ def test_a_first_element_that_is_refused_settles_nothing(path, bad):
     [
         (255, "uint8", True), (256, "uint8", False), (-1, "uint64", False), (2**64 - 1, "uint64", True),
         (2.0, "int8", True), (2.0**63, "int64", False), (2**24, "float32", True), (2**24 + 1, "float32", False),
-        (2**63 - 1, "float64", False), (0.1, "float32", False), (float("inf"), "float16", True), (1e5, "float16", False),
+        (2**63 - 1, "float64", False), (0.1, "float32", False), (np.inf, "float16", True), (1e5, "float16", False),
         (1 + 0j, "float32", True), (1j, "float32", False), (0.1j, "complex64", False), (2, "bool", False),
         (1.5, "bfloat16", True), (257, "bfloat16", False), (7, "int4", True), (8, "int4", False),
         (ml_dtypes.bfloat16(2), "int8", True), (np.int8(-1), "uint8", False),

@@ -115,7 +115,8 @@ def kill(child):
 def test_sigkill_at_random_moments(path, format):
     script = f"""
 for generation in range(10**6):
-    sio.write(path, records(60, generation * 1000), format={format!r}, mode="overwrite", block_bytes=200, shard_bytes=2000)
+    elements = records(60, generation * 1000)
+    sio.write(path, elements, format={format!r}, mode="overwrite", block_bytes=200, shard_bytes=2000)
     print(flush=True)
 """
     moments = random.Random(0)

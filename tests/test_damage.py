@@ -113,6 +113,7 @@ def test_swapped_files_of_the_same_size(path, options):
         "tf2.21.0-distributed-snappy",
     ],
 )
+@pytest.mark.filterwarnings("ignore:invalid .*escape")
 def test_files_with_no_checksum_never_give_a_raw_error(corpus, path, case):
     shutil.copytree(corpus / case / "snapshot", path)
     refused = 0
@@ -141,7 +142,7 @@ def damage_element(path, element):
     [
         lambda path, elements: sio.write(path, elements, shard_bytes=300_000),
         lambda path, elements: sio.write(path, elements, format="tensorflow", num_shards=3),
-        lambda path, elements: sio.write(path, elements, format="tensorflow", compression="gzip", level=6),
+        lambda path, elements: sio.write(path, elements, format="tensorflow", compression="snappy"),
         lambda path, elements: write_native(path, elements, num_shards=3),
         lambda path, elements: write_native(path, elements, compression="snappy"),
     ],

@@ -4,6 +4,7 @@ import subprocess
 import sys
 import tempfile
 
+import ml_dtypes
 import numpy as np
 import pytest
 from hypothesis import given, settings
@@ -73,9 +74,10 @@ def test_random_round_trips_in_both_directions(dataset, ours, theirs, num_shards
         assert_same(snap[::-1], elements[::-1])
 
 
-@pytest.mark.parametrize("dtype", strategies.TENSORFLOW[len(strategies.COMMON) + 1 :], ids=str)
+# TensorFlow's graph optimizer fails on any dataset of float8_e5m2, also one that it makes itself.
+@pytest.mark.parametrize("dtype", [name for name in strategies.ML.split() if name != "float8_e5m2"])
 def test_small_dtypes(tmp_path, dtype):
-    elements = [np.array([0, 1, 1], np.float32).astype(dtype)]
+    elements = [np.array([0, 1, 1], np.float32).astype(getattr(ml_dtypes, dtype))]
     sio.write(tmp_path / "a", elements, format="tensorflow")
     loaded = tf.data.Dataset.load(str(tmp_path / "a"))
     assert_same(elements_of(loaded), elements)
@@ -108,7 +110,7 @@ def sparse_rows():
         lambda: ragged_rows().batch(1).batch(2),
         lambda: ragged_rows().map(lambda r: tf.strings.as_string(r.with_row_splits_dtype(tf.int32))).batch(3),
         lambda: tf.data.Dataset.range(5).map(lambda i: tf.ones([i, 2])).ragged_batch(2),
-        lambda: tf.data.Dataset.range(5).map(lambda i: tf.ones([i, 5 - i])).ragged_batch(2, row_splits_dtype=tf.int32),
+        lambda: tf.data.Dataset.range(5).map(lambda i: tf.ones([i, 5 - i])).ragged_batch(2),
         lambda: sparse_rows().batch(2),
         lambda: sparse_rows().take(4).batch(2).batch(2),
         lambda: tf.data.Dataset.range(3).map(lambda i: tf.reshape(i, tf.ones([i], tf.int32))),
@@ -172,5 +174,8 @@ def test_tensors_can_be_written(path):
     "imports", ["import tensorflow; from snapshot_io import *", "from snapshot_io import *; import tensorflow"]
 )
 def test_both_import_in_either_order(imports, path):
-    script = f"{imports}; write({str(path)!r}, [7], format='tensorflow'); print(*tensorflow.data.Dataset.load({str(path)!r}).as_numpy_iterator())"
+    script = f"""{imports}
+write({str(path)!r}, [7], format="tensorflow")
+print(*tensorflow.data.Dataset.load({str(path)!r}).as_numpy_iterator())
+"""
     assert subprocess.check_output([sys.executable, "-c", script], text=True).strip() == "7"

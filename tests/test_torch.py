@@ -215,7 +215,8 @@ if __name__ == "__main__":
     dist.init_process_group("gloo", init_method=f"file://{store}", rank=int(rank), world_size=2)
     data = SnapshotDataset(sio.open(path), batch_size=101, shuffle=True)
     seen = []
-    for batch in torch.utils.data.DataLoader(data, batch_size=None, num_workers=2, multiprocessing_context=["fork", "spawn"][int(rank)]):
+    context = ["fork", "spawn"][int(rank)]
+    for batch in torch.utils.data.DataLoader(data, batch_size=None, num_workers=2, multiprocessing_context=context):
         dist.all_reduce(torch.ones(1))  # It would hang on unequal counts.
         seen.append(batch["id"].tolist())
     dist.destroy_process_group()

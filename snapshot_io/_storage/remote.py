@@ -198,7 +198,8 @@ class RemoteStorage(Storage):
         def fetch(filesystem: Any, path: str) -> bytes:
             filesystem.invalidate_cache(path)
             size = min(filesystem.size(path), limit)
-            data = filesystem.cat_file(path, 0, size + 1 if size < limit else size) if size else b""
+            # With no range, a file that has just been replaced shows by its length.
+            data = filesystem.cat_file(path) if size < limit else filesystem.cat_file(path, 0, size)
             if len(data) != size:
                 raise ConnectionError(f"asked for {size} bytes and got {len(data)}")
             return bytes(data)

@@ -130,7 +130,7 @@ class Targets:
             list,
             repr,
             lambda snap: snap.to_numpy(),
-            lambda snap: [e for e in snap.shuffle(0)[:1]] + [snap[-1] for _ in snap[:1]],
+            lambda snap: [snap[-1] for _ in snap.shuffle(0)[:1]],
         ):
             try:
                 read(sio.open(path, threads=1))

@@ -55,7 +55,7 @@ class FlakyDisk:
         return call
 
     def survivors(self, eager):
-        """The files after a power cut. Unsynced bytes are gone, and so are unsynced names, except in `eager` folders."""
+        """The files after a power cut: no unsynced bytes, and unsynced names only in `eager` folders."""
 
         def walk(inode, path):
             entries = self._folders.get(inode, {})

@@ -12,7 +12,8 @@ import snapshot_io as sio
 Pair = collections.namedtuple("Pair", "second first")
 
 PLAIN = "bool int8 int16 int32 int64 uint8 uint16 uint32 uint64 float16 float32 float64 complex64 complex128"
-ML = "bfloat16 float8_e5m2 float8_e4m3fn float8_e4m3fnuz float8_e4m3b11fnuz float8_e5m2fnuz int4 uint4 int2 uint2 float4_e2m1fn"
+ML = "bfloat16 float8_e5m2 float8_e4m3fn float8_e4m3fnuz float8_e4m3b11fnuz"
+ML += " float8_e5m2fnuz int4 uint4 int2 uint2 float4_e2m1fn"
 COMMON = [*map(np.dtype, PLAIN.split()), np.dtype(ml_dtypes.bfloat16), bytes, str]
 TENSORFLOW = COMMON + [np.dtype(getattr(ml_dtypes, name)) for name in ML.split()]
 ALL = TENSORFLOW + [np.dtype("datetime64[ns]"), np.dtype("timedelta64[D]")]
