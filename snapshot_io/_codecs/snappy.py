@@ -1,6 +1,5 @@
 """Raw snappy, and TensorFlow's framing of it: each block follows its compressed length as a big-endian u32."""
 
-from collections.abc import Sequence
 from typing import Any
 
 import cramjam
@@ -36,21 +35,26 @@ def decompress_raw(block: Any) -> memoryview:
         raise Malformed(f"a snappy block can't be decoded ({error})") from None
 
 
-def split_block(block: memoryview) -> tuple[int, memoryview]:
-    """A raw block's size once decompressed, and its commands."""
-    size, start = read_varint(block, 0)
-    return size, block[start:]
+def whole_blocks(stored: Any) -> tuple[list[memoryview], int]:
+    """The raw blocks that lie whole at the start of some framed bytes, and the bytes that they take."""
+    view, blocks, start = memoryview(stored), [], 0
+    while (end := start + LENGTH_BYTES + int.from_bytes(view[start : start + LENGTH_BYTES], "big")) <= len(view):
+        blocks.append(view[start + LENGTH_BYTES : end])
+        start = end
+    return blocks, start
 
 
-def decompress_together(blocks: Sequence[tuple[int, memoryview]]) -> memoryview:
-    """Blocks from `split_block` in one call: none refers to another, so their commands can follow each other."""
-    return decompress_raw(b"".join([varint(sum(size for size, _ in blocks)), *(commands for _, commands in blocks)]))
+def decompress_together(blocks: list[memoryview]) -> memoryview:
+    """Several raw blocks in one call: none refers to another, so their commands can follow one size."""
+    if len(blocks) == 1:
+        return decompress_raw(blocks[0])
+    heads = [read_varint(block, 0) for block in blocks]
+    commands = [block[start:] for block, (_, start) in zip(blocks, heads, strict=True)]
+    return decompress_raw(b"".join([varint(sum(size for size, _ in heads)), *commands]))
 
 
 def decompress_framed(stored: Any) -> bytes:
-    view, blocks = memoryview(stored), []
-    while view:
-        end = LENGTH_BYTES + int.from_bytes(view[:LENGTH_BYTES], "big")
-        blocks.append(split_block(view[LENGTH_BYTES:end]))
-        view = view[end:]
+    blocks, size = whole_blocks(stored)
+    if size != len(stored):
+        raise Malformed("a snappy block is cut short")
     return decompress_together(blocks).tobytes()

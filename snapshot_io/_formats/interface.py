@@ -2,7 +2,7 @@
 
 import datetime
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Generic, NamedTuple, TypeVar
 
@@ -108,8 +108,8 @@ class Source(Salvageable):
     def read_one(self, position: int, columns: Sequence[int]) -> list[Any]:
         return [column[0] for column in self.read(position, position + 1, columns).columns]
 
-    def scan(self, columns: Sequence[int], threads: int) -> Iterator[Task[Chunk]] | None:
-        """Tasks that give all elements in written order, where that is cheaper than finding the blocks first."""
+    def scan(self, columns: Sequence[int], threads: int) -> Generator[Chunk, None, None] | None:
+        """All the elements in written order, where that is cheaper than finding the blocks first."""
         return None
 
     def fields_to_name(self, count: int) -> list[int] | None:

@@ -21,7 +21,7 @@ from snapshot_io._reader.batching import in_batches
 from snapshot_io._reader.fetching import Fetcher
 from snapshot_io._reader.projection import Projection
 from snapshot_io._storage.locate import PathLike, storage_at
-from snapshot_io._threads import run_ahead, thread_count
+from snapshot_io._threads import thread_count
 from snapshot_io._values import nests
 from snapshot_io._values.columns import Chunk, join_chunks
 from snapshot_io._values.containers import position_in
@@ -109,9 +109,8 @@ class Snapshot:
 
     def _chunks(self, batch_size: int = 1) -> Generator[Chunk, None, None]:
         columns = self._projection.columns
-        if self._is_whole and (tasks := self._source.scan(columns, self._threads)) is not None:
-            # The scan has taken one of the threads.
-            return run_ahead(tasks, max(1, self._threads - 1))
+        if self._is_whole and (chunks := self._source.scan(columns, self._threads)) is not None:
+            return chunks
         return Fetcher(self._source, columns, self._threads).chunks(self._order.plan(0, self._order.length), batch_size)
 
     @overload

@@ -29,7 +29,7 @@ def _pages(data: memoryview, page_bytes: int) -> list[memoryview]:
 
 def _compress_each(page_lists: dict[int, list[memoryview]], levels: Sequence[Any]) -> dict[int, list[bytes]]:
     """The pages of several streams, by stream number, in one call for each level."""
-    compressed = {}
+    compressed: dict[int, list[bytes]] = {}
     for level in {levels[number] for number in page_lists}:
         own = {number: pages for number, pages in page_lists.items() if levels[number] == level}
         frames = iter(zstd.compress_pages([page for pages in own.values() for page in pages], level))

@@ -51,7 +51,7 @@ class FileCursor:
     def fill(self, size: int) -> None:
         """Hold about `size` bytes, unless half of that is there already."""
         if 2 * (len(self._data) - self._bounds[0]) < size:
-            self._extend(size // 2 + 1, size)
+            self._extend(size * 3 // 4, size)
 
     def _extend(self, least: int, size: int) -> None:
         pieces = [memoryview(self._data)[self._bounds[0] :]]

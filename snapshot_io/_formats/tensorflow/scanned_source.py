@@ -1,7 +1,7 @@
 """Reading a snapshot that TensorFlow wrote."""
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import closing
+from collections.abc import Callable, Generator, Iterator, Sequence
+from contextlib import ExitStack, closing
 from functools import cached_property, partial, reduce
 from typing import NamedTuple
 
@@ -17,7 +17,7 @@ from snapshot_io._formats.tensorflow.detection import detect
 from snapshot_io._formats.tensorflow.layouts import Layout
 from snapshot_io._formats.tensorflow.salvage import in_turn, salvage_stream
 from snapshot_io._formats.tensorflow.seeking import FileIndex, Seeker
-from snapshot_io._formats.tensorflow.streams import DataFile, open_stream
+from snapshot_io._formats.tensorflow.streams import DataFile, SnappyOnThreads, open_stream
 from snapshot_io._storage.base import Storage
 from snapshot_io._threads import in_background, run_ahead
 from snapshot_io._values.columns import Chunk, join_chunks
@@ -93,14 +93,27 @@ class ScannedSource(Source):
     def _cursor(self, file: DataFile) -> FileCursor:
         return FileCursor(open_stream(self.storage, file, self._detected.stream_compression), self._decoder.framing)
 
-    def scan(self, columns: Sequence[int], threads: int) -> Iterator[Task[Chunk]]:
-        # With nothing to decompress or to wait for, handing over to a thread costs more than it saves.
-        is_quick = self._detected.compression == "none" and self.storage.parallel_reads == 1
-        return in_background(self._scan(columns), 1 if is_quick else threads)
+    def scan(self, columns: Sequence[int], threads: int) -> Generator[Chunk, None, None]:
+        """Threads go to decompression. Decoding is mostly Python, which more threads would only take turns at."""
+        if self.storage.parallel_reads > 1 or self._detected.compression != "none":
+            if threads > 1 and self._detected.stream_compression == "snappy" and len(self._layout.lanes) == 1:
+                return run_ahead(self._scan_snappy(columns, threads), 1)
+            return run_ahead(in_background(self._scan(columns, self._cursor), threads), max(1, threads - 1))
+        return run_ahead(self._scan(columns, self._cursor), 1)
 
-    def _scan(self, columns: Sequence[int]) -> Iterator[Task[Chunk]]:
+    def _scan_snappy(self, columns: Sequence[int], threads: int) -> Iterator[Task[Chunk]]:
+        with ExitStack() as last_file:
+
+            def cursor(file: DataFile) -> FileCursor:
+                last_file.close()
+                stream = last_file.enter_context(closing(SnappyOnThreads(self.storage, file, threads)))
+                return FileCursor(stream, self._decoder.framing)
+
+            yield from self._scan(columns, cursor)
+
+    def _scan(self, columns: Sequence[int], cursor: Callable[[DataFile], FileCursor]) -> Iterator[Task[Chunk]]:
         self._check_files()
-        lanes = [Lane(files, self._cursor) for files in self._layout.lanes.values()]
+        lanes = [Lane(files, cursor) for files in self._layout.lanes.values()]
         for pieces, rounds in deal_back(lanes, self.storage.task_bytes):
             yield partial(decode_rounds, pieces, rounds, self._decoder, columns)
         counts = [lane.taken for lane in lanes]
@@ -223,7 +236,7 @@ class ScannedSource(Source):
             return False
         found = 0
         try:
-            with closing(run_ahead(self.scan(range(len(self.outline.columns)), threads), threads)) as chunks:
+            with closing(self.scan(range(len(self.outline.columns)), threads)) as chunks:
                 for chunk in chunks:
                     found += chunk.size
                     report(found)

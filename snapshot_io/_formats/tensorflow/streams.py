@@ -1,7 +1,8 @@
 """A data file's bytes after decompression, read piece by piece. No file stays open between pieces."""
 
-import contextlib
 from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any, NamedTuple
 
 from snapshot_io._codecs import deflate, snappy
@@ -9,6 +10,7 @@ from snapshot_io._errors import Malformed, SnapshotError, corrupt, incomplete
 from snapshot_io._limits import KIB
 from snapshot_io._profiling.stages import timed
 from snapshot_io._storage.base import Storage
+from snapshot_io._threads import run_ahead
 
 COMPRESSIONS = ("none", "gzip", "zlib", "snappy")
 
@@ -176,8 +178,6 @@ class _Snappy(Stream):
     def _read(self, size: int) -> Any:
         while self._input or self._stored_offset < self.file.size:
             end = self._block_end(size)
-            if self._block is None and not self._given and (data := self._whole_blocks(size)):
-                return data
             if self._block is None:
                 self._block = snappy.decompress_raw(self._input[snappy.LENGTH_BYTES : end])
             data = self._block[self._given : self._given + size]
@@ -187,21 +187,6 @@ class _Snappy(Stream):
             if data:
                 return data
         return b""
-
-    def _whole_blocks(self, size: int) -> memoryview | None:
-        """As many blocks as the input holds and `size` has room for, if that is several and they are sound."""
-        rest, blocks = self._input, []
-        with contextlib.suppress(Malformed):
-            while (end := snappy.LENGTH_BYTES + int.from_bytes(rest[: snappy.LENGTH_BYTES], "big")) <= len(rest):
-                block = snappy.split_block(rest[snappy.LENGTH_BYTES : end])
-                if (size := size - block[0]) < 0:
-                    break
-                blocks.append(block)
-                rest = rest[end:]
-            if len(blocks) > 1 and (data := snappy.decompress_together(blocks)):
-                self._input = rest
-                return data
-        return None
 
     def seek_point(self) -> SeekPoint | None:
         return None if self._given else super().seek_point()
@@ -217,6 +202,41 @@ class _Snappy(Stream):
     def park(self) -> None:
         self._stored_offset -= len(self._input)
         self._input, self._block = memoryview(b""), None
+
+
+class SnappyOnThreads(Stream):
+    """For reading a file through: snappy blocks don't depend on each other, so they are decompressed ahead."""
+
+    def __init__(self, storage: Storage, file: DataFile, threads: int) -> None:
+        super().__init__(storage, file, SeekPoint(0, 0))
+        self._groups = run_ahead(self._tasks(), threads)
+
+    def _tasks(self) -> Iterator[Callable[[], memoryview]]:
+        size = self._storage.task_bytes
+        while (start := self._stored_offset) < self.file.size:
+            stored = self._fetch(size)
+            blocks, used = snappy.whole_blocks(stored)
+            if not blocks:
+                # TensorFlow gives a tensor that is larger than its buffer a block of its own.
+                used = snappy.LENGTH_BYTES + int.from_bytes(stored[: snappy.LENGTH_BYTES], "big")
+                if start + used > self.file.size:
+                    raise self.cut_off(f"the snappy block at offset {start}")
+                self._stored_offset = start
+                blocks, _ = snappy.whole_blocks(self._fetch(used))
+            self._stored_offset = start + used
+            yield partial(self._decompress, blocks, start)
+
+    def _decompress(self, blocks: list[memoryview], offset: int) -> memoryview:
+        try:
+            return snappy.decompress_together(blocks)
+        except Malformed as error:
+            raise corrupt(self.where, offset, f"in the {len(blocks)} blocks from there, {error}") from None
+
+    def _read(self, size: int) -> Any:
+        return next(filter(len, self._groups), b"")
+
+    def close(self) -> None:
+        self._groups.close()
 
 
 def open_stream(
