@@ -49,12 +49,12 @@ def test_samples_open_whole(name):
 
 def test_shuffles_stay_the_same():
     snap = sio.open(SAMPLES / "columnar-1001")
-    assert ids(snap.shuffle(0))[:8] == [4, 37, 15, 5, 3, 18, 10, 35]
-    assert ids(snap.shuffle(1, window_bytes=12_000).shard(1, 2))[:8] == [36, 21, 22, 39, 20, 35, 38, 37]
+    assert ids(snap.shuffle(0))[:8] == [8, 6, 37, 9, 33, 16, 21, 4]
+    assert ids(snap.shuffle(1, window_bytes=12_000).shard(1, 2))[:8] == [39, 5, 6, 25, 4, 38, 7, 24]
     assert ids(snap.shuffle(2, uniform=True))[:8] == [25, 3, 37, 14, 30, 31, 10, 20]
     large = shuffled(Stored(np.arange(0, 10**7 + 1, 1000), 10**10), derive_key(0), DEFAULT_WINDOW_BYTES)
-    assert large.locate(np.array([0, 1, 9_999_999])).tolist() == [2521209, 3644510, 9504135]
-    assert part(large, 10**6, 2 * 10**6).locate(np.array([0, 1])).tolist() == [9852717, 3885496]
+    assert large.locate(np.array([0, 1, 9_999_999])).tolist() == [3117209, 7679510, 2269135]
+    assert part(large, 10**6, 2 * 10**6).locate(np.array([0, 1])).tolist() == [412717, 3885496]
 
 
 def test_the_public_names():

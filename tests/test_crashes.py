@@ -14,7 +14,7 @@ from snapshot_io._storage import local
 from snapshot_io._tools.pruning import prune
 from tests.support.elements import assert_same, contents, exact, ids, records
 from tests.support.flaky_disk import FlakyDisk
-from tests.support.native import RUN, write_native
+from tests.support.native import RUN, edit_metadata, write_native
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="uses /proc and SIGKILL")
 
@@ -215,6 +215,9 @@ def test_prune_removes_tensorflows_stale_runs_only_when_asked(path):
     for file in path.with_name("other").iterdir():
         file.replace(path / file.name)
     path.with_name("stale").rename(path / "987654321987654321")
+    edit_metadata(path, finalized=False)
+    assert [item.removable for item in prune(path, True, 0, None)] == [False]
+    edit_metadata(path, finalized=True)
     for delete in (False, True):
         assert [item.kind for item in prune(path, delete, 24, None)] == ["a stale TensorFlow run"]
         assert (path / "987654321987654321").exists() != delete

@@ -189,8 +189,8 @@ def test_recover_a_shard_that_lost_its_index_and_some_bytes_in_the_middle(path):
     file = shard_files(path)[0]
     data = file.read_bytes()
     file.write_bytes(data[:25_000] + data[25_700 : data.rindex(b"\x89SIOfr")])
-    assert sio.recover(path, path.with_name("out")).lost == [(20, 30)]
-    assert ids(sio.open(path.with_name("out"))) == [*range(20), *range(30, 100)]
+    assert sio.recover(path, path.with_name("out")).lost == [(18, 27)]
+    assert ids(sio.open(path.with_name("out"))) == [*range(18), *range(27, 100)]
     assert sio.open(path.with_name("out")).metadata == {"a": 1}
 
 

@@ -90,7 +90,8 @@ def test_resume_ignores_a_run_from_before_the_last_commit_and_a_torn_last_shard(
 
     leave([b"stale"])
     sio.write(path, [b"committed"])
-    assert list(sio.Writer(path, mode="resume").close()) == [b"committed"]
+    with pytest.raises(sio.SnapshotExistsError, match="no interrupted write"):
+        sio.Writer(path, mode="resume")
     leave([b"kept", b"torn"])
     last = shard_files(path)[-1]
     flip(last, last.read_bytes().index(b"torn"))

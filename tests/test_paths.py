@@ -5,7 +5,7 @@ import pytest
 
 import snapshot_io as sio
 from tests.support.elements import assert_same, contents, records, shard_files
-from tests.support.native import write_native
+from tests.support.native import edit_metadata, write_native
 
 
 @pytest.fixture(params=["columnar", "tensorflow", "native"])
@@ -59,6 +59,18 @@ def test_a_path_near_the_snapshot_says_which_to_pass(path, write):
         assert str(caught.value).endswith(str(path))
     with pytest.raises(sio.SnapshotNotFoundError, match="Unpack it"):
         sio.open(shutil.make_archive(str(path), "zip", path))
+
+
+def test_a_folder_named_like_a_pipeline_is_not_opened_through_its_parent(tmp_path, write):
+    write(tmp_path / "202612250505")
+    with pytest.raises(sio.SnapshotNotFoundError, match="202612250505"):
+        sio.open(tmp_path)
+
+
+def test_a_pipeline_is_found_whatever_text_its_metadata_holds(tmp_path):
+    """Found by the fuzzer."""
+    edit_metadata(write_native(tmp_path / "0123456789abcdef", [1]), graph_hash="run-" + "0" * 24)
+    assert sio.verify(tmp_path).ok
 
 
 def test_no_snapshot(path):

@@ -34,7 +34,7 @@ def bytes_read(work):
 def test_batches_of_sorted_data_hold_every_class(sorted_snap):
     for view in (sorted_snap.shuffle(0, window_bytes=WINDOW), sorted_snap.shuffle(1, window_bytes=WINDOW).shard(1, 3)):
         whole = [len(set(batch["label"])) == 10 for batch in view.select("label").batches(256, drop_remainder=True)]
-        assert np.mean(whole) > 0.9
+        assert np.mean(whole) > 0.95
 
 
 @pytest.mark.slow

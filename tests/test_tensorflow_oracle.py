@@ -167,6 +167,7 @@ def test_tensorflow_refuses_the_columnar_format_by_its_version(path):
 def test_tensors_can_be_written(path):
     sio.write(path.with_name("source"), records(4), format="tensorflow")
     assert_same(sio.write(path, tf.data.Dataset.load(str(path.with_name("source")))), records(4))
+    assert list(sio.write(path, [tf.constant(b"a\0")], mode="overwrite")) == [b"a\0"]
 
 
 @pytest.mark.slow

@@ -198,6 +198,21 @@ def test_the_state_is_small_and_is_refused_elsewhere(snap, path):
             other.load_state_dict(state)
 
 
+def test_going_back_to_a_state_of_an_earlier_epoch(snap):
+    data = dataset(snap)
+    whole, _, state = batches(data), batches(data, 3), data.state_dict()
+    data.set_epoch(1)
+    batches(DataLoader(data, batch_size=None, num_workers=1), 2)
+    data.load_state_dict(state)
+    assert batches(data) == whole[3:]
+
+
+def test_forked_workers_read_from_an_object_store(s3):
+    snap = sio.write(s3.url, records(40), storage_options=s3.options)
+    loader = DataLoader(dataset(snap), batch_size=None, num_workers=2, multiprocessing_context="fork", timeout=60)
+    assert sorted(flat(batches(loader))) == list(range(40))
+
+
 def test_a_rank_reads_about_its_share(path):
     snap = sio.write(path, noise(4000), block_bytes=20_000)
     with sio.profile() as profile:

@@ -68,9 +68,18 @@ def pipeline_folders(storage: Storage) -> list[tuple[Storage, bytes]]:
         if entry.is_folder and _PIPELINE_FOLDER.fullmatch(name):
             folder = storage.at(storage.describe(name))
             metadata = read_metadata(folder)
-            if metadata is not None and not re.search(OUR_RUN.pattern.encode(), metadata):
+            if metadata is not None and _is_of_a_pipeline(metadata):
                 found.append((folder, metadata))
     return found
+
+
+def _is_of_a_pipeline(metadata: bytes) -> bool:
+    """A user's own folder can have such a name too, say a date, and what is saved there has no graph hash."""
+    try:
+        record = decode_metadata(metadata, METADATA_NAME)
+    except SnapshotError:
+        return not is_distributed(metadata)
+    return bool(record.graph_hash) and not record.HasField("manifest")
 
 
 def runs_with_shards(storage: Storage) -> dict[str, RunListing]:

@@ -40,6 +40,10 @@ class Blocks(NamedTuple):
     raw_bytes: int
     lanes: Sequence[int] = ()  # The shards' lengths, if elements were dealt to them round-robin.
 
+    @property
+    def element_bytes(self) -> float:
+        return self.raw_bytes / max(1, int(self.starts[-1]))
+
 
 class Gap(NamedTuple):
     """Elements that damage has taken. The count is None where the files can't tell."""
@@ -104,6 +108,10 @@ class Source(Salvageable):
 
     def length(self) -> int:
         return int(self.blocks().starts[-1]) if self.stated_length is None else self.stated_length
+
+    def element_bytes_in(self, columns: Sequence[int]) -> float:
+        """About how many bytes have to be decoded for these columns of one element."""
+        return self.blocks().element_bytes
 
     def read_one(self, position: int, columns: Sequence[int]) -> list[Any]:
         return [column[0] for column in self.read(position, position + 1, columns).columns]

@@ -49,6 +49,7 @@ class ListedSource(Source):
         self._names = [shard.name for shard in self.shards]
         counts = [np.array(shard.block_elements, np.int64) for shard in self.shards]
         self._starts = offsets_of(np.concatenate(counts) if counts else np.empty(0, np.int64))
+        self._layout = Blocks(self._starts, sum(shard.raw_bytes for shard in self.shards))
         self._start_list = self._starts.data  # Indexing a memoryview gives plain ints.
         self._first_blocks = list(accumulate(map(len, counts), initial=0))
         # A cache evicts no entry that is leased.
@@ -77,7 +78,7 @@ class ListedSource(Source):
         return list(self._names)
 
     def blocks(self) -> Blocks:
-        return Blocks(self._starts, sum(shard.raw_bytes for shard in self.shards))
+        return self._layout
 
     def read(self, start: int, stop: int, columns: Sequence[int]) -> Chunk:
         chunks: list[Chunk] = []

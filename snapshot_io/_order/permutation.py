@@ -17,9 +17,14 @@ def derive_key(*parts: object) -> int:
     return int.from_bytes(hashlib.blake2b(" ".join(map(str, parts)).encode(), digest_size=8).digest(), "little")
 
 
+def golden_steps(values: Array, key: int) -> Array:
+    """Steps of the golden ratio from `key` around a circle of 2**64, of which any few in a row lie far apart."""
+    return np.asarray(values.astype(np.uint64) * np.uint64(0x9E3779B97F4A7C15) + np.uint64(key))
+
+
 def scramble(values: Array, key: int) -> Array:
     """SplitMix64's outputs at the given steps from `key`."""
-    mixed = values.astype(np.uint64) * np.uint64(0x9E3779B97F4A7C15) + np.uint64(key)
+    mixed = golden_steps(values, key)
     mixed = (mixed ^ (mixed >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
     mixed = (mixed ^ (mixed >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
     return np.asarray(mixed ^ (mixed >> np.uint64(31)))

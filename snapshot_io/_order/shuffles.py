@@ -17,7 +17,7 @@ from snapshot_io._order.base import (
     overlaps,
     sliced,
 )
-from snapshot_io._order.permutation import derive_key, permute, scramble
+from snapshot_io._order.permutation import derive_key, golden_steps, permute, scramble
 from snapshot_io._values.containers import offsets_of
 from snapshot_io._values.dtypes import INT64, Array
 
@@ -65,7 +65,8 @@ class _RunsShuffled(Derived):
         # Turning the stretches by a seeded amount lets neighbouring runs meet in some epochs.
         stretch = (numbers + mixing.key % len(numbers)) % len(numbers) // windows
         by_stretch = np.lexsort((scramble(numbers, derive_key(mixing.key, "deal")), stretch))
-        dealt = np.lexsort((scramble(numbers, derive_key(mixing.key, "arrange")), numbers % windows))
+        # Every deal visits the stretches in one evenly spread order, so any span of runs, such as a part, is spread too.
+        dealt = np.lexsort((golden_steps(numbers // windows, derive_key(mixing.key, "arrange")), numbers % windows))
         chosen = by_stretch[dealt]
         self._base_starts = cuts[chosen]
         self._cuts = offsets_of(np.diff(cuts)[chosen])

@@ -94,18 +94,20 @@ class Stream(_message.Message):
     def __init__(self, codec: _Optional[_Union[Stream.Codec, str]] = ..., page_bytes: _Optional[int] = ..., stored_page_bytes: _Optional[_Iterable[int]] = ..., running_crc32c: _Optional[bytes] = ...) -> None: ...
 
 class Manifest(_message.Message):
-    __slots__ = ("schema", "metadata", "compression", "shards", "build_seconds")
+    __slots__ = ("schema", "metadata", "compression", "shards", "build_seconds", "resumable")
     SCHEMA_FIELD_NUMBER: _ClassVar[int]
     METADATA_FIELD_NUMBER: _ClassVar[int]
     COMPRESSION_FIELD_NUMBER: _ClassVar[int]
     SHARDS_FIELD_NUMBER: _ClassVar[int]
     BUILD_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    RESUMABLE_FIELD_NUMBER: _ClassVar[int]
     schema: str
     metadata: str
     compression: str
     shards: _containers.RepeatedCompositeFieldContainer[Shard]
     build_seconds: float
-    def __init__(self, schema: _Optional[str] = ..., metadata: _Optional[str] = ..., compression: _Optional[str] = ..., shards: _Optional[_Iterable[_Union[Shard, _Mapping]]] = ..., build_seconds: _Optional[float] = ...) -> None: ...
+    resumable: bool
+    def __init__(self, schema: _Optional[str] = ..., metadata: _Optional[str] = ..., compression: _Optional[str] = ..., shards: _Optional[_Iterable[_Union[Shard, _Mapping]]] = ..., build_seconds: _Optional[float] = ..., resumable: bool = ...) -> None: ...
 
 class Shard(_message.Message):
     __slots__ = ("name", "stored_bytes", "raw_bytes", "block_elements", "token", "index_offset", "index_crc32c", "block_stored_bytes", "block_raw_bytes", "block_crc32c")

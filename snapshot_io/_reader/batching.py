@@ -1,6 +1,5 @@
 """Cutting and joining chunks into batches of one size."""
 
-import math
 from collections.abc import Generator, Sequence
 from contextlib import closing
 from typing import Any
@@ -10,7 +9,7 @@ import numpy as np
 from snapshot_io._limits import GIB
 from snapshot_io._profiling.stages import timed
 from snapshot_io._values.columns import Chunk, concatenate, densified
-from snapshot_io._values.specs import TensorSpec, is_fixed
+from snapshot_io._values.specs import TensorSpec, fixed_bytes
 
 
 class _PartialBatch:
@@ -34,9 +33,9 @@ class _PartialBatch:
         self.filled += chunk.size
 
     def _room_for(self, spec: TensorSpec) -> Any:
-        shape: Any = spec.shape
         # A size that is meant as "everything" must not be allocated.
-        if is_fixed(shape) and 0 < self._size * math.prod(shape) * spec.dtype.itemsize <= GIB // 4:
+        if 0 < self._size * (fixed_bytes(spec) or 0) <= GIB // 4:
+            shape: Any = spec.shape
             return np.empty((self._size, *shape), spec.dtype)
         return []
 

@@ -35,11 +35,15 @@ class Fetcher:
     def __init__(self, source: Source, columns: Sequence[int], threads: int) -> None:
         self._source = source
         self._columns = columns
-        self._threads = threads
         blocks = source.blocks()
         self._starts = blocks.starts
-        self._element_bytes = blocks.raw_bytes / max(1, int(blocks.starts[-1]))
-        self._per_read = max(1, int(source.storage.task_bytes / (self._element_bytes + INDEX_BYTES)))
+        self._element_bytes = blocks.element_bytes
+        # A narrow selection is read many blocks at a time, or handing out the reads would cost more than they do.
+        wanted = max(source.element_bytes_in(columns), self._element_bytes / 32) + INDEX_BYTES
+        self._per_read = max(1, int(source.storage.task_bytes / wanted))
+        is_narrow = 8 * wanted < self._element_bytes
+        # What is left of such a read is Python, which more threads would only take turns at.
+        self._threads = 1 if is_narrow and source.storage.parallel_reads == 1 else threads
 
     def chunks(self, plan: Iterable["Spans | Array"], batch_size: int = 1) -> Generator[Chunk, None, None]:
         """The planned elements. Chunks that have to be gathered anyway are made to end where batches do."""

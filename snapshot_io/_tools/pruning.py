@@ -46,7 +46,7 @@ def prune(path: PathLike, delete: bool, quiet_hours: float, storage_options: dic
 
 def _prune_folder(storage: Storage, delete: bool, quiet_hours: float) -> list[Leftover]:
     with contextlib.ExitStack() as stack:
-        # A listing takes no lock, so that it needs no write access and can't turn a writer away.
+        # A listing holds no lock, so that it needs no write access.
         busy = storage.is_locked()
         if delete and not busy:
             stack.callback(storage.lock())
@@ -79,8 +79,8 @@ def _leftovers(storage: Storage, busy: bool, quiet_hours: float) -> list[tuple[s
         recent = time.time() - run.modified < 3600 * quiet_hours
         if busy or (recent and not storage.can_lock):
             kind, removable = "perhaps a live writer's run", False
-        elif not ours and record is not None and not record.finalized and recent:
-            kind, removable = "an earlier run, while TensorFlow may be writing another", False
+        elif record is not None and not record.finalized and not run.pending:
+            kind, removable = "an earlier run, and TensorFlow's latest is not finished", False
         elif run.sizes and not run.pending and record is None and metadata is None:
             kind, removable = "data whose metadata is lost; recover can save it", False
         elif pending and pending.format == "columnar" and pending.replaces == fingerprint_of(metadata) and unused:

@@ -72,7 +72,8 @@ class BlockBuffer:
             raise
         self._count += 1
         self._bytes += size
-        if (self._bytes >= self._full_at or self._count >= MAX_BLOCK_ELEMENTS) and not self._waits_for_a_dtype():
+        # A block ends when another element like this one wouldn't fit.
+        if (self._bytes + size > self._full_at or self._count >= MAX_BLOCK_ELEMENTS) and not self._waits_for_a_dtype():
             self.end_block()
 
     @timed("encode")
@@ -121,14 +122,13 @@ class BlockBuffer:
     def _add_chunk(self, chunk: Chunk, offsets: Any) -> None:
         start = 0
         while start < chunk.size:
-            if self._bytes >= self._full_at:
-                self.end_block()
-            fills_block = int(np.searchsorted(offsets, offsets[start] + self._full_at - self._bytes))
-            stop = min(fills_block, chunk.size, start + MAX_BLOCK_ELEMENTS - self._count)
-            self._chunks.append(chunk.cut(start, stop))
-            self._count = self._in_chunks = self._count + stop - start
-            self._bytes += int(offsets[stop] - offsets[start])
-            if self._bytes >= self._full_at or self._count >= MAX_BLOCK_ELEMENTS:
+            fitting = int(np.searchsorted(offsets, offsets[start] + self._full_at - self._bytes, "right")) - 1
+            stop = min(max(fitting, start + (not self._count)), start + MAX_BLOCK_ELEMENTS - self._count)
+            if stop > start:
+                self._chunks.append(chunk.cut(start, stop))
+                self._count = self._in_chunks = self._count + stop - start
+                self._bytes += int(offsets[stop] - offsets[start])
+            if stop < chunk.size or self._bytes >= self._full_at or self._count >= MAX_BLOCK_ELEMENTS:
                 self.end_block()
             start = stop
 
@@ -140,6 +140,8 @@ class BlockBuffer:
             self._adopt(Schema(nests.fill(self._structure, [c.spec for c in collectors])), collectors)
         if self._count > self._in_chunks:
             columns = [column for collector in self._collectors for column in collector.drain()]
+            if any(len(column) != self._count - self._in_chunks for column in columns):
+                raise SnapshotError("An interruption, such as Ctrl-C, has left this writer unsound. Start a new one.")
             self._chunks.append(Chunk(self._count - self._in_chunks, columns))
             self._in_chunks = self._count
 

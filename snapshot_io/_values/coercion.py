@@ -52,7 +52,9 @@ def _as_array(value: Any, dtype: "DType | None") -> Array:
     if not (hasattr(value, "__array__") or hasattr(value, "__array_interface__")):
         raise Misfit(f"expected {_expected(dtype)}, got {describe(value)}. Convert it first; nothing is pickled")
     try:
-        return _from_torch(value) if hasattr(value, "detach") else np.asarray(value)
+        array = _from_torch(value) if hasattr(value, "detach") else np.asarray(value)
+        # TensorFlow's __array__ gives a string as fixed-width bytes, which drop NULs at the end.
+        return np.array(value.numpy(), object) if array.dtype.kind == "S" and hasattr(value, "numpy") else array
     except (TypeError, ValueError, RuntimeError) as error:
         raise Misfit(f"got {type(value).__name__}, which gives no array: {error}") from error
 

@@ -1,6 +1,7 @@
 """What one field of an element holds. Each kind of field is stored as one or more plain array columns."""
 
 import dataclasses
+import math
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any, TypeAlias
@@ -112,6 +113,12 @@ def column_specs(spec: LeafSpec) -> list[TensorSpec]:
 
 def is_fixed(shape: Shape) -> bool:
     return shape is not None and None not in shape
+
+
+def fixed_bytes(spec: TensorSpec) -> int | None:
+    """The size of every array of this spec, if that is one size."""
+    shape: Any = spec.shape
+    return math.prod(shape) * spec.dtype.itemsize if is_fixed(shape) and not dtypes.is_string(spec.dtype) else None
 
 
 def shape_fits(shape: tuple[int | None, ...], expected: Shape) -> bool:

@@ -97,6 +97,12 @@ class Run:
                     f"{self.storage.root} is in the TensorFlow format, which can't {self.options.mode}. "
                     "`convert` it to the columnar format first."
                 )
+            # Its elements may have nothing to do with the producer's, whose first ones would then be skipped.
+            if self.options.mode == "resume" and interrupted is None and not base.record.manifest.resumable:
+                raise SnapshotExistsError(
+                    f"{self.storage.root} holds a finished snapshot, and no interrupted write to resume. "
+                    'Pass mode="append" to add to it, or mode="overwrite" to replace it.'
+                )
             self.graph_hash = base.record.graph_hash
             self._inherit(base.record.manifest.compression, base.metadata_json)
             self._take_over(base.shards, base.outline)
@@ -125,7 +131,7 @@ class Run:
         self.shards += shards
         if schema.declared or any(shard.block_elements for shard in shards):
             given = self.options.schema
-            self.schema = schema.joined(given, "What is written") if given else schema
+            self.schema = Schema(schema.joined(given, "What is written").spec, True) if given else schema
             if given and self.schema.fields != given.fields:
                 raise SpecError(f"The spec {given.spec} doesn't fit {self.storage.root}, which has {schema.spec}.")
 
@@ -182,6 +188,7 @@ class Run:
         manifest = Manifest(
             schema=schema.to_json(), metadata=sink.metadata_json, compression=sink.compression, shards=shards
         )
+        manifest.resumable = self.options.mode == "resume"
         if self.build_started is not None:
             manifest.build_seconds = time.monotonic() - self.build_started
         record = SnapshotMetadataRecord(

@@ -102,7 +102,8 @@ class SnapshotDataset(IterableDataset[Any]):
         """Let the next iteration go on from a state of this class, or of a StatefulDataLoader with any workers."""
         progress, in_worker = read_state(state, self._identity), get_worker_info() is not None
         # A StatefulDataLoader loads late, after the training loop may have moved on to a later epoch.
-        if self._mailbox.epoch > progress.epoch and (in_worker or self._epoch_is_newly_set):
+        newly_set = self._epoch_is_newly_set and not self._mailbox.workers_have_begun
+        if self._mailbox.epoch > progress.epoch and (in_worker or newly_set):
             return
         if not in_worker and not progress.is_complete:
             raise ValueError(f"This is the state of one worker of {progress.workers}. Pass the whole loader's state.")

@@ -4,7 +4,7 @@ From the root of the checkout, with atheris installed:
 
     python -m tests.fuzz.fuzz_parsers WORK_FOLDER -max_total_time=300
 
-An input's first byte picks a target. Anything but a SnapshotError is a finding, and belongs in test_fuzz_findings.py.
+An input's first byte picks a target. Any exception but a read's SnapshotError is a finding, and gets a test.
 """
 
 import sys

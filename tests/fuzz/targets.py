@@ -140,5 +140,10 @@ class Targets:
                 raise AssertionError("a raw protobuf error") from error
         try:
             return sio.verify(path, threads=1).ok
+        except sio.SnapshotNotFoundError:
+            # Metadata with no graph hash is no longer a pipeline's, and has to be opened by its own folder.
+            if (path / "snapshot.metadata").exists():
+                raise
+            return False
         except DecodeError as error:
             raise AssertionError("a raw protobuf error") from error

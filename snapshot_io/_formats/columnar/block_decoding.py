@@ -143,13 +143,16 @@ class _StoredColumn:
         if self._string_offsets is None:
             self._string_offsets = _checked_offsets(values(self._items, 0, self._items.size), self._values.size)
         bounds = self._string_offsets[start : stop + 1].tolist()
-        data = values(self._values, bounds[0], bounds[-1]).tobytes()
+        data = values(self._values, bounds[0], bounds[-1]).data
         first = bounds[0]
-        strings = [data] if stop - start == 1 else [data[a - first : b - first] for a, b in pairwise(bounds)]
+        strings = [data[a - first : b - first].tobytes() for a, b in pairwise(bounds)]
         return dtypes.decode_texts(strings) if self._is_text else strings
 
     def _load_rows(self, values: _Values, table: StoredTensor) -> VarLen:
         shapes = values(table, 0, table.size).reshape(table.shape)
+        if self._spec.shape == (None,) and table.shape[1] == 1:
+            self._rows = VarLen(np.empty(0), shapes, _checked_offsets(shapes[:, 0], self._items.size))
+            return self._rows
         absent = shapes < 0
         # In floats first, since a product of damaged dimensions could wrap around to look right.
         largest = np.maximum(shapes, 1).prod(axis=1, dtype=np.float64).max()

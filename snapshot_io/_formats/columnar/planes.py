@@ -16,8 +16,11 @@ def split_planes(data: Array, width: int) -> list[Array]:
     return planes
 
 
-def join_planes(planes: Sequence[Any], count: int, width: int) -> Array:
-    matrix = np.empty((count, width), UINT8) if len(planes) == width else np.zeros((count, width), UINT8)
-    for byte, plane in enumerate(planes):
+def join_planes(planes: Sequence[Any], width: int) -> Array:
+    first = np.frombuffer(planes[0], UINT8)
+    # Widening places the first plane and zeroes the others in one vectorised pass.
+    joined = first.astype(f"<u{width}") if width <= 8 else np.outer(first, np.arange(width) == 0)
+    matrix = joined.view(UINT8).reshape(-1, width)
+    for byte, plane in enumerate(planes[1:], 1):
         matrix[:, byte] = np.frombuffer(plane, UINT8)
     return matrix.reshape(-1)

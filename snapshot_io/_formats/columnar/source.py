@@ -17,6 +17,7 @@ from snapshot_io._proto.snapshot_pb2 import Shard, ShardSummary, SnapshotMetadat
 from snapshot_io._storage.base import InputFile, Storage
 from snapshot_io._storage.prefetched import Prefetched
 from snapshot_io._values.columns import Chunk
+from snapshot_io._values.specs import fixed_bytes
 
 
 def read_index(file: InputFile, shard: Shard) -> ShardSummary:
@@ -43,6 +44,10 @@ class ColumnarSource(ListedSource):
         super().__init__(storage, metadata, record)
         self._indexes: BoundedCache[ShardSummary] = BoundedCache(32 * MIB)
         self._blocks: BoundedCache[StoredBlock] = BoundedCache(32 * MIB)
+
+    def element_bytes_in(self, columns: Sequence[int]) -> float:
+        sizes = [fixed_bytes(self.outline.columns[number]) for number in columns]
+        return super().element_bytes_in(columns) if None in sizes else sum(size or 0 for size in sizes)
 
     def _read_parts(self, file: InputFile, parts: list[BlockPart], columns: Sequence[int]) -> list[Chunk]:
         part = parts[0]

@@ -109,7 +109,7 @@ class StoredTensor:
         if not streams:
             return np.empty(0, self._dtype)
         if self._in_planes:
-            return join_planes(streams, len(streams[0]), self._width).view(self._dtype)
+            return join_planes(streams, self._width).view(self._dtype)
         return np.frombuffer(bytearray(streams[0]) if self._streams[0].is_raw else streams[0], self._dtype)
 
     def read(self, file: InputFile, start: int, stop: int) -> Array:

@@ -7,7 +7,7 @@ from itertools import pairwise
 from snapshot_io._codecs import deflate, snappy
 from snapshot_io._codecs.checksum import checksum
 from snapshot_io._errors import Malformed, SnapshotError, corrupt, missing
-from snapshot_io._formats.interface import Blocks, Findings, Gap
+from snapshot_io._formats.interface import Findings, Gap
 from snapshot_io._formats.listed_source import BlockPart, ListedSource, check_size
 from snapshot_io._formats.metadata import METADATA_NAME
 from snapshot_io._formats.runs import stray_notes, unlisted_files
@@ -45,6 +45,7 @@ class IndexedSource(ListedSource):
         self._compression = self.record.manifest.compression
         self._decoder = Decoder(self.outline, Encoding(2, ()))
         wrapper = wrapper_for(self._compression)
+        self._layout = self._layout._replace(lanes=[sum(shard.block_elements) for shard in self.shards])
         self._offsets = []
         self._sizes_checked: set[int] = set()
         for shard in self.shards:
@@ -61,9 +62,6 @@ class IndexedSource(ListedSource):
 
     def files(self) -> list[str]:
         return [*super().files(), SPEC_NAME]
-
-    def blocks(self) -> Blocks:
-        return super().blocks()._replace(lanes=[sum(shard.block_elements) for shard in self.shards])
 
     def _span(self, shard: int, block: int) -> tuple[int, int]:
         start, stop = self._offsets[shard][block : block + 2].tolist()
