@@ -125,9 +125,13 @@ class _Sliced(Derived):
         return np.unique(np.clip(cuts, 0, self.length))
 
     def plan(self, start: int, stop: int) -> Iterator["Spans | Array"]:
-        if self.positions.step != 1:
-            return super().plan(start, stop)
-        return self.base.plan(self.positions.start + start, self.positions.start + stop)
+        if self.positions.step == 1:
+            yield from self.base.plan(self.positions.start + start, self.positions.start + stop)
+            return
+        # Groups also end after a few runs, as the elements in some stretch may be far larger than the average.
+        cuts = np.append(self.runs()[: -1 : _GATHER_BYTES // MIB], self.length)
+        for group, first, last in overlaps(cuts, start, stop):
+            yield from super().plan(int(cuts[group]) + first, int(cuts[group]) + last)
 
     def unmixed(self, start: int, stop: int) -> Order:
         part = self.positions[start:stop]

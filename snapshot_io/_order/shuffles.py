@@ -65,7 +65,7 @@ class _RunsShuffled(Derived):
         # Turning the stretches by a seeded amount lets neighbouring runs meet in some epochs.
         stretch = (numbers + mixing.key % len(numbers)) % len(numbers) // windows
         by_stretch = np.lexsort((scramble(numbers, derive_key(mixing.key, "deal")), stretch))
-        # Every deal visits the stretches in one evenly spread order, so any span of runs, such as a part, is spread too.
+        # Every deal visits the stretches in one evenly spread order, so any span of runs is spread too.
         dealt = np.lexsort((golden_steps(numbers // windows, derive_key(mixing.key, "arrange")), numbers % windows))
         chosen = by_stretch[dealt]
         self._base_starts = cuts[chosen]

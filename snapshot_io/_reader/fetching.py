@@ -40,7 +40,9 @@ class Fetcher:
         self._element_bytes = blocks.element_bytes
         # A narrow selection is read many blocks at a time, or handing out the reads would cost more than they do.
         wanted = max(source.element_bytes_in(columns), self._element_bytes / 32) + INDEX_BYTES
-        self._per_read = max(1, int(source.storage.task_bytes / wanted))
+        # Counted in blocks, which are about equally large even where elements are not.
+        self._per_block = max(1.0, self._starts[-1] / max(1, len(self._starts) - 1))
+        self._blocks_per_read = max(1, int(source.storage.task_bytes / (wanted * self._per_block)))
         is_narrow = 8 * wanted < self._element_bytes
         # What is left of such a read is Python, which more threads would only take turns at.
         self._threads = 1 if is_narrow and source.storage.parallel_reads == 1 else threads
@@ -61,9 +63,8 @@ class Fetcher:
                 held += chunks
                 if picks is not None:
                     window, held = _join(held), []
-                    for start, stop in pairwise(
-                        [0, *range(-done % batch_size or gather, len(picks), gather), len(picks)]
-                    ):
+                    cuts = range(-done % batch_size or gather, len(picks), gather)
+                    for start, stop in pairwise([0, *cuts, len(picks)]):
                         yield _take(window, picks[start:stop])
                     done += len(picks)
                     del window
@@ -92,8 +93,8 @@ class Fetcher:
 
     def _contiguous(self, spans: Spans) -> Iterable[Task[list[Chunk]]]:
         # Every handover to a thread costs, so with much to read a task makes several reads.
-        total = sum(stop - start for start, stop in spans.stretches)
-        per_task = max(1, min(total // (4 * self._threads * self._per_read), 4, self._reads_per_task))
+        num_reads = sum(stop - start for start, stop in spans.stretches) / (self._per_block * self._blocks_per_read)
+        per_task = max(1, min(int(num_reads) // (4 * self._threads), 4, self._reads_per_task))
         reads = self._reads_for(spans.stretches)
         while group := list(islice(reads, per_task)):
             yield partial(self._read_stretches, group)
@@ -103,7 +104,7 @@ class Fetcher:
         for start, stop in stretches:
             while start < stop:
                 # A read ends with a block, so that no block is decoded twice.
-                block = min(int(starts.searchsorted(start + self._per_read // 2, "right")), len(starts) - 1)
+                block = min(int(starts.searchsorted(start, "right")) + self._blocks_per_read, len(starts)) - 1
                 end = min(stop, int(starts[block]))
                 yield start, end
                 start = end
@@ -119,13 +120,11 @@ class Fetcher:
             apart |= (np.diff(wanted) - 1) * self._element_bytes > _MAX_SKIPPED_BYTES
         tasks: list[Task[list[Chunk]]] = []
         reads: list[Array] = []
-        cost = 0.0
+        cost, task_bytes = 0.0, self._source.storage.task_bytes
         for rows in np.split(wanted, np.flatnonzero(apart) + 1):
             reads.append(rows)
-            cost += (
-                rows[-1] - rows[0] + 1
-            ) * self._element_bytes + self._source.storage.task_bytes / self._reads_per_task
-            if cost >= self._source.storage.task_bytes or rows[-1] == wanted[-1]:
+            cost += (rows[-1] - rows[0] + 1) * self._element_bytes + task_bytes / self._reads_per_task
+            if cost >= task_bytes or rows[-1] == wanted[-1]:
                 tasks.append(partial(self._read_rows, reads))
                 reads, cost = [], 0.0
         return tasks, picks

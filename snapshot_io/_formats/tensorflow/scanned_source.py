@@ -2,12 +2,12 @@
 
 from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import ExitStack, closing
-from functools import cached_property, partial, reduce
+from functools import partial, reduce
 from typing import NamedTuple
 
 import numpy as np
 
-from snapshot_io._errors import Malformed, SnapshotError, corrupt, incomplete, missing, refuse_lfs_pointer
+from snapshot_io._errors import Malformed, SnapshotError, corrupt, incomplete, refuse_lfs_pointer
 from snapshot_io._formats.interface import Blocks, Findings, Gap, Info, Source, Task
 from snapshot_io._formats.metadata import METADATA_NAME, created_at
 from snapshot_io._formats.runs import stray_notes
@@ -15,6 +15,7 @@ from snapshot_io._formats.tensorflow.cursors import FileCursor, Lane, Piece, dea
 from snapshot_io._formats.tensorflow.decoding import Decoder
 from snapshot_io._formats.tensorflow.detection import detect
 from snapshot_io._formats.tensorflow.layouts import Layout
+from snapshot_io._formats.tensorflow.positions import POSITION_NOTE, Positions
 from snapshot_io._formats.tensorflow.salvage import in_turn, salvage_stream
 from snapshot_io._formats.tensorflow.seeking import FileIndex, Seeker
 from snapshot_io._formats.tensorflow.streams import DataFile, SnappyOnThreads, open_stream
@@ -22,15 +23,8 @@ from snapshot_io._storage.base import Storage
 from snapshot_io._threads import in_background, run_ahead
 from snapshot_io._values.columns import Chunk, join_chunks
 from snapshot_io._values.containers import offsets_of
-from snapshot_io._values.dtypes import INT64, Array
+from snapshot_io._values.dtypes import Array
 from snapshot_io._values.schema import Schema
-from snapshot_io._values.specs import TensorSpec
-
-_MAX_SHARDS_WITH_POSITIONS = 1024
-_POSITION_NOTE = (
-    "The first component looks like the position that Dataset.snapshot adds. "
-    "A structure= with one leaf fewer than the components drops it."
-)
 
 
 class _Index(NamedTuple):
@@ -55,7 +49,7 @@ class ScannedSource(Source):
         self.outline = self._detected.outline
         self._decoder = Decoder(self.outline, self._detected.encoding)
         self._seeker = Seeker(self.storage, self._files, self._detected.stream_compression)
-        self._first_is_users = not (layout.may_hold_positions and self.outline.fields[:1] == [TensorSpec(None, INT64)])
+        self._positions = Positions(self.storage, layout, self._decoder, self._detected.stream_compression)
         self._built_index: _Index | None = None
 
     def info(self) -> Info:
@@ -71,17 +65,17 @@ class ScannedSource(Source):
             run_id=record.run_id,
             created=created_at(record),
             graph_hash=record.graph_hash,
-            notes=(_POSITION_NOTE,) if self._position_step else (),
+            notes=(POSITION_NOTE,) if self._positions.step else (),
         )
 
     def files(self) -> list[str]:
         return [file.name for file in self._files] + self._layout.side_files
 
     def fields_to_name(self, count: int) -> list[int] | None:
-        if count == len(self.outline.fields) - 1 and count and self._position_step:
+        if count == len(self.outline.fields) - 1 and count and self._positions.step:
             return list(range(1, count + 1))
         if count == len(self.outline.fields):
-            self._first_is_users = True
+            self._positions.disown()
         return super().fields_to_name(count)
 
     def schema(self) -> Schema:
@@ -118,7 +112,7 @@ class ScannedSource(Source):
             yield partial(decode_rounds, pieces, rounds, self._decoder, columns)
         counts = [lane.taken for lane in lanes]
         self._check_counts(counts)
-        if self._is_uneven(counts):
+        if self._positions.look_uneven(counts):
             self.blocks()  # Building the index finds out whether a shard was cut.
 
     @property
@@ -137,8 +131,9 @@ class ScannedSource(Source):
             index = _Index(
                 files, file_starts, Blocks(np.concatenate([*starts, file_starts[-1:]]), raw_bytes, counts), schema
             )
-            if self._is_uneven(counts):
-                self._check_last_positions(index, counts)
+            if self._positions.look_uneven(counts):
+                ends = np.cumsum(counts).tolist()
+                self._positions.check_ends(counts, [self._read(index, end - 1, end, [0]) for end in ends])
             self._built_index = index
         return self._built_index
 
@@ -167,10 +162,7 @@ class ScannedSource(Source):
         for file in self._files[1:]:
             if file.size < 200:
                 refuse_lfs_pointer(self.storage.describe(file.name), self.storage.read_small(file.name, 64) or b"")
-        if self._position_step > 1 and (absent := set(range(self._position_step)) - set(self._layout.lanes)):
-            raise self._positions_lack(
-                missing(self.storage.describe(f"{self._layout.record.run_id}/{min(absent):08d}.shard"))
-            )
+        self._positions.check_shards()
 
     def _check_counts(self, counts: list[int]) -> None:
         found, stated, run = sum(counts), self.stated_length, self.storage.describe(self._layout.record.run_id)
@@ -190,46 +182,6 @@ class ScannedSource(Source):
 
     def _last_file(self, lane: int) -> DataFile:
         return list(self._layout.lanes.values())[lane][-1]
-
-    @property
-    def _position_step(self) -> int:
-        """The number of shards that Dataset.snapshot dealt to, if the first component is its position; otherwise 0.
-
-        Such a snapshot stores no count, so the positions are all that can show a shard to be missing or cut.
-        """
-        return 0 if self._first_is_users else self._step_in_first_elements
-
-    @cached_property
-    def _step_in_first_elements(self) -> int:
-        lanes, steps = self._layout.lanes, set()
-        if not 0 < len(lanes) <= _MAX_SHARDS_WITH_POSITIONS:
-            return 0
-        for number, files in lanes.items():
-            lane = Lane(files, self._cursor)
-            pieces = [piece for piece in (lane.take(1), lane.take(1)) if piece is not None]
-            values = [piece.decode(self._decoder, [0]).columns[0][0].tolist() for piece in pieces]
-            if values[:1] != [number] or isinstance(values[-1], list):
-                return 0
-            steps |= {value - number for value in values[1:]}
-        step: int = steps.pop() if steps else len(lanes)
-        return step if not steps and max(lanes) < step <= _MAX_SHARDS_WITH_POSITIONS else 0
-
-    def _is_uneven(self, counts: list[int]) -> bool:
-        return bool(self._position_step) and (counts != sorted(counts, reverse=True) or counts[0] - counts[-1] > 1)
-
-    def _check_last_positions(self, index: _Index, counts: list[int]) -> None:
-        lasts = [self._read(index, end - 1, end, [0]).columns[0][0].tolist() for end in np.cumsum(counts).tolist()]
-        if lasts == [lane + (count - 1) * self._position_step for lane, count in enumerate(counts)]:
-            file = self._last_file(lasts.index(min(lasts)))
-            reason = f"ends at offset {file.size}, though other shards hold later elements"
-            raise self._positions_lack(incomplete(self.storage.describe(file.name), reason))
-
-    @staticmethod
-    def _positions_lack(error: SnapshotError) -> SnapshotError:
-        return type(error)(
-            f"{error} This goes by the positions in the first component. If those are ids of your own, say so with a "
-            "structure= that has a leaf for every component."
-        )
 
     def is_sound(self, threads: int, report: Callable[[int], None]) -> bool:
         if self._layout.faults or self._layout.strays or len(self.outline.columns) > len(self.outline.fields):
