@@ -11,7 +11,11 @@ from benchmarks.suites import ONE_THREAD, OURS, UNCOMPRESSED
 
 _PANELS = ("write", "batched read", "element read", "random read", "size in bytes")
 _COLOURS = {OURS: "#1f6fd0", UNCOMPRESSED: "#8fbcf0", "bare zstd": "#dddddd"}
-_NOT_COMPRESSED = ("Lance", "LitData", "granular", "WebDataset")
+_LABELS = {
+    UNCOMPRESSED: f"{OURS} (uncompressed)",
+    "Lance": "Lance (light encodings)",
+    **{name: f"{name} (uncompressed)" for name in ("LitData", "granular", "WebDataset")},
+}
 
 
 def _short(value: float) -> str:
@@ -32,12 +36,7 @@ def draw(results: dict[str, Any], file: Path) -> None:
         is_size = measure.startswith("size")
         for axes, workload in zip(panels, NAMES, strict=True):
             values = [results[measure][workload][who] for who in field]
-            labels = [
-                f"{who} (uncompressed)"
-                if who in _NOT_COMPRESSED
-                else who.replace(" unc", " (unc").replace("essed", "essed)")
-                for who in field
-            ]
+            labels = [_LABELS.get(who, who) for who in field]
             bars = axes.barh(labels, values, color=[_COLOURS.get(who, "#999999") for who in field], height=0.75)
             axes.bar_label(bars, [_short(value) + "B" * is_size for value in values], padding=2, fontsize=8)
             axes.set(xticks=[], xlim=(0, 1.25 * max(values)), ylim=(len(field) - 0.5, -0.5))

@@ -45,20 +45,21 @@ class Misfit(Exception):
         self.path = path
 
 
-_ADVICE = "Restore it from a copy, or save what is intact with `snapshot-io recover`."
+RECOVERY_ADVICE = "Restore it from a copy, or save what is intact with `snapshot-io recover`."
 
 
 def corrupt(file: str, offset: int, reason: object) -> CorruptSnapshotError:
-    return CorruptSnapshotError(f"{file} is damaged at offset {offset}: {reason}. {_ADVICE}")
+    return CorruptSnapshotError(f"{file} is damaged at offset {offset}: {reason}. {RECOVERY_ADVICE}")
 
 
 def incomplete(file: str, reason: str) -> IncompleteSnapshotError:
-    return IncompleteSnapshotError(f"{file} {reason}. {_ADVICE}")
+    return IncompleteSnapshotError(f"{file} {reason}. {RECOVERY_ADVICE}")
 
 
 def missing(file: str) -> IncompleteSnapshotError:
     return IncompleteSnapshotError(
-        f"{file} is missing. If the snapshot was overwritten since it was opened, open it again. Otherwise: {_ADVICE}"
+        f"{file} is missing. If the snapshot was overwritten since it was opened, open it again. "
+        f"Otherwise: {RECOVERY_ADVICE}"
     )
 
 

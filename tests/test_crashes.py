@@ -10,6 +10,7 @@ import time
 import pytest
 
 import snapshot_io as sio
+from snapshot_io._formats.columnar.sink import ColumnarSink
 from snapshot_io._storage import local
 from snapshot_io._tools.pruning import prune
 from tests.support.elements import assert_same, contents, exact, ids, records
@@ -183,6 +184,22 @@ def test_a_writer_that_met_a_full_disk_publishes_nothing_even_if_the_error_is_sw
         writer.close()
     disk.close()
     assert not path.exists()
+
+
+def test_no_block_is_kept_after_one_that_failed_on_its_thread(path, monkeypatch):
+    encode = ColumnarSink.encode
+
+    def failing(sink, chunk, schema, first_index):
+        if first_index == 5:
+            time.sleep(0.05)
+            raise MemoryError
+        return encode(sink, chunk, schema, first_index)
+
+    options = {"mode": "resume", "block_bytes": 1, "shard_bytes": 1, "threads": 4}
+    with monkeypatch.context() as patch, pytest.raises(MemoryError):
+        patch.setattr(ColumnarSink, "encode", failing)
+        sio.write(path, range(50), **options)
+    assert list(sio.Writer(path, **options).close()) == [0, 1, 2, 3, 4]
 
 
 def test_a_reader_never_mixes_two_versions(path, format):

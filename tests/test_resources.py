@@ -26,7 +26,8 @@ def large(request, path):
     elements = noise(300, 50_000)
     if request.param == "native":
         return write_native(path, elements, compression="snappy")
-    return sio.write(path, elements, format=request.param).info.path
+    compression = {"columnar": "zstd", "tensorflow": "gzip"}[request.param]
+    return sio.write(path, elements, format=request.param, compression=compression).info.path
 
 
 @pytest.mark.parametrize("start", [iter, lambda s: s.batches(3), lambda s: iter(s.shuffle(0, window_bytes=2**21))])

@@ -13,6 +13,7 @@ import click
 import snapshot_io as sio
 from snapshot_io._cli import arguments
 from snapshot_io._cli.display import describe_fields, plain, preview, say, say_json, say_measurements, say_table
+from snapshot_io._errors import RECOVERY_ADVICE
 from snapshot_io._reader.snapshot import format_bytes
 from snapshot_io._tools import pruning
 from snapshot_io._tools.bench import Bench
@@ -136,6 +137,8 @@ def verify(path: str, as_json: bool, **options: Any) -> None:
     """Check every byte, and list every problem."""
     report = sio.verify(path, progress=arguments.shows_progress(), **options)
     _say_report(report, as_json)
+    if not report.ok and not as_json:
+        say(RECOVERY_ADVICE)
     sys.exit(0 if report.ok else 1)
 
 

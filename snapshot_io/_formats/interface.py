@@ -6,6 +6,7 @@ from collections.abc import Callable, Generator, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Generic, NamedTuple, TypeVar
 
+from snapshot_io._errors import RECOVERY_ADVICE
 from snapshot_io._proto.snapshot_pb2 import Shard
 from snapshot_io._storage.base import Storage
 from snapshot_io._values.columns import Chunk
@@ -59,9 +60,10 @@ class Findings:
     gaps_are_placed: bool = True
 
     def report(self, problem: object) -> None:
+        text = str(problem).replace(f" Otherwise: {RECOVERY_ADVICE}", "").replace(f" {RECOVERY_ADVICE}", "")
         # One fault can be met many times in a row, such as a missing file by each of its blocks.
-        if str(problem) not in self.problems[-16:]:
-            self.problems.append(str(problem))
+        if text not in self.problems[-16:]:
+            self.problems.append(text)
 
 
 class Salvageable(ABC):
@@ -87,6 +89,7 @@ class Source(Salvageable):
     """One version of one stored snapshot. Columns are named by their numbers in the outline."""
 
     fingerprint: str
+    decodes_in_python = False  # Whether a read is mostly Python, with no codec that threads could share.
     reads_parts_of_blocks = False  # Whether a few elements cost less to read than their whole block.
 
     @abstractmethod

@@ -43,9 +43,9 @@ class Fetcher:
         # Counted in blocks, which are about equally large even where elements are not.
         self._per_block = max(1.0, self._starts[-1] / max(1, len(self._starts) - 1))
         self._blocks_per_read = max(1, int(source.storage.task_bytes / (wanted * self._per_block)))
-        is_narrow = 8 * wanted < self._element_bytes
-        # What is left of such a read is Python, which more threads would only take turns at.
-        self._threads = 1 if is_narrow and source.storage.parallel_reads == 1 else threads
+        # More threads would only take turns at the GIL.
+        mostly_python = source.decodes_in_python or 8 * wanted < self._element_bytes
+        self._threads = 1 if mostly_python and source.storage.parallel_reads == 1 else threads
 
     def chunks(self, plan: Iterable["Spans | Array"], batch_size: int = 1) -> Generator[Chunk, None, None]:
         """The planned elements. Chunks that have to be gathered anyway are made to end where batches do."""

@@ -43,9 +43,10 @@ class Report:
     def __str__(self) -> str:
         lines = [*self.problems, *self.notes]
         for start, stop in self.lost:
-            lines.append(
-                f"Lost: elements {start} to {stop - 1}" if stop else f"Lost: some elements at or after {start}"
-            )
+            if stop is None:
+                lines.append(f"Lost: some elements at or after {start}")
+            else:
+                lines.append(f"Lost: element {start}" if stop == start + 1 else f"Lost: elements {start} to {stop - 1}")
         verdict = "No problems" if self.ok else f"{len(self.problems)} problem{'s' * (len(self.problems) > 1)}"
         return "\n".join([*lines, f"{verdict}; {self.num_elements:,} elements are intact."])
 

@@ -70,10 +70,11 @@ def collector_for(spec: ValueSpec, max_bytes: int) -> Collector:
 
 
 def wrong_shape(spec: ValueSpec, shape: Any) -> Misfit:
-    return Misfit(
-        f"expected the shape {spec.shape}, got {shape}. "
-        "In a spec, None lets a dimension vary, and a shape of None lets the rank vary"
-    )
+    if spec.shape is not None and shape is not None and len(shape) != len(spec.shape):
+        return Misfit(
+            f"expected {len(spec.shape)} axes, got the shape {shape}. Reshape it, or give a spec whose shape is None"
+        )
+    return Misfit(f"expected the shape {spec.shape}, got {shape}. In a spec, None lets a dimension vary")
 
 
 def too_large(size: int, max_bytes: int) -> UnsupportedError:

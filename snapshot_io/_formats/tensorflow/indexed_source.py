@@ -43,6 +43,7 @@ class IndexedSource(ListedSource):
     def __init__(self, storage: Storage, metadata: bytes, record: SnapshotMetadataRecord | None = None) -> None:
         super().__init__(storage, metadata, record)
         self._compression = self.record.manifest.compression
+        self.decodes_in_python = self._compression == "none"
         self._decoder = Decoder(self.outline, Encoding(2, ()))
         wrapper = wrapper_for(self._compression)
         self._layout = self._layout._replace(lanes=[sum(shard.block_elements) for shard in self.shards])
