@@ -153,6 +153,24 @@ def test_saving_onto_tensorflows_snapshot_while_reading_it(path):
     assert len(list(path.iterdir())) == 3
 
 
+def test_an_empty_dataset_snapshot_is_told_from_one_that_lost_its_run(path):
+    list(tf.data.Dataset.range(0).snapshot(str(path)))
+    snap = sio.open(path)
+    assert (list(snap), len(snap), list(snap.batches(2)), sio.verify(path).ok) == ([], 0, [], True)
+    next(path.glob(f"*/{snap.info.run_id}")).rmdir()
+    with pytest.raises(sio.IncompleteSnapshotError):
+        sio.open(path)
+
+
+def test_ids_that_look_like_positions_can_be_claimed(path):
+    dataset = tf.data.Dataset.range(30).filter(lambda i: (i < 9) | (i % 3 != 1))
+    expected = list(dataset.as_numpy_iterator())
+    list(dataset.snapshot(str(path), shard_func=lambda i: i % 3))
+    with pytest.raises(sio.IncompleteSnapshotError, match="ids of your own"):
+        list(sio.open(path))
+    assert sorted(element["id"] for element in sio.open(path, structure={"id": 0})) == expected
+
+
 def test_an_empty_snapshot_with_no_spec_loads(path):
     sio.write(path, [], format="tensorflow")
     assert list(tf.data.Dataset.load(str(path))) == []

@@ -76,7 +76,9 @@ def _run(storage: Storage, metadata: bytes, record: SnapshotMetadataRecord) -> L
     is_legacy = record.version < TENSORFLOW_VERSION
     is_save = not is_legacy and not record.graph_hash
     layout.may_hold_positions = not is_legacy and not is_save
-    if record.finalized and (record.num_elements or (is_save and not listing.folders)):
+    # For an empty dataset, save makes no run folder, and the other writers make an empty one.
+    is_empty = not listing.folders and (is_save or (not listing.strays and record.run_id in storage.list()))
+    if record.finalized and (record.num_elements or is_empty):
         layout.stated_length = record.num_elements
     for folder, names in listing.folders.items():
         if is_legacy != (folder is None):
@@ -90,8 +92,7 @@ def _run(storage: Storage, metadata: bytes, record: SnapshotMetadataRecord) -> L
             name = storage.describe(files[0].name) if files else f"{where}/{folder:08d}.shard"
             layout.faults.append(incomplete(name, "is empty: it ends at offset 0"))
     if not layout.lanes and layout.stated_length != 0:
-        or_empty = "" if layout.stated_length else ", unless the dataset was empty, which its files can't tell"
-        layout.faults.append(incomplete(where, f"is missing or holds no data files{or_empty}"))
+        layout.faults.append(incomplete(where, "is missing or holds no data files"))
     if is_save and (spec := storage.read_small(SPEC_NAME, MAX_METADATA_BYTES)) is not None:
         layout.side_files.append(SPEC_NAME)
         _decode_spec(layout, spec, storage.describe(SPEC_NAME))
