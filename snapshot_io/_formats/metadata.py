@@ -4,13 +4,14 @@ import datetime
 import hashlib
 import json
 import re
+from collections.abc import Iterable
 
 from snapshot_io._codecs.checksum import checksum
 from snapshot_io._codecs.varints import varint
 from snapshot_io._errors import Malformed, UnsupportedError, corrupt, refuse_lfs_pointer
 from snapshot_io._formats import wire
 from snapshot_io._limits import MAX_BLOCK_ELEMENTS, MAX_METADATA_BYTES
-from snapshot_io._proto.snapshot_pb2 import SnapshotMetadataRecord
+from snapshot_io._proto.snapshot_pb2 import Shard, SnapshotMetadataRecord
 from snapshot_io._storage.base import Storage, stays_inside
 from snapshot_io._values.schema import Schema
 
@@ -37,6 +38,10 @@ def created_at(record: SnapshotMetadataRecord) -> datetime.datetime | None:
         return epoch + datetime.timedelta(microseconds=record.creation_timestamp) if record.creation_timestamp else None
     except OverflowError:
         return None
+
+
+def elements_in(shards: Iterable[Shard]) -> int:
+    return sum(sum(shard.block_elements) for shard in shards)
 
 
 def encode_metadata(record: SnapshotMetadataRecord) -> bytes:
@@ -94,7 +99,7 @@ def _check_manifest(record: SnapshotMetadataRecord) -> None:
             raise Malformed(f"a block of {shard.name} claims no elements, or over {MAX_BLOCK_ELEMENTS}")
         if max(shard.stored_bytes, shard.raw_bytes, shard.index_offset) >= 2**62:
             raise Malformed(f"{shard.name} claims an impossible size")
-    if sum(sum(shard.block_elements) for shard in shards) != record.num_elements:
+    if elements_in(shards) != record.num_elements:
         raise Malformed(f"its shards don't add up to its {record.num_elements} elements")
     check_user_metadata(record.manifest.metadata)
 

@@ -6,10 +6,12 @@ import time
 from collections.abc import Iterable
 
 from snapshot_io._storage.base import Storage
+from snapshot_io._storage.local import STAGED_SUFFIX
 
 # Left in a run folder until its commit; it says what a resumed write carries on.
 PENDING_NAME = "pending.json"
 
+_MARKER_NAMES = (PENDING_NAME, PENDING_NAME + STAGED_SUFFIX)
 _SHARD_FOLDER = re.compile(r"([0-9]{8,20})\.shard")
 _SHARD_FILE = re.compile(r"([0-9]{8,20})\.snapshot")
 _LITTER = re.compile(r"\..*|Thumbs\.db|desktop\.ini|__MACOSX|.*:Zone\.Identifier", re.IGNORECASE | re.DOTALL)
@@ -51,7 +53,7 @@ class RunListing:
                 self.folders.setdefault(folder, {})[int(match[1])] = full_name
                 self.sizes[full_name] = entry.size
                 self.modified = max(self.modified, entry.modified)
-            elif folder is None and name in (PENDING_NAME, PENDING_NAME + ".staged"):
+            elif folder is None and name in _MARKER_NAMES:
                 self.pending = True
                 self.modified = max(self.modified, entry.modified)
             elif not is_litter(name):
@@ -84,7 +86,7 @@ def remove_run(storage: Storage, run_id: str, keep: Iterable[str] = ()) -> None:
     """Remove what a writer put in a run folder, apart from `keep`. Anything else there stays."""
     listing, kept = RunListing(storage, run_id), set(keep)
     # The marker goes first, so that a half-removed run is never resumed.
-    markers = [f"{run_id}/{PENDING_NAME}", f"{run_id}/{PENDING_NAME}.staged"] if listing.pending else []
+    markers = [f"{run_id}/{name}" for name in _MARKER_NAMES] if listing.pending else []
     remove_files(storage, [name for name in (*markers, *listing.sizes) if name not in kept])
     for folder in listing.folders:
         if folder is not None and not listing.folders[folder]:

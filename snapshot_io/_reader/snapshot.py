@@ -10,7 +10,7 @@ import numpy as np
 
 from snapshot_io._arguments import choice, integer
 from snapshot_io._formats.discovery import open_source
-from snapshot_io._formats.interface import Info
+from snapshot_io._formats.interface import Info, Source
 from snapshot_io._limits import GIB, MIB
 from snapshot_io._order.base import Order, Stored, joined, sliced
 from snapshot_io._order.permutation import derive_key
@@ -45,6 +45,10 @@ def open(
     threads = thread_count(threads, storage.parallel_reads)
     source = open_source(storage)
     return Snapshot(Projection.whole(source) if structure is None else Projection.named(source, structure), threads)
+
+
+def snapshot_of(source: Source, threads: int | None) -> "Snapshot":
+    return Snapshot(Projection.whole(source), thread_count(threads, source.storage.parallel_reads))
 
 
 class Snapshot:

@@ -14,12 +14,10 @@ from snapshot_io._formats.discovery import pipeline_folders, source_from
 from snapshot_io._formats.metadata import METADATA_NAME, decode_metadata, read_metadata
 from snapshot_io._formats.pending import our_runs
 from snapshot_io._formats.runs import remove_files, remove_run
-from snapshot_io._reader.projection import Projection
-from snapshot_io._reader.snapshot import Snapshot
+from snapshot_io._reader.snapshot import Snapshot, snapshot_of
 from snapshot_io._storage.base import Storage, WriterBusyError
 from snapshot_io._storage.locate import PathLike, storage_at
 from snapshot_io._storage.locks import lock_file
-from snapshot_io._threads import thread_count
 from snapshot_io._writer.options import Options, check_options
 from snapshot_io._writer.run import Run
 from snapshot_io._writer.writer import Writer, check_iterable
@@ -81,7 +79,7 @@ def _open_entry(entry: Storage, key: str, options: Options) -> Snapshot | None:
         return None
     if source.info().graph_hash != key:
         raise SnapshotExistsError(f"{entry.root} holds a snapshot that is not the one for {key!r}. Move it away.")
-    return Snapshot(Projection.whole(source), thread_count(options.threads, entry.parallel_reads))
+    return snapshot_of(source, options.threads)
 
 
 def _build(run: Run, key: str, make_elements: Callable[[], Iterable[Any]]) -> Snapshot | None:

@@ -17,6 +17,7 @@ from snapshot_io._formats.metadata import (
 )
 from snapshot_io._formats.pending import read_pending
 from snapshot_io._formats.runs import remove_run
+from snapshot_io._formats.tensorflow.dataset_spec import SPEC_NAME
 from snapshot_io._storage.base import Storage
 from snapshot_io._storage.local import LOCK_NAME, STAGED_SUFFIX
 from snapshot_io._storage.locate import PathLike, storage_at
@@ -89,6 +90,6 @@ def _leftovers(storage: Storage, busy: bool, quiet_hours: float) -> list[tuple[s
             kind, removable = "a dead writer's run" if ours else "a stale TensorFlow run", True
         found.append((name, Leftover(storage.describe(name), sum(unused.values()), kind, removable), listed))
     for name, entry in storage.list().items():
-        if name in (METADATA_NAME + STAGED_SUFFIX, "dataset_spec.pb" + STAGED_SUFFIX):
+        if name in (METADATA_NAME + STAGED_SUFFIX, SPEC_NAME + STAGED_SUFFIX):
             found.append((name, Leftover(storage.describe(name), entry.size, "an unfinished commit", not busy), listed))
     return found

@@ -146,16 +146,16 @@ class BlockBuffer:
             self._in_chunks = self._count
 
     def _adopt(self, schema: Schema, collectors: list[Collector] | None = None) -> None:
-        self._check_schema(schema)
+        self._use(schema, collectors or [collector_for(f, self._max_element_bytes) for f in schema.fields])
         self.schema = schema
-        self._full_at = self._block_bytes or max(MIB, _MIN_COLUMN_BYTES * len(schema.columns))
-        self._use(schema.spec, collectors or [collector_for(f, self._max_element_bytes) for f in schema.fields])
 
-    def _use(self, structure: Any, collectors: list[Collector]) -> None:
-        self._structure = structure
+    def _use(self, schema: Schema, collectors: list[Collector]) -> None:
+        self._check_schema(schema)
+        self._full_at = self._block_bytes or max(MIB, _MIN_COLUMN_BYTES * len(schema.columns))
+        self._structure = schema.spec
         self._collectors = collectors
         self._adders = [collector.add for collector in collectors]
-        self._flatten = nests.flattener(structure)
+        self._flatten = nests.flattener(schema.spec)
 
     def _start_with(self, element: Any) -> Sequence[Any]:
         """Stands in for `_flatten` until a first element has given the structure."""
@@ -171,9 +171,7 @@ class BlockBuffer:
             return spec
 
         guess = Schema(nests.map_leaves(infer, element))
-        self._check_schema(guess)
-        self._full_at = self._block_bytes or max(MIB, _MIN_COLUMN_BYTES * len(guess.columns))
-        self._use(guess.spec, collectors)
+        self._use(guess, collectors)
         return self._flatten(element)
 
     def _forget_unfinished_element(self) -> None:

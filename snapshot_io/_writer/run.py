@@ -15,6 +15,7 @@ from snapshot_io._formats.metadata import (
     COLUMNAR_VERSION,
     METADATA_NAME,
     TENSORFLOW_VERSION,
+    elements_in,
     encode_metadata,
     fingerprint_of,
     read_metadata,
@@ -22,10 +23,8 @@ from snapshot_io._formats.metadata import (
 from snapshot_io._formats.pending import Pending, our_runs, read_pending
 from snapshot_io._formats.runs import PENDING_NAME, RunListing, new_run_id, remove_files, remove_run, shard_name
 from snapshot_io._proto.snapshot_pb2 import Manifest, Shard, ShardSummary, SnapshotMetadataRecord
-from snapshot_io._reader.projection import Projection
-from snapshot_io._reader.snapshot import Snapshot
+from snapshot_io._reader.snapshot import Snapshot, snapshot_of
 from snapshot_io._storage.base import Storage
-from snapshot_io._threads import thread_count
 from snapshot_io._values import dtypes
 from snapshot_io._values.schema import Schema
 from snapshot_io._writer.options import Options, UnsupportedOptionError
@@ -69,7 +68,7 @@ class Run:
 
     @property
     def num_elements(self) -> int:
-        return sum(sum(shard.block_elements) for shard in self.shards)
+        return elements_in(self.shards)
 
     def mark_pending(self, schema: Schema | None = None) -> None:
         format, sink, replaces = self.options.format, self.options.sink, fingerprint_of(self._previous)
@@ -180,7 +179,7 @@ class Run:
             remove_run(storage, self.id, keep=kept)
             remove_files(storage, replaced)
         self._release()
-        return Snapshot(Projection.whole(source), thread_count(self.options.threads, storage.parallel_reads))
+        return snapshot_of(source, self.options.threads)
 
     def _describe(self, shards: list[Shard], schema: Schema) -> dict[str, bytes]:
         """The files that commit the snapshot, the metadata last."""
@@ -198,7 +197,7 @@ class Run:
             creation_timestamp=time.time_ns() // 1000,
             version=COLUMNAR_VERSION,
             dtype=[dtypes.code_of(column.dtype) for column in schema.columns],
-            num_elements=sum(sum(shard.block_elements) for shard in shards),
+            num_elements=elements_in(shards),
             finalized=True,
             manifest=manifest,
         )

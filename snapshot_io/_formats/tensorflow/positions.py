@@ -3,6 +3,7 @@
 Such a snapshot has no count, so the positions are all that can show a shard to be missing or cut.
 """
 
+from collections.abc import Callable
 from functools import cached_property
 from typing import Any
 
@@ -10,7 +11,7 @@ from snapshot_io._errors import SnapshotError, incomplete, missing
 from snapshot_io._formats.tensorflow.cursors import FileCursor, Lane
 from snapshot_io._formats.tensorflow.decoding import Decoder
 from snapshot_io._formats.tensorflow.layouts import Layout
-from snapshot_io._formats.tensorflow.streams import DataFile, open_stream
+from snapshot_io._formats.tensorflow.streams import DataFile
 from snapshot_io._storage.base import Storage
 from snapshot_io._values.columns import Chunk
 from snapshot_io._values.dtypes import INT64
@@ -36,11 +37,13 @@ def _with_caveat(error: SnapshotError) -> SnapshotError:
 
 
 class Positions:
-    def __init__(self, storage: Storage, layout: Layout, decoder: Decoder, compression: str) -> None:
+    def __init__(
+        self, storage: Storage, layout: Layout, decoder: Decoder, cursor: Callable[[DataFile], FileCursor]
+    ) -> None:
         self._storage = storage
         self._layout = layout
         self._decoder = decoder
-        self._compression = compression
+        self._cursor = cursor
         self._possible = layout.may_hold_positions and decoder.outline.fields[:1] == [TensorSpec(None, INT64)]
 
     def disown(self) -> None:
@@ -51,9 +54,6 @@ class Positions:
     def step(self) -> int:
         """The number of shards that were dealt to, if the first component is the position; otherwise 0."""
         return self._step_in_first_elements if self._possible else 0
-
-    def _cursor(self, file: DataFile) -> FileCursor:
-        return FileCursor(open_stream(self._storage, file, self._compression), self._decoder.framing)
 
     @cached_property
     def _step_in_first_elements(self) -> int:

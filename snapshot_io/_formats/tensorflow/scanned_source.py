@@ -49,7 +49,7 @@ class ScannedSource(Source):
         self.outline = self._detected.outline
         self._decoder = Decoder(self.outline, self._detected.encoding)
         self._seeker = Seeker(self.storage, self._files, self._detected.stream_compression)
-        self._positions = Positions(self.storage, layout, self._decoder, self._detected.stream_compression)
+        self._positions = Positions(self.storage, layout, self._decoder, self._cursor)
         self._built_index: _Index | None = None
 
     def info(self) -> Info:
