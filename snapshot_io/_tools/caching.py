@@ -18,9 +18,10 @@ from snapshot_io._reader.snapshot import Snapshot, snapshot_of
 from snapshot_io._storage.base import Storage, WriterBusyError
 from snapshot_io._storage.locate import PathLike, storage_at
 from snapshot_io._storage.locks import lock_file
+from snapshot_io._values.iterables import check_iterable
 from snapshot_io._writer.options import Options, check_options
 from snapshot_io._writer.run import Run
-from snapshot_io._writer.writer import Writer, check_iterable
+from snapshot_io._writer.writer import Writer
 
 _POLL_SECONDS = 0.05
 

@@ -12,11 +12,11 @@ from snapshot_io._formats.runs import RunListing
 from snapshot_io._proto.snapshot_pb2 import Shard
 from snapshot_io._reader.snapshot import Snapshot
 from snapshot_io._storage.locate import PathLike, storage_at
+from snapshot_io._values.iterables import check_iterable
 from snapshot_io._values.schema import Schema
 from snapshot_io._writer.options import UnsupportedOptionError, check_options
 from snapshot_io._writer.run import Run
 from snapshot_io._writer.shard_writer import ShardWriter
-from snapshot_io._writer.writer import check_iterable
 
 
 @dataclass(frozen=True)

@@ -2,7 +2,7 @@
 
 import os
 import weakref
-from collections.abc import Iterable, Iterator, Mapping, Sized
+from collections.abc import Iterable, Iterator, Sized
 from contextlib import contextmanager
 from itertools import islice
 from types import TracebackType
@@ -11,6 +11,7 @@ from typing import Any
 from snapshot_io._errors import SnapshotError
 from snapshot_io._reader.snapshot import Snapshot
 from snapshot_io._storage.locate import PathLike, storage_at
+from snapshot_io._values.iterables import check_iterable
 from snapshot_io._values.schema import Schema
 from snapshot_io._writer.options import UnsupportedOptionError, check_options
 from snapshot_io._writer.progress import Progress
@@ -27,16 +28,6 @@ def write(path: PathLike, elements: Iterable[Any], **options: Any) -> Snapshot:
     with Writer(path, **options) as writer:
         writer._write_all(elements)
     return writer.close()
-
-
-def check_iterable(elements: Any) -> None:
-    can_iterate = hasattr(elements, "__iter__") or hasattr(elements, "__getitem__")
-    if not can_iterate or isinstance(elements, Mapping | str | bytes):
-        advice = {True: "For a dict of whole arrays use Writer.write_batch", False: "Pass a list or a generator"}
-        raise TypeError(
-            f"elements must be an iterable of elements, not a {type(elements).__name__}. "
-            f"{advice[isinstance(elements, Mapping)]}."
-        )
 
 
 def _give_up(process: int, shards: ShardWriter, progress: Progress, run: Run) -> None:
