@@ -5,6 +5,7 @@ from pathlib import Path
 import pytest
 from hypothesis import HealthCheck, settings
 
+from tests.support.azure import running_azure
 from tests.support.s3 import running_s3
 
 settings.register_profile(
@@ -55,3 +56,15 @@ def s3_server():
 def s3(s3_server):
     s3_server.reset()
     return s3_server
+
+
+@pytest.fixture(scope="session")
+def azure_server():
+    with running_azure() as server:
+        yield server
+
+
+@pytest.fixture
+def azure(azure_server):
+    azure_server.reset()
+    return azure_server

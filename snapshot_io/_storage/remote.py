@@ -29,15 +29,15 @@ def _as_os_error(error: Exception, url: str, outcome: str) -> OSError:
     return OSError(f"{url}: {type(error).__name__}: {error}. {outcome}")
 
 
-def _with_retries(request: Callable[[], T], url: str) -> T:
-    delays = list(_RETRY_DELAYS)
+def _with_retries(request: Callable[[], T], url: str, retry: bool) -> T:
+    delays = list(_RETRY_DELAYS) if retry else []
+    attempts = len(delays) + 1
     while True:
         try:
             return request()
         except Exception as error:
             # Each client library has its own classes for a dropped connection.
             if isinstance(error, _PERMANENT) or not delays:
-                attempts = len(_RETRY_DELAYS) + 1
                 raise _as_os_error(error, url, f"Gave up after {attempts} attempts; check the connection.") from error
             time.sleep(delays.pop(0))
 
@@ -132,10 +132,11 @@ class RemoteStorage(Storage):
             self._connection = os.getpid(), filesystem, folder
         return self._connection[1], self._connection[2]
 
-    def request(self, name: str, call: Callable[[Any, str], T]) -> T:
+    def request(self, name: str, call: Callable[[Any, str], T], retry: bool = True) -> T:
+        """`call(filesystem, path)`. A failure is an OSError whose `__cause__` is the library's own exception."""
         filesystem, folder = self._connect()
         path = f"{folder.rstrip('/')}/{name}" if name else folder
-        return _with_retries(lambda: call(filesystem, path), self.describe(name))
+        return _with_retries(lambda: call(filesystem, path), self.describe(name), retry)
 
     def at(self, root: str) -> Storage:
         return RemoteStorage(root, self._options, self._cache)
