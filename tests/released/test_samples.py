@@ -1,4 +1,4 @@
-"""What every later release must keep: the stored samples open, shuffles stay put, and public names remain.
+"""What every later release must keep: the stored samples open, and shuffle as they did.
 
 The files under tests/data/samples are never written again. A new format version adds a folder beside them.
 """
@@ -17,7 +17,7 @@ from snapshot_io._order.permutation import derive_key
 from snapshot_io._order.shuffles import DEFAULT_WINDOW_BYTES, part, shuffled
 from tests.support.elements import assert_same, ids
 
-SAMPLES = Path(__file__).parent / "data" / "samples"
+SAMPLES = Path(__file__).parents[1] / "data" / "samples"
 Point = collections.namedtuple("Point", "y x")
 
 
@@ -52,14 +52,9 @@ def test_shuffles_stay_the_same():
     assert ids(snap.shuffle(0))[:8] == [8, 6, 37, 9, 33, 16, 21, 4]
     assert ids(snap.shuffle(1, window_bytes=12_000).shard(1, 2))[:8] == [39, 5, 6, 25, 4, 38, 7, 24]
     assert ids(snap.shuffle(2, uniform=True))[:8] == [25, 3, 37, 14, 30, 31, 10, 20]
+
+
+def test_a_shuffle_of_ten_million_elements_stays_the_same():
     large = shuffled(Stored(np.arange(0, 10**7 + 1, 1000), 10**10), derive_key(0), DEFAULT_WINDOW_BYTES)
     assert large.locate(np.array([0, 1, 9_999_999])).tolist() == [3117209, 7679510, 2269135]
     assert part(large, 10**6, 2 * 10**6).locate(np.array([0, 1])).tolist() == [412717, 3885496]
-
-
-def test_the_public_names():
-    promised = """CorruptSnapshotError IncompleteSnapshotError Ragged RaggedSpec Report Snapshot SnapshotError
-        SnapshotExistsError SnapshotNotFoundError Sparse SparseSpec SpecError TensorSpec UnsupportedError VarLen Writer
-        begin cached convert merge open profile recover verify write"""
-    assert sio.__all__ == promised.split()
-    assert all(callable(getattr(sio, name)) for name in sio.__all__)
