@@ -6,14 +6,16 @@ from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import partial
-from typing import Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
 from snapshot_io._arguments import integer
+from snapshot_io._limits import MIB
 
 T = TypeVar("T")
 
 _THREAD_NAME = "snapshot_io"
 _MAX_DEFAULT_THREADS = 8
+_AHEAD_BYTES_PER_THREAD = 10 * MIB
 
 
 def thread_count(threads: int | None, at_least: int = 1) -> int:
@@ -75,10 +77,18 @@ class TaskQueue(Generic[T]):
             raise RuntimeError("This iterator or writer was started before a fork. Make a new one in this process.")
 
 
-def run_ahead(tasks: Iterable[Callable[[], T]], threads: int) -> Generator[T, None, None]:
-    """The tasks' results in order. An error from `tasks` itself comes after the results that precede it."""
+def run_ahead(
+    tasks: Iterable[Callable[[], T]], threads: int, size_of: Callable[[Any], float] = lambda task: 0
+) -> Generator[T, None, None]:
+    """The tasks' results in order. An error from `tasks` itself comes after the results that precede it.
+
+    `size_of(task)` is the bytes that its result will hold. They count from when the task is queued, so the bound on
+    them holds however quick the threads are.
+    """
     queue: TaskQueue[T] = TaskQueue(threads)
     upcoming = iter(tasks)
+    sizes: deque[float] = deque()
+    max_bytes = threads * _AHEAD_BYTES_PER_THREAD
     try:
         while True:
             try:
@@ -89,8 +99,15 @@ def run_ahead(tasks: Iterable[Callable[[], T]], threads: int) -> Generator[T, No
                 raise
             if task is None:
                 break
+            size = size_of(task)
+            # Two tasks may be under way whatever their size, or very large blocks would never be read ahead.
+            while len(queue) > 1 and sum(sizes) + size > max_bytes:
+                sizes.popleft()
+                yield queue.pop()
             queue.push(task)
+            sizes.append(size)
             if queue.full:
+                sizes.popleft()
                 yield queue.pop()
         while queue:
             yield queue.pop()

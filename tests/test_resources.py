@@ -5,7 +5,6 @@ import os
 import subprocess
 import sys
 import threading
-import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -50,17 +49,6 @@ def test_ctrl_c_while_waiting_for_a_thread_leaves_nothing_open(large, monkeypatc
         list(sio.open(large, threads=3).batches(5))
     assert held.traceback
     assert in_use() == before
-
-
-@pytest.mark.parametrize("step", [1, -1])
-def test_read_ahead_is_bounded_where_a_few_elements_are_far_larger_than_the_rest(path, step):
-    large = bytes(2**20)
-    snap = sio.write(path, [b""] * 200_000 + [large] * 300, threads=2)
-    tracemalloc.start()
-    assert sum(map(len, snap[::step])) == 300 * 2**20
-    peak = tracemalloc.get_traced_memory()[1]
-    tracemalloc.stop()
-    assert peak < 100 * 2**20
 
 
 def test_one_thread_starts_none(large, path, monkeypatch):

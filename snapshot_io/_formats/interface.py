@@ -38,6 +38,7 @@ class Blocks(NamedTuple):
     """How the elements lie in the files. Positions here, and in `Source.read`, go through one shard after another."""
 
     starts: Array  # The position of each block's first element, then the number of elements.
+    file_starts: Array  # The same for the files.
     raw_bytes: int
     lanes: Sequence[int] = ()  # The shards' lengths, if elements were dealt to them round-robin.
 
@@ -112,9 +113,9 @@ class Source(Salvageable):
     def length(self) -> int:
         return int(self.blocks().starts[-1]) if self.stated_length is None else self.stated_length
 
-    def element_bytes_in(self, columns: Sequence[int]) -> float:
-        """About how many bytes have to be decoded for these columns of one element."""
-        return self.blocks().element_bytes
+    @abstractmethod
+    def block_bytes(self, blocks: Array) -> Array:
+        """The sizes after decompression of the blocks with these ascending numbers."""
 
     def read_one(self, position: int, columns: Sequence[int]) -> list[Any]:
         return [column[0] for column in self.read(position, position + 1, columns).columns]

@@ -22,6 +22,7 @@ from snapshot_io._proto.snapshot_pb2 import Shard, SnapshotMetadataRecord
 from snapshot_io._storage.base import InputFile, Storage
 from snapshot_io._values.columns import Chunk, join_chunks
 from snapshot_io._values.containers import offsets_of
+from snapshot_io._values.dtypes import Array
 
 
 class BlockPart(NamedTuple):
@@ -49,9 +50,10 @@ class ListedSource(Source):
         self._names = [shard.name for shard in self.shards]
         counts = [np.array(shard.block_elements, np.int64) for shard in self.shards]
         self._starts = offsets_of(np.concatenate(counts) if counts else np.empty(0, np.int64))
-        self._layout = Blocks(self._starts, sum(shard.raw_bytes for shard in self.shards))
         self._start_list = self._starts.data  # Indexing a memoryview gives plain ints.
         self._first_blocks = list(accumulate(map(len, counts), initial=0))
+        raw_bytes = sum(shard.raw_bytes for shard in self.shards)
+        self._layout = Blocks(self._starts, self._starts[self._first_blocks], raw_bytes)
         # A cache evicts no entry that is leased.
         self._lease = storage.lease(METADATA_NAME) if self.record.manifest.HasField("build_seconds") else None
 
@@ -79,6 +81,14 @@ class ListedSource(Source):
 
     def blocks(self) -> Blocks:
         return self._layout
+
+    def _by_shard(self, blocks: Array) -> list[tuple[int, list[int]]]:
+        """Ascending block numbers as shards, each with the blocks' numbers within it."""
+        pairs = [(bisect.bisect_right(self._first_blocks, block) - 1, block) for block in blocks.tolist()]
+        return [
+            (shard, [block - self._first_blocks[shard] for _, block in own])
+            for shard, own in groupby(pairs, key=lambda pair: pair[0])
+        ]
 
     def read(self, start: int, stop: int, columns: Sequence[int]) -> Chunk:
         chunks: list[Chunk] = []

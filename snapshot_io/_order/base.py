@@ -13,7 +13,7 @@ from snapshot_io._values.dtypes import INT64, Array
 
 # What an element costs in index arrays while it is shuffled or gathered.
 INDEX_BYTES = 32
-_GATHER_BYTES = 32 * MIB
+GATHER_BYTES = 32 * MIB
 
 
 class Spans(NamedTuple):
@@ -46,7 +46,7 @@ class Order(ABC):
 
     def plan(self, start: int, stop: int) -> Iterator["Spans | Array"]:
         """Positions [start, stop) as groups that fit in memory: spans, or else positions in storage."""
-        step = self._elements_in(_GATHER_BYTES)
+        step = self._elements_in(GATHER_BYTES)
         for first in range(start, stop, step):
             yield self.locate(np.arange(first, min(first + step, stop)))
 
@@ -129,7 +129,7 @@ class _Sliced(Derived):
             yield from self.base.plan(self.positions.start + start, self.positions.start + stop)
             return
         # Groups also end after a few runs, as the elements in some stretch may be far larger than the average.
-        cuts = np.append(self.runs()[: -1 : _GATHER_BYTES // MIB], self.length)
+        cuts = np.append(self.runs()[: -1 : GATHER_BYTES // MIB], self.length)
         for group, first, last in overlaps(cuts, start, stop):
             yield from super().plan(int(cuts[group]) + first, int(cuts[group]) + last)
 

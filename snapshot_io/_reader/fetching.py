@@ -1,142 +1,114 @@
-"""Turning an order into reads on threads, and their results into chunks of elements."""
+"""Running an order's reads on threads, and turning their results into chunks of elements in bounded memory."""
 
-from collections import deque
 from collections.abc import Generator, Iterable, Iterator, Sequence
 from contextlib import closing
-from functools import partial
-from itertools import islice, pairwise
+from dataclasses import dataclass
+from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
 
-from snapshot_io._formats.interface import Source, Task
-from snapshot_io._limits import KIB, MIB
-from snapshot_io._order.base import INDEX_BYTES, Spans
-from snapshot_io._profiling.stages import timed
+from snapshot_io._formats.interface import Source
+from snapshot_io._limits import MIB
+from snapshot_io._order.base import GATHER_BYTES, Order, Spans
+from snapshot_io._reader.reads import ReadPlanner, Reads, join, take
 from snapshot_io._threads import run_ahead
-from snapshot_io._values.columns import Chunk, join_chunks
+from snapshot_io._values.columns import Chunk
 from snapshot_io._values.dtypes import Array
 
-# Wanted elements that are further apart than this are read separately.
-_MAX_SKIPPED_BYTES = 128 * KIB
-
-_join = timed("decode")(join_chunks)
-_take = timed("decode")(Chunk.take)
+# Orders size their groups by the average element. One that is this much larger than planned is read in several passes.
+_TOLERATED_EXCESS = 1.5
 
 
-class _Step(NamedTuple):
-    """What to do with a task's chunks: pass them on, hold them, or pick from all that are held."""
+class _Picks(NamedTuple):
+    """The rows to take from the chunks that are held, and the average size of one."""
 
-    hold: bool
-    picks: "Array | None" = None
+    rows: Array
+    element_bytes: float
+
+
+@dataclass(frozen=True)
+class _Step:
+    """A task, and what to do with its chunks: pass them on, hold them, or hold them and pick from all that are held."""
+
+    reads: Reads
+    hold: bool = False
+    picks: _Picks | None = None
+
+    def __call__(self) -> tuple["_Step", list[Chunk]]:
+        return self, self.reads.run()
 
 
 class Fetcher:
     def __init__(self, source: Source, columns: Sequence[int], threads: int) -> None:
-        self._source = source
-        self._columns = columns
-        blocks = source.blocks()
-        self._starts = blocks.starts
-        self._element_bytes = blocks.element_bytes
-        # A narrow selection is read many blocks at a time, or handing out the reads would cost more than they do.
-        wanted = max(source.element_bytes_in(columns), self._element_bytes / 32) + INDEX_BYTES
-        # Counted in blocks, which are about equally large even where elements are not.
-        self._per_block = max(1.0, self._starts[-1] / max(1, len(self._starts) - 1))
-        self._blocks_per_read = max(1, int(source.storage.task_bytes / (wanted * self._per_block)))
-        # More threads would only take turns at the GIL.
-        mostly_python = source.decodes_in_python or 8 * wanted < self._element_bytes
-        self._threads = 1 if mostly_python and source.storage.parallel_reads == 1 else threads
+        self._planner = ReadPlanner(source, columns, threads)
 
-    def chunks(self, plan: Iterable["Spans | Array"], batch_size: int = 1) -> Generator[Chunk, None, None]:
-        """The planned elements. Chunks that have to be gathered anyway are made to end where batches do."""
-        steps: deque[_Step] = deque()
+    def chunks(self, order: Order, batch_size: int = 1) -> Generator[Chunk, None, None]:
+        """All the elements of an order. Chunks that have to be gathered anyway are made to end where batches do."""
+        room = max(GATHER_BYTES, order.mixing.window_bytes if order.mixing else 0)
+        steps = self._steps(order.plan(0, order.length), room)
         held: list[Chunk] = []
         done = 0
-        gather = max(1, int(MIB / (self._element_bytes + INDEX_BYTES)) // batch_size) * batch_size
-        with closing(run_ahead(self._tasks(plan, steps), self._threads)) as results:
-            for chunks in results:
-                hold, picks = steps.popleft()
-                if not hold:
+        with closing(run_ahead(steps, self._planner.threads, lambda step: step.reads.size)) as results:
+            for step, chunks in results:
+                if not step.hold:
                     done += sum(chunk.size for chunk in chunks)
                     yield from chunks
                     continue
                 held += chunks
-                if picks is not None:
-                    window, held = _join(held), []
-                    cuts = range(-done % batch_size or gather, len(picks), gather)
-                    for start, stop in pairwise([0, *cuts, len(picks)]):
-                        yield _take(window, picks[start:stop])
-                    done += len(picks)
+                if step.picks is not None:
+                    window, held = join(held), []
+                    yield from _picked(window, step.picks, -done % batch_size, batch_size)
+                    done += len(step.picks.rows)
                     del window
 
     def gather(self, positions: Array) -> Chunk:
         """The elements at some positions in storage, in that order."""
-        tasks, picks = self._scattered(positions)
-        chunk = _join(
-            [chunk for chunks in run_ahead(tasks, self._threads if len(tasks) > 2 else 1) for chunk in chunks]
-        )
-        return chunk if np.array_equal(picks, np.arange(chunk.size)) else _take(chunk, picks)
+        wanted, rows = np.unique(positions, return_inverse=True)
+        tasks = [reads.run for reads in self._planner.scattered(wanted)]
+        threads = self._planner.threads if len(tasks) > 2 else 1
+        chunk = join([chunk for chunks in run_ahead(tasks, threads) for chunk in chunks])
+        return chunk if np.array_equal(rows, np.arange(chunk.size)) else take(chunk, rows)
 
-    def _tasks(self, plan: Iterable["Spans | Array"], steps: deque[_Step]) -> Iterator[Task[list[Chunk]]]:
+    def _steps(self, plan: Iterable["Spans | Array"], room: int) -> Iterator[_Step]:
         for group in plan:
-            tasks, picks = (
-                (self._contiguous(group), group.picks) if isinstance(group, Spans) else self._scattered(group)
-            )
-            if picks is None:
-                for task in tasks:
-                    steps.append(_Step(hold=False))
-                    yield task
+            if not isinstance(group, Spans):
+                yield from self._in_passes(group, room)
+            elif group.picks is None:
+                yield from map(_Step, self._planner.contiguous(group.stretches))
             else:
-                tasks = list(tasks)
-                steps.extend([_Step(hold=True)] * (len(tasks) - 1) + [_Step(hold=True, picks=picks)])
-                yield from tasks
+                yield from self._window(group.stretches, group.picks, room)
 
-    def _contiguous(self, spans: Spans) -> Iterable[Task[list[Chunk]]]:
-        # Every handover to a thread costs, so with much to read a task makes several reads.
-        num_reads = sum(stop - start for start, stop in spans.stretches) / (self._per_block * self._blocks_per_read)
-        per_task = max(1, min(int(num_reads) // (4 * self._threads), 4, self._reads_per_task))
-        reads = self._reads_for(spans.stretches)
-        while group := list(islice(reads, per_task)):
-            yield partial(self._read_stretches, group)
+    def _window(self, stretches: list[tuple[int, int]], rows: Array, room: int) -> Iterator[_Step]:
+        tasks = list(self._planner.contiguous(stretches))
+        size = sum(task.size for task in tasks)
+        if size <= _TOLERATED_EXCESS * room:
+            return _held(tasks, _Picks(rows, size / sum(stop - start for start, stop in stretches)))
+        positions = np.concatenate([np.arange(start, stop) for start, stop in stretches])
+        return self._in_passes(positions[rows], room)
 
-    def _reads_for(self, stretches: list[tuple[int, int]]) -> Iterator[tuple[int, int]]:
-        starts = self._starts
-        for start, stop in stretches:
-            while start < stop:
-                # A read ends with a block, so that no block is decoded twice.
-                block = min(int(starts.searchsorted(start, "right")) + self._blocks_per_read, len(starts)) - 1
-                end = min(stop, int(starts[block]))
-                yield start, end
-                start = end
+    def _in_passes(self, positions: Array, room: int) -> Iterator[_Step]:
+        """Each pass gathers as many of the next elements as fit in `room` bytes."""
+        sizes = self._planner.bytes_at(positions)
+        cuts = []
+        if sizes.sum() > _TOLERATED_EXCESS * room:
+            pass_of_each = (sizes.cumsum() - sizes) // room
+            cuts = (np.flatnonzero(np.diff(pass_of_each)) + 1).tolist()
+        for start, stop in pairwise([0, *cuts, len(positions)]):
+            wanted, firsts, rows = np.unique(positions[start:stop], return_index=True, return_inverse=True)
+            own_sizes = sizes[start:stop]
+            yield from _held(self._planner.scattered(wanted, own_sizes[firsts]), _Picks(rows, own_sizes.mean()))
 
-    def _read_stretches(self, stretches: list[tuple[int, int]]) -> list[Chunk]:
-        return [self._source.read(start, stop, self._columns) for start, stop in stretches]
 
-    def _scattered(self, positions: Array) -> tuple[list[Task[list[Chunk]]], Array]:
-        wanted, picks = np.unique(positions, return_inverse=True)
-        blocks = self._starts.searchsorted(wanted, "right")
-        apart = np.diff(blocks) > 0
-        if self._source.reads_parts_of_blocks:
-            apart |= (np.diff(wanted) - 1) * self._element_bytes > _MAX_SKIPPED_BYTES
-        tasks: list[Task[list[Chunk]]] = []
-        reads: list[Array] = []
-        cost, task_bytes = 0.0, self._source.storage.task_bytes
-        for rows in np.split(wanted, np.flatnonzero(apart) + 1):
-            reads.append(rows)
-            cost += (rows[-1] - rows[0] + 1) * self._element_bytes + task_bytes / self._reads_per_task
-            if cost >= task_bytes or rows[-1] == wanted[-1]:
-                tasks.append(partial(self._read_rows, reads))
-                reads, cost = [], 0.0
-        return tasks, picks
+def _held(tasks: list[Reads], picks: _Picks) -> Iterator[_Step]:
+    for task in tasks[:-1]:
+        yield _Step(task, hold=True)
+    yield _Step(tasks[-1], hold=True, picks=picks)
 
-    @property
-    def _reads_per_task(self) -> int:
-        # Where a read is a round trip, each gets a thread.
-        return 1 if self._source.storage.parallel_reads > 1 else 16
 
-    def _read_rows(self, reads: list[Array]) -> list[Chunk]:
-        chunks = []
-        for rows in reads:
-            chunk = self._source.read(int(rows[0]), int(rows[-1]) + 1, self._columns)
-            chunks.append(chunk if chunk.size == len(rows) else _take(chunk, rows - rows[0]))
-        return [_join(chunks)]
+def _picked(window: Chunk, picks: _Picks, to_end_of_batch: int, batch_size: int) -> Iterator[Chunk]:
+    """The picked rows, in chunks of whole batches and about 1 MiB, after one that completes the present batch."""
+    step = max(1, int(MIB / picks.element_bytes) // batch_size) * batch_size
+    cuts = range(to_end_of_batch or step, len(picks.rows), step)
+    for start, stop in pairwise([0, *cuts, len(picks.rows)]):
+        yield take(window, picks.rows[start:stop])

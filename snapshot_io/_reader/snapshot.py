@@ -65,9 +65,9 @@ class Snapshot:
     def _order(self) -> Order:
         # Found late, because TensorFlow's own files have to be read through for it.
         if self._known_order is None:
-            starts, raw_bytes, lanes = self._source.blocks()
-            stored = Stored(starts, raw_bytes)
-            self._known_order = RoundRobin(stored, lanes) if len(lanes) > 1 else stored
+            blocks = self._source.blocks()
+            stored = Stored(blocks.starts, blocks.raw_bytes)
+            self._known_order = RoundRobin(stored, blocks.lanes) if len(blocks.lanes) > 1 else stored
         return self._known_order
 
     def _in_order(self, order: Order) -> "Snapshot":
@@ -115,7 +115,7 @@ class Snapshot:
         columns = self._projection.columns
         if self._is_whole and (chunks := self._source.scan(columns, self._threads)) is not None:
             return chunks
-        return Fetcher(self._source, columns, self._threads).chunks(self._order.plan(0, self._order.length), batch_size)
+        return Fetcher(self._source, columns, self._threads).chunks(self._order, batch_size)
 
     @overload
     def __getitem__(self, index: slice) -> "Snapshot": ...

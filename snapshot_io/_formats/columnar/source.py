@@ -2,9 +2,13 @@
 
 import bisect
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from functools import partial
 from typing import Any
 
-from snapshot_io._errors import Malformed, corrupt
+import numpy as np
+
+from snapshot_io._errors import Malformed, SnapshotError, corrupt
 from snapshot_io._formats import wire
 from snapshot_io._formats.bounded_cache import BoundedCache
 from snapshot_io._formats.columnar.block_decoding import StoredBlock
@@ -13,11 +17,14 @@ from snapshot_io._formats.interface import Findings, Gap
 from snapshot_io._formats.listed_source import BlockPart, ListedSource, check_size
 from snapshot_io._formats.runs import stray_notes, unlisted_files
 from snapshot_io._limits import KIB, MAX_METADATA_BYTES, MIB
-from snapshot_io._proto.snapshot_pb2 import Shard, ShardSummary, SnapshotMetadataRecord
+from snapshot_io._proto.snapshot_pb2 import Shard, ShardSummary, SnapshotMetadataRecord, SnapshotTensorMetadata
 from snapshot_io._storage.base import InputFile, Storage
 from snapshot_io._storage.prefetched import Prefetched
+from snapshot_io._threads import run_ahead
 from snapshot_io._values.columns import Chunk
-from snapshot_io._values.specs import fixed_bytes
+from snapshot_io._values.dtypes import Array
+
+_SMALL_SHARD_BYTES = 8 * MIB
 
 
 def read_index(file: InputFile, shard: Shard) -> ShardSummary:
@@ -45,9 +52,21 @@ class ColumnarSource(ListedSource):
         self._indexes: BoundedCache[ShardSummary] = BoundedCache(32 * MIB)
         self._blocks: BoundedCache[StoredBlock] = BoundedCache(32 * MIB)
 
-    def element_bytes_in(self, columns: Sequence[int]) -> float:
-        sizes = [fixed_bytes(self.outline.columns[number]) for number in columns]
-        return super().element_bytes_in(columns) if None in sizes else sum(size or 0 for size in sizes)
+    def block_bytes(self, blocks: Array) -> Array:
+        tasks = [partial(self._block_bytes_in, shard, own) for shard, own in self._by_shard(blocks)]
+        threads = min(len(tasks), self.storage.parallel_reads)
+        return np.array([size for sizes in run_ahead(tasks, threads) for size in sizes])
+
+    def _block_bytes_in(self, number: int, blocks: list[int]) -> list[float]:
+        shard = self.shards[number]
+        # Only the index has the sizes. A small shard isn't worth waiting for it, and a read reports a damaged one.
+        if shard.raw_bytes > _SMALL_SHARD_BYTES:
+            with suppress(Malformed, SnapshotError), self.storage.open(shard.name) as file:
+                entries = self._index(file, number).blocks
+                headers = [wire.parse(SnapshotTensorMetadata, entries[block].tensor_metadata) for block in blocks]
+                sizes = [sum(tensor.tensor_size_bytes for tensor in header.tensor_metadata) for header in headers]
+                return [max(0.0, size) for size in sizes]
+        return [shard.raw_bytes / len(shard.block_elements)] * len(blocks)
 
     def _read_parts(self, file: InputFile, parts: list[BlockPart], columns: Sequence[int]) -> list[Chunk]:
         part = parts[0]
@@ -84,19 +103,20 @@ class ColumnarSource(ListedSource):
         number = self._first_blocks[part.shard] + part.block
         if (block := self._blocks.get(number)) is not None:
             return block
-        shard = self.shards[part.shard]
-        if (index := self._indexes.get(part.shard)) is None:
-            check_size(file, shard, self.storage.describe(shard.name))
-            index = self._indexes.put(
-                part.shard, read_index(file, shard), 2 * (shard.stored_bytes - shard.index_offset)
-            )
-        entry = index.blocks[part.block]
+        entry = self._index(file, part.shard).blocks[part.block]
         header, count = entry.tensor_metadata, entry.num_elements
         block = StoredBlock(header, count, entry.record_offset, entry.record_bytes, self.outline)
         # Whole blocks are read once and forgotten, which keeps the memory of a streaming read flat.
         if part.stop - part.start < count:
             self._blocks.put(number, block, 8 * len(header) + 2 * KIB * len(self.outline.columns) + 24 * count)
         return block
+
+    def _index(self, file: InputFile, number: int) -> ShardSummary:
+        if (index := self._indexes.get(number)) is None:
+            shard = self.shards[number]
+            check_size(file, shard, self.storage.describe(shard.name))
+            index = self._indexes.put(number, read_index(file, shard), 2 * (shard.stored_bytes - shard.index_offset))
+        return index
 
     def _located(self, error: Malformed, shard: int, block: int) -> Exception:
         index = self._indexes.get(shard)

@@ -4,6 +4,8 @@ from collections.abc import Iterator, Sequence
 from functools import partial
 from itertools import pairwise
 
+import numpy as np
+
 from snapshot_io._codecs import deflate, snappy
 from snapshot_io._codecs.checksum import checksum
 from snapshot_io._errors import Malformed, SnapshotError, corrupt, missing
@@ -22,7 +24,7 @@ from snapshot_io._storage.base import InputFile, Storage
 from snapshot_io._threads import run_ahead
 from snapshot_io._values.columns import Chunk
 from snapshot_io._values.containers import offsets_of
-from snapshot_io._values.dtypes import INT64
+from snapshot_io._values.dtypes import INT64, Array
 from snapshot_io._values.schema import Schema
 from snapshot_io._values.specs import TensorSpec
 
@@ -63,6 +65,9 @@ class IndexedSource(ListedSource):
 
     def files(self) -> list[str]:
         return [*super().files(), SPEC_NAME]
+
+    def block_bytes(self, blocks: Array) -> Array:
+        return np.array([self.shards[shard].block_raw_bytes[n] for shard, own in self._by_shard(blocks) for n in own])
 
     def _span(self, shard: int, block: int) -> tuple[int, int]:
         start, stop = self._offsets[shard][block : block + 2].tolist()

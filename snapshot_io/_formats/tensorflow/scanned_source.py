@@ -31,6 +31,7 @@ class _Index(NamedTuple):
     files: list[FileIndex]
     file_starts: Array
     blocks: Blocks
+    block_bytes: Array
     schema: Schema
 
 
@@ -84,6 +85,9 @@ class ScannedSource(Source):
     def blocks(self) -> Blocks:
         return self._index.blocks
 
+    def block_bytes(self, blocks: Array) -> Array:
+        return self._index.block_bytes.take(blocks)
+
     def _cursor(self, file: DataFile) -> FileCursor:
         return FileCursor(open_stream(self.storage, file, self._detected.stream_compression), self._decoder.framing)
 
@@ -128,9 +132,9 @@ class ScannedSource(Source):
             raw_bytes = sum(int(file.plain_offsets[-1]) for file in files)
             schemas = [file.schema for file in files if file.schema] or [self.outline]
             schema = reduce(lambda a, b: a.widened([getattr(field, "shape", None) for field in b.fields]), schemas)
-            index = _Index(
-                files, file_starts, Blocks(np.concatenate([*starts, file_starts[-1:]]), raw_bytes, counts), schema
-            )
+            blocks = Blocks(np.concatenate([*starts, file_starts[-1:]]), file_starts, raw_bytes, counts)
+            block_bytes = np.concatenate([np.empty(0), *(np.diff(file.plain_offsets) for file in files)])
+            index = _Index(files, file_starts, blocks, block_bytes, schema)
             if self._positions.look_uneven(counts):
                 ends = np.cumsum(counts).tolist()
                 self._positions.check_ends(counts, [self._read(index, end - 1, end, [0]) for end in ends])
