@@ -1,5 +1,6 @@
 """From a batch of numpy arrays to a batch of tensors."""
 
+import cmath
 from collections.abc import Iterator
 from typing import Any
 
@@ -12,7 +13,11 @@ from snapshot_io._values.dtypes import Array
 
 
 class TensorVarLen:
-    """A VarLen whose values are one flat tensor, so that it goes between processes and to a device in one piece."""
+    """A batch of tensors whose shapes vary, as `SnapshotDataset` yields it.
+
+    Tensor i is `values[offsets[i]:offsets[i + 1]]` in the shape `shapes[i]`. The values are one flat tensor, so the
+    batch goes between processes and to a device in one piece.
+    """
 
     def __init__(self, values: torch.Tensor, shapes: Array, offsets: Array) -> None:
         self.values = values
@@ -33,19 +38,59 @@ class TensorVarLen:
         return f"<TensorVarLen of {len(self)} tensors, {len(self.values)} values of {self.values.dtype}>"
 
     def to_list(self) -> list[Any]:
+        """The tensors as nested Python lists; `list(batch)` gives them as tensors."""
         return [tensor.tolist() for tensor in self]
 
     def to_padded(self, fill: Any = 0) -> torch.Tensor:
-        """One tensor in which `fill` pads every axis to its longest."""
+        """One tensor, of the same dtype, in which `fill` pads every axis to its longest.
+
+        Raises:
+            ValueError: The dtype can't hold `fill`. Only a floating dtype may round it.
+
+        Example:
+            labels = batch["tokens"].to(torch.int64).to_padded(-100)
+        """
+        filler = _filler(fill, self.values.dtype).to(self.values.device)
         places = VarLen(np.arange(len(self.values)), self.shapes, self.offsets).to_padded(len(self.values))
-        padded = torch.cat([self.values, self.values.new_full((1,), fill)])
+        padded = torch.cat([self.values, filler])
         return padded[torch.from_numpy(places).to(padded.device)]
 
     def to(self, *arguments: Any, **options: Any) -> "TensorVarLen":
+        """The batch on another device or in another dtype. It takes the arguments of `torch.Tensor.to`."""
         return TensorVarLen(self.values.to(*arguments, **options), self.shapes, self.offsets)
 
     def pin_memory(self) -> "TensorVarLen":
+        """The batch in pinned memory. A DataLoader with `pin_memory=True` calls this."""
         return TensorVarLen(self.values.pin_memory(), self.shapes, self.offsets)
+
+
+def _filler(fill: Any, dtype: torch.dtype) -> torch.Tensor:
+    """`fill` as a tensor of one value. Left to itself, torch would wrap -100 around and cut 0.5 down to 0."""
+    number = 0 if fill is None else fill.item() if hasattr(fill, "item") else fill
+    if not isinstance(number, int | float | complex):
+        raise ValueError(f"fill: expected a number, got {fill!r}")
+    try:
+        filler = torch.full((1,), number, dtype=dtype, device="cpu")
+    except (RuntimeError, OverflowError):
+        filler = None
+    if filler is None or not _holds(filler, number):
+        raise ValueError(
+            f"fill: {dtype} can't hold {number!r}. Choose another fill, or convert the batch to a dtype that holds "
+            "it first, as in batch.to(torch.int64).to_padded(-100)"
+        )
+    return filler
+
+
+def _holds(filler: torch.Tensor, number: complex) -> bool:
+    held = filler.item()
+    if held == number:
+        return True
+    if not (filler.is_floating_point() or filler.is_complex()):
+        return False
+    if cmath.isnan(number):
+        return cmath.isnan(held)
+    # A float may round, but what is out of range becomes an infinity, a NaN or the largest value.
+    return max(abs(number.real), abs(number.imag)) <= torch.finfo(filler.dtype).max
 
 
 def _tensor(array: Array) -> torch.Tensor:
