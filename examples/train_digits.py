@@ -1,5 +1,6 @@
 """Train a small model on the digits, stop in the middle of an epoch, and resume to the very same weights."""
 
+import hashlib
 import tempfile
 from pathlib import Path
 
@@ -14,9 +15,16 @@ from snapshot_io.torch import SnapshotDataset
 EPOCHS = 5
 
 
-def digits():
+def is_held_out(pixels: np.ndarray) -> bool:
+    """True for about one image in six. It depends on the image alone, so none changes sides when more are added."""
+    digest = hashlib.sha256(pixels.astype(np.uint8).tobytes()).digest()
+    return int.from_bytes(digest[:8], "big") % 6 == 0
+
+
+def digits(held_out: bool):
     for pixels, label in zip(*load_digits(return_X_y=True), strict=True):
-        yield {"pixels": (pixels / 16).astype(np.float32), "label": label}
+        if is_held_out(pixels) == held_out:
+            yield {"pixels": (pixels / 16).astype(np.float32), "label": label}
 
 
 def train(snap: sio.Snapshot, checkpoint: Path, stop_after: int | None = None) -> torch.nn.Module:
@@ -48,8 +56,8 @@ def train(snap: sio.Snapshot, checkpoint: Path, stop_after: int | None = None) -
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
-        snap = sio.cached(folder, "digits-v1", digits).shuffle(seed=0)
-        training, held_out = snap[:1500], snap[1500:].to_numpy()
+        training = sio.cached(folder, "digits-training-v1", lambda: digits(held_out=False))
+        held_out = sio.cached(folder, "digits-held-out-v1", lambda: digits(held_out=True)).to_numpy()
 
         uninterrupted = train(training, folder / "unused.pt")
         train(training, folder / "checkpoint.pt", stop_after=111)
