@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from functools import partial
-from itertools import pairwise
+from itertools import chain, pairwise, repeat
 
 import numpy as np
 
@@ -15,9 +15,10 @@ from snapshot_io._formats.metadata import METADATA_NAME
 from snapshot_io._formats.runs import stray_notes, unlisted_files
 from snapshot_io._formats.tensorflow.dataset_spec import SPEC_NAME, component_code, encode_spec
 from snapshot_io._formats.tensorflow.decoding import Decoder, Encoding
+from snapshot_io._formats.tensorflow.ownership import FoundShard
 from snapshot_io._formats.tensorflow.salvage import in_turn, salvage_stream
 from snapshot_io._formats.tensorflow.sink import wrapper_for
-from snapshot_io._formats.tensorflow.streams import COMPRESSIONS, DataFile, SeekPoint, open_stream
+from snapshot_io._formats.tensorflow.streams import COMPRESSIONS
 from snapshot_io._limits import MAX_BLOCK_BYTES, MAX_METADATA_BYTES, MIB
 from snapshot_io._proto.snapshot_pb2 import SnapshotMetadataRecord
 from snapshot_io._storage.base import InputFile, Storage
@@ -69,10 +70,6 @@ class IndexedSource(ListedSource):
     def block_bytes(self, blocks: Array) -> Array:
         return np.array([self.shards[shard].block_raw_bytes[n] for shard, own in self._by_shard(blocks) for n in own])
 
-    def _span(self, shard: int, block: int) -> tuple[int, int]:
-        start, stop = self._offsets[shard][block : block + 2].tolist()
-        return start, stop - start
-
     def _read_parts(self, file: InputFile, parts: list[BlockPart], columns: Sequence[int]) -> list[Chunk]:
         shard = parts[0].shard
         if shard not in self._sizes_checked:
@@ -80,12 +77,14 @@ class IndexedSource(ListedSource):
             self._sizes_checked.add(shard)
         return [self._read_blocks(file, parts, columns)[0]]
 
-    def _read_blocks(self, file: InputFile, parts: list[BlockPart], columns: Sequence[int]) -> tuple[Chunk, bytes]:
+    def _read_blocks(
+        self, file: InputFile, parts: list[BlockPart], columns: Sequence[int], shift: int = 0
+    ) -> tuple[Chunk, bytes]:
         """The elements, and the records of the whole blocks. Consecutive blocks decompress and decode as one."""
         shard, blocks = self.shards[parts[0].shard], slice(parts[0].block, parts[-1].block + 1)
         offsets = self._offsets[parts[0].shard][blocks.start : blocks.stop + 1].tolist()
         step, raw_bytes = self._decoder.framing.records_per_element, sum(shard.block_raw_bytes[blocks])
-        stored = file.read(offsets[0], offsets[-1] - offsets[0])
+        stored = file.read(offsets[0] + shift, offsets[-1] - offsets[0])
         try:
             for (start, stop), crc in zip(pairwise(offsets), shard.block_crc32c[blocks], strict=True):
                 block = memoryview(stored)[start - offsets[0] : stop - offsets[0]]
@@ -133,15 +132,12 @@ class IndexedSource(ListedSource):
                 yield Gap(sum(shard.block_elements))
                 return
         wrapper = wrapper_for(self._compression)
-        # A file of another size may be another file, whose sound records must not pass for these.
-        is_listed_file = size == shard.stored_bytes or self._is_cut_copy(number, size)
-        tasks = (
-            partial(self._try_block, BlockPart(number, block, 0, n)) for block, n in enumerate(shard.block_elements)
-        )
-        for block, result in enumerate(run_ahead(tasks, threads)):
+        found = FoundShard(self.storage, shard, self._offsets[number].tolist(), self._compression, size)
+        parts = [BlockPart(number, block, 0, count) for block, count in enumerate(shard.block_elements)]
+        for block, result in enumerate(run_ahead((partial(self._try_block, part) for part in parts), threads)):
             if isinstance(result, SnapshotError):
                 findings.report(result)
-                yield from self._salvage_block(number, block, size, is_listed_file)
+                yield from self._salvage_block(parts[block], found, findings)
             else:
                 if wrapper is not None:
                     wrapper.include(result[1])
@@ -152,30 +148,30 @@ class IndexedSource(ListedSource):
                     if file.read(offset, len(expected)) != expected:
                         findings.report(corrupt(where, offset, f"the {self._compression} header or trailer is wrong"))
 
-    def _is_cut_copy(self, number: int, size: int) -> bool:
-        other_sizes = {shard.stored_bytes for shard in self.shards}
-        return size < self.shards[number].stored_bytes and size not in other_sizes
-
-    def _try_block(self, part: BlockPart) -> tuple[Chunk, bytes] | SnapshotError:
+    def _try_block(self, part: BlockPart, shift: int = 0) -> tuple[Chunk, bytes] | SnapshotError:
         try:
             with self.storage.open(self._names[part.shard]) as file:
-                return self._read_blocks(file, [part], range(len(self.outline.columns)))
+                return self._read_blocks(file, [part], range(len(self.outline.columns)), shift)
         except SnapshotError as error:
             return error
 
-    def _salvage_block(self, number: int, block: int, file_size: int, trusted: bool) -> Iterator[Chunk | Gap]:
+    def _salvage_block(self, part: BlockPart, found: FoundShard, findings: Findings) -> list[Chunk | Gap]:
         """The records have checksums of their own, which pick out the intact elements of a damaged block."""
-        (offset, size), count = self._span(number, block), self.shards[number].block_elements[block]
-        file = DataFile(self._names[number], min(offset + size, file_size), count)
-        compression = "raw" if wrapper_for(self._compression) else self._compression
-        stream = open_stream(self.storage, file, compression, SeekPoint(0, offset), seekable=True)
-        findings = Findings()
-        items = list(salvage_stream(stream, self._decoder, findings, MIB))
-        unknown, known = sum(item.size is None for item in items), sum(item.size or 0 for item in items)
-        # Sound records under a wrong block checksum are those of another file.
-        if not trusted or not findings.problems or known > count:
-            items = [Gap(count)]
-        elif unknown:
-            share = iter([count - known] + [0] * unknown)
-            items = [Gap(next(share)) if item.size is None else item for item in items]
-        yield from items
+        count = part.stop
+        if (shift := found.shift_of(part.block)) is not None:
+            moved = self._try_block(part, shift)
+            return [Gap(count) if isinstance(moved, SnapshotError) else moved[0]]
+        if not found.owns_records_of(part.block):
+            note = (
+                f"Where a block of {self.storage.describe(self._names[part.shard])} fails its checksum, its records "
+                "may be another snapshot's, and count as lost. To take them on trust, recover the run's folder."
+            )
+            if note not in findings.notes:
+                findings.notes.append(note)
+            return [Gap(count)]
+        items = list(salvage_stream(found.stream_of(part.block, count), self._decoder, Findings(), MIB))
+        known = sum(item.size or 0 for item in items)
+        if known > count:
+            return [Gap(count)]
+        share = chain([count - known], repeat(0))
+        return [Gap(next(share)) if item.size is None else item for item in items]

@@ -28,6 +28,11 @@ def mask(crc: Any) -> Any:
     return ((crc >> 15 | crc << 17) + _MASK_DELTA) & 0xFFFFFFFF
 
 
+def _unmask(masked: int) -> int:
+    rotated = (masked - _MASK_DELTA) & 0xFFFFFFFF
+    return (rotated >> 17 | rotated << 15) & 0xFFFFFFFF
+
+
 def record_header(length: int) -> bytes:
     encoded = length.to_bytes(8, "little")
     return encoded + int(mask(crc32c(encoded))).to_bytes(4, "little")
@@ -40,6 +45,26 @@ def header_is_intact(data: bytes, start: int) -> bool:
 def payload_is_intact(data: bytes, start: int, stop: int) -> bool:
     payload = memoryview(data)[start + HEADER_BYTES : stop - TRAILER_BYTES]
     return bool(mask(crc32c(payload)) == _read_crc(data, stop - TRAILER_BYTES)[0])
+
+
+def checksums_before_damage(data: bytes) -> tuple[int, int]:
+    """The CRC32C that some records had: if damage has spared their trailers, and if it has spared their payloads.
+
+    A CRC is linear, so the one in a trailer can stand in for its payload.
+    """
+    by_trailers = by_payloads = start = 0
+    while start + HEADER_BYTES + TRAILER_BYTES <= len(data):
+        if header_is_intact(data, start):
+            stop = min(start + HEADER_BYTES + _read_length(data, start)[0] + TRAILER_BYTES, len(data))
+        else:
+            later = range(start + HEADER_BYTES + TRAILER_BYTES, len(data))
+            stop = next((offset for offset in later if header_is_intact(data, offset)), len(data))
+        payload, trailer = data[start + HEADER_BYTES : stop - TRAILER_BYTES], data[stop - TRAILER_BYTES : stop]
+        record, actual = record_header(len(payload)) + payload, crc32c(payload)
+        by_trailers = crc32c(trailer, crc32c(record, by_trailers) ^ actual ^ _unmask(_read_crc(trailer)[0]))
+        by_payloads = crc32c(record + mask(actual).to_bytes(TRAILER_BYTES, "little"), by_payloads)
+        start = stop
+    return by_trailers, by_payloads
 
 
 def _at_every_byte(data: Any, dtype: str) -> Array:
