@@ -198,3 +198,13 @@ write({str(path)!r}, [7], format="tensorflow")
 print(*tensorflow.data.Dataset.load({str(path)!r}).as_numpy_iterator())
 """
     assert subprocess.check_output([sys.executable, "-c", script], text=True).strip() == "7"
+
+
+@pytest.mark.parametrize("compression", [None, "GZIP", "SNAPPY"])
+def test_a_checkpointed_save_of_unknown_cardinality(path, compression):
+    dataset = tf.data.Dataset.range(30).filter(lambda i: i % 3 > 0).map(lambda i: {"id": i, "x": tf.range(i % 4)})
+    checkpoints = {"directory": f"{path}-checkpoints", "max_to_keep": 1}
+    checkpoints |= {"checkpoint_interval": 4, "step_counter": tf.Variable(0)}
+    dataset.save(str(path), compression=compression, checkpoint_args=checkpoints)
+    assert_same(sio.open(path), elements_of(dataset))
+    assert sio.verify(path).ok

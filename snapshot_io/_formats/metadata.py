@@ -18,6 +18,8 @@ from snapshot_io._values.schema import Schema
 METADATA_NAME = "snapshot.metadata"
 COLUMNAR_VERSION = 1001
 TENSORFLOW_VERSION = 2
+# A checkpointed Dataset.save stores the dataset's cardinality as its count, and that may be infinite or unknown.
+NO_COUNT = (-1, -2)
 OUR_RUN = re.compile(r"run-[0-9a-f]{24}")
 
 _CHECKSUM_TAG = varint(2002 << 3 | 5)
@@ -82,7 +84,7 @@ def _decode(metadata: bytes, file: str) -> SnapshotMetadataRecord:
         _check_manifest(record)
     if not stays_inside(record.run_id) or "/" in record.run_id:
         raise Malformed(f"the run id {record.run_id!r} is not the name of a folder inside the snapshot")
-    if record.num_elements < 0:
+    if record.num_elements < 0 and record.num_elements not in NO_COUNT:
         raise Malformed(f"it counts {record.num_elements} elements")
     return record
 

@@ -35,8 +35,15 @@ class Piece(NamedTuple):
 
 
 class FileCursor:
-    def __init__(self, stream: Stream, framing: Framing, after_read: Callable[[Stream], object] | None = None) -> None:
+    def __init__(
+        self,
+        stream: Stream,
+        framing: Framing,
+        after_read: Callable[[Stream], object] | None = None,
+        after_take: Callable[[Piece], object] | None = None,
+    ) -> None:
         self._after_read = after_read
+        self._after_take = after_take
         self.stream = stream
         self.taken = 0
         self._framing = framing
@@ -76,7 +83,10 @@ class FileCursor:
         cut = count * self._framing.records_per_element
         bounds, self._bounds = self._bounds[: cut + 1], self._bounds[cut:]
         self.taken += count
-        return Piece(self._data, bounds, self.stream.plain_offset - len(self._data), self.stream.located)
+        piece = Piece(self._data, bounds, self.stream.plain_offset - len(self._data), self.stream.located)
+        if self._after_take is not None:
+            self._after_take(piece)
+        return piece
 
     def park(self) -> None:
         start = self._bounds[0]

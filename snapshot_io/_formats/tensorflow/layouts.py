@@ -15,7 +15,7 @@ from snapshot_io._errors import (
     missing,
     refuse_lfs_pointer,
 )
-from snapshot_io._formats.metadata import METADATA_NAME, TENSORFLOW_VERSION, fingerprint_of
+from snapshot_io._formats.metadata import METADATA_NAME, NO_COUNT, TENSORFLOW_VERSION, fingerprint_of
 from snapshot_io._formats.runs import RunListing, is_litter
 from snapshot_io._formats.tensorflow.dataset_spec import SPEC_NAME, decode_spec
 from snapshot_io._formats.tensorflow.streams import DataFile
@@ -25,6 +25,7 @@ from snapshot_io._storage.base import Storage
 from snapshot_io._values.schema import Schema
 
 _CHUNK = re.compile(r"chunk_([0-9]+)_([0-9]+)_(-1|[0-9]+)")
+_SAVE_RUN = re.compile(r"[0-9]{12,20}")
 # No deflate stream expands more than this, and no element takes under 8 bytes.
 _MAX_ELEMENTS_PER_BYTE = 1032 // 8
 
@@ -42,10 +43,18 @@ class Layout:
     strays: list[str] = field(default_factory=list)
     faults: list[SnapshotError] = field(default_factory=list)
     may_hold_positions: bool = False
+    is_uncounted: bool = False  # A checkpointed save of a dataset whose length TensorFlow didn't know.
+    empty_runs: list[str] = field(default_factory=list)  # Those beside an uncounted save.
 
     @property
     def files(self) -> list[DataFile]:
         return [file for lane in self.lanes.values() for file in lane]
+
+    @property
+    def is_checkpointed(self) -> bool:
+        """Of the writers that make shard folders, only a checkpointed save puts several files in one."""
+        in_shards = self.record.version == TENSORFLOW_VERSION and bool(self.record.run_id)
+        return in_shards and any(len(files) > 1 for files in self.lanes.values())
 
 
 def read_layout(storage: Storage, metadata: bytes, record: SnapshotMetadataRecord | None) -> Layout:
@@ -76,10 +85,14 @@ def _run(storage: Storage, metadata: bytes, record: SnapshotMetadataRecord) -> L
     is_legacy = record.version < TENSORFLOW_VERSION
     is_save = not is_legacy and not record.graph_hash
     layout.may_hold_positions = not is_legacy and not is_save
-    # For an empty dataset, save makes no run folder, and the other writers make an empty one.
-    is_empty = not listing.folders and (is_save or (not listing.strays and record.run_id in storage.list()))
-    if record.finalized and (record.num_elements or is_empty):
-        layout.stated_length = record.num_elements
+    layout.is_uncounted = record.num_elements in NO_COUNT
+    if layout.is_uncounted:
+        layout.empty_runs = _empty_runs(storage, beside=record.run_id)
+    # For an empty dataset, a plain save makes no run folder, and the other writers make an empty one.
+    needs_no_folder = is_save and not layout.is_uncounted
+    is_empty = not listing.folders and (needs_no_folder or (not listing.strays and record.run_id in storage.list()))
+    if record.finalized and (record.num_elements > 0 or is_empty):
+        layout.stated_length = max(record.num_elements, 0)
     for folder, names in listing.folders.items():
         if is_legacy != (folder is None):
             layout.strays += names.values()
@@ -97,6 +110,11 @@ def _run(storage: Storage, metadata: bytes, record: SnapshotMetadataRecord) -> L
         layout.side_files.append(SPEC_NAME)
         _decode_spec(layout, spec, storage.describe(SPEC_NAME))
     return layout
+
+
+def _empty_runs(storage: Storage, beside: str) -> list[str]:
+    folders = [name for name, entry in sorted(storage.list().items()) if entry.is_folder and name != beside]
+    return [name for name in folders if _SAVE_RUN.fullmatch(name) and all(map(is_litter, storage.list(name)))]
 
 
 def _distributed(storage: Storage, metadata: bytes) -> Layout:

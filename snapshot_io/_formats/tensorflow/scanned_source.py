@@ -7,10 +7,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from snapshot_io._errors import Malformed, SnapshotError, corrupt, incomplete, refuse_lfs_pointer
+from snapshot_io._errors import CorruptSnapshotError, Malformed, SnapshotError, corrupt, incomplete, refuse_lfs_pointer
 from snapshot_io._formats.interface import Blocks, Findings, Gap, Info, Source, Task
 from snapshot_io._formats.metadata import METADATA_NAME, created_at
 from snapshot_io._formats.runs import stray_notes
+from snapshot_io._formats.tensorflow.checkpoints import REPEATS_ADVICE, UNCOUNTED_NOTE, RepeatWatch
 from snapshot_io._formats.tensorflow.cursors import FileCursor, Lane, Piece, deal_back, decode_rounds, share_of_buffer
 from snapshot_io._formats.tensorflow.decoding import Decoder
 from snapshot_io._formats.tensorflow.detection import detect
@@ -51,6 +52,7 @@ class ScannedSource(Source):
         self._decoder = Decoder(self.outline, self._detected.encoding)
         self._seeker = Seeker(self.storage, self._files, self._detected.stream_compression)
         self._positions = Positions(self.storage, layout, self._decoder, self._cursor)
+        self._repeats = RepeatWatch(self.storage, layout, self._cursor)
         self._built_index: _Index | None = None
 
     def info(self) -> Info:
@@ -66,7 +68,7 @@ class ScannedSource(Source):
             run_id=record.run_id,
             created=created_at(record),
             graph_hash=record.graph_hash,
-            notes=(POSITION_NOTE,) if self._positions.step else (),
+            notes=(POSITION_NOTE,) if self._positions.step else (UNCOUNTED_NOTE,) if self._layout.is_uncounted else (),
         )
 
     def files(self) -> list[str]:
@@ -91,13 +93,17 @@ class ScannedSource(Source):
     def _cursor(self, file: DataFile) -> FileCursor:
         return FileCursor(open_stream(self.storage, file, self._detected.stream_compression), self._decoder.framing)
 
+    def _watched_cursor(self, file: DataFile) -> FileCursor:
+        stream = open_stream(self.storage, file, self._detected.stream_compression)
+        return FileCursor(stream, self._decoder.framing, after_take=self._repeats.watcher(file))
+
     def scan(self, columns: Sequence[int], threads: int) -> Generator[Chunk, None, None]:
         """Threads go to decompression. Decoding is mostly Python, which more threads would only take turns at."""
         if self.storage.parallel_reads > 1 or self._detected.compression != "none":
             if threads > 1 and self._detected.stream_compression == "snappy" and len(self._layout.lanes) == 1:
                 return run_ahead(self._scan_snappy(columns, threads), 1)
-            return run_ahead(in_background(self._scan(columns, self._cursor), threads), max(1, threads - 1))
-        return run_ahead(self._scan(columns, self._cursor), 1)
+            return run_ahead(in_background(self._scan(columns, self._watched_cursor), threads), max(1, threads - 1))
+        return run_ahead(self._scan(columns, self._watched_cursor), 1)
 
     def _scan_snappy(self, columns: Sequence[int], threads: int) -> Iterator[Task[Chunk]]:
         with ExitStack() as last_file:
@@ -105,7 +111,7 @@ class ScannedSource(Source):
             def cursor(file: DataFile) -> FileCursor:
                 last_file.close()
                 stream = last_file.enter_context(closing(SnappyOnThreads(self.storage, file, threads)))
-                return FileCursor(stream, self._decoder.framing)
+                return FileCursor(stream, self._decoder.framing, after_take=self._repeats.watcher(file))
 
             yield from self._scan(columns, cursor)
 
@@ -123,7 +129,10 @@ class ScannedSource(Source):
     def _index(self) -> _Index:
         if self._built_index is None:
             self._check_files()
-            files = [self._seeker.index(file, self._decoder, not self._layout.schema) for file in self._files]
+            files = [
+                self._seeker.index(file, self._decoder, not self._layout.schema, self._repeats.watcher(file))
+                for file in self._files
+            ]
             file_starts = offsets_of([file.first_elements[-1] for file in files])
             lane_files = offsets_of([len(lane) for lane in self._layout.lanes.values()])
             counts = np.diff(file_starts[lane_files]).tolist()
@@ -167,6 +176,7 @@ class ScannedSource(Source):
             if file.size < 200:
                 refuse_lfs_pointer(self.storage.describe(file.name), self.storage.read_small(file.name, 64) or b"")
         self._positions.check_shards()
+        self._repeats.check()
 
     def _check_counts(self, counts: list[int]) -> None:
         found, stated, run = sum(counts), self.stated_length, self.storage.describe(self._layout.record.run_id)
@@ -178,9 +188,11 @@ class ScannedSource(Source):
                 f"the shortest, {self.storage.describe(shortest.name)}, ends at offset {shortest.size}",
             )
         if stated is not None and found > stated:
-            raise corrupt(
-                self.storage.describe(METADATA_NAME), 0, f"it counts {stated} elements, but {run} holds {found}"
-            )
+            where, surplus = self.storage.describe(METADATA_NAME), f"counts {stated} elements, but {run} holds {found}"
+            if self._layout.is_checkpointed:
+                raise CorruptSnapshotError(f"{where} {surplus}. {REPEATS_ADVICE}")
+            raise corrupt(where, 0, f"it {surplus}")
+        self._repeats.check()
         if self._layout.record.version == 2 and self._layout.record.run_id and 0 in counts:
             raise incomplete(self.storage.describe(self._last_file(counts.index(0)).name), "holds no element")
 
@@ -188,6 +200,8 @@ class ScannedSource(Source):
         return list(self._layout.lanes.values())[lane][-1]
 
     def is_sound(self, threads: int, report: Callable[[int], None]) -> bool:
+        if self._layout.is_uncounted:
+            return False  # There is a note to report.
         if self._layout.faults or self._layout.strays or len(self.outline.columns) > len(self.outline.fields):
             return False
         found = 0
@@ -223,6 +237,12 @@ class ScannedSource(Source):
                 self.blocks()
             except SnapshotError as error:
                 findings.report(error)
-        if (self._layout.faults or (unnoticed and findings.problems)) and found != self.stated_length:
+        if self._layout.is_uncounted:
+            findings.notes.append(UNCOUNTED_NOTE)
+            if (doubt := self._repeats.doubt()) and doubt not in findings.problems:
+                findings.notes.append(doubt)
+        has_surplus = found > self.stated_length if self.stated_length is not None else bool(self._repeats.doubt())
+        may_lack_some = self._layout.faults or (unnoticed and findings.problems and not has_surplus)
+        if may_lack_some and found != self.stated_length:
             findings.gaps_are_placed &= len(self._files) == 1 and list(self._layout.lanes) == [0]
             yield Gap(None)

@@ -2,12 +2,12 @@
 
 import bisect
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
-from snapshot_io._formats.tensorflow.cursors import FileCursor
+from snapshot_io._formats.tensorflow.cursors import FileCursor, Piece
 from snapshot_io._formats.tensorflow.decoding import Decoder
 from snapshot_io._formats.tensorflow.streams import DataFile, SeekPoint, Stream, open_stream
 from snapshot_io._limits import KIB, MIB
@@ -76,9 +76,11 @@ class Seeker:
             self._recent.append((file.name, last_point))
         return b"".join(pieces), stream
 
-    def index(self, file: DataFile, decoder: Decoder, find_shapes: bool) -> FileIndex:
+    def index(
+        self, file: DataFile, decoder: Decoder, find_shapes: bool, watch: Callable[[Piece], object] | None
+    ) -> FileIndex:
         stream = open_stream(self._storage, file, self._compression)
-        cursor, outline = FileCursor(stream, decoder.framing, after_read=self._remember), decoder.outline
+        cursor, outline = FileCursor(stream, decoder.framing, self._remember, watch), decoder.outline
         firsts, offsets, schema, last_block = [], [], None, -1
         while True:
             cursor.fill(MIB)
