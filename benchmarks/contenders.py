@@ -5,8 +5,10 @@ The peers that store opaque records are given pickled dicts, their quickest ordi
 
 import itertools
 import pickle
+import threading
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +18,20 @@ import snapshot_io as sio
 from benchmarks.data import Element, Workload
 
 Batch = dict[str, Any]
+
+THREADS = 2
+
+
+def ahead(work: Callable[[Any], Any], items: Iterable[Any], threads: int) -> Iterator[Any]:
+    """`work` on each item, on other threads, with as many under way as our own reader and writer have."""
+    with ThreadPoolExecutor(threads) as pool:
+        pending: deque[Future[Any]] = deque()
+        for item in items:
+            pending.append(pool.submit(work, item))
+            if len(pending) > 2 * THREADS:
+                yield pending.popleft().result()
+        while pending:
+            yield pending.popleft().result()
 
 
 class Contender:
@@ -127,17 +143,26 @@ class Arrow(Contender):
         path.mkdir()
         schema, batches = self.peeked()
         options = pa.ipc.IpcWriteOptions(compression="zstd", use_threads=True)
+        # A second thread compresses and writes while this one builds the next batches.
         with pa.ipc.new_file(str(path / "data"), schema, options=options) as writer:
-            for batch in batches:
-                writer.write_batch(batch)
+            for _ in ahead(writer.write_batch, batches, threads=1):
+                pass
 
     def batches(self, path: Path, size: int) -> Iterator[Batch]:
         import pyarrow as pa
 
-        with pa.memory_map(str(path / "data")) as source:
-            reader = pa.ipc.open_file(source, options=pa.ipc.IpcReadOptions(use_threads=True))
-            for number in range(reader.num_record_batches):
-                yield self.to_numpy(reader.get_batch(number))
+        own = threading.local()
+
+        def open_reader() -> Any:
+            # Each thread decodes whole batches, which is quicker than Arrow's threads within one.
+            return pa.ipc.open_file(pa.memory_map(str(path / "data")), options=pa.ipc.IpcReadOptions(use_threads=False))
+
+        def decode(number: int) -> Batch:
+            if not hasattr(own, "reader"):
+                own.reader = open_reader()
+            return self.to_numpy(own.reader.get_batch(number))
+
+        return ahead(decode, range(open_reader().num_record_batches), THREADS)
 
 
 class Parquet(Arrow):
@@ -146,14 +171,28 @@ class Parquet(Arrow):
 
         path.mkdir()
         schema, batches = self.peeked()
-        with pq.ParquetWriter(path / "data", schema, compression="zstd", use_dictionary=False) as writer:
-            for batch in batches:
-                writer.write_batch(batch)
+        floats = [
+            f"{key}.list.element" if shape != () else key
+            for key, (dtype, shape) in self.workload.fields.items()
+            if dtype is not bytes and dtype.kind == "f"
+        ]
+        options = {"compression": "zstd", "use_dictionary": False, "use_byte_stream_split": floats}
+        with pq.ParquetWriter(path / "data", schema, **options) as writer:
+            for _ in ahead(writer.write_batch, batches, threads=1):
+                pass
 
     def batches(self, path: Path, size: int) -> Iterator[Batch]:
         import pyarrow.parquet as pq
 
-        return map(self.to_numpy, pq.ParquetFile(path / "data", memory_map=True).iter_batches(size))
+        own = threading.local()
+
+        def decode(number: int) -> Batch:
+            if not hasattr(own, "file"):
+                own.file = pq.ParquetFile(path / "data", memory_map=True)
+            (batch,) = own.file.read_row_group(number, use_threads=False).combine_chunks().to_batches()
+            return self.to_numpy(batch)
+
+        return ahead(decode, range(pq.ParquetFile(path / "data").num_row_groups), THREADS)
 
 
 class Lance(Arrow):
