@@ -6,7 +6,10 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 from tests.support.azure import running_azure
+from tests.support.ftp import serving_ftp
+from tests.support.optional import need
 from tests.support.s3 import running_s3
+from tests.support.web import serving
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck), max_examples=100
@@ -68,3 +71,24 @@ def azure_server():
 def azure(azure_server):
     azure_server.reset()
     return azure_server
+
+
+@pytest.fixture
+def web(tmp_path):
+    need("fsspec"), need("aiohttp")
+    with serving(tmp_path) as server:
+        yield server
+
+
+@pytest.fixture
+def ftp(tmp_path):
+    need("fsspec")
+    with serving_ftp(tmp_path) as server:
+        yield server
+
+
+@pytest.fixture
+def no_waiting(monkeypatch):
+    """Retries follow each other at once."""
+    need("fsspec")
+    monkeypatch.setattr("snapshot_io._storage.remote._RETRY_DELAYS", (0, 0, 0, 0))

@@ -12,7 +12,7 @@ from snapshot_io._errors import (
     UnsupportedError,
 )
 from snapshot_io._formats.columnar.salvage import find_summary, salvage_shard
-from snapshot_io._formats.discovery import find_metadata, open_source, parent_of, runs_with_shards
+from snapshot_io._formats.discovery import find_metadata, open_source, runs_with_shards
 from snapshot_io._formats.interface import Findings, Gap, Salvageable
 from snapshot_io._formats.metadata import METADATA_NAME, OUR_RUN, TENSORFLOW_VERSION, decode_metadata, is_distributed
 from snapshot_io._formats.pending import read_pending
@@ -30,7 +30,7 @@ def open_damaged(storage: Storage, findings: Findings) -> Salvageable | None:
     try:
         return open_source(storage)
     except SnapshotNotFoundError:
-        step = parent_of(storage)
+        step = storage.parent()
         if step is None or step[1] not in (runs := runs_with_shards(step[0])):
             raise
         storage, runs = step[0], {step[1]: runs[step[1]]}

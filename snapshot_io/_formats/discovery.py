@@ -45,7 +45,13 @@ def source_from(storage: Storage, metadata: bytes) -> Source:
     from snapshot_io._formats.tensorflow.layouts import read_layout
     from snapshot_io._formats.tensorflow.scanned_source import ScannedSource
 
-    return ScannedSource(storage, read_layout(storage, metadata, record))
+    layout = read_layout(storage, metadata, record)
+    if not layout.files and not storage.list():
+        raise OSError(
+            f"{storage.root} was written by TensorFlow, so its files can only be found by listing its folders, "
+            "and the server doesn't list them. Turn on its directory listings, or download the snapshot's folder."
+        )
+    return ScannedSource(storage, layout)
 
 
 def find_metadata(storage: Storage) -> tuple[Storage, bytes]:
@@ -66,7 +72,7 @@ def pipeline_folders(storage: Storage) -> list[tuple[Storage, bytes]]:
     found = []
     for name, entry in sorted(storage.list().items()):
         if entry.is_folder and _PIPELINE_FOLDER.fullmatch(name):
-            folder = storage.at(storage.describe(name))
+            folder = storage.child(name)
             metadata = read_metadata(folder)
             if metadata is not None and _is_of_a_pipeline(metadata):
                 found.append((folder, metadata))
@@ -106,11 +112,6 @@ def _unfinished(storage: Storage) -> IncompleteSnapshotError:
     )
 
 
-def parent_of(storage: Storage) -> tuple[Storage, str] | None:
-    parent, _, name = storage.root.replace("\\", "/").rpartition("/")
-    return (storage.at(parent), name) if parent and not parent.endswith((":/", ":")) else None
-
-
 def _explain_absence(storage: Storage) -> NoReturn:
     path, entries = storage.root, storage.list()
     if runs_with_shards(storage):
@@ -121,7 +122,7 @@ def _explain_absence(storage: Storage) -> NoReturn:
     above = storage
     with contextlib.suppress(PermissionError):
         for _ in range(3 if is_file or entries else 0):
-            if (step := parent_of(above)) is None:
+            if (step := above.parent()) is None:
                 break
             above = step[0]
             if above.is_file(METADATA_NAME):
@@ -131,7 +132,7 @@ def _explain_absence(storage: Storage) -> NoReturn:
         :_MAX_FOLDERS_SEARCHED
     ]:
         with contextlib.suppress(PermissionError):
-            if storage.is_file(f"{name}/{METADATA_NAME}") or pipeline_folders(storage.at(storage.describe(name))):
+            if storage.is_file(f"{name}/{METADATA_NAME}") or pipeline_folders(storage.child(name)):
                 inside.append(storage.describe(name))
     if inside:
         listed = "".join(f"\n  {name}" for name in inside[:20])

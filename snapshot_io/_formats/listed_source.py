@@ -2,13 +2,13 @@
 
 import bisect
 from abc import abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from itertools import accumulate, groupby
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
-from snapshot_io._errors import corrupt, incomplete, refuse_lfs_pointer
+from snapshot_io._errors import CorruptSnapshotError, SnapshotError, corrupt, incomplete, refuse_lfs_pointer
 from snapshot_io._formats.interface import Blocks, Info, Source
 from snapshot_io._formats.metadata import (
     COLUMNAR_VERSION,
@@ -19,10 +19,12 @@ from snapshot_io._formats.metadata import (
     schema_of,
 )
 from snapshot_io._proto.snapshot_pb2 import Shard, SnapshotMetadataRecord
-from snapshot_io._storage.base import InputFile, Storage
+from snapshot_io._storage.base import InputFile, SizeMismatch, Storage
 from snapshot_io._values.columns import Chunk, join_chunks
 from snapshot_io._values.containers import offsets_of
 from snapshot_io._values.dtypes import Array
+
+T = TypeVar("T")
 
 
 class BlockPart(NamedTuple):
@@ -48,6 +50,7 @@ class ListedSource(Source):
         self.stated_length = self.record.num_elements
         self.shards = list(self.record.manifest.shards)
         self._names = [shard.name for shard in self.shards]
+        self._sizes = [shard.stored_bytes for shard in self.shards]
         counts = [np.array(shard.block_elements, np.int64) for shard in self.shards]
         self._starts = offsets_of(np.concatenate(counts) if counts else np.empty(0, np.int64))
         self._start_list = self._starts.data  # Indexing a memoryview gives plain ints.
@@ -93,9 +96,25 @@ class ListedSource(Source):
     def read(self, start: int, stop: int, columns: Sequence[int]) -> Chunk:
         chunks: list[Chunk] = []
         for shard, parts in groupby(self._parts(start, stop), key=lambda part: part.shard):
-            with self.storage.open(self._names[shard]) as file:
-                chunks += self._read_parts(file, list(parts), columns)
+            chunks += self._from_shard(shard, self._read_parts, list(parts), columns)
         return join_chunks(chunks)
+
+    def _from_shard(self, shard: int, read: Callable[..., T], *arguments: Any) -> T:
+        """`read(file, *arguments)`. Bytes from a network or a cache are fetched anew before they count as damage."""
+        name = self._names[shard]
+        try:
+            with self.storage.open_listed(name, self._sizes[shard]) as file:
+                return read(file, *arguments)
+        except (SizeMismatch, CorruptSnapshotError):
+            if not self.storage.forget(name):
+                raise
+        try:
+            with self.storage.open(name) as file:
+                check_size(file, self.shards[shard], self.storage.describe(name))
+                return read(file, *arguments)
+        except SnapshotError:
+            self.storage.forget(name)
+            raise
 
     @abstractmethod
     def _read_parts(self, file: InputFile, parts: list[BlockPart], columns: Sequence[int]) -> list[Chunk]:

@@ -1,5 +1,6 @@
 """The few calls that a place to keep snapshots has to offer."""
 
+import os
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
@@ -9,6 +10,10 @@ from snapshot_io._errors import SnapshotExistsError
 
 class WriterBusyError(SnapshotExistsError):
     """Another writer holds the path for now."""
+
+
+class SizeMismatch(Exception):
+    """A file from `open_listed` has turned out to have another size."""
 
 
 class Entry(NamedTuple):
@@ -59,7 +64,7 @@ class OutputFile(ABC):
 class Storage(ABC):
     """A folder. Names are relative to it and use `/`; the empty name is the folder itself."""
 
-    root: str
+    root: str  # Like `describe`, it holds no secret of a URL, so it can be shown but can't always be opened.
     # How to keep the storage busy: the reads to have under way, and the bytes that are worth one task.
     parallel_reads = 1
     task_bytes = 1 << 20
@@ -72,9 +77,25 @@ class Storage(ABC):
     def at(self, root: str) -> "Storage":
         """The same kind of storage at another path or URL."""
 
+    def child(self, name: str) -> "Storage":
+        return self.at(self.describe(name))
+
+    def parent(self) -> "tuple[Storage, str] | None":
+        """The folder above, and this one's name in it."""
+        above, name = os.path.split(self.root)
+        return (self.at(above), name) if name else None
+
     @abstractmethod
     def open(self, name: str) -> InputFile:
         """If the file is missing, this or the first read raises IncompleteSnapshotError."""
+
+    def open_listed(self, name: str, size: int) -> InputFile:
+        """Like `open`, but where asking costs a request the size is taken on trust. A read may raise SizeMismatch."""
+        return self.open(name)
+
+    def forget(self, name: str) -> bool:
+        """Drop what is kept of a file that looks damaged, and say whether reading it again could give other bytes."""
+        return False
 
     @abstractmethod
     def read_small(self, name: str, limit: int) -> bytes | None:

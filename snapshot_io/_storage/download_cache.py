@@ -19,6 +19,19 @@ _CHECKSUM_BYTES = 4
 _PIECE_NAME = re.compile(r"[0-9a-f]{32}-\d+\.piece")
 
 
+def _name_for(key: str) -> str:
+    return hashlib.sha256(key.encode(errors="surrogatepass")).hexdigest()[:32]
+
+
+def _remove(path: Path) -> bool:
+    """False if the file stays, as it does on Windows while another process has it open."""
+    try:
+        path.unlink(missing_ok=True)
+    except OSError:
+        return False
+    return True
+
+
 class DownloadCache:
     """Files are kept as aligned pieces, each with a checksum, so a piece that is torn or damaged is fetched again."""
 
@@ -30,7 +43,7 @@ class DownloadCache:
     def read(self, key: str, file_size: int, offset: int, size: int, download: Callable[[int, int], bytes]) -> bytes:
         if not size:
             return b""
-        name = hashlib.sha256(key.encode(errors="surrogatepass")).hexdigest()[:32]
+        name = _name_for(key)
         first, last = offset // _PIECE_BYTES, (offset + size - 1) // _PIECE_BYTES
         pieces: list[bytes] = []
         for group in range(first // _PIECES_PER_LOCK, last // _PIECES_PER_LOCK + 1):
@@ -41,9 +54,19 @@ class DownloadCache:
         start = offset - first * _PIECE_BYTES
         return b"".join(pieces)[start : start + size]
 
+    def drop(self, key: str) -> None:
+        """Forget a file. A piece that was already wrong when it came has a checksum here that is right."""
+        with contextlib.suppress(OSError), self._lock("space"):
+            for path in self._folder.glob(f"{_name_for(key)}-*.piece"):
+                if not _remove(path):
+                    # Windows lets a file that another process has open be emptied.
+                    with contextlib.suppress(OSError):
+                        path.write_bytes(b"")
+
     def _pieces(self, name: str, numbers: range, file_size: int, download: Callable[[int, int], bytes]) -> list[bytes]:
         paths = {number: self._folder / f"{name}-{number}.piece" for number in numbers}
-        pieces = {number: self._load(path) for number, path in paths.items()}
+        sizes = {number: min(_PIECE_BYTES, file_size - number * _PIECE_BYTES) for number in numbers}
+        pieces = {number: self._load(path, sizes[number]) for number, path in paths.items()}
         if absent := [number for number in numbers if not pieces[number]]:
             start = absent[0] * _PIECE_BYTES
             data = download(start, min((absent[-1] + 1) * _PIECE_BYTES, file_size) - start)
@@ -55,22 +78,31 @@ class DownloadCache:
         return list(pieces.values())
 
     def _lock(self, name: str) -> FileLock:
-        lock = lock_file(str(self._folder / f".{name}.lock"), wait=True, create=True)
-        assert lock is not None
-        return lock
+        while True:
+            try:
+                lock = lock_file(str(self._folder / f".{name}.lock"), wait=True, create=True)
+            except FileNotFoundError:
+                # Whoever cleans up a disk may remove a cache at any time.
+                self._folder.mkdir(parents=True, exist_ok=True)
+            else:
+                assert lock is not None
+                return lock
 
     @staticmethod
     def _checksum(path: Path, piece: bytes) -> bytes:
         return crc32c(piece, crc32c(path.name.encode())).to_bytes(_CHECKSUM_BYTES, "little")
 
-    def _load(self, path: Path) -> bytes:
+    def _load(self, path: Path, size: int) -> bytes:
         try:
             stored = path.read_bytes()
             os.utime(path)
         except OSError:
             return b""
         piece = stored[_CHECKSUM_BYTES:]
-        return piece if stored[:_CHECKSUM_BYTES] == self._checksum(path, piece) else b""
+        if len(piece) == size and stored[:_CHECKSUM_BYTES] == self._checksum(path, piece):
+            return piece
+        _remove(path)
+        return b""
 
     def _store(self, path: Path, piece: bytes) -> None:
         size = _CHECKSUM_BYTES + len(piece)
@@ -85,15 +117,20 @@ class DownloadCache:
             if used + size > self._max_bytes:
                 # Making room for many pieces at once keeps listings of the folder rare.
                 used = self._shrink_to(min(self._max_bytes - size, self._max_bytes * 9 // 10))
-            tally.write_text(str(used + size))
-            path.write_bytes(self._checksum(path, piece) + piece)
+            if used + size <= self._max_bytes:
+                tally.write_text(str(used + size))
+                path.write_bytes(self._checksum(path, piece) + piece)
 
     def _shrink_to(self, target: int) -> int:
-        pieces = [(path.stat(), path) for path in self._folder.iterdir() if _PIECE_NAME.fullmatch(path.name)]
+        pieces = []
+        for path in self._folder.iterdir():
+            if _PIECE_NAME.fullmatch(path.name):
+                with contextlib.suppress(FileNotFoundError):
+                    pieces.append((path.stat(), path))
         used = sum(status.st_size for status, _ in pieces)
         for status, path in sorted(pieces, key=lambda piece: piece[0].st_mtime):
             if used <= target:
                 break
-            path.unlink()
-            used -= status.st_size
+            if _remove(path):
+                used -= status.st_size
         return used

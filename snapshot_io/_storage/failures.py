@@ -1,22 +1,70 @@
-"""What the exceptions of the client libraries mean."""
+"""What the exceptions of the client libraries mean, and what to tell the user of them."""
 
+import ftplib
+import json
+import re
+import tarfile
+import traceback
+import zipfile
 from collections.abc import Iterator
+from enum import Enum, auto
+
+from snapshot_io._storage.urls import secrets_in, without_secrets
+
+NO_FILE = (FileNotFoundError, IsADirectoryError, NotADirectoryError)
+
+# By name, because the libraries are optional.
+_NO_CREDENTIALS = {
+    "NoCredentialsError",
+    "PartialCredentialsError",
+    "NoAuthTokenError",
+    "UnauthorizedSSOTokenError",
+    "ClientAuthenticationError",
+    "DefaultCredentialsError",
+}
+_WRONG_OPTIONS = {"ParamValidationError", "ProfileNotFound", "NoRegionError", "InvalidRegionError"}
+_MISUSE = (TypeError, ValueError, ImportError, NotImplementedError)
+_PASSING_STATUSES = (408, 409, 425, 429, 499)
+# S3 gives the status 400 to an upload that the network has spoilt.
+_SPOILT_UPLOAD = re.compile("RequestTimeout|IncompleteBody|BadDigest")
+_FTP_DENIAL = re.compile("^53|permission|denied|privileges", re.IGNORECASE)
+
+
+class Unusable(OSError):
+    """A failure that another attempt would only repeat. Its message says what to do."""
+
+
+class Settled(Exception):
+    """Carries a failure that is already explained past libraries that would swallow an OSError."""
+
+    def __init__(self, failure: OSError) -> None:
+        self.failure = failure
+
+
+class Verdict(Enum):
+    ABSENT = auto()
+    TAKEN = auto()
+    DENIED = auto()
+    PERMANENT = auto()
+    PASSING = auto()
 
 
 def causes(error: BaseException) -> Iterator[BaseException]:
-    """An exception, and then each that it was raised from or during."""
+    """An exception, and then each that it was raised from. `__context__` can be the caller's own, so it is left out."""
     seen = set()
     link: BaseException | None = error
     while link is not None and id(link) not in seen:
         seen.add(id(link))
         yield link
-        link = link.__cause__ or link.__context__
+        link = link.__cause__
 
 
 def _own_status(error: BaseException) -> object:
     response = getattr(error, "response", None)
     if isinstance(response, dict):  # botocore
         return response.get("ResponseMetadata", {}).get("HTTPStatusCode")
+    if type(error) is OSError and str(error).startswith("Forbidden: "):  # gcsfs
+        return 403
     # Azure; requests and httpx; aiohttp; gcsfs.
     for holder, name in ((error, "status_code"), (response, "status_code"), (error, "status"), (error, "code")):
         if isinstance(status := getattr(holder, name, None), int):
@@ -30,3 +78,84 @@ def http_status(error: BaseException) -> int | None:
         if isinstance(status := _own_status(link), int) and 100 <= status < 600:
             return status
     return None
+
+
+def judge(error: BaseException) -> Verdict:
+    if isinstance(error, Unusable | Settled):
+        return Verdict.PERMANENT
+    if isinstance(error, FileExistsError):
+        return Verdict.TAKEN
+    if (status := http_status(error) or 0) >= 300:
+        return _judge_status(status, error)
+    if isinstance(error, NO_FILE):
+        # Several libraries raise this from whatever went wrong.
+        cause = list(causes(error))[-1]
+        return Verdict.ABSENT if isinstance(cause, (*NO_FILE, KeyError)) else _judge_class(cause)
+    return _judge_class(error)
+
+
+def _judge_status(status: int, error: BaseException) -> Verdict:
+    if status in (404, 410):
+        return Verdict.ABSENT
+    if status in (401, 403, 407) or isinstance(error, PermissionError):
+        return Verdict.DENIED
+    if status in _PASSING_STATUSES or (status >= 500 and status not in (501, 505)):
+        return Verdict.PASSING
+    return Verdict.PASSING if any(_SPOILT_UPLOAD.search(str(link)) for link in causes(error)) else Verdict.PERMANENT
+
+
+def _judge_class(error: BaseException) -> Verdict:
+    names = {kind.__name__ for kind in type(error).__mro__}
+    if isinstance(error, PermissionError) or names & _NO_CREDENTIALS:
+        return Verdict.DENIED
+    if isinstance(error, ftplib.error_perm):
+        if _FTP_DENIAL.search(str(error)):
+            return Verdict.DENIED
+        # 550 stands for any trouble with a file.
+        return Verdict.PASSING if str(error).startswith("550") else Verdict.PERMANENT
+    if isinstance(error, json.JSONDecodeError | UnicodeDecodeError):
+        return Verdict.PASSING
+    if isinstance(error, (*_MISUSE, tarfile.TarError, zipfile.BadZipFile)) or names & _WRONG_OPTIONS:
+        return Verdict.PERMANENT
+    # Each client library has its own classes for a dropped connection.
+    return Verdict.PASSING
+
+
+def _reason(error: BaseException) -> str:
+    # A FileNotFoundError that is not about a missing file would mislead.
+    told = list(causes(error))[-1] if isinstance(error, NO_FILE) else error
+    status = http_status(error)
+    return f"{f'HTTP {status}, ' if status else ''}{type(told).__name__}: {str(told).rstrip('. ')}"
+
+
+def _kind_and_message(error: Exception, attempts: int) -> tuple[type[Exception], str]:
+    verdict = judge(error)
+    if isinstance(error, Unusable):
+        return OSError, str(error)
+    if verdict is Verdict.ABSENT:
+        return next((kind for kind in NO_FILE if isinstance(error, kind)), FileNotFoundError), str(error)
+    if verdict is Verdict.TAKEN:
+        return FileExistsError, str(error)
+    if verdict is Verdict.DENIED:
+        return PermissionError, f"{_reason(error)}. Check the credentials, and that they give access to this path."
+    if verdict is Verdict.PERMANENT:
+        return OSError, f"{_reason(error)}. Check the URL and storage_options."
+    return OSError, f"{_reason(error)}. Gave up after {attempts} attempt{'s' * (attempts > 1)}; check the connection."
+
+
+def explained(error: Exception, url: str, where: str, attempts: int, keep_misuse: bool = False) -> Exception:
+    """The exception to raise for a library's: an OSError, or with `keep_misuse` also a ValueError and its like.
+
+    Its cause is the library's exception, unless that could show a secret. `http_status` works either way.
+    """
+    if isinstance(error, Settled):
+        return error.failure
+    kind, message = _kind_and_message(error, attempts)
+    if keep_misuse and not isinstance(error, OSError):
+        kind = next((misuse for misuse in _MISUSE if isinstance(error, misuse)), kind)
+    failure = kind(f"{where}: {without_secrets(message, url)}")
+    vars(failure)["status"] = http_status(error)
+    chain = "".join(traceback.format_exception(error, limit=0))
+    if not secrets_in(url) and without_secrets(chain, url) == chain:
+        failure.__cause__ = error
+    return failure

@@ -2,59 +2,86 @@
 
 import contextlib
 import copy
-import os
 import time
 from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
 
-import fsspec
-
 from snapshot_io._errors import SnapshotExistsError, missing
-from snapshot_io._limits import MIB
+from snapshot_io._limits import KIB, MIB
 from snapshot_io._profiling.stages import timed
-from snapshot_io._storage.base import Entry, InputFile, OutputFile, Storage
+from snapshot_io._storage.base import Entry, InputFile, OutputFile, SizeMismatch, Storage
+from snapshot_io._storage.client import Client
+from snapshot_io._storage.connection import Connection
 from snapshot_io._storage.download_cache import DownloadCache
+from snapshot_io._storage.downloads import Download, download_start
+from snapshot_io._storage.failures import NO_FILE, Verdict, explained, judge
+from snapshot_io._storage.urls import ShownUrl, shown_url, split_query
 
 T = TypeVar("T")
 
 _RETRY_DELAYS = (0.1, 0.3, 0.9, 2.7)
-_PERMANENT = (FileNotFoundError, FileExistsError, PermissionError, IsADirectoryError, NotADirectoryError)
-_NO_FILE = (FileNotFoundError, IsADirectoryError, NotADirectoryError)
 _UPLOAD_PART_BYTES = 16 * MIB
+# Fetching all of such a file costs less than a second round trip.
+_SMALL_FILE_BYTES = 64 * KIB
 
 
-def _as_os_error(error: Exception, url: str, outcome: str) -> OSError:
-    if isinstance(error, _PERMANENT):
-        return type(error)(f"{url}: {error}")
-    return OSError(f"{url}: {type(error).__name__}: {error}. {outcome}")
-
-
-def _with_retries(request: Callable[[], T], url: str, retry: bool) -> T:
+def _with_retries(request: Callable[[], T], url: str, where: str, retry: bool = True, opening: bool = False) -> T:
     delays = list(_RETRY_DELAYS) if retry else []
     attempts = len(delays) + 1
     while True:
         try:
             return request()
         except Exception as error:
-            # Each client library has its own classes for a dropped connection.
-            if isinstance(error, _PERMANENT) or not delays:
-                raise _as_os_error(error, url, f"Gave up after {attempts} attempts; check the connection.") from error
-            time.sleep(delays.pop(0))
+            if not delays or judge(error) is not Verdict.PASSING:
+                failure = explained(error, url, where, attempts, keep_misuse=opening)
+                break
+        time.sleep(delays.pop(0))
+    # Out here, the library's exception doesn't become its context.
+    raise failure
 
 
 class _Input(InputFile):
-    def __init__(self, storage: "RemoteStorage", name: str) -> None:
+    def __init__(self, storage: "RemoteStorage", name: str, sizes: dict[str, int]) -> None:
         self._storage = storage
         self._name = name
+        self._sizes = sizes
 
     def size(self) -> int:
-        return self._storage.size(self._name)
+        if (size := self._sizes.get(self._name)) is None:
+            size = self._sizes[self._name] = self._storage.size(self._name)
+        return size
 
     def read(self, offset: int, size: int) -> Any:
         return self.read_many([(offset, size)])[0] if size else b""
 
     def read_many(self, ranges: list[tuple[int, int]]) -> list[Any]:
-        return self._storage.read_ranges(self._name, ranges)
+        for _ in range(2):
+            try:
+                return self._storage.read_ranges(self._name, ranges, self.size())
+            except SizeMismatch:
+                self._sizes.pop(self._name, None)
+        raise OSError(f"{self._storage.describe(self._name)} keeps changing its size. Read it once it is written.")
+
+
+class _ListedInput(InputFile):
+    def __init__(self, storage: "RemoteStorage", name: str, size: int) -> None:
+        self._storage = storage
+        self._name = name
+        self._size = size
+        self._whole: bytes | None = None
+
+    def size(self) -> int:
+        return self._size
+
+    def read(self, offset: int, size: int) -> Any:
+        return self.read_many([(offset, size)])[0] if size else b""
+
+    def read_many(self, ranges: list[tuple[int, int]]) -> list[Any]:
+        if self._size > _SMALL_FILE_BYTES or not ranges:
+            return self._storage.read_ranges(self._name, ranges, self._size)
+        if self._whole is None:
+            (self._whole,) = self._storage.read_ranges(self._name, [(0, self._size)], self._size)
+        return [self._whole[offset : offset + size] for offset, size in ranges]
 
 
 class _Output(OutputFile):
@@ -94,52 +121,65 @@ def _make_parent(filesystem: Any, path: str) -> None:
         filesystem.makedirs(path.rpartition("/")[0], exist_ok=True)
 
 
-def _listing(filesystem: Any, path: str) -> dict[str, Entry]:
-    filesystem.invalidate_cache(path)
-    entries = {}
-    for info in filesystem.ls(path, detail=True):
-        full_name = info["name"].rstrip("/")
-        if full_name.strip("/") != path.strip("/"):
-            stamp = next(
-                (info[key] for key in ("LastModified", "mtime", "last_modified", "created") if info.get(key)), None
-            )
-            seconds = stamp.timestamp() if hasattr(stamp, "timestamp") else stamp  # type: ignore[union-attr]
-            modified = seconds if isinstance(seconds, int | float) else time.time()
-            entries[full_name.rpartition("/")[2]] = Entry(info["type"] == "directory", info["size"] or 0, modified)
-    return entries
+def _remove_folder(filesystem: Any, path: str) -> None:
+    if not filesystem.async_impl:
+        filesystem.rmdir(path)
 
 
 class RemoteStorage(Storage):
     parallel_reads = 8
     task_bytes = 4 * MIB
 
-    def __init__(self, url: str, options: dict[str, Any], cache: DownloadCache | None) -> None:
-        self.root = url if url.endswith("://") else url.rstrip("/")
+    def __init__(self, url: str, options: dict[str, Any], cache: DownloadCache | None = None) -> None:
+        url = url if url.endswith("://") or "?" in url else url.rstrip("/")
         self._options = options
         self._cache = cache
         self._version = ""
         self._sizes: dict[str, int] = {}
-        self._connection: tuple[int, Any, str] | None = None
-        self._connect()
+        self._shown = shown_url(url)
+        self.root = str(self._shown)
+        self._connection = Connection(url, options, RemoteStorage)
+        self._folder, self._query = split_query(url, _with_retries(self._connection.open, url, self.root, opening=True))
 
-    def __getstate__(self) -> dict[str, Any]:
-        return self.__dict__ | {"_connection": None}
+    def describe(self, name: str = "") -> str:
+        return str(self._shown.joined(name))
 
-    def _connect(self) -> tuple[Any, str]:
-        # A client doesn't survive a fork, so each process makes its own.
-        if self._connection is None or self._connection[0] != os.getpid():
-            filesystem, folder = fsspec.core.url_to_fs(self.root, **self._options)
-            self._connection = os.getpid(), filesystem, folder
-        return self._connection[1], self._connection[2]
+    def _path(self, name: str) -> str:
+        if not name or not self._folder:
+            return self._folder + name
+        return f"{self._folder.rstrip('/')}/{name}"
 
     def request(self, name: str, call: Callable[[Any, str], T], retry: bool = True) -> T:
-        """`call(filesystem, path)`. A failure is an OSError whose `__cause__` is the library's own exception."""
-        filesystem, folder = self._connect()
-        path = f"{folder.rstrip('/')}/{name}" if name else folder
-        return _with_retries(lambda: call(filesystem, path), self.describe(name), retry)
+        """`call(filesystem, path)`. It fails with an OSError, of which `failures.http_status` tells the status.
+
+        The error's `__cause__` is the library's own exception, unless that could show a secret.
+        """
+        return self._ask(name, lambda client, path: call(client.filesystem, path), retry)
+
+    def _ask(self, name: str, call: Callable[[Client, str], T], retry: bool = True) -> T:
+        path, connection = self._path(name) + self._query, self._connection
+        return _with_retries(
+            lambda: connection.use(lambda client: call(client, path)), connection.url, self.describe(name), retry
+        )
 
     def at(self, root: str) -> Storage:
-        return RemoteStorage(root, self._options, self._cache)
+        # What `describe` gives lacks the URL's secrets, which a child keeps.
+        name = "" if root == self.root else self._shown.name_of(root)
+        return RemoteStorage(root, self._options, self._cache) if name is None else self.child(name.rstrip("/"))
+
+    def child(self, name: str) -> Storage:
+        return self._moved(self._shown.joined(name), self._path(name))
+
+    def parent(self) -> tuple[Storage, str] | None:
+        if (step := self._shown.parent()) is None:
+            return None
+        return self._moved(step[0], self._folder.rstrip("/").rpartition("/")[0]), step[1]
+
+    def _moved(self, shown: ShownUrl, folder: str) -> Storage:
+        storage = copy.copy(self)
+        storage._shown, storage.root, storage._folder = shown, str(shown), folder
+        storage._version, storage._sizes = "", {}
+        return storage
 
     def for_version(self, fingerprint: str) -> Storage:
         storage = copy.copy(self)
@@ -147,80 +187,67 @@ class RemoteStorage(Storage):
         return storage
 
     def open(self, name: str) -> InputFile:
-        return _Input(self, name)
+        # The files of one version don't change, so their sizes are asked for once.
+        return _Input(self, name, self._sizes if self._version else {})
+
+    def open_listed(self, name: str, size: int) -> InputFile:
+        return _ListedInput(self, name, size)
+
+    def forget(self, name: str) -> bool:
+        self._sizes.pop(name, None)
+        if self._cache is not None:
+            self._cache.drop(self._cache_key(name))
+        return True
+
+    def _cache_key(self, name: str) -> str:
+        return f"{self._version} {self.describe(name)}{self._query}"
 
     def size(self, name: str) -> int:
-        def ask(filesystem: Any, path: str) -> int:
-            filesystem.invalidate_cache(path)
-            return int(filesystem.size(path))
-
-        if name not in self._sizes:
-            try:
-                self._sizes[name] = self.request(name, ask)
-            except _NO_FILE:
-                raise missing(self.describe(name)) from None
-        return self._sizes[name]
+        try:
+            return self._ask(name, lambda client, path: client.size(path))
+        except NO_FILE:
+            raise missing(self.describe(name)) from None
 
     @timed("storage", lambda result, *arguments: sum(map(len, result)))
-    def read_ranges(self, name: str, ranges: list[tuple[int, int]]) -> list[bytes]:
-        end = self.size(name)
-        ranges = [(offset, max(0, min(size, end - offset))) for offset, size in ranges]
+    def read_ranges(self, name: str, ranges: list[tuple[int, int]], file_size: int) -> list[bytes]:
+        """Raises SizeMismatch if the replies show that the file doesn't have `file_size` bytes."""
+
+        def download_one(offset: int, size: int) -> bytes:
+            return self._download(name, [(offset, size)], file_size)[0]
+
+        ranges = [(offset, max(0, min(size, file_size - offset))) for offset, size in ranges]
         if self._cache is None or not self._version:
-            return self._download(name, ranges)
-        key = f"{self._version} {self.describe(name)}"
-        return [self._cache.read(key, end, *span, lambda *part: self._download(name, [part])[0]) for span in ranges]
+            return self._download(name, ranges, file_size)
+        return [self._cache.read(self._cache_key(name), file_size, *span, download_one) for span in ranges]
 
-    def _download(self, name: str, ranges: list[tuple[int, int]]) -> list[bytes]:
-        pieces = [b""] * len(ranges)
-
-        def fetch(filesystem: Any, path: str) -> None:
-            wanted = [i for i, (_, size) in enumerate(ranges) if len(pieces[i]) != size]
-            starts, stops = [ranges[i][0] for i in wanted], [sum(ranges[i]) for i in wanted]
-            failure: BaseException | None = None
-            for i, piece in zip(wanted, filesystem.cat_ranges([path] * len(wanted), starts, stops), strict=True):
-                if isinstance(piece, BaseException):
-                    failure = piece
-                elif len(piece) != ranges[i][1]:
-                    # The file's size is known, so this is the network's fault and not damage.
-                    failure = ConnectionError(f"asked for {ranges[i][1]} bytes and got {len(piece)}")
-                else:
-                    pieces[i] = piece
-            if failure is not None:
-                raise failure
-
+    def _download(self, name: str, ranges: list[tuple[int, int]], file_size: int) -> list[bytes]:
+        download = Download(ranges, file_size)
         try:
-            self.request(name, fetch)
-        except _NO_FILE:
+            if any(size for _, size in ranges) and self._ask(name, download.attempt) != file_size:
+                raise SizeMismatch
+        except NO_FILE:
             raise missing(self.describe(name)) from None
-        return pieces
+        return download.pieces
 
     @timed("storage", lambda result, *arguments: len(result or b""))
     def read_small(self, name: str, limit: int) -> bytes | None:
-        def fetch(filesystem: Any, path: str) -> bytes:
-            filesystem.invalidate_cache(path)
-            size = min(filesystem.size(path), limit)
-            # With no range, a file that has just been replaced shows by its length.
-            data = filesystem.cat_file(path) if size < limit else filesystem.cat_file(path, 0, size)
-            if len(data) != size:
-                raise ConnectionError(f"asked for {size} bytes and got {len(data)}")
-            return bytes(data)
-
         try:
-            return self.request(name, fetch)
-        except _NO_FILE:
+            return self._ask(name, lambda client, path: download_start(client, path, limit))
+        except NO_FILE:
             return None
 
     def list(self, name: str = "") -> dict[str, Entry]:
         try:
-            return self.request(name, _listing)
-        except _NO_FILE:
+            return self._ask(name, lambda client, path: client.entries(path))
+        except NO_FILE:
             return {}
 
     def is_file(self, name: str = "") -> bool:
         try:
-            return bool(self.request(name, lambda filesystem, path: filesystem.info(path)["type"] == "file"))
-        except _NO_FILE:
+            self._ask(name, lambda client, path: client.size(path))
+        except NO_FILE:
             return False
+        return True
 
     def create(self, name: str) -> OutputFile:
         self._sizes.pop(name, None)
@@ -244,11 +271,10 @@ class RemoteStorage(Storage):
                 raise SnapshotExistsError(f"Another writer finished {self.root} first. Open what it wrote.") from None
 
     def remove(self, name: str) -> None:
-        with contextlib.suppress(*_NO_FILE):
-            self.request(name, lambda filesystem, path: filesystem.rm_file(path))
+        with contextlib.suppress(*NO_FILE):
+            self._ask(name, lambda client, path: client.remove(path))
 
     def remove_if_empty(self, name: str) -> None:
-        filesystem, folder = self._connect()
-        if name and not filesystem.async_impl:
+        if name:
             with contextlib.suppress(OSError):
-                filesystem.rmdir(f"{folder.rstrip('/')}/{name}")
+                self.request(name, _remove_folder, retry=False)

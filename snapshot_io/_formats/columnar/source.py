@@ -85,8 +85,9 @@ class ColumnarSource(ListedSource):
     def read_one(self, position: int, columns: Sequence[int]) -> list[Any]:
         number = bisect.bisect_right(self._start_list, position) - 1
         shard = bisect.bisect_right(self._first_blocks, number) - 1
-        row = position - self._start_list[number]
-        file = self.storage.open(self._names[shard])
+        return self._from_shard(shard, self._read_row, shard, number, position - self._start_list[number], columns)
+
+    def _read_row(self, file: InputFile, shard: int, number: int, row: int, columns: Sequence[int]) -> list[Any]:
         try:
             block = self._blocks.get(number) or self._block(
                 file, BlockPart(shard, number - self._first_blocks[shard], row, row + 1)
@@ -96,8 +97,6 @@ class ColumnarSource(ListedSource):
             return block.read_one(file, row, columns)
         except Malformed as error:
             raise self._located(error, shard, number - self._first_blocks[shard]) from None
-        finally:
-            file.close()
 
     def _block(self, file: InputFile, part: BlockPart) -> StoredBlock:
         number = self._first_blocks[part.shard] + part.block

@@ -1,0 +1,106 @@
+"""URLs as they may be shown: without the passwords and tokens that they carry."""
+
+import re
+from typing import NamedTuple
+from urllib.parse import unquote
+
+_HIDDEN = "***"
+_WEB = ("http", "https")
+# These wrap the file system that follows them in a chain, and have no paths of their own.
+_CACHES = ("simplecache", "filecache", "blockcache", "cached")
+# The second form is a password with a character in it that should have been escaped.
+_LOGIN = re.compile(r"([^/?#]*)@|([\w.%+-]*:(?!\d*(?:[/?#]|$))[^@]+)@")
+_LOGIN_IN_TEXT = re.compile(r"(?<=://)[^/\s:]*:[^/\s]*@")
+_QUERY_IN_TEXT = re.compile(r"(://[^\s?'\"]*\?)[^\s'\"]+")
+_SHORTEST_TOKEN = 6
+
+
+class _Link(NamedTuple):
+    """One URL of a chain such as zip://folder::https://host/archive.zip."""
+
+    protocol: str
+    login: str
+    place: str
+    query: str  # With its question mark.
+
+    @property
+    def shown(self) -> str:
+        start = f"{self.protocol}://" if self.protocol else ""
+        return f"{start}{_HIDDEN}@{self.place}" if self.login else start + self.place
+
+
+def _parse_link(text: str) -> _Link:
+    protocol, found, place = text.partition("://")
+    if not found:
+        return _Link("", "", text, "")
+    is_web, login = protocol.lower() in _WEB, ""
+    # Elsewhere a bare name before the @ is no secret: on Azure it is the container.
+    if (match := _LOGIN.match(place)) and (is_web or ":" in match[0]):
+        login, place = match[1] or match[2] or "", place[match.end() :]
+    # Elsewhere a question mark can be part of a name.
+    query = re.search(r"[?#].*" if is_web else r"\?[^/]*=.*", place)
+    return _Link(protocol, login, place[: query.start()] if query else place, query[0] if query else "")
+
+
+class ShownUrl(NamedTuple):
+    """The URL of a folder, in the three parts that names go between."""
+
+    start: str
+    path: str
+    end: str
+
+    def __str__(self) -> str:
+        return "".join(self)
+
+    def joined(self, name: str) -> "ShownUrl":
+        return self._replace(path=f"{self.path.rstrip('/')}/{name}" if self.path else name) if name else self
+
+    def name_of(self, url: str) -> str | None:
+        """The name that gives `url` when it is joined to this one, if there is one."""
+        start = self.start + self.joined("/").path[:-1]
+        if url.startswith(start) and url.endswith(self.end):
+            return url[len(start) : len(url) - len(self.end)]
+        return None
+
+    def parent(self) -> "tuple[ShownUrl, str] | None":
+        above, _, name = self.path.rpartition("/")
+        # The first name of a path is a host or a bucket, except in an archive.
+        return (self._replace(path=above), name) if above or (name and self.end) else None
+
+
+def shown_url(url: str) -> ShownUrl:
+    links = [_parse_link(text).shown for text in url.split("::")]
+    own = next((i for i, link in enumerate(links) if link.removesuffix("://") not in _CACHES), 0)
+    protocol, found, path = links[own].partition("://")
+    if not found and own < len(links) - 1:
+        found = "://"
+    elif not found:
+        protocol, path = "", protocol
+    start = "::".join([*links[:own], protocol + found])
+    return ShownUrl(start, path.rstrip("/"), "".join(f"::{link}" for link in links[own + 1 :]))
+
+
+def split_query(url: str, path: str) -> tuple[str, str]:
+    """A file system's path for `url`, and apart from it the query that has to stay after any name."""
+    for link in map(_parse_link, url.split("::")):
+        if link.query and link.protocol.lower() in (*_WEB, "az", "abfs", "abfss") and path.endswith(link.query):
+            return path.removesuffix(link.query), link.query
+    return path, ""
+
+
+def secrets_in(url: str) -> list[str]:
+    """The parts of a URL that no message may repeat, the longest first."""
+    secrets = set()
+    for link in map(_parse_link, url.split("::")):
+        password = link.login.partition(":")[2]
+        values = [pair.partition("=")[2] for pair in link.query.split("&")]
+        secrets |= {link.login, link.query[1:], password, *re.split("[/?#]", password)}
+        secrets |= {value for value in values if len(value) >= _SHORTEST_TOKEN}
+    return sorted((secrets | set(map(unquote, secrets))) - {""}, key=len, reverse=True)
+
+
+def without_secrets(text: str, url: str) -> str:
+    """A library's message without the secrets of `url`, or those of any URL that it was redirected to."""
+    for secret in secrets_in(url):
+        text = re.sub(rf"(?<![A-Za-z0-9]){re.escape(secret)}(?![A-Za-z0-9])", _HIDDEN, text)
+    return _QUERY_IN_TEXT.sub(rf"\1{_HIDDEN}", _LOGIN_IN_TEXT.sub(f"{_HIDDEN}@", text))

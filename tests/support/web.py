@@ -1,0 +1,110 @@
+"""A web server for a folder, on loopback, which records requests and can be told to misbehave."""
+
+import contextlib
+import functools
+import http.server
+import os
+import threading
+from pathlib import Path
+from typing import NamedTuple
+
+PAGE = b"<!DOCTYPE html><html><title>Sorry</title><body>Please try again later.</body></html>"
+
+
+class Reply(NamedTuple):
+    status: int
+    body: bytes = b""
+    headers: tuple = ()
+
+
+class Request(NamedTuple):
+    method: str
+    path: str
+    query: str
+    headers: dict
+
+
+class Server(http.server.ThreadingHTTPServer):
+    request_queue_size = 128
+
+    def __init__(self, folder):
+        super().__init__(("127.0.0.1", 0), functools.partial(_Handler, directory=str(folder)))
+        self.host = f"127.0.0.1:{self.server_port}"
+        self.url = f"http://{self.host}"
+        self.requests, self.bytes_sent, self.has_ranges = [], 0, True
+        # Given a request and the right reply, returns the reply to send, or None to hang up.
+        self.tamper = lambda request, reply: reply
+
+    def fail(self, suffix, fault, times=10**9):
+        """Spoil the next replies for the paths that end in `suffix`."""
+        remaining = iter(range(times))
+
+        def tamper(request, reply):
+            return fault(reply) if request.path.endswith(suffix) and next(remaining, None) is not None else reply
+
+        self.tamper = tamper
+
+    def handle_error(self, request, address):
+        """A client may hang up before it has read all."""
+
+
+class _Handler(http.server.SimpleHTTPRequestHandler):
+    protocol_version = "HTTP/1.1"
+    disable_nagle_algorithm = True
+
+    def log_message(self, *arguments):
+        pass
+
+    def do_GET(self):
+        path, _, query = self.path.partition("?")
+        request = Request(self.command, path, query, dict(self.headers))
+        self.server.requests.append(request)
+        reply = self.server.tamper(request, self._right_reply(Path(self.translate_path(path)), request))
+        if reply is None:
+            self.close_connection = True
+            return
+        headers = {"Content-Length": len(reply.body), "Content-Type": "application/octet-stream", **dict(reply.headers)}
+        self.close_connection = headers["Content-Length"] != len(reply.body)
+        self.send_response(reply.status)
+        for name, value in headers.items():
+            self.send_header(name, str(value))
+        self.end_headers()
+        if self.command == "GET":
+            self.server.bytes_sent += len(reply.body)
+            self.wfile.write(reply.body)
+
+    do_HEAD = do_GET
+
+    def _right_reply(self, file, request):
+        if file.is_dir():
+            if not request.path.endswith("/"):
+                return Reply(301, headers=[("Location", f"{request.path}/?{request.query}")])
+            names = [name + "/" * (file / name).is_dir() for name in os.listdir(file)]
+            links = "".join(f'<a href="{name}">{name}</a>' for name in ["../", "?C=N", *names])
+            return page(f"<html><title>Index of {request.path}</title>{links}</html>".encode())
+        if not file.is_file() or request.path.endswith("/"):
+            return Reply(404)
+        data = file.read_bytes()
+        if "Range" not in self.headers or not self.server.has_ranges:
+            return Reply(200, data)
+        first, last = map(int, self.headers["Range"].removeprefix("bytes=").split("-"))
+        if first >= len(data):
+            return Reply(416, headers=[("Content-Range", f"bytes */{len(data)}")])
+        part = data[first : last + 1]
+        return Reply(206, part, [("Content-Range", f"bytes {first}-{first + len(part) - 1}/{len(data)}")])
+
+
+def page(body=PAGE, status=200, content_type="text/html"):
+    return Reply(status, body, [("Content-Type", content_type)])
+
+
+@contextlib.contextmanager
+def serving(folder):
+    with Server(folder) as server:
+        thread = threading.Thread(target=server.serve_forever, args=(0.005,), daemon=True)
+        thread.start()
+        try:
+            yield server
+        finally:
+            server.shutdown()
+            thread.join()
