@@ -15,6 +15,7 @@ from snapshot_io._formats.metadata import (
     decode_metadata,
     is_distributed,
     read_metadata,
+    schema_of,
 )
 from snapshot_io._formats.runs import RunListing, is_litter
 from snapshot_io._storage.base import Storage
@@ -52,6 +53,19 @@ def source_from(storage: Storage, metadata: bytes) -> Source:
             "and the server doesn't list them. Turn on its directory listings, or download the snapshot's folder."
         )
     return ScannedSource(storage, layout)
+
+
+def side_files_of(metadata: bytes) -> dict[str, bytes]:
+    """The files that belong beside a snapshot's metadata, if we wrote it and they can be made from it."""
+    try:
+        record = decode_metadata(metadata, METADATA_NAME)
+        if record.version == COLUMNAR_VERSION or not record.HasField("manifest"):
+            return {}
+        from snapshot_io._formats.tensorflow.indexed_source import files_for_tensorflow
+
+        return files_for_tensorflow(schema_of(record, METADATA_NAME))
+    except SnapshotError:
+        return {}
 
 
 def find_metadata(storage: Storage) -> tuple[Storage, bytes]:

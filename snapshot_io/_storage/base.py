@@ -16,6 +16,14 @@ class SizeMismatch(Exception):
     """A file from `open_listed` has turned out to have another size."""
 
 
+class FileChanged(Exception):
+    """A swap found that someone else has changed the file."""
+
+    def __init__(self, may_still_land: bool = False) -> None:
+        # Whether a request that carried our data went unanswered, and so may yet replace theirs.
+        self.may_still_land = may_still_land
+
+
 class Entry(NamedTuple):
     is_folder: bool
     size: int
@@ -69,6 +77,7 @@ class Storage(ABC):
     parallel_reads = 1
     task_bytes = 1 << 20
     can_lock = False
+    requests_can_land_late = False  # Whether a change that has raised may still happen afterwards.
 
     def describe(self, name: str = "") -> str:
         return f"{self.root.rstrip('/')}/{name}" if name else self.root
@@ -114,6 +123,16 @@ class Storage(ABC):
     @abstractmethod
     def publish(self, files: dict[str, bytes], exclusive: bool = False) -> None:
         """Put files in place, each atomically and durably, in order. With `exclusive`, the last must be new."""
+
+    def swap(self, name: str, expected: bytes | None, data: bytes, beside: dict[str, bytes]) -> None:
+        """Replace a file if it still holds `expected`, or with None if there is none. Otherwise raise FileChanged.
+
+        A storage that can keep other writers out meanwhile puts the files `beside` in place with it.
+        """
+        if self.read_small(name, len(expected or b"") + 1) != expected:
+            raise FileChanged
+        # The old file may need the old ones beside it until it is replaced.
+        self.publish(beside | {name: data} if expected is None else {name: data} | beside, exclusive=expected is None)
 
     @abstractmethod
     def remove(self, name: str) -> None:

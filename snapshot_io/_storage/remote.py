@@ -4,9 +4,10 @@ import contextlib
 import copy
 import time
 from collections.abc import Callable, Iterable
+from functools import partial
 from typing import Any, TypeVar
 
-from snapshot_io._errors import SnapshotExistsError, missing
+from snapshot_io._errors import missing
 from snapshot_io._limits import KIB, MIB
 from snapshot_io._profiling.stages import timed
 from snapshot_io._storage.base import Entry, InputFile, OutputFile, SizeMismatch, Storage
@@ -15,6 +16,7 @@ from snapshot_io._storage.connection import Connection
 from snapshot_io._storage.download_cache import DownloadCache
 from snapshot_io._storage.downloads import Download, download_start
 from snapshot_io._storage.failures import NO_FILE, Verdict, explained, judge
+from snapshot_io._storage.swapping import Swap
 from snapshot_io._storage.urls import ShownUrl, shown_url, split_query
 
 T = TypeVar("T")
@@ -121,6 +123,11 @@ def _make_parent(filesystem: Any, path: str) -> None:
         filesystem.makedirs(path.rpartition("/")[0], exist_ok=True)
 
 
+def _put(data: bytes, filesystem: Any, path: str) -> None:
+    _make_parent(filesystem, path)
+    filesystem.pipe_file(path, data)
+
+
 def _remove_folder(filesystem: Any, path: str) -> None:
     if not filesystem.async_impl:
         filesystem.rmdir(path)
@@ -129,6 +136,7 @@ def _remove_folder(filesystem: Any, path: str) -> None:
 class RemoteStorage(Storage):
     parallel_reads = 8
     task_bytes = 4 * MIB
+    requests_can_land_late = True
 
     def __init__(self, url: str, options: dict[str, Any], cache: DownloadCache | None = None) -> None:
         url = url if url.endswith("://") or "?" in url else url.rstrip("/")
@@ -253,22 +261,15 @@ class RemoteStorage(Storage):
         self._sizes.pop(name, None)
         return _Output(self, name)
 
+    @timed("storage", lambda result, self, files, *others: sum(map(len, files.values())))
     def publish(self, files: dict[str, bytes], exclusive: bool = False) -> None:
-        for number, (name, data) in enumerate(files.items(), 1):
-            self._put(name, data, "create" if exclusive and number == len(files) else "overwrite")
+        for name, data in files.items():
+            self.request(name, partial(_put, data))
 
-    @timed("storage", lambda result, self, name, data, mode: len(data))
-    def _put(self, name: str, data: bytes, mode: str) -> None:
-        def put(filesystem: Any, path: str) -> None:
-            _make_parent(filesystem, path)
-            filesystem.pipe_file(path, data, mode=mode)
-
-        try:
-            self.request(name, put)
-        except FileExistsError:
-            # An attempt whose answer was lost may have gone through.
-            if self.read_small(name, len(data) + 1) != data:
-                raise SnapshotExistsError(f"Another writer finished {self.root} first. Open what it wrote.") from None
+    @timed("storage", lambda result, self, name, expected, data, beside: len(data))
+    def swap(self, name: str, expected: bytes | None, data: bytes, beside: dict[str, bytes]) -> None:
+        self.request(name, _make_parent)
+        Swap(self, name, expected, data).run(_RETRY_DELAYS)
 
     def remove(self, name: str) -> None:
         with contextlib.suppress(*NO_FILE):

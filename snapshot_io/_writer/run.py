@@ -2,18 +2,18 @@
 
 import contextlib
 import dataclasses
-import os
 import time
-import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from functools import partial
+from itertools import count, takewhile
 
 from snapshot_io._errors import Malformed, SnapshotError, SnapshotExistsError, SpecError, corrupt
 from snapshot_io._formats.columnar.salvage import checked_bytes, describe_finished
 from snapshot_io._formats.columnar.source import ColumnarSource
-from snapshot_io._formats.discovery import pipeline_folders, source_from
+from snapshot_io._formats.commit import Commit
+from snapshot_io._formats.discovery import pipeline_folders, side_files_of, source_from
 from snapshot_io._formats.metadata import (
     COLUMNAR_VERSION,
-    METADATA_NAME,
     TENSORFLOW_VERSION,
     elements_in,
     encode_metadata,
@@ -21,18 +21,14 @@ from snapshot_io._formats.metadata import (
     read_metadata,
 )
 from snapshot_io._formats.pending import Pending, our_runs, read_pending
-from snapshot_io._formats.runs import PENDING_NAME, RunListing, new_run_id, remove_files, remove_run, shard_name
-from snapshot_io._proto.snapshot_pb2 import Manifest, Shard, ShardSummary, SnapshotMetadataRecord
+from snapshot_io._formats.runs import RunListing, shard_name
+from snapshot_io._proto.snapshot_pb2 import Manifest, Shard, SnapshotMetadataRecord
 from snapshot_io._reader.snapshot import Snapshot, snapshot_of
 from snapshot_io._storage.base import Storage
+from snapshot_io._threads import run_ahead
 from snapshot_io._values import dtypes
 from snapshot_io._values.schema import Schema
 from snapshot_io._writer.options import Options, UnsupportedOptionError
-
-
-def _release_in(process: int, release: Callable[[], None]) -> None:
-    if process == os.getpid():
-        release()
 
 
 class Run:
@@ -41,7 +37,6 @@ class Run:
     def __init__(self, storage: Storage, options: Options) -> None:
         self.storage = storage
         self.options = options
-        self.id = new_run_id()
         self.shards: list[Shard] = []
         self.schema = options.schema
         self.first_file = 0
@@ -49,14 +44,12 @@ class Run:
         self.graph_hash = ""
         self.build_started: float | None = None
         self._appends = False
-        self._published: bytes | None = None
-        self._process = os.getpid()
         if storage.is_file():
             raise SnapshotExistsError(f"{storage.root} is a file, and a snapshot is a folder. Choose another path.")
         self._refuse_existing(read_metadata(storage))
-        self._release = weakref.finalize(self, _release_in, self._process, storage.lock())
+        self._commit = Commit(storage, side_files_of)
+        self._previous = self._commit.previous
         try:
-            self._previous = read_metadata(storage)
             self._refuse_existing(self._previous)
             if options.mode in ("append", "resume") and self._carry_on():
                 return
@@ -67,15 +60,18 @@ class Run:
             raise
 
     @property
+    def id(self) -> str:
+        return self._commit.run_id
+
+    @property
     def num_elements(self) -> int:
         return elements_in(self.shards)
 
     def mark_pending(self, schema: Schema | None = None) -> None:
         format, sink, replaces = self.options.format, self.options.sink, fingerprint_of(self._previous)
         described = schema.to_json() if schema else ""
-        Pending(format, sink.compression, replaces, self._appends, sink.metadata_json, described).write(
-            self.storage, self.id
-        )
+        pending = Pending(format, sink.compression, replaces, self._appends, sink.metadata_json, described)
+        self._commit.mark_pending(pending)
 
     def _refuse_existing(self, metadata: bytes | None) -> None:
         mode = self.options.mode
@@ -106,7 +102,7 @@ class Run:
             self._inherit(base.record.manifest.compression, base.metadata_json)
             self._take_over(base.shards, base.outline)
         if interrupted is not None:
-            self.id, pending = interrupted
+            self._commit.run_id, pending = interrupted
             self._inherit(pending.compression, pending.metadata)
             self._take_over_finished_shards()
         return interrupted is not None
@@ -136,53 +132,47 @@ class Run:
 
     def _take_over_finished_shards(self) -> None:
         listing = RunListing(self.storage, self.id)
-        finished: list[tuple[Shard, ShardSummary]] = []
-        while (name := shard_name(self.id, 0, len(finished))) in listing.sizes:
-            if (described := describe_finished(self.storage, name)) is None:
-                break
-            finished.append(described)
-        if finished and name not in listing.sizes:
+        names = list(takewhile(listing.sizes.__contains__, (shard_name(self.id, 0, number) for number in count())))
+        tasks = (partial(describe_finished, self.storage, name) for name in names)
+        finished: list[Shard] = []
+        schemas = ["", ""]  # Of the last two shards.
+        with contextlib.closing(run_ahead(tasks, self.storage.parallel_reads)) as results:
+            for described in results:
+                if described is None:
+                    break
+                finished.append(described[0])
+                schemas = [schemas[-1], described[1].schema]
+        if finished and len(finished) == len(names):
             # No later file was begun, so a power cut may have come before all of this one was on the disk.
             try:
-                for _ in checked_bytes(self.storage, finished[-1][0]):
+                for _ in checked_bytes(self.storage, finished[-1]):
                     pass
             except SnapshotError:
                 finished.pop()
+                schemas.pop()
         if finished:
-            last, summary = finished[-1]
+            last = finished[-1]
             try:
-                self._take_over([shard for shard, _ in finished], Schema.from_json(summary.schema))
+                self._take_over(finished, Schema.from_json(schemas[-1]))
             except Malformed as error:
                 raise corrupt(self.storage.describe(last.name), last.index_offset, error) from None
         self.first_file = len(finished)
         # From the back, so that a crash here leaves no later shard to be taken for the next one.
-        for name in reversed([name for name in listing.sizes if name not in {shard.name for shard in self.shards}]):
-            self.storage.remove(name)
+        for number, name in reversed(listing.folders.get(0, {}).items()):
+            if number >= self.first_file:
+                self.storage.remove(name)
 
     def commit(self, new_shards: Sequence[Shard], schema: Schema | None) -> Snapshot:
         """Publish the shards taken over and `new_shards`, all of which are durable, and clear up."""
-        storage, shards = self.storage, [*self.shards, *new_shards]
-        files = self._describe(shards, schema or Schema(None))
-        if read_metadata(storage) != self._previous:
-            raise SnapshotExistsError(f"Another writer has changed {storage.root} during this write. Write again.")
-        kept = {shard.name for shard in shards} | set(files)
-        replaced = [name for name in self._previous_files() if name not in kept]
-        self._published = files[METADATA_NAME]
-        if self._previous is not None:
-            # The old snapshot may need its side files until it is replaced, and the new one doesn't need its own.
-            files = dict(reversed(files.items()))
-        storage.publish(files, exclusive=self._previous is None)
-        source = source_from(storage, self._published)
-        # What can't be removed now does no harm, and prune finds it.
-        with contextlib.suppress(OSError):
-            storage.remove(f"{self.id}/{PENDING_NAME}")
-            remove_run(storage, self.id, keep=kept)
-            remove_files(storage, replaced)
-        self._release()
+        shards = [*self.shards, *new_shards]
+        metadata = self._describe(shards, schema or Schema(None))
+        self._commit.publish(metadata, shards, self._previous_files())
+        # It is opened first, since a cache may evict it as soon as the lock is released.
+        source = source_from(self.storage, metadata)
+        self._commit.release()
         return snapshot_of(source, self.options.threads)
 
-    def _describe(self, shards: list[Shard], schema: Schema) -> dict[str, bytes]:
-        """The files that commit the snapshot, the metadata last."""
+    def _describe(self, shards: list[Shard], schema: Schema) -> bytes:
         sink = self.options.sink
         manifest = Manifest(
             schema=schema.to_json(), metadata=sink.metadata_json, compression=sink.compression, shards=shards
@@ -201,13 +191,12 @@ class Run:
             finalized=True,
             manifest=manifest,
         )
-        files = {}
         if self.options.format == "tensorflow":
             from snapshot_io._formats.tensorflow.indexed_source import describe_to_tensorflow
 
             record.version = TENSORFLOW_VERSION
-            files = describe_to_tensorflow(record, schema)
-        return files | {METADATA_NAME: encode_metadata(record)}
+            describe_to_tensorflow(record, schema)
+        return encode_metadata(record)
 
     def _previous_files(self) -> list[str]:
         try:
@@ -217,14 +206,7 @@ class Run:
 
     def abandon(self) -> None:
         """Publish nothing more, and remove the run unless a resume or the committed snapshot needs it."""
-        if self._process != os.getpid() or not self._release.alive:
-            return
-        try:
-            with contextlib.suppress(OSError):
-                # A commit can fail after its metadata has arrived.
-                committed = self._published is not None and read_metadata(self.storage) == self._published
-                worth_keeping = self.resumable and (self.first_file or RunListing(self.storage, self.id).sizes)
-                if not committed and not worth_keeping:
-                    remove_run(self.storage, self.id)
-        finally:
-            self._release()
+        self._commit.abandon(self._is_worth_resuming)
+
+    def _is_worth_resuming(self) -> bool:
+        return self.resumable and bool(self.first_file or RunListing(self.storage, self.id).sizes)

@@ -35,11 +35,12 @@ def schema_for_tensorflow(schema: Schema) -> Schema:
     return schema if schema.fields else Schema(TensorSpec((), INT64))
 
 
-def describe_to_tensorflow(record: SnapshotMetadataRecord, schema: Schema) -> dict[str, bytes]:
-    """Fill in the record's dtypes, and return the files that TensorFlow needs beside it."""
-    schema = schema_for_tensorflow(schema)
-    record.dtype[:] = map(component_code, schema.fields)
-    return {SPEC_NAME: encode_spec(schema.spec)}
+def describe_to_tensorflow(record: SnapshotMetadataRecord, schema: Schema) -> None:
+    record.dtype[:] = map(component_code, schema_for_tensorflow(schema).fields)
+
+
+def files_for_tensorflow(schema: Schema) -> dict[str, bytes]:
+    return {SPEC_NAME: encode_spec(schema_for_tensorflow(schema).spec)}
 
 
 class IndexedSource(ListedSource):
