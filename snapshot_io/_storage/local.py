@@ -3,41 +3,35 @@
 import contextlib
 import errno
 import os
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
-from snapshot_io._errors import IncompleteSnapshotError, missing
+from snapshot_io._errors import IncompleteSnapshotError, SnapshotExistsError, missing
 from snapshot_io._limits import GIB, KIB, MIB
 from snapshot_io._profiling.stages import timed
 from snapshot_io._storage.base import Entry, InputFile, OutputFile, Storage, WriterBusyError
-from snapshot_io._storage.locks import lock_file
+from snapshot_io._storage.locks import FileLock, NoLocksError, lock_file, locks_are_on
+from snapshot_io._storage.system import system
+from snapshot_io._storage.unlocked import all_writers_lock, new_mark_name, turn_to_commit
 
 LOCK_NAME = ".snapshot.lock"
 STAGED_SUFFIX = ".staged"
 
 _BINARY = getattr(os, "O_BINARY", 0)
-# Without O_NONBLOCK, opening a named pipe would hang.
-_READ_FLAGS = os.O_RDONLY | _BINARY | getattr(os, "O_NONBLOCK", 0)
-_NO_FILE = (FileNotFoundError, NotADirectoryError, IsADirectoryError)
-
-
-def _seek_and_read(descriptor: int, size: int, offset: int) -> bytes:
-    os.lseek(descriptor, offset, os.SEEK_SET)
-    return os.read(descriptor, size)
-
-
-_pread = getattr(os, "pread", _seek_and_read)
+_LOCK_ATTEMPTS = 100
 
 
 class _Input(InputFile):
     __slots__ = ("_descriptor", "_path")
 
-    def __init__(self, path: str) -> None:
+    def __init__(self, path: str, briefly: bool = False) -> None:
         self._path = path
         try:
-            self._descriptor = os.open(path, _READ_FLAGS)
-        except _NO_FILE:
-            raise missing(path) from None
+            self._descriptor = system.open_to_read(path, briefly)
+        except OSError as error:
+            if system.is_missing(error):
+                raise missing(path) from None
+            raise
 
     def size(self) -> int:
         return os.fstat(self._descriptor).st_size
@@ -48,9 +42,9 @@ class _Input(InputFile):
             # The read allocates `size` bytes first, and the size may come from a damaged file.
             size = max(0, min(size, self.size() - offset))
         try:
-            data: bytes = _pread(self._descriptor, size, offset)
+            data: bytes = system.read_at(self._descriptor, size, offset)
             while len(data) < size and (
-                more := _pread(self._descriptor, min(size - len(data), GIB), offset + len(data))
+                more := system.read_at(self._descriptor, min(size - len(data), GIB), offset + len(data))
             ):
                 data += more
         except IsADirectoryError:
@@ -99,12 +93,12 @@ class _Output(OutputFile):
 
     def _unpark(self) -> None:
         if self._descriptor < 0:
-            self._descriptor = os.open(self._path, os.O_WRONLY | os.O_APPEND | _BINARY)
+            self._descriptor = system.patiently(os.open, self._path, os.O_WRONLY | os.O_APPEND | _BINARY)
 
     @timed("storage")
     def finish(self) -> None:
         self._unpark()
-        os.fsync(self._descriptor)
+        _sync(self._descriptor)
         self.park()
         _sync_folder(os.path.dirname(self._path))
 
@@ -113,18 +107,21 @@ class _Output(OutputFile):
             self.park()
 
 
-def _sync_folder(path: str) -> None:
-    if os.name == "nt":
-        return
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
+def _sync(descriptor: int) -> None:
+    if not system.sync_past_drive_cache(descriptor):
         os.fsync(descriptor)
+
+
+def _sync_folder(path: str) -> None:
+    try:
+        descriptor = system.open_folder(path)
+        try:
+            _sync(descriptor)
+        finally:
+            os.close(descriptor)
     except OSError as error:
-        # Some network file systems have no such call for folders.
-        if error.errno not in (errno.EINVAL, errno.ENOTSUP):
+        if error.errno not in system.NO_FOLDER_SYNC:
             raise
-    finally:
-        os.close(descriptor)
 
 
 def _make_folders(path: str) -> bool:
@@ -132,11 +129,13 @@ def _make_folders(path: str) -> bool:
     if os.path.isdir(path):
         return False
     parent = os.path.dirname(path)
+    if parent == path:
+        raise FileNotFoundError(errno.ENOENT, "There is no such drive or share. Connect it, or write elsewhere", path)
     _make_folders(parent)
     try:
-        os.mkdir(path)
+        system.patiently(os.mkdir, path)
     except FileExistsError:
-        if not os.path.isdir(path):
+        if not os.path.isdir(path) and os.path.lexists(path):
             raise NotADirectoryError(errno.ENOTDIR, "This has to be a folder", path) from None
         return False
     _sync_folder(parent)
@@ -144,41 +143,61 @@ def _make_folders(path: str) -> bool:
 
 
 class LocalStorage(Storage):
-    can_lock = True
-
     def __init__(self, path: str) -> None:
         self.root = os.path.realpath(os.path.expanduser(path))
         self._prefix = os.path.join(self.root, "")
+        self.can_lock = locks_are_on()
+
+    def _path(self, name: str) -> str:
+        return self._prefix + name.replace("/", os.sep)
+
+    def describe(self, name: str = "") -> str:
+        return self._path(name) if name else self.root
 
     def at(self, root: str) -> Storage:
         return LocalStorage(root)
 
     def open(self, name: str) -> InputFile:
-        return _Input(self._prefix + name)
+        return _Input(self._path(name))
 
     def read_small(self, name: str, limit: int) -> bytes | None:
         try:
-            with self.open(name) as file:
+            with _Input(self._path(name), briefly=True) as file:
                 return bytes(file.read(0, min(file.size(), limit)))
         except IncompleteSnapshotError:
             return None
 
     def list(self, name: str = "") -> dict[str, Entry]:
         entries = {}
-        with contextlib.suppress(*_NO_FILE), os.scandir(self._prefix + name) as found:
-            for entry in found:
-                with contextlib.suppress(FileNotFoundError):
-                    status = entry.stat()
-                    entries[entry.name] = Entry(entry.is_dir(), status.st_size, status.st_mtime)
+        try:
+            with os.scandir(self._path(name)) as found:
+                for entry in found:
+                    with contextlib.suppress(FileNotFoundError):
+                        status = entry.stat()
+                        entries[entry.name] = Entry(entry.is_dir(), status.st_size, status.st_mtime)
+        except OSError as error:
+            if not system.is_missing(error):
+                raise
         return entries
 
     def is_file(self, name: str = "") -> bool:
         return os.path.isfile(self.describe(name))
 
     def create(self, name: str) -> OutputFile:
-        return _Output(self._prefix + name)
+        return _Output(self._path(name))
 
     def publish(self, files: dict[str, bytes], exclusive: bool = False) -> None:
+        # A run's folder has one writer, but the files at the top are shared.
+        if all("/" in name for name in files) or all_writers_lock(self):
+            self._stage_and_rename(files)
+            return
+        _make_folders(self.root)
+        with turn_to_commit(self.root):
+            if exclusive and self.is_file(list(files)[-1]):
+                raise SnapshotExistsError(f"Another writer finished {self.root} first. Open what it wrote.")
+            self._stage_and_rename(files)
+
+    def _stage_and_rename(self, files: dict[str, bytes]) -> None:
         # Everything is written before anything is renamed, so that a full disk changes nothing.
         try:
             for name, data in files.items():
@@ -190,8 +209,8 @@ class LocalStorage(Storage):
                 finally:
                     file.discard()
             for name in files:
-                os.replace(self._prefix + name + STAGED_SUFFIX, self._prefix + name)
-                _sync_folder(os.path.dirname(self._prefix + name))
+                system.patiently(os.replace, self._path(name + STAGED_SUFFIX), self._path(name))
+                _sync_folder(os.path.dirname(self._path(name)))
         except BaseException:
             for name in files:
                 with contextlib.suppress(OSError):
@@ -200,45 +219,81 @@ class LocalStorage(Storage):
 
     def _owns(self, name: str) -> bool:
         """False behind a linked folder, whose files may be another snapshot's."""
-        folder = os.path.dirname(os.path.normpath(self._prefix + name))
-        return os.path.realpath(folder) == folder
+        folder = os.path.dirname(os.path.normpath(self._path(name)))
+        return os.path.normcase(os.path.realpath(folder)) == os.path.normcase(folder)
 
     def remove(self, name: str) -> None:
         if self._owns(name):
             with contextlib.suppress(FileNotFoundError, NotADirectoryError):
-                os.unlink(self._prefix + name)
+                system.patiently(os.unlink, self._path(name))
 
     def remove_if_empty(self, name: str) -> None:
         if self._owns(name):
             with contextlib.suppress(OSError):
-                os.rmdir(self._prefix + name)
+                os.rmdir(self._path(name))
 
     def lock(self) -> Callable[[], None]:
+        attempts = _LOCK_ATTEMPTS
         while True:
             is_new = _make_folders(self.root)
-            # A writer that gives up removes its empty folder, perhaps just now.
-            with contextlib.suppress(FileNotFoundError):
-                lock = lock_file(self._prefix + LOCK_NAME, create=True)
+            try:
+                let_go = self._take_lock() if self.can_lock else self._leave_mark()
                 break
-        if lock is None:
-            raise WriterBusyError(f"Another writer is at work in {self.root}. Wait for it, or write somewhere else.")
+            except FileNotFoundError:
+                # A writer that gives up removes its empty folder, perhaps just now.
+                if not (attempts := attempts - 1):
+                    raise
+            except NoLocksError:
+                if is_new:
+                    self.remove(LOCK_NAME)
+                    self.remove_if_empty("")
+                raise
 
         def release() -> None:
-            with lock, contextlib.suppress(OSError):
-                self.remove(LOCK_NAME)
+            with contextlib.suppress(OSError):
+                let_go()
             if is_new:
                 self.remove_if_empty("")
 
         return release
 
+    def _take_lock(self) -> Callable[[], None]:
+        lock = lock_file(self._path(LOCK_NAME), create=True)
+        if lock is None:
+            raise WriterBusyError(f"Another writer is at work in {self.root}. Wait for it, or write somewhere else.")
+        return lock.release_and_remove
+
+    def _leave_mark(self) -> Callable[[], None]:
+        name = new_mark_name()
+        self.create(name).discard()
+        return lambda: self.remove(name)
+
     def is_locked(self) -> bool:
         try:
-            return lock_file(self._prefix + LOCK_NAME, shared=True) is None
+            return lock_file(self._path(LOCK_NAME), shared=True) is None
         except FileNotFoundError:
             return False
 
     def lease(self, name: str) -> object:
         try:
-            return lock_file(self._prefix + name, shared=True, wait=True)
+            return self._lock_for_readers(name, shared=True)
         except OSError:
             return None
+
+    @contextlib.contextmanager
+    def without_readers(self, name: str) -> Iterator[bool]:
+        """Say whether a file is free of leases. If it is, new ones wait until the block ends."""
+        lock = self._lock_for_readers(name, shared=False)
+        try:
+            yield lock is not None
+        finally:
+            if lock is not None and system.CAN_REPLACE_OPEN_FILES:
+                lock.release()
+            elif lock is not None:
+                lock.release_and_remove()
+
+    def _lock_for_readers(self, name: str, shared: bool) -> FileLock | None:
+        if system.CAN_REPLACE_OPEN_FILES:
+            return lock_file(self._path(name), shared=shared, wait=shared)
+        # A lock on the file itself would keep it open, and so block a commit.
+        return lock_file(self._path(f".{name}.lease"), shared=shared, wait=shared, create=True)

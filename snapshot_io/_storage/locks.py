@@ -1,35 +1,48 @@
 """Locks on local files. The system drops them when their process dies, so none can go stale."""
 
 import contextlib
+import errno
 import os
-import sys
 import weakref
 
-if sys.platform == "win32":
-    import msvcrt
+from snapshot_io._storage.system import system
 
-    def _take(descriptor: int, shared: bool, wait: bool) -> None:
-        # Windows has no shared lock here, but it refuses to remove a file that is open, which serves as one.
-        if not shared:
-            msvcrt.locking(descriptor, msvcrt.LK_LOCK if wait else msvcrt.LK_NBLCK, 1)
-
-    _BUSY = PermissionError
-else:
-    import fcntl
-
-    def _take(descriptor: int, shared: bool, wait: bool) -> None:
-        fcntl.flock(descriptor, (fcntl.LOCK_SH if shared else fcntl.LOCK_EX) | (0 if wait else fcntl.LOCK_NB))
-
-    _BUSY = BlockingIOError
+_SWITCH = "SNAPSHOT_IO_LOCKS"
+_NO_LOCKS = (errno.ENOSYS, errno.ENOLCK, errno.ENOTSUP, errno.EOPNOTSUPP)
 
 _exclusive: "weakref.WeakSet[FileLock]" = weakref.WeakSet()
+
+
+class NoLocksError(OSError):
+    """The file system has no locks."""
+
+
+def locks_are_on() -> bool:
+    setting = os.environ.get(_SWITCH) or "on"
+    if setting.lower() not in ("on", "off"):
+        raise ValueError(f"The environment variable {_SWITCH} must be 'on' or 'off', not {setting!r}.")
+    return setting.lower() == "on"
 
 
 class FileLock:
     """Held until `release` or garbage collection."""
 
-    def __init__(self, descriptor: int) -> None:
-        self.release = weakref.finalize(self, os.close, descriptor)
+    def __init__(self, path: str, descriptor: int) -> None:
+        self._path = path
+        self.release = weakref.finalize(self, system.close_locked, descriptor)
+
+    def release_and_remove(self) -> None:
+        """Let go of an exclusive lock, and remove its file if that can be done."""
+        if not self.release.alive:
+            return
+        try:
+            if not system.CAN_REPLACE_OPEN_FILES:
+                # If another takes the lock in between, it has the file open, and the removal fails as it should.
+                self.release()
+            with contextlib.suppress(OSError):
+                os.unlink(self._path)
+        finally:
+            self.release()
 
     def __enter__(self) -> "FileLock":
         return self
@@ -39,23 +52,39 @@ class FileLock:
 
 
 def lock_file(path: str, *, shared: bool = False, wait: bool = False, create: bool = False) -> FileLock | None:
-    """Lock a file, or return None if another holds it. A holder may remove the file before it lets go."""
+    """Lock a file, or return None if another holds it. With locks switched off, the result keeps nobody out."""
+    flags = (os.O_RDONLY if shared else os.O_RDWR) | (os.O_CREAT if create else 0)
     while True:
-        descriptor = os.open(path, (os.O_RDONLY if shared else os.O_RDWR) | (os.O_CREAT if create else 0), 0o666)
-        lock = FileLock(descriptor)
+        descriptor = system.patiently(os.open, path, flags, 0o666)
+        lock = FileLock(path, descriptor)
         if not shared:
             _exclusive.add(lock)
         try:
-            _take(descriptor, shared, wait)
+            if locks_are_on() and not _take(path, descriptor, shared, wait):
+                lock.release()
+                return None
+            # The last holder may have removed the file before it let go.
             with contextlib.suppress(FileNotFoundError):
                 if os.path.samestat(os.fstat(descriptor), os.stat(path)):
                     return lock
-        except BaseException as error:
+        except BaseException:
             lock.release()
-            if isinstance(error, _BUSY):
-                return None
             raise
         lock.release()
+
+
+def _take(path: str, descriptor: int, shared: bool, wait: bool) -> bool:
+    try:
+        return system.take_lock(descriptor, shared, wait)
+    except OSError as error:
+        if error.errno not in _NO_LOCKS:
+            raise
+        raise NoLocksError(
+            error.errno,
+            f"The file system of {os.path.dirname(path)} has no file locks ({error.strerror}). Mount it with locks "
+            f"(on Lustre, -o flock), use another folder, or set the environment variable {_SWITCH}=off. "
+            "Without locks, a second writer is refused only when it commits.",
+        ) from None
 
 
 def _let_go_in_child() -> None:

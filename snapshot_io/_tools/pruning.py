@@ -21,6 +21,7 @@ from snapshot_io._formats.tensorflow.dataset_spec import SPEC_NAME
 from snapshot_io._storage.base import Storage
 from snapshot_io._storage.local import LOCK_NAME, STAGED_SUFFIX
 from snapshot_io._storage.locate import PathLike, storage_at
+from snapshot_io._storage.unlocked import all_writers_lock, marks_in
 
 # Where no lock can show that a writer is alive, a run counts as live for this long after its last file.
 DEFAULT_QUIET_HOURS = 24.0
@@ -56,7 +57,21 @@ def _prune_folder(storage: Storage, delete: bool, quiet_hours: float) -> list[Le
             leftovers.append(leftover)
             if delete and leftover.removable:
                 storage.remove(name) if name.endswith(STAGED_SUFFIX) else remove_run(storage, name, keep=listed)
+        if delete and not busy:
+            _remove_old_marks(storage, quiet_hours)
         return leftovers
+
+
+def _is_recent(modified: float, quiet_hours: float) -> bool:
+    return time.time() - modified < 3600 * quiet_hours
+
+
+def _remove_old_marks(storage: Storage, quiet_hours: float) -> None:
+    """A writer without a lock may have begun long ago and be alive, so its mark stays while any run is recent."""
+    old = [name for name, mark in marks_in(storage).items() if not _is_recent(mark.modified, quiet_hours)]
+    if old and not any(_is_recent(run.modified, quiet_hours) for run in runs_with_shards(storage).values()):
+        for name in old:
+            storage.remove(name)
 
 
 def _leftovers(storage: Storage, busy: bool, quiet_hours: float) -> list[tuple[str, Leftover, set[str]]]:
@@ -68,6 +83,11 @@ def _leftovers(storage: Storage, busy: bool, quiet_hours: float) -> list[tuple[s
         else decode_metadata(metadata, storage.describe(METADATA_NAME))
     )
     listed = {shard.name for shard in record.manifest.shards} if record else set()
+    lock_tells = all_writers_lock(storage)
+
+    def may_be_live(modified: float) -> bool:
+        return busy or (not lock_tells and _is_recent(modified, quiet_hours))
+
     found = []
     for name, run in runs_with_shards(storage).items():
         ours = bool(OUR_RUN.fullmatch(name))
@@ -77,8 +97,7 @@ def _leftovers(storage: Storage, busy: bool, quiet_hours: float) -> list[tuple[s
         if not run.sizes and not run.pending and run.strays:
             continue
         pending = read_pending(storage, name)
-        recent = time.time() - run.modified < 3600 * quiet_hours
-        if busy or (recent and not storage.can_lock):
+        if may_be_live(run.modified):
             kind, removable = "perhaps a live writer's run", False
         elif record is not None and not record.finalized and not run.pending:
             kind, removable = "an earlier run, and TensorFlow's latest is not finished", False
@@ -91,5 +110,7 @@ def _leftovers(storage: Storage, busy: bool, quiet_hours: float) -> list[tuple[s
         found.append((name, Leftover(storage.describe(name), sum(unused.values()), kind, removable), listed))
     for name, entry in storage.list().items():
         if name in (METADATA_NAME + STAGED_SUFFIX, SPEC_NAME + STAGED_SUFFIX):
-            found.append((name, Leftover(storage.describe(name), entry.size, "an unfinished commit", not busy), listed))
+            removable = not may_be_live(entry.modified)
+            leftover = Leftover(storage.describe(name), entry.size, "an unfinished commit", removable)
+            found.append((name, leftover, listed))
     return found

@@ -13,18 +13,17 @@ class FlakyDisk:
         self.calls = 0
         self._fail_at = fail_at
         self._after_each_call = after_each_call
-        self._pinned = []  # Open handles keep inode numbers from being used again.
+        self._inodes = {}  # Our own, since the system's are used again.
         self._files, self._folders = {}, {}
         for path in [root, *root.rglob("*")]:
             self._sync(path)
 
-    def close(self, descriptor=None):
-        for each in self._pinned if descriptor is None else [descriptor]:
-            os.close(each)
-
     def _inode(self, path):
-        self._pinned.append(os.open(path, os.O_RDONLY))
-        return os.fstat(self._pinned[-1]).st_ino
+        return self._inodes.setdefault(path, object())
+
+    def _path_of(self, descriptor):
+        status = os.fstat(descriptor)
+        return next(path for path in [self.root, *self.root.rglob("*")] if os.path.samestat(status, path.stat()))
 
     def _entries(self, folder):
         return {child.name: (self._inode(child), child.is_dir()) for child in folder.iterdir()}
@@ -48,7 +47,11 @@ class FlakyDisk:
                 raise OSError(errno.ENOSPC, "No space left on device")
             result = real(*arguments)
             if name == "fsync":
-                self._sync(Path(os.readlink(f"/proc/self/fd/{arguments[0]}")))
+                self._sync(self._path_of(arguments[0]))
+            elif name == "replace":
+                self._inodes[Path(arguments[1])] = self._inodes.pop(Path(arguments[0]), object())
+            elif name in ("unlink", "rmdir"):
+                self._inodes.pop(Path(arguments[0]), None)
             self._after_each_call(self)
             return result
 
@@ -60,11 +63,11 @@ class FlakyDisk:
         def walk(inode, path):
             entries = self._folders.get(inode, {})
             if path.is_dir() and eager(path):
-                entries = {child.name: (child.stat().st_ino, child.is_dir()) for child in path.iterdir()}
+                entries = self._entries(path)
             for name, (child, is_folder) in entries.items():
                 if is_folder:
                     yield from walk(child, path / name)
                 else:
                     yield str((path / name).relative_to(self.root)), self._files.get(child, b"")
 
-        return dict(walk(self.root.stat().st_ino, self.root))
+        return dict(walk(self._inode(self.root), self.root))

@@ -3,8 +3,6 @@
 import os
 import random
 import signal
-import subprocess
-import sys
 import time
 
 import pytest
@@ -12,12 +10,12 @@ import pytest
 import snapshot_io as sio
 from snapshot_io._formats.columnar.sink import ColumnarSink
 from snapshot_io._storage import local
+from snapshot_io._storage.system import system
 from snapshot_io._tools.pruning import prune
 from tests.support.elements import assert_same, contents, exact, ids, records
 from tests.support.flaky_disk import FlakyDisk
 from tests.support.native import RUN, edit_metadata, write_native
-
-pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="uses /proc and SIGKILL")
+from tests.support.processes import kill, start
 
 OLD, NEW = records(4), records(9, 100)
 OTHER_SPEC = [(element["x"],) for element in NEW]
@@ -64,7 +62,6 @@ def test_a_power_cut_after_any_call(tmp_path, monkeypatch, scenario):
         patch.setattr(local, "os", disk)
         write()
     images.append(disk.survivors(eager[0]))
-    disk.close()
     states = {}
     for image in images:
         if (key := repr(sorted(image.items()))) not in states:
@@ -92,7 +89,6 @@ def test_a_failure_of_each_call_in_turn(tmp_path, monkeypatch, scenario):
             except OSError as error:
                 assert not isinstance(error, sio.SnapshotError)
                 allowed = [old, new]
-        disk.close()
         state = state_of(root / "s")
         assert state in allowed
         assert state == new or old is None or contents(root) == before
@@ -102,15 +98,10 @@ def test_a_failure_of_each_call_in_turn(tmp_path, monkeypatch, scenario):
     assert 10 < failing < 999
 
 
-def start(script, path):
-    prelude = f"import snapshot_io as sio, os, sys, time\nfrom tests.support.elements import *\npath = {str(path)!r}\n"
-    child = subprocess.Popen([sys.executable, "-c", prelude + script], stdout=subprocess.PIPE, text=True)
-    return child, child.stdout.readline()
-
-
-def kill(child):
-    child.kill()
-    child.communicate()
+@pytest.fixture(autouse=True)
+def plain_fsync(monkeypatch):
+    """FlakyDisk watches fsync, which macOS would pass over."""
+    monkeypatch.setattr(system, "sync_past_drive_cache", lambda descriptor: False)
 
 
 def test_sigkill_at_random_moments(path, format):
@@ -154,7 +145,11 @@ def test_a_second_writer_is_refused_until_the_first_dies_even_if_its_children_li
     script = f"""
 writer = sio.Writer(path, format={format!r}, block_bytes=1, threads=1)
 writer.write(1)
-if not os.fork():
+if sys.platform == "win32":
+    import subprocess
+    sleep = [sys.executable, "-c", "import time; time.sleep(60)"]
+    print(subprocess.Popen(sleep, close_fds=False).pid, flush=True)
+elif not os.fork():
     print(os.getpid(), flush=True)
 time.sleep(60)
 """
@@ -163,13 +158,14 @@ time.sleep(60)
         with pytest.raises(sio.SnapshotExistsError, match="Another writer"):
             sio.Writer(path, mode="overwrite")
         before = contents(path)
-        assert [item.removable for item in prune(path, True, 0, None)] == [False]
+        for delete in (False, True):
+            assert [item.removable for item in prune(path, delete, 0, None)] == [False]
         assert contents(path) == before
         child.kill()
         child.wait()
         assert list(sio.write(path, [2])) == [2]
     finally:
-        os.kill(int(orphan), signal.SIGKILL)
+        os.kill(int(orphan), signal.SIGTERM)
         kill(child)
 
 
@@ -182,7 +178,6 @@ def test_a_writer_that_met_a_full_disk_publishes_nothing_even_if_the_error_is_sw
             writer.write(element)
     with pytest.raises(sio.SnapshotError, match="failed earlier"):
         writer.close()
-    disk.close()
     assert not path.exists()
 
 
