@@ -1,23 +1,18 @@
 """cached: compute a data set once, however many processes ask for it."""
 
-import contextlib
-import hashlib
-import os
-import re
 import time
 from collections.abc import Callable, Iterable
 from typing import Any
 
 from snapshot_io._arguments import integer
-from snapshot_io._errors import SnapshotError, SnapshotExistsError, UnsupportedError
+from snapshot_io._errors import SnapshotExistsError, UnsupportedError
 from snapshot_io._formats.discovery import pipeline_folders, source_from
-from snapshot_io._formats.metadata import METADATA_NAME, decode_metadata, read_metadata
-from snapshot_io._formats.pending import our_runs
-from snapshot_io._formats.runs import remove_files, remove_run
+from snapshot_io._formats.metadata import read_metadata
 from snapshot_io._reader.snapshot import Snapshot, snapshot_of
 from snapshot_io._storage.base import Storage, WriterBusyError
+from snapshot_io._storage.local import LocalStorage
 from snapshot_io._storage.locate import PathLike, storage_at
-from snapshot_io._storage.locks import lock_file
+from snapshot_io._tools.cache_folder import begin_build, clear_unfinished, entry_name, evict
 from snapshot_io._values.iterables import check_iterable
 from snapshot_io._writer.options import Options, check_options
 from snapshot_io._writer.run import Run
@@ -36,7 +31,8 @@ def cached(
 ) -> Snapshot:
     """The snapshot for `key` in `folder`, built from `make_elements()` with the Writer's options if it isn't there.
 
-    With `max_bytes`, other entries that nobody has open are evicted, the quickest to rebuild per byte first.
+    With `max_bytes`, other entries that nobody has open are evicted, the quickest to rebuild per byte first,
+    and what killed builders have left is removed.
     """
     if not isinstance(key, str) or not key:
         raise TypeError(f"key must be a str that changes whenever the elements would, not {key!r}")
@@ -48,9 +44,14 @@ def cached(
     cache = storage_at(folder, checked.storage_options)
     if max_bytes is not None:
         max_bytes = integer("max_bytes", max_bytes, 0)
-        if not cache.can_lock:
+        if not isinstance(cache, LocalStorage):
             raise UnsupportedError("max_bytes needs a local folder: an object store can't tell who is reading.")
-    entry = cache.at(cache.describe(_entry_name(key)))
+        if not cache.can_lock:
+            raise UnsupportedError(
+                "max_bytes needs locks to tell who is reading, and SNAPSHOT_IO_LOCKS switches them off. "
+                "Leave max_bytes out, or keep the cache on a file system that has locks."
+            )
+    entry = cache.at(cache.describe(entry_name(key)))
     while (snapshot := _open_entry(entry, key, checked)) is None:
         try:
             run = Run(entry, checked)
@@ -62,13 +63,8 @@ def cached(
             if (snapshot := _build(run, key, make_elements)) is not None:
                 break
     if max_bytes is not None:
-        _evict(cache, max_bytes)
+        evict(cache, max_bytes)
     return snapshot
-
-
-def _entry_name(key: str) -> str:
-    readable = re.sub(r"[^A-Za-z0-9]+", "-", key).strip("-")[:40]
-    return f"{readable or 'entry'}-{hashlib.sha256(key.encode()).hexdigest()[:24]}"
 
 
 def _open_entry(entry: Storage, key: str, options: Options) -> Snapshot | None:
@@ -87,9 +83,7 @@ def _build(run: Run, key: str, make_elements: Callable[[], Iterable[Any]]) -> Sn
     run.graph_hash, run.build_started = key, time.monotonic()
     writer = Writer._for_run(run)
     try:
-        if run.storage.can_lock:
-            for dead in set(our_runs(run.storage)) - {run.id}:
-                remove_run(run.storage, dead)
+        begin_build(run.storage, run.id)
         check_iterable(elements := make_elements())
         writer._write_all(elements)
         try:
@@ -99,42 +93,4 @@ def _build(run: Run, key: str, make_elements: Callable[[], Iterable[Any]]) -> Sn
             return None
     finally:
         writer.abort()
-
-
-def _evict(cache: Storage, max_bytes: int) -> None:
-    entries = []
-    for name in cache.list():
-        entry = cache.at(cache.describe(name))
-        with contextlib.suppress(SnapshotError, OSError):
-            metadata = read_metadata(entry) or b""
-            record = decode_metadata(metadata, METADATA_NAME)
-            is_link = entry.root != os.path.join(cache.root, name)
-            if record.manifest.HasField("build_seconds") and name == _entry_name(record.graph_hash) and not is_link:
-                size = len(metadata) + sum(shard.stored_bytes for shard in record.manifest.shards)
-                entries.append((record.manifest.build_seconds / size, size, entry, metadata))
-    total = sum(size for _, size, _, _ in entries)
-    for _, size, entry, metadata in sorted(entries, key=lambda candidate: candidate[0]):
-        if total > max_bytes and _remove_unless_in_use(entry, metadata):
-            total -= size
-
-
-def _remove_unless_in_use(entry: Storage, metadata: bytes) -> bool:
-    try:
-        files = source_from(entry, metadata).files()
-        release = entry.lock()
-    except (SnapshotError, OSError):
-        return False
-    try:
-        readers_kept_out = lock_file(entry.describe(METADATA_NAME))
-        if readers_kept_out is None:
-            return False
-        with readers_kept_out:
-            if read_metadata(entry) != metadata:
-                return False
-            remove_files(entry, [METADATA_NAME, *files])
-        return True
-    except FileNotFoundError:
-        return True
-    finally:
-        release()
-        entry.remove_if_empty("")
+        clear_unfinished(run.storage)
