@@ -1,4 +1,4 @@
-"""From a path or URL to its storage."""
+"""From a path or URL to its storage. A URL may hold a secret, so messages here name only its scheme."""
 
 import os
 import re
@@ -6,6 +6,7 @@ from typing import Any, TypeAlias
 
 from snapshot_io._storage.base import Storage
 from snapshot_io._storage.local import LocalStorage
+from snapshot_io._storage.local_paths import is_file_url, path_of_file_url, refuse_collapsed_url
 
 PathLike: TypeAlias = "str | os.PathLike[str]"
 
@@ -23,13 +24,38 @@ def storage_at(
     text = os.fsdecode(path)
     if not text:
         raise ValueError("path is empty. For the current folder pass '.'")
-    if not _URL.match(text) or text.startswith("file://"):
-        return LocalStorage(text.removeprefix("file://"))
+    if (start := _start_of_url(text)) is None:
+        return LocalStorage(_local_path(text))
+    # In a chain, fsspec takes a link without "://" for a local path.
+    for link in text.split("::"):
+        if "://" not in link:
+            refuse_collapsed_url(link)
     try:
         from snapshot_io._storage.remote import RemoteStorage
     except ModuleNotFoundError as error:
-        raise ImportError(f"URLs such as {text} need fsspec. Install snapshot_io with its `remote` extra.") from error
+        raise ImportError(
+            f"URLs that start with {start} need fsspec. Install snapshot_io with its `remote` extra."
+        ) from error
     from snapshot_io._storage.download_cache import DownloadCache
 
-    cache = None if cache_dir is None else DownloadCache(os.fsdecode(cache_dir), cache_bytes)
+    cache = None if cache_dir is None else DownloadCache(_cache_folder(cache_dir), cache_bytes)
     return RemoteStorage(text, storage_options or {}, cache)
+
+
+def _start_of_url(text: str) -> str | None:
+    """Such as "s3://", or None for what is on this machine."""
+    match = _URL.match(text)
+    return match[0] if match and not is_file_url(text) else None
+
+
+def _local_path(text: str) -> str:
+    path = path_of_file_url(text) if is_file_url(text) else text
+    refuse_collapsed_url(path)
+    return path
+
+
+def _cache_folder(cache_dir: PathLike) -> str:
+    text = os.fsdecode(cache_dir)
+    if start := _start_of_url(text):
+        raise ValueError(f"cache_dir must be a folder on this machine, not a URL that starts with {start}")
+    return _local_path(text)
