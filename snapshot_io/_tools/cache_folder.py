@@ -37,10 +37,20 @@ def _label(entry: Storage) -> None:
 
 def begin_build(entry: Storage, run_id: str) -> None:
     """For the builder that holds the entry: label it, and remove the runs of those that died before."""
-    if all_writers_lock(entry):
+    if entry.can_lock:
         _label(entry)
-        for dead in set(our_runs(entry)) - {run_id}:
-            remove_run(entry, dead)
+        _remove_dead_runs(entry, alive=run_id)
+
+
+def _remove_dead_runs(entry: Storage, alive: str = "") -> bool:
+    """For the holder of the entry's lock. False if a builder without a lock is at work, or has just committed."""
+    # Listed first, so that such a builder's run can't appear after the check.
+    runs = set(our_runs(entry)) - {alive}
+    if not all_writers_lock(entry) or not _is_unfinished(entry):
+        return False
+    for run_id in runs:
+        remove_run(entry, run_id)
+    return True
 
 
 def _is_unfinished(entry: Storage) -> bool:
@@ -52,9 +62,7 @@ def clear_unfinished(entry: Storage) -> None:
     with _unless_refused():
         if _is_unfinished(entry):
             with _holding(entry):
-                if _is_unfinished(entry) and all_writers_lock(entry):
-                    for run_id in our_runs(entry):
-                        remove_run(entry, run_id)
+                if _remove_dead_runs(entry):
                     remove_files(entry, [*_COMMIT_FILES, _label_name(entry)])
 
 

@@ -51,7 +51,7 @@ def cached(
                 "max_bytes needs locks to tell who is reading, and SNAPSHOT_IO_LOCKS switches them off. "
                 "Leave max_bytes out, or keep the cache on a file system that has locks."
             )
-    entry = cache.at(cache.describe(entry_name(key)))
+    entry = cache.child(entry_name(key))
     while (snapshot := _open_entry(entry, key, checked)) is None:
         try:
             run = Run(entry, checked)

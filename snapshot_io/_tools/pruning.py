@@ -83,13 +83,15 @@ def _leftovers(storage: Storage, busy: bool, quiet_hours: float) -> list[tuple[s
         else decode_metadata(metadata, storage.describe(METADATA_NAME))
     )
     listed = {shard.name for shard in record.manifest.shards} if record else set()
-    lock_tells = all_writers_lock(storage)
+    runs = runs_with_shards(storage)
+    # In this order, a writer without a lock that made one of these runs shows by its mark or by its commit.
+    lock_tells = all_writers_lock(storage) and read_metadata(storage) == metadata
 
     def may_be_live(modified: float) -> bool:
         return busy or (not lock_tells and _is_recent(modified, quiet_hours))
 
     found = []
-    for name, run in runs_with_shards(storage).items():
+    for name, run in runs.items():
         ours = bool(OUR_RUN.fullmatch(name))
         unused = {file: size for file, size in run.sizes.items() if file not in listed}
         if (record and name == record.run_id and not ours) or (run.sizes and not unused and not run.pending):

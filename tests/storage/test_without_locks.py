@@ -10,6 +10,7 @@ import snapshot_io as sio
 from snapshot_io._storage import unlocked
 from snapshot_io._storage.local import LocalStorage
 from snapshot_io._storage.system import system
+from snapshot_io._tools import pruning
 from snapshot_io._tools.pruning import prune
 from tests.support.elements import assert_same, contents, records
 from tests.support.optional import need
@@ -128,6 +129,23 @@ def test_prune_spares_a_live_writer_that_has_no_lock(path, monkeypatch, pruner_l
     for _ in range(2):
         assert [item.removable for item in prune(path, True, 24, None)] == [False, False]
     assert list(writer.close()) == [1, 2]
+
+
+def test_prune_spares_what_a_writer_without_a_lock_commits_meanwhile(path, monkeypatch):
+    monkeypatch.setenv(SWITCH, "off")
+    writer, list_runs = sio.Writer(path, **SMALL), pruning.runs_with_shards
+    writer.write(1), writer.write(2)
+
+    def then_commit(storage):
+        runs = list_runs(storage)
+        if storage.is_locked():
+            writer.close()
+        return runs
+
+    monkeypatch.setenv(SWITCH, "on")
+    monkeypatch.setattr(pruning, "runs_with_shards", then_commit)
+    prune(path, True, 24, None)
+    assert list(sio.open(path)) == [1, 2]
 
 
 @pytest.mark.slow
