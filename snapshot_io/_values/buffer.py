@@ -1,7 +1,9 @@
 """The writer's buffer: elements and batches go in, checked and copied, and blocks come out."""
 
+import copy
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -12,9 +14,9 @@ from snapshot_io._profiling.stages import timed
 from snapshot_io._values import nests
 from snapshot_io._values.batches import as_rows, batch_columns, infer_batch_spec
 from snapshot_io._values.collectors import Collector, Undecided, collector_for, infer_spec, says_no_dtype, too_large
-from snapshot_io._values.columns import Chunk, row_sizes
+from snapshot_io._values.columns import Chunk, join_chunks, row_sizes
 from snapshot_io._values.containers import offsets_of
-from snapshot_io._values.dtypes import INT64
+from snapshot_io._values.dtypes import INT64, Array
 from snapshot_io._values.schema import Schema
 
 # A block of very many columns grows, so that their headers stay a small part of it.
@@ -22,8 +24,53 @@ _MIN_COLUMN_BYTES = KIB
 _MAX_UNDECIDED_BYTES = 64 * MIB
 
 
+class _Layout:
+    """How an element is taken apart. Until it `is_settled`, the schema is a guess from the first element."""
+
+    def __init__(self, schema: Schema, collectors: list[Collector], block_bytes: int | None, is_settled: bool) -> None:
+        self.schema = schema
+        self.is_settled = is_settled
+        self.collectors = collectors
+        self.adders = [collector.add for collector in collectors]
+        self.flatten = nests.flattener(schema.spec)
+        self.full_at = block_bytes or max(MIB, _MIN_COLUMN_BYTES * len(schema.columns))
+
+
+class _OpenBlock:
+    """Its elements are the first `in_chunks` of the chunks, then the first `in_collectors` of the collectors.
+
+    Raising one of those two counts is what accepts elements. Anything beyond them was left by an unfinished call.
+    """
+
+    def __init__(self, first_index: int, layout: _Layout) -> None:
+        self.first_index = first_index
+        self.layout = layout
+        self.chunks: dict[int, Chunk] = {}  # By where they start in the block.
+        self.in_chunks = self.in_collectors = self.bytes = 0
+        self.is_full = False
+
+    @property
+    def count(self) -> int:
+        return self.in_chunks + self.in_collectors
+
+    def add_chunk(self, chunk: Chunk, size: int) -> None:
+        self.chunks[self.in_chunks] = chunk
+        self.bytes += size
+        self.in_chunks += chunk.size
+
+    def accepted_chunks(self) -> list[Chunk]:
+        return [chunk for start, chunk in self.chunks.items() if start < self.in_chunks]
+
+    def forget_unfinished_element(self) -> None:
+        for collector in self.layout.collectors:
+            collector.truncate(self.in_collectors)
+
+
 class BlockBuffer:
-    """Finished blocks wait in `blocks`, each as a list of chunks. `schema` is known by the time there is one."""
+    """`add` and `add_batch` may be interrupted anywhere, by an exception or by a call of `end_block`.
+
+    `end_block`, `take_block` and what `add_batch` gives to `run_step` may not: after that the buffer is unsound.
+    """
 
     def __init__(
         self,
@@ -33,60 +80,108 @@ class BlockBuffer:
         max_element_bytes: int,
         check_schema: Callable[[Schema], None],
     ) -> None:
-        self.schema: Schema | None = None
-        self.blocks: deque[list[Chunk]] = deque()
         self._block_bytes = block_bytes
-        self._full_at = block_bytes or MIB
         self._max_element_bytes = max_element_bytes
         self._check_schema = check_schema
-        self._before_block = first_index
-        # The open block is these chunks, then what the collectors hold.
-        self._chunks: list[Chunk] = []
-        self._count = self._in_chunks = self._bytes = 0
-        self._structure: Any = None
-        self._collectors: list[Collector] = []
-        self._adders: list[Callable[[Any], int]] = []
-        self._flatten: Callable[[Any], Sequence[Any]] = self._start_with
-        if schema is not None:
-            self._adopt(schema)
+        self._ended: deque[list[Chunk]] = deque()
+        self._is_adding = False
+        layout = _Layout(Schema(None), [], block_bytes, is_settled=False) if schema is None else self._layout_of(schema)
+        self._block = _OpenBlock(first_index, layout)
+
+    @property
+    def schema(self) -> Schema | None:
+        """Known by the time there is a block to take."""
+        layout = self._block.layout
+        return layout.schema if layout.is_settled else None
 
     @property
     def num_elements(self) -> int:
-        return self._before_block + self._count
+        block = self._block
+        return block.first_index + block.count
 
-    def add(self, element: Any) -> None:
+    @property
+    def has_full_block(self) -> bool:
+        return self._block.is_full or bool(self._ended)
+
+    def add(self, element: Any) -> bool:
+        """Add an element, and say whether that has filled a block."""
+        if self._is_adding:  # The last call was cut short.
+            self._block.forget_unfinished_element()
+        self._is_adding = True
+        block = self._block
+        layout = block.layout
         size = 0
         add = None
         try:
-            values = self._flatten(element)
-            for add, value in zip(self._adders, values):  # noqa: B905 - strict=True costs 0.1 microseconds
+            if not layout.is_settled and not block.in_collectors:
+                layout = block.layout = self._guess_layout(element)
+            for add, value in zip(layout.adders, layout.flatten(element)):  # noqa: B905 - strict=True costs 0.1 us
                 size += add(value)
             if size > self._max_element_bytes:
                 add = None
                 raise too_large(size, self._max_element_bytes)
-        except BaseException as error:
-            path = nests.leaves(self._structure)[self._adders.index(add)][0] if add else ()
-            self._forget_unfinished_element()
-            if isinstance(error, Misfit | UnsupportedError):
-                raise self._located(error, path) from None
-            raise
-        self._count += 1
-        self._bytes += size
+        except (Misfit, UnsupportedError) as error:
+            block.forget_unfinished_element()
+            self._is_adding = False
+            raise self._located(error, layout.schema.paths[layout.adders.index(add)] if add else ()) from None
+        block.in_collectors += 1
+        if block is not self._block and self._ended_too_soon(block):
+            return self.add(element)
+        self._is_adding = False
+        block.bytes += size
         # A block ends when another element like this one wouldn't fit.
-        if (self._bytes + size > self._full_at or self._count >= MAX_BLOCK_ELEMENTS) and not self._waits_for_a_dtype():
+        if block.bytes + size > layout.full_at or block.in_chunks + block.in_collectors >= MAX_BLOCK_ELEMENTS:
+            block.is_full = not _waits_for_a_dtype(block)
+            return block.is_full
+        return False
+
+    def add_batch(self, batch: Any, run_step: Callable[[Callable[[], None]], None] = lambda step: step()) -> None:
+        """Add all of a batch's elements, or none."""
+        if self._block.in_collectors:
+            run_step(self._seal)
+        if (converted := self._convert(batch)) is None:
+            return
+        chunk, offsets = converted
+        block, size = self._block, int(offsets[-1])
+        if block.bytes + size < block.layout.full_at and block.count + chunk.size < MAX_BLOCK_ELEMENTS:
+            block.add_chunk(chunk, size)
+            if block is self._block or not self._ended_too_soon(block):
+                return
+        run_step(partial(self._spread_over_blocks, chunk, offsets))
+
+    def take_block(self) -> list[Chunk] | None:
+        """The next full block, as a list of chunks."""
+        if self._block.is_full:
             self.end_block()
+        return self._ended.popleft() if self._ended else None
+
+    def end_block(self) -> None:
+        if not self._block.count:
+            return
+        self._seal()
+        block = self._block
+        if block.count <= MAX_BLOCK_ELEMENTS:
+            self._ended.append(block.accepted_chunks())
+        else:
+            # An interruption came between the element that filled the block and the end of that block.
+            whole = join_chunks(block.accepted_chunks())
+            for start in range(0, whole.size, MAX_BLOCK_ELEMENTS):
+                self._ended.append([whole.cut(start, min(start + MAX_BLOCK_ELEMENTS, whole.size))])
+        self._block = _OpenBlock(block.first_index + block.count, block.layout)
+
+    def _ended_too_soon(self, block: _OpenBlock) -> bool:
+        """Whether a checkpoint ended `block` before it got its last elements, which then have to be added again."""
+        return self._block.first_index < block.first_index + block.count
 
     @timed("encode")
-    def add_batch(self, batch: Any) -> None:
-        """Add all of a batch's elements, or none."""
+    def _convert(self, batch: Any) -> tuple[Chunk, Array] | None:
+        """A batch's checked columns, and the offset in bytes of each element. The first batch sets the schema."""
         path: nests.Path = ()
         try:
-            if self._count:
-                self._seal()
             fields = (
                 nests.leaves(batch)
                 if self.schema is None
-                else zip(self.schema.paths, self._flatten(batch), strict=True)
+                else zip(self.schema.paths, self._block.layout.flatten(batch), strict=True)
             )
             rows = {}
             for path, value in fields:
@@ -96,7 +191,7 @@ class BlockBuffer:
             if not rows:
                 raise Misfit("expected a batch with some array, which gives its length. Use write() for these")
             if not count:
-                return
+                return None
             specs, columns = [], []
             for number, path in enumerate(rows):
                 specs.append(self.schema.fields[number] if self.schema else infer_batch_spec(rows[path]))
@@ -106,59 +201,56 @@ class BlockBuffer:
             if sizes.max() > self._max_element_bytes:
                 raise too_large(int(sizes.max()), self._max_element_bytes)
             if self.schema is None:
-                self._adopt(Schema(nests.fill(batch, specs)))
+                self._block.layout = self._layout_of(Schema(nests.fill(batch, specs)))
         except (Misfit, UnsupportedError) as error:
             raise self._located(error, path) from None
-        self._add_chunk(Chunk(count, columns), offsets_of(sizes))
+        return Chunk(count, columns), offsets_of(sizes)
 
-    def end_block(self) -> None:
-        if self._count:
-            self._seal()
-            self.blocks.append(self._chunks)
-            self._before_block += self._count
-            self._chunks = []
-            self._count = self._in_chunks = self._bytes = 0
-
-    def _add_chunk(self, chunk: Chunk, offsets: Any) -> None:
+    @timed("encode")
+    def _spread_over_blocks(self, chunk: Chunk, offsets: Array) -> None:
         start = 0
         while start < chunk.size:
-            fitting = int(np.searchsorted(offsets, offsets[start] + self._full_at - self._bytes, "right")) - 1
-            stop = min(max(fitting, start + (not self._count)), start + MAX_BLOCK_ELEMENTS - self._count)
+            block = self._block
+            free_bytes, free_elements = block.layout.full_at - block.bytes, max(0, MAX_BLOCK_ELEMENTS - block.count)
+            fitting = int(np.searchsorted(offsets, offsets[start] + free_bytes, "right")) - 1 - start
+            at_least = 0 if block.count else 1
+            stop = start + min(max(fitting, at_least), free_elements)
             if stop > start:
-                self._chunks.append(chunk.cut(start, stop))
-                self._count = self._in_chunks = self._count + stop - start
-                self._bytes += int(offsets[stop] - offsets[start])
-            if stop < chunk.size or self._bytes >= self._full_at or self._count >= MAX_BLOCK_ELEMENTS:
+                block.add_chunk(chunk.cut(start, stop), int(offsets[stop] - offsets[start]))
+            if stop < chunk.size or block.bytes >= block.layout.full_at or block.count >= MAX_BLOCK_ELEMENTS:
                 self.end_block()
             start = stop
 
     @timed("encode")
     def _seal(self) -> None:
         """Move what the collectors hold into a chunk."""
-        if self.schema is None:
-            collectors = [c.settled() if isinstance(c, Undecided) else c for c in self._collectors]
-            self._adopt(Schema(nests.fill(self._structure, [c.spec for c in collectors])), collectors)
-        if self._count > self._in_chunks:
-            columns = [column for collector in self._collectors for column in collector.drain()]
-            if any(len(column) != self._count - self._in_chunks for column in columns):
-                raise SnapshotError("An interruption, such as Ctrl-C, has left this writer unsound. Start a new one.")
-            self._chunks.append(Chunk(self._count - self._in_chunks, columns))
-            self._in_chunks = self._count
+        block = self._block
+        layout, count = block.layout, block.in_collectors
+        collectors = layout.collectors
+        if self._is_adding:
+            # The interrupted `add` may yet go on, so it keeps its collectors as they are, and we take copies.
+            collectors = copy.deepcopy(collectors)
+            for collector in collectors:
+                collector.truncate(count)
+        schema = layout.schema
+        if not layout.is_settled:
+            collectors = [c.settled() if isinstance(c, Undecided) else c for c in collectors]
+            schema = Schema(nests.fill(schema.spec, [collector.spec for collector in collectors]))
+        if collectors is not layout.collectors:
+            layout = self._layout_of(schema, collectors)
+        # A new object, so that num_elements is right at every moment.
+        sealed = _OpenBlock(block.first_index, layout)
+        sealed.chunks, sealed.in_chunks, sealed.bytes = block.chunks, block.in_chunks, block.bytes
+        if count:
+            sealed.add_chunk(Chunk(count, [column for collector in collectors for column in collector.drain()]), 0)
+        self._block = sealed
 
-    def _adopt(self, schema: Schema, collectors: list[Collector] | None = None) -> None:
-        self._use(schema, collectors or [collector_for(f, self._max_element_bytes) for f in schema.fields])
-        self.schema = schema
-
-    def _use(self, schema: Schema, collectors: list[Collector]) -> None:
+    def _layout_of(self, schema: Schema, collectors: list[Collector] | None = None) -> _Layout:
         self._check_schema(schema)
-        self._full_at = self._block_bytes or max(MIB, _MIN_COLUMN_BYTES * len(schema.columns))
-        self._structure = schema.spec
-        self._collectors = collectors
-        self._adders = [collector.add for collector in collectors]
-        self._flatten = nests.flattener(schema.spec)
+        collectors = collectors or [collector_for(field, self._max_element_bytes) for field in schema.fields]
+        return _Layout(schema, collectors, self._block_bytes, is_settled=True)
 
-    def _start_with(self, element: Any) -> Sequence[Any]:
-        """Stands in for `_flatten` until a first element has given the structure."""
+    def _guess_layout(self, element: Any) -> _Layout:
         collectors: list[Collector] = []
 
         def infer(path: nests.Path, value: Any) -> Any:
@@ -171,22 +263,17 @@ class BlockBuffer:
             return spec
 
         guess = Schema(nests.map_leaves(infer, element))
-        self._use(guess, collectors)
-        return self._flatten(element)
-
-    def _forget_unfinished_element(self) -> None:
-        for collector in self._collectors:
-            collector.truncate(self._count - self._in_chunks)
-        if self.schema is None and not self._count:
-            self._flatten = self._start_with
-
-    def _waits_for_a_dtype(self) -> bool:
-        if self.schema is not None or self._bytes >= _MAX_UNDECIDED_BYTES or self._count >= MAX_BLOCK_ELEMENTS:
-            return False
-        return any(isinstance(c, Undecided) and c.decided is None for c in self._collectors)
+        self._check_schema(guess)
+        return _Layout(guess, collectors, self._block_bytes, is_settled=False)
 
     def _located(self, error: Exception, path: nests.Path) -> SnapshotError:
         path = path or getattr(error, "path", ())
         where = f"Element {self.num_elements + getattr(error, 'row', 0)}"
         message = f"{where}{', ' + nests.field_name(path) if path else ''}: {str(error).rstrip('.')}."
         return SpecError(message) if isinstance(error, Misfit) else UnsupportedError(message)
+
+
+def _waits_for_a_dtype(block: _OpenBlock) -> bool:
+    if block.layout.is_settled or block.bytes >= _MAX_UNDECIDED_BYTES or block.count >= MAX_BLOCK_ELEMENTS:
+        return False
+    return any(isinstance(c, Undecided) and c.decided is None for c in block.layout.collectors)

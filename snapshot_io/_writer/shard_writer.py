@@ -1,5 +1,6 @@
 """Elements in, shard files out: the buffer, the threads that encode its blocks, and the sink."""
 
+from collections import deque
 from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any
@@ -10,12 +11,13 @@ from snapshot_io._limits import MAX_ELEMENT_BYTES, MAX_PROTOBUF_BYTES
 from snapshot_io._profiling.stages import from_user
 from snapshot_io._proto.snapshot_pb2 import Shard
 from snapshot_io._storage.base import Storage
-from snapshot_io._threads import TaskQueue, thread_count
+from snapshot_io._threads import thread_count
 from snapshot_io._values.buffer import BlockBuffer
 from snapshot_io._values.columns import Chunk, densified, join_chunks
 from snapshot_io._values.schema import Schema
 from snapshot_io._values.specs import Shape
 from snapshot_io._writer.options import Options
+from snapshot_io._writer.workers import Task, Workers
 
 
 class ShardWriter:
@@ -48,23 +50,37 @@ class ShardWriter:
             self._sink = TensorFlowSink(storage, run_id, options.sink)
             limits = (MAX_PROTOBUF_BYTES, refuse_what_tensorflow_lacks)
         self.buffer = BlockBuffer(schema.admitted() if schema else admitted, first_index, options.block_bytes, *limits)
-        self._queue: TaskQueue[tuple[int, Any, list[Shape]]] = TaskQueue(thread_count(options.threads))
+        threads = thread_count(options.threads)
+        self._max_threads = 0 if threads == 1 else threads
+        self._encoders = Workers()
+        self._encoding: deque[Task[tuple[int, Any, list[Shape]]]] = deque()
+
+    @property
+    def encodes_on_this_thread(self) -> bool:
+        return self._encoders.include_this_thread
 
     def write_all(self, elements: Iterable[Any]) -> None:
-        add, blocks = self.buffer.add, self.buffer.blocks
+        add = self.buffer.add
         for element in from_user(elements):
-            add(element)
-            if blocks:
+            if add(element):
                 self.submit_blocks()
 
     def submit_blocks(self) -> None:
-        blocks, schema = self.buffer.blocks, self.buffer.schema
-        while blocks and schema:
-            chunks = blocks.popleft()
-            self._queue.push(partial(self._encode, chunks, schema, self._submitted))
-            self._submitted += sum(chunk.size for chunk in chunks)
-            while self._queue.full or self._queue.first_is_done:
-                self._put_next()
+        while self.buffer.has_full_block:
+            self.submit_block()
+
+    def submit_block(self) -> None:
+        """Start to encode the next full block if there is one, and store those that are encoded."""
+        if (chunks := self.buffer.take_block()) is None:
+            return
+        assert self.buffer.schema is not None
+        if len(self._encoders) < min(self._max_threads, len(self._encoding) + 1):
+            self._encoders.add_thread()
+        encoding = self._encoding
+        encoding.append(self._encoders.submit(partial(self._encode, chunks, self.buffer.schema, self._submitted)))
+        self._submitted += sum(chunk.size for chunk in chunks)
+        while encoding and (len(encoding) > 2 * self._max_threads or encoding[0].is_done):
+            self._put_next()
 
     def _encode(self, chunks: list[Chunk], schema: Schema, first_index: int) -> tuple[int, Any, list[Shape]]:
         size, columns = join_chunks(chunks)
@@ -73,7 +89,9 @@ class ShardWriter:
         return size, self._sink.encode(Chunk(size, columns), schema, first_index), shapes
 
     def _put_next(self) -> None:
-        size, block, shapes = self._queue.pop()
+        if self._encoders:
+            self._encoders.refuse_fork()
+        size, block, shapes = self._encoding.popleft().result()
         admitted = self.buffer.schema
         assert admitted is not None
         if self.schema is None or not admitted.declared:
@@ -82,15 +100,22 @@ class ShardWriter:
         self._written += size
         self._on_block(self._written, self.schema)
 
-    def finish_shards(self, at_least_one: bool = False) -> list[Shard]:
-        """Make all the elements so far durable, and list all the shards so far."""
+    def store_all(self) -> None:
+        """Hand all the elements so far to the sink."""
         self.buffer.end_block()
         self.submit_blocks()
-        while self._queue:
+        while self._encoding:
             self._put_next()
+
+    def finish_shards(self, at_least_one: bool = False) -> list[Shard]:
+        """Make all the elements so far durable, and list all the shards so far."""
+        self.store_all()
         self._sink.finish_shards(self.schema or Schema(None), at_least_one)
         return self._sink.shards
 
     def close(self) -> None:
-        self._queue.close()
+        for task in tuple(self._encoding):
+            task.cancel()
+        self._encoding.clear()
+        self._encoders.close()
         self._sink.discard()
