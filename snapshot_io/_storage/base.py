@@ -121,18 +121,15 @@ class Storage(ABC):
     def create(self, name: str) -> OutputFile: ...
 
     @abstractmethod
-    def publish(self, files: dict[str, bytes], exclusive: bool = False) -> None:
-        """Put files in place, each atomically and durably, in order. With `exclusive`, the last must be new."""
+    def publish(self, files: dict[str, bytes]) -> None:
+        """Put files that have only one writer in place, each atomically and durably, in order."""
 
+    @abstractmethod
     def swap(self, name: str, expected: bytes | None, data: bytes, beside: dict[str, bytes]) -> None:
         """Replace a file if it still holds `expected`, or with None if there is none. Otherwise raise FileChanged.
 
         A storage that can keep other writers out meanwhile puts the files `beside` in place with it.
         """
-        if self.read_small(name, len(expected or b"") + 1) != expected:
-            raise FileChanged
-        # The old file may need the old ones beside it until it is replaced.
-        self.publish(beside | {name: data} if expected is None else {name: data} | beside, exclusive=expected is None)
 
     @abstractmethod
     def remove(self, name: str) -> None:

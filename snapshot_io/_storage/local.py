@@ -6,10 +6,10 @@ import os
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
-from snapshot_io._errors import IncompleteSnapshotError, SnapshotExistsError, missing
+from snapshot_io._errors import IncompleteSnapshotError, missing
 from snapshot_io._limits import GIB, KIB, MIB
 from snapshot_io._profiling.stages import timed
-from snapshot_io._storage.base import Entry, InputFile, OutputFile, Storage, WriterBusyError
+from snapshot_io._storage.base import Entry, FileChanged, InputFile, OutputFile, Storage, WriterBusyError
 from snapshot_io._storage.locks import FileLock, NoLocksError, lock_file, locks_are_on
 from snapshot_io._storage.system import system
 from snapshot_io._storage.unlocked import all_writers_lock, new_mark_name, turn_to_commit
@@ -186,18 +186,15 @@ class LocalStorage(Storage):
     def create(self, name: str) -> OutputFile:
         return _Output(self._path(name))
 
-    def publish(self, files: dict[str, bytes], exclusive: bool = False) -> None:
-        # A run's folder has one writer, but the files at the top are shared.
-        if all("/" in name for name in files) or all_writers_lock(self):
-            self._stage_and_rename(files)
-            return
+    def swap(self, name: str, expected: bytes | None, data: bytes, beside: dict[str, bytes]) -> None:
         _make_folders(self.root)
-        with turn_to_commit(self.root):
-            if exclusive and self.is_file(list(files)[-1]):
-                raise SnapshotExistsError(f"Another writer finished {self.root} first. Open what it wrote.")
-            self._stage_and_rename(files)
+        with contextlib.nullcontext() if all_writers_lock(self) else turn_to_commit(self.root):
+            if self.read_small(name, len(expected or b"") + 1) != expected:
+                raise FileChanged
+            # The old file may need the old ones beside it until it is replaced.
+            self.publish(beside | {name: data} if expected is None else {name: data} | beside)
 
-    def _stage_and_rename(self, files: dict[str, bytes]) -> None:
+    def publish(self, files: dict[str, bytes]) -> None:
         # Everything is written before anything is renamed, so that a full disk changes nothing.
         try:
             for name, data in files.items():

@@ -261,8 +261,8 @@ class RemoteStorage(Storage):
         self._sizes.pop(name, None)
         return _Output(self, name)
 
-    @timed("storage", lambda result, self, files, *others: sum(map(len, files.values())))
-    def publish(self, files: dict[str, bytes], exclusive: bool = False) -> None:
+    @timed("storage", lambda result, self, files: sum(map(len, files.values())))
+    def publish(self, files: dict[str, bytes]) -> None:
         for name, data in files.items():
             self.request(name, partial(_put, data))
 

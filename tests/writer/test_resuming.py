@@ -1,5 +1,7 @@
 import sys
 
+import pytest
+
 import snapshot_io as sio
 
 
@@ -25,5 +27,6 @@ def lines_run_to_resume(path, shards):
     return lines
 
 
+@pytest.mark.slow
 def test_the_work_of_starting_a_resume_is_linear_in_the_shards(tmp_path):
     assert lines_run_to_resume(tmp_path / "a", 240) < 4.2 * lines_run_to_resume(tmp_path / "b", 60)
