@@ -77,17 +77,16 @@ def test_the_second_to_commit_is_refused(path, locks_off, mode):
 
 
 def test_a_creator_that_comes_between_the_check_and_the_commit_wins(path, locks_off, monkeypatch, format):
-    loser, publish, won = sio.Writer(path, format=format), LocalStorage.publish, {}
+    loser, swap, won = sio.Writer(path, format=format), LocalStorage.swap, {}
     loser.write((1, 2))
 
-    def overtaken(storage, files, *arguments, **options):
-        if "snapshot.metadata" in files:
-            monkeypatch.setattr(LocalStorage, "publish", publish)
-            run = sio.write(path, records(2), format=format).info.run_id
-            won.update({name: data for name, data in contents(path).items() if name.startswith((run, "snap", "data"))})
-        publish(storage, files, *arguments, **options)
+    def overtaken(storage, *arguments):
+        monkeypatch.setattr(LocalStorage, "swap", swap)
+        run = sio.write(path, records(2), format=format).info.run_id
+        won.update({name: data for name, data in contents(path).items() if name.startswith((run, "snap", "data"))})
+        swap(storage, *arguments)
 
-    monkeypatch.setattr(LocalStorage, "publish", overtaken)
+    monkeypatch.setattr(LocalStorage, "swap", overtaken)
     with pytest.raises(sio.SnapshotExistsError):
         loser.close()
     assert contents(path) == won
