@@ -74,6 +74,9 @@ def _own_status(error: BaseException) -> object:
 
 def http_status(error: BaseException) -> int | None:
     """The status of the reply that led to an exception, however it has been wrapped since. None if there was none."""
+    # aiohttp gives the status 400 to a reply that is garbled or broken off.
+    if any(type(link).__module__ == "aiohttp.http_exceptions" for link in causes(error)):
+        return None
     for link in causes(error):
         if isinstance(status := _own_status(link), int) and 100 <= status < 600:
             return status
@@ -125,7 +128,8 @@ def _reason(error: BaseException) -> str:
     # A FileNotFoundError that is not about a missing file would mislead.
     told = list(causes(error))[-1] if isinstance(error, NO_FILE) else error
     status = http_status(error)
-    return f"{f'HTTP {status}, ' if status else ''}{type(told).__name__}: {str(told).rstrip('. ')}"
+    text = " ".join(str(told).split()).rstrip(".")
+    return f"{f'HTTP {status}, ' if status else ''}{type(told).__name__}: {text}"
 
 
 def _kind_and_message(error: Exception, attempts: int) -> tuple[type[Exception], str]:

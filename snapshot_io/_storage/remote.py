@@ -8,7 +8,7 @@ from functools import partial
 from typing import Any, TypeVar
 
 from snapshot_io._errors import missing
-from snapshot_io._limits import KIB, MIB
+from snapshot_io._limits import MIB
 from snapshot_io._profiling.stages import timed
 from snapshot_io._storage.base import Entry, InputFile, OutputFile, SizeMismatch, Storage
 from snapshot_io._storage.client import Client
@@ -23,8 +23,6 @@ T = TypeVar("T")
 
 _RETRY_DELAYS = (0.1, 0.3, 0.9, 2.7)
 _UPLOAD_PART_BYTES = 16 * MIB
-# Fetching all of such a file costs less than a second round trip.
-_SMALL_FILE_BYTES = 64 * KIB
 
 
 def _with_retries(request: Callable[[], T], url: str, where: str, retry: bool = True, opening: bool = False) -> T:
@@ -65,25 +63,11 @@ class _Input(InputFile):
         raise OSError(f"{self._storage.describe(self._name)} keeps changing its size. Read it once it is written.")
 
 
-class _ListedInput(InputFile):
-    def __init__(self, storage: "RemoteStorage", name: str, size: int) -> None:
-        self._storage = storage
-        self._name = name
-        self._size = size
-        self._whole: bytes | None = None
-
-    def size(self) -> int:
-        return self._size
-
-    def read(self, offset: int, size: int) -> Any:
-        return self.read_many([(offset, size)])[0] if size else b""
+class _ListedInput(_Input):
+    """Its size comes from the manifest, and a mismatch is the caller's to explain."""
 
     def read_many(self, ranges: list[tuple[int, int]]) -> list[Any]:
-        if self._size > _SMALL_FILE_BYTES or not ranges:
-            return self._storage.read_ranges(self._name, ranges, self._size)
-        if self._whole is None:
-            (self._whole,) = self._storage.read_ranges(self._name, [(0, self._size)], self._size)
-        return [self._whole[offset : offset + size] for offset, size in ranges]
+        return self._storage.read_ranges(self._name, ranges, self.size())
 
 
 class _Output(OutputFile):
@@ -199,7 +183,7 @@ class RemoteStorage(Storage):
         return _Input(self, name, self._sizes if self._version else {})
 
     def open_listed(self, name: str, size: int) -> InputFile:
-        return _ListedInput(self, name, size)
+        return _ListedInput(self, name, {name: size})
 
     def forget(self, name: str) -> bool:
         self._sizes.pop(name, None)

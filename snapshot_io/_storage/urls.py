@@ -81,9 +81,12 @@ def shown_url(url: str) -> ShownUrl:
 
 
 def split_query(url: str, path: str) -> tuple[str, str]:
-    """A file system's path for `url`, and apart from it the query that has to stay after any name."""
+    """A file system's path for `url`, and apart from it the query that has to stay after any name.
+
+    Only the web has queries. To the clients of the object stores, a question mark is part of a name.
+    """
     for link in map(_parse_link, url.split("::")):
-        if link.query and link.protocol.lower() in (*_WEB, "az", "abfs", "abfss") and path.endswith(link.query):
+        if link.query and link.protocol.lower() in _WEB and path.endswith(link.query):
             return path.removesuffix(link.query), link.query
     return path, ""
 

@@ -18,6 +18,7 @@ class Server:
 
     def reset(self):
         self.requests, self.bytes_sent, self.faults = [], 0, []
+        self.pages_for = None  # Paths that end in this get a web page, as from a proxy.
         self.url = f"s3://bucket/{uuid.uuid4().hex}"
 
     def __call__(self, environ, start_response):
@@ -33,6 +34,8 @@ class Server:
             elif fault == "short":
                 response.set_data(response.get_data()[:-3])
             self.bytes_sent += len(response.get_data())
+        if self.pages_for and path.endswith(self.pages_for):
+            response = Response("<html>Please log in.</html>", content_type="text/html")
         return response(environ, start_response)
 
 

@@ -26,6 +26,9 @@ from snapshot_io._values.dtypes import Array
 
 _SMALL_SHARD_BYTES = 8 * MIB
 
+# Fetching all of such a shard costs less than a round trip for its index.
+_SMALL_SHARD_BYTES = 64 * KIB
+
 
 def read_index(file: InputFile, shard: Shard) -> ShardSummary:
     offset = shard.index_offset
@@ -70,6 +73,7 @@ class ColumnarSource(ListedSource):
 
     def _read_parts(self, file: InputFile, parts: list[BlockPart], columns: Sequence[int]) -> list[Chunk]:
         part = parts[0]
+        file = self._whole_if_small(file, part.shard)
         try:
             pairs = []
             for part in parts:
@@ -81,6 +85,11 @@ class ColumnarSource(ListedSource):
         except Malformed as error:
             raise self._located(error, part.shard, part.block) from None
         return chunks
+
+    def _whole_if_small(self, file: InputFile, shard: int) -> InputFile:
+        if self.storage.parallel_reads == 1 or self._indexes.get(shard) is not None:
+            return file
+        return Prefetched(file, [(0, file.size())]) if file.size() <= _SMALL_SHARD_BYTES else file
 
     def read_one(self, position: int, columns: Sequence[int]) -> list[Any]:
         number = bisect.bisect_right(self._start_list, position) - 1
