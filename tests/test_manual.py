@@ -12,7 +12,7 @@ from tests.support.optional import need
 from tests.support.pages import ROOT, run_page
 
 NEEDS = {"tensorflow": "tensorflow", "training": "torchdata", "train_digits": "torchdata"}
-PAGES = ["README.md", *(f"docs/{name}.md" for name in ("writing", "reading", "guarantees", "command-line"))]
+PAGES = ["README.md", *(f"docs/{name}.md" for name in ("writing", "values", "reading", "guarantees", "command-line"))]
 SLOW_PAGES = ["docs/tensorflow.md", "docs/training.md"]
 
 

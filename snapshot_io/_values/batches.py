@@ -5,7 +5,8 @@ from typing import Any
 import numpy as np
 
 from snapshot_io._errors import Misfit
-from snapshot_io._values.coercion import describe, to_array
+from snapshot_io._values.casting import describe
+from snapshot_io._values.coercion import to_array
 from snapshot_io._values.collectors import collector_for, infer_spec, says_no_dtype, wrong_shape
 from snapshot_io._values.columns import Column, common_shape_of
 from snapshot_io._values.containers import Ragged, VarLen

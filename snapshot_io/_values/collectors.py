@@ -11,11 +11,13 @@ import numpy as np
 
 from snapshot_io._errors import Misfit, UnsupportedError
 from snapshot_io._values import dtypes
-from snapshot_io._values.coercion import describe, to_array
+from snapshot_io._values.casting import describe
+from snapshot_io._values.coercion import to_array
 from snapshot_io._values.columns import STRING_OVERHEAD, Column, from_shapes, object_array
 from snapshot_io._values.containers import Ragged, Sparse
 from snapshot_io._values.dtypes import Array
 from snapshot_io._values.fields import assemble, decompose, shape_of
+from snapshot_io._values.foreign import warn_of_palette
 from snapshot_io._values.specs import (
     RaggedSpec,
     SparseSpec,
@@ -55,7 +57,7 @@ def infer_spec(value: Any) -> ValueSpec:
         *splits, values = decompose(value)
         spec = RaggedSpec(shape_of(value), to_array(values)[1], len(splits), np.result_type(*splits))
     else:
-        array, dtype = to_array(value)
+        array, dtype = to_array(value, on_palette=lambda: None)  # The field's collector will warn.
         spec = TensorSpec(array.shape, dtype)
     return with_free_dimensions(spec)
 
@@ -92,9 +94,15 @@ class _Tensors(Collector):
         self._max_bytes = max_bytes
         self._items: list[Any] = []
         self._shapes: list[tuple[int, ...]] = []
+        self._has_warned = False
+
+    def _warn_once(self) -> None:
+        if not self._has_warned:
+            warn_of_palette()
+            self._has_warned = True
 
     def _checked(self, value: Any) -> Array:
-        array, _ = to_array(value, self._dtype)
+        array, _ = to_array(value, self._dtype, self._warn_once)
         expected = self.spec.shape
         if not shape_fits(array.shape, expected):
             # An empty list can't say what its rows would have looked like.

@@ -8,7 +8,8 @@ from typing import Any
 import numpy as np
 
 from snapshot_io._errors import Misfit
-from snapshot_io._values.coercion import cast_exactly, to_array
+from snapshot_io._values.casting import cast_exactly
+from snapshot_io._values.coercion import to_array
 from snapshot_io._values.dtypes import INT64, Array, DType
 
 

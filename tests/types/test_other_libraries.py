@@ -1,0 +1,167 @@
+"""The values of pandas, Arrow, polars, torch, scipy and Pillow are stored exactly or refused."""
+
+import datetime
+import os
+import subprocess
+import sys
+import warnings
+
+import numpy as np
+import pytest
+
+import snapshot_io as sio
+from tests.support.doors import assert_exact, assert_refused
+from tests.support.optional import need
+from tests.support.pages import ROOT
+
+BIG = 2**53 + 1
+NOON = datetime.datetime(2020, 1, 1, 12)
+NOON_AND_NAT = np.array([NOON, "NaT"], "M8[us]")
+WITH_NAN = np.array([1.5, np.nan])
+MIXED = {"id": [BIG], "x": [0.5]}
+GAP, COLUMNS = "missing values", "dict of its columns"
+
+
+def arrow_backed(pd, make):
+    return pd.Series(pd.arrays.ArrowExtensionArray(make(need("pyarrow"))))
+
+
+def countries(pa):
+    return pa.chunked_array([pa.array(["DE", None, "FR"]).dictionary_encode()])
+
+
+def unused_null(pa):
+    return pa.chunked_array([pa.DictionaryArray.from_arrays([0], pa.array([BIG, None]))])
+
+
+# For each library: a function that makes a value, and the array that it gives or the words that refuse it.
+CASES = {
+    "pandas": [
+        (lambda pd: pd.Series([BIG, None], dtype="Int64"), GAP),
+        (lambda pd: pd.Series([1.5, None], dtype="Float64"), GAP),
+        (lambda pd: pd.Index([BIG, None], dtype="Int64"), GAP),
+        (lambda pd: pd.array([True, None]), GAP),
+        (lambda pd: pd.Categorical.from_codes([0, -1], [BIG]), GAP),
+        (lambda pd: pd.arrays.SparseArray([BIG, None], dtype=pd.SparseDtype(object)), GAP),
+        (lambda pd: arrow_backed(pd, lambda pa: pa.array([BIG, None])), GAP),
+        (lambda pd: arrow_backed(pd, countries), GAP),
+        (lambda pd: pd.Series([NOON]).dt.tz_localize("UTC"), "tz_convert"),
+        (lambda pd: pd.DataFrame(MIXED), COLUMNS),
+        (
+            lambda pd: pd.DataFrame({"a": np.array(["2500"], "M8[s]"), "b": np.array([1], "M8[ns]")}),
+            f"{COLUMNS}|no array",
+        ),
+        (lambda pd: pd.DataFrame({"x": pd.array([1.5, None], "Float64")}), f"'x' with {GAP}"),
+        (lambda pd: pd.Series(WITH_NAN), WITH_NAN),
+        (lambda pd: pd.Series(WITH_NAN).array, WITH_NAN),
+        (lambda pd: pd.Series(WITH_NAN, dtype="category"), WITH_NAN),
+        (lambda pd: pd.arrays.SparseArray(WITH_NAN), WITH_NAN),
+        (lambda pd: pd.Series(NOON_AND_NAT), NOON_AND_NAT),
+        (lambda pd: pd.Series([BIG], dtype="Int64"), np.array([BIG])),
+        (lambda pd: arrow_backed(pd, unused_null), np.array([BIG])),
+        (lambda pd: pd.DataFrame({"id": [1], "x": [0.5]}), np.array([[1, 0.5]])),
+    ],
+    "pyarrow": [
+        (lambda pa: pa.array([BIG, None]), GAP),
+        (lambda pa: pa.array([1.5, None]), GAP),
+        (countries, GAP),
+        (lambda pa: pa.table({"country": countries(pa)}), GAP),
+        (lambda pa: pa.array([1, None]).dictionary_encode(null_encoding="encode"), GAP),
+        (lambda pa: pa.RunEndEncodedArray.from_arrays([1, 2], [BIG, None]), GAP),
+        (lambda pa: pa.array([[BIG, None]]), GAP),
+        (lambda pa: pa.array([[1], [2, 3]]), "to_pylist"),
+        (lambda pa: pa.table(MIXED), COLUMNS),
+        (lambda pa: pa.record_batch(MIXED), COLUMNS),
+        (lambda pa: pa.scalar(b"ab"), "as_py"),
+        (lambda pa: pa.array(WITH_NAN), WITH_NAN),
+        (lambda pa: pa.array([BIG, None])[:1], np.array([BIG])),
+        (unused_null, np.array([BIG])),
+        (lambda pa: pa.chunked_array([pa.array([NOON, None]).dictionary_encode()]), NOON_AND_NAT),
+        (lambda pa: pa.array([NOON, None], pa.timestamp("us", "Europe/Paris")), NOON_AND_NAT),
+        (lambda pa: pa.table({"a": [1, 2], "b": [3, 4]}), np.array([[1, 3], [2, 4]])),
+    ],
+    "polars": [
+        (lambda pl: pl.Series([BIG, None]), GAP),
+        (lambda pl: pl.Series([1.5, None]), GAP),
+        (lambda pl: pl.Series([[BIG, None]], dtype=pl.Array(pl.Int64, 2)), GAP),
+        (lambda pl: pl.Series([[1], [2, 3]]), "to_list"),
+        (lambda pl: pl.DataFrame(MIXED), COLUMNS),
+        (lambda pl: pl.DataFrame(MIXED).to_struct(), COLUMNS),
+        (lambda pl: pl.DataFrame({"id": [1], "at": [NOON]}), COLUMNS),
+        (lambda pl: pl.Series([2**100], dtype=pl.Int128), "no array"),
+        (lambda pl: pl.Series(["a\0", "b"]), np.array(["a\0", "b"], object)),
+        (lambda pl: pl.Series(WITH_NAN), WITH_NAN),
+        (lambda pl: pl.Series([NOON, None]), NOON_AND_NAT),
+        (lambda pl: pl.Series([[BIG, 1]], dtype=pl.Array(pl.Int64, 2)), np.array([[BIG, 1]])),
+    ],
+    "torch": [
+        (lambda torch: [torch.tensor(BIG), torch.tensor(0.5)], "exactly"),
+        (lambda torch: torch.eye(2).to_sparse(), "Sparse"),
+        (lambda torch: torch.nested.nested_tensor([torch.ones(1), torch.ones(2)], layout=torch.jagged), "Ragged"),
+        (lambda torch: torch.quantize_per_tensor(torch.ones(1), 0.1, 0, torch.quint8), "dequantize"),
+        (lambda torch: torch.tensor([1 + 2j]).conj(), np.array([1 - 2j], np.complex64)),
+        (lambda torch: torch.tensor([1 + 2j]).conj().imag, np.array([-2], np.float32)),
+        (lambda torch: torch.ones(1, requires_grad=True), np.ones(1, np.float32)),
+    ],
+    "scipy.sparse": [(lambda sparse: sparse.csr_matrix(np.eye(2)), "Sparse")],
+}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("library", "number"), [(name, n) for name, cases in CASES.items() for n in range(len(cases))])
+def test_exact_or_refused(path, library, number):
+    make, expected = CASES[library][number]
+    value = make(need(library))
+    if isinstance(expected, str):
+        assert_refused(path, value, expected)
+    else:
+        assert_exact(path, value, expected)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("library", "maker"),
+    [
+        ("pandas", "DataFrame"),
+        ("pyarrow", "table"),
+        ("pyarrow", "record_batch"),
+        ("polars", "DataFrame"),
+        ("polars", "LazyFrame"),
+    ],
+)
+def test_a_table_is_not_taken_for_its_columns(path, library, maker):
+    table = getattr(need(library), maker)({"a": [1, 2], "b": [3, 4]})
+    with pytest.raises(TypeError, match="Pass its rows"):
+        sio.write(path, table)
+    with sio.begin(path) as transaction:
+        for batched in (False, True):
+            with pytest.raises(TypeError, match="Pass its rows"):
+                transaction.write_part(table, batched=batched)
+        transaction.commit([])
+
+
+@pytest.mark.slow
+def test_a_series_still_gives_its_values_as_elements(path):
+    assert list(sio.write(path, need("pandas").Series([BIG, 1], index=["a", "b"]))) == [BIG, 1]
+
+
+@pytest.mark.parametrize("wrap", [lambda image: image, lambda image: [image, image]])
+@pytest.mark.parametrize(("mode", "count"), [("P", 1), ("PA", 1), ("L", 0), ("RGB", 0)])
+def test_a_palette_image_warns_once(path, wrap, mode, count):
+    image = need("PIL.Image").new(mode, (3, 2), 7)
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        snap = sio.write(path, [wrap(image)] * 5, block_bytes=1)
+    assert ["without its colours" in str(warning.message) for warning in caught] == [True] * count
+    assert snap[4].tolist() == np.array(wrap(image)).tolist()
+
+
+@pytest.mark.slow
+def test_rays_blocks():
+    need("ray.data")
+    isolated = [sys.executable, "-m", "tests.support.loopback"]
+    if not os.environ.get("CI") and subprocess.run([*isolated, "true"], cwd=ROOT).returncode:
+        pytest.skip("no network namespace can be made here")
+    command = [*isolated, sys.executable, "-m", "pytest", "-q", "tests/types/ray_block_cases.py"]
+    result = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
+    assert result.returncode == 0, result.stdout[-8000:] + result.stderr[-2000:]
