@@ -102,8 +102,8 @@ class Storage(ABC):
         """Like `open`, but where asking costs a request the size is taken on trust. A read may raise SizeMismatch."""
         return self.open(name)
 
-    def forget(self, name: str) -> bool:
-        """Drop what is kept of a file that looks damaged, and say whether reading it again could give other bytes."""
+    def forget(self, *names: str) -> bool:
+        """Drop what is kept of files that look damaged, and say whether reading them again could give other bytes."""
         return False
 
     @abstractmethod

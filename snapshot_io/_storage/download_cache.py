@@ -54,11 +54,12 @@ class DownloadCache:
         start = offset - first * _PIECE_BYTES
         return b"".join(pieces)[start : start + size]
 
-    def drop(self, key: str) -> None:
-        """Forget a file. A piece that was already wrong when it came has a checksum here that is right."""
+    def drop(self, *keys: str) -> None:
+        """Forget files. A piece that was already wrong when it came has a checksum here that is right."""
+        names = set(map(_name_for, keys))
         with contextlib.suppress(OSError), self._lock("space"):
-            for path in self._folder.glob(f"{_name_for(key)}-*.piece"):
-                if not _remove(path):
+            for path in self._folder.glob("*.piece"):
+                if path.name.partition("-")[0] in names and not _remove(path):
                     # Windows lets a file that another process has open be emptied.
                     with contextlib.suppress(OSError):
                         path.write_bytes(b"")

@@ -185,10 +185,11 @@ class RemoteStorage(Storage):
     def open_listed(self, name: str, size: int) -> InputFile:
         return _ListedInput(self, name, {name: size})
 
-    def forget(self, name: str) -> bool:
-        self._sizes.pop(name, None)
+    def forget(self, *names: str) -> bool:
+        for name in names:
+            self._sizes.pop(name, None)
         if self._cache is not None:
-            self._cache.drop(self._cache_key(name))
+            self._cache.drop(*map(self._cache_key, names))
         return True
 
     def _cache_key(self, name: str) -> str:

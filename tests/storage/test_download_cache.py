@@ -1,5 +1,6 @@
 """The folder of downloads may be spoilt or removed at any time, and reads stay right."""
 
+import os
 import shutil
 from pathlib import Path
 
@@ -52,7 +53,7 @@ def test_a_piece_that_fails_its_own_checksum_is_dropped(tmp_path):
 
 def test_the_folder_is_made_again(tmp_path):
     def download_while_it_is_removed(offset, size):
-        shutil.rmtree(tmp_path / "a")
+        shutil.rmtree(tmp_path / "a", ignore_errors=True)  # Windows keeps the lock that is held.
         return DATA[offset : offset + size]
 
     cache = DownloadCache(tmp_path / "a" / "b", 10 * PIECE)
@@ -61,7 +62,7 @@ def test_the_folder_is_made_again(tmp_path):
     assert read(cache, PIECE, 2, unreachable) == b"\1\1"
 
 
-def test_a_piece_that_another_process_has_open_on_windows(tmp_path, monkeypatch):
+def test_a_piece_that_another_process_has_open_on_windows(tmp_path, monkeypatch, request):
     cache = DownloadCache(tmp_path, 3 * PIECE)
     read(cache, 0, 1, lambda offset, size: b"x" * size)
     (held,) = tmp_path.glob("*.piece")
@@ -72,7 +73,10 @@ def test_a_piece_that_another_process_has_open_on_windows(tmp_path, monkeypatch)
             raise PermissionError("The file is being used by another process")
         unlink(path, **options)
 
-    monkeypatch.setattr(Path, "unlink", unlink_unless_held)
+    if os.name == "nt":
+        request.addfinalizer(held.open("rb").close)
+    else:
+        monkeypatch.setattr(Path, "unlink", unlink_unless_held)
     assert read(cache, PIECE, 7 * PIECE) == DATA[PIECE:]
     assert read(cache, 7 * PIECE, 1, unreachable) == b"\7"
     assert sum(piece.stat().st_size for piece in tmp_path.glob("*.piece")) <= 3 * PIECE

@@ -98,9 +98,16 @@ def test_a_cache_in_front_of_a_web_server_that_fails(web, path):
 
 
 def test_bytes_that_are_wrong_once_are_fetched_again(web, path, format):
+    def blank_the_first(request, reply):
+        if request.method == "GET" and request.path.endswith(".snapshot") and not blanked:
+            blanked.append(request)
+            return reply._replace(body=bytes(len(reply.body)))
+        return reply
+
     sio.write(path, ELEMENTS, format=format)
-    web.fail(".snapshot", lambda reply: reply._replace(body=bytes(len(reply.body))), times=1)
+    blanked, web.tamper = [], blank_the_first
     assert_same(sio.open(f"{web.url}/{path.name}"), ELEMENTS)
+    assert blanked
 
 
 def test_a_reply_for_another_range_is_not_taken(web, tmp_path):
