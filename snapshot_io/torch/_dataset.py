@@ -1,29 +1,51 @@
 """An iterable dataset that divides each epoch among ranks and workers, and resumes it exactly."""
 
 import copy
+import warnings
 from collections.abc import Generator, Iterator
 from contextlib import closing
 from typing import Any
 
-import numpy as np
 import torch.distributed
 from torch.utils.data import IterableDataset, get_worker_info
 
-from snapshot_io._arguments import integer
-from snapshot_io._order.base import Order, sliced
-from snapshot_io._order.epochs import Epoch, Lane, Leg, Steps, steps_for
-from snapshot_io._order.permutation import derive_key
-from snapshot_io._order.shuffles import DEFAULT_WINDOW_BYTES, shuffled
+from snapshot_io._order.shuffles import DEFAULT_WINDOW_BYTES
 from snapshot_io._reader.snapshot import Snapshot
-from snapshot_io.torch._progress import Mailbox, Progress, read_state
+from snapshot_io._stream.stream import ALONE, Place, Stream, given_rank
+from snapshot_io.torch import _accelerate, _lightning
+from snapshot_io.torch._accelerate import PassCounter, Supply
+from snapshot_io.torch._loader_states import states_in
 from snapshot_io.torch._tensors import to_tensors
 
 
 class SnapshotDataset(IterableDataset[Any]):
     """Batches of tensors for `DataLoader(dataset, batch_size=None)`.
 
-    Over all workers and ranks each element comes once, and every rank gets the same number of batches. `rank` and
-    `world_size` default to those of torch.distributed.
+    Over all workers and ranks each element comes once in an epoch, and every rank gets the same number of batches. All
+    ranks must use the same number of workers. A batch has the structure of an element. Numbers arrive as tensors, or
+    as a `TensorVarLen` where their shapes vary, and strings as lists.
+
+    Args:
+        snap: A snapshot, or any view of one.
+        batch_size: The elements in each rank's batch. The last two batches of an epoch may be smaller.
+        shuffle: Whether each epoch has its own order, which depends only on `seed` and the epoch.
+        seed: The seed of the shuffle. Use the same one on every rank.
+        drop_remainder: Whether to leave out the elements that don't fill a batch on every rank.
+        window_bytes: How much data the shuffle mixes at a time. A worker needs about four times as much memory.
+        rank: This process's number among those that share the data. By default that of torch.distributed.
+        world_size: The number of those processes. Give it together with `rank`.
+
+    Raises:
+        TypeError: `snap` is not a Snapshot, or a number is not an integer.
+        ValueError: A number is out of range, or only one of `rank` and `world_size` is given.
+
+    Example:
+        dataset = SnapshotDataset(snapshot_io.open("train.snap"), batch_size=32, shuffle=True)
+        loader = DataLoader(dataset, batch_size=None, num_workers=2)
+        for epoch in range(3):
+            dataset.set_epoch(epoch)
+            for batch in loader:
+                loss = model(batch["x"])
     """
 
     def __init__(
@@ -38,133 +60,123 @@ class SnapshotDataset(IterableDataset[Any]):
         rank: int | None = None,
         world_size: int | None = None,
     ) -> None:
-        if not isinstance(snap, Snapshot):
-            raise TypeError(f"snap must be a Snapshot, from snapshot_io.open(), not {type(snap).__name__}")
-        if (rank is None) != (world_size is None):
-            raise ValueError("Give both rank and world_size, or neither")
-        self._snap = snap
-        self._batch_size = integer("batch_size", batch_size, 1)
-        self._given_ranks: tuple[int, int] | None = None
-        if world_size is not None:
-            self._given_ranks = integer("rank", rank, 0, integer("world_size", world_size, 1) - 1), world_size
-        order = snap._order
-        sample = order.locate(np.linspace(0, order.length - 1, min(order.length, 64)).astype(np.int64))
-        self._identity = {
-            "snapshot": derive_key(snap._source.fingerprint, order.length, sample.tolist()) >> 1,
-            "shuffle": int(bool(shuffle)),
-            "seed": integer("seed", seed),
-            "drop_remainder": int(bool(drop_remainder)),
-            "window_bytes": integer("window_bytes", window_bytes, 1),
-        }
-        self._mailbox = Mailbox()
-        self._progress = Progress(0)
-        self._loaded_in_worker: Progress | None = None
-        self._epoch_is_newly_set = False
+        self._given_rank = given_rank(rank, world_size)
+        self._stream = Stream(
+            snap, batch_size, shuffle=shuffle, seed=seed, drop_remainder=drop_remainder, window_bytes=window_bytes
+        )
+        self._passes = PassCounter()
+        self._rank_in_parent: Place | None = None
+        self._next_epoch_in_worker: int | None = None
 
     def __getstate__(self) -> dict[str, Any]:
-        # A spawned worker has no process group to ask.
-        rank, ranks = self._ranks()
-        return self.__dict__ | {"_given_ranks": (rank, ranks) if ranks > 1 else self._given_ranks}
-
-    def _ranks(self) -> tuple[int, int]:
-        if self._given_ranks is None and torch.distributed.is_available() and torch.distributed.is_initialized():
-            return torch.distributed.get_rank(), torch.distributed.get_world_size()
-        return self._given_ranks or (0, 1)
+        # A spawned worker has neither the process group to ask, nor the frameworks on its call stack.
+        prepared, rank = _accelerate.supply_for(self, self._given_rank), self._own_rank()
+        return self.__dict__ | {
+            "_given_rank": self._given_rank if prepared is None else prepared.rank,
+            "_rank_in_parent": None if rank == ALONE else rank,
+            "_next_epoch_in_worker": _lightning.training_epoch(),
+            "_stream": copy.copy(self._stream),  # So that even a shallow copy counts its own batches.
+        }
 
     def __len__(self) -> int:
         """The batches that each rank gets in a whole epoch."""
-        drop_remainder = bool(self._identity["drop_remainder"])
-        return steps_for(len(self._snap), self._ranks()[1], self._batch_size, drop_remainder).length
+        supply = self._supply()
+        return self._stream.steps_per_epoch(supply.rank.total) * supply.copies
 
     @property
     def epoch(self) -> int:
-        return self._mailbox.epoch
+        """The epoch that `set_epoch`, a loaded state or the training framework has last chosen. It starts at 0."""
+        return self._stream.epoch
 
     def set_epoch(self, epoch: int) -> None:
-        """Choose the next iteration's order. A state that was loaded for the same epoch still counts."""
-        epoch = integer("epoch", epoch, 0)
-        self._epoch_is_newly_set = True
-        if epoch != self._mailbox.epoch:
-            self._mailbox.epoch = epoch
-            self._mailbox.post(None)
-            self._progress = Progress(epoch)
+        """Choose the order of the next iteration, also in persistent workers.
+
+        Call it on every rank before each epoch; without it the same order comes again. Lightning's Trainer, the
+        Hugging Face Trainer and a loader prepared by Accelerate move on to the next epoch by themselves.
+
+        Args:
+            epoch: The epoch's number, from 0. A state that was loaded for the same epoch still counts.
+
+        Raises:
+            TypeError: `epoch` is not an integer.
+            ValueError: `epoch` is negative.
+
+        Example:
+            for epoch in range(dataset.epoch, 10):
+                dataset.set_epoch(epoch)
+                train(loader)
+        """
+        self._passes.set_epoch(self, self._stream, epoch)
 
     def state_dict(self) -> dict[str, Any]:
-        """How far the epoch has got, as a few integers. It is the same on every rank."""
-        if get_worker_info() is None and self._mailbox.workers_have_begun:
-            raise RuntimeError(
-                "Only the loader knows which of its workers' batches have been used. "
-                "Use torchdata's StatefulDataLoader, and save its state_dict()."
-            )
-        return self._progress.to_state(self._identity)
+        """How far the epoch has got, as a few integers that JSON can hold. It is the same on every rank.
+
+        Raises:
+            RuntimeError: The epoch is being read by workers. Save the state of a `StatefulDataLoader` instead.
+
+        Example:
+            torch.save({"model": model.state_dict(), "data": dataset.state_dict()}, "checkpoint.pt")
+        """
+        if get_worker_info() is None:
+            if self._stream.workers_have_begun:
+                raise RuntimeError(
+                    "Only the loader knows which of its workers' batches have been used. "
+                    "Use torchdata's StatefulDataLoader, and save its state_dict()."
+                )
+            self._passes.warn_if_read_ahead()
+        return self._stream.state()
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        """Let the next iteration go on from a state of this class, or of a StatefulDataLoader with any workers."""
-        progress, in_worker = read_state(state, self._identity), get_worker_info() is not None
-        # A StatefulDataLoader loads late, after the training loop may have moved on to a later epoch.
-        newly_set = self._epoch_is_newly_set and not self._mailbox.workers_have_begun
-        if self._mailbox.epoch > progress.epoch and (in_worker or newly_set):
-            return
-        if not in_worker and not progress.is_complete:
-            raise ValueError(f"This is the state of one worker of {progress.workers}. Pass the whole loader's state.")
-        self._mailbox.epoch = progress.epoch
-        self._progress = progress
-        if in_worker:
-            self._loaded_in_worker = progress
+        """Let the next iteration yield the rest of a saved epoch, with any ranks, workers and batch size.
+
+        The state is ignored if `set_epoch` has chosen a later epoch since the last iteration began.
+
+        Args:
+            state: From `state_dict` on any one rank: this class's, or that of a `StatefulDataLoader` around it.
+
+        Raises:
+            ValueError: It is no such state, or is from another snapshot or view, or from a dataset with another
+                `shuffle`, `seed`, `drop_remainder` or `window_bytes`.
+
+        Example:
+            dataset.load_state_dict(torch.load("checkpoint.pt")["data"])
+        """
+        if not (states := states_in(state)):
+            raise ValueError("This is not the state of a SnapshotDataset, or of a StatefulDataLoader around one.")
+        if get_worker_info() is None:
+            self._stream.load(states)
+            self._passes.note_load()
         else:
-            self._mailbox.workers_have_begun = False
-            self._mailbox.post(progress.to_state(self._identity))
+            self._stream.load_in_worker(states)
 
     def __iter__(self) -> Iterator[Any]:
+        """The batches of this rank and worker, from a loaded state or else from the start of the epoch."""
         info = get_worker_info()
-        worker, workers = (0, 1) if info is None else (info.id, info.num_workers)
-        self._mailbox.workers_have_begun = info is not None
-        self._epoch_is_newly_set = False
-        posted = self._mailbox.collect(worker, workers)
-        progress = self._loaded_in_worker or (read_state(posted, self._identity) if posted else Progress(self.epoch))
-        self._loaded_in_worker = None
-        rank, ranks = self._ranks()
-        self._progress = progress = _own_lane(progress, worker, workers, Leg(ranks, self._batch_size, 0))
-        ((lane, legs),) = progress.lanes.items()
-        order = self._snap._order
-        if self._identity["shuffle"]:
-            order = shuffled(
-                order, derive_key(self._identity["seed"], "epoch", progress.epoch), self._identity["window_bytes"]
-            )
-        epoch = Epoch(order, bool(self._identity["drop_remainder"]), progress.stages)
-        return self._counted(self._batches(*epoch.share(workers, lane, legs, rank), legs[-1].steps_done), legs)
+        worker = None if info is None else Place(info.id, info.num_workers)
+        counted_epoch = _lightning.training_epoch()
+        if worker is not None and self._next_epoch_in_worker is not None:
+            counted_epoch = self._next_epoch_in_worker
+        if self._stream.shuffle and not self._stream.epoch_was_set and _lightning.fabric_is_iterating():
+            warnings.warn(_lightning.FABRIC_ADVICE, stacklevel=2)
+        supply = self._supply()
+        batches = self._stream.begin_pass(supply.rank, worker, counted_epoch)
+        self._passes.note_pass()
+        if worker is not None and counted_epoch is not None:
+            # A persistent worker can't see Lightning's count move on, so it keeps its own.
+            self._next_epoch_in_worker = self._stream.state()["epoch"] + 1
+        return _as_tensors(batches, supply.copies)
 
-    @staticmethod
-    def _counted(batches: Generator[Any, None, None], legs: Lane) -> Iterator[Any]:
-        with closing(batches):
-            for batch in batches:
-                legs[-1] = legs[-1]._replace(steps_done=legs[-1].steps_done + 1)
-                yield to_tensors(batch)
+    def _supply(self) -> Supply:
+        return _accelerate.supply_for(self, self._given_rank) or Supply(self._own_rank())
 
-    def _batches(self, order: Order, steps: Steps, done: int) -> Generator[Any, None, None]:
-        def view(first: int, last: int) -> Snapshot:
-            return self._snap._in_order(sliced(order, range(steps.total(first), steps.total(last))))
-
-        yield from view(done, steps.full).batches(steps.size)
-        for step in range(max(done, steps.full), steps.length):
-            yield view(step, step + 1).to_numpy()
+    def _own_rank(self) -> Place:
+        known = self._given_rank or self._rank_in_parent
+        if known is None and torch.distributed.is_available() and torch.distributed.is_initialized():
+            return Place(torch.distributed.get_rank(), torch.distributed.get_world_size())
+        return known or ALONE
 
 
-def _own_lane(progress: Progress, worker: int, workers: int, fresh: Leg) -> Progress:
-    """The progress with only the lane that this worker goes on with, whose last leg has the present layout."""
-    stages, lanes = list(progress.stages), copy.deepcopy(progress.lanes)
-    if progress.workers != workers:
-        if not progress.is_complete:
-            raise ValueError("To resume with another number of workers, pass the loader's state to the dataset.")
-        stages += [[lanes[number] for number in range(progress.workers)]] if lanes else []
-        number, legs = worker, [fresh]
-    elif progress.is_complete:
-        # A new loader asks worker 0 first, so that one takes the lane whose turn it was.
-        done = [sum(leg.steps_done for leg in lanes[number]) for number in range(workers)]
-        number = (done.index(min(done)) + worker) % workers
-        legs = lanes[number]
-    else:
-        ((number, legs),) = lanes.items()
-    if legs[-1][:2] != fresh[:2]:
-        legs.append(fresh)
-    return Progress(progress.epoch, stages, workers, {number: legs})
+def _as_tensors(batches: Generator[Any, None, None], copies: int) -> Iterator[Any]:
+    with closing(batches):
+        for batch in batches:
+            yield from [to_tensors(batch)] * copies

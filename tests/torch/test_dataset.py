@@ -1,16 +1,16 @@
 import copy
+import gc
 import json
+import os
 import subprocess
 import sys
 
 import ml_dtypes
 import numpy as np
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
 
 import snapshot_io as sio
-from tests.support.elements import assert_same, noise, records
+from tests.support.elements import assert_same, records
 from tests.support.optional import need
 
 torch = need("torch")
@@ -87,58 +87,6 @@ def test_set_epoch_reaches_persistent_workers(snap, context):
         data.state_dict()
 
 
-def play_loader(data, workers, steps, monkeypatch):
-    """What a loader with that many workers yields, and their states, without starting processes."""
-    states, found = [], []
-    for worker in range(workers):
-        info = type("Info", (), {"id": worker, "num_workers": workers})
-        monkeypatch.setattr("snapshot_io.torch._dataset.get_worker_info", lambda info=info: info)
-        states.append(copy.copy(data))
-        found.append(iter(states[-1]))
-    yielded = []
-    while found and len(yielded) != steps:
-        if (batch := next(iterator := found.pop(0), None)) is not None:
-            yielded.append(batch["id"].tolist())
-            found.append(iterator)
-    return yielded, [state.state_dict() for state in states]
-
-
-LAYOUT = st.tuples(st.integers(1, 4), st.integers(1, 3), st.sampled_from([1, 2, 8, 64]))
-
-
-@settings(max_examples=60)
-@given(
-    st.lists(st.tuples(LAYOUT, st.integers(0, 9)), max_size=3),
-    LAYOUT,
-    st.booleans(),
-    st.sampled_from([0, 3, 65, COUNT]),
-)
-def test_any_history_of_layouts_yields_each_element_once(snap, stops, last, shuffle, length):
-    seen, state = [], None
-    for (ranks, workers, batch_size), steps in [*stops, (last, None)]:
-        results = []
-        for rank in range(ranks):
-            data = dataset(snap[:length], batch_size=batch_size, shuffle=shuffle, rank=rank, world_size=ranks)
-            if state is not None:
-                data.load_state_dict(json.loads(json.dumps(state)))
-            with pytest.MonkeyPatch.context() as monkeypatch:
-                results.append(play_loader(data, workers, steps, monkeypatch))
-        assert len({len(yielded) for yielded, _ in results}) == 1
-        assert all(states == results[0][1] for _, states in results)
-        sizes = [len(batch) for yielded, _ in results for batch in yielded]
-        assert max(sizes, default=0) <= batch_size
-        assert stops or batch_size == 1 or length < ranks or 0 not in sizes
-        seen += flat(flat(yielded for yielded, _ in results))
-        state = results[0][1]
-    assert sorted(seen) == list(range(length))
-
-
-def test_drop_remainder_gives_only_full_batches(snap):
-    ranks = [batches(dataset(snap, drop_remainder=True, rank=rank, world_size=3)) for rank in range(3)]
-    assert {len(batch) for batch in flat(ranks)} == {8}
-    assert len(set(flat(flat(ranks)))) == COUNT // 24 * 24
-
-
 @pytest.mark.parametrize(("workers", "persistent"), [(0, False), (2, False), (2, True)])
 def test_a_stateful_loader_resumes_exactly_again_and_again_and_across_epochs(snap, workers, persistent):
     def make():
@@ -213,11 +161,44 @@ def test_forked_workers_read_from_an_object_store(s3):
     assert sorted(flat(batches(loader))) == list(range(40))
 
 
-def test_a_rank_reads_about_its_share(path):
-    snap = sio.write(path, noise(4000), block_bytes=20_000)
-    with sio.profile() as profile:
-        assert len(flat(batches(dataset(snap, window_bytes=500_000, rank=1, world_size=4)))) == 1000
-    assert profile.stages["storage"].bytes < 1.5 * snap.info.stored_bytes / 4
+def test_a_shallow_copy_counts_its_own_batches(snap):
+    data = dataset(snap)
+    whole, _, state = batches(data), batches(data, 3), data.state_dict()
+    assert batches(copy.copy(data), 5) == whole[:5]
+    assert data.state_dict() == state
+
+
+def test_without_set_epoch_the_order_comes_again(snap):
+    loader = DataLoader(dataset(snap), batch_size=None, num_workers=1, persistent_workers=True)
+    assert batches(loader) == batches(loader)
+
+
+def test_the_arguments_reach_the_stream(snap):
+    ranks = [batches(dataset(snap, drop_remainder=True, rank=rank, world_size=3)) for rank in range(3)]
+    assert {len(batch) for batch in flat(ranks)} == {8}
+    assert len(set(flat(flat(ranks)))) == COUNT // 24 * 24
+
+
+def test_what_is_no_state_or_a_stale_one_is_refused(snap):
+    with pytest.raises(ValueError, match="not the state"):
+        dataset(snap).load_state_dict({"epoch": 1})
+    loader = StatefulDataLoader(dataset(snap), batch_size=None, num_workers=1, snapshot_every_n_steps=2)
+    batches(loader, 3)
+    with pytest.raises(ValueError, match="snapshot_every_n_steps=1"):
+        dataset(snap).load_state_dict(loader.state_dict())
+
+
+@pytest.mark.skipif(not os.path.isdir("/proc/self/fd"), reason="counts descriptors in /proc")
+def test_a_thousand_idle_datasets_hold_few_descriptors(snap):
+    gc.collect()
+    before = len(os.listdir("/proc/self/fd"))
+    datasets = [dataset(snap) for _ in range(1000)]
+    assert len(os.listdir("/proc/self/fd")) - before <= 8
+    for epoch, data in enumerate(datasets):
+        data.set_epoch(epoch)
+    assert [data.epoch for data in datasets] == list(range(1000))
+    del datasets, data
+    assert len(os.listdir("/proc/self/fd")) <= before
 
 
 GLOO = """

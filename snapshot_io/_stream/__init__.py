@@ -1,0 +1,1 @@
+"""Epochs, ranks, workers and their saved state, with no framework. stream.py explains how resuming works."""

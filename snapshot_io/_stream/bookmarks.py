@@ -1,0 +1,98 @@
+"""How far an epoch has got, and its saved form, whose keys and meaning must stay the same in every release."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from snapshot_io._stream.epochs import Lane, Leg, Stage
+
+State = dict[str, Any]
+Identity = dict[str, int]  # What must be the same for a state to be loaded.
+
+_MARKER = "snapshot_io"
+_STATE_VERSION = 1
+
+
+@dataclass
+class Bookmark:
+    """The finished stages, and what is known of the lanes of the current one; a worker knows only its own."""
+
+    epoch: int
+    stages: list[Stage] = field(default_factory=list)
+    workers: int = 0
+    lanes: dict[int, Lane] = field(default_factory=dict)
+
+    @property
+    def has_every_lane(self) -> bool:
+        return len(self.lanes) == self.workers
+
+    def for_worker(self, worker: int, workers: int, ranks: int, batch_size: int) -> "Bookmark":
+        """A bookmark of only the lane that this worker goes on with, whose last leg has these ranks and batch size."""
+        stages = list(self.stages)
+        if workers == self.workers:
+            number = self._lane_for(worker)
+            legs = list(self.lanes[number])
+        elif self.has_every_lane:
+            if self.lanes:
+                stages.append([self.lanes[number] for number in range(self.workers)])
+            number, legs = worker, []
+        else:
+            raise ValueError("To resume with another number of workers, pass the loader's state to the dataset.")
+        if not legs or (legs[-1].ranks, legs[-1].batch_size) != (ranks, batch_size):
+            legs.append(Leg(ranks, batch_size, steps_done=0))
+        return Bookmark(self.epoch, stages, workers, {number: legs})
+
+    def _lane_for(self, worker: int) -> int:
+        if not self.has_every_lane:
+            (own,) = self.lanes
+            return own
+        # A new loader asks worker 0 first, so that one takes the lane whose turn it was.
+        steps_done = [sum(leg.steps_done for leg in self.lanes[number]) for number in range(self.workers)]
+        next_in_turn = steps_done.index(min(steps_done))
+        return (next_in_turn + worker) % self.workers
+
+    def to_state(self, identity: Identity) -> State:
+        return {
+            _MARKER: _STATE_VERSION,
+            **identity,
+            "epoch": self.epoch,
+            "stages": [[_as_lists(lane) for lane in stage] for stage in self.stages],
+            "workers": self.workers,
+            "lanes": [[number, _as_lists(lane)] for number, lane in self.lanes.items()],
+        }
+
+
+def is_state(value: object) -> bool:
+    return isinstance(value, Mapping) and _MARKER in value
+
+
+def read_states(states: Sequence[State], identity: Identity) -> Bookmark:
+    """One bookmark from the states that one or more workers had at the same step."""
+    merged, *others = [_read_state(state, identity) for state in states]
+    for other in others:
+        same_stage = (other.epoch, other.stages, other.workers) == (merged.epoch, merged.stages, merged.workers)
+        in_both = other.lanes.keys() & merged.lanes.keys()
+        if not same_stage or any(other.lanes[number] != merged.lanes[number] for number in in_both):
+            raise ValueError("These states were saved at different steps. Pass those of one step, from any one rank.")
+        merged.lanes.update(other.lanes)
+    return merged
+
+
+def _read_state(state: State, identity: Identity) -> Bookmark:
+    if state[_MARKER] != _STATE_VERSION:
+        raise ValueError("This state is from a newer snapshot_io. Upgrade it.")
+    for name, value in identity.items():
+        if state.get(name) != value:
+            why = "another snapshot, or another view of it" if name == "snapshot" else f"a dataset with another {name}"
+            raise ValueError(f"This state is from {why}, so it can't say what is left. Start the epoch afresh.")
+    stages = [[_as_legs(lane) for lane in stage] for stage in state["stages"]]
+    lanes = {number: _as_legs(lane) for number, lane in state["lanes"]}
+    return Bookmark(state["epoch"], stages, state["workers"], lanes)
+
+
+def _as_lists(lane: Lane) -> list[list[int]]:
+    return [list(leg) for leg in lane]
+
+
+def _as_legs(saved: list[list[int]]) -> Lane:
+    return [Leg(*leg) for leg in saved]

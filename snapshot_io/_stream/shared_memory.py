@@ -1,0 +1,55 @@
+"""Small pieces of memory that a process shares with those that it forks or spawns."""
+
+import os
+import weakref
+from collections.abc import Iterator
+from multiprocessing.context import get_spawning_popen
+from multiprocessing.heap import Arena
+from typing import Any
+
+SLOT_BYTES = 76 * 1024
+
+# An arena holds two descriptors, so many slots share one. Only the pages that are written to take up memory.
+_SLOTS_PER_ARENA = 256
+
+
+class _Slots:
+    """Hands out each slot once, because a child process may still use one that this process has let go of."""
+
+    def __init__(self) -> None:
+        self._current: tuple[weakref.ref[Arena], Iterator[int], int] | None = None
+
+    def take(self) -> tuple[Arena, int]:
+        if self._current is not None:
+            reference, unused, process = self._current
+            arena, offset = reference(), next(unused, None)
+            # After a fork, the unused slots are the parent's.
+            if arena is not None and offset is not None and process == os.getpid():
+                return arena, offset
+        arena = Arena(_SLOTS_PER_ARENA * SLOT_BYTES)
+        self._current = weakref.ref(arena), iter(range(SLOT_BYTES, arena.size, SLOT_BYTES)), os.getpid()
+        return arena, 0
+
+
+_slots = _Slots()
+
+
+class SharedSlot:
+    """SLOT_BYTES of zeros. A child process gets the same memory, and any other pickle or copy gets its own."""
+
+    def __init__(self) -> None:
+        self._arena, self._offset = _slots.take()
+
+    @property
+    def memory(self) -> memoryview:
+        return memoryview(self._arena.buffer)[self._offset : self._offset + SLOT_BYTES]
+
+    def __getstate__(self) -> dict[str, Any]:
+        if get_spawning_popen() is not None:
+            return {"place": (self._arena, self._offset)}
+        return {"content": bytes(self.memory).rstrip(b"\0")}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self._arena, self._offset = state.get("place") or _slots.take()
+        content = state.get("content", b"")
+        self.memory[: len(content)] = content

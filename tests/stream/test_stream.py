@@ -1,0 +1,197 @@
+"""Dividing epochs and resuming them, with no framework and no processes."""
+
+import copy
+import json
+import subprocess
+import sys
+from itertools import chain, islice
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import snapshot_io as sio
+from snapshot_io._stream.epochs import steps_for
+from snapshot_io._stream.stream import ALONE, Place, Stream
+from tests.support.elements import noise, records
+
+COUNT = 203
+
+
+@pytest.fixture(scope="module")
+def snap(tmp_path_factory):
+    return sio.write(tmp_path_factory.mktemp("stream") / "s", records(COUNT), block_bytes=300).select("id")
+
+
+def stream_of(snap, batch_size=8, **options):
+    defaults = {"shuffle": True, "seed": 1, "drop_remainder": False, "window_bytes": 3000}
+    return Stream(snap, batch_size, **defaults | options)
+
+
+def read(stream, steps=None, rank=ALONE, **options):
+    return [batch["id"].tolist() for batch in islice(stream.begin_pass(rank, **options), steps)]
+
+
+def flat(lists):
+    return list(chain.from_iterable(lists))
+
+
+def play_loader(stream, rank, workers, steps=None):
+    """What a loader with that many workers yields, and their states."""
+    copies = [copy.copy(stream) for _ in range(workers)]
+    waiting = [each.begin_pass(rank, Place(number, workers)) for number, each in enumerate(copies)]
+    yielded = []
+    while waiting and len(yielded) != steps:
+        batches = waiting.pop(0)
+        if (batch := next(batches, None)) is not None:
+            yielded.append(batch["id"].tolist())
+            waiting.append(batches)
+    return yielded, [each.state() for each in copies]
+
+
+def test_it_imports_no_framework():
+    code = "import sys, snapshot_io._stream.stream; assert 'torch' not in sys.modules"
+    subprocess.run([sys.executable, "-c", code], check=True)
+
+
+@pytest.mark.parametrize(
+    ("length", "ranks", "batch_size", "drop_remainder", "sizes"),
+    [
+        (24, 3, 4, False, [12, 12]),
+        (29, 3, 4, False, [12, 12, 5]),
+        (29, 3, 4, True, [12, 12]),
+        (25, 3, 4, False, [12, 10, 3]),
+        (7, 3, 1, False, [3, 3, 1]),
+        (2, 3, 4, False, [2]),
+        (0, 3, 4, False, []),
+    ],
+)
+def test_the_sizes_of_steps(length, ranks, batch_size, drop_remainder, sizes):
+    steps = steps_for(length, ranks, batch_size, drop_remainder)
+    assert [steps.elements_in(step + 1) - steps.elements_in(step) for step in range(steps.length)] == sizes
+
+
+LAYOUT = st.tuples(st.integers(1, 4), st.integers(1, 3), st.sampled_from([1, 2, 8, 64]))
+
+
+@settings(max_examples=60)
+@given(
+    st.lists(st.tuples(LAYOUT, st.integers(0, 9)), max_size=3),
+    LAYOUT,
+    st.booleans(),
+    st.sampled_from([0, 3, 65, COUNT]),
+)
+def test_any_history_of_layouts_yields_each_element_once(snap, stops, last, shuffle, length):
+    seen, saved = [], None
+    for (ranks, workers, batch_size), steps in [*stops, (last, None)]:
+        results = []
+        for rank in range(ranks):
+            stream = stream_of(snap[:length], batch_size, shuffle=shuffle)
+            if saved is not None:
+                stream.load(json.loads(json.dumps(saved)))
+            results.append(play_loader(stream, Place(rank, ranks), workers, steps))
+        assert len({len(yielded) for yielded, _ in results}) == 1
+        assert all(states == results[0][1] for _, states in results)
+        sizes = [len(batch) for yielded, _ in results for batch in yielded]
+        assert max(sizes, default=0) <= batch_size
+        assert stops or batch_size == 1 or length < ranks or 0 not in sizes
+        seen += flat(flat(yielded for yielded, _ in results))
+        saved = results[0][1]
+    assert sorted(seen) == list(range(length))
+
+
+@pytest.mark.parametrize("steps", [0, 4, 26])
+def test_the_same_layout_goes_on_with_the_same_batches(snap, steps):
+    whole, _ = play_loader(stream_of(snap), ALONE, 3)
+    _, states = play_loader(stream_of(snap), ALONE, 3, steps)
+    stream = stream_of(snap)
+    stream.load(states)
+    assert play_loader(stream, ALONE, 3)[0] == whole[steps:]
+    assert play_loader(stream, ALONE, 3)[0] == whole
+
+
+def test_the_saved_form(snap):
+    stream = stream_of(snap)
+    stream.load(play_loader(stream_of(snap), Place(0, 2), 2, 3)[1])
+    read(stream, 1)
+    state = stream.state()
+    assert isinstance(state.pop("snapshot"), int)
+    assert state == {
+        "snapshot_io": 1,
+        "shuffle": 1,
+        "seed": 1,
+        "drop_remainder": 0,
+        "window_bytes": 3000,
+        "epoch": 0,
+        "stages": [[[[2, 8, 2]], [[2, 8, 1]]]],
+        "workers": 1,
+        "lanes": [[0, [[1, 8, 1]]]],
+    }
+
+
+def test_states_that_do_not_say_what_is_left_are_refused(snap):
+    early, late = (play_loader(stream_of(snap), ALONE, 2, steps)[1] for steps in (2, 4))
+    for states, message in [
+        (early[:1], "one worker of 2"),
+        (early + late, "different steps"),
+        ([early[0], early[1] | {"epoch": 1}], "different steps"),
+        ([early[0] | {"snapshot_io": 2}], "newer snapshot_io"),
+        ([stream_of(snap[1:]).state()], "another view"),
+        ([stream_of(snap, seed=2).state()], "another seed"),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            stream_of(snap).load(states)
+    worker = stream_of(snap)
+    worker.load_in_worker(early[:1])
+    with pytest.raises(ValueError, match="another number of workers"):
+        worker.begin_pass(ALONE, Place(0, 3))
+
+
+@pytest.fixture(scope="module")
+def epochs(snap):
+    stream = stream_of(snap)
+    return [stream.set_epoch(epoch) or read(stream) for epoch in range(3)]
+
+
+@pytest.fixture
+def state(snap):
+    """After five batches of epoch 1."""
+    stream = stream_of(snap)
+    stream.set_epoch(1)
+    read(stream, 5)
+    return stream.state()
+
+
+@pytest.mark.parametrize("load", [Stream.load, Stream.load_in_worker])
+def test_a_later_epoch_that_was_just_set_wins_over_a_state(snap, epochs, state, load):
+    for epoch, expected in enumerate([epochs[1][5:], epochs[1][5:], epochs[2]]):
+        stream = stream_of(snap)
+        stream.set_epoch(epoch)
+        load(stream, [state])
+        assert read(stream) == expected
+
+
+def test_set_epoch_keeps_only_a_state_of_that_epoch(snap, epochs, state):
+    for epoch, expected in enumerate([epochs[0], epochs[1][5:], epochs[2]]):
+        stream = stream_of(snap)
+        stream.load([state])
+        stream.set_epoch(epoch)
+        assert (stream.is_about_to_resume, read(stream), stream.is_about_to_resume) == (epoch == 1, expected, False)
+
+
+def test_a_counted_epoch_stands_in_until_set_epoch_is_called(snap, epochs, state):
+    stream = stream_of(snap)
+    assert (read(stream, counted_epoch=2), stream.epoch) == (epochs[2], 2)
+    stream.load([state])
+    assert read(stream, counted_epoch=1) == epochs[1][5:]
+    stream.load([state])
+    assert read(stream, counted_epoch=2) == epochs[2]
+    stream.set_epoch(0)
+    assert read(stream, counted_epoch=1) == epochs[0]
+
+
+def test_a_rank_reads_about_its_share(path):
+    snap = sio.write(path, noise(4000), block_bytes=20_000)
+    with sio.profile() as profile:
+        assert len(flat(read(stream_of(snap, window_bytes=500_000), rank=Place(1, 4)))) == 1000
+    assert profile.stages["storage"].bytes < 1.5 * snap.info.stored_bytes / 4
