@@ -1,0 +1,146 @@
+import copy
+from operator import itemgetter
+
+import torch
+from accelerate import Accelerator, DataLoaderConfiguration, PartialState
+from accelerate.utils import broadcast_object_list
+from torch.utils.data import DataLoader
+from transformers import Trainer, TrainerCallback, TrainingArguments
+
+from tests.torch.programs.common import batches, dataset, report, state_after
+
+ONE_BATCH = {"batch_size": 1, "collate_fn": itemgetter(0)}
+
+
+def prepare(data, dispatch=None, stateful=False, split=False, **options):
+    settings = DataLoaderConfiguration(dispatch_batches=dispatch, use_stateful_dataloader=stateful, split_batches=split)
+    defaults = ONE_BATCH if dispatch is False or split else {"batch_size": None}
+    return Accelerator(cpu=True, dataloader_config=settings).prepare(DataLoader(data, **defaults | options))
+
+
+def epochs(folder, count=3, data_options=(), **options):
+    loader = prepare(dataset(folder, **dict(data_options)), **options)
+    return {"epochs": [batches(loader) for _ in range(count)], "len": len(loader)}
+
+
+def chosen_epoch(folder, on_loader, **options):
+    data = dataset(folder)
+    loader = prepare(data, **options)
+    (loader if on_loader else data).set_epoch(1)
+    return [batches(loader), batches(loader)]
+
+
+def loaded_state(folder, skip=0, **options):
+    data = dataset(folder)
+    loader = prepare(data, **options)
+    data.load_state_dict(state_after(folder, epoch=1, steps=5))
+    first = Accelerator(cpu=True).skip_first_batches(loader, skip) if skip else loader
+    return [batches(first), batches(loader)]
+
+
+def skipped(folder, **options):
+    loader = prepare(dataset(folder), **options)
+    loader.set_epoch(1)
+    return batches(Accelerator(cpu=True).skip_first_batches(loader, 5))
+
+
+def stateful(folder, steps, epoch=None, **options):
+    """The two passes after a state that was saved in epoch 1."""
+    loader = prepare(dataset(folder), stateful=True, **options)
+    batches(loader), batches(loader, steps)
+    (state,) = broadcast_object_list([copy.deepcopy(loader.state_dict())])
+    loader = prepare(dataset(folder), stateful=True, **options)
+    loader.load_state_dict(state)
+    if epoch is not None:
+        loader.set_epoch(epoch)
+    return [batches(loader), batches(loader)]
+
+
+def own_state(folder, steps):
+    data = dataset(folder)
+    loader = prepare(data)
+    batches(loader, steps)
+    data.state_dict()
+
+
+def left_out(folder):
+    Accelerator(cpu=True)
+    return batches(DataLoader(dataset(folder), batch_size=None))
+
+
+class Model(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.weight = torch.nn.Parameter(torch.ones(1))
+        self.seen = []
+
+    def forward(self, id):
+        self.seen[-1].append(id.tolist())
+        return {"loss": (self.weight * id).mean()}
+
+
+class MarkEpochs(TrainerCallback):
+    def on_epoch_begin(self, *arguments, model, **options):
+        model.seen.append([])
+
+
+def trained(folder, name, dispatch=None, workers=0, resume=None, state=None):
+    arguments = TrainingArguments(
+        folder / name,
+        use_cpu=True,
+        ddp_backend="gloo" if PartialState().num_processes > 1 else None,
+        report_to=[],
+        disable_tqdm=True,
+        num_train_epochs=3,
+        save_steps=18,
+        per_device_train_batch_size=1,
+        dataloader_num_workers=workers,
+        accelerator_config={"dispatch_batches": dispatch},
+    )
+    model, data = Model(), dataset(folder)
+    if state is not None:
+        data.load_state_dict(state)
+    trainer = Trainer(model, arguments, data_collator=itemgetter(0), train_dataset=data, callbacks=[MarkEpochs])
+    trainer.train(resume_from_checkpoint=resume and str(folder / name / resume))
+    PartialState().wait_for_everyone()
+    return model.seen
+
+
+def observe(folder):
+    state, seen = PartialState(cpu=True), {}
+
+    def run(name, program, *arguments, **options):
+        seen[name] = report(program, folder, *arguments, **options)
+
+    # Without workers, a pass takes no time. So they are tried only where the epoch or a state has to reach them.
+    for mode, dispatch in [("dispatch", None), ("shard", False)]:
+        run(f"loader.set_epoch {mode} 0", chosen_epoch, on_loader=True, dispatch=dispatch)
+        run(f"dataset.set_epoch {mode} 0", chosen_epoch, on_loader=False, dispatch=dispatch)
+        run(f"skipped {mode} 0", skipped, dispatch=dispatch)
+        for workers in (0, 2):
+            name, options = f"{mode} {workers}", {"dispatch": dispatch, "num_workers": workers}
+            run(f"epochs {name}", epochs, **options)
+            run(f"loaded {name}", loaded_state, **options)
+            run(f"stateful within {name}", stateful, steps=5, **options)
+            run(f"stateful after {name}", stateful, steps=None, **options)
+            run(f"stateful with epoch {name}", stateful, steps=5, epoch=1, **options)
+            run(f"stateful set_epoch {name}", chosen_epoch, on_loader=False, stateful=True, **options)
+            run(f"stateful loaded {name}", loaded_state, stateful=True, **options)
+            if state.num_processes > 1:
+                run(f"trainer {name}", trained, name, dispatch, workers)
+                run(f"trainer resumed {name}", trained, name, dispatch, workers, resume="checkpoint-18")
+        if state.num_processes > 1:
+            spawned = {"num_workers": 1, "persistent_workers": True, "multiprocessing_context": "spawn"}
+            run(f"spawned {mode}", epochs, dispatch=dispatch, **spawned)
+            run(f"trainer loaded {mode}", trained, "loaded", dispatch, state=state_after(folder, epoch=1, steps=5))
+    run("own state within", own_state, 5)
+    run("own state after", own_state, None)
+    run("skipped twice", loaded_state, skip=2)
+    run("left out", left_out)
+    run("given ranks", epochs, data_options={"rank": state.process_index, "world_size": state.num_processes})
+    run("other ranks", epochs, data_options={"rank": 0, "world_size": 3})
+    run("split", epochs, split=True)
+    run("odd split", epochs, split=True, data_options={"batch_size": 3})
+    run("shard of no batch size", epochs, dispatch=False, batch_size=None, collate_fn=None)
+    run("batches of batches", epochs, batch_size=2, num_workers=2)
+    return seen

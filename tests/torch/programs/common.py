@@ -1,0 +1,60 @@
+import warnings
+from itertools import islice
+
+import snapshot_io as sio
+
+COUNT = 100  # In batches of 4 that is an odd number of batches, and on two ranks 13 steps.
+STEPS = 13
+
+
+def write_data(folder):
+    sio.write(folder / "data", ({"id": i} for i in range(COUNT)), block_bytes=80)
+
+
+def dataset(folder, batch_size=4, **options):
+    from snapshot_io.torch import SnapshotDataset
+
+    return SnapshotDataset(sio.open(folder / "data"), batch_size, shuffle=True, **options)
+
+
+def batches(loader, most=None):
+    return [batch["id"].tolist() for batch in islice(loader, most)]
+
+
+def plain_epoch(folder, epoch, workers=0, rank=0, ranks=1):
+    """The batches under a plain loader and `set_epoch`, which the frameworks are compared with."""
+    from torch.utils.data import DataLoader
+
+    data = dataset(folder, rank=rank, world_size=ranks)
+    data.set_epoch(epoch)
+    return batches(DataLoader(data, batch_size=None, num_workers=workers))
+
+
+def flat(lists):
+    return [item for each in lists for item in each]
+
+
+def result_of(observed, name):
+    """Each rank's result from a program that was told nothing."""
+    assert [(rank[name]["error"], rank[name]["warnings"]) for rank in observed] == [(None, [])] * len(observed)
+    return [rank[name]["result"] for rank in observed]
+
+
+def state_after(folder, epoch, steps, **options):
+    data = dataset(folder, **options)
+    data.set_epoch(epoch)
+    batches(data, steps)
+    return data.state_dict()
+
+
+def report(program, *arguments, **options):
+    """A program's result, and what it was told about its SnapshotDataset."""
+    result = error = None
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        try:
+            result = program(*arguments, **options)
+        except ValueError as raised:
+            error = str(raised)
+    told = sorted({str(warning.message) for warning in caught if " SnapshotDataset" in str(warning.message)})
+    return {"result": result, "error": error, "warnings": told}

@@ -1,0 +1,181 @@
+"""Accelerate's prepared loaders and the Hugging Face Trainer, for real, against the batches of a plain loader."""
+
+import functools
+
+import pytest
+
+from tests.support.optional import need
+from tests.support.ranks import observe_on_ranks
+from tests.torch.programs.common import COUNT, STEPS, flat, plain_epoch, result_of, write_data
+
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.timeout(600),
+    pytest.mark.filterwarnings("ignore:This DataLoader will create", "ignore:.*fork"),
+]
+MODES = pytest.mark.parametrize("mode", ["dispatch", "shard"])
+WORKERS = pytest.mark.parametrize("workers", [0, 2])
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    for module in ("torchdata", "accelerate", "transformers"):
+        need(module)
+    folder = tmp_path_factory.mktemp("accelerate")
+    write_data(folder)
+    return folder
+
+
+@pytest.fixture(scope="module")
+def one(folder):
+    return observe_on_ranks("tests.torch.programs.accelerated", folder, 1)
+
+
+@pytest.fixture(scope="module")
+def two(folder):
+    return observe_on_ranks("tests.torch.programs.accelerated", folder, 2)
+
+
+def as_steps(ranks):
+    """The elements of each step, over all ranks."""
+    return [flat(batches) for batches in zip(*ranks, strict=True)]
+
+
+def passes(results):
+    return [as_steps(ranks) for ranks in zip(*results, strict=True)]
+
+
+@functools.cache
+def expected(folder, mode, workers, epoch):
+    """The steps of an epoch on two ranks."""
+    if mode == "shard":
+        steps = as_steps([plain_epoch(folder, epoch, workers, rank, 2) for rank in range(2)])
+    else:
+        batches = plain_epoch(folder, epoch, workers)
+        steps = [flat(batches[first : first + 2]) for first in range(0, len(batches), 2)]
+    assert (len(steps), sorted(flat(steps))) == (STEPS, list(range(COUNT)))
+    return steps
+
+
+def assert_three_epochs(two, name, folder, mode, workers):
+    results = result_of(two, name)
+    assert [result["len"] for result in results] == [STEPS, STEPS]
+    epochs = passes(result["epochs"] for result in results)
+    assert epochs == [expected(folder, mode, workers, epoch) for epoch in range(3)]
+    assert epochs[0] != epochs[1] != epochs[2]
+
+
+def rest_of_saved_epoch(folder):
+    """What is left of epoch 1 after five steps on two ranks."""
+    return sorted(flat(expected(folder, "shard", 0, 1)[5:]))
+
+
+@MODES
+@WORKERS
+def test_each_epoch_has_every_element_once(two, folder, mode, workers):
+    assert_three_epochs(two, f"epochs {mode} {workers}", folder, mode, workers)
+
+
+@MODES
+def test_spawned_persistent_workers(two, folder, mode):
+    assert_three_epochs(two, f"spawned {mode}", folder, mode, 0)
+
+
+def test_ranks_that_were_given_and_a_loader_that_was_left_out(two, folder):
+    assert_three_epochs(two, "given ranks", folder, "dispatch", 0)
+    assert as_steps(result_of(two, "left out")) == expected(folder, "shard", 0, 0)
+
+
+def test_split_batches(two, folder):
+    epochs = passes(result["epochs"] for result in result_of(two, "split"))
+    assert epochs == [plain_epoch(folder, epoch) for epoch in range(3)]
+
+
+@MODES
+@pytest.mark.parametrize("receiver", ["dataset", "loader"])
+def test_passes_go_on_from_the_epoch_that_was_set(two, folder, mode, receiver):
+    got = passes(result_of(two, f"{receiver}.set_epoch {mode} 0"))
+    assert got == [expected(folder, mode, 0, epoch) for epoch in (1, 2)]
+
+
+@MODES
+@WORKERS
+def test_passes_go_on_from_a_loaded_state(two, folder, mode, workers):
+    reports = [rank[f"loaded {mode} {workers}"] for rank in two]
+    rest, following = passes(report["result"] for report in reports)
+    assert (sorted(flat(rest)), following) == (rest_of_saved_epoch(folder), expected(folder, mode, workers, 2))
+    may_drop = mode == "dispatch" and workers > 1
+    assert ["short batch" in warning for warning in reports[0]["warnings"]] == [True] * may_drop
+
+
+@MODES
+def test_skipping_the_first_batches(two, folder, mode):
+    assert as_steps(result_of(two, f"skipped {mode} 0")) == expected(folder, mode, 0, 1)[5:]
+
+
+@MODES
+@WORKERS
+def test_a_stateful_loader_on_one_process(one, folder, mode, workers):
+    first, second, third = (plain_epoch(folder, epoch, workers) for epoch in (1, 2, 3))
+    assert result_of(one, f"stateful within {mode} {workers}") == [[first[5:], second]]
+    assert result_of(one, f"stateful with epoch {mode} {workers}") == [[first[5:], second]]
+    assert result_of(one, f"stateful after {mode} {workers}") == [[second, third]]
+    assert result_of(one, f"stateful set_epoch {mode} {workers}") == [[first, second]]
+    ((rest, following),) = result_of(one, f"stateful loaded {mode} {workers}")
+    assert (sorted(flat(rest)), following) == (sorted(flat(plain_epoch(folder, 1)[5:])), second)
+
+
+@WORKERS
+def test_a_stateful_shard_needs_to_be_told_the_epoch(two, folder, workers):
+    first, second = (expected(folder, "shard", workers, epoch) for epoch in (1, 2))
+    assert passes(result_of(two, f"stateful with epoch shard {workers}")) == [first[5:], second]
+    assert passes(result_of(two, f"stateful set_epoch shard {workers}")) == [first, second]
+    rest, following = passes(result_of(two, f"stateful loaded shard {workers}"))
+    assert (sorted(flat(rest)), following) == (rest_of_saved_epoch(folder), second)
+    for where in ("within", "after"):
+        assert all("Call loader.set_epoch" in rank[f"stateful {where} shard {workers}"]["error"] for rank in two)
+
+
+@WORKERS
+def test_a_stateful_dispatcher_resumes_only_between_epochs(two, folder, workers):
+    reports = [rank[f"stateful after dispatch {workers}"] for rank in two]
+    assert passes(report["result"] for report in reports) == [expected(folder, "dispatch", workers, e) for e in (2, 3)]
+    assert ["only read ahead" in warning for warning in reports[0]["warnings"]] == [True]
+    for case in ("within", "with epoch"):
+        assert all("Leave the loader out" in rank[f"stateful {case} dispatch {workers}"]["error"] for rank in two)
+
+
+@pytest.mark.parametrize(
+    ("name", "advice"),
+    [
+        ("other ranks", "world_size=3"),
+        ("odd split", "a multiple of 2"),
+        ("shard of no batch size", "itemgetter(0)"),
+        ("batches of batches", "itemgetter(0)"),
+    ],
+)
+def test_settings_that_cannot_work_are_refused_on_several_processes_only(one, two, name, advice):
+    assert all(advice in rank[name]["error"] for rank in two)
+    assert result_of(one, name)[0]["epochs"]
+
+
+def test_a_state_that_would_leave_out_batches_gets_a_warning(one, two):
+    for report in (one[0]["own state within"], two[0]["own state within"], two[1]["own state after"]):
+        assert ["reads ahead" in warning for warning in report["warnings"]] == [True]
+    assert one[0]["own state after"]["warnings"] == []
+    assert ["skips batches on top" in warning for warning in two[0]["skipped twice"]["warnings"]] == [True]
+
+
+@MODES
+@WORKERS
+def test_the_trainer_and_its_checkpoints(two, folder, mode, workers):
+    epochs = [expected(folder, mode, workers, epoch) for epoch in range(3)]
+    assert passes(result_of(two, f"trainer {mode} {workers}")) == epochs
+    assert passes(result_of(two, f"trainer resumed {mode} {workers}")) == [epochs[1][5:], epochs[2]]
+
+
+@MODES
+def test_the_trainer_goes_on_from_a_loaded_state(two, folder, mode):
+    rest, *following = passes(result_of(two, f"trainer loaded {mode}"))
+    assert sorted(flat(rest)) == rest_of_saved_epoch(folder)
+    assert following == [expected(folder, mode, 0, epoch) for epoch in (2, 3)]

@@ -1,0 +1,71 @@
+"""Lightning on two gloo ranks, for real, against the batches of a plain loader with `set_epoch`."""
+
+import functools
+
+import pytest
+
+from tests.support.optional import need
+from tests.support.ranks import observe_on_ranks
+from tests.torch.programs.common import COUNT, flat, plain_epoch, result_of, write_data
+
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:This DataLoader will create", "ignore:.*fork")]
+LOADERS = [("no workers", 0), ("workers", 2), ("persistent", 2)]
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    need("torchdata")
+    need("lightning")
+    folder = tmp_path_factory.mktemp("lightning")
+    write_data(folder)
+    return folder
+
+
+@pytest.fixture(scope="module")
+def observed(folder):
+    return observe_on_ranks("tests.torch.programs.lightning_loops", folder, 2)
+
+
+@functools.cache
+def expected(folder, workers, rank):
+    return [plain_epoch(folder, epoch, workers, rank, 2) for epoch in range(4)]
+
+
+def epochs_of(observed, name, kind="training"):
+    return [list(result[kind].values()) for result in result_of(observed, name)]
+
+
+@pytest.mark.parametrize(
+    ("name", "workers"),
+    [("plain spawned", 0), *((f"{kind} {name}", count) for kind in ("plain", "stateful") for name, count in LOADERS)],
+)
+def test_each_epoch_has_its_own_order_and_every_element_once(observed, folder, name, workers):
+    first, second = epochs_of(observed, name)
+    assert [first, second] == [expected(folder, workers, rank) for rank in range(2)]
+    assert len({tuple(flat(epoch)) for epoch in first}) == 4
+    assert all(sorted(flat(ours + theirs)) == list(range(COUNT)) for ours, theirs in zip(first, second, strict=True))
+
+
+@pytest.mark.parametrize(("name", "workers"), LOADERS)
+def test_resuming_from_a_checkpoint(observed, folder, name, workers):
+    for rank in range(2):
+        epochs = expected(folder, workers, rank)
+        assert epochs_of(observed, f"resumed {name} within")[rank] == [epochs[1][5:], *epochs[2:]]
+        assert epochs_of(observed, f"resumed {name} epoch end")[rank] == epochs[2:]
+        # The loader restores whose turn it was, though a new epoch begins.
+        third, fourth = epochs_of(observed, f"resumed {name} last batch")[rank]
+        assert (sorted(third), fourth) == (sorted(epochs[2]), epochs[3])
+        assert workers or third == epochs[2]
+
+
+def test_validation_keeps_one_order(observed, folder):
+    assert epochs_of(observed, "stateful no workers", "validation")[0] == [expected(folder, 0, 0)[0]] * 4
+
+
+def test_a_program_that_calls_set_epoch_is_obeyed(observed, folder):
+    assert epochs_of(observed, "own epochs")[0] == [expected(folder, 0, 0)[epoch] for epoch in (0, 0, 1, 1)]
+
+
+def test_fabric_needs_set_epoch_and_is_told_so(observed, folder):
+    assert result_of(observed, "fabric with set_epoch") == [expected(folder, 0, rank) for rank in range(2)]
+    assert ["dataset.set_epoch(epoch)" in warning for warning in observed[0]["fabric"]["warnings"]] == [True]
