@@ -1,6 +1,7 @@
 """Running tasks on threads, with results in order and a bounded number under way."""
 
 import os
+import sys
 import threading
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator
@@ -34,6 +35,7 @@ class TaskQueue(Generic[T]):
         self._capacity = 1 if threads == 1 else 2 if one_at_a_time else 2 * threads + 1
         self._pending: deque[Future[T] | Callable[[], T]] = deque()
         self._process = os.getpid()
+        self._python_is_exiting = sys.is_finalizing
 
     def __len__(self) -> int:
         return len(self._pending)
@@ -66,6 +68,9 @@ class TaskQueue(Generic[T]):
         return first.result()
 
     def close(self) -> None:
+        # An unfinished iterator is closed at exit, when the threads have ended and any module may have been emptied.
+        if self._python_is_exiting():
+            return
         self._pending.clear()
         if self._pool is not None and self._process == os.getpid():
             # The garbage collector may close us from one of our own threads, which can't wait for itself.
@@ -87,6 +92,8 @@ def run_ahead(
     """
     queue: TaskQueue[T] = TaskQueue(threads)
     upcoming = iter(tasks)
+    # Found now, because at exit the name Generator may be gone.
+    close_upcoming = upcoming.close if isinstance(upcoming, Generator) else None
     sizes: deque[float] = deque()
     max_bytes = threads * _AHEAD_BYTES_PER_THREAD
     try:
@@ -113,8 +120,8 @@ def run_ahead(
             yield queue.pop()
     finally:
         queue.close()
-        if isinstance(upcoming, Generator):
-            upcoming.close()
+        if close_upcoming is not None:
+            close_upcoming()
 
 
 def in_background(items: Iterator[T], threads: int) -> Generator[T, None, None]:
