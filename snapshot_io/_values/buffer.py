@@ -31,7 +31,8 @@ class _Layout:
         self.schema = schema
         self.is_settled = is_settled
         self.collectors = collectors
-        self.adders = [collector.add for collector in collectors]
+        # Numbered beforehand, since a zip with each element's values costs as much as adding one of them.
+        self.adders = list(enumerate(collector.add for collector in collectors))
         self.flatten = nests.flattener(schema.spec)
         self.full_at = block_bytes or max(MIB, _MIN_COLUMN_BYTES * len(schema.columns))
 
@@ -111,19 +112,20 @@ class BlockBuffer:
         block = self._block
         layout = block.layout
         size = 0
-        add = None
+        field = None
         try:
             if not layout.is_settled and not block.in_collectors:
                 layout = block.layout = self._guess_layout(element)
-            for add, value in zip(layout.adders, layout.flatten(element)):  # noqa: B905 - strict=True costs 0.1 us
-                size += add(value)
+            values = layout.flatten(element)
+            for field, add in layout.adders:
+                size += add(values[field])
             if size > self._max_element_bytes:
-                add = None
+                field = None
                 raise too_large(size, self._max_element_bytes)
         except (Misfit, UnsupportedError) as error:
             block.forget_unfinished_element()
             self._is_adding = False
-            raise self._located(error, layout.schema.paths[layout.adders.index(add)] if add else ()) from None
+            raise self._located(error, () if field is None else layout.schema.paths[field]) from None
         block.in_collectors += 1
         if block is not self._block and self._ended_too_soon(block):
             return self.add(element)

@@ -30,7 +30,7 @@ class Steps:
         self.are_allowed = True
         self.failure: str | None = None
         self._root = root
-        self._may_start_thread = expect_handlers
+        self._expect_handlers = expect_handlers
         self._own_thread = Workers()
         self._running_on: int | None = None
 
@@ -40,9 +40,11 @@ class Steps:
 
     def run(self, step: Callable[[], object]) -> None:
         self.refuse_inside_step()
-        if self._may_start_thread and self.are_allowed and _program_handles_signals():
-            self._may_start_thread = False
-            self._own_thread.add_thread()
+        if self._expect_handlers and not self._own_thread and self.are_allowed and _program_handles_signals():
+            # A handler that interrupts this starts one too, and is done with it by the time that ours replaces it.
+            own_thread = Workers()
+            own_thread.add_thread()
+            self._own_thread = own_thread
         if not self._own_thread:
             self._run_here(step)
             return

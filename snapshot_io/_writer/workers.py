@@ -1,13 +1,16 @@
 """The writer's threads.
 
-concurrent.futures takes locks on the thread that submits and waits. A signal handler that interrupts it and submits too
-hangs, and a Ctrl-C can leave one locked for good. Here the caller only makes single calls into C, which are atomic.
+concurrent.futures and threading.Thread take locks on the thread that starts, submits and waits. A signal handler that
+interrupts them and does the same hangs, and a Ctrl-C can leave one locked for good. Here the caller only makes single
+calls into C, which are atomic. The threads are daemons, which threading.enumerate doesn't list.
 """
 
+import _thread
 import os
 import threading
 import weakref
 from collections.abc import Callable
+from functools import partial
 from queue import SimpleQueue
 from typing import Any, Generic, TypeVar
 
@@ -43,9 +46,14 @@ class Task(Generic[T]):
         """Don't run, unless it has begun. Nobody may ask for the result afterwards."""
         self._unclaimed.clear()
 
+    def wait(self) -> None:
+        if not self.is_done:
+            self._finished.acquire()
+            self._finished.release()
+
     def result(self) -> T:
         """Wait for the function, and return or raise what it did. This can be called once."""
-        self._finished.acquire()
+        self.wait()
         if self._errors:
             raise self._errors.pop()
         return self._result
@@ -65,7 +73,7 @@ class Workers:
 
     def __init__(self) -> None:
         self._tasks: SimpleQueue[Task[Any] | None] = SimpleQueue()
-        self._threads: list[threading.Thread] = []
+        self._threads: list[Task[None]] = []
         self._idents: set[int] = set()
         self._process = os.getpid()
         self._is_closed = False
@@ -82,15 +90,12 @@ class Workers:
     def add_thread(self) -> None:
         """Start one more, unless the interpreter is shutting down or has none to spare."""
         self.refuse_fork()
-        thread = threading.Thread(target=_work, args=(self._tasks, self._idents), name="snapshot_io", daemon=True)
+        thread = Task(partial(_work, self._tasks, self._idents))
         try:
-            thread.start()
-        except RuntimeError as error:
-            # Thread.start turns a Ctrl-C that comes at a bad moment into a RuntimeError.
-            if isinstance(error.__context__, KeyboardInterrupt | SystemExit) and "lock" in str(error):
-                raise error.__context__ from None
-        else:
-            self._threads.append(thread)
+            _thread.start_new_thread(thread.run, ())
+        except RuntimeError:
+            return
+        self._threads.append(thread)
 
     def submit(self, function: Callable[[], T]) -> Task[T]:
         task = Task(function)
@@ -112,4 +117,4 @@ class Workers:
         self._tasks.put(None)
         if self._process == os.getpid() and not self.include_this_thread:
             for thread in self._threads:
-                thread.join()
+                thread.wait()

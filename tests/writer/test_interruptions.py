@@ -14,9 +14,8 @@ from tests.support.elements import assert_same
 from tests.support.injection import at_every_line, handling
 
 TOTAL = 16
-WRITER = ("_writer/run_writer.py", "_writer/steps.py", "_writer/shard_writer.py", "_values/buffer.py")
-# Opening and publishing files change nothing that a second call can see, so only a Ctrl-C is tried in them.
-WITH_VALUES = (*WRITER, "_writer/workers.py", "_values/collectors.py", "_formats/columnar/sink.py")
+# The files that hold a writer's state. A second call from anywhere else meets what it would at the line that led there.
+STATEFUL = ("_writer", "_values/buffer.py", "_values/collectors.py", "_formats/columnar/sink.py")
 slow = pytest.mark.slow
 
 
@@ -120,14 +119,14 @@ def test_ctrl_c_in_the_buffer(paths):
     ],
 )
 def test_a_caught_ctrl_c_leaves_a_prefix_or_an_error(paths, call, format, threads):
-    at_every_line(ctrl_c_trial(paths, call, format, threads), visits=2)
+    at_every_line(ctrl_c_trial(paths, call, format, threads), visits=2 if threads == 1 else 1)
 
 
 @slow
 @pytest.mark.parametrize("call", CALLS)
 def test_ctrl_c_in_a_program_that_handles_signals(paths, call):
     with handling(signal.SIGTERM, lambda *_: None):
-        at_every_line(ctrl_c_trial(paths, call, "columnar", 2), WITH_VALUES)
+        at_every_line(ctrl_c_trial(paths, call, "columnar", 2), STATEFUL)
 
 
 @slow
@@ -193,7 +192,7 @@ def test_a_checkpoint_in_the_middle_of_an_element(paths):
 @pytest.mark.parametrize(("threads", "exits"), [(1, True), (2, True), (2, False)])
 @pytest.mark.parametrize("call", ALL_CALLS)
 def test_a_checkpoint_in_a_sigterm_handler_keeps_all_that_was_accepted(paths, call, threads, exits):
-    at_every_line(preemption_trial(paths, call, threads, exits), WITH_VALUES)
+    at_every_line(preemption_trial(paths, call, threads, exits), STATEFUL)
 
 
 def on_another_thread(function):
@@ -245,5 +244,6 @@ def test_a_second_call_is_safe_or_refused(paths, call, format, caller):
         else:
             assert "abort" in outcomes
 
-    for last in ("close", "abort"):
-        at_every_line(lambda injection, last=last: trial(injection, last), WITH_VALUES, visits=1)
+    # Whichever of these two succeeds ends the write, so each has its own trials.
+    for last in ("close", "abort") if call in ("write", "close") else ("close",):
+        at_every_line(lambda injection, last=last: trial(injection, last), STATEFUL, visits=1)

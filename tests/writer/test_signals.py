@@ -1,11 +1,11 @@
 """Real signals, and calls from callbacks, values, other threads and forked children."""
 
-import gc
 import multiprocessing
 import os
 import signal
 import sys
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -13,9 +13,10 @@ import pytest
 
 import snapshot_io as sio
 from snapshot_io._formats.columnar import sink
+from snapshot_io._formats.columnar.frames import BLOCK
 from snapshot_io._limits import MAX_BLOCK_ELEMENTS
 from snapshot_io._values.buffer import BlockBuffer
-from tests.support.injection import handling
+from tests.support.injection import at_every_line, handling
 
 needs_fork = pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork and POSIX signals")
 
@@ -99,11 +100,11 @@ def resumed(path):
 @needs_fork
 @pytest.mark.parametrize("threads", [1, 2])
 def test_sigterm_while_a_block_is_half_written(path, monkeypatch, threads):
-    real_write_block, handler_runs = sink._ShardFile.write_block, threading.Event()
+    real_write, handler_runs = sink._ShardFile._write, threading.Event()
 
-    def write_block(self, block):
-        real_write_block(self, block)
-        while not handler_runs.is_set():
+    def write(self, kind, block):
+        real_write(self, kind, block)
+        while kind == BLOCK and not handler_runs.is_set():
             signal.pthread_kill(threading.main_thread().ident, signal.SIGTERM)
             handler_runs.wait(1)
 
@@ -112,7 +113,7 @@ def test_sigterm_while_a_block_is_half_written(path, monkeypatch, threads):
         writer.checkpoint()
         sys.exit(143)
 
-    monkeypatch.setattr(sink._ShardFile, "write_block", write_block)
+    monkeypatch.setattr(sink._ShardFile, "_write", write)
     writer = sio.Writer(path, threads=threads, block_bytes=80)
     with pytest.raises(SystemExit), handling(signal.SIGTERM, on_term), writer:
         for i in range(400):
@@ -128,18 +129,71 @@ def test_a_signal_after_the_commit_finds_nothing_to_do(path):
     assert list(sio.open(path)) == [1]
 
 
-def test_the_thread_for_steps_is_only_there_with_a_handler_and_ends_with_the_writer(path):
-    before = set(threading.enumerate())
-    with handling(signal.SIGTERM, signal.SIG_DFL):
-        writer = sio.Writer(path, threads=1, block_bytes=8)
-        writer.write(0)
-    assert set(threading.enumerate()) <= before
+def running_threads():
+    """Also those that threading.enumerate doesn't list."""
+    return set(sys._current_frames())
+
+
+def test_one_thread_starts_another_only_with_a_handler(path):
+    before = running_threads()
+    with sio.Writer(path, threads=1, block_bytes=8) as writer:
+        with handling(signal.SIGTERM, signal.SIG_DFL):
+            writer.write(0)
+        assert running_threads() <= before
+        with handling(signal.SIGTERM, lambda *_: None):
+            writer.write(1)
+        assert running_threads() - before
+
+
+def test_write_on_one_thread_starts_none_even_with_a_handler(path):
+    before, seen = running_threads(), set()
     with handling(signal.SIGTERM, lambda *_: None):
-        writer.write(1)
-    assert len(set(threading.enumerate()) - before) == 1
+        sio.write(path, range(3), threads=1, block_bytes=8, progress=lambda done: seen.update(running_threads()))
+    assert seen and seen <= before
+
+
+@pytest.mark.timeout(30)
+def test_the_threads_end_with_a_write_that_fails(path):
+    before = running_threads()
+    with pytest.raises(sio.SpecError) as held:
+        sio.write(path, [*range(20), "text"], threads=2, block_bytes=8)
+    while running_threads() - before:
+        time.sleep(0.001)
+    assert held.traceback and not path.exists()
+
+
+@pytest.mark.timeout(30)
+@pytest.mark.parametrize("end", [sio.Writer.close, sio.Writer.abort, lambda writer: None])
+def test_the_threads_end_with_the_writer(path, end):
+    before = running_threads()
+    with handling(signal.SIGTERM, lambda *_: None):
+        writer = sio.Writer(path, threads=2, block_bytes=8)
+        writer.write_batch(np.arange(20))
+    assert len(running_threads() - before) >= 2
+    end(writer)
     del writer
-    gc.collect()
-    assert set(threading.enumerate()) <= before and not path.exists()
+    assert path.exists() == (end is sio.Writer.close)
+    while running_threads() - before:
+        time.sleep(0.001)
+
+
+def test_a_checkpoint_that_interrupts_the_first_step_is_safe_from_a_second_signal(tmp_path, monkeypatch):
+    real_write_block, off_main_thread = sink._ShardFile.write_block, []
+
+    def write_block(self, block):
+        # Only there can a handler find the block half written.
+        off_main_thread.append(threading.get_ident() != threading.main_thread().ident)
+        real_write_block(self, block)
+
+    def trial(injection):
+        writer = sio.Writer(tmp_path / "s", mode="overwrite", threads=1, block_bytes=8)
+        with injection.calling(writer.checkpoint):
+            writer.write(0)
+        assert list(writer.close()) == [0] and all(off_main_thread)
+
+    monkeypatch.setattr(sink._ShardFile, "write_block", write_block)
+    with handling(signal.SIGTERM, lambda *_: None):
+        at_every_line(trial, ["_writer/steps.py"], visits=1)
 
 
 @pytest.mark.parametrize("threads", [1, 2])
