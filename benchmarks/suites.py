@@ -13,6 +13,7 @@ import snapshot_io as sio
 from benchmarks import contenders as c
 from benchmarks.data import Workload, load
 from benchmarks.method import Session, drain
+from snapshot_io._reader.snapshot import view_of
 
 OURS, UNCOMPRESSED, ONE_THREAD = "snapshot_io", "snapshot_io uncompressed", "snapshot_io one thread"
 TENSORFLOW_COMPRESSIONS = ("none", "gzip", "zlib", "snappy")
@@ -86,7 +87,7 @@ def training(session: Session, workload: Workload) -> None:
     path, count = session.path(OURS), len(workload.elements)
     ours = c.Ours(OURS, workload)
     ours.write(path)
-    order = sio.open(path).shuffle(0)._order.locate(np.arange(count)).tolist()
+    order = view_of(sio.open(path).shuffle(0)).order.locate(np.arange(count)).tolist()
     workload.check(
         "shuffle", (e for batch in sio.open(path).shuffle(0).batches(256) for e in ours.unbatch(batch)), order
     )

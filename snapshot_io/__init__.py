@@ -13,22 +13,30 @@ from snapshot_io._errors import (
     UnsupportedError,
 )
 from snapshot_io._values.containers import Ragged, Sparse, VarLen
+from snapshot_io._values.fields import CompositeBatch
 from snapshot_io._values.specs import RaggedSpec, SparseSpec, TensorSpec
 
 if TYPE_CHECKING:
-    from snapshot_io._profiling.profile import profile
+    from snapshot_io._formats.table import Info
+    from snapshot_io._profiling.profile import Profile, profile
     from snapshot_io._reader.snapshot import Snapshot, open
     from snapshot_io._tools.caching import cached
     from snapshot_io._tools.checking import Report, recover, verify
     from snapshot_io._tools.copying import convert, merge
-    from snapshot_io._writer.transaction import begin
+    from snapshot_io._tools.pruning import Leftover, prune
+    from snapshot_io._writer.transaction import Part, Transaction, begin
     from snapshot_io._writer.writer import Writer, write
 
 __version__ = "0.1.0"
 
 __all__ = [
+    "CompositeBatch",
     "CorruptSnapshotError",
     "IncompleteSnapshotError",
+    "Info",
+    "Leftover",
+    "Part",
+    "Profile",
     "Ragged",
     "RaggedSpec",
     "Report",
@@ -40,6 +48,7 @@ __all__ = [
     "SparseSpec",
     "SpecError",
     "TensorSpec",
+    "Transaction",
     "UnsupportedError",
     "VarLen",
     "Writer",
@@ -49,6 +58,7 @@ __all__ = [
     "merge",
     "open",
     "profile",
+    "prune",
     "recover",
     "verify",
     "write",
@@ -56,12 +66,14 @@ __all__ = [
 
 # Each is imported on first use, so that a loader's worker, which only reads, doesn't pay for the rest.
 _MODULES = {
-    "_profiling.profile": ("profile",),
+    "_formats.table": ("Info",),
+    "_profiling.profile": ("Profile", "profile"),
     "_reader.snapshot": ("Snapshot", "open"),
     "_tools.caching": ("cached",),
     "_tools.checking": ("Report", "recover", "verify"),
     "_tools.copying": ("convert", "merge"),
-    "_writer.transaction": ("begin",),
+    "_tools.pruning": ("Leftover", "prune"),
+    "_writer.transaction": ("Part", "Transaction", "begin"),
     "_writer.writer": ("Writer", "write"),
 }
 

@@ -1,6 +1,30 @@
 """The exceptions that the package raises."""
 
 
+class Problem(str):
+    """An error's message in its parts: what is wrong and where, and then what to do.
+
+    A report lists `what` alone, and the command line gives `command_advice`, which names flags in place of arguments.
+    """
+
+    what: str
+    advice: str
+    command_advice: str
+
+    def __new__(cls, what: str, advice: str = "", command_advice: str = "") -> "Problem":
+        problem = super().__new__(cls, f"{what} {advice}" if advice else what)
+        problem.what, problem.advice, problem.command_advice = what, advice, command_advice or advice
+        return problem
+
+    def restated(self, what: str) -> "Problem":
+        return Problem(what, self.advice, self.command_advice)
+
+
+def problem_of(error: BaseException) -> Problem:
+    """Of any exception. One that was given a plain message has no separate advice."""
+    return next((message for message in error.args if isinstance(message, Problem)), None) or Problem(str(error))
+
+
 class SnapshotError(Exception):
     """The base of every error about a snapshot or its elements."""
 
@@ -23,6 +47,10 @@ class CorruptSnapshotError(SnapshotError):
 
 class UnsupportedError(SnapshotError):
     """A newer version, an unknown type, or a stated limit passed."""
+
+
+class UnsupportedOptionError(UnsupportedError, ValueError):
+    """An option that only another format has."""
 
 
 class SpecError(SnapshotError, ValueError):
@@ -49,18 +77,16 @@ RECOVERY_ADVICE = "Restore it from a copy, or save what is intact with `snapshot
 
 
 def corrupt(file: str, offset: int, reason: object) -> CorruptSnapshotError:
-    return CorruptSnapshotError(f"{file} is damaged at offset {offset}: {reason}. {RECOVERY_ADVICE}")
+    return CorruptSnapshotError(Problem(f"{file} is damaged at offset {offset}: {reason}.", RECOVERY_ADVICE))
 
 
 def incomplete(file: str, reason: str) -> IncompleteSnapshotError:
-    return IncompleteSnapshotError(f"{file} {reason}. {RECOVERY_ADVICE}")
+    return IncompleteSnapshotError(Problem(f"{file} {reason}.", RECOVERY_ADVICE))
 
 
 def missing(file: str) -> IncompleteSnapshotError:
-    return IncompleteSnapshotError(
-        f"{file} is missing. If the snapshot was overwritten since it was opened, open it again. "
-        f"Otherwise: {RECOVERY_ADVICE}"
-    )
+    what = f"{file} is missing. If the snapshot was overwritten since it was opened, open it again."
+    return IncompleteSnapshotError(Problem(what, f"Otherwise: {RECOVERY_ADVICE}"))
 
 
 def refuse_lfs_pointer(file: str, first_bytes: bytes) -> None:

@@ -6,7 +6,6 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 import snapshot_io as sio
-from snapshot_io._tools.pruning import prune
 from tests.support.elements import assert_same, flip, ids, noise, records
 from tests.support.optional import need
 
@@ -66,7 +65,9 @@ def test_append_resume_merge_cached_and_prune(s3, options):
     writer.write_batch([0, 1])
     writer.checkpoint()
     writer.abort()
-    assert [item.removable for item in prune(f"{s3.url}/a", True, 24, s3.options)] == [False]
+    assert [
+        item.removable for item in sio.prune(f"{s3.url}/a", delete=True, quiet_hours=24, storage_options=s3.options)
+    ] == [False]
     sio.write(f"{s3.url}/a", range(4), mode="resume", **options)
     sio.write(f"{s3.url}/a", [4], mode="append", **options)
     assert list(sio.merge([f"{s3.url}/a"] * 2, f"{s3.url}/b", **options)) == [0, 1, 2, 3, 4] * 2

@@ -8,7 +8,8 @@ from typing import Any, TypeVar
 
 import click
 
-from snapshot_io._writer.options import COMPRESSIONS
+from snapshot_io._formats.registry import FORMATS
+from snapshot_io._writer.options import all_compressions
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -65,11 +66,10 @@ threads = click.option("--threads", type=click.IntRange(1), help="Default: the c
 structure = click.option(
     "--keys", "structure", metavar="A,B", callback=_structure, help="The dict keys of a snapshot that stores none."
 )
-_compressions = list(dict.fromkeys(name for names in COMPRESSIONS.values() for name in names))
 writing = _all(
-    click.option("--format", type=click.Choice(list(COMPRESSIONS), case_sensitive=False), help="Default: columnar."),
+    click.option("--format", type=click.Choice(list(FORMATS), case_sensitive=False), help="Default: columnar."),
     click.option(
-        "--compression", type=click.Choice(_compressions, case_sensitive=False), help="Default: the format's."
+        "--compression", type=click.Choice(all_compressions(), case_sensitive=False), help="Default: the format's."
     ),
     click.option("--level", type=int, help="Compression level."),
     click.option("--shard-bytes", metavar="SIZE", callback=_size, help="Size of columnar shards, such as 256MiB."),

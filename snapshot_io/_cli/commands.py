@@ -13,21 +13,13 @@ import click
 import snapshot_io as sio
 from snapshot_io._cli import arguments
 from snapshot_io._cli.display import describe_fields, plain, preview, say, say_json, say_measurements, say_table
-from snapshot_io._errors import RECOVERY_ADVICE
-from snapshot_io._reader.snapshot import format_bytes
+from snapshot_io._errors import RECOVERY_ADVICE, UnsupportedOptionError, problem_of
+from snapshot_io._reader.snapshot import format_bytes, view_of
 from snapshot_io._tools import pruning
 from snapshot_io._tools.bench import Bench
 from snapshot_io._tools.workloads import WORKLOADS
 from snapshot_io._values import nests
-from snapshot_io._writer.options import UnsupportedOptionError
 from snapshot_io._writer.progress import Progress
-
-_IN_COMMAND_TERMS = {
-    'mode="overwrite"': "--overwrite",
-    "Use select() to read the other fields": "Name the other fields with --field",
-    'format="columnar"': "--format columnar",
-    'format="tensorflow"': "--format tensorflow",
-}
 
 
 class _Commands(click.Group):
@@ -39,14 +31,12 @@ class _Commands(click.Group):
             os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
             return None
         except (sio.SnapshotError, OSError, ValueError, ImportError) as error:
-            message = str(error)
-            for python, command in _IN_COMMAND_TERMS.items():
-                message = message.replace(python, command)
-            say(f"Error: {message}", error=True)
-            about_data = isinstance(error, sio.SnapshotError | OSError) and not isinstance(
-                error, UnsupportedOptionError
+            problem = problem_of(error)
+            say(f"Error: {problem.what} {problem.command_advice}".rstrip(), error=True)
+            is_bad_usage = isinstance(error, UnsupportedOptionError) or not isinstance(
+                error, sio.SnapshotError | OSError
             )
-            ctx.exit(1 if about_data else 2)
+            ctx.exit(2 if is_bad_usage else 1)
 
 
 @click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110})
@@ -60,8 +50,12 @@ fields = click.option("--field", "names", multiple=True, metavar="NAME", help="O
 
 def _open(path: str, names: tuple[str, ...] = (), **options: Any) -> sio.Snapshot:
     snap = sio.open(path, **options)
-    paths = {nests.path_name(p[:n]): p[:n] for p in snap._projection.outline.paths for n in range(1, len(p) + 1)}
-    return snap.select(*[paths.get(name, name) for name in names]) if names else snap
+    if not names:
+        return snap
+    leaves = view_of(snap).projection.outline.paths
+    branches = [leaf[:depth] for leaf in leaves for depth in range(1, len(leaf) + 1)]
+    by_name = {nests.path_name(branch): branch for branch in branches}
+    return snap.select(*[by_name.get(name, name) for name in names])
 
 
 def _say_info(snap: sio.Snapshot, as_json: bool) -> None:
@@ -192,7 +186,7 @@ def merge(sources: tuple[str, ...], target: str, as_json: bool, **options: Any) 
 @arguments.common
 def prune(path: str, delete: bool, quiet_hours: float, as_json: bool, storage_options: Any) -> None:
     """List what dead writers and TensorFlow's stale runs have left."""
-    leftovers = pruning.prune(path, delete, quiet_hours, storage_options)
+    leftovers = sio.prune(path, delete=delete, quiet_hours=quiet_hours, storage_options=storage_options)
     if as_json:
         say_json([dataclasses.asdict(item) | {"removed": delete and item.removable} for item in leftovers])
         return

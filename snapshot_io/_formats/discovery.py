@@ -5,17 +5,13 @@ import re
 from typing import NoReturn
 
 from snapshot_io._errors import IncompleteSnapshotError, SnapshotError, SnapshotNotFoundError
-from snapshot_io._formats.columnar.source import ColumnarSource
-from snapshot_io._formats.interface import Source
 from snapshot_io._formats.metadata import (
-    COLUMNAR_VERSION,
     METADATA_NAME,
     OUR_RUN,
     created_at,
     decode_metadata,
     is_distributed,
     read_metadata,
-    schema_of,
 )
 from snapshot_io._formats.runs import RunListing, is_litter
 from snapshot_io._storage.base import Storage
@@ -25,47 +21,6 @@ TENSORFLOW_RUN = re.compile(r"[0-9a-f]{12,20}|custom")
 _PIPELINE_FOLDER = re.compile(r"[0-9a-f]{12,20}|custom-.+")
 _ARCHIVES = (".zip", ".tar", ".tar.gz", ".tgz", ".tar.zst", ".tar.xz", ".7z")
 _MAX_FOLDERS_SEARCHED = 200
-
-
-def open_source(storage: Storage) -> Source:
-    storage, metadata = find_metadata(storage)
-    return source_from(storage, metadata)
-
-
-def source_from(storage: Storage, metadata: bytes) -> Source:
-    record = None if is_distributed(metadata) else decode_metadata(metadata, storage.describe(METADATA_NAME))
-    if record is not None and not record.finalized:
-        raise _unfinished(storage)
-    if record is not None and record.version == COLUMNAR_VERSION:
-        return ColumnarSource(storage, metadata, record)
-    # Imported late, so that those who use only the columnar format don't load its codecs.
-    if record is not None and record.HasField("manifest"):
-        from snapshot_io._formats.tensorflow.indexed_source import IndexedSource
-
-        return IndexedSource(storage, metadata, record)
-    from snapshot_io._formats.tensorflow.layouts import read_layout
-    from snapshot_io._formats.tensorflow.scanned_source import ScannedSource
-
-    layout = read_layout(storage, metadata, record)
-    if not layout.files and not storage.list():
-        raise OSError(
-            f"{storage.root} was written by TensorFlow, so its files can only be found by listing its folders, "
-            "and the server doesn't list them. Turn on its directory listings, or download the snapshot's folder."
-        )
-    return ScannedSource(storage, layout)
-
-
-def side_files_of(metadata: bytes) -> dict[str, bytes]:
-    """The files that belong beside a snapshot's metadata, if we wrote it and they can be made from it."""
-    try:
-        record = decode_metadata(metadata, METADATA_NAME)
-        if record.version == COLUMNAR_VERSION or not record.HasField("manifest"):
-            return {}
-        from snapshot_io._formats.tensorflow.indexed_source import files_for_tensorflow
-
-        return files_for_tensorflow(schema_of(record, METADATA_NAME))
-    except SnapshotError:
-        return {}
 
 
 def find_metadata(storage: Storage) -> tuple[Storage, bytes]:
@@ -119,7 +74,7 @@ def _summary(storage: Storage, metadata: bytes) -> str:
     return f"{storage.root}  {date}  {size:,} bytes{'' if record.finalized else '  (not finalized)'}"
 
 
-def _unfinished(storage: Storage) -> IncompleteSnapshotError:
+def never_finalized(storage: Storage) -> IncompleteSnapshotError:
     return IncompleteSnapshotError(
         f"{storage.root} was never finalized, or has lost its {METADATA_NAME}. If its writer is still at work, wait. "
         'Otherwise carry on with mode="resume", write it again, or save what is there with `snapshot-io recover`.'
@@ -129,7 +84,7 @@ def _unfinished(storage: Storage) -> IncompleteSnapshotError:
 def _explain_absence(storage: Storage) -> NoReturn:
     path, entries = storage.root, storage.list()
     if runs_with_shards(storage):
-        raise _unfinished(storage)
+        raise never_finalized(storage)
     is_file = storage.is_file()
     if is_file and path.lower().endswith(_ARCHIVES):
         raise SnapshotNotFoundError(f"{path} is an archive. Unpack it, and pass the folder that holds {METADATA_NAME}.")
@@ -142,14 +97,16 @@ def _explain_absence(storage: Storage) -> NoReturn:
             if above.is_file(METADATA_NAME):
                 raise SnapshotNotFoundError(f"{path} is inside a snapshot. Pass the snapshot's folder: {above.root}")
     inside = []
-    for name in sorted(n for n, entry in entries.items() if entry.is_folder and not is_litter(n))[
-        :_MAX_FOLDERS_SEARCHED
-    ]:
+    folders = sorted(name for name, entry in entries.items() if entry.is_folder and not is_litter(name))
+    for name in folders[:_MAX_FOLDERS_SEARCHED]:
         with contextlib.suppress(PermissionError):
             if storage.is_file(f"{name}/{METADATA_NAME}") or pipeline_folders(storage.child(name)):
                 inside.append(storage.describe(name))
     if inside:
         listed = "".join(f"\n  {name}" for name in inside[:20])
         raise SnapshotNotFoundError(f"{path} is not a snapshot, but it holds some. Pass one of these paths:{listed}")
-    what = "it is a file" if is_file else f"it has no {METADATA_NAME}" if entries else "it is empty or doesn't exist"
+    if is_file:
+        what = "it is a file"
+    else:
+        what = f"it has no {METADATA_NAME}" if entries else "it is empty or doesn't exist"
     raise SnapshotNotFoundError(f"There is no snapshot at {path}: {what}. Pass the folder that holds {METADATA_NAME}.")

@@ -16,6 +16,7 @@ from snapshot_io._storage.base import Storage, stays_inside
 from snapshot_io._values.schema import Schema
 
 METADATA_NAME = "snapshot.metadata"
+SPEC_NAME = "dataset_spec.pb"  # Where TensorFlow keeps an element's structure, beside the metadata.
 COLUMNAR_VERSION = 1001
 TENSORFLOW_VERSION = 2
 # A checkpointed Dataset.save stores the dataset's cardinality as its count, and that may be infinite or unknown.
@@ -56,6 +57,11 @@ def encode_metadata(record: SnapshotMetadataRecord) -> bytes:
 def is_distributed(metadata: bytes) -> bool:
     """The tf.data service writes its metadata as text."""
     return metadata.lstrip().startswith((b"element_spec", b"compression"))
+
+
+def record_in(storage: Storage, metadata: bytes) -> SnapshotMetadataRecord | None:
+    """The parsed metadata of a folder, or None for the text that the tf.data service writes."""
+    return None if is_distributed(metadata) else decode_metadata(metadata, storage.describe(METADATA_NAME))
 
 
 def decode_metadata(metadata: bytes, file: str) -> SnapshotMetadataRecord:

@@ -3,7 +3,7 @@
 import json
 from typing import NamedTuple
 
-from snapshot_io._formats.metadata import OUR_RUN
+from snapshot_io._formats.metadata import OUR_RUN, fingerprint_of
 from snapshot_io._formats.runs import PENDING_NAME
 from snapshot_io._limits import MAX_METADATA_BYTES
 from snapshot_io._storage.base import Storage
@@ -16,6 +16,10 @@ class Pending(NamedTuple):
     appends: bool
     metadata: str
     schema: str  # In the TensorFlow format, whose shards don't describe themselves; otherwise "".
+
+    def can_carry_on(self, metadata: bytes | None) -> bool:
+        """Whether a resume may take the run over. Its shards describe themselves, and no commit has come since."""
+        return not self.schema and self.replaces == fingerprint_of(metadata)
 
     def write(self, storage: Storage, run_id: str) -> None:
         storage.publish({f"{run_id}/{PENDING_NAME}": json.dumps(self._asdict()).encode()})

@@ -40,8 +40,8 @@ class Order(ABC):
     def locate_one(self, position: int) -> int:
         return int(self.locate(np.array([position], INT64))[0])
 
-    def runs(self) -> Array:
-        """Cuts, from 0 to the length, into pieces that are each about a block's worth to read."""
+    def segments(self) -> Array:
+        """Cuts, from 0 to the length, into segments: neighbours that are together about a block's worth to read."""
         return np.append(np.arange(0, self.length, self._elements_in(MIB)), self.length)
 
     def plan(self, start: int, stop: int) -> Iterator["Spans | Array"]:
@@ -72,14 +72,16 @@ class Stored(Order):
     def locate_one(self, position: int) -> int:
         return position
 
-    def runs(self) -> Array:
+    def segments(self) -> Array:
         # Large blocks are cut up, or a window would hold only a few places of the snapshot.
         starts = self._block_starts
-        pieces = int(self.length * self.element_bytes / (2 * MIB) / max(1, len(starts) - 1))
-        if pieces < 1:
+        num_blocks = max(1, len(starts) - 1)
+        pieces_per_block = 2 * int(self.length * self.element_bytes / (2 * MIB) / num_blocks)
+        if not pieces_per_block:
             return starts
-        cuts = starts[:-1, None] + np.diff(starts)[:, None] * np.arange(2 * pieces + 1) // (2 * pieces)
-        return np.unique(cuts)
+        block_sizes = np.diff(starts)[:, None]
+        cuts_within_blocks = block_sizes * np.arange(pieces_per_block + 1) // pieces_per_block
+        return np.unique(starts[:-1, None] + cuts_within_blocks)
 
     def plan(self, start: int, stop: int) -> Iterator[Spans]:
         if start < stop:
@@ -100,7 +102,8 @@ def sliced(base: Order, positions: range) -> Order:
         return base
     if isinstance(base, _Sliced):
         outer = base.positions
-        first, step = outer[positions[0]] if positions else 0, outer.step * positions.step
+        first = outer[positions[0]] if positions else 0
+        step = outer.step * positions.step
         return sliced(base.base, range(first, first + step * len(positions), step))
     return _Sliced(base, positions)
 
@@ -117,19 +120,24 @@ class _Sliced(Derived):
     def locate_one(self, position: int) -> int:
         return self.base.locate_one(self.positions[position])
 
-    def runs(self) -> Array:
-        start, step = self.positions.start, self.positions.step
+    def segments(self) -> Array:
         if self.mixing is not None:
-            return super().runs()
-        cuts = -((start - self.base.runs()) // step) if step > 0 else (start - self.base.runs()) // -step + 1
+            return super().segments()
+        # Each of the base's cuts becomes the number of our elements that come before it.
+        step, distances = self.positions.step, self.positions.start - self.base.segments()
+        if step > 0:
+            cuts = -(distances // step)  # This rounds up.
+        else:
+            cuts = distances // -step + 1
         return np.unique(np.clip(cuts, 0, self.length))
 
     def plan(self, start: int, stop: int) -> Iterator["Spans | Array"]:
         if self.positions.step == 1:
             yield from self.base.plan(self.positions.start + start, self.positions.start + stop)
             return
-        # Groups also end after a few runs, as the elements in some stretch may be far larger than the average.
-        cuts = np.append(self.runs()[: -1 : GATHER_BYTES // MIB], self.length)
+        # Groups also end after a few segments, as the elements in some stretch may be far larger than the average.
+        segments_per_group = GATHER_BYTES // MIB
+        cuts = np.append(self.segments()[:-1:segments_per_group], self.length)
         for group, first, last in overlaps(cuts, start, stop):
             yield from super().plan(int(cuts[group]) + first, int(cuts[group]) + last)
 
@@ -150,8 +158,8 @@ class Picked(Derived):
     def locate(self, positions: Array) -> Array:
         return self.base.locate(self._positions[positions])
 
-    def runs(self) -> Array:
-        return np.unique(np.searchsorted(self._positions, self.base.runs()))
+    def segments(self) -> Array:
+        return np.unique(np.searchsorted(self._positions, self.base.segments()))
 
 
 def joined(parts: Sequence[Order]) -> Order:
@@ -174,12 +182,12 @@ class _Joined(Order):
         return located
 
     @cached_property
-    def _runs(self) -> Array:
-        cuts = [part.runs() + start for part, start in zip(self._parts, self._starts, strict=False)]
+    def _segments(self) -> Array:
+        cuts = [part.segments() + start for part, start in zip(self._parts, self._starts, strict=False)]
         return np.unique(np.concatenate(cuts))
 
-    def runs(self) -> Array:
-        return self._runs
+    def segments(self) -> Array:
+        return self._segments
 
     def plan(self, start: int, stop: int) -> Iterator["Spans | Array"]:
         for number, first, last in overlaps(self._starts, start, stop):

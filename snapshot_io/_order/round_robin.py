@@ -4,46 +4,50 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from snapshot_io._order.base import Derived, Order, group_by_piece, joined, overlaps, sliced
+from snapshot_io._order.base import Derived, Order, group_by_piece, joined, sliced
+from snapshot_io._round_robin import phases, positions_in_phase
 from snapshot_io._values.containers import offsets_of
 from snapshot_io._values.dtypes import INT64, Array
 
 
 class RoundRobin(Derived):
-    """`base` holds one lane after another. A round takes an element from each lane that hasn't ended."""
+    """`base` holds one shard after another, and these have the given lengths."""
 
-    def __init__(self, base: Order, lanes: Sequence[int]) -> None:
+    def __init__(self, base: Order, lengths: Sequence[int]) -> None:
         super().__init__(base, base.length)
-        self._lanes = np.array(lanes, INT64)
-        self._lane_starts = offsets_of(self._lanes)
-        # A phase is a stretch of rounds in which no lane ends.
-        self._first_rounds = np.unique(np.append(self._lanes, 0))
-        widths = len(lanes) - np.sort(self._lanes).searchsorted(self._first_rounds[:-1], "right")
-        self._phase_starts = offsets_of(np.diff(self._first_rounds) * widths)
+        self._lengths = np.array(lengths, INT64)
+        self._shard_starts = offsets_of(self._lengths)[:-1]
+        self._rounds_before = [0]
+        phase_sizes = []
+        for active, rounds in phases(lengths, lambda length: length - self._rounds_before[-1]):
+            self._rounds_before.append(self._rounds_before[-1] + rounds)
+            phase_sizes.append(rounds * len(active))
+        self._phase_starts = offsets_of(phase_sizes)
 
     def _active(self, phase: int) -> Array:
-        return np.flatnonzero(self._lanes > self._first_rounds[phase])
+        return np.flatnonzero(self._lengths > self._rounds_before[phase])
 
     def locate(self, positions: Array) -> Array:
         located = np.empty(len(positions), INT64)
         for phase, chosen in group_by_piece(self._phase_starts, positions):
-            active = self._active(phase)
-            rounds, turns = np.divmod(positions[chosen] - self._phase_starts[phase], len(active))
-            located[chosen] = self._lane_starts[active[turns]] + self._first_rounds[phase] + rounds
+            starts = self._shard_starts[self._active(phase)] + self._rounds_before[phase]
+            located[chosen] = positions_in_phase(positions[chosen] - self._phase_starts[phase], starts)
         return self.base.locate(located)
 
     def _taken_before(self, position: int) -> Array:
-        """How many elements each lane has given before `position`."""
-        for phase, within, _ in overlaps(self._phase_starts, position, min(position + 1, self.length)):
-            active = self._active(phase)
-            rounds, turn = divmod(within, len(active))
-            taken = np.minimum(self._lanes, self._first_rounds[phase] + rounds)
-            taken[active[:turn]] += 1
-            return np.asarray(taken)
-        return self._lanes
+        """How many elements each shard has given before `position`."""
+        if position == self.length:
+            return self._lengths
+        phase = int(self._phase_starts.searchsorted(position, "right")) - 1
+        active = self._active(phase)
+        whole_rounds, turns_in_last_round = divmod(position - int(self._phase_starts[phase]), len(active))
+        taken = np.minimum(self._lengths, self._rounds_before[phase] + whole_rounds)
+        taken[active[:turns_in_last_round]] += 1
+        return np.asarray(taken)
 
     def unmixed(self, start: int, stop: int) -> Order:
         if stop - start == self.length:
             return self.base
-        starts, stops = (self._lane_starts[:-1] + self._taken_before(position) for position in (start, stop))
-        return joined([sliced(self.base, range(a, b)) for a, b in zip(starts.tolist(), stops.tolist(), strict=True)])
+        starts = (self._shard_starts + self._taken_before(start)).tolist()
+        stops = (self._shard_starts + self._taken_before(stop)).tolist()
+        return joined([sliced(self.base, range(a, b)) for a, b in zip(starts, stops, strict=True)])

@@ -29,7 +29,7 @@ def shuffled(order: Order, key: int, window_bytes: int) -> Order:
     if not order.length:
         return order
     mixing = Mixing(key, window_bytes)
-    return _Mixed(_RunsShuffled(order.unmixed(0, order.length), mixing), mixing)
+    return _Mixed(_SegmentsShuffled(order.unmixed(0, order.length), mixing), mixing)
 
 
 def part(order: Order, start: int, stop: int) -> Order:
@@ -41,46 +41,64 @@ def part(order: Order, start: int, stop: int) -> Order:
     if order.mixing is not None and 0 < stop - start < order.length:
         unmixed = order.unmixed(0, order.length)
         # With so few blocks that would save little, and would give the same parts for every seed.
-        if len(unmixed.runs()) > 3:
+        if len(unmixed.segments()) > 3:
             mixing = order.mixing._replace(key=derive_key(order.mixing.key, "part", start, stop))
             return _Mixed(sliced(unmixed, range(start, stop)), mixing)
     return sliced(order, range(start, stop))
 
 
+def shard_of(order: Order, index: int, count: int, remainder: str) -> Order:
+    """One of `count` parts. With the remainder "spread", the first few of them are one element longer."""
+    size, num_longer = divmod(order.length, count)
+    start = index * size + min(index, num_longer)
+    is_longer = index < num_longer
+    stop = start + size + 1 if is_longer and remainder != "drop" else start + size
+    own = part(order, start, stop)
+    if remainder != "pad" or is_longer or not num_longer:
+        return own
+    # A part that is one short repeats an element that it reads anyway, if it has any.
+    if size:
+        return joined([own, sliced(own, range(1))])
+    borrowed = index % num_longer
+    return sliced(order, range(borrowed, borrowed + 1))
+
+
 def _window_cuts(order: Order, window_bytes: int) -> Array:
-    """Cuts in the list of an order's runs that make windows of about equal size."""
-    runs = len(order.runs()) - 1
-    windows = min(runs, int(order.length * (order.element_bytes + INDEX_BYTES) // window_bytes) + 1)
-    return np.arange(windows + 1) * runs // windows
+    """Cuts in the list of an order's segments that make windows of about equal size."""
+    segments = len(order.segments()) - 1
+    windows = min(segments, int(order.length * (order.element_bytes + INDEX_BYTES) // window_bytes) + 1)
+    return np.arange(windows + 1) * segments // windows
 
 
-class _RunsShuffled(Derived):
-    """Each window gets one run at random from every stretch of the base, so it holds every class of sorted data."""
+class _SegmentsShuffled(Derived):
+    """Each window gets one segment at random from every stretch of the base, so it holds every class of sorted data."""
 
     def __init__(self, base: Order, mixing: Mixing) -> None:
         super().__init__(base, base.length)
-        cuts = base.runs()
+        cuts = base.segments()
         numbers = np.arange(len(cuts) - 1)
         windows = len(_window_cuts(base, mixing.window_bytes)) - 1
-        # Turning the stretches by a seeded amount lets neighbouring runs meet in some epochs.
-        stretch = (numbers + mixing.key % len(numbers)) % len(numbers) // windows
+        # Turning the stretches by a seeded amount lets neighbouring segments meet in some epochs.
+        turned = (numbers + mixing.key % len(numbers)) % len(numbers)
+        stretch = turned // windows
         by_stretch = np.lexsort((scramble(numbers, derive_key(mixing.key, "deal")), stretch))
-        # Every deal visits the stretches in one evenly spread order, so any span of runs is spread too.
-        dealt = np.lexsort((golden_steps(numbers // windows, derive_key(mixing.key, "arrange")), numbers % windows))
+        # Every deal visits the stretches in one evenly spread order, so any span of segments is spread too.
+        place_in_window = golden_steps(numbers // windows, derive_key(mixing.key, "arrange"))
+        dealt = np.lexsort((place_in_window, numbers % windows))
         chosen = by_stretch[dealt]
         self._base_starts = cuts[chosen]
         self._cuts = offsets_of(np.diff(cuts)[chosen])
 
     def locate(self, positions: Array) -> Array:
-        runs = self._cuts.searchsorted(positions, "right") - 1
-        return self.base.locate(self._base_starts[runs] + positions - self._cuts[runs])
+        segments = self._cuts.searchsorted(positions, "right") - 1
+        return self.base.locate(self._base_starts[segments] + positions - self._cuts[segments])
 
-    def runs(self) -> Array:
+    def segments(self) -> Array:
         return self._cuts
 
     def plan(self, start: int, stop: int) -> Iterator["Spans | Array"]:
-        for run, first, last in overlaps(self._cuts, start, stop):
-            yield from self.base.plan(int(self._base_starts[run]) + first, int(self._base_starts[run]) + last)
+        for segment, first, last in overlaps(self._cuts, start, stop):
+            yield from self.base.plan(int(self._base_starts[segment]) + first, int(self._base_starts[segment]) + last)
 
 
 class _Mixed(Derived):
@@ -88,7 +106,7 @@ class _Mixed(Derived):
         super().__init__(base, base.length)
         self.mixing = mixing
         self._key = mixing.key
-        self._windows = base.runs()[_window_cuts(base, mixing.window_bytes)]
+        self._windows = base.segments()[_window_cuts(base, mixing.window_bytes)]
 
     def _within(self, window: int, positions: Array) -> Array:
         size = int(self._windows[window + 1] - self._windows[window])

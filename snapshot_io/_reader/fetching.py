@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from snapshot_io._formats.interface import Source
+from snapshot_io._formats.table import Table
 from snapshot_io._limits import MIB
 from snapshot_io._order.base import GATHER_BYTES, Order, Spans
 from snapshot_io._reader.reads import ReadPlanner, Reads, join, take
@@ -36,12 +36,12 @@ class _Step:
     picks: _Picks | None = None
 
     def __call__(self) -> tuple["_Step", list[Chunk]]:
-        return self, self.reads.run()
+        return self, self.reads.read()
 
 
 class Fetcher:
-    def __init__(self, source: Source, columns: Sequence[int], threads: int) -> None:
-        self._planner = ReadPlanner(source, columns, threads)
+    def __init__(self, table: Table, columns: Sequence[int], threads: int) -> None:
+        self._planner = ReadPlanner(table, columns, threads)
 
     def chunks(self, order: Order, batch_size: int = 1) -> Generator[Chunk, None, None]:
         """All the elements of an order. Chunks that have to be gathered anyway are made to end where batches do."""
@@ -65,7 +65,7 @@ class Fetcher:
     def gather(self, positions: Array) -> Chunk:
         """The elements at some positions in storage, in that order."""
         wanted, rows = np.unique(positions, return_inverse=True)
-        tasks = [reads.run for reads in self._planner.scattered(wanted)]
+        tasks = [reads.read for reads in self._planner.scattered(wanted)]
         threads = self._planner.threads if len(tasks) > 2 else 1
         chunk = join([chunk for chunks in run_ahead(tasks, threads) for chunk in chunks])
         return chunk if np.array_equal(rows, np.arange(chunk.size)) else take(chunk, rows)

@@ -1,4 +1,4 @@
-"""Which of a source's fields a view shows, and in what structure."""
+"""Which of a table's fields a view shows, and in what structure."""
 
 from collections.abc import Iterator, Sequence
 from functools import cached_property
@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from snapshot_io._errors import Misfit, SpecError, UnsupportedError
-from snapshot_io._formats.interface import Source
+from snapshot_io._errors import Misfit, Problem, SpecError, UnsupportedError
+from snapshot_io._formats.table import StoredTable, Table
 from snapshot_io._values import nests
 from snapshot_io._values.columns import Chunk, empty_column
 from snapshot_io._values.fields import as_batch, compose, each_value
@@ -16,27 +16,27 @@ from snapshot_io._values.specs import OpaqueSpec, TensorSpec, is_fixed
 
 
 class Projection:
-    """`template` is the view's structure, with the number of a source's field at each leaf."""
+    """`template` is the view's structure, with the number of a table's field at each leaf."""
 
-    def __init__(self, source: Source, template: Any) -> None:
-        self.source = source
+    def __init__(self, table: Table, template: Any) -> None:
+        self.table = table
         self._template = template
         self._fields = [number for _, number in nests.leaves(template)]
         self._numbered = nests.fill(template, range(len(self._fields)))
         self._build = nests.builder(self._numbered)
-        self.outline = self._part_of(source.outline)
+        self.outline = self._part_of(table.outline)
         self._all_tensors = all(isinstance(field, TensorSpec) for field in self.outline.fields)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Projection, (self.source, self._template)
+        return Projection, (self.table, self._template)
 
     @classmethod
-    def whole(cls, source: Source) -> "Projection":
-        return cls(source, nests.fill(source.outline.spec, range(len(source.outline.fields))))
+    def whole(cls, table: Table) -> "Projection":
+        return cls(table, nests.fill(table.outline.spec, range(len(table.outline.fields))))
 
     @classmethod
-    def named(cls, source: Source, structure: Any) -> "Projection":
-        """The source's fields under the names in `structure`."""
+    def named(cls, table: StoredTable, structure: Any) -> "Projection":
+        """The table's fields under the names in `structure`."""
         structure = tuple(structure) if isinstance(structure, list) else structure
         try:
             # None is the obvious way to write a leaf that is ignored, but in a spec it stands for no component.
@@ -45,29 +45,30 @@ class Projection:
             raise TypeError(f"structure: {error}") from None
         counts = [len(nests.leaves(reading)) for reading in readings]
         for reading, count in zip(readings, counts, strict=True):
-            if (fields := source.fields_to_name(count)) is not None:
-                return cls(source, nests.fill(reading, fields))
-        stored = source.outline.fields
+            if (found := table.for_structure(count)) is not None:
+                named_table, fields = found
+                return cls(named_table, nests.fill(reading, fields))
+        stored = table.outline.fields
         raise SpecError(
-            f"structure has {counts[0]} leaves, but each element of {source.storage.root} has {len(stored)} "
+            f"structure has {counts[0]} leaves, but each element of {table.name} has {len(stored)} "
             f"components: {stored[:20]}. Give one leaf for each; a dict's are matched in the order of its sorted keys."
         )
 
     def select(self, paths: Sequence[nests.Path]) -> "Projection":
-        return Projection(self.source, nests.select(self._template, paths))
+        return Projection(self.table, nests.select(self._template, paths))
 
     def flattened(self, paths: dict[str, nests.Path]) -> "Projection":
         """A dict of the leaves at `paths`, under their new names."""
         numbers = dict(nests.leaves(self._template))
-        return Projection(self.source, {name: numbers[path] for name, path in paths.items()})
+        return Projection(self.table, {name: numbers[path] for name, path in paths.items()})
 
     def _part_of(self, whole: Schema) -> Schema:
         return Schema(nests.fill(self._template, [whole.fields[number] for number in self._fields]), whole.declared)
 
     @cached_property
     def schema(self) -> Schema:
-        whole = self.source.schema()
-        return self.outline if whole is self.source.outline else self._part_of(whole)
+        whole = self.table.schema()
+        return self.outline if whole is self.table.outline else self._part_of(whole)
 
     @cached_property
     def _all_dense(self) -> bool:
@@ -75,21 +76,22 @@ class Projection:
 
     @property
     def is_whole(self) -> bool:
-        return self._fields == list(range(len(self._fields))) and self.outline.spec == self.source.outline.spec
+        return self._fields == list(range(len(self._fields))) and self.outline.spec == self.table.outline.spec
 
     def refuse_opaque_fields(self) -> None:
         for path, field in zip(self.outline.paths, self.outline.fields, strict=True):
             if isinstance(field, OpaqueSpec):
+                name = nests.field_name(path)
+                what = f"In {self.table.name}, {name} is a {field.kind}, which can't be read outside TensorFlow."
                 raise UnsupportedError(
-                    f"In {self.source.storage.root}, {nests.field_name(path)} is a {field.kind}, which can't be read "
-                    "outside TensorFlow. Use select() to read the other fields."
+                    Problem(what, "Use select() to read the other fields.", "Name the other fields with --field.")
                 )
 
     @cached_property
     def columns(self) -> list[int]:
-        """The source's columns that have to be read."""
+        """The table's columns that have to be read."""
         self.refuse_opaque_fields()
-        spans = [self.source.outline.spans[number] for number in self._fields]
+        spans = [self.table.outline.spans[number] for number in self._fields]
         return [column for span in spans for column in range(span.start, span.stop)]
 
     def element(self, arrays: list[Any]) -> Any:

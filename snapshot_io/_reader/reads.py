@@ -1,13 +1,13 @@
 """Dividing wanted elements into tasks of about equal size in bytes, however unevenly large the elements are."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
 
-from snapshot_io._formats.interface import Source, Task
+from snapshot_io._formats.table import Table
 from snapshot_io._limits import KIB
 from snapshot_io._order.base import INDEX_BYTES, overlaps
 from snapshot_io._profiling.stages import timed
@@ -30,7 +30,7 @@ take = timed("decode")(Chunk.take)
 class Reads(NamedTuple):
     """One task, and about how many bytes its result holds."""
 
-    run: Task[list[Chunk]]
+    read: Callable[[], list[Chunk]]
     size: float
 
 
@@ -43,20 +43,20 @@ class _Stretch(NamedTuple):
 class ReadPlanner:
     """Plans the reads of some columns. Positions are those in storage."""
 
-    def __init__(self, source: Source, columns: Sequence[int], threads: int) -> None:
-        self._source = source
+    def __init__(self, table: Table, columns: Sequence[int], threads: int) -> None:
+        self._table = table
         self._columns = columns
-        self._blocks = source.blocks()
-        self._task_bytes = source.storage.task_bytes
-        self._is_remote = source.storage.parallel_reads > 1
-        sizes = [fixed_bytes(source.outline.columns[number]) for number in columns]
+        self._blocks = table.blocks()
+        self._task_bytes = table.costs.task_bytes
+        self._is_remote = table.costs.parallel_reads > 1
+        sizes = [fixed_bytes(table.outline.columns[number]) for number in columns]
         self._fixed_bytes = None if None in sizes else sum(size or 0 for size in sizes)
         average = self._blocks.element_bytes
-        is_narrow = source.reads_parts_of_blocks and self._fixed_bytes is not None
+        is_narrow = table.costs.reads_parts_of_blocks and self._fixed_bytes is not None
         self._floor_bytes = average * _LEAST_SHARE if is_narrow else average
         self._average_bytes = max(self._fixed_bytes or 0, self._floor_bytes) + INDEX_BYTES
         # More threads would only take turns at the GIL.
-        mostly_python = source.decodes_in_python or 8 * self._average_bytes < average
+        mostly_python = table.costs.decodes_in_python or 8 * self._average_bytes < average
         self.threads = 1 if mostly_python and not self._is_remote else threads
 
     def element_bytes(self, blocks: Array) -> Array:
@@ -65,7 +65,7 @@ class ReadPlanner:
             return np.full(len(blocks), self._fixed_bytes + INDEX_BYTES)
         distinct, repeats = np.unique(blocks, return_inverse=True)
         counts = self._blocks.starts[distinct + 1] - self._blocks.starts[distinct]
-        return np.asarray((self._source.block_bytes(distinct) / counts + INDEX_BYTES)[repeats])
+        return np.asarray((self._table.block_bytes(distinct) / counts + INDEX_BYTES)[repeats])
 
     def bytes_at(self, positions: Array) -> Array:
         return self.element_bytes(self._blocks.starts.searchsorted(positions, "right") - 1)
@@ -120,13 +120,13 @@ class ReadPlanner:
         yield _Stretch(start, stop, size)
 
     def _read_stretches(self, stretches: list[_Stretch]) -> list[Chunk]:
-        return [self._source.read(start, stop, self._columns) for start, stop, _ in stretches]
+        return self._table.read([(start, stop) for start, stop, _ in stretches], self._columns)
 
     def scattered(self, wanted: Array, sizes: "Array | None" = None) -> list[Reads]:
         """Tasks that read the elements at ascending positions, which have these sizes or else the average."""
         average = self._blocks.element_bytes
         apart = np.diff(self._blocks.starts.searchsorted(wanted, "right")) > 0
-        if self._source.reads_parts_of_blocks:
+        if self._table.costs.reads_parts_of_blocks:
             apart |= (np.diff(wanted) - 1) * average > _MAX_SKIPPED_BYTES
         cuts = np.concatenate([[0], np.flatnonzero(apart) + 1, [len(wanted)]])
         read_sizes = np.diff(cuts) * average if sizes is None else np.add.reduceat(sizes, cuts[:-1])
@@ -151,6 +151,7 @@ class ReadPlanner:
     def _read_rows(self, reads: list[Array]) -> list[Chunk]:
         chunks = []
         for rows in reads:
-            chunk = self._source.read(int(rows[0]), int(rows[-1]) + 1, self._columns)
+            # One at a time, so that only the wanted rows of each range are held.
+            (chunk,) = self._table.read([(int(rows[0]), int(rows[-1]) + 1)], self._columns)
             chunks.append(chunk if chunk.size == len(rows) else take(chunk, rows - rows[0]))
         return [join(chunks)]

@@ -44,11 +44,11 @@ import numpy as np
 from snapshot_io._arguments import integer
 from snapshot_io._order.permutation import derive_key
 from snapshot_io._order.shuffles import shuffled
-from snapshot_io._reader.snapshot import Snapshot
+from snapshot_io._reader.snapshot import Snapshot, view_of
+from snapshot_io._reader.view import View
 from snapshot_io._stream.bookmarks import Bookmark, State, read_states
 from snapshot_io._stream.epochs import Epoch, Lane, Share, steps_for
 from snapshot_io._stream.mailbox import Mailbox
-from snapshot_io._stream.snapshots import fingerprint_of, in_order, order_of
 
 _SAMPLED_POSITIONS = 64
 
@@ -81,12 +81,12 @@ class Stream:
             raise TypeError(f"snap must be a Snapshot, from snapshot_io.open(), not {type(snap).__name__}")
         self.batch_size = integer("batch_size", batch_size, 1)
         self.shuffle = bool(shuffle)
-        self._snap = snap
+        self._view = view_of(snap)
         self._seed = integer("seed", seed)
         self._drop_remainder = bool(drop_remainder)
         self._window_bytes = integer("window_bytes", window_bytes, 1)
         self._identity = {
-            "snapshot": _view_key(snap),
+            "snapshot": _view_key(self._view),
             "shuffle": int(self.shuffle),
             "seed": self._seed,
             "drop_remainder": int(self._drop_remainder),
@@ -98,7 +98,7 @@ class Stream:
         self._set_since_last_pass = False
 
     def steps_per_epoch(self, ranks: int) -> int:
-        return steps_for(len(self._snap), ranks, self.batch_size, self._drop_remainder).length
+        return steps_for(self._view.length(), ranks, self.batch_size, self._drop_remainder).length
 
     @property
     def epoch(self) -> int:
@@ -188,16 +188,16 @@ class Stream:
         return Bookmark(counted_epoch)
 
     def _rest_of_epoch(self, bookmark: Bookmark) -> Epoch:
-        order = order_of(self._snap)
+        order = self._view.order
         if self.shuffle:
             order = shuffled(order, derive_key(self._seed, "epoch", bookmark.epoch), self._window_bytes)
         return Epoch(order, self._drop_remainder, bookmark.stages)
 
     def _batches(self, share: Share, steps_done: int) -> Generator[Any, None, None]:
         steps = share.steps
-        yield from in_order(self._snap, share.between(steps_done, steps.full)).batches(steps.size)
+        yield from self._view.in_order(share.between(steps_done, steps.full)).batches(steps.size)
         for step in range(max(steps_done, steps.full), steps.length):
-            yield in_order(self._snap, share.between(step, step + 1)).to_numpy()
+            yield self._view.in_order(share.between(step, step + 1)).one_batch()
 
 
 def _counted(batches: Generator[Any, None, None], legs: Lane) -> Generator[Any, None, None]:
@@ -208,8 +208,8 @@ def _counted(batches: Generator[Any, None, None], legs: Lane) -> Generator[Any, 
             yield batch
 
 
-def _view_key(snap: Snapshot) -> int:
+def _view_key(view: View) -> int:
     """A number that tells views apart, and fits in an int64."""
-    order = order_of(snap)
+    order = view.order
     positions = np.linspace(0, order.length - 1, min(order.length, _SAMPLED_POSITIONS)).astype(np.int64)
-    return derive_key(fingerprint_of(snap), order.length, order.locate(positions).tolist()) >> 1
+    return derive_key(view.table.fingerprint, order.length, order.locate(positions).tolist()) >> 1

@@ -15,11 +15,11 @@ from typing import Any
 import numpy as np
 
 from snapshot_io._errors import UnsupportedError
+from snapshot_io._formats.registry import FORMATS
 from snapshot_io._limits import MIB
-from snapshot_io._reader.snapshot import Snapshot
+from snapshot_io._reader.snapshot import Snapshot, view_of
 from snapshot_io._tools.workloads import WORKLOADS
 from snapshot_io._values.columns import row_sizes
-from snapshot_io._writer.options import COMPRESSIONS
 from snapshot_io._writer.writer import write
 
 _BATCH_SIZE = 256
@@ -58,17 +58,17 @@ class Bench:
         if not len(snap):
             raise ValueError(f"{snap.info.path} has no elements to measure with.")
         yield from self._reads("snapshot", snap, _value_bytes(snap))
-        count = min(len(snap), 100_000, max(1, int(_SAMPLE_BYTES / (snap._order.element_bytes + 1))))
+        count = min(len(snap), 100_000, max(1, int(_SAMPLE_BYTES / (view_of(snap).order.element_bytes + 1))))
         places = [snap.shard(i, _SAMPLE_PLACES) for i in range(_SAMPLE_PLACES)]
         sample = [element for place in places for element in place[: -(-count // _SAMPLE_PLACES)]][:count]
         with tempfile.TemporaryDirectory(prefix="snapshot-io-bench-", dir=self.folder) as folder:
-            for format, compressions in COMPRESSIONS.items():
+            for name, format in FORMATS.items():
                 try:
-                    for compression in compressions:
-                        options = {"format": format, "compression": compression, "spec": snap.spec}
+                    for compression in format.compressions:
+                        options = {"format": name, "compression": compression, "spec": snap.spec}
                         yield from self._write_and_read("sample", sample, Path(folder), options)
                 except UnsupportedError as error:
-                    skipped(f"Skipped the {format} format. {error}")
+                    skipped(f"Skipped the {name} format. {error}")
 
     def _write_and_read(
         self, name: str, elements: list[Any], folder: Path, options: dict[str, Any]
@@ -124,7 +124,7 @@ def _measurement(
 
 def _value_bytes(snap: Snapshot) -> float:
     """The average size of an element's values, from a sample; unlike its raw size, the same in any format."""
-    with contextlib.closing(snap.shuffle(0)[:1000]._chunks()) as chunks:
+    with contextlib.closing(view_of(snap.shuffle(0)[:1000]).chunks()) as chunks:
         chunk = next(chunks)
     return sum(int(row_sizes(column).sum()) for column in chunk.columns) / chunk.size
 

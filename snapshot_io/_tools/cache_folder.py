@@ -7,11 +7,10 @@ import re
 from collections.abc import Iterator
 
 from snapshot_io._errors import SnapshotError
-from snapshot_io._formats.discovery import source_from
-from snapshot_io._formats.metadata import METADATA_NAME, decode_metadata, read_metadata
+from snapshot_io._formats.metadata import METADATA_NAME, SPEC_NAME, decode_metadata, read_metadata
 from snapshot_io._formats.pending import our_runs
+from snapshot_io._formats.registry import table_from
 from snapshot_io._formats.runs import RunListing, remove_files, remove_run
-from snapshot_io._formats.tensorflow.dataset_spec import SPEC_NAME
 from snapshot_io._storage.base import Storage
 from snapshot_io._storage.local import STAGED_SUFFIX, LocalStorage
 from snapshot_io._storage.locks import NoLocksError
@@ -90,7 +89,7 @@ def evict(cache: Storage, max_bytes: int) -> None:
 
 
 def _remove_unless_in_use(entry: LocalStorage, metadata: bytes) -> bool:
-    files = source_from(entry, metadata).files()
+    files = table_from(entry, metadata).files()
     with _holding(entry):
         if (found := read_metadata(entry)) != metadata:
             return found is None

@@ -1,14 +1,16 @@
 """verify and recover: going through a snapshot without stopping at the first fault."""
 
 import json
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import closing
 from dataclasses import dataclass
 from typing import Any
 
-from snapshot_io._errors import CorruptSnapshotError, SnapshotError
+from snapshot_io._errors import CorruptSnapshotError, Problem, SnapshotError
 from snapshot_io._formats.damaged import open_damaged
-from snapshot_io._formats.interface import Findings, Gap, Salvageable
+from snapshot_io._formats.salvaging import Findings, Gap, Salvageable
+from snapshot_io._formats.table import Scannable
+from snapshot_io._storage.base import Storage
 from snapshot_io._storage.locate import PathLike, storage_at
 from snapshot_io._threads import thread_count
 from snapshot_io._tools.copying import write_chunk
@@ -17,27 +19,32 @@ from snapshot_io._values.columns import Chunk
 from snapshot_io._values.fields import each_value
 from snapshot_io._values.schema import Schema
 from snapshot_io._values.specs import OpaqueSpec, TensorSpec
-from snapshot_io._writer.options import check_options
+from snapshot_io._writer.options import DEFAULT, ProgressOption, options_among
 from snapshot_io._writer.progress import Progress
 from snapshot_io._writer.run import Run
-from snapshot_io._writer.writer import Writer
+from snapshot_io._writer.run_writer import RunWriter
 
 
 @dataclass(frozen=True)
 class Report:
-    """What `verify` or `recover` found in a snapshot.
+    """What `verify` or `recover` found in a snapshot. Printing it gives all of that in words.
 
-    `lost` holds the ranges of positions, as (start, stop), whose elements are not intact. Where the files can't tell
-    how many a stretch held, its stop is None, and the later ranges count it as empty.
+    Attributes:
+        problems: A sentence for each fault, with its file and offset.
+        notes: What else is worth knowing, such as files that are no part of the snapshot.
+        num_elements: How many elements are intact.
+        lost: The positions of the others, as ranges `(start, stop)`. If the files can't tell how many elements a range
+            held, its stop is None, and the positions in later ranges are too low by that unknown number.
     """
 
     problems: list[str]
     notes: list[str]
-    num_elements: int  # Those that are intact.
+    num_elements: int
     lost: list[tuple[int, int | None]]
 
     @property
     def ok(self) -> bool:
+        """Whether there are no problems."""
         return not self.problems
 
     def __str__(self) -> str:
@@ -51,6 +58,11 @@ class Report:
         return "\n".join([*lines, f"{verdict}; {self.num_elements:,} elements are intact."])
 
 
+def _report(findings: Findings, intact: int, lost: list[tuple[int, int | None]]) -> Report:
+    # Whoever asks for a report needs no advice to recover after each line of it.
+    return Report([problem.what for problem in findings.problems], findings.notes, intact, lost)
+
+
 def verify(
     path: PathLike,
     *,
@@ -58,46 +70,117 @@ def verify(
     progress: bool | Callable[[int], object] = False,
     storage_options: dict[str, Any] | None = None,
 ) -> Report:
-    """Check every byte of a snapshot, and report every problem."""
+    """Check every byte of a snapshot, and report every problem. Damage raises no error here.
+
+    Args:
+        path: The snapshot's folder, or an fsspec URL.
+        threads: How many threads read. The default is the number of cores, at most 8.
+        progress: True for a progress bar, or a function that is called with the number of elements so far.
+        storage_options: Arguments for a URL's file system, such as `{"anon": True}`.
+
+    Raises:
+        SnapshotNotFoundError: There is no snapshot at the path.
+        OSError: The disk or the network has failed.
+
+    Example:
+        >>> _ = sio.write("a.snap", range(10))
+        >>> print(sio.verify("a.snap"))
+        No problems; 10 elements are intact.
+    """
     storage, findings = storage_at(path, storage_options), Findings()
     threads = thread_count(threads, storage.parallel_reads)
     source = open_damaged(storage, findings)
     if source is None:
-        return Report(findings.problems, findings.notes, 0, [(0, None)])
+        return _report(findings, 0, [(0, None)])
     with closing(Progress(progress, "verify")) as bar:
         bar.expect(source.stated_length)
-        if not findings.problems and source.is_sound(threads, bar.report):
-            return Report([], [], source.stated_length or 0, [])
+        if not findings.problems and isinstance(source, Scannable):
+            count = source.count_if_sound(threads, bar.report)
+            if count is not None:
+                return Report([], [], count, [])
         tally = _Tally(source, findings)
         for _ in tally.intact_chunks(threads):
             bar.report(tally.intact)
     return tally.report()
 
 
-def recover(source: PathLike, target: PathLike, **options: Any) -> Report:
-    """Copy every intact element to a new snapshot, with the Writer's options. The report is about the source."""
-    checked, findings = check_options(**options), Findings()
-    storage, target_storage = (storage_at(path, checked.storage_options) for path in (source, target))
+def recover(
+    source: PathLike,
+    target: PathLike,
+    *,
+    format: str = "columnar",
+    compression: str | None = DEFAULT,
+    level: int | None = None,
+    spec: Any = None,
+    mode: str = "create",
+    shard_bytes: int | None = None,
+    block_bytes: int | None = None,
+    num_shards: int = 1,
+    metadata: Mapping[str, Any] | None = None,
+    threads: int | None = None,
+    progress: ProgressOption = False,
+    storage_options: dict[str, Any] | None = None,
+) -> Report:
+    """Copy every intact element of a damaged or unfinished snapshot to a new one, and report on the source.
+
+    Args:
+        source: The snapshot, or one run folder inside it. It is never changed.
+        target: The folder to make, or an fsspec URL. It must lie outside the source.
+        format: "columnar", or "tensorflow" for files that `tf.data.Dataset.load` reads.
+        compression: For the columnar format "zstd", the default, or "none". For TensorFlow's "none", the default,
+            "gzip", "zlib" or "snappy".
+        level: The compression level: -7 to 22 for zstd, and 1 to 9 for gzip and zlib. The default is 1.
+        spec: The spec of the copy. By default it is the source's.
+        mode: "create" refuses an existing target, and "overwrite" replaces it.
+        shard_bytes: The size at which a columnar shard file ends. The default is 256 MiB.
+        block_bytes: The size of the blocks that are compressed together. The default is 1 MiB.
+        num_shards: In the TensorFlow format, the number of shard files that elements are dealt to in turn.
+        metadata: A dict to store with the copy. By default it is the source's.
+        threads: How many threads compress. The default is the number of cores, at most 8, and 1 starts none.
+        progress: True for a progress bar, or a function that is called with the number of elements so far.
+        storage_options: Arguments for a URL's file system, such as `{"anon": True}`.
+
+    Raises:
+        SnapshotNotFoundError: There is no snapshot at the source.
+        CorruptSnapshotError: Nothing can be recovered.
+        SnapshotExistsError: There is already a snapshot at the target.
+
+    Example:
+        >>> _ = sio.write("a.snap", range(10))
+        >>> sio.recover("a.snap", "saved.snap").lost
+        []
+    """
+    options = options_among(locals())
+    storage, target_storage = storage_at(source, storage_options), storage_at(target, storage_options)
+    findings = Findings()
     damaged = open_damaged(storage, findings)
     if damaged is None:
-        raise CorruptSnapshotError(f"Nothing in {storage.root} can be recovered. {' '.join(findings.problems)}")
-    if f"{target_storage.root}/".startswith(f"{damaged.storage.root}/") or target_storage.root == storage.root:
+        problems = " ".join(problem.what for problem in findings.problems)
+        raise CorruptSnapshotError(f"Nothing in {storage.root} can be recovered. {problems}")
+    if _is_inside(target_storage, damaged.storage) or target_storage.root == storage.root:
         raise ValueError(f"recover() never changes its source, so the target must be outside {damaged.storage.root}.")
-    if checked.mode in ("append", "resume"):
+    if options.mode in ("append", "resume"):
         raise ValueError('recover() writes a new snapshot, so mode must be "create" or "overwrite".')
     schema = _without_opaque_fields(damaged.outline, findings)
-    if options.get("metadata") is None:
-        options = options | {"metadata": json.loads(damaged.metadata_json)}
-    run = Run(target_storage, check_options(**options))
+    if not options.metadata_given:
+        options = options.with_metadata(json.loads(damaged.metadata_json))
+    run = Run(target_storage, options)
     # Where the stored shapes are only an outline, the writer finds the real ones.
     if run.schema is None and (schema.declared or damaged.knows_shapes):
         run.schema = schema if schema.fields or damaged.stated_length else None
     tally = _Tally(damaged, findings)
-    with Writer._for_run(run, admitted=schema if schema.fields else None) as writer:
-        writer._progress.expect(damaged.stated_length)
-        for chunk in tally.intact_chunks(thread_count(checked.threads, storage.parallel_reads)):
+    with RunWriter(run, admitted=schema if schema.fields else None) as writer:
+        writer.progress.expect(damaged.stated_length)
+        for chunk in tally.intact_chunks(thread_count(threads, storage.parallel_reads)):
             write_chunk(writer, schema, chunk)
     return tally.report()
+
+
+def _is_inside(inner: Storage, outer: Storage) -> bool:
+    step: tuple[Storage, str] | None = (inner, "")
+    while step is not None and step[0].root != outer.root:
+        step = step[0].parent()
+    return step is not None
 
 
 def _without_opaque_fields(schema: Schema, findings: Findings) -> Schema:
@@ -135,7 +218,7 @@ class _Tally:
                     for _ in each_value(field, chunk.columns[span]):
                         pass
         except SnapshotError as error:
-            self._findings.report(f"{self._source.storage.root}: {error}")
+            self._findings.report(Problem(f"{self._source.storage.root}: {error}"))
             rows = [chunk.cut(row, row + 1) for row in range(chunk.size)]
             return [Gap(1)] if chunk.size == 1 else [item for row in rows for item in self._consistent_parts(row)]
         return [chunk]
@@ -147,16 +230,14 @@ class _Tally:
         self._gaps.append((self.intact, size))
 
     def report(self) -> Report:
-        findings, sizes, stated = self._findings, [size for _, size in self._gaps], self._source.stated_length
-        unaccounted = None if stated is None else stated - self.intact - sum(size or 0 for size in sizes)
-        if (
-            unaccounted is not None
-            and unaccounted >= 0
-            and (not unaccounted or (sizes.count(None) == 1 and findings.gaps_are_placed))
-        ):
-            sizes = [unaccounted if size is None else size for size in sizes]
-        elif unaccounted and unaccounted > 0:
-            findings.notes.append(f"{unaccounted:,} of the lost elements can't be placed.")
+        findings, sizes = self._findings, [size for _, size in self._gaps]
+        if self._source.stated_length is not None:
+            unaccounted = self._source.stated_length - self.intact - sum(filter(None, sizes))
+            one_gap_holds_them = sizes.count(None) == 1 and findings.gaps_are_placed
+            if unaccounted == 0 or (unaccounted > 0 and one_gap_holds_them):
+                sizes = [unaccounted if size is None else size for size in sizes]
+            elif unaccounted > 0:
+                findings.notes.append(f"{unaccounted:,} of the lost elements can't be placed.")
         lost: list[tuple[int, int | None]] = []
         shift = 0
         for (intact, _), size in zip(self._gaps, sizes, strict=True):
@@ -166,4 +247,4 @@ class _Tally:
         if not findings.gaps_are_placed and None in sizes:
             # Each shard had its turn among the others, so the loss may reach back to the start.
             lost = [(0, None)]
-        return Report(findings.problems, findings.notes, self.intact, lost)
+        return _report(findings, self.intact, lost)

@@ -1,39 +1,131 @@
 """convert and merge: new snapshots from the elements of others."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import closing
 from typing import Any
 
 from snapshot_io._errors import SpecError
-from snapshot_io._formats.columnar.salvage import checked_bytes
-from snapshot_io._formats.columnar.source import ColumnarSource
+from snapshot_io._formats.format import GrowingFormat
+from snapshot_io._formats.listed_table import ListedTable
 from snapshot_io._formats.runs import shard_name
 from snapshot_io._proto.snapshot_pb2 import Shard
-from snapshot_io._reader.snapshot import Snapshot
+from snapshot_io._reader.snapshot import Snapshot, view_of
 from snapshot_io._reader.snapshot import open as open_snapshot
+from snapshot_io._reader.view import View
 from snapshot_io._storage.locate import PathLike, storage_at
 from snapshot_io._values import nests
 from snapshot_io._values.columns import Chunk
 from snapshot_io._values.fields import as_batch
 from snapshot_io._values.schema import Schema
-from snapshot_io._writer.options import check_options
+from snapshot_io._writer.options import DEFAULT, Options, ProgressOption, options_among
 from snapshot_io._writer.progress import Progress
 from snapshot_io._writer.run import Run
-from snapshot_io._writer.writer import Writer
-
-_CHANGES_THE_FILES = ("level", "spec", "shard_bytes", "block_bytes")
+from snapshot_io._writer.run_writer import RunWriter
 
 
-def convert(source: "PathLike | Snapshot", target: PathLike, *, structure: Any = None, **options: Any) -> Snapshot:
-    """Write a snapshot, or a view of one, anew with the Writer's options. `structure` is as in `open`."""
+def convert(
+    source: "PathLike | Snapshot",
+    target: PathLike,
+    *,
+    structure: Any = None,
+    format: str = "columnar",
+    compression: str | None = DEFAULT,
+    level: int | None = None,
+    spec: Any = None,
+    mode: str = "create",
+    shard_bytes: int | None = None,
+    block_bytes: int | None = None,
+    num_shards: int = 1,
+    metadata: Mapping[str, Any] | None = None,
+    threads: int | None = None,
+    progress: ProgressOption = False,
+    storage_options: dict[str, Any] | None = None,
+) -> Snapshot:
+    """Write a snapshot, or a view of one, anew: in another format, compression or order. Return the new one.
+
+    Args:
+        source: A Snapshot, or the path or URL of one.
+        target: The folder to make, or an fsspec URL.
+        structure: For a path, names for the components of a TensorFlow snapshot that stores none, as in `open`.
+        format: "columnar", or "tensorflow" for files that `tf.data.Dataset.load` reads.
+        compression: For the columnar format "zstd", the default, or "none". For TensorFlow's "none", the default,
+            "gzip", "zlib" or "snappy".
+        level: The compression level: -7 to 22 for zstd, and 1 to 9 for gzip and zlib. The default is 1.
+        spec: The spec of the copy. By default it is the source's.
+        mode: "create" refuses an existing target, "overwrite" replaces it, and "append" adds to it.
+        shard_bytes: The size at which a columnar shard file ends. The default is 256 MiB.
+        block_bytes: The size of the blocks that are compressed together. The default is 1 MiB.
+        num_shards: In the TensorFlow format, the number of shard files that elements are dealt to in turn.
+        metadata: A dict to store with the copy. By default it is the source's.
+        threads: How many threads compress. The default is the number of cores, at most 8, and 1 starts none.
+        progress: True for a progress bar, or a function that is called with the number of elements so far.
+        storage_options: Arguments for a URL's file system, such as `{"anon": True}`.
+
+    Raises:
+        SnapshotExistsError: There is already a snapshot at the target.
+        UnsupportedError: The format can't hold one of the fields.
+        CorruptSnapshotError: The source is damaged. `recover` copies what is intact.
+
+    Example:
+        >>> snap = sio.write("a.snap", range(10))
+        >>> sio.convert(snap[:5], "for_tf", format="tensorflow").info.format
+        'tensorflow'
+    """
+    options = options_among(locals())
     if isinstance(source, Snapshot) and structure is not None:
         raise ValueError("structure= is for a path. Pass it to open() instead.")
-    snapshot = _opened(source, options, structure)
-    return _join([snapshot], target, options, may_copy_files=False)
+    return _join([_opened(source, options, structure)], target, options, may_copy_files=False)
 
 
-def merge(sources: Iterable["PathLike | Snapshot"], target: PathLike, **options: Any) -> Snapshot:
-    """Join snapshots end to end. Columnar files are copied as they are, unless an option asks for other ones."""
+def merge(
+    sources: Iterable["PathLike | Snapshot"],
+    target: PathLike,
+    *,
+    format: str = "columnar",
+    compression: str | None = DEFAULT,
+    level: int | None = None,
+    spec: Any = None,
+    mode: str = "create",
+    shard_bytes: int | None = None,
+    block_bytes: int | None = None,
+    num_shards: int = 1,
+    metadata: Mapping[str, Any] | None = None,
+    threads: int | None = None,
+    progress: ProgressOption = False,
+    storage_options: dict[str, Any] | None = None,
+) -> Snapshot:
+    """Join snapshots end to end, and return the result.
+
+    Columnar files are checked and copied as they are, unless a source is a view or an option asks for other files.
+
+    Args:
+        sources: Snapshots, or their paths or URLs.
+        target: The folder to make, or an fsspec URL.
+        format: "columnar", or "tensorflow" for files that `tf.data.Dataset.load` reads.
+        compression: For the columnar format "zstd", the default, or "none". For TensorFlow's "none", the default,
+            "gzip", "zlib" or "snappy".
+        level: The compression level: -7 to 22 for zstd, and 1 to 9 for gzip and zlib. The default is 1.
+        spec: The spec of the result. By default it is the one that fits all the sources.
+        mode: "create" refuses an existing target, "overwrite" replaces it, and "append" adds to it.
+        shard_bytes: The size at which a columnar shard file ends. The default is 256 MiB.
+        block_bytes: The size of the blocks that are compressed together. The default is 1 MiB.
+        num_shards: In the TensorFlow format, the number of shard files that elements are dealt to in turn.
+        metadata: A dict to store with the result. By default the first source to have a key decides its value.
+        threads: How many threads compress. The default is the number of cores, at most 8, and 1 starts none.
+        progress: True for a progress bar, or a function that is called with the number of elements so far.
+        storage_options: Arguments for a URL's file system, such as `{"anon": True}`.
+
+    Raises:
+        SnapshotExistsError: There is already a snapshot at the target.
+        SpecError: The sources' specs differ in more than their dimensions.
+        CorruptSnapshotError: A source is damaged.
+
+    Example:
+        >>> first, second = sio.write("a.snap", [1, 2]), sio.write("b.snap", [3])
+        >>> sio.merge([first, second], "both.snap").to_numpy()
+        array([1, 2, 3])
+    """
+    options = options_among(locals())
     if isinstance(sources, str | bytes | Snapshot) or not isinstance(sources, Iterable):
         raise TypeError("sources must be a list of paths or snapshots")
     snapshots = [_opened(source, options) for source in sources]
@@ -42,71 +134,74 @@ def merge(sources: Iterable["PathLike | Snapshot"], target: PathLike, **options:
     return _join(snapshots, target, options, may_copy_files=True)
 
 
-def _opened(source: "PathLike | Snapshot", options: dict[str, Any], structure: Any = None) -> Snapshot:
+def _opened(source: "PathLike | Snapshot", options: Options, structure: Any = None) -> Snapshot:
     if isinstance(source, Snapshot):
         return source
-    return open_snapshot(
-        source, structure=structure, threads=options.get("threads"), storage_options=options.get("storage_options")
-    )
+    return open_snapshot(source, structure=structure, threads=options.threads, storage_options=options.storage_options)
 
 
-def _join(snapshots: Sequence[Snapshot], target: PathLike, options: dict[str, Any], may_copy_files: bool) -> Snapshot:
-    checked = check_options(**options)
-    if checked.mode == "resume":
+def _join(snapshots: Sequence[Snapshot], target: PathLike, options: Options, may_copy_files: bool) -> Snapshot:
+    if options.mode == "resume":
         raise ValueError('mode="resume" is for write() and the Writer. Use "create", "overwrite" or "append" here.')
-    if options.get("metadata") is None and checked.mode != "append":
+    if not options.metadata_given and options.mode != "append":
         # The first source to have a key decides its value.
-        options = options | {
-            "metadata": {k: v for snapshot in reversed(snapshots) for k, v in snapshot.metadata.items()}
-        }
-    files = [snapshot._source for snapshot in snapshots if snapshot._is_whole and snapshot._projection.is_whole]
-    columnar = [source for source in files if isinstance(source, ColumnarSource)]
-    compressions = {source.record.manifest.compression for source in columnar}
-    copies_files = (
-        may_copy_files
-        and checked.format == "columnar"
-        and len(columnar) == len(snapshots)
-        and not any(options.get(name) is not None for name in _CHANGES_THE_FILES)
-        and (not checked.compression_given or compressions == {checked.sink.compression})
-    )
-    if copies_files and compressions == {"none"}:
-        options = options | {"compression": "none"}
-    schema = _joint_schema(snapshots)
-    run = Run(storage_at(target, checked.storage_options), check_options(**options))
+        metadata = {key: value for snapshot in reversed(snapshots) for key, value in snapshot.metadata.items()}
+        options = options.with_metadata(metadata)
+    views = list(map(view_of, snapshots))
+    tables = _copyable_tables(views, options) if may_copy_files else []
+    if {table.record.manifest.compression for table in tables} == {"none"}:
+        options = options.with_compression("none")
+    schema = _joint_schema(views)
+    run = Run(storage_at(target, options.storage_options), options)
     try:
         if run.schema is None:
             run.schema = schema
-        elif schema is not None and checked.schema is None:
+        elif schema is not None and options.schema is None:
             joined = run.schema.joined(schema, "The source")
             if run.schema.declared and joined.fields != run.schema.fields:
                 raise SpecError(f"The source's spec {schema.spec} doesn't fit the target's, {run.schema.spec}.")
             run.schema = Schema(joined.spec, run.schema.declared)
-        return _copy_files(columnar, run) if copies_files else _copy_elements(snapshots, run)
+        return _copy_files(tables, run) if tables else _copy_elements(views, run)
     finally:
         run.abandon()
 
 
-def _joint_schema(snapshots: Sequence[Snapshot]) -> Schema | None:
+def _copyable_tables(views: Sequence[View], options: Options) -> list[ListedTable]:
+    """The views' tables, if the shard files of all of them can go into the target as they are. Otherwise none."""
+    if options.layout_given or not isinstance(options.format, GrowingFormat):
+        return []
+    tables = []
+    for view in views:
+        table = view.table
+        if not view.is_whole_table or not isinstance(table, ListedTable) or not options.format.recognises(table.record):
+            return []
+        if options.compression_given and table.record.manifest.compression != options.sink.compression:
+            return []
+        tables.append(table)
+    return tables
+
+
+def _joint_schema(views: Sequence[View]) -> Schema | None:
     joint = None
-    for snapshot in snapshots:
-        snapshot._projection.refuse_opaque_fields()
-        schema = snapshot._projection.schema
-        if schema.fields or len(snapshot):
-            joint = joint.joined(schema, snapshot._source.storage.root) if joint else schema
+    for view in views:
+        view.projection.refuse_opaque_fields()
+        schema = view.projection.schema
+        if schema.fields or view.length():
+            joint = joint.joined(schema, view.table.name) if joint else schema
     return joint
 
 
-def _copy_elements(snapshots: Sequence[Snapshot], run: Run) -> Snapshot:
-    with Writer._for_run(run) as writer:
-        writer._progress.expect(writer.num_elements + sum(map(len, snapshots)))
-        for snapshot in snapshots:
-            with closing(snapshot._chunks()) as chunks:
+def _copy_elements(views: Sequence[View], run: Run) -> Snapshot:
+    with RunWriter(run) as writer:
+        writer.progress.expect(writer.num_elements + sum(view.length() for view in views))
+        for view in views:
+            with closing(view.chunks()) as chunks:
                 for chunk in chunks:
-                    write_chunk(writer, snapshot._projection.schema, chunk)
+                    write_chunk(writer, view.projection.schema, chunk)
     return writer.close()
 
 
-def write_chunk(writer: Writer, schema: Schema, chunk: Chunk) -> None:
+def write_chunk(writer: RunWriter, schema: Schema, chunk: Chunk) -> None:
     if chunk.columns:
         fields = zip(schema.fields, schema.spans, strict=True)
         writer.write_batch(nests.fill(schema.spec, [as_batch(field, chunk.columns[span]) for field, span in fields]))
@@ -116,19 +211,20 @@ def write_chunk(writer: Writer, schema: Schema, chunk: Chunk) -> None:
             writer.write(schema.spec)
 
 
-def _copy_files(sources: Sequence[ColumnarSource], run: Run) -> Snapshot:
+def _copy_files(tables: Sequence[ListedTable], run: Run) -> Snapshot:
+    format = run.options.format.growing("copy shards")
     copies: list[Shard] = []
     done = run.num_elements
     with closing(Progress(run.options.progress, "merge", done)) as progress:
-        progress.expect(done + sum(source.length() for source in sources))
-        for source in sources:
-            for shard in source.shards:
+        progress.expect(done + sum(table.length() for table in tables))
+        for table in tables:
+            for shard in table.shards:
                 copy = Shard.FromString(shard.SerializeToString())
                 # Not folder 0, where a resume would take these for the start of a write.
                 copy.name = shard_name(run.id, 1, len(copies))
                 file = run.storage.create(copy.name)
                 try:
-                    for piece in checked_bytes(source.storage, shard):
+                    for piece in format.checked_bytes(table.storage, shard):
                         file.write([piece])
                     file.finish()
                 finally:

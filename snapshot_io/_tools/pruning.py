@@ -10,14 +10,12 @@ from snapshot_io._formats.discovery import find_metadata, pipeline_folders, runs
 from snapshot_io._formats.metadata import (
     METADATA_NAME,
     OUR_RUN,
-    decode_metadata,
-    fingerprint_of,
-    is_distributed,
+    SPEC_NAME,
     read_metadata,
+    record_in,
 )
 from snapshot_io._formats.pending import read_pending
 from snapshot_io._formats.runs import remove_run
-from snapshot_io._formats.tensorflow.dataset_spec import SPEC_NAME
 from snapshot_io._storage.base import Storage
 from snapshot_io._storage.local import LOCK_NAME, STAGED_SUFFIX
 from snapshot_io._storage.locate import PathLike, storage_at
@@ -29,13 +27,49 @@ DEFAULT_QUIET_HOURS = 24.0
 
 @dataclass(frozen=True)
 class Leftover:
+    """A run folder or a file that `prune` has found, and that the snapshot doesn't use.
+
+    Attributes:
+        path: Where it is.
+        bytes: The size of what the snapshot doesn't use.
+        kind: What it is, in words.
+        removable: Whether `delete=True` removes it.
+    """
+
     path: str
     bytes: int
     kind: str
     removable: bool
 
 
-def prune(path: PathLike, delete: bool, quiet_hours: float, storage_options: dict[str, Any] | None) -> list[Leftover]:
+def prune(
+    path: PathLike,
+    *,
+    delete: bool = False,
+    quiet_hours: float = DEFAULT_QUIET_HOURS,
+    storage_options: dict[str, Any] | None = None,
+) -> list[Leftover]:
+    """List what dead writers and TensorFlow's stale runs have left in a snapshot's folder, and remove it if asked.
+
+    Args:
+        path: The snapshot's folder, or an fsspec URL.
+        delete: Whether to remove the leftovers that are `removable`. That includes what a resume could carry on.
+        quiet_hours: Where writers hold no lock, as on an object store, a run with a newer file than this is kept.
+        storage_options: Arguments for a URL's file system, such as `{"anon": True}`.
+
+    Raises:
+        SnapshotNotFoundError: There is no snapshot at the path.
+        CorruptSnapshotError: The metadata is damaged, so nothing tells the snapshot's runs from stale ones.
+
+    Example:
+        >>> _ = sio.write("a.snap", range(10))
+        >>> sio.prune("a.snap", delete=True)
+        []
+    """
+    if not isinstance(delete, bool):
+        raise TypeError(f"delete must be True or False, not {delete!r}")
+    if not isinstance(quiet_hours, int | float) or not quiet_hours >= 0:
+        raise ValueError(f"quiet_hours must be a number that is 0 or more, not {quiet_hours!r}")
     root = storage_at(path, storage_options)
     folders = [folder for folder, _ in pipeline_folders(root)]
     if read_metadata(root) is not None or runs_with_shards(root):
@@ -56,10 +90,17 @@ def _prune_folder(storage: Storage, delete: bool, quiet_hours: float) -> list[Le
         for name, leftover, listed in _leftovers(storage, busy, quiet_hours):
             leftovers.append(leftover)
             if delete and leftover.removable:
-                storage.remove(name) if name.endswith(STAGED_SUFFIX) else remove_run(storage, name, keep=listed)
+                _remove(storage, name, listed)
         if delete and not busy:
             _remove_old_marks(storage, quiet_hours)
         return leftovers
+
+
+def _remove(storage: Storage, name: str, listed: set[str]) -> None:
+    if name.endswith(STAGED_SUFFIX):
+        storage.remove(name)
+    else:
+        remove_run(storage, name, keep=listed)
 
 
 def _is_recent(modified: float, quiet_hours: float) -> bool:
@@ -77,11 +118,7 @@ def _remove_old_marks(storage: Storage, quiet_hours: float) -> None:
 def _leftovers(storage: Storage, busy: bool, quiet_hours: float) -> list[tuple[str, Leftover, set[str]]]:
     metadata = read_metadata(storage)
     # Damaged metadata raises here, since nothing could then tell the snapshot's runs from stale ones.
-    record = (
-        None
-        if metadata is None or is_distributed(metadata)
-        else decode_metadata(metadata, storage.describe(METADATA_NAME))
-    )
+    record = None if metadata is None else record_in(storage, metadata)
     listed = {shard.name for shard in record.manifest.shards} if record else set()
     runs = runs_with_shards(storage)
     # In this order, a writer without a lock that made one of these runs shows by its mark or by its commit.
@@ -105,7 +142,7 @@ def _leftovers(storage: Storage, busy: bool, quiet_hours: float) -> list[tuple[s
             kind, removable = "an earlier run, and TensorFlow's latest is not finished", False
         elif run.sizes and not run.pending and record is None and metadata is None:
             kind, removable = "data whose metadata is lost; recover can save it", False
-        elif pending and pending.format == "columnar" and pending.replaces == fingerprint_of(metadata) and unused:
+        elif pending and pending.can_carry_on(metadata) and unused:
             kind, removable = 'an interrupted write, which mode="resume" would carry on', True
         else:
             kind, removable = "a dead writer's run" if ours else "a stale TensorFlow run", True

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from snapshot_io._errors import Misfit, SnapshotError, SpecError, UnsupportedError
+from snapshot_io._errors import Misfit, SnapshotError, SpecError, UnsupportedError, problem_of
 from snapshot_io._limits import KIB, MAX_BLOCK_ELEMENTS, MIB
 from snapshot_io._profiling.stages import timed
 from snapshot_io._values import nests
@@ -271,7 +271,10 @@ class BlockBuffer:
     def _located(self, error: Exception, path: nests.Path) -> SnapshotError:
         path = path or getattr(error, "path", ())
         where = f"Element {self.num_elements + getattr(error, 'row', 0)}"
-        message = f"{where}{', ' + nests.field_name(path) if path else ''}: {str(error).rstrip('.')}."
+        if path:
+            where += f", {nests.field_name(path)}"
+        problem = problem_of(error)
+        message = problem.restated(f"{where}: {problem.what.rstrip('.')}.")
         return SpecError(message) if isinstance(error, Misfit) else UnsupportedError(message)
 
 

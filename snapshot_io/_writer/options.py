@@ -1,27 +1,20 @@
 """The options of a write, checked before anything is touched."""
 
+import dataclasses
 import json
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeAlias
 
 from snapshot_io._arguments import choice, integer
-from snapshot_io._errors import UnsupportedError
-from snapshot_io._formats.interface import SinkOptions
+from snapshot_io._errors import Problem, UnsupportedOptionError
+from snapshot_io._formats.format import Format, SinkOptions
+from snapshot_io._formats.registry import FORMATS
 from snapshot_io._limits import MAX_TARGET_BLOCK_BYTES, MIB
 from snapshot_io._values.schema import Schema
 
+ProgressOption: TypeAlias = bool | Callable[[int], object] | None
+
 MODES = ("create", "overwrite", "append", "resume")
-# For each format its compressions, the default first, with their default and allowed levels.
-COMPRESSIONS: dict[str, dict[str, tuple[int, range]]] = {
-    "columnar": {"zstd": (1, range(-7, 23)), "none": (0, range(0))},
-    "tensorflow": {
-        "none": (0, range(0)),
-        "gzip": (1, range(1, 10)),
-        "zlib": (1, range(1, 10)),
-        "snappy": (0, range(0)),
-    },
-}
 DEFAULT_SHARD_BYTES = 256 * MIB
 
 
@@ -33,13 +26,9 @@ class _Default:
 DEFAULT: Any = _Default()
 
 
-class UnsupportedOptionError(UnsupportedError, ValueError):
-    """An option that only the other format has."""
-
-
-@dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True)
 class Options:
-    format: str
+    format: Format
     mode: str
     sink: SinkOptions
     schema: Schema | None
@@ -49,6 +38,20 @@ class Options:
     storage_options: dict[str, Any] | None
     compression_given: bool
     metadata_given: bool
+    layout_given: bool  # Whether a level, a spec or a size was asked for, which existing files may not have.
+
+    def with_metadata(self, metadata: Mapping[str, Any]) -> "Options":
+        sink = self.sink._replace(metadata_json=_metadata_json(metadata))
+        return dataclasses.replace(self, sink=sink, metadata_given=True)
+
+    def with_compression(self, name: str) -> "Options":
+        sink = self.sink._replace(compression=name, level=self.format.compressions[name].default)
+        return dataclasses.replace(self, sink=sink, compression_given=True)
+
+
+def options_among(arguments: Mapping[str, Any]) -> Options:
+    """The checked options of a public function, from its `locals()`. Each such function lists them as parameters."""
+    return check_options(**{name: arguments[name] for name in check_options.__kwdefaults__ or () if name in arguments})
 
 
 def check_options(
@@ -63,34 +66,32 @@ def check_options(
     num_shards: int = 1,
     metadata: Mapping[str, Any] | None = None,
     threads: int | None = None,
-    progress: bool | Callable[[int], object] | None = False,
+    progress: ProgressOption = False,
     storage_options: dict[str, Any] | None = None,
-    **unknown: Any,
 ) -> Options:
-    if unknown:
-        known = ", ".join(check_options.__kwdefaults__ or ())
-        raise TypeError(f"There is no option {next(iter(unknown))!r}. The options are {known}.")
-    format, mode = choice("format", format, list(COMPRESSIONS)), choice("mode", mode, MODES)
-    if format == "tensorflow" and mode in ("append", "resume"):
-        raise UnsupportedOptionError(
-            f"The TensorFlow format can't {mode}. Write the columnar format, and `convert` it once it is complete."
-        )
+    chosen = FORMATS[choice("format", format, list(FORMATS))]
+    mode = choice("mode", mode, MODES)
+    if mode in ("append", "resume"):
+        chosen.growing(mode)
     num_shards = integer("num_shards", num_shards, 1, 100_000)
-    if format == "columnar" and num_shards != 1:
-        raise ValueError('num_shards is for format="tensorflow". Columnar shards end at shard_bytes.')
+    if num_shards != 1 and not chosen.deals_to_shards:
+        what = f"In the {chosen.title} format shards end at a size, so their number can't be chosen."
+        advice = 'Give shard_bytes, or use format="tensorflow".'
+        raise ValueError(Problem(f"num_shards: {what}", advice, "Give --shard-bytes, or use --format tensorflow."))
     if progress is not None and not isinstance(progress, bool) and not callable(progress):
         raise TypeError(f"progress must be True or a function of the number of elements so far, not {progress!r}")
+    layout_given = any(option is not None for option in (level, spec, shard_bytes, block_bytes))
     shard_bytes = DEFAULT_SHARD_BYTES if shard_bytes is None else integer("shard_bytes", shard_bytes, 1)
     if block_bytes is not None:
         block_bytes = integer("block_bytes", block_bytes, 1, MAX_TARGET_BLOCK_BYTES)
-    elif format == "tensorflow" and num_shards > 1:
+    elif num_shards > 1:
         block_bytes = min(num_shards, 8) * MIB
     elif shard_bytes < MIB:
         block_bytes = shard_bytes
     return Options(
-        format=format,
+        format=chosen,
         mode=mode,
-        sink=SinkOptions(*_compression(format, compression, level), shard_bytes, num_shards, _metadata_json(metadata)),
+        sink=SinkOptions(*_compression(chosen, compression, level), shard_bytes, num_shards, _metadata_json(metadata)),
         schema=None if spec is None else Schema.declare(spec),
         block_bytes=block_bytes,
         threads=None if threads is None else integer("threads", threads, 1),
@@ -98,19 +99,30 @@ def check_options(
         storage_options=storage_options,
         compression_given=compression is not DEFAULT,
         metadata_given=metadata is not None,
+        layout_given=layout_given,
     )
 
 
-def _compression(format: str, compression: Any, level: Any) -> tuple[str, int]:
-    choices = COMPRESSIONS[format]
-    name = next(iter(choices)) if compression is DEFAULT else "none" if compression is None else compression
-    if isinstance(name, str) and name.lower() not in choices and any(name.lower() in c for c in COMPRESSIONS.values()):
-        raise UnsupportedOptionError(f"The {format} format has no {name}. Use one of {', '.join(map(repr, choices))}.")
-    name = choice("compression", name, list(choices))
-    default, levels = choices[name]
-    if level is not None and not levels:
+def all_compressions() -> list[str]:
+    return list(dict.fromkeys(name for format in FORMATS.values() for name in format.compressions))
+
+
+def _compression(format: Format, name: Any, level: Any) -> tuple[str, int]:
+    choices = list(format.compressions)
+    if name is DEFAULT:
+        name = choices[0]
+    elif name is None:
+        name = "none"
+    if isinstance(name, str) and name.lower() in set(all_compressions()) - set(choices):
+        listed = ", ".join(map(repr, choices))
+        raise UnsupportedOptionError(f"The {format.name} format has no {name}. Use one of {listed}.")
+    name = choice("compression", name, choices)
+    default, allowed = format.compressions[name]
+    if level is None:
+        return name, default
+    if not allowed:
         raise ValueError(f"The compression {name!r} has no levels. Leave level out.")
-    return name, default if level is None else integer(f"level for {name}", level, levels[0], levels[-1])
+    return name, integer(f"level for {name}", level, allowed[0], allowed[-1])
 
 
 def _metadata_json(metadata: Any) -> str:

@@ -19,7 +19,6 @@ from snapshot_io._errors import SnapshotError
 from snapshot_io._profiling.stages import from_user
 from snapshot_io._reader.snapshot import Snapshot
 from snapshot_io._values.schema import Schema
-from snapshot_io._writer.options import UnsupportedOptionError
 from snapshot_io._writer.progress import Progress
 from snapshot_io._writer.run import Run
 from snapshot_io._writer.shard_writer import ShardWriter
@@ -53,7 +52,7 @@ class RunWriter:
         self._turn: dict[str, tuple[int]] = {}
         unreported: deque[int] = deque()
         self._unreported = unreported
-        needs_marker = run.options.format == "tensorflow"
+        needs_marker = not run.options.format.shards_hold_schema
 
         def on_block(written: int, schema: Schema) -> None:
             nonlocal needs_marker
@@ -113,10 +112,7 @@ class RunWriter:
         self._in_turn("write_all", partial(self._write_all, elements))
 
     def checkpoint(self) -> None:
-        if self._run.options.format != "columnar":
-            raise UnsupportedOptionError(
-                "The TensorFlow format can't resume from a checkpoint. Write the columnar format, and `convert` it."
-            )
+        self._run.options.format.growing("resume from a checkpoint")
         # A forked worker inherits the signal handlers, and would write into its parent's open shard.
         if self._process != os.getpid():
             raise RuntimeError("This writer was started before a fork. Only that process can make a checkpoint.")

@@ -5,9 +5,6 @@ from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any
 
-from snapshot_io._formats.columnar.sink import ColumnarSink
-from snapshot_io._formats.interface import Sink
-from snapshot_io._limits import MAX_ELEMENT_BYTES, MAX_PROTOBUF_BYTES
 from snapshot_io._profiling.stages import from_user
 from snapshot_io._proto.snapshot_pb2 import Shard
 from snapshot_io._storage.base import Storage
@@ -39,17 +36,12 @@ class ShardWriter:
         self.schema = schema  # It fits every element that has reached the sink.
         self._on_block = on_block
         self._submitted = self._written = first_index
-        self._sink: Sink[Any]
-        if options.format == "columnar":
-            self._sink = ColumnarSink(storage, run_id, options.sink, folder, first_file)
-            limits: Any = (MAX_ELEMENT_BYTES, lambda schema: None)
-        else:
-            from snapshot_io._formats.tensorflow.dataset_spec import refuse_what_tensorflow_lacks
-            from snapshot_io._formats.tensorflow.sink import TensorFlowSink
-
-            self._sink = TensorFlowSink(storage, run_id, options.sink)
-            limits = (MAX_PROTOBUF_BYTES, refuse_what_tensorflow_lacks)
-        self.buffer = BlockBuffer(schema.admitted() if schema else admitted, first_index, options.block_bytes, *limits)
+        format = options.format
+        self._sink = format.sink(storage, run_id, options.sink, folder, first_file)
+        admitted = schema.admitted() if schema else admitted
+        self.buffer = BlockBuffer(
+            admitted, first_index, options.block_bytes, format.max_element_bytes, format.check_schema
+        )
         threads = thread_count(options.threads)
         self._max_threads = 0 if threads == 1 else threads
         self._encoders = Workers()

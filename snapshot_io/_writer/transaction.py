@@ -2,10 +2,10 @@
 
 import dataclasses
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from types import TracebackType
-from typing import Any
+from typing import Any, NamedTuple
 
 from snapshot_io._errors import IncompleteSnapshotError
 from snapshot_io._formats.runs import RunListing
@@ -14,35 +14,93 @@ from snapshot_io._reader.snapshot import Snapshot
 from snapshot_io._storage.locate import PathLike, storage_at
 from snapshot_io._values.iterables import check_iterable
 from snapshot_io._values.schema import Schema
-from snapshot_io._writer.options import UnsupportedOptionError, check_options
+from snapshot_io._writer.options import DEFAULT, Options, ProgressOption, options_among
 from snapshot_io._writer.run import Run
 from snapshot_io._writer.shard_writer import ShardWriter
 
 
+class _Receipt(NamedTuple):
+    run_id: str
+    shards: tuple[bytes, ...]  # Their manifest entries, serialized.
+    schema: Schema | None
+
+
 @dataclass(frozen=True)
 class Part:
-    """The receipt for the shards that one `write_part` has written. It is small, and can be pickled."""
+    """What `Transaction.write_part` returns, for `Transaction.commit`. It is small, and can be pickled.
+
+    Attributes:
+        num_elements: How many elements the part holds.
+    """
 
     num_elements: int
-    _run_id: str = field(repr=False)
-    _shards: tuple[bytes, ...] = field(repr=False)
-    _schema: Schema | None = field(repr=False)
+    _receipt: _Receipt = field(repr=False)
 
 
-def begin(path: PathLike, **options: Any) -> "Transaction":
-    """Claim `path` for a columnar snapshot that several workers write. The options are the Writer's."""
-    checked = check_options(**options)
-    if checked.format != "columnar":
-        raise UnsupportedOptionError("Parts can only be written in the columnar format. `convert` it afterwards.")
-    if checked.mode == "resume" or checked.progress:
+def _receipt_for(part: object, run_id: str) -> _Receipt | None:
+    receipt = part._receipt if isinstance(part, Part) else None  # noqa: SLF001 - Part is this module's own.
+    return receipt if receipt and receipt.run_id == run_id else None
+
+
+def begin(
+    path: PathLike,
+    *,
+    format: str = "columnar",
+    compression: str | None = DEFAULT,
+    level: int | None = None,
+    spec: Any = None,
+    mode: str = "create",
+    shard_bytes: int | None = None,
+    block_bytes: int | None = None,
+    num_shards: int = 1,
+    metadata: Mapping[str, Any] | None = None,
+    threads: int | None = None,
+    progress: ProgressOption = False,
+    storage_options: dict[str, Any] | None = None,
+) -> "Transaction":
+    """Claim a path for one snapshot that several processes or machines write, each a part of it.
+
+    Args:
+        path: The folder to make, or an fsspec URL. Every worker must be able to reach it.
+        format: Only "columnar".
+        compression: "zstd", the default, or "none".
+        level: The level of zstd, from -7 to 22. The default is 1.
+        spec: The structure of an element, with a spec such as a TensorSpec at each leaf. By default it is inferred.
+        mode: "create" refuses an existing snapshot, "overwrite" replaces it, and "append" adds to it.
+        shard_bytes: The size at which a columnar shard file ends. The default is 256 MiB.
+        block_bytes: The size of the blocks that are compressed together. The default is 1 MiB.
+        num_shards: Only 1, since columnar shards end at `shard_bytes`.
+        metadata: A dict of your own to store, which JSON must be able to hold.
+        threads: How many threads compress in each worker. The default is 1.
+        progress: Only False. Count the parts instead.
+        storage_options: Arguments for a URL's file system, such as `{"anon": True}`.
+
+    Raises:
+        SnapshotExistsError: There is already a snapshot at the path, or another writer is at work there.
+        UnsupportedError: The format is TensorFlow's.
+
+    Example:
+        >>> with sio.begin("a.snap") as transaction:
+        ...     parts = [transaction.write_part(range(start, start + 10)) for start in (0, 10)]
+        ...     snap = transaction.commit(parts)
+        >>> len(snap)
+        20
+    """
+    return begin_with(path, options_among(locals()))
+
+
+def begin_with(path: PathLike, options: Options) -> "Transaction":
+    options.format.growing("be written in parts")
+    if options.mode == "resume" or options.progress:
         raise ValueError('begin() takes neither mode="resume" nor progress. Retry and count the parts instead.')
-    return Transaction(Run(storage_at(path, checked.storage_options), checked))
+    return Transaction(Run(storage_at(path, options.storage_options), options))
 
 
 class Transaction:
-    """Pickle it to the workers, which call `write_part`; then `commit` in the process that began it.
+    """A snapshot that is being written in parts, from `begin`, which has an example.
 
-    Leaving its `with` block without a commit aborts it.
+    Pickle it to the workers, which call `write_part`. Then call `commit` in the process that began it. Leaving its
+    `with` block without a commit aborts it.
     """
 
     def __init__(self, run: Run) -> None:
@@ -56,7 +114,20 @@ class Transaction:
         return self.__dict__ | {"_run": None}
 
     def write_part(self, elements: Iterable[Any], *, batched: bool = False) -> Part:
-        """Write elements, or with `batched` batches. Every call has its own files, so a retry is always safe."""
+        """Write one part. Every call has files of its own, so a worker that has failed can simply try again.
+
+        Args:
+            elements: Any iterable of elements.
+            batched: Whether it yields batches, as `Writer.write_batch` takes them, in place of elements.
+
+        Raises:
+            SpecError: An element doesn't fit the spec.
+
+        Example:
+            >>> with sio.begin("a.snap") as transaction:
+            ...     transaction.write_part([np.arange(5), np.arange(3)], batched=True)
+            Part(num_elements=8)
+        """
         check_iterable(elements)
         # Folder 0 is for single writers, which is what a resume looks for.
         folder = 10**8 + int.from_bytes(os.urandom(7), "little")
@@ -71,21 +142,36 @@ class Transaction:
             shards = tuple(shard.SerializeToString() for shard in writer.finish_shards())
         finally:
             writer.close()
-        return Part(writer.buffer.num_elements, self._run_id, shards, writer.schema)
+        return Part(writer.buffer.num_elements, _Receipt(self._run_id, shards, writer.schema))
 
     def commit(self, parts: Iterable[Part]) -> Snapshot:
-        """Publish these parts' elements, in this order. The files of any other part are removed."""
+        """Publish the snapshot and return it. The files of any part that is left out are removed.
+
+        Args:
+            parts: What the calls of `write_part` have returned, in the order that their elements are to have.
+
+        Raises:
+            SpecError: The parts' specs differ in more than their dimensions.
+            IncompleteSnapshotError: A worker's files are not at the path.
+            ValueError: A part is another transaction's or comes twice, or this process didn't begin the transaction.
+
+        Example:
+            >>> with sio.begin("a.snap") as transaction:
+            ...     first, second = transaction.write_part(["a"]), transaction.write_part(["b"])
+            ...     list(transaction.commit([second, first]))
+            ['b', 'a']
+        """
         run = self._run
         if run is None or self._process != os.getpid():
             raise ValueError("Only the process that began a transaction can commit it, and only once.")
         schema = run.schema
         shards: list[Shard] = []
         for number, part in enumerate(parts):
-            if not isinstance(part, Part) or part._run_id != run.id:
+            if (receipt := _receipt_for(part, run.id)) is None:
                 raise ValueError(f"Part {number} is not what write_part of this transaction returned: {part!r}")
-            if part._schema is not None:
-                schema = schema.joined(part._schema, f"Part {number}") if schema else part._schema
-            shards += map(Shard.FromString, part._shards)
+            if receipt.schema is not None:
+                schema = schema.joined(receipt.schema, f"Part {number}") if schema else receipt.schema
+            shards += map(Shard.FromString, receipt.shards)
         if len({shard.name for shard in shards}) < len(shards):
             raise ValueError("A part was passed twice, which would repeat its elements.")
         sizes = RunListing(run.storage, run.id).sizes
@@ -103,7 +189,11 @@ class Transaction:
             self.abort()
 
     def abort(self) -> None:
-        """Publish nothing, and remove the parts. Stop the workers first."""
+        """Publish nothing, and remove the parts. Stop the workers first.
+
+        Example:
+            >>> sio.begin("a.snap").abort()
+        """
         run, self._run = self._run, None
         if run is not None:
             run.abandon()

@@ -1,54 +1,126 @@
 """The public ways to write a snapshot from one process."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from types import TracebackType
 from typing import Any
 
 from snapshot_io._reader.snapshot import Snapshot
 from snapshot_io._storage.locate import PathLike, storage_at
 from snapshot_io._values.iterables import check_iterable
-from snapshot_io._values.schema import Schema
-from snapshot_io._writer.options import check_options
-from snapshot_io._writer.progress import Progress
+from snapshot_io._writer.options import DEFAULT, ProgressOption, options_among
 from snapshot_io._writer.run import Run
 from snapshot_io._writer.run_writer import RunWriter
 
 
-def write(path: PathLike, elements: Iterable[Any], **options: Any) -> Snapshot:
-    """Write all of `elements` as a snapshot, and return it. The options are the Writer's.
+def write(
+    path: PathLike,
+    elements: Iterable[Any],
+    *,
+    format: str = "columnar",
+    compression: str | None = DEFAULT,
+    level: int | None = None,
+    spec: Any = None,
+    mode: str = "create",
+    shard_bytes: int | None = None,
+    block_bytes: int | None = None,
+    num_shards: int = 1,
+    metadata: Mapping[str, Any] | None = None,
+    threads: int | None = None,
+    progress: ProgressOption = False,
+    storage_options: dict[str, Any] | None = None,
+) -> Snapshot:
+    """Write all of `elements` as a snapshot, and return it. After an exception the path holds what it held before.
 
-    With mode="resume", pass all the elements again: those that are already stored are skipped.
+    Args:
+        path: The folder to make, or an fsspec URL.
+        elements: Any iterable. An element is an array, a number, bytes or text, or dicts and tuples of those. For a
+            resume, pass all of them again: those that are already stored are skipped.
+        format: "columnar", or "tensorflow" for files that `tf.data.Dataset.load` reads.
+        compression: For the columnar format "zstd", the default, or "none". For TensorFlow's "none", the default,
+            "gzip", "zlib" or "snappy".
+        level: The compression level: -7 to 22 for zstd, and 1 to 9 for gzip and zlib. The default is 1.
+        spec: The structure of an element, with a spec such as a TensorSpec at each leaf. By default it is inferred.
+        mode: "create" refuses an existing snapshot, "overwrite" replaces it, and "append" adds to it. "resume" carries
+            on an interrupted write.
+        shard_bytes: The size at which a columnar shard file ends. The default is 256 MiB.
+        block_bytes: The size of the blocks that are compressed together. The default is 1 MiB.
+        num_shards: In the TensorFlow format, the number of shard files that elements are dealt to in turn.
+        metadata: A dict of your own to store, which JSON must be able to hold.
+        threads: How many threads compress. The default is the number of cores, at most 8, and 1 starts none.
+        progress: True for a progress bar, or a function that is called with the number of elements so far.
+        storage_options: Arguments for a URL's file system, such as `{"anon": True}`.
+
+    Raises:
+        SnapshotExistsError: There is already a snapshot at the path, or another writer is at work there.
+        SpecError: An element doesn't fit the spec. The message names the element and the field.
+        UnsupportedError: The format can't hold an element, or lacks an option.
+        OSError: The disk or the network has failed.
+
+    Example:
+        >>> snap = sio.write("a.snap", ({"id": i, "x": np.ones(3)} for i in range(100)))
+        >>> len(snap), snap.spec["x"]
+        (100, TensorSpec((3,), 'float64'))
     """
+    options = options_among(locals())
     check_iterable(elements)
-    checked = check_options(**options)
-    with RunWriter(Run(storage_at(path, checked.storage_options), checked)) as writer:
+    with RunWriter(Run(storage_at(path, storage_options), options)) as writer:
         writer.write_all(elements)
     return writer.close()
 
 
 class Writer:
-    """Writes one snapshot, from one thread. Nothing is published before `close`, which a `with` block calls.
+    """Writes one snapshot, an element or a batch at a time. Nothing is published before `close`.
 
-    Options: format, compression, level, spec, mode, shard_bytes, block_bytes, num_shards, metadata, threads, progress
-    and storage_options. docs/writing.md explains them.
+    A `with` block closes the writer, or after an exception aborts it. One thread may use it at a time.
+
+    Args:
+        path: The folder to make, or an fsspec URL.
+        format: "columnar", or "tensorflow" for files that `tf.data.Dataset.load` reads.
+        compression: For the columnar format "zstd", the default, or "none". For TensorFlow's "none", the default,
+            "gzip", "zlib" or "snappy".
+        level: The compression level: -7 to 22 for zstd, and 1 to 9 for gzip and zlib. The default is 1.
+        spec: The structure of an element, with a spec such as a TensorSpec at each leaf. By default it is inferred.
+        mode: "create" refuses an existing snapshot, "overwrite" replaces it, and "append" adds to it. "resume" carries
+            on an interrupted write.
+        shard_bytes: The size at which a columnar shard file ends. The default is 256 MiB.
+        block_bytes: The size of the blocks that are compressed together. The default is 1 MiB.
+        num_shards: In the TensorFlow format, the number of shard files that elements are dealt to in turn.
+        metadata: A dict of your own to store, which JSON must be able to hold.
+        threads: How many threads compress. The default is the number of cores, at most 8, and 1 starts none.
+        progress: True for a progress bar, or a function that is called with the number of elements so far.
+        storage_options: Arguments for a URL's file system, such as `{"anon": True}`.
+
+    Raises:
+        SnapshotExistsError: There is already a snapshot at the path, or another writer is at work there.
+        UnsupportedError: The format can't hold the spec, or lacks an option.
+
+    Example:
+        >>> with sio.Writer("a.snap", mode="resume") as writer:
+        ...     for i in range(writer.num_elements, 100):
+        ...         writer.write({"id": i})
+        >>> len(sio.open("a.snap"))
+        100
     """
 
-    def __init__(self, path: PathLike, **options: Any) -> None:
-        checked = check_options(**options)
-        self._writer = RunWriter(Run(storage_at(path, checked.storage_options), checked), expect_handlers=True)
-
-    @classmethod
-    def _for_run(cls, run: Run, admitted: Schema | None = None) -> "Writer":
-        writer = cls.__new__(cls)
-        writer._writer = RunWriter(run, admitted)
-        return writer
-
-    @property
-    def _progress(self) -> Progress:
-        return self._writer.progress
-
-    def _write_all(self, elements: Iterable[Any]) -> None:
-        self._writer.write_all(elements)
+    def __init__(
+        self,
+        path: PathLike,
+        *,
+        format: str = "columnar",
+        compression: str | None = DEFAULT,
+        level: int | None = None,
+        spec: Any = None,
+        mode: str = "create",
+        shard_bytes: int | None = None,
+        block_bytes: int | None = None,
+        num_shards: int = 1,
+        metadata: Mapping[str, Any] | None = None,
+        threads: int | None = None,
+        progress: ProgressOption = False,
+        storage_options: dict[str, Any] | None = None,
+    ) -> None:
+        options = options_among(locals())
+        self._writer = RunWriter(Run(storage_at(path, storage_options), options), expect_handlers=True)
 
     @property
     def num_elements(self) -> int:
@@ -59,26 +131,78 @@ class Writer:
         return self._writer.num_elements
 
     def write(self, element: Any) -> None:
-        """Add an element. If it doesn't fit, this raises, and the writer goes on without it."""
+        """Add an element. The writer has its own copy when this returns.
+
+        Args:
+            element: An array, a number, bytes or text, or dicts and tuples of those.
+
+        Raises:
+            SpecError: It doesn't fit the spec. The writer goes on without it.
+            OSError: The disk or the network has failed, and the write is over.
+
+        Example:
+            >>> with sio.Writer("a.snap") as writer:
+            ...     writer.write({"label": 3, "tokens": [5, 8, 13]})
+        """
         self._writer.write(element)
 
     def write_batch(self, batch: Any) -> None:
-        """Add all the elements of a batch such as `Snapshot.batches` yields, or none if one doesn't fit."""
+        """Add all the elements of a batch, or none of them. This is far quicker than one `write` for each.
+
+        Args:
+            batch: The structure of an element, with a leading axis on each field, as `Snapshot.batches` yields it.
+
+        Raises:
+            SpecError: An element doesn't fit the spec. The writer goes on without the batch.
+            OSError: The disk or the network has failed, and the write is over.
+
+        Example:
+            >>> with sio.Writer("a.snap") as writer:
+            ...     writer.write_batch({"id": np.arange(100), "x": np.zeros((100, 3))})
+        """
         self._writer.write_batch(batch)
 
     def checkpoint(self) -> None:
         """Make the elements so far durable, so that mode="resume" goes on from here. This ends the current shard.
 
         A SIGTERM handler or the progress function can call this, even in the middle of another call.
+
+        Raises:
+            UnsupportedError: The format is TensorFlow's, which can't resume.
+
+        Example:
+            >>> writer = sio.Writer("a.snap")
+            >>> writer.write(1)
+            >>> writer.checkpoint()
+            >>> writer.abort()
+            >>> sio.Writer("a.snap", mode="resume").num_elements
+            1
         """
         self._writer.checkpoint()
 
     def close(self) -> Snapshot:
-        """Publish the snapshot and return it."""
+        """Publish the snapshot and return it. A second call returns it again.
+
+        Raises:
+            SnapshotExistsError: On an object store, another writer has committed first.
+            SnapshotError: An earlier call has failed and ended the write.
+
+        Example:
+            >>> writer = sio.Writer("a.snap")
+            >>> writer.write("text")
+            >>> list(writer.close())
+            ['text']
+        """
         return self._writer.close()
 
     def abort(self) -> None:
-        """Publish nothing. The files are removed, unless this is a resume or there was a checkpoint."""
+        """Publish nothing. The files are removed, unless this is a resume or there was a checkpoint.
+
+        Example:
+            >>> writer = sio.Writer("a.snap")
+            >>> writer.write(1)
+            >>> writer.abort()
+        """
         self._writer.abort()
 
     def __enter__(self) -> "Writer":

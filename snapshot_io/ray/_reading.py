@@ -13,7 +13,7 @@ from ray.data.datasource import Datasource, ReadTask
 
 from snapshot_io._errors import UnsupportedError
 from snapshot_io._limits import MIB
-from snapshot_io._reader.snapshot import Snapshot
+from snapshot_io._reader.snapshot import Snapshot, view_of
 from snapshot_io._reader.snapshot import open as open_snapshot
 from snapshot_io._storage.locate import PathLike
 from snapshot_io._values import dtypes, nests
@@ -31,9 +31,24 @@ def read_snapshot(
     storage_options: dict[str, Any] | None = None,
     **read_options: Any,
 ) -> ray.data.Dataset:
-    """A Dataset with a column for each field, named by its path with `/`; a bare value is the column "value".
+    """Read a snapshot as a Ray Dataset, with a column for each field.
 
-    Only `columns`, or those of a later `select_columns`, are read. `read_options` go to `ray.data.read_datasource`.
+    A nested field's column is named by its path, such as "meta/id", and that of a bare value is "value".
+
+    Args:
+        path: A Snapshot, or the path or URL of one. Every node must be able to reach it.
+        columns: The only columns to read. A later `select_columns` has the same effect.
+        storage_options: Arguments for a URL's file system, such as `{"anon": True}`.
+        read_options: Ray's own arguments for `ray.data.read_datasource`, such as `concurrency`.
+
+    Raises:
+        UnsupportedError: Ray has no type for one of the columns.
+        ValueError: `columns` names a field that isn't there.
+
+    Example:
+        >>> _ = sio.write("a.snap", ({"id": i, "text": str(i)} for i in range(10)))
+        >>> read_snapshot("a.snap", columns=["id"]).count()
+        10
     """
     snap = path if isinstance(path, Snapshot) else open_snapshot(path, storage_options=storage_options)
     dataset: ray.data.Dataset = ray.data.read_datasource(_SnapshotDatasource(snap, columns), **read_options)
@@ -62,23 +77,24 @@ class _SnapshotDatasource(Datasource):
         return "Snapshot"
 
     def estimate_inmemory_data_size(self) -> int:
-        return int(len(self._snap) * self._snap._order.element_bytes)
+        return int(len(self._snap) * view_of(self._snap).order.element_bytes)
 
     def get_read_tasks(
         self, parallelism: int, per_task_row_limit: int | None = None, data_context: Any = None
     ) -> list[ReadTask]:
         # With no column asked for, one is still needed to carry the number of rows.
         names = list(self._paths if self._projection_map is None else self._projection_map or list(self._paths)[:1])
-        view = self._snap._with(self._snap._projection.flattened({name: self._paths[name] for name in names}))
+        whole = view_of(self._snap)
+        view = Snapshot(whole.projected(whole.projection.flattened({name: self._paths[name] for name in names})))
         for path, spec in nests.leaves(view.spec):
             if not isinstance(spec, TensorSpec | RaggedSpec) or spec.dtype.kind == "c":
                 raise UnsupportedError(
                     f"Ray has no type for {nests.field_name(path)}, a {spec}. Leave it out with columns=."
                 )
-        runs, element_bytes = view._order.runs(), view._order.element_bytes
+        segments, element_bytes = whole.order.segments(), whole.order.element_bytes
         even = np.linspace(0, len(view), max(1, min(parallelism, len(view))) + 1).astype(np.int64)
         # Tasks end with blocks where there are enough of those, so that none is decoded twice.
-        cuts = np.unique(runs[runs.searchsorted(even)] if len(runs) > len(even) else even).tolist()
+        cuts = np.unique(segments[segments.searchsorted(even)] if len(segments) > len(even) else even).tolist()
         size = max(1, int(_BLOCK_BYTES / (element_bytes + 1)))
         return [
             ReadTask(

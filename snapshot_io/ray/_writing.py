@@ -1,7 +1,7 @@
 """A Ray Dataset as a snapshot: Ray's tasks write the parts, and the driver commits them."""
 
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,7 +15,8 @@ from snapshot_io._errors import SpecError
 from snapshot_io._reader.snapshot import Snapshot
 from snapshot_io._storage.locate import PathLike
 from snapshot_io._values.arrow import decoded, has_nulls
-from snapshot_io._writer.transaction import Part, Transaction, begin
+from snapshot_io._writer.options import DEFAULT, ProgressOption, options_among
+from snapshot_io._writer.transaction import Part, Transaction, begin_with
 
 
 def write_snapshot(
@@ -24,13 +25,52 @@ def write_snapshot(
     *,
     concurrency: int | None = None,
     ray_remote_args: dict[str, Any] | None = None,
-    **options: Any,
+    format: str = "columnar",
+    compression: str | None = DEFAULT,
+    level: int | None = None,
+    spec: Any = None,
+    mode: str = "create",
+    shard_bytes: int | None = None,
+    block_bytes: int | None = None,
+    num_shards: int = 1,
+    metadata: Mapping[str, Any] | None = None,
+    threads: int | None = None,
+    progress: ProgressOption = False,
+    storage_options: dict[str, Any] | None = None,
 ) -> Snapshot:
-    """Write the rows in order, as dicts, with the Writer's options. Every node must be able to reach `path`."""
+    """Write the rows of a Ray Dataset in order, as dicts, and return the snapshot. Ray's tasks write it in parts.
+
+    Args:
+        dataset: The rows to write.
+        path: The folder to make, or an fsspec URL. Every node must be able to reach it.
+        concurrency: The most tasks that write at once.
+        ray_remote_args: Ray's own arguments for those tasks.
+        format: Only "columnar".
+        compression: "zstd", the default, or "none".
+        level: The level of zstd, from -7 to 22. The default is 1.
+        spec: The structure of an element, with a spec such as a TensorSpec at each leaf. By default it is inferred.
+        mode: "create" refuses an existing snapshot, "overwrite" replaces it, and "append" adds to it.
+        shard_bytes: The size at which a columnar shard file ends. The default is 256 MiB.
+        block_bytes: The size of the blocks that are compressed together. The default is 1 MiB.
+        num_shards: Only 1, since columnar shards end at `shard_bytes`.
+        metadata: A dict of your own to store, which JSON must be able to hold.
+        threads: How many threads compress in each task. The default is 1.
+        progress: Only False, since Ray shows its own.
+        storage_options: Arguments for a URL's file system, such as `{"anon": True}`.
+
+    Raises:
+        SnapshotExistsError: There is already a snapshot at the path.
+        SpecError: A column holds what a snapshot can't.
+
+    Example:
+        >>> len(write_snapshot(ray.data.range(10), "a.snap"))
+        10
+    """
+    options = options_among(locals())
     execution = dataset.context.execution_options
     preserved, execution.preserve_order = execution.preserve_order, True
     try:
-        with begin(path, **options) as transaction:
+        with begin_with(path, options) as transaction:
             sink = _SnapshotDatasink(transaction)
             dataset.write_datasink(sink, concurrency=concurrency, ray_remote_args=ray_remote_args)
             return transaction.commit(sink.parts)

@@ -6,11 +6,11 @@ import tarfile
 from functools import partial
 
 import numpy as np
+import snapshot_io._formats.tensorflow.indexed_source
 from crc32c import crc32c
 from google.protobuf.message import DecodeError
 
 import snapshot_io as sio
-import snapshot_io._formats.tensorflow.indexed_source
 import snapshot_io._tools.checking
 from snapshot_io._formats.tensorflow.records import mask, record_header
 from snapshot_io._proto.snapshot_pb2 import SnapshotMetadataRecord

@@ -11,7 +11,6 @@ import snapshot_io as sio
 from snapshot_io._formats.columnar.sink import ColumnarSink
 from snapshot_io._storage import local
 from snapshot_io._storage.system import system
-from snapshot_io._tools.pruning import prune
 from tests.support.elements import assert_same, contents, exact, ids, records
 from tests.support.flaky_disk import FlakyDisk
 from tests.support.native import RUN, edit_metadata, write_native
@@ -118,7 +117,7 @@ for generation in range(10**6):
         kill(child)
         snap = sio.open(path)
         assert_same(snap, records(60, int(snap[0]["id"])))
-    prune(path, True, 24, None)
+    sio.prune(path, delete=True, quiet_hours=24)
     assert [child.name for child in path.glob("run-*")] == [snap.info.run_id]
     assert sio.verify(path).ok
 
@@ -159,7 +158,7 @@ time.sleep(60)
             sio.Writer(path, mode="overwrite")
         before = contents(path)
         for delete in (False, True):
-            assert [item.removable for item in prune(path, delete, 0, None)] == [False]
+            assert [item.removable for item in sio.prune(path, delete=delete, quiet_hours=0)] == [False]
         assert contents(path) == before
         child.kill()
         child.wait()
@@ -216,7 +215,7 @@ def test_rewriting_a_snapshot_from_itself_keeps_the_users_files(path, format):
         file.parent.mkdir(parents=True, exist_ok=True)
         file.write_text("mine")
     assert ids(sio.write(path, snap[::-1], format=format, mode="overwrite")) == list(range(500))[::-1]
-    prune(path, True, 0, None)
+    sio.prune(path, delete=True, quiet_hours=0)
     assert [file.read_text() for file in mine] == ["mine"] * 3
 
 
@@ -228,10 +227,10 @@ def test_prune_removes_tensorflows_stale_runs_only_when_asked(path):
         file.replace(path / file.name)
     path.with_name("stale").rename(path / "987654321987654321")
     edit_metadata(path, finalized=False)
-    assert [item.removable for item in prune(path, True, 0, None)] == [False]
+    assert [item.removable for item in sio.prune(path, delete=True, quiet_hours=0)] == [False]
     edit_metadata(path, finalized=True)
     for delete in (False, True):
-        assert [item.kind for item in prune(path, delete, 24, None)] == ["a stale TensorFlow run"]
+        assert [item.kind for item in sio.prune(path, delete=delete, quiet_hours=24)] == ["a stale TensorFlow run"]
         assert (path / "987654321987654321").exists() != delete
     assert_same(sio.open(path), records(5))
 
@@ -240,5 +239,5 @@ def test_prune_keeps_data_whose_metadata_is_lost(path):
     sio.write(path, records(3))
     (path / "snapshot.metadata").unlink()
     before = contents(path)
-    assert [item.removable for item in prune(path, True, 0, None)] == [False]
+    assert [item.removable for item in sio.prune(path, delete=True, quiet_hours=0)] == [False]
     assert contents(path) == before

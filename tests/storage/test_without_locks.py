@@ -11,7 +11,6 @@ from snapshot_io._storage import unlocked
 from snapshot_io._storage.local import LocalStorage
 from snapshot_io._storage.system import system
 from snapshot_io._tools import pruning
-from snapshot_io._tools.pruning import prune
 from tests.support.elements import assert_same, contents, records
 from tests.support.optional import need
 from tests.support.processes import kill, start
@@ -126,7 +125,7 @@ def test_prune_spares_a_live_writer_that_has_no_lock(path, monkeypatch, pruner_l
     os.utime(next(path.glob(".snapshot.unlocked-*")), (1e9, 1e9))
     monkeypatch.setenv(SWITCH, pruner_locks)
     for _ in range(2):
-        assert [item.removable for item in prune(path, True, 24, None)] == [False, False]
+        assert [item.removable for item in sio.prune(path, delete=True, quiet_hours=24)] == [False, False]
     assert list(writer.close()) == [1, 2]
 
 
@@ -143,7 +142,7 @@ def test_prune_spares_what_a_writer_without_a_lock_commits_meanwhile(path, monke
 
     monkeypatch.setenv(SWITCH, "on")
     monkeypatch.setattr(pruning, "runs_with_shards", then_commit)
-    prune(path, True, 24, None)
+    sio.prune(path, delete=True, quiet_hours=24)
     assert list(sio.open(path)) == [1, 2]
 
 
@@ -154,7 +153,7 @@ def test_prune_clears_up_after_a_dead_writer_once_it_has_been_quiet(path, locks_
     kill(start("writer = sio.Writer(path, mode='append')\nprint(flush=True)\ntime.sleep(60)", path)[0])
     tomorrow = time.time() + 25 * 3600
     monkeypatch.setattr(time, "time", lambda: tomorrow)
-    assert [item.removable for item in prune(path, True, 24, None)] == [True]
+    assert [item.removable for item in sio.prune(path, delete=True, quiet_hours=24)] == [True]
     assert contents(path) == before
 
 

@@ -1,27 +1,23 @@
-"""Walking a shard frame by frame: to check every byte, to save what damage has left, or to copy it."""
+"""Walking a shard frame by frame, to check every byte and to save what damage has left."""
 
-from collections.abc import Callable, Iterator
-from contextlib import closing, suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import closing
 from functools import partial
 from typing import Any, NamedTuple
 
 from snapshot_io._codecs.checksum import checksum
-from snapshot_io._errors import Malformed, SnapshotError, corrupt, incomplete
+from snapshot_io._errors import Malformed, Problem, SnapshotError, SpecError, UnsupportedError, corrupt, incomplete
 from snapshot_io._formats import wire
 from snapshot_io._formats.columnar.block_decoding import StoredBlock
-from snapshot_io._formats.columnar.frames import BLOCK, FRAME_BYTES, INDEX, Frame, read_header, walk_frames
-from snapshot_io._formats.columnar.source import read_index
-from snapshot_io._formats.interface import Findings, Gap
-from snapshot_io._formats.listed_source import check_size
-from snapshot_io._formats.metadata import check_user_metadata
-from snapshot_io._limits import MIB
+from snapshot_io._formats.columnar.frames import BLOCK, FRAME_BYTES, INDEX, read_header, walk_frames
+from snapshot_io._formats.columnar.shard_files import read_index
+from snapshot_io._formats.listed_table import check_size
+from snapshot_io._formats.salvaging import Findings, Gap, Salvageable
 from snapshot_io._proto.snapshot_pb2 import Shard, ShardSummary
 from snapshot_io._storage.base import InputFile, Storage
 from snapshot_io._threads import run_ahead
 from snapshot_io._values.columns import Chunk
 from snapshot_io._values.schema import Schema
-
-_COPY_BYTES = 8 * MIB
 
 
 class _Found(NamedTuple):
@@ -113,9 +109,9 @@ def _find_blocks(
             findings.report(corrupt(where, entry.record_offset, "a block differs from its entry in the index"))
         blocks.setdefault(first, copy)
         first += entry.num_elements
-    return {
-        first: block for first, block in blocks.items() if total is None or first + block.num_elements <= total
-    }, total
+    if total is not None:
+        blocks = {first: block for first, block in blocks.items() if first + block.num_elements <= total}
+    return blocks, total
 
 
 def _salvage_block(
@@ -156,62 +152,29 @@ def _intact_rows(read: Callable[[int, int], Chunk], count: int) -> Iterator[Chun
             step = 1
 
 
-def find_summary(storage: Storage, name: str) -> tuple[Schema, str] | None:
-    """The latest schema and user's metadata that a shard holds."""
-    found = None
-    with suppress(SnapshotError), storage.open(name) as file:
-        for offset, frame in walk_frames(file):
-            if isinstance(frame, Frame) and frame.kind != BLOCK:
-                with suppress(Malformed):
-                    summary = wire.parse(ShardSummary, read_header(file, offset, frame))
-                    check_user_metadata(summary.metadata)
-                    found = Schema.from_json(summary.schema), summary.metadata
-    return found
+class UnlistedShards(Salvageable):
+    """Shards that no manifest lists. Each summary is a schema and the user's metadata."""
 
-
-def describe_finished(storage: Storage, name: str) -> tuple[Shard, ShardSummary] | None:
-    """The manifest entry for a shard that no manifest lists yet, or None if it doesn't end in its index."""
-    with storage.open(name) as file:
-        frames = list(walk_frames(file))
-        if not frames or not all(isinstance(frame, Frame) for _, frame in frames):
-            return None
-        offset, last = frames[-1]
-        if not isinstance(last, Frame) or last.kind != INDEX or offset + last.total_bytes != file.size():
-            return None
+    def __init__(self, storage: Storage, names: Sequence[str], summaries: list[tuple[Schema, str]]) -> None:
+        self.storage = storage
+        self.stated_length = None
+        self._names = names
+        with_fields = [summary for summary in summaries if summary[0].fields]
+        schema, self.metadata_json = (with_fields or summaries)[-1]
         try:
-            index = wire.parse(ShardSummary, read_header(file, offset, last))
-        except Malformed:
-            return None
-    entry = Shard(
-        name=name,
-        stored_bytes=offset + last.total_bytes,
-        raw_bytes=index.raw_bytes,
-        block_elements=[block.num_elements for block in index.blocks],
-        token=last.token,
-        index_offset=offset,
-        index_crc32c=last.header_crc32c,
-    )
-    return entry, index
+            for other, _ in with_fields:
+                schema = schema.joined(other, "A shard")
+        except SpecError:
+            raise UnsupportedError("The shards are those of different snapshots") from None
+        self.outline = schema.admitted()
 
-
-def checked_bytes(storage: Storage, shard: Shard) -> Iterator[Any]:
-    """All of a shard's bytes without decoding them. If any is wrong, this raises before it ends."""
-    where = storage.describe(shard.name)
-    with storage.open(shard.name) as file:
-        check_size(file, shard, where)
-        offset = end = 0
-        try:
-            read_index(file, shard)
-            for offset, frame in walk_frames(file, shard.token):
-                if not isinstance(frame, Frame) or offset != end:
-                    raise Malformed("a frame's checksum is wrong")
-                yield frame.encode() + read_header(file, offset, frame)
-                crc, end = 0, offset + frame.total_bytes
-                for start in range(end - frame.body_bytes, end, _COPY_BYTES):
-                    piece = file.read(start, min(_COPY_BYTES, end - start))
-                    crc = checksum(piece, crc)
-                    yield piece
-                if crc != frame.body_crc32c:
-                    raise Malformed("a block's checksum is wrong")
-        except Malformed as error:
-            raise corrupt(where, error.offset or offset, error) from None
+    def salvage(self, findings: Findings, threads: int) -> Iterator[Chunk | Gap]:
+        expected = None
+        for name in self._names:
+            folder, _, file = name.rpartition("/")
+            number = int(file.partition(".")[0])
+            if (folder, number) != expected and number:
+                findings.report(Problem(f"A shard is missing before {self.storage.describe(name)}."))
+                yield Gap(None)
+            expected = folder, number + 1
+            yield from salvage_shard(self.storage, name, None, self.outline, findings, threads)

@@ -5,7 +5,7 @@ import os
 from snapshot_io._codecs.checksum import checksum
 from snapshot_io._formats.columnar.block_encoding import EncodedBlock, encode_block
 from snapshot_io._formats.columnar.frames import BLOCK, FRAME_BYTES, INDEX, START, Frame
-from snapshot_io._formats.interface import Sink, SinkOptions
+from snapshot_io._formats.format import Sink, SinkOptions
 from snapshot_io._formats.runs import shard_name
 from snapshot_io._limits import MIB
 from snapshot_io._proto.snapshot_pb2 import Shard, ShardSummary

@@ -29,7 +29,7 @@ class RepeatWatch:
         self._storage = storage
         self._layout = layout
         self._open_cursor = open_cursor
-        self._following = {a.name: b for files in layout.lanes.values() for a, b in pairwise(files)}
+        self._following = {a.name: b for files in layout.shards.values() for a, b in pairwise(files)}
         self._repeated: set[str] = set()
         self._warned = False
 

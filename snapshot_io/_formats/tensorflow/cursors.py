@@ -10,6 +10,7 @@ from snapshot_io._formats.tensorflow.decoding import Decoder
 from snapshot_io._formats.tensorflow.records import Framing
 from snapshot_io._formats.tensorflow.streams import DataFile, Stream
 from snapshot_io._limits import KIB, MIB
+from snapshot_io._round_robin import phases, positions_in_phase
 from snapshot_io._values.columns import Chunk, join_chunks
 from snapshot_io._values.dtypes import INT64, Array
 
@@ -117,7 +118,7 @@ def check_file_count(stream: Stream, found: int) -> None:
         raise corrupt(stream.where, size, f"it holds {found} elements, but should hold {expected}")
 
 
-class Lane:
+class ShardCursor:
     """The files of one shard, one after another."""
 
     def __init__(self, files: Sequence[DataFile], open_cursor: Callable[[DataFile], FileCursor]) -> None:
@@ -135,34 +136,40 @@ class Lane:
         return None
 
 
-def share_of_buffer(num_lanes: int, task_bytes: int) -> int:
-    return max(_MIN_SHARE_BYTES, min(task_bytes, _BUFFER_BYTES // max(1, num_lanes)))
+def share_of_buffer(num_shards: int, task_bytes: int) -> int:
+    return max(_MIN_SHARE_BYTES, min(task_bytes, _BUFFER_BYTES // max(1, num_shards)))
 
 
-def deal_back(lanes: Sequence[Lane], task_bytes: int) -> Iterator[tuple[list[Piece], int]]:
+def deal_back(shards: Sequence[ShardCursor], task_bytes: int) -> Iterator[tuple[list[Piece], int]]:
     """Pieces and a number of rounds: each piece holds that many elements, and the pieces take turns."""
-    while active := [(lane, lane.cursor) for lane in lanes if lane.cursor is not None]:
-        share = share_of_buffer(len(active), task_bytes)
+    share = share_of_buffer(len(shards), task_bytes)
+
+    def ready(shard: ShardCursor) -> int:
+        if shard.cursor is None:
+            return 0
+        shard.cursor.fill(share)
+        if share < _PARK_BELOW_BYTES:
+            shard.cursor.park()
+        # Only taking an element shows whether a shard has ended.
+        return max(1, shard.cursor.available)
+
+    for active, rounds in phases(shards, ready):
         crowded = share < _PARK_BELOW_BYTES
-        for _, cursor in active:
-            cursor.fill(share)
-            if crowded:
-                cursor.park()
-        rounds = max(1, min(cursor.available for _, cursor in active))
         pieces, size = [], 0
-        for lane, _ in active:
-            if (piece := lane.take(rounds)) is None:
+        for shard in active:
+            if (piece := shard.take(rounds)) is None:
                 continue
             pieces.append(piece)
             size += piece.bounds[-1] - piece.bounds[0]
-            if lane.cursor is not None and (crowded or len(piece.data) > 2 * share):
-                lane.cursor.park()
+            if shard.cursor is not None and (crowded or len(piece.data) > 2 * share):
+                shard.cursor.park()
             # One round of large elements from many shards may not fit in memory.
             if rounds == 1 and size >= task_bytes:
                 yield pieces, 1
                 pieces, size = [], 0
         if pieces:
             yield pieces, rounds
+        share = share_of_buffer(len(active), task_bytes)
 
 
 def decode_rounds(pieces: list[Piece], rounds: int, decoder: Decoder, columns: Sequence[int]) -> Chunk:
@@ -178,10 +185,9 @@ def decode_rounds(pieces: list[Piece], rounds: int, decoder: Decoder, columns: S
     return interleave(chunk, len(pieces))
 
 
-def interleave(chunk: Chunk, num_lanes: int) -> Chunk:
-    """From equal parts of several lanes, one after another, to their elements in turn."""
-    return (
-        chunk
-        if num_lanes in (1, chunk.size)
-        else chunk.take(np.arange(chunk.size).reshape(num_lanes, -1).T.reshape(-1))
-    )
+def interleave(chunk: Chunk, num_shards: int) -> Chunk:
+    """From equal parts of several shards, one after another, to their elements in turn."""
+    if num_shards in (1, chunk.size):
+        return chunk
+    starts = np.arange(0, chunk.size, chunk.size // num_shards)
+    return chunk.take(positions_in_phase(np.arange(chunk.size), starts))

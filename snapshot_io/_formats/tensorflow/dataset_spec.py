@@ -2,15 +2,13 @@
 
 from typing import Any
 
-from snapshot_io._errors import Malformed, Misfit, UnsupportedError
+from snapshot_io._errors import Malformed, Misfit, Problem, UnsupportedError
 from snapshot_io._formats import wire
 from snapshot_io._proto.structure_pb2 import StructuredValue
 from snapshot_io._proto.tensor_pb2 import TensorShapeProto
 from snapshot_io._values import dtypes, nests
 from snapshot_io._values.schema import Schema
 from snapshot_io._values.specs import LeafSpec, OpaqueSpec, RaggedSpec, Shape, SparseSpec, TensorSpec
-
-SPEC_NAME = "dataset_spec.pb"
 
 _SPARSE, _RAGGED, _DATASET, _REGISTERED = 1, 3, 5, 12
 _NONE_SPEC = "tf.NoneTensorSpec"
@@ -74,23 +72,32 @@ def _decode_shape(shape: TensorShapeProto) -> Shape:
     return None if shape.unknown_rank else tuple(None if dim.size == -1 else dim.size for dim in shape.dim)
 
 
+def loadable(schema: Schema) -> Schema:
+    """An empty snapshot may have no spec, and TensorFlow loads nothing without one."""
+    return schema if schema.fields else Schema(TensorSpec((), dtypes.INT64))
+
+
 def component_code(field: LeafSpec) -> int:
     return dtypes.code_of(field.dtype) if isinstance(field, TensorSpec) else dtypes.VARIANT_CODE
 
 
+def beyond_tensorflow(what: str, remedy: str) -> UnsupportedError:
+    return UnsupportedError(
+        Problem(what, f'{remedy}, or use format="columnar".', f"{remedy}, or use --format columnar.")
+    )
+
+
 def refuse_what_tensorflow_lacks(schema: Schema) -> None:
-    advice = 'or use format="columnar"'
     if not schema.fields:
-        raise UnsupportedError(f"TensorFlow can't hold elements with no tensor in them. Add a field, {advice}")
+        raise beyond_tensorflow("TensorFlow can't hold elements with no tensor in them.", "Add a field")
     for path, field in zip(schema.paths, schema.fields, strict=True):
+        name = nests.field_name(path)
+        if not isinstance(field, TensorSpec | RaggedSpec | SparseSpec):
+            raise beyond_tensorflow(f"TensorFlow has nothing like {field}, as in {name}.", "Leave the field out")
         if field.dtype.kind in "mM":
-            raise UnsupportedError(
-                f"TensorFlow has no {field.dtype}, as in {nests.field_name(path)}. Cast it to int64, {advice}"
-            )
+            raise beyond_tensorflow(f"TensorFlow has no {field.dtype}, as in {name}.", "Cast it to int64")
         if len(path) > _MAX_DEPTH:
-            raise UnsupportedError(
-                f"TensorFlow can't load a structure nested over {_MAX_DEPTH} deep. Flatten it, {advice}"
-            )
+            raise beyond_tensorflow(f"TensorFlow can't load a structure nested over {_MAX_DEPTH} deep.", "Flatten it")
 
 
 def encode_spec(spec: Any) -> bytes:

@@ -4,9 +4,9 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from snapshot_io._errors import Malformed, SnapshotError, UnsupportedError, corrupt, refuse_lfs_pointer
-from snapshot_io._formats.metadata import METADATA_NAME
+from snapshot_io._formats.metadata import METADATA_NAME, SPEC_NAME
 from snapshot_io._formats.tensorflow.cursors import FileCursor
-from snapshot_io._formats.tensorflow.dataset_spec import SPEC_NAME, opaque
+from snapshot_io._formats.tensorflow.dataset_spec import opaque
 from snapshot_io._formats.tensorflow.decoding import Encoding
 from snapshot_io._formats.tensorflow.layouts import Layout
 from snapshot_io._formats.tensorflow.records import HEADER_BYTES, check_records, header_is_intact
@@ -24,6 +24,8 @@ class Detected(NamedTuple):
     compression: str  # As the user knows it.
     encoding: Encoding
     outline: Schema
+    has_stored_spec: bool  # Otherwise the outline comes from the first element, and has no shapes.
+    faults: tuple[SnapshotError, ...] = ()  # Those found on the way, which are not among the layout's.
 
     @property
     def stream_compression(self) -> str:
@@ -31,22 +33,24 @@ class Detected(NamedTuple):
 
 
 def detect(storage: Storage, layout: Layout) -> Detected:
-    """Adds to the layout's faults if no file has a first record that checks out."""
     encoding = Encoding(layout.record.version, tuple(layout.record.dtype))
     if len(encoding.codes) > MAX_FIELDS:
         raise UnsupportedError(f"{storage.root} has {len(encoding.codes)} components, over the limit of {MAX_FIELDS}.")
-    if layout.schema is not None and not _spec_fits(layout.schema, encoding.codes):
-        layout.faults.append(corrupt(storage.describe(SPEC_NAME), 0, f"it doesn't match the dtypes in {METADATA_NAME}"))
-        layout.schema = None
-    if layout.schema is None and encoding.version and not encoding.codes:
+    schema = layout.schema
+    faults: list[SnapshotError] = []
+    if schema is not None and not _spec_fits(schema, encoding.codes):
+        faults.append(corrupt(storage.describe(SPEC_NAME), 0, f"it doesn't match the dtypes in {METADATA_NAME}"))
+        schema = None
+    if schema is None and encoding.version and not encoding.codes:
         raise corrupt(storage.describe(METADATA_NAME), 0, "nothing says what components an element has")
     for file in layout.files:
         try:
-            if found := _detect_in(storage, file, encoding, layout.schema):
-                return found
+            if found := _detect_in(storage, file, encoding, schema):
+                return found._replace(faults=tuple(faults))
         except SnapshotError as error:
-            layout.faults.append(error)
-    return Detected(_by_magic(storage, layout.files), encoding, layout.schema or _outline(encoding.codes, ()))
+            faults.append(error)
+    outline = schema or _outline(encoding.codes, ())
+    return Detected(_by_magic(storage, layout.files), encoding, outline, schema is not None, tuple(faults))
 
 
 def _spec_fits(schema: Schema, codes: tuple[int, ...]) -> bool:
@@ -90,7 +94,7 @@ def _detect_in(storage: Storage, file: DataFile, encoding: Encoding, schema: Sch
                 if not header_is_intact(start, 0):
                     continue
                 if schema is not None or dtypes.VARIANT_CODE not in encoding.codes:
-                    return Detected(compression, trial, schema or _outline(encoding.codes, ()))
+                    return Detected(compression, trial, schema or _outline(encoding.codes, ()), schema is not None)
             piece = FileCursor(open_stream(storage, file, stream_compression), trial.framing(len(trial.codes))).take(1)
             if piece is None:
                 return None
@@ -99,7 +103,7 @@ def _detect_in(storage: Storage, file: DataFile, encoding: Encoding, schema: Sch
             protos = trial.components(piece.data, piece.bounds.tolist())
             codes = tuple(proto.dtype for proto in protos)
             if codes and all(codes) and (codes == trial.codes or not trial.codes):
-                return Detected(compression, trial._replace(codes=codes), _outline(codes, protos))
+                return Detected(compression, trial._replace(codes=codes), _outline(codes, protos), False)
         except (Malformed, ValueError):
             continue
         except SnapshotError as error:

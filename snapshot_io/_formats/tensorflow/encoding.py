@@ -10,8 +10,8 @@ from crc32c import crc32c
 
 from snapshot_io._codecs.checksum import checksum_of
 from snapshot_io._codecs.varints import varint
-from snapshot_io._errors import UnsupportedError
 from snapshot_io._formats import wire
+from snapshot_io._formats.tensorflow.dataset_spec import beyond_tensorflow
 from snapshot_io._formats.tensorflow.records import HEADER_BYTES, TRAILER_BYTES, mask, record_header
 from snapshot_io._formats.tensorflow.tensors import join_strings
 from snapshot_io._formats.tensorflow.variants import encode_variant
@@ -49,10 +49,8 @@ def encode_records(chunk: Chunk, schema: Schema, first_index: int) -> tuple[list
         heads, seeds = zip(*described, strict=True)
         sizes = np.fromiter(map(len, heads), INT64, chunk.size) + np.fromiter(map(len, contents), INT64, chunk.size)
         if sizes.max() - HEADER_BYTES > MAX_PROTOBUF_BYTES:
-            raise UnsupportedError(
-                f"Element {first_index + sizes.argmax()}, {nests.field_name(path)}: TensorFlow can't "
-                'hold a tensor past protobuf\'s 2 GiB. Split it, or use format="columnar".'
-            )
+            where = f"Element {first_index + sizes.argmax()}, {nests.field_name(path)}"
+            raise beyond_tensorflow(f"{where}: TensorFlow can't hold a tensor past protobuf's 2 GiB.", "Split it")
         element_bytes += sizes + TRAILER_BYTES
         by_place += [heads, contents, _trailers(contents, seeds, checksum_of).tolist()]
     pieces: list[Any] = [None] * (len(by_place) * chunk.size)

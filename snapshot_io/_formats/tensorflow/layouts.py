@@ -15,9 +15,9 @@ from snapshot_io._errors import (
     missing,
     refuse_lfs_pointer,
 )
-from snapshot_io._formats.metadata import METADATA_NAME, NO_COUNT, TENSORFLOW_VERSION, fingerprint_of
+from snapshot_io._formats.metadata import METADATA_NAME, NO_COUNT, SPEC_NAME, TENSORFLOW_VERSION, fingerprint_of
 from snapshot_io._formats.runs import RunListing, is_litter
-from snapshot_io._formats.tensorflow.dataset_spec import SPEC_NAME, decode_spec
+from snapshot_io._formats.tensorflow.dataset_spec import decode_spec
 from snapshot_io._formats.tensorflow.streams import DataFile
 from snapshot_io._limits import KIB, MAX_METADATA_BYTES
 from snapshot_io._proto.snapshot_pb2 import DistributedSnapshotMetadata, SnapshotMetadataRecord
@@ -36,7 +36,7 @@ class Layout:
 
     record: SnapshotMetadataRecord
     fingerprint: str
-    lanes: dict[int, list[DataFile]] = field(default_factory=dict)  # By shard number.
+    shards: dict[int, list[DataFile]] = field(default_factory=dict)  # By shard number.
     stated_length: int | None = None
     schema: Schema | None = None
     side_files: list[str] = field(default_factory=list)
@@ -48,13 +48,13 @@ class Layout:
 
     @property
     def files(self) -> list[DataFile]:
-        return [file for lane in self.lanes.values() for file in lane]
+        return [file for shard in self.shards.values() for file in shard]
 
     @property
     def is_checkpointed(self) -> bool:
         """Of the writers that make shard folders, only a checkpointed save puts several files in one."""
         in_shards = self.record.version == TENSORFLOW_VERSION and bool(self.record.run_id)
-        return in_shards and any(len(files) > 1 for files in self.lanes.values())
+        return in_shards and any(len(files) > 1 for files in self.shards.values())
 
 
 def read_layout(storage: Storage, metadata: bytes, record: SnapshotMetadataRecord | None) -> Layout:
@@ -97,14 +97,14 @@ def _run(storage: Storage, metadata: bytes, record: SnapshotMetadataRecord) -> L
         if is_legacy != (folder is None):
             layout.strays += names.values()
             continue
-        files = layout.lanes[folder or 0] = [DataFile(name, listing.sizes[name]) for name in names.values()]
+        files = layout.shards[folder or 0] = [DataFile(name, listing.sizes[name]) for name in names.values()]
         if is_legacy and list(names) != list(range(len(names))):
             layout.faults.append(missing(f"{where}/{min(set(range(len(names))) - set(names)):08d}.snapshot"))
         # A shard is made for its first element.
         if not is_legacy and not any(file.size for file in files):
             name = storage.describe(files[0].name) if files else f"{where}/{folder:08d}.shard"
             layout.faults.append(incomplete(name, "is empty: it ends at offset 0"))
-    if not layout.lanes and layout.stated_length != 0:
+    if not layout.shards and layout.stated_length != 0:
         layout.faults.append(incomplete(where, "is missing or holds no data files"))
     if is_save and (spec := storage.read_small(SPEC_NAME, MAX_METADATA_BYTES)) is not None:
         layout.side_files.append(SPEC_NAME)
@@ -146,7 +146,7 @@ def _distributed(storage: Storage, metadata: bytes) -> Layout:
     layout.faults += [missing(storage.describe(f"chunks/chunk_{stream}_{index}_*")) for stream, index in sorted(absent)]
     if not entries and "chunks" not in storage.list() and storage.can_lock:
         layout.faults.append(missing(storage.describe("chunks")))
-    layout.lanes = {0: [chunks[key] for key in sorted(chunks)]}
+    layout.shards = {0: [chunks[key] for key in sorted(chunks)]}
     if all(file.num_elements is not None for file in layout.files):
         layout.stated_length = sum(file.num_elements or 0 for file in layout.files)
     # This metadata has no run id, so only the chunks tell two such snapshots apart.

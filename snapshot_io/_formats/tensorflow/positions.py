@@ -7,8 +7,8 @@ from collections.abc import Callable
 from functools import cached_property
 from typing import Any
 
-from snapshot_io._errors import SnapshotError, incomplete, missing
-from snapshot_io._formats.tensorflow.cursors import FileCursor, Lane
+from snapshot_io._errors import SnapshotError, incomplete, missing, problem_of
+from snapshot_io._formats.tensorflow.cursors import FileCursor, ShardCursor
 from snapshot_io._formats.tensorflow.decoding import Decoder
 from snapshot_io._formats.tensorflow.layouts import Layout
 from snapshot_io._formats.tensorflow.streams import DataFile
@@ -30,10 +30,12 @@ def _first_component(chunk: Chunk) -> Any:
 
 
 def _with_caveat(error: SnapshotError) -> SnapshotError:
-    return type(error)(
-        f"{error} This goes by the positions in the first component. If those are ids of your own, say so with a "
-        "structure= that has a leaf for every component."
+    problem = problem_of(error)
+    caveat = (
+        "This goes by the positions in the first component. If those are ids of your own, say so with a structure= "
+        "that has a leaf for every component."
     )
+    return type(error)(problem.restated(f"{problem.what} {caveat}"))
 
 
 class Positions:
@@ -46,10 +48,6 @@ class Positions:
         self._cursor = cursor
         self._possible = layout.may_hold_positions and decoder.outline.fields[:1] == [TensorSpec(None, INT64)]
 
-    def disown(self) -> None:
-        """The user has said that the first component is their own."""
-        self._possible = False
-
     @property
     def step(self) -> int:
         """The number of shards that were dealt to, if the first component is the position; otherwise 0."""
@@ -57,21 +55,21 @@ class Positions:
 
     @cached_property
     def _step_in_first_elements(self) -> int:
-        lanes, steps = self._layout.lanes, set()
-        if not 0 < len(lanes) <= _MAX_SHARDS:
+        shards, steps = self._layout.shards, set()
+        if not 0 < len(shards) <= _MAX_SHARDS:
             return 0
-        for number, files in lanes.items():
-            lane = Lane(files, self._cursor)
-            pieces = [piece for piece in (lane.take(1), lane.take(1)) if piece is not None]
+        for number, files in shards.items():
+            shard = ShardCursor(files, self._cursor)
+            pieces = [piece for piece in (shard.take(1), shard.take(1)) if piece is not None]
             values = [_first_component(piece.decode(self._decoder, [0])) for piece in pieces]
             if values[:1] != [number] or isinstance(values[-1], list):
                 return 0
             steps |= {value - number for value in values[1:]}
-        step: int = steps.pop() if steps else len(lanes)
-        return step if not steps and max(lanes) < step <= _MAX_SHARDS else 0
+        step: int = steps.pop() if steps else len(shards)
+        return step if not steps and max(shards) < step <= _MAX_SHARDS else 0
 
     def check_shards(self) -> None:
-        if absent := set(range(self.step)) - set(self._layout.lanes):
+        if absent := set(range(self.step)) - set(self._layout.shards):
             name = f"{self._layout.record.run_id}/{min(absent):08d}.shard"
             raise _with_caveat(missing(self._storage.describe(name)))
 
@@ -82,7 +80,7 @@ class Positions:
     def check_ends(self, counts: list[int], last_elements: list[Chunk]) -> None:
         """Of uneven shards. If the positions hold to the end of each, the short one was cut."""
         lasts = list(map(_first_component, last_elements))
-        if lasts == [lane + (count - 1) * self.step for lane, count in enumerate(counts)]:
-            file = self._layout.lanes[lasts.index(min(lasts))][-1]
+        if lasts == [shard + (count - 1) * self.step for shard, count in enumerate(counts)]:
+            file = self._layout.shards[lasts.index(min(lasts))][-1]
             reason = f"ends at offset {file.size}, though other shards hold later elements"
             raise _with_caveat(incomplete(self._storage.describe(file.name), reason))

@@ -7,7 +7,7 @@ from itertools import pairwise
 import numpy as np
 
 from snapshot_io._errors import Malformed, SnapshotError
-from snapshot_io._formats.interface import Findings, Gap
+from snapshot_io._formats.salvaging import Findings, Gap
 from snapshot_io._formats.tensorflow.cursors import check_file_count, interleave
 from snapshot_io._formats.tensorflow.decoding import Decoder
 from snapshot_io._formats.tensorflow.records import (
@@ -19,6 +19,7 @@ from snapshot_io._formats.tensorflow.records import (
 )
 from snapshot_io._formats.tensorflow.streams import Stream
 from snapshot_io._limits import KIB
+from snapshot_io._round_robin import phases
 from snapshot_io._values.columns import Chunk, join_chunks
 from snapshot_io._values.dtypes import Array
 from snapshot_io._values.specs import TensorSpec, is_fixed
@@ -214,27 +215,50 @@ def salvage_stream(stream: Stream, decoder: Decoder, findings: Findings, size: i
         yield Gap(expected - found)
 
 
-def in_turn(lanes: Sequence[Iterator[Chunk | Gap]], findings: Findings) -> Iterator[Chunk | Gap]:
-    """Deal the lanes' elements back into one sequence. A gap of known size takes its turns as elements do."""
-    heads: dict[int, Chunk | Gap] = dict.fromkeys(range(len(lanes)), Gap(0))
-    while heads:
-        for lane in list(heads):
-            while lane in heads and not heads[lane].size:
-                if heads[lane].size is None:
-                    findings.gaps_are_placed &= len(lanes) == 1
-                    yield heads[lane]
-                if (item := next(lanes[lane], None)) is None:
-                    del heads[lane]
-                else:
-                    heads[lane] = item
-        rounds = min((item.size or 0 for item in heads.values()), default=0)
-        chunks = [item.cut(0, rounds) for item in heads.values() if isinstance(item, Chunk)]
-        if chunks and len(chunks) == len(heads):
+class _SalvagedShard:
+    """A shard's chunks and gaps, to be taken a few elements at a time. A gap of known size counts as its elements."""
+
+    def __init__(self, items: Iterator[Chunk | Gap]) -> None:
+        self._items = items
+        self._head: Chunk | Gap = Gap(0)
+
+    def ready(self, unsized_gaps: list[Gap]) -> int:
+        """Move on to something that has elements, and count those. Gaps of unknown size on the way are set aside."""
+        while not self._head.size:
+            if (item := next(self._items, None)) is None:
+                return 0
+            if item.size is None:
+                unsized_gaps.append(Gap(None))
+            self._head = item
+        return self._head.size
+
+    def take(self, count: int) -> Chunk | Gap:
+        head = self._head
+        if isinstance(head, Chunk):
+            self._head = head.cut(count, head.size)
+            return head.cut(0, count)
+        self._head = Gap((head.size or 0) - count)
+        return Gap(count)
+
+
+def in_turn(shards: Sequence[Iterator[Chunk | Gap]], findings: Findings) -> Iterator[Chunk | Gap]:
+    """Deal the shards' elements back into one sequence."""
+    unsized_gaps: list[Gap] = []
+
+    def report_unsized_gaps() -> Iterator[Gap]:
+        while unsized_gaps:
+            findings.gaps_are_placed &= len(shards) == 1
+            yield unsized_gaps.pop()
+
+    for active, rounds in phases(map(_SalvagedShard, shards), lambda shard: shard.ready(unsized_gaps)):
+        yield from report_unsized_gaps()
+        taken = [shard.take(rounds) for shard in active]
+        chunks = [item for item in taken if isinstance(item, Chunk)]
+        if len(chunks) == len(taken):
             yield interleave(join_chunks(chunks), len(chunks))
-        elif heads and not chunks:
-            yield Gap(rounds * len(heads))
+        elif not chunks:
+            yield Gap(rounds * len(taken))
         else:
             for row in range(rounds):
-                yield from (item.cut(row, row + 1) if isinstance(item, Chunk) else Gap(1) for item in heads.values())
-        for lane, item in heads.items():
-            heads[lane] = item.cut(rounds, item.size) if isinstance(item, Chunk) else Gap((item.size or 0) - rounds)
+                yield from (item.cut(row, row + 1) if isinstance(item, Chunk) else Gap(1) for item in taken)
+    yield from report_unsized_gaps()

@@ -7,7 +7,7 @@ import numpy as np
 
 from snapshot_io._codecs import deflate, snappy
 from snapshot_io._codecs.checksum import checksum
-from snapshot_io._formats.interface import Sink, SinkOptions
+from snapshot_io._formats.format import Sink, SinkOptions
 from snapshot_io._formats.runs import shard_name
 from snapshot_io._formats.tensorflow.encoding import encode_records
 from snapshot_io._limits import KIB
@@ -70,17 +70,21 @@ class TensorFlowSink(Sink[list[_Block]]):
 
     def encode(self, chunk: Chunk, schema: Schema, first_index: int) -> list[_Block]:
         pieces, element_bytes = encode_records(chunk, schema, first_index)
-        stride, lanes = len(pieces) // chunk.size, self._options.num_shards
+        stride, num_shards = len(pieces) // chunk.size, self._options.num_shards
         blocks = []
-        for turn in range(min(lanes, chunk.size)):
-            own, sizes = pieces, element_bytes[turn::lanes]
-            if lanes > 1:
-                own = [p for row in range(turn, chunk.size, lanes) for p in pieces[row * stride : (row + 1) * stride]]
+        for turn in range(min(num_shards, chunk.size)):
+            own, sizes = pieces, element_bytes[turn::num_shards]
+            if num_shards > 1:
+                own = [
+                    p for row in range(turn, chunk.size, num_shards) for p in pieces[row * stride : (row + 1) * stride]
+                ]
             cuts = np.flatnonzero(np.diff((np.cumsum(sizes) - sizes) // _BLOCK_BYTES)) + 1
             for start, stop in pairwise([0, *cuts.tolist(), len(sizes)]):
                 records = b"".join(own[start * stride : stop * stride])
                 stored = self._compress(records)
-                blocks.append(_Block((first_index + turn) % lanes, stop - start, records, stored, checksum(stored)))
+                blocks.append(
+                    _Block((first_index + turn) % num_shards, stop - start, records, stored, checksum(stored))
+                )
         return blocks
 
     def _compress(self, records: bytes) -> bytes:

@@ -1,5 +1,6 @@
 """Reading a snapshot that TensorFlow wrote."""
 
+import dataclasses
 from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import ExitStack, closing
 from functools import partial, reduce
@@ -8,11 +9,19 @@ from typing import NamedTuple
 import numpy as np
 
 from snapshot_io._errors import CorruptSnapshotError, Malformed, SnapshotError, corrupt, incomplete, refuse_lfs_pointer
-from snapshot_io._formats.interface import Blocks, Findings, Gap, Info, Source, Task
 from snapshot_io._formats.metadata import METADATA_NAME, created_at
 from snapshot_io._formats.runs import stray_notes
+from snapshot_io._formats.salvaging import Findings, Gap, Salvageable
+from snapshot_io._formats.table import Blocks, Info, Range, ReadCosts, Scannable, StoredTable, Table
 from snapshot_io._formats.tensorflow.checkpoints import REPEATS_ADVICE, UNCOUNTED_NOTE, RepeatWatch
-from snapshot_io._formats.tensorflow.cursors import FileCursor, Lane, Piece, deal_back, decode_rounds, share_of_buffer
+from snapshot_io._formats.tensorflow.cursors import (
+    FileCursor,
+    Piece,
+    ShardCursor,
+    deal_back,
+    decode_rounds,
+    share_of_buffer,
+)
 from snapshot_io._formats.tensorflow.decoding import Decoder
 from snapshot_io._formats.tensorflow.detection import detect
 from snapshot_io._formats.tensorflow.layouts import Layout
@@ -36,18 +45,21 @@ class _Index(NamedTuple):
     schema: Schema
 
 
-class ScannedSource(Source):
+class ScannedTable(StoredTable, Scannable, Salvageable):
     def __init__(self, storage: Storage, layout: Layout, despite_faults: bool = False) -> None:
         if layout.faults and not despite_faults:
             raise layout.faults[0]
         self.fingerprint = layout.fingerprint
         self.storage = storage.for_version(self.fingerprint)
+        self.name = storage.root
+        self.costs = ReadCosts.of(storage, reads_parts_of_blocks=False, decodes_in_python=False)
         self.stated_length = layout.stated_length
         self._layout = layout
         self._files = layout.files
         self._detected = detect(self.storage, layout)
-        if layout.faults and not despite_faults:
-            raise layout.faults[0]
+        self._faults = [*layout.faults, *self._detected.faults]
+        if self._faults and not despite_faults:
+            raise self._faults[0]
         self.outline = self._detected.outline
         self._decoder = Decoder(self.outline, self._detected.encoding)
         self._seeker = Seeker(self.storage, self._files, self._detected.stream_compression)
@@ -68,21 +80,29 @@ class ScannedSource(Source):
             run_id=record.run_id,
             created=created_at(record),
             graph_hash=record.graph_hash,
-            notes=(POSITION_NOTE,) if self._positions.step else (UNCOUNTED_NOTE,) if self._layout.is_uncounted else (),
+            notes=self._notes(),
         )
+
+    def _notes(self) -> tuple[str, ...]:
+        if self._positions.step:
+            return (POSITION_NOTE,)
+        return (UNCOUNTED_NOTE,) if self._layout.is_uncounted else ()
 
     def files(self) -> list[str]:
         return [file.name for file in self._files] + self._layout.side_files
 
-    def fields_to_name(self, count: int) -> list[int] | None:
-        if count == len(self.outline.fields) - 1 and count and self._positions.step:
-            return list(range(1, count + 1))
-        if count == len(self.outline.fields):
-            self._positions.disown()
-        return super().fields_to_name(count)
+    def for_structure(self, num_leaves: int) -> tuple[Table, list[int]] | None:
+        num_fields = len(self.outline.fields)
+        if num_leaves == num_fields - 1 and num_leaves and self._positions.step:
+            return self, list(range(1, num_fields))
+        if num_leaves == num_fields and self._layout.may_hold_positions:
+            # The user has said that the first component is their own.
+            layout = dataclasses.replace(self._layout, may_hold_positions=False)
+            return ScannedTable(self.storage, layout), list(range(num_fields))
+        return super().for_structure(num_leaves)
 
     def schema(self) -> Schema:
-        return self.outline if self._layout.schema else self._index.schema
+        return self.outline if self._detected.has_stored_spec else self._index.schema
 
     def blocks(self) -> Blocks:
         return self._index.blocks
@@ -100,12 +120,12 @@ class ScannedSource(Source):
     def scan(self, columns: Sequence[int], threads: int) -> Generator[Chunk, None, None]:
         """Threads go to decompression. Decoding is mostly Python, which more threads would only take turns at."""
         if self.storage.parallel_reads > 1 or self._detected.compression != "none":
-            if threads > 1 and self._detected.stream_compression == "snappy" and len(self._layout.lanes) == 1:
+            if threads > 1 and self._detected.stream_compression == "snappy" and len(self._layout.shards) == 1:
                 return run_ahead(self._scan_snappy(columns, threads), 1)
             return run_ahead(in_background(self._scan(columns, self._watched_cursor), threads), max(1, threads - 1))
         return run_ahead(self._scan(columns, self._watched_cursor), 1)
 
-    def _scan_snappy(self, columns: Sequence[int], threads: int) -> Iterator[Task[Chunk]]:
+    def _scan_snappy(self, columns: Sequence[int], threads: int) -> Iterator[Callable[[], Chunk]]:
         with ExitStack() as last_file:
 
             def cursor(file: DataFile) -> FileCursor:
@@ -115,12 +135,12 @@ class ScannedSource(Source):
 
             yield from self._scan(columns, cursor)
 
-    def _scan(self, columns: Sequence[int], cursor: Callable[[DataFile], FileCursor]) -> Iterator[Task[Chunk]]:
+    def _scan(self, columns: Sequence[int], cursor: Callable[[DataFile], FileCursor]) -> Iterator[Callable[[], Chunk]]:
         self._check_files()
-        lanes = [Lane(files, cursor) for files in self._layout.lanes.values()]
-        for pieces, rounds in deal_back(lanes, self.storage.task_bytes):
+        shards = [ShardCursor(files, cursor) for files in self._layout.shards.values()]
+        for pieces, rounds in deal_back(shards, self.storage.task_bytes):
             yield partial(decode_rounds, pieces, rounds, self._decoder, columns)
-        counts = [lane.taken for lane in lanes]
+        counts = [shard.taken for shard in shards]
         self._check_counts(counts)
         if self._positions.look_uneven(counts):
             self.blocks()  # Building the index finds out whether a shard was cut.
@@ -130,12 +150,12 @@ class ScannedSource(Source):
         if self._built_index is None:
             self._check_files()
             files = [
-                self._seeker.index(file, self._decoder, not self._layout.schema, self._repeats.watcher(file))
+                self._seeker.index(file, self._decoder, not self._detected.has_stored_spec, self._repeats.watcher(file))
                 for file in self._files
             ]
             file_starts = offsets_of([file.first_elements[-1] for file in files])
-            lane_files = offsets_of([len(lane) for lane in self._layout.lanes.values()])
-            counts = np.diff(file_starts[lane_files]).tolist()
+            shard_files = offsets_of([len(shard) for shard in self._layout.shards.values()])
+            counts = np.diff(file_starts[shard_files]).tolist()
             self._check_counts(counts)
             starts = [file.first_elements[:-1] + start for file, start in zip(files, file_starts, strict=False)]
             raw_bytes = sum(int(file.plain_offsets[-1]) for file in files)
@@ -150,8 +170,8 @@ class ScannedSource(Source):
             self._built_index = index
         return self._built_index
 
-    def read(self, start: int, stop: int, columns: Sequence[int]) -> Chunk:
-        return self._read(self._index, start, stop, columns)
+    def read(self, ranges: Sequence[Range], columns: Sequence[int]) -> list[Chunk]:
+        return [self._read(self._index, start, stop, columns) for start, stop in ranges]
 
     def _read(self, index: _Index, start: int, stop: int, columns: Sequence[int]) -> Chunk:
         chunks, step = [], self._decoder.framing.records_per_element
@@ -196,14 +216,14 @@ class ScannedSource(Source):
         if self._layout.record.version == 2 and self._layout.record.run_id and 0 in counts:
             raise incomplete(self.storage.describe(self._last_file(counts.index(0)).name), "holds no element")
 
-    def _last_file(self, lane: int) -> DataFile:
-        return list(self._layout.lanes.values())[lane][-1]
+    def _last_file(self, shard: int) -> DataFile:
+        return list(self._layout.shards.values())[shard][-1]
 
-    def is_sound(self, threads: int, report: Callable[[int], None]) -> bool:
+    def count_if_sound(self, threads: int, report: Callable[[int], None]) -> int | None:
         if self._layout.is_uncounted:
-            return False  # There is a note to report.
-        if self._layout.faults or self._layout.strays or len(self.outline.columns) > len(self.outline.fields):
-            return False
+            return None  # There is a note to report.
+        if self._faults or self._layout.strays or len(self.outline.columns) > len(self.outline.fields):
+            return None
         found = 0
         try:
             with closing(self.scan(range(len(self.outline.columns)), threads)) as chunks:
@@ -211,23 +231,22 @@ class ScannedSource(Source):
                     found += chunk.size
                     report(found)
         except SnapshotError:
-            return False
-        self.stated_length = found
-        return True
+            return None
+        return found
 
     def salvage(self, findings: Findings, threads: int) -> Iterator[Chunk | Gap]:
         findings.notes += stray_notes(self.storage, self._layout.strays)
-        for fault in self._layout.faults:
+        for fault in self._faults:
             findings.report(fault)
-        size = share_of_buffer(len(self._layout.lanes), self.storage.task_bytes)
+        size = share_of_buffer(len(self._layout.shards), self.storage.task_bytes)
 
-        def salvage_lane(files: list[DataFile]) -> Iterator[Chunk | Gap]:
+        def salvage_shard(files: list[DataFile]) -> Iterator[Chunk | Gap]:
             for file in files:
                 stream = open_stream(self.storage, file, self._detected.stream_compression, seekable=True)
                 yield from salvage_stream(stream, self._decoder, findings, size)
 
         found = 0
-        for item in in_turn([salvage_lane(files) for files in self._layout.lanes.values()], findings):
+        for item in in_turn([salvage_shard(files) for files in self._layout.shards.values()], findings):
             found += item.size or 0
             yield item
         # What no single file shows: shards that are missing, or cut between two elements.
@@ -242,7 +261,7 @@ class ScannedSource(Source):
             if (doubt := self._repeats.doubt()) and doubt not in findings.problems:
                 findings.notes.append(doubt)
         has_surplus = found > self.stated_length if self.stated_length is not None else bool(self._repeats.doubt())
-        may_lack_some = self._layout.faults or (unnoticed and findings.problems and not has_surplus)
+        may_lack_some = self._faults or (unnoticed and findings.problems and not has_surplus)
         if may_lack_some and found != self.stated_length:
-            findings.gaps_are_placed &= len(self._files) == 1 and list(self._layout.lanes) == [0]
+            findings.gaps_are_placed &= len(self._files) == 1 and list(self._layout.shards) == [0]
             yield Gap(None)

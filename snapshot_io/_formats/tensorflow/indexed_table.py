@@ -8,12 +8,13 @@ import numpy as np
 
 from snapshot_io._codecs import deflate, snappy
 from snapshot_io._codecs.checksum import checksum
-from snapshot_io._errors import Malformed, SnapshotError, corrupt, missing
-from snapshot_io._formats.interface import Findings, Gap
-from snapshot_io._formats.listed_source import BlockPart, ListedSource, check_size
-from snapshot_io._formats.metadata import METADATA_NAME
+from snapshot_io._errors import Malformed, Problem, SnapshotError, corrupt, missing, problem_of
+from snapshot_io._formats.listed_table import BlockPart, ListedTable, check_size
+from snapshot_io._formats.metadata import METADATA_NAME, SPEC_NAME
 from snapshot_io._formats.runs import stray_notes, unlisted_files
-from snapshot_io._formats.tensorflow.dataset_spec import SPEC_NAME, component_code, encode_spec
+from snapshot_io._formats.salvaging import Findings, Gap
+from snapshot_io._formats.table import ReadCosts
+from snapshot_io._formats.tensorflow.dataset_spec import encode_spec, loadable
 from snapshot_io._formats.tensorflow.decoding import Decoder, Encoding
 from snapshot_io._formats.tensorflow.ownership import FoundShard
 from snapshot_io._formats.tensorflow.salvage import in_turn, salvage_stream
@@ -25,32 +26,19 @@ from snapshot_io._storage.base import InputFile, Storage
 from snapshot_io._threads import run_ahead
 from snapshot_io._values.columns import Chunk
 from snapshot_io._values.containers import offsets_of
-from snapshot_io._values.dtypes import INT64, Array
-from snapshot_io._values.schema import Schema
-from snapshot_io._values.specs import TensorSpec
+from snapshot_io._values.dtypes import Array
 
 
-def schema_for_tensorflow(schema: Schema) -> Schema:
-    """An empty snapshot may have no spec, and TensorFlow loads nothing without one."""
-    return schema if schema.fields else Schema(TensorSpec((), INT64))
+class IndexedTable(ListedTable):
+    format_name = "tensorflow"
 
-
-def describe_to_tensorflow(record: SnapshotMetadataRecord, schema: Schema) -> None:
-    record.dtype[:] = map(component_code, schema_for_tensorflow(schema).fields)
-
-
-def files_for_tensorflow(schema: Schema) -> dict[str, bytes]:
-    return {SPEC_NAME: encode_spec(schema_for_tensorflow(schema).spec)}
-
-
-class IndexedSource(ListedSource):
     def __init__(self, storage: Storage, metadata: bytes, record: SnapshotMetadataRecord | None = None) -> None:
         super().__init__(storage, metadata, record)
         self._compression = self.record.manifest.compression
-        self.decodes_in_python = self._compression == "none"
+        self.costs = ReadCosts.of(storage, reads_parts_of_blocks=False, decodes_in_python=self._compression == "none")
         self._decoder = Decoder(self.outline, Encoding(2, ()))
         wrapper = wrapper_for(self._compression)
-        self._layout = self._layout._replace(lanes=[sum(shard.block_elements) for shard in self.shards])
+        self._layout = self._layout._replace(dealt_to=[sum(shard.block_elements) for shard in self.shards])
         self._offsets = []
         self._sizes_checked: set[int] = set()
         for shard in self.shards:
@@ -113,9 +101,9 @@ class IndexedSource(ListedSource):
     def salvage(self, findings: Findings, threads: int) -> Iterator[Chunk | Gap]:
         findings.notes += stray_notes(self.storage, unlisted_files(self.storage, self._names))
         spec, where = self.storage.read_small(SPEC_NAME, MAX_METADATA_BYTES), self.storage.describe(SPEC_NAME)
-        if spec != encode_spec(schema_for_tensorflow(self.outline).spec):
+        if spec != encode_spec(loadable(self.outline).spec):
             fault = missing(where) if spec is None else corrupt(where, 0, f"it is not the spec in {METADATA_NAME}")
-            findings.report(f"{fault} Only TensorFlow needs this file.")
+            findings.report(Problem(f"{problem_of(fault).what} Only TensorFlow needs this file."))
         # Many shards are read side by side, and each having threads of its own would multiply them.
         threads = threads if len(self.shards) == 1 else 1
         yield from in_turn([self._salvage_shard(n, findings, threads) for n in range(len(self.shards))], findings)

@@ -12,12 +12,14 @@ from snapshot_io._errors import Malformed, SnapshotError, corrupt
 from snapshot_io._formats import wire
 from snapshot_io._formats.bounded_cache import BoundedCache
 from snapshot_io._formats.columnar.block_decoding import StoredBlock
-from snapshot_io._formats.columnar.frames import FRAME_BYTES, INDEX, decode_frame, read_header
-from snapshot_io._formats.interface import Findings, Gap
-from snapshot_io._formats.listed_source import BlockPart, ListedSource, check_size
+from snapshot_io._formats.columnar.salvage import salvage_shard
+from snapshot_io._formats.columnar.shard_files import read_index
+from snapshot_io._formats.listed_table import BlockPart, ListedTable, check_size
 from snapshot_io._formats.runs import stray_notes, unlisted_files
-from snapshot_io._limits import KIB, MAX_METADATA_BYTES, MIB
-from snapshot_io._proto.snapshot_pb2 import Shard, ShardSummary, SnapshotMetadataRecord, SnapshotTensorMetadata
+from snapshot_io._formats.salvaging import Findings, Gap
+from snapshot_io._formats.table import ReadCosts
+from snapshot_io._limits import KIB, MIB
+from snapshot_io._proto.snapshot_pb2 import ShardSummary, SnapshotMetadataRecord, SnapshotTensorMetadata
 from snapshot_io._storage.base import InputFile, Storage
 from snapshot_io._storage.prefetched import Prefetched
 from snapshot_io._threads import run_ahead
@@ -30,28 +32,12 @@ _SMALL_SHARD_BYTES = 8 * MIB
 _SMALL_SHARD_BYTES = 64 * KIB
 
 
-def read_index(file: InputFile, shard: Shard) -> ShardSummary:
-    offset = shard.index_offset
-    try:
-        file = Prefetched(file, [(offset, min(max(0, shard.stored_bytes - offset), MAX_METADATA_BYTES))])
-        frame = decode_frame(bytes(file.read(offset, FRAME_BYTES)))
-        if (frame.kind, frame.token, frame.header_crc32c) != (INDEX, shard.token, shard.index_crc32c):
-            raise Malformed("it is not the file that the snapshot lists under this name")
-        index = wire.parse(ShardSummary, read_header(file, offset, frame))
-        if [block.num_elements for block in index.blocks] != list(shard.block_elements):
-            raise Malformed("its index lists other blocks than the snapshot does")
-        if any(block.record_offset + block.record_bytes > offset for block in index.blocks):
-            raise Malformed("its index lists a block past the end of the file")
-    except Malformed as error:
-        raise Malformed(str(error), error.offset or offset) from None
-    return index
-
-
-class ColumnarSource(ListedSource):
-    reads_parts_of_blocks = True
+class ColumnarTable(ListedTable):
+    format_name = "columnar"
 
     def __init__(self, storage: Storage, metadata: bytes, record: SnapshotMetadataRecord | None = None) -> None:
         super().__init__(storage, metadata, record)
+        self.costs = ReadCosts.of(storage, reads_parts_of_blocks=True, decodes_in_python=False)
         self._indexes: BoundedCache[ShardSummary] = BoundedCache(32 * MIB)
         self._blocks: BoundedCache[StoredBlock] = BoundedCache(32 * MIB)
 
@@ -132,8 +118,6 @@ class ColumnarSource(ListedSource):
         return corrupt(self.storage.describe(self._names[shard]), offset, error)
 
     def salvage(self, findings: Findings, threads: int) -> Iterator[Chunk | Gap]:
-        from snapshot_io._formats.columnar.salvage import salvage_shard
-
         findings.notes += stray_notes(self.storage, unlisted_files(self.storage, self._names))
         for shard in self.shards:
             yield from salvage_shard(self.storage, shard.name, shard, self.outline, findings, threads)

@@ -9,15 +9,15 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 
 from snapshot_io._errors import CorruptSnapshotError, SnapshotError, corrupt, incomplete, refuse_lfs_pointer
-from snapshot_io._formats.interface import Blocks, Info, Source
 from snapshot_io._formats.metadata import (
-    COLUMNAR_VERSION,
     METADATA_NAME,
     created_at,
     decode_metadata,
     fingerprint_of,
     schema_of,
 )
+from snapshot_io._formats.salvaging import Salvageable
+from snapshot_io._formats.table import Blocks, Info, Range, StoredTable
 from snapshot_io._proto.snapshot_pb2 import Shard, SnapshotMetadataRecord
 from snapshot_io._storage.base import InputFile, SizeMismatch, Storage
 from snapshot_io._values.columns import Chunk, join_chunks
@@ -36,7 +36,8 @@ class BlockPart(NamedTuple):
     stop: int
 
 
-class ListedSource(Source):
+class ListedTable(StoredTable, Salvageable):
+    format_name: str
     knows_shapes = True
 
     def __init__(self, storage: Storage, metadata: bytes, record: SnapshotMetadataRecord | None = None) -> None:
@@ -45,6 +46,7 @@ class ListedSource(Source):
         self.record = record or decode_metadata(metadata, file)
         self.fingerprint = fingerprint_of(metadata)
         self.storage = storage.for_version(self.fingerprint)
+        self.name = storage.root
         self.outline = schema_of(self.record, file)
         self.metadata_json = self.record.manifest.metadata
         self.stated_length = self.record.num_elements
@@ -67,7 +69,7 @@ class ListedSource(Source):
         record = self.record
         return Info(
             path=self.storage.root,
-            format="columnar" if record.version == COLUMNAR_VERSION else "tensorflow",
+            format=self.format_name,
             version=record.version,
             compression=record.manifest.compression,
             num_elements=record.num_elements,
@@ -93,7 +95,10 @@ class ListedSource(Source):
             for shard, own in groupby(pairs, key=lambda pair: pair[0])
         ]
 
-    def read(self, start: int, stop: int, columns: Sequence[int]) -> Chunk:
+    def read(self, ranges: Sequence[Range], columns: Sequence[int]) -> list[Chunk]:
+        return [self._read_range(start, stop, columns) for start, stop in ranges]
+
+    def _read_range(self, start: int, stop: int, columns: Sequence[int]) -> Chunk:
         chunks: list[Chunk] = []
         for shard, parts in groupby(self._parts(start, stop), key=lambda part: part.shard):
             chunks += self._from_shard(shard, self._read_parts, list(parts), columns)
@@ -122,10 +127,12 @@ class ListedSource(Source):
 
     def _parts(self, start: int, stop: int) -> Iterator[BlockPart]:
         starts = self._start_list
-        for block in range(bisect.bisect_right(starts, start) - 1, bisect.bisect_left(starts, stop)):
-            shard, first = bisect.bisect_right(self._first_blocks, block) - 1, starts[block]
-            rows = max(start - first, 0), min(stop, starts[block + 1]) - first
-            yield BlockPart(shard, block - self._first_blocks[shard], *rows)
+        first_block, end_block = bisect.bisect_right(starts, start) - 1, bisect.bisect_left(starts, stop)
+        for block in range(first_block, end_block):
+            shard = bisect.bisect_right(self._first_blocks, block) - 1
+            first_row = max(start, starts[block]) - starts[block]
+            end_row = min(stop, starts[block + 1]) - starts[block]
+            yield BlockPart(shard, block - self._first_blocks[shard], first_row, end_row)
 
 
 def check_size(file: InputFile, shard: Shard, where: str) -> None:

@@ -1,0 +1,53 @@
+"""The columnar format, as the rest of the package sees it."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from snapshot_io._formats.columnar import salvage, shard_files
+from snapshot_io._formats.columnar.sink import ColumnarSink
+from snapshot_io._formats.columnar.table import ColumnarTable
+from snapshot_io._formats.format import GrowingFormat, Levels, Sink, SinkOptions
+from snapshot_io._formats.metadata import COLUMNAR_VERSION
+from snapshot_io._formats.pending import Pending
+from snapshot_io._formats.runs import RunListing
+from snapshot_io._formats.salvaging import Salvageable
+from snapshot_io._formats.table import StoredTable
+from snapshot_io._limits import MAX_ELEMENT_BYTES
+from snapshot_io._proto.snapshot_pb2 import Shard, SnapshotMetadataRecord
+from snapshot_io._storage.base import Storage
+from snapshot_io._values import dtypes
+from snapshot_io._values.schema import Schema
+
+
+class ColumnarFormat(GrowingFormat):
+    name = title = "columnar"
+    version = COLUMNAR_VERSION
+    compressions = {"zstd": Levels(1, range(-7, 23)), "none": Levels()}  # noqa: RUF012
+    max_element_bytes = MAX_ELEMENT_BYTES
+    deals_to_shards = False
+    shards_hold_schema = True
+
+    def recognises(self, record: SnapshotMetadataRecord | None) -> bool:
+        return record is not None and record.version == COLUMNAR_VERSION
+
+    def open(self, storage: Storage, metadata: bytes, record: SnapshotMetadataRecord | None) -> StoredTable:
+        return ColumnarTable(storage, metadata, record)
+
+    def open_runs(self, storage: Storage, runs: dict[str, RunListing], pending: Pending | None) -> Salvageable | None:
+        if pending is not None and pending.format != self.name:
+            return None
+        names = [name for run in runs.values() for name in run.sizes]
+        summaries = [summary for name in names if (summary := shard_files.find_summary(storage, name))]
+        return salvage.UnlistedShards(storage, names, summaries) if summaries else None
+
+    def sink(self, storage: Storage, run_id: str, options: SinkOptions, folder: int, first_file: int) -> Sink[Any]:
+        return ColumnarSink(storage, run_id, options, folder, first_file)
+
+    def dtype_codes(self, schema: Schema) -> list[int]:
+        return [dtypes.code_of(column.dtype) for column in schema.columns]
+
+    def finished_shards(self, storage: Storage, names: Sequence[str]) -> tuple[list[Shard], Schema | None]:
+        return shard_files.finished_shards(storage, names)
+
+    def checked_bytes(self, storage: Storage, shard: Shard) -> Iterator[Any]:
+        return shard_files.checked_bytes(storage, shard)

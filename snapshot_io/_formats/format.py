@@ -1,0 +1,118 @@
+"""Format: how one kind of snapshot is recognised, opened and written, and what it can hold and do."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
+from typing import Any, Generic, NamedTuple, TypeVar
+
+from snapshot_io._errors import UnsupportedOptionError
+from snapshot_io._formats.pending import Pending
+from snapshot_io._formats.runs import RunListing
+from snapshot_io._formats.salvaging import Salvageable
+from snapshot_io._formats.table import StoredTable
+from snapshot_io._proto.snapshot_pb2 import Shard, SnapshotMetadataRecord
+from snapshot_io._storage.base import Storage
+from snapshot_io._values.columns import Chunk
+from snapshot_io._values.schema import Schema
+
+T = TypeVar("T")
+
+
+class Levels(NamedTuple):
+    """Of a compression. One that has no levels allows none."""
+
+    default: int = 0
+    allowed: range = range(0)
+
+
+class SinkOptions(NamedTuple):
+    compression: str
+    level: int
+    shard_bytes: int
+    num_shards: int
+    metadata_json: str
+
+
+class Sink(ABC, Generic[T]):
+    """Writes the shard files of one run. `shards` lists those that are finished and durable."""
+
+    shards: list[Shard]
+
+    @abstractmethod
+    def encode(self, chunk: Chunk, schema: Schema, first_index: int) -> T:
+        """This is called on any thread, and does no I/O."""
+
+    @abstractmethod
+    def put(self, block: T, schema: Schema) -> None:
+        """Write the next block. `schema` fits all the elements up to and with it."""
+
+    @abstractmethod
+    def finish_shards(self, schema: Schema, at_least_one: bool) -> None: ...
+
+    @abstractmethod
+    def discard(self) -> None:
+        """Close whatever is open, without raising."""
+
+
+class Format(ABC):
+    """A `record` is the parsed metadata. It is None for the text that the tf.data service writes in its place."""
+
+    name: str  # As in `format=`.
+    title: str  # As in "the ... format".
+    version: int  # The one that is written.
+    compressions: dict[str, Levels]  # The default comes first.
+    max_element_bytes: int
+    deals_to_shards: bool  # Whether `num_shards` says how many shards there are. Otherwise they end at `shard_bytes`.
+    shards_hold_schema: bool  # If they don't, an uncommitted run's marker does.
+    side_file_names: tuple[str, ...] = ()
+
+    @abstractmethod
+    def recognises(self, record: SnapshotMetadataRecord | None) -> bool: ...
+
+    @abstractmethod
+    def open(self, storage: Storage, metadata: bytes, record: SnapshotMetadataRecord | None) -> StoredTable: ...
+
+    def open_despite_faults(
+        self, storage: Storage, metadata: bytes, record: SnapshotMetadataRecord | None
+    ) -> Salvageable | None:
+        """What `open` has refused, if its metadata is still of use."""
+        return None
+
+    @abstractmethod
+    def open_runs(self, storage: Storage, runs: dict[str, RunListing], pending: Pending | None) -> Salvageable | None:
+        """Runs with no metadata, if they are in this format. `pending` is the marker of the last."""
+
+    def check_schema(self, schema: Schema) -> None:  # noqa: B027
+        """Raise UnsupportedError, with the field's name, for what the format can't hold."""
+
+    @abstractmethod
+    def sink(self, storage: Storage, run_id: str, options: SinkOptions, folder: int, first_file: int) -> Sink[Any]:
+        """`folder` and `first_file` number the first shard, in a format that can grow."""
+
+    @abstractmethod
+    def dtype_codes(self, schema: Schema) -> list[int]:
+        """The `dtype` field of the metadata."""
+
+    def side_files(self, schema: Schema) -> dict[str, bytes]:
+        """The files beside the metadata that other readers need."""
+        return {}
+
+    def growing(self, action: str) -> "GrowingFormat":
+        """This format, if it can grow. `action` is what needs that, such as "append"."""
+        raise UnsupportedOptionError(
+            f"The {self.title} format can't {action}. Write the columnar format, and `convert` it once it is complete."
+        )
+
+
+class GrowingFormat(Format):
+    """Each shard stands alone, so snapshots can be appended to, resumed, written in parts and merged by copying."""
+
+    def growing(self, action: str) -> "GrowingFormat":
+        return self
+
+    @abstractmethod
+    def finished_shards(self, storage: Storage, names: Sequence[str]) -> tuple[list[Shard], Schema | None]:
+        """The manifest entries of an interrupted run's shards, up to the first that is not whole, and their schema."""
+
+    @abstractmethod
+    def checked_bytes(self, storage: Storage, shard: Shard) -> Iterator[Any]:
+        """All of a shard's bytes without decoding them. If any is wrong, this raises before it ends."""

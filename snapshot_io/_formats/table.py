@@ -1,0 +1,135 @@
+"""Table: elements in columns, which can be read by position. Everything above the formats is written against it."""
+
+import datetime
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Generator, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from snapshot_io._storage.base import Storage
+from snapshot_io._values.columns import Chunk
+from snapshot_io._values.dtypes import Array
+from snapshot_io._values.schema import Schema
+
+Range = tuple[int, int]  # Positions from a start up to, but without, a stop.
+
+
+@dataclass(frozen=True)
+class Info:
+    """Facts about a stored snapshot, from `Snapshot.info`. Those of a view are its whole snapshot's.
+
+    Attributes:
+        path: The snapshot's folder or URL, without any secret that the URL held.
+        format: "columnar" or "tensorflow".
+        version: The version of that format.
+        compression: "zstd", "none", "gzip", "zlib" or "snappy".
+        num_elements: How many elements are stored.
+        num_shards: How many data files hold them.
+        stored_bytes: The size of the files.
+        run_id: The name of the folder that holds the latest data files.
+        created: When it was committed, in UTC, or None if the files don't say.
+        graph_hash: The key of a `cached` entry, TensorFlow's hash of its pipeline, or "".
+        notes: Sentences about anything that a reader of this snapshot should know.
+    """
+
+    path: str
+    format: str
+    version: int
+    compression: str
+    num_elements: int
+    num_shards: int
+    stored_bytes: int
+    run_id: str
+    created: datetime.datetime | None
+    graph_hash: str
+    notes: tuple[str, ...]
+
+
+class Blocks(NamedTuple):
+    """How the elements lie in the files. Positions here, and in `Table.read`, go through one shard after another."""
+
+    starts: Array  # The position of each block's first element, then the number of elements.
+    file_starts: Array  # The same for the files.
+    raw_bytes: int
+    dealt_to: Sequence[int] = ()  # The shards' lengths, if the elements were dealt to them in turn.
+
+    @property
+    def element_bytes(self) -> float:
+        return self.raw_bytes / max(1, int(self.starts[-1]))
+
+
+class ReadCosts(NamedTuple):
+    """What a reader has to know to keep a table busy."""
+
+    parallel_reads: int  # The requests to have under way. It is 1 where a read is no round trip.
+    task_bytes: int  # The bytes that are worth one handover to a thread.
+    reads_parts_of_blocks: bool  # Whether a few elements or columns cost less to read than their whole block.
+    decodes_in_python: bool  # Whether a read is mostly Python, with no codec that threads could share.
+
+    @classmethod
+    def of(cls, storage: Storage, *, reads_parts_of_blocks: bool, decodes_in_python: bool) -> "ReadCosts":
+        return cls(storage.parallel_reads, storage.task_bytes, reads_parts_of_blocks, decodes_in_python)
+
+
+class Table(ABC):
+    """It never changes, can be pickled, and serves several threads at once. Columns have the outline's numbers."""
+
+    name: str  # For messages.
+    fingerprint: str  # Equal only for tables of equal elements in equal blocks.
+    costs: ReadCosts
+    metadata_json: str = "{}"
+    # The structure and dtypes, and the length if it is known. Neither takes a read of the data, as their exact
+    # counterparts `schema()` and `length()` may. The outline's shapes may be looser than the schema's.
+    outline: Schema
+    stated_length: int | None
+
+    def schema(self) -> Schema:
+        return self.outline
+
+    def length(self) -> int:
+        return int(self.blocks().starts[-1]) if self.stated_length is None else self.stated_length
+
+    @abstractmethod
+    def info(self) -> Info: ...
+
+    @abstractmethod
+    def blocks(self) -> Blocks: ...
+
+    @abstractmethod
+    def block_bytes(self, blocks: Array) -> Array:
+        """About the sizes after decompression of the blocks with these ascending numbers."""
+
+    @abstractmethod
+    def read(self, ranges: Sequence[Range], columns: Sequence[int]) -> list[Chunk]:
+        """A chunk for each range, none of which may be empty."""
+
+    def read_one(self, position: int, columns: Sequence[int]) -> list[Any]:
+        """One element's value in each column."""
+        (chunk,) = self.read([(position, position + 1)], columns)
+        return [column[0] for column in chunk.columns]
+
+
+class StoredTable(Table):
+    """One version of one stored snapshot."""
+
+    storage: Storage
+
+    @abstractmethod
+    def files(self) -> list[str]:
+        """The files that a snapshot which replaces this one removes."""
+
+    def for_structure(self, num_leaves: int) -> "tuple[Table, list[int]] | None":
+        """The table to read under a user's `structure=`, and the fields that its leaves name. None if it can't fit."""
+        return (self, list(range(num_leaves))) if num_leaves == len(self.outline.fields) else None
+
+
+class Scannable(ABC):
+    """A table that has to be read through to find its blocks, so that going from start to end is cheaper without."""
+
+    @abstractmethod
+    def scan(self, columns: Sequence[int], threads: int) -> Generator[Chunk, None, None]:
+        """All the elements, in written order."""
+
+    @abstractmethod
+    def count_if_sound(self, threads: int, report: Callable[[int], None]) -> int | None:
+        """The number of elements, if a scan checks every byte and finds nothing to report."""
