@@ -13,8 +13,10 @@ from snapshot_io._errors import (
     UnsupportedError,
 )
 from snapshot_io._values.containers import Ragged, Sparse, VarLen
-from snapshot_io._values.fields import CompositeBatch
-from snapshot_io._values.specs import RaggedSpec, SparseSpec, TensorSpec
+from snapshot_io._values.field_type import CompositeBatch
+from snapshot_io._values.kinds.ragged import RaggedSpec
+from snapshot_io._values.kinds.sparse import SparseSpec
+from snapshot_io._values.specs import TensorSpec
 
 if TYPE_CHECKING:
     from snapshot_io._formats.table import Info

@@ -73,6 +73,20 @@ class Misfit(Exception):
         self.path = path
 
 
+class RowMisfit(Misfit):
+    """A Misfit in one element of a batch."""
+
+    def __init__(self, error: Misfit, row: int) -> None:
+        super().__init__(str(error), error.path)
+        self.row = row
+
+
+def too_large(size: int, max_bytes: int) -> UnsupportedError:
+    return UnsupportedError(
+        f"its {size:,} bytes are over this format's limit of {max_bytes / 2**30:.0f} GiB for an element. Split it"
+    )
+
+
 RECOVERY_ADVICE = "Restore it from a copy, or save what is intact with `snapshot-io recover`."
 
 

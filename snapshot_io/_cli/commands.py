@@ -12,7 +12,15 @@ import click
 
 import snapshot_io as sio
 from snapshot_io._cli import arguments
-from snapshot_io._cli.display import describe_fields, plain, preview, say, say_json, say_measurements, say_table
+from snapshot_io._cli.display import (
+    describe_fields,
+    plain_element,
+    previews,
+    say,
+    say_json,
+    say_measurements,
+    say_table,
+)
 from snapshot_io._errors import RECOVERY_ADVICE, UnsupportedOptionError, problem_of
 from snapshot_io._reader.snapshot import format_bytes, view_of
 from snapshot_io._tools import pruning
@@ -104,15 +112,12 @@ def info(path: str, as_json: bool, **options: Any) -> None:
 @arguments.common
 def head(path: str, count: int, as_json: bool, **options: Any) -> None:
     """Show the first elements."""
-    elements = list(islice(_open(path, **options), count))
+    snap = _open(path, **options)
+    elements, schema = list(islice(snap, count)), view_of(snap).projection.outline
     if as_json:
-        click.echo(json.dumps(plain(elements)))
+        click.echo(json.dumps([plain_element(schema, element) for element in elements]))
         return
-    rows = [
-        (i, nests.path_name(p), preview(value))
-        for i, element in enumerate(elements)
-        for p, value in nests.leaves(element)
-    ]
+    rows = [(number, *line) for number, element in enumerate(elements) for line in previews(schema, element)]
     say_table([("element", "field", "value"), *rows])
 
 

@@ -3,7 +3,7 @@
 import base64
 import json
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import click
@@ -12,11 +12,11 @@ import numpy as np
 from snapshot_io._reader.snapshot import format_bytes
 from snapshot_io._tools.bench import Measurement
 from snapshot_io._values import dtypes, nests
-from snapshot_io._values.containers import Ragged, Sparse
-from snapshot_io._values.specs import OpaqueSpec
+from snapshot_io._values.field_type import type_of
+from snapshot_io._values.kinds.opaque import OpaqueSpec
+from snapshot_io._values.schema import Schema
 
 _PREVIEW_CHARACTERS = 100
-_PREVIEW_VALUES = 12
 
 
 def escaped(text: str) -> str:
@@ -45,40 +45,37 @@ def say_table(rows: Iterable[Sequence[object]], right_from: int | None = None) -
 
 def describe_fields(spec: Any) -> list[dict[str, Any]]:
     return [
-        {"name": nests.path_name(path), "kind": field.kind, "dtype": None, "shape": None}
-        if isinstance(field, OpaqueSpec)
-        else {
+        {
             "name": nests.path_name(path),
-            "kind": type(field).__name__.removesuffix("Spec").lower(),
-            "dtype": dtypes.name_of(field.dtype),
-            "shape": field.shape,
+            "kind": field.kind if isinstance(field, OpaqueSpec) else type_of(field).kind,
+            "dtype": dtypes.name_of(field.dtype) if hasattr(field, "dtype") else None,
+            "shape": getattr(field, "shape", None),
         }
         for path, field in nests.leaves(spec)
     ]
 
 
-def preview(value: Any) -> str:
-    if isinstance(value, np.ndarray):
-        items = ", ".join(preview(item) for item in value.reshape(-1)[:_PREVIEW_VALUES])
-        more = ", ..." if value.size > _PREVIEW_VALUES else ""
-        text = f"{'strings' if value.dtype == object else value.dtype}{list(value.shape)} [{items}{more}]"
-    elif isinstance(value, Sparse):
-        text = f"sparse{value.dense_shape.tolist()} {preview(value.values)}"
-    elif isinstance(value, Ragged):
-        text = f"ragged[{len(value)}] {value[:_PREVIEW_VALUES].to_list()}"
-    else:
-        text = repr(value[:_PREVIEW_CHARACTERS]) if isinstance(value, str | bytes) else str(value)
-    return text if len(text) <= _PREVIEW_CHARACTERS else text[: _PREVIEW_CHARACTERS - 3] + "..."
+def previews(schema: Schema, element: Any) -> Iterator[tuple[str, str]]:
+    """Each field's name, and its value in a line."""
+    for path, field, value in zip(schema.paths, schema.types, nests.flattener(schema.spec)(element), strict=True):
+        text = field.preview(value)
+        if len(text) > _PREVIEW_CHARACTERS:
+            text = text[: _PREVIEW_CHARACTERS - 3] + "..."
+        yield nests.path_name(path), text
+
+
+def plain_element(schema: Schema, element: Any) -> Any:
+    values = nests.flattener(schema.spec)(element)
+    fields = [field.plain(value) for field, value in zip(schema.types, values, strict=True)]
+    return plain(nests.fill(schema.spec, fields))
 
 
 def plain(value: Any) -> Any:
-    """An element as strict JSON. Bytes that aren't UTF-8 are {"base64": ...}, and NaN is "nan"."""
+    """Arrays, scalars, lists and dicts as strict JSON. Bytes that aren't UTF-8 are {"base64": ...}, and NaN is "nan"."""
     if (items := nests.children(value)) is not None:
         members = {key: plain(item) for key, item in items.items()}
         return members if isinstance(value, dict) or nests.is_namedtuple(value) else list(members.values())
-    if isinstance(value, Sparse):
-        return {name: plain(getattr(value, name)) for name in ("indices", "values", "dense_shape")}
-    if isinstance(value, Ragged | list):
+    if isinstance(value, list):
         return [plain(item) for item in value]
     if isinstance(value, bytes):
         try:

@@ -22,7 +22,13 @@ class Stage(NamedTuple):
 
 
 class Profile:
-    """What `profile()` measured. A stage's seconds are summed over threads, so they can exceed the wall time."""
+    """What `profile` has measured. Printing it gives a table.
+
+    Attributes:
+        stages: For each stage its `seconds`, `bytes` and `calls`. The stages are storage, checksum, codec, encode,
+            decode, and user, which is your own code. Seconds are summed over threads, so they can exceed the wall time.
+        seconds: The wall time, once the `with` block has ended.
+    """
 
     def __init__(self) -> None:
         self.stages = dict.fromkeys(STAGES, Stage(0.0, 0, 0))
@@ -30,6 +36,15 @@ class Profile:
         self._start = time.perf_counter()
         self._events: list[Event] = []
         self._lock = threading.RLock()
+
+    def __enter__(self) -> "Profile":
+        self._start = time.perf_counter()
+        listeners.append(self._record)
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        listeners.remove(self._record)
+        self.seconds = time.perf_counter() - self._start
 
     def _record(self, event: Event) -> None:
         with self._lock:
@@ -83,11 +98,13 @@ class Profile:
 
 @contextmanager
 def profile() -> Iterator[Profile]:
-    """Measure the reads and writes that this process starts inside the `with` block."""
-    result = Profile()
-    listeners.append(result._record)
-    try:
+    """Measure where the time and the bytes go, in the reads and writes that this process starts in a `with` block.
+
+    Example:
+        >>> with sio.profile() as measured:
+        ...     _ = sio.write("a.snap", range(1000))
+        >>> measured.stages["storage"].bytes > 0
+        True
+    """
+    with Profile() as result:
         yield result
-    finally:
-        listeners.remove(result._record)
-        result.seconds = time.perf_counter() - result._start

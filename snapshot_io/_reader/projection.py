@@ -10,9 +10,9 @@ from snapshot_io._errors import Misfit, Problem, SpecError, UnsupportedError
 from snapshot_io._formats.table import StoredTable, Table
 from snapshot_io._values import nests
 from snapshot_io._values.columns import Chunk, empty_column
-from snapshot_io._values.fields import as_batch, compose, each_value
+from snapshot_io._values.kinds.opaque import OpaqueSpec
 from snapshot_io._values.schema import Schema
-from snapshot_io._values.specs import OpaqueSpec, TensorSpec, is_fixed
+from snapshot_io._values.specs import is_fixed
 
 
 class Projection:
@@ -25,7 +25,7 @@ class Projection:
         self._numbered = nests.fill(template, range(len(self._fields)))
         self._build = nests.builder(self._numbered)
         self.outline = self._part_of(table.outline)
-        self._all_tensors = all(isinstance(field, TensorSpec) for field in self.outline.fields)
+        self._all_tensors = all(field.is_its_column for field in self.outline.types)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Projection, (self.table, self._template)
@@ -96,19 +96,17 @@ class Projection:
 
     def element(self, arrays: list[Any]) -> Any:
         if not self._all_tensors:
-            pairs = zip(self.outline.fields, self.outline.spans, strict=True)
-            arrays = [arrays[s.start] if isinstance(f, TensorSpec) else compose(f, arrays[s]) for f, s in pairs]
+            arrays = [field.element(own) for field, own in self.outline.by_field(arrays)]
         return self._build(arrays)
 
     def elements(self, chunk: Chunk) -> Iterator[Any]:
-        pairs = zip(self.outline.fields, self.outline.spans, strict=True)
-        return nests.zip_elements(self._numbered, [each_value(f, chunk.columns[s]) for f, s in pairs], chunk.size)
+        values = [field.elements(own) for field, own in self.outline.by_field(chunk.columns)]
+        return nests.zip_elements(self._numbered, values, chunk.size)
 
     def batch(self, chunk: Chunk) -> Any:
-        schema = self.schema
         if self._all_dense and set(map(type, chunk.columns)) == {np.ndarray}:
             return self._build(chunk.columns)
-        return self._build([as_batch(f, chunk.columns[s]) for f, s in zip(schema.fields, schema.spans, strict=True)])
+        return self._build([field.batch(own) for field, own in self.schema.by_field(chunk.columns)])
 
     def empty_batch(self) -> Any:
         self.refuse_opaque_fields()

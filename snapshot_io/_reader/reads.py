@@ -125,7 +125,13 @@ class ReadPlanner:
     def scattered(self, wanted: Array, sizes: "Array | None" = None) -> list[Reads]:
         """Tasks that read the elements at ascending positions, which have these sizes or else the average."""
         average = self._blocks.element_bytes
-        apart = np.diff(self._blocks.starts.searchsorted(wanted, "right")) > 0
+        block_steps = np.diff(self._blocks.starts.searchsorted(wanted, "right"))
+        apart = block_steps > 0
+        if self._is_remote:
+            # One request serves neighbouring blocks of a file, up to a task's worth.
+            in_other_file = np.diff(self._blocks.file_starts.searchsorted(wanted, "right")) > 0
+            in_other_task = np.diff(wanted * average // self._task_bytes) > 0
+            apart &= (block_steps > 1) | in_other_file | in_other_task
         if self._table.costs.reads_parts_of_blocks:
             apart |= (np.diff(wanted) - 1) * average > _MAX_SKIPPED_BYTES
         cuts = np.concatenate([[0], np.flatnonzero(apart) + 1, [len(wanted)]])

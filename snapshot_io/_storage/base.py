@@ -2,10 +2,11 @@
 
 import os
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
-from snapshot_io._errors import SnapshotExistsError
+from snapshot_io._errors import SnapshotError, SnapshotExistsError
 
 
 class WriterBusyError(SnapshotExistsError):
@@ -105,6 +106,14 @@ class Storage(ABC):
     def forget(self, *names: str) -> bool:
         """Drop what is kept of files that look damaged, and say whether reading them again could give other bytes."""
         return False
+
+    @contextmanager
+    def forgetting_on_damage(self, names: Iterable[str]) -> Iterator[None]:
+        try:
+            yield
+        except SnapshotError:
+            self.forget(*names)
+            raise
 
     @abstractmethod
     def read_small(self, name: str, limit: int) -> bytes | None:

@@ -168,15 +168,16 @@ class RemoteStorage(Storage):
         return self._moved(step[0], self._folder.rstrip("/").rpartition("/")[0]), step[1]
 
     def _moved(self, shown: ShownUrl, folder: str) -> Storage:
+        return self._copy_with(_shown=shown, root=str(shown), _folder=folder, _version="")
+
+    def _copy_with(self, **attributes: Any) -> Storage:
+        """A storage on the same connection, which has yet to ask for any size."""
         storage = copy.copy(self)
-        storage._shown, storage.root, storage._folder = shown, str(shown), folder
-        storage._version, storage._sizes = "", {}
+        vars(storage).update(attributes, _sizes={})
         return storage
 
     def for_version(self, fingerprint: str) -> Storage:
-        storage = copy.copy(self)
-        storage._version, storage._sizes = fingerprint, {}
-        return storage
+        return self._copy_with(_version=fingerprint)
 
     def open(self, name: str) -> InputFile:
         # The files of one version don't change, so their sizes are asked for once.

@@ -16,9 +16,8 @@ from snapshot_io._threads import thread_count
 from snapshot_io._tools.copying import write_chunk
 from snapshot_io._values import nests
 from snapshot_io._values.columns import Chunk
-from snapshot_io._values.fields import each_value
+from snapshot_io._values.kinds.opaque import OpaqueSpec
 from snapshot_io._values.schema import Schema
-from snapshot_io._values.specs import OpaqueSpec, TensorSpec
 from snapshot_io._writer.options import DEFAULT, ProgressOption, options_among
 from snapshot_io._writer.progress import Progress
 from snapshot_io._writer.run import Run
@@ -211,11 +210,10 @@ class _Tally:
 
     def _consistent_parts(self, chunk: Chunk) -> list[Chunk | Gap]:
         """Checksums don't show whether the arrays of a Ragged or a Sparse agree with each other."""
-        schema = self._source.outline
         try:
-            for field, span in zip(schema.fields, schema.spans, strict=True):
-                if not isinstance(field, TensorSpec | OpaqueSpec):
-                    for _ in each_value(field, chunk.columns[span]):
+            for field, own in self._source.outline.by_field(chunk.columns):
+                if not field.is_its_column:
+                    for _ in field.elements(own):
                         pass
         except SnapshotError as error:
             self._findings.report(Problem(f"{self._source.storage.root}: {error}"))

@@ -15,7 +15,6 @@ from snapshot_io._reader.view import View
 from snapshot_io._storage.locate import PathLike, storage_at
 from snapshot_io._values import nests
 from snapshot_io._values.columns import Chunk
-from snapshot_io._values.fields import as_batch
 from snapshot_io._values.schema import Schema
 from snapshot_io._writer.options import DEFAULT, Options, ProgressOption, options_among
 from snapshot_io._writer.progress import Progress
@@ -203,8 +202,8 @@ def _copy_elements(views: Sequence[View], run: Run) -> Snapshot:
 
 def write_chunk(writer: RunWriter, schema: Schema, chunk: Chunk) -> None:
     if chunk.columns:
-        fields = zip(schema.fields, schema.spans, strict=True)
-        writer.write_batch(nests.fill(schema.spec, [as_batch(field, chunk.columns[span]) for field, span in fields]))
+        fields = [field.batch(own) for field, own in schema.by_field(chunk.columns)]
+        writer.write_batch(nests.fill(schema.spec, fields))
     else:
         # A batch with no array has no length.
         for _ in range(chunk.size):
@@ -224,8 +223,9 @@ def _copy_files(tables: Sequence[ListedTable], run: Run) -> Snapshot:
                 copy.name = shard_name(run.id, 1, len(copies))
                 file = run.storage.create(copy.name)
                 try:
-                    for piece in format.checked_bytes(table.storage, shard):
-                        file.write([piece])
+                    with table.storage.forgetting_on_damage([shard.name]):
+                        for piece in format.checked_bytes(table.storage, shard):
+                            file.write([piece])
                     file.finish()
                 finally:
                     file.discard()

@@ -8,16 +8,17 @@ from typing import Any
 
 import numpy as np
 
-from snapshot_io._errors import Misfit, SnapshotError, SpecError, UnsupportedError, problem_of
+from snapshot_io._errors import Misfit, SnapshotError, SpecError, UnsupportedError, problem_of, too_large
 from snapshot_io._limits import KIB, MAX_BLOCK_ELEMENTS, MIB
 from snapshot_io._profiling.stages import timed
 from snapshot_io._values import nests
-from snapshot_io._values.batches import as_rows, batch_columns, infer_batch_spec
-from snapshot_io._values.collectors import Collector, Undecided, collector_for, infer_spec, says_no_dtype, too_large
+from snapshot_io._values.batches import as_rows, infer_batch_type
 from snapshot_io._values.columns import Chunk, join_chunks, row_sizes
 from snapshot_io._values.containers import offsets_of
 from snapshot_io._values.dtypes import INT64, Array
+from snapshot_io._values.field_type import Collector, infer_type, says_no_dtype
 from snapshot_io._values.schema import Schema
+from snapshot_io._values.undecided import Undecided
 
 # A block of very many columns grows, so that their headers stay a small part of it.
 _MIN_COLUMN_BYTES = KIB
@@ -196,8 +197,9 @@ class BlockBuffer:
                 return None
             specs, columns = [], []
             for number, path in enumerate(rows):
-                specs.append(self.schema.fields[number] if self.schema else infer_batch_spec(rows[path]))
-                columns += batch_columns(specs[-1], rows[path], self._max_element_bytes)
+                field = self.schema.types[number] if self.schema else infer_batch_type(rows[path])
+                specs.append(field.spec)
+                columns += field.batch_columns(rows[path], self._max_element_bytes)
             path = ()
             sizes = sum(map(row_sizes, columns), np.zeros(count, INT64))
             if sizes.max() > self._max_element_bytes:
@@ -249,7 +251,7 @@ class BlockBuffer:
 
     def _layout_of(self, schema: Schema, collectors: list[Collector] | None = None) -> _Layout:
         self._check_schema(schema)
-        collectors = collectors or [collector_for(field, self._max_element_bytes) for field in schema.fields]
+        collectors = collectors or [field.collector(self._max_element_bytes) for field in schema.types]
         return _Layout(schema, collectors, self._block_bytes, is_settled=True)
 
     def _guess_layout(self, element: Any) -> _Layout:
@@ -257,12 +259,12 @@ class BlockBuffer:
 
         def infer(path: nests.Path, value: Any) -> Any:
             try:
-                spec = infer_spec(value)
+                field = infer_type(value)
             except Misfit as error:
                 raise Misfit(str(error), path) from None
             limit = self._max_element_bytes
-            collectors.append(Undecided(limit) if says_no_dtype(value) else collector_for(spec, limit))
-            return spec
+            collectors.append(Undecided(limit) if says_no_dtype(value) else field.collector(limit))
+            return field.spec
 
         guess = Schema(nests.map_leaves(infer, element))
         self._check_schema(guess)

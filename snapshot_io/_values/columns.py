@@ -84,7 +84,12 @@ def common_shape_of(column: Column) -> Shape:
     """The narrowest shape that fits all the arrays of a column that isn't empty."""
     if not isinstance(column, VarLen):
         return tuple(column.shape[1:])
-    bounds = list(zip(column.shapes.min(axis=0).tolist(), column.shapes.max(axis=0).tolist(), strict=True))
+    return shape_fitting(column.shapes)
+
+
+def shape_fitting(shapes: Array) -> Shape:
+    """The narrowest shape that fits each row of a table of shapes, in which -1 pads those of a lower rank."""
+    bounds = list(zip(shapes.min(axis=0).tolist(), shapes.max(axis=0).tolist(), strict=True))
     if any(low < 0 <= high for low, high in bounds):
         return None
     return tuple(low if low == high else None for low, high in bounds if low >= 0)

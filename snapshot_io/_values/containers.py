@@ -38,7 +38,8 @@ def _array(name: str, value: Any, dtype: "DType | None" = None) -> Array:
 def _filled(shape: Sequence[int], fill: Any, like: Array) -> Array:
     if like.dtype == object:
         padded = np.empty(shape, object)
-        padded.fill(fill if fill is not None else "" if like.size and isinstance(like.flat[0], str) else b"")
+        empty = "" if like.size and isinstance(like.flat[0], str) else b""
+        padded.fill(empty if fill is None else fill)
         return padded
     if fill is None:
         return np.zeros(shape, like.dtype)
@@ -66,7 +67,19 @@ def _same(a: Any, b: Any) -> bool:
 
 
 class Ragged:
-    """Rows of different lengths: row i is `values[row_splits[i]:row_splits[i + 1]]`. `values` may be a Ragged."""
+    """Rows of different lengths: row i is `values[row_splits[i]:row_splits[i + 1]]`.
+
+    Args:
+        values: All the rows' items, end to end. For one more level of rows, another Ragged.
+        row_splits: Where each row starts, and then where the last one ends.
+
+    Raises:
+        ValueError: `row_splits` doesn't rise from 0 to the number of values.
+
+    Example:
+        >>> sio.Ragged([1, 2, 3], [0, 2, 2, 3]).to_list()
+        [[1, 2], [], [3]]
+    """
 
     __slots__ = ("row_splits", "values")
     __array_ufunc__ = None
@@ -91,14 +104,9 @@ class Ragged:
             return self.values[self.row_splits[row] : self.row_splits[row + 1]]
         rows = range(len(self))[index]
         if rows.step != 1:
-            return self._take(np.arange(rows.start, rows.stop, rows.step))
+            return _take_rows(self, np.arange(rows.start, rows.stop, rows.step))
         splits = self.row_splits[rows.start : rows.start + len(rows) + 1]
         return Ragged(self.values[splits[0] : splits[-1]], splits - splits[0])
-
-    def _take(self, rows: Array) -> "Ragged":
-        items, splits = spread(self.row_splits, rows)
-        values = self.values._take(items) if isinstance(self.values, Ragged) else self.values[items]
-        return Ragged(values, splits.astype(self.row_splits.dtype))
 
     def __iter__(self) -> Iterator[Any]:
         return (self.values[start:stop] for start, stop in pairwise(self.row_splits.tolist()))
@@ -122,6 +130,12 @@ class Ragged:
         return _pad_rows(values, np.diff(self.row_splits), fill)
 
 
+def _take_rows(ragged: Ragged, rows: Array) -> Ragged:
+    items, splits = spread(ragged.row_splits, rows)
+    values = _take_rows(ragged.values, items) if isinstance(ragged.values, Ragged) else ragged.values[items]
+    return Ragged(values, splits.astype(ragged.row_splits.dtype))
+
+
 def _pad_rows(values: Array, lengths: Array, fill: Any) -> Array:
     width = int(lengths.max(initial=0))
     padded = _filled((len(lengths), width, *values.shape[1:]), fill, values)
@@ -138,7 +152,20 @@ def spread(offsets: Array, rows: Array) -> tuple[Array, Array]:
 
 
 class Sparse:
-    """An array of shape `dense_shape` that holds `values[i]` at `indices[i]` and nothing elsewhere."""
+    """An array that holds `values[i]` at `indices[i]`, and nothing elsewhere.
+
+    Args:
+        indices: A row of coordinates for each value.
+        values: The values, along one axis.
+        dense_shape: The shape of the whole array.
+
+    Raises:
+        ValueError: The three don't agree, or an index lies outside the shape.
+
+    Example:
+        >>> sio.Sparse([[0, 1]], [7], [2, 2]).to_dense().tolist()
+        [[0, 7], [0, 0]]
+    """
 
     __slots__ = ("dense_shape", "indices", "values")
 
@@ -172,7 +199,17 @@ class Sparse:
 class VarLen:
     """A batch of arrays whose shapes vary.
 
-    Array i is `values[offsets[i]:offsets[i + 1]]` in the shape `shapes[i]`. Where ranks differ, -1 pads a shape.
+    Array i is `values[offsets[i]:offsets[i + 1]]` in the shape `shapes[i]`.
+
+    Args:
+        values: All the arrays' items, end to end.
+        shapes: A row for each array. Where ranks differ, -1 pads the shorter ones.
+        offsets: Where each array starts, and then where the last one ends. By default it follows from the shapes.
+
+    Example:
+        >>> batch = sio.write("a.snap", [[1, 2], [3]]).to_numpy()
+        >>> batch[1].tolist(), batch.to_padded(-1).tolist()
+        ([3], [[1, 2], [3, -1]])
     """
 
     __slots__ = ("offsets", "shapes", "values")

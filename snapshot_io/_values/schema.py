@@ -1,27 +1,17 @@
 """An element's spec together with the numbering of its fields and columns, and its stored form."""
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from itertools import accumulate, pairwise
-from typing import Any
+from typing import Any, TypeVar
 
 from snapshot_io._errors import Malformed, Misfit, SpecError, UnsupportedError
 from snapshot_io._limits import MAX_FIELDS
-from snapshot_io._values import dtypes, nests
+from snapshot_io._values import nests
 from snapshot_io._values.columns import Column
-from snapshot_io._values.fields import observed_shape
-from snapshot_io._values.specs import (
-    OpaqueSpec,
-    RaggedSpec,
-    Shape,
-    SparseSpec,
-    TensorSpec,
-    ValueSpec,
-    column_specs,
-    common_shape,
-    with_free_dimensions,
-    with_shape,
-)
+from snapshot_io._values.field_type import FieldType, is_spec, kind_named, type_of
+
+T = TypeVar("T")
 
 
 class Schema:
@@ -35,41 +25,40 @@ class Schema:
         self.declared = declared
         self.paths = [path for path, _ in found]
         self.fields: list[Any] = [field for _, field in found]
-        per_field = [column_specs(field) for field in self.fields]
-        self.columns = [column for columns in per_field for column in columns]
-        self.spans = [slice(*pair) for pair in pairwise(accumulate(map(len, per_field), initial=0))]
+        self.types = list(map(type_of, self.fields))
+        self.columns = [column for field in self.types for column in field.columns]
+        column_counts = [len(field.columns) for field in self.types]
+        self.spans = [slice(*pair) for pair in pairwise(accumulate(column_counts, initial=0))]
 
-    def with_shapes(self, shapes: Sequence[Shape]) -> "Schema":
-        fields = [
-            f if isinstance(f, OpaqueSpec) else with_shape(f, s) for f, s in zip(self.fields, shapes, strict=True)
-        ]
+    def _with_fields(self, fields: list[Any]) -> "Schema":
         return self if fields == self.fields else Schema(nests.fill(self.spec, fields), self.declared)
+
+    def by_field(self, columns: Sequence[T]) -> Iterator[tuple[FieldType, Sequence[T]]]:
+        """Each field's type, with its own among all the columns."""
+        return ((field, columns[span]) for field, span in zip(self.types, self.spans, strict=True))
 
     def admitted(self) -> "Schema":
         """What further elements have to fit."""
-        return self if self.declared else self.with_shapes([with_free_dimensions(f).shape for f in self.fields])
+        return self if self.declared else self._with_fields([field.admitted() for field in self.types])
 
-    def shapes_in(self, columns: Sequence[Column]) -> list[Shape]:
-        """The narrowest shape of each field in some elements."""
-        return [
-            None if isinstance(field, OpaqueSpec) else observed_shape(field, columns[span])
-            for field, span in zip(self.fields, self.spans, strict=True)
-        ]
+    def observed(self, columns: Sequence[Column]) -> "Schema":
+        """The narrowest schema that fits some elements."""
+        return self._with_fields([field.observed(own) for field, own in self.by_field(columns)])
 
-    def widened(self, shapes: Sequence[Shape]) -> "Schema":
-        pairs = zip(self.fields, shapes, strict=True)
-        return self.with_shapes([common_shape(getattr(field, "shape", None), shape) for field, shape in pairs])
+    def widened(self, other: "Schema") -> "Schema":
+        """The narrowest schema that fits our elements and those of `other`, whose fields are in the same order."""
+        return self._with_fields([ours.widened(theirs) for ours, theirs in zip(self.types, other.fields, strict=True)])
 
     def joined(self, other: "Schema", what: str) -> "Schema":
         """The schema for our elements and those of `other`, which may differ only in their dimensions."""
         try:
             theirs = nests.flattener(self.spec)(other.spec)
-            for path, ours, field in zip(self.paths, self.fields, theirs, strict=True):
-                if not isinstance(field, ValueSpec) or with_free_dimensions(field) != with_free_dimensions(ours):
-                    raise Misfit(f"expected {ours}, got {field}", path)
+            for path, ours, spec in zip(self.paths, self.types, theirs, strict=True):
+                if not is_spec(spec) or type_of(spec).admitted() != ours.admitted():
+                    raise Misfit(f"expected {ours.spec}, got {spec}", path)
         except Misfit as error:
             raise SpecError(f"{what} has another spec, in {nests.field_name(error.path)}: {error}.") from None
-        joined = self.widened([field.shape for field in theirs])
+        joined = self.widened(other)
         return joined if other.declared or not self.declared else Schema(joined.spec)
 
     def to_json(self) -> str:
@@ -86,8 +75,8 @@ class Schema:
     @classmethod
     def declare(cls, spec: Any) -> "Schema":
         def check(path: nests.Path, leaf: Any) -> Any:
-            if not isinstance(leaf, ValueSpec):
-                raise Misfit(f"expected a TensorSpec, RaggedSpec or SparseSpec of snapshot_io, got {leaf!r}", path)
+            if not is_spec(leaf) or not type_of(leaf).columns:
+                raise Misfit(f"expected one of snapshot_io's specs, such as a TensorSpec, got {leaf!r}", path)
             return leaf
 
         try:
@@ -101,11 +90,8 @@ def _to_plain(node: Any) -> Any:
         return None
     items = nests.children(node)
     if items is None:
-        kind = {TensorSpec: "tensor", RaggedSpec: "ragged", SparseSpec: "sparse"}[type(node)]
-        plain = {"kind": kind, "dtype": dtypes.name_of(node.dtype), "shape": node.shape}
-        if kind == "ragged":
-            plain |= {"ragged_rank": node.ragged_rank, "row_splits_dtype": node.row_splits_dtype.name}
-        return plain
+        field = type_of(node)
+        return {"kind": field.kind, **field.to_json()}
     members = [_to_plain(child) for child in items.values()]
     if isinstance(node, Mapping):
         return {"kind": "dict", "keys": list(items), "items": members}
@@ -118,13 +104,8 @@ def _from_plain(plain: Any) -> Any:
     if plain is None:
         return None
     kind = plain["kind"]
-    if kind in ("tensor", "sparse", "ragged"):
-        shape, dtype = plain["shape"], dtypes.from_name(plain["dtype"])
-        if kind == "ragged":
-            return RaggedSpec(shape, dtype, plain["ragged_rank"], dtypes.from_name(plain["row_splits_dtype"]))
-        return TensorSpec(shape, dtype) if kind == "tensor" else SparseSpec(shape, dtype)
     if kind not in ("dict", "namedtuple", "tuple"):
-        raise UnsupportedError(f"The spec has a field of the unknown kind {kind!r}. Upgrade snapshot_io")
+        return kind_named(kind).from_json(plain)
     members = [_from_plain(item) for item in plain["items"]]
     if kind == "dict":
         return dict(zip(plain["keys"], members, strict=True))

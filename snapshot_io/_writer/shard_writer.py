@@ -12,7 +12,6 @@ from snapshot_io._threads import thread_count
 from snapshot_io._values.buffer import BlockBuffer
 from snapshot_io._values.columns import Chunk, densified, join_chunks
 from snapshot_io._values.schema import Schema
-from snapshot_io._values.specs import Shape
 from snapshot_io._writer.options import Options
 from snapshot_io._writer.workers import Task, Workers
 
@@ -45,7 +44,7 @@ class ShardWriter:
         threads = thread_count(options.threads)
         self._max_threads = 0 if threads == 1 else threads
         self._encoders = Workers()
-        self._encoding: deque[Task[tuple[int, Any, list[Shape]]]] = deque()
+        self._encoding: deque[Task[tuple[int, Any, Schema]]] = deque()
 
     @property
     def encodes_on_this_thread(self) -> bool:
@@ -74,20 +73,17 @@ class ShardWriter:
         while encoding and (len(encoding) > 2 * self._max_threads or encoding[0].is_done):
             self._put_next()
 
-    def _encode(self, chunks: list[Chunk], schema: Schema, first_index: int) -> tuple[int, Any, list[Shape]]:
+    def _encode(self, chunks: list[Chunk], schema: Schema, first_index: int) -> tuple[int, Any, Schema]:
         size, columns = join_chunks(chunks)
         columns = [densified(column) for column in columns]
-        shapes = [] if schema.declared else schema.shapes_in(columns)
-        return size, self._sink.encode(Chunk(size, columns), schema, first_index), shapes
+        observed = schema if schema.declared else schema.observed(columns)
+        return size, self._sink.encode(Chunk(size, columns), schema, first_index), observed
 
     def _put_next(self) -> None:
         if self._encoders:
             self._encoders.refuse_fork()
-        size, block, shapes = self._encoding.popleft().result()
-        admitted = self.buffer.schema
-        assert admitted is not None
-        if self.schema is None or not admitted.declared:
-            self.schema = self.schema.widened(shapes) if self.schema else admitted.with_shapes(shapes)
+        size, block, observed = self._encoding.popleft().result()
+        self.schema = self.schema.widened(observed) if self.schema else observed
         self._sink.put(block, self.schema)
         self._written += size
         self._on_block(self._written, self.schema)

@@ -19,7 +19,8 @@ from snapshot_io._storage.locate import PathLike
 from snapshot_io._values import dtypes, nests
 from snapshot_io._values.columns import object_array
 from snapshot_io._values.containers import VarLen
-from snapshot_io._values.specs import RaggedSpec, TensorSpec
+from snapshot_io._values.kinds.ragged import RaggedSpec
+from snapshot_io._values.specs import TensorSpec
 
 _BLOCK_BYTES = 16 * MIB
 

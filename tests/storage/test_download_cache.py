@@ -41,6 +41,31 @@ def test_a_piece_that_was_bad_when_it_came_poisons_no_later_read(web, path, tmp_
     assert not [request for request in web.requests if request.path.endswith(".snapshot")]
 
 
+@pytest.mark.parametrize("by_index", [False, True])
+@pytest.mark.parametrize("shard", [0, 3])
+def test_nor_does_a_bad_piece_of_tensorflows_own_files(web, corpus, path, tmp_path, shard, by_index):
+    def read_all():
+        snap = sio.open(f"{web.url}/{path.name}", cache_dir=tmp_path / "cache")
+        return [snap[i] for i in range(len(snap))] if by_index else list(snap)
+
+    shutil.copytree(corpus / "tf2.21.0-save-five-shards" / "snapshot", path)
+    flip(shard_files(path)[shard], 14)
+    with pytest.raises(sio.CorruptSnapshotError):
+        read_all()
+    flip(shard_files(path)[shard], 14)
+    assert_same(read_all(), sio.open(path))
+
+
+def test_nor_does_one_that_a_merge_finds(web, path, tmp_path):
+    snap = sio.write(path, noise(4, 100_000))
+    remote = sio.open(f"{web.url}/{path.name}", cache_dir=tmp_path / "cache")
+    flip(shard_files(path)[0], 150_000)
+    with pytest.raises(sio.CorruptSnapshotError):
+        sio.merge([remote], tmp_path / "merged")
+    flip(shard_files(path)[0], 150_000)
+    assert_same(sio.merge([remote], tmp_path / "merged"), snap)
+
+
 def test_a_piece_that_fails_its_own_checksum_is_dropped(tmp_path):
     cache = DownloadCache(tmp_path, 10 * PIECE)
     read(cache, 0, 9)

@@ -4,11 +4,15 @@ from typing import Any
 
 from snapshot_io._errors import Malformed, Misfit, Problem, UnsupportedError
 from snapshot_io._formats import wire
+from snapshot_io._formats.tensorflow.field_specs import LeafSpec, ValueSpec
 from snapshot_io._proto.structure_pb2 import StructuredValue
 from snapshot_io._proto.tensor_pb2 import TensorShapeProto
 from snapshot_io._values import dtypes, nests
+from snapshot_io._values.kinds.opaque import OpaqueSpec
+from snapshot_io._values.kinds.ragged import RaggedSpec
+from snapshot_io._values.kinds.sparse import SparseSpec
 from snapshot_io._values.schema import Schema
-from snapshot_io._values.specs import LeafSpec, OpaqueSpec, RaggedSpec, Shape, SparseSpec, TensorSpec
+from snapshot_io._values.specs import Shape, TensorSpec
 
 _SPARSE, _RAGGED, _DATASET, _REGISTERED = 1, 3, 5, 12
 _NONE_SPEC = "tf.NoneTensorSpec"
@@ -92,7 +96,7 @@ def refuse_what_tensorflow_lacks(schema: Schema) -> None:
         raise beyond_tensorflow("TensorFlow can't hold elements with no tensor in them.", "Add a field")
     for path, field in zip(schema.paths, schema.fields, strict=True):
         name = nests.field_name(path)
-        if not isinstance(field, TensorSpec | RaggedSpec | SparseSpec):
+        if not isinstance(field, ValueSpec):
             raise beyond_tensorflow(f"TensorFlow has nothing like {field}, as in {name}.", "Leave the field out")
         if field.dtype.kind in "mM":
             raise beyond_tensorflow(f"TensorFlow has no {field.dtype}, as in {name}.", "Cast it to int64")

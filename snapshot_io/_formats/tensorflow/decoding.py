@@ -23,8 +23,9 @@ from snapshot_io._values import dtypes
 from snapshot_io._values.columns import Chunk, Column, flat_values, from_shapes, object_array, stack
 from snapshot_io._values.containers import VarLen
 from snapshot_io._values.dtypes import BYTES, UINT8, Array
+from snapshot_io._values.field_type import type_of
 from snapshot_io._values.schema import Schema
-from snapshot_io._values.specs import TensorSpec, column_specs, shape_fits
+from snapshot_io._values.specs import TensorSpec, shape_fits
 
 _MAX_KNOWN_HEADS = 4096
 _PREFIX = itemgetter(0)
@@ -110,7 +111,7 @@ class Decoder:
         """Whether a record's payload would fit as that component."""
         field = int(np.searchsorted(self._first_components, component, "right")) - 1
         try:
-            return not column_specs(self.outline.fields[field]) or bool(
+            return not type_of(self.outline.fields[field]).columns or bool(
                 self._arrays(field, wire.parse(TensorProto, record))
             )
         except Malformed:

@@ -8,6 +8,7 @@ from snapshot_io._formats.metadata import METADATA_NAME, SPEC_NAME
 from snapshot_io._formats.tensorflow.cursors import FileCursor
 from snapshot_io._formats.tensorflow.dataset_spec import opaque
 from snapshot_io._formats.tensorflow.decoding import Encoding
+from snapshot_io._formats.tensorflow.field_specs import LeafSpec
 from snapshot_io._formats.tensorflow.layouts import Layout
 from snapshot_io._formats.tensorflow.records import HEADER_BYTES, check_records, header_is_intact
 from snapshot_io._formats.tensorflow.streams import COMPRESSIONS, DataFile, open_stream
@@ -16,8 +17,9 @@ from snapshot_io._limits import MAX_FIELDS
 from snapshot_io._proto.tensor_pb2 import TensorProto
 from snapshot_io._storage.base import Storage
 from snapshot_io._values import dtypes
+from snapshot_io._values.kinds.opaque import OpaqueSpec
 from snapshot_io._values.schema import Schema
-from snapshot_io._values.specs import LeafSpec, OpaqueSpec, TensorSpec
+from snapshot_io._values.specs import TensorSpec
 
 
 class Detected(NamedTuple):

@@ -12,6 +12,7 @@ from snapshot_io._codecs.checksum import checksum_of
 from snapshot_io._codecs.varints import varint
 from snapshot_io._formats import wire
 from snapshot_io._formats.tensorflow.dataset_spec import beyond_tensorflow
+from snapshot_io._formats.tensorflow.field_specs import ValueSpec
 from snapshot_io._formats.tensorflow.records import HEADER_BYTES, TRAILER_BYTES, mask, record_header
 from snapshot_io._formats.tensorflow.tensors import join_strings
 from snapshot_io._formats.tensorflow.variants import encode_variant
@@ -22,7 +23,7 @@ from snapshot_io._values.columns import Chunk, Column, as_varlen, encoded_string
 from snapshot_io._values.containers import VarLen
 from snapshot_io._values.dtypes import INT64, Array
 from snapshot_io._values.schema import Schema
-from snapshot_io._values.specs import TensorSpec, ValueSpec
+from snapshot_io._values.specs import TensorSpec
 
 _SMALL_CONTENT_BYTES = 512
 

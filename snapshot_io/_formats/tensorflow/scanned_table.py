@@ -56,10 +56,12 @@ class ScannedTable(StoredTable, Scannable, Salvageable):
         self.stated_length = layout.stated_length
         self._layout = layout
         self._files = layout.files
-        self._detected = detect(self.storage, layout)
-        self._faults = [*layout.faults, *self._detected.faults]
-        if self._faults and not despite_faults:
-            raise self._faults[0]
+        self._names = [file.name for file in self._files]
+        with self.storage.forgetting_on_damage(self._names):
+            self._detected = detect(self.storage, layout)
+            self._faults = [*layout.faults, *self._detected.faults]
+            if self._faults and not despite_faults:
+                raise self._faults[0]
         self.outline = self._detected.outline
         self._decoder = Decoder(self.outline, self._detected.encoding)
         self._seeker = Seeker(self.storage, self._files, self._detected.stream_compression)
@@ -89,7 +91,7 @@ class ScannedTable(StoredTable, Scannable, Salvageable):
         return (UNCOUNTED_NOTE,) if self._layout.is_uncounted else ()
 
     def files(self) -> list[str]:
-        return [file.name for file in self._files] + self._layout.side_files
+        return self._names + self._layout.side_files
 
     def for_structure(self, num_leaves: int) -> tuple[Table, list[int]] | None:
         num_fields = len(self.outline.fields)
@@ -118,6 +120,10 @@ class ScannedTable(StoredTable, Scannable, Salvageable):
         return FileCursor(stream, self._decoder.framing, after_take=self._repeats.watcher(file))
 
     def scan(self, columns: Sequence[int], threads: int) -> Generator[Chunk, None, None]:
+        with self.storage.forgetting_on_damage(self._names):
+            yield from self._scan_on_threads(columns, threads)
+
+    def _scan_on_threads(self, columns: Sequence[int], threads: int) -> Generator[Chunk, None, None]:
         """Threads go to decompression. Decoding is mostly Python, which more threads would only take turns at."""
         if self.storage.parallel_reads > 1 or self._detected.compression != "none":
             if threads > 1 and self._detected.stream_compression == "snappy" and len(self._layout.shards) == 1:
@@ -148,30 +154,35 @@ class ScannedTable(StoredTable, Scannable, Salvageable):
     @property
     def _index(self) -> _Index:
         if self._built_index is None:
-            self._check_files()
-            files = [
-                self._seeker.index(file, self._decoder, not self._detected.has_stored_spec, self._repeats.watcher(file))
-                for file in self._files
-            ]
-            file_starts = offsets_of([file.first_elements[-1] for file in files])
-            shard_files = offsets_of([len(shard) for shard in self._layout.shards.values()])
-            counts = np.diff(file_starts[shard_files]).tolist()
-            self._check_counts(counts)
-            starts = [file.first_elements[:-1] + start for file, start in zip(files, file_starts, strict=False)]
-            raw_bytes = sum(int(file.plain_offsets[-1]) for file in files)
-            schemas = [file.schema for file in files if file.schema] or [self.outline]
-            schema = reduce(lambda a, b: a.widened([getattr(field, "shape", None) for field in b.fields]), schemas)
-            blocks = Blocks(np.concatenate([*starts, file_starts[-1:]]), file_starts, raw_bytes, counts)
-            block_bytes = np.concatenate([np.empty(0), *(np.diff(file.plain_offsets) for file in files)])
-            index = _Index(files, file_starts, blocks, block_bytes, schema)
-            if self._positions.look_uneven(counts):
-                ends = np.cumsum(counts).tolist()
-                self._positions.check_ends(counts, [self._read(index, end - 1, end, [0]) for end in ends])
-            self._built_index = index
+            with self.storage.forgetting_on_damage(self._names):
+                self._built_index = self._build_index()
         return self._built_index
 
+    def _build_index(self) -> _Index:
+        self._check_files()
+        files = [
+            self._seeker.index(file, self._decoder, not self._detected.has_stored_spec, self._repeats.watcher(file))
+            for file in self._files
+        ]
+        file_starts = offsets_of([file.first_elements[-1] for file in files])
+        shard_files = offsets_of([len(shard) for shard in self._layout.shards.values()])
+        counts = np.diff(file_starts[shard_files]).tolist()
+        self._check_counts(counts)
+        starts = [file.first_elements[:-1] + start for file, start in zip(files, file_starts, strict=False)]
+        raw_bytes = sum(int(file.plain_offsets[-1]) for file in files)
+        schemas = [file.schema for file in files if file.schema] or [self.outline]
+        schema = reduce(Schema.widened, schemas)
+        blocks = Blocks(np.concatenate([*starts, file_starts[-1:]]), file_starts, raw_bytes, counts)
+        block_bytes = np.concatenate([np.empty(0), *(np.diff(file.plain_offsets) for file in files)])
+        index = _Index(files, file_starts, blocks, block_bytes, schema)
+        if self._positions.look_uneven(counts):
+            ends = np.cumsum(counts).tolist()
+            self._positions.check_ends(counts, [self._read(index, end - 1, end, [0]) for end in ends])
+        return index
+
     def read(self, ranges: Sequence[Range], columns: Sequence[int]) -> list[Chunk]:
-        return [self._read(self._index, start, stop, columns) for start, stop in ranges]
+        with self.storage.forgetting_on_damage(self._names):
+            return [self._read(self._index, start, stop, columns) for start, stop in ranges]
 
     def _read(self, index: _Index, start: int, stop: int, columns: Sequence[int]) -> Chunk:
         chunks, step = [], self._decoder.framing.records_per_element

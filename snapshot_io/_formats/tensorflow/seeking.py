@@ -89,8 +89,8 @@ class Seeker:
                 break
             chunk = piece.decode(decoder, range(len(outline.columns) if find_shapes else 0))
             if find_shapes:
-                shapes = outline.shapes_in(chunk.columns)
-                schema = schema.widened(shapes) if schema else outline.with_shapes(shapes)
+                observed = outline.observed(chunk.columns)
+                schema = schema.widened(observed) if schema else observed
             starts = piece.bounds[: -1 : decoder.framing.records_per_element] + piece.plain_offset
             opens_block = np.flatnonzero(np.diff(starts // _BLOCK_BYTES, prepend=last_block))
             firsts += (opens_block + before).tolist()

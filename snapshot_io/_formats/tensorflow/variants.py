@@ -8,13 +8,18 @@ import numpy as np
 
 from snapshot_io._errors import Malformed
 from snapshot_io._formats import wire
+from snapshot_io._formats.tensorflow.field_specs import LeafSpec, ValueSpec
 from snapshot_io._formats.tensorflow.tensors import decode_tensor, element_shape, join_strings, split_strings
 from snapshot_io._proto.tensor_pb2 import TensorProto, VariantTensorDataProto
 from snapshot_io._values import dtypes
 from snapshot_io._values.columns import encoded_strings
 from snapshot_io._values.containers import offsets_of
 from snapshot_io._values.dtypes import INT64, Array
-from snapshot_io._values.specs import LeafSpec, OpaqueSpec, RaggedSpec, SparseSpec, TensorSpec, ValueSpec, column_specs
+from snapshot_io._values.field_type import type_of
+from snapshot_io._values.kinds.opaque import OpaqueSpec
+from snapshot_io._values.kinds.ragged import RaggedSpec
+from snapshot_io._values.kinds.sparse import SparseSpec
+from snapshot_io._values.specs import TensorSpec
 
 _RAGGED = "RaggedTensorVariant"
 _TENSOR = "tensorflow::Tensor"
@@ -49,7 +54,7 @@ def infer_variant_spec(proto: TensorProto) -> LeafSpec:
 
 
 def decode_variant(proto: TensorProto, spec: ValueSpec) -> list[Array]:
-    """One element's arrays, in the order of `column_specs`."""
+    """One element's arrays, one for each column."""
     boxes, shape = _unbox(proto)
     sparse = isinstance(spec, SparseSpec)
     if any(box.type_name != (_TENSOR if sparse else _RAGGED) or not box.tensors for box in boxes):
@@ -75,7 +80,7 @@ def _stack_ragged(rows: list[list[Array]], shape: tuple[int, ...], spec: ValueSp
         flat = np.concatenate([piece for piece in values if len(piece)] or values[:1], casting="no")
     else:
         lengths += [np.empty(0, INT64)] * (spec.ragged_rank - len(lengths))
-        flat = _empty(column_specs(spec)[-1])
+        flat = _empty(type_of(spec).columns[-1])
     return [*(offsets_of(level).astype(spec.row_splits_dtype) for level in lengths), flat]
 
 
@@ -88,7 +93,11 @@ def _stack_sparse(arrays: list[Array], shape: tuple[int, ...], spec: ValueSpec) 
         return arrays
     if not arrays:
         inner = [size or 0 for size in (spec.shape or ())[len(outer) :]]
-        return [np.empty((0, len(outer) + len(inner)), INT64), _empty(column_specs(spec)[1]), np.array(outer + inner)]
+        return [
+            np.empty((0, len(outer) + len(inner)), INT64),
+            _empty(type_of(spec).columns[1]),
+            np.array(outer + inner),
+        ]
     indices, values, shapes = arrays[::3], arrays[1::3], arrays[2::3]
     rows = np.repeat(np.array(list(np.ndindex(*outer))), [len(piece) for piece in indices], axis=0)
     dense_shape = np.concatenate([outer, np.max(shapes, axis=0)])
@@ -102,7 +111,7 @@ def _empty(spec: TensorSpec) -> Array:
 def encode_variant(arrays: Sequence[Any], spec: ValueSpec) -> tuple[tuple[int, ...], bytes]:
     """The shape and the tensor_content of the variant tensor for one element."""
     tensors = []
-    for array, column in zip(arrays, column_specs(spec), strict=True):
+    for array, column in zip(arrays, type_of(spec).columns, strict=True):
         content = join_strings(encoded_strings(array, column.dtype)) if array.dtype == object else array.tobytes()
         start = wire.tensor_start(dtypes.code_of(column.dtype), array.shape, len(content))
         tensors.append(wire.field_start(3, len(start) + len(content)) + start + content)
