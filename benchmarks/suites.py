@@ -13,7 +13,7 @@ import snapshot_io as sio
 from benchmarks import contenders as c
 from benchmarks.data import Workload, load
 from benchmarks.method import Session, drain
-from snapshot_io._reader.snapshot import view_of
+from snapshot_io._views.snapshot import view_of
 
 OURS, UNCOMPRESSED, ONE_THREAD = "snapshot_io", "snapshot_io uncompressed", "snapshot_io one thread"
 TENSORFLOW_COMPRESSIONS = ("none", "gzip", "zlib", "snappy")

@@ -12,20 +12,20 @@ from snapshot_io._errors import (
     SpecError,
     UnsupportedError,
 )
-from snapshot_io._values.containers import Ragged, Sparse, VarLen
-from snapshot_io._values.field_type import CompositeBatch
-from snapshot_io._values.kinds.ragged import RaggedSpec
-from snapshot_io._values.kinds.sparse import SparseSpec
-from snapshot_io._values.specs import TensorSpec
+from snapshot_io._types.containers import Ragged, Sparse, VarLen
+from snapshot_io._types.field_type import CompositeBatch
+from snapshot_io._types.kinds.ragged import RaggedSpec
+from snapshot_io._types.kinds.sparse import SparseSpec
+from snapshot_io._types.specs import TensorSpec
 
 if TYPE_CHECKING:
     from snapshot_io._formats.table import Info
     from snapshot_io._profiling.profile import Profile, profile
-    from snapshot_io._reader.snapshot import Snapshot, open
+    from snapshot_io._store.pruning import Leftover, prune
     from snapshot_io._tools.caching import cached
     from snapshot_io._tools.checking import Report, recover, verify
     from snapshot_io._tools.copying import convert, merge
-    from snapshot_io._tools.pruning import Leftover, prune
+    from snapshot_io._views.snapshot import Snapshot, open
     from snapshot_io._writer.transaction import Part, Transaction, begin
     from snapshot_io._writer.writer import Writer, write
 
@@ -70,11 +70,11 @@ __all__ = [
 _MODULES = {
     "_formats.table": ("Info",),
     "_profiling.profile": ("Profile", "profile"),
-    "_reader.snapshot": ("Snapshot", "open"),
+    "_views.snapshot": ("Snapshot", "open"),
     "_tools.caching": ("cached",),
     "_tools.checking": ("Report", "recover", "verify"),
     "_tools.copying": ("convert", "merge"),
-    "_tools.pruning": ("Leftover", "prune"),
+    "_store.pruning": ("Leftover", "prune"),
     "_writer.transaction": ("Part", "Transaction", "begin"),
     "_writer.writer": ("Writer", "write"),
 }

@@ -8,9 +8,9 @@ import numpy as np
 import pytest
 
 import snapshot_io as sio
+from snapshot_io._codecs.wire import shape_proto
 from snapshot_io._formats.tensorflow import records as framing
 from snapshot_io._formats.tensorflow.tensors import decode_tensor
-from snapshot_io._formats.wire import shape_proto
 from snapshot_io._proto.tensor_pb2 import TensorProto
 from tests.support.elements import assert_same, exact, ids, noise, records, shard_files
 from tests.support.native import RUN, edit_metadata, write_native

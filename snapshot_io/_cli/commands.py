@@ -22,11 +22,11 @@ from snapshot_io._cli.display import (
     say_table,
 )
 from snapshot_io._errors import RECOVERY_ADVICE, UnsupportedOptionError, problem_of
-from snapshot_io._reader.snapshot import format_bytes, view_of
-from snapshot_io._tools import pruning
+from snapshot_io._store import pruning
 from snapshot_io._tools.bench import Bench
 from snapshot_io._tools.workloads import WORKLOADS
-from snapshot_io._values import nests
+from snapshot_io._types import nests
+from snapshot_io._views.snapshot import format_bytes, view_of
 from snapshot_io._writer.progress import Progress
 
 

@@ -9,12 +9,12 @@ from typing import Any
 import click
 import numpy as np
 
-from snapshot_io._reader.snapshot import format_bytes
 from snapshot_io._tools.bench import Measurement
-from snapshot_io._values import dtypes, nests
-from snapshot_io._values.field_type import type_of
-from snapshot_io._values.kinds.opaque import OpaqueSpec
-from snapshot_io._values.schema import Schema
+from snapshot_io._types import dtypes, nests
+from snapshot_io._types.field_type import type_of
+from snapshot_io._types.kinds.opaque import OpaqueSpec
+from snapshot_io._types.schema import Schema
+from snapshot_io._views.snapshot import format_bytes
 
 _PREVIEW_CHARACTERS = 100
 

@@ -11,13 +11,13 @@ from snapshot_io._errors import (
     SnapshotNotFoundError,
     UnsupportedError,
 )
-from snapshot_io._formats.discovery import find_metadata, runs_with_shards
-from snapshot_io._formats.metadata import OUR_RUN, record_in
-from snapshot_io._formats.pending import read_pending
 from snapshot_io._formats.registry import FORMATS, format_of, open_table
-from snapshot_io._formats.runs import RunListing
 from snapshot_io._formats.salvaging import Findings, Salvageable
 from snapshot_io._storage.base import Storage
+from snapshot_io._store.discovery import find_metadata, runs_with_shards
+from snapshot_io._store.metadata import OUR_RUN, record_in
+from snapshot_io._store.pending import read_pending
+from snapshot_io._store.runs import RunListing
 
 
 def open_damaged(storage: Storage, findings: Findings) -> Salvageable | None:

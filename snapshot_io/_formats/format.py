@@ -5,14 +5,14 @@ from collections.abc import Iterator, Sequence
 from typing import Any, Generic, NamedTuple, TypeVar
 
 from snapshot_io._errors import UnsupportedOptionError
-from snapshot_io._formats.pending import Pending
-from snapshot_io._formats.runs import RunListing
 from snapshot_io._formats.salvaging import Salvageable
 from snapshot_io._formats.table import StoredTable
 from snapshot_io._proto.snapshot_pb2 import Shard, SnapshotMetadataRecord
 from snapshot_io._storage.base import Storage
-from snapshot_io._values.columns import Chunk
-from snapshot_io._values.schema import Schema
+from snapshot_io._store.pending import Pending
+from snapshot_io._store.runs import RunListing
+from snapshot_io._types.columns import Chunk
+from snapshot_io._types.schema import Schema
 
 T = TypeVar("T")
 

@@ -9,20 +9,20 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 
 from snapshot_io._errors import CorruptSnapshotError, SnapshotError, corrupt, incomplete, refuse_lfs_pointer
-from snapshot_io._formats.metadata import (
+from snapshot_io._formats.salvaging import Salvageable
+from snapshot_io._formats.table import Blocks, Info, Range, StoredTable
+from snapshot_io._proto.snapshot_pb2 import Shard, SnapshotMetadataRecord
+from snapshot_io._storage.base import InputFile, SizeMismatch, Storage
+from snapshot_io._store.metadata import (
     METADATA_NAME,
     created_at,
     decode_metadata,
     fingerprint_of,
     schema_of,
 )
-from snapshot_io._formats.salvaging import Salvageable
-from snapshot_io._formats.table import Blocks, Info, Range, StoredTable
-from snapshot_io._proto.snapshot_pb2 import Shard, SnapshotMetadataRecord
-from snapshot_io._storage.base import InputFile, SizeMismatch, Storage
-from snapshot_io._values.columns import Chunk, join_chunks
-from snapshot_io._values.containers import offsets_of
-from snapshot_io._values.dtypes import Array
+from snapshot_io._types.columns import Chunk, join_chunks
+from snapshot_io._types.containers import offsets_of
+from snapshot_io._types.dtypes import Array
 
 T = TypeVar("T")
 

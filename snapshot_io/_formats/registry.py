@@ -2,13 +2,13 @@
 
 from snapshot_io._errors import SnapshotError
 from snapshot_io._formats.columnar.format import ColumnarFormat
-from snapshot_io._formats.discovery import find_metadata, never_finalized
 from snapshot_io._formats.format import Format
-from snapshot_io._formats.metadata import METADATA_NAME, decode_metadata, record_in, schema_of
 from snapshot_io._formats.table import StoredTable
 from snapshot_io._formats.tensorflow.format import TensorFlowFormat
 from snapshot_io._proto.snapshot_pb2 import SnapshotMetadataRecord
 from snapshot_io._storage.base import Storage
+from snapshot_io._store.discovery import find_metadata, never_finalized
+from snapshot_io._store.metadata import METADATA_NAME, decode_metadata, record_in, schema_of
 
 # The first is the default. They are asked in this order whether they recognise a snapshot.
 FORMATS: dict[str, Format] = {format.name: format for format in (ColumnarFormat(), TensorFlowFormat())}

@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 from snapshot_io._errors import Problem, problem_of
 from snapshot_io._storage.base import Storage
-from snapshot_io._values.columns import Chunk
-from snapshot_io._values.schema import Schema
+from snapshot_io._types.columns import Chunk
+from snapshot_io._types.schema import Schema
 
 
 class Gap(NamedTuple):

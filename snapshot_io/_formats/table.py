@@ -7,9 +7,9 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from snapshot_io._storage.base import Storage
-from snapshot_io._values.columns import Chunk
-from snapshot_io._values.dtypes import Array
-from snapshot_io._values.schema import Schema
+from snapshot_io._types.columns import Chunk
+from snapshot_io._types.dtypes import Array
+from snapshot_io._types.schema import Schema
 
 Range = tuple[int, int]  # Positions from a start up to, but without, a stop.
 

@@ -8,8 +8,8 @@ from typing import NamedTuple
 import numpy as np
 
 from snapshot_io._limits import MIB
-from snapshot_io._values.containers import offsets_of
-from snapshot_io._values.dtypes import INT64, Array
+from snapshot_io._types.containers import offsets_of
+from snapshot_io._types.dtypes import INT64, Array
 
 # What an element costs in index arrays while it is shuffled or gathered.
 INDEX_BYTES = 32

@@ -6,8 +6,8 @@ import numpy as np
 
 from snapshot_io._order.base import Derived, Order, group_by_piece, joined, sliced
 from snapshot_io._round_robin import phases, positions_in_phase
-from snapshot_io._values.containers import offsets_of
-from snapshot_io._values.dtypes import INT64, Array
+from snapshot_io._types.containers import offsets_of
+from snapshot_io._types.dtypes import INT64, Array
 
 
 class RoundRobin(Derived):

@@ -18,8 +18,8 @@ from snapshot_io._order.base import (
     sliced,
 )
 from snapshot_io._order.permutation import derive_key, golden_steps, permute, scramble
-from snapshot_io._values.containers import offsets_of
-from snapshot_io._values.dtypes import INT64, Array
+from snapshot_io._types.containers import offsets_of
+from snapshot_io._types.dtypes import INT64, Array
 
 DEFAULT_WINDOW_BYTES = 32 * MIB
 

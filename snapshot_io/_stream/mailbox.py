@@ -6,7 +6,7 @@ import numpy as np
 
 from snapshot_io._stream.bookmarks import State
 from snapshot_io._stream.shared_memory import SharedSlot
-from snapshot_io._values.dtypes import INT64, Array
+from snapshot_io._types.dtypes import INT64, Array
 
 # The memory holds these numbers, then a receipt for each worker, and then the message.
 _EPOCH, _EPOCH_WAS_SET, _EPOCH_IN_WORKERS, _MESSAGE_NUMBER, _MESSAGE_LENGTH, _FIRST_RECEIPT = range(6)

@@ -44,11 +44,11 @@ import numpy as np
 from snapshot_io._arguments import integer
 from snapshot_io._order.permutation import derive_key
 from snapshot_io._order.shuffles import shuffled
-from snapshot_io._reader.snapshot import Snapshot, view_of
-from snapshot_io._reader.view import View
 from snapshot_io._stream.bookmarks import Bookmark, State, read_states
 from snapshot_io._stream.epochs import Epoch, Lane, Share, steps_for
 from snapshot_io._stream.mailbox import Mailbox
+from snapshot_io._views.snapshot import Snapshot, view_of
+from snapshot_io._views.view import View
 
 _SAMPLED_POSITIONS = 64
 

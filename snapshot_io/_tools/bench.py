@@ -17,9 +17,9 @@ import numpy as np
 from snapshot_io._errors import UnsupportedError
 from snapshot_io._formats.registry import FORMATS
 from snapshot_io._limits import MIB
-from snapshot_io._reader.snapshot import Snapshot, view_of
 from snapshot_io._tools.workloads import WORKLOADS
-from snapshot_io._values.columns import row_sizes
+from snapshot_io._types.columns import row_sizes
+from snapshot_io._views.snapshot import Snapshot, view_of
 from snapshot_io._writer.writer import write
 
 _BATCH_SIZE = 256

@@ -7,14 +7,14 @@ import re
 from collections.abc import Iterator
 
 from snapshot_io._errors import SnapshotError
-from snapshot_io._formats.metadata import METADATA_NAME, SPEC_NAME, decode_metadata, read_metadata
-from snapshot_io._formats.pending import our_runs
 from snapshot_io._formats.registry import table_from
-from snapshot_io._formats.runs import RunListing, remove_files, remove_run
 from snapshot_io._storage.base import Storage
 from snapshot_io._storage.local import STAGED_SUFFIX, LocalStorage
 from snapshot_io._storage.locks import NoLocksError
 from snapshot_io._storage.unlocked import all_writers_lock
+from snapshot_io._store.metadata import METADATA_NAME, SPEC_NAME, decode_metadata, read_metadata
+from snapshot_io._store.pending import our_runs
+from snapshot_io._store.runs import RunListing, remove_files, remove_run
 
 _COMMIT_FILES = (METADATA_NAME + STAGED_SUFFIX, SPEC_NAME + STAGED_SUFFIX, SPEC_NAME)
 

@@ -6,16 +6,16 @@ from typing import Any
 
 from snapshot_io._arguments import integer
 from snapshot_io._errors import SnapshotExistsError, UnsupportedError
-from snapshot_io._formats.discovery import pipeline_folders
-from snapshot_io._formats.metadata import read_metadata
 from snapshot_io._formats.registry import table_from
-from snapshot_io._reader.snapshot import Snapshot
-from snapshot_io._reader.view import View
 from snapshot_io._storage.base import Storage, WriterBusyError
 from snapshot_io._storage.local import LocalStorage
 from snapshot_io._storage.locate import PathLike, storage_at
+from snapshot_io._store.discovery import pipeline_folders
+from snapshot_io._store.metadata import read_metadata
 from snapshot_io._tools.cache_folder import begin_build, clear_unfinished, entry_name, evict
-from snapshot_io._values.iterables import check_iterable
+from snapshot_io._types.iterables import check_iterable
+from snapshot_io._views.snapshot import Snapshot
+from snapshot_io._views.view import View
 from snapshot_io._writer.options import DEFAULT, Options, ProgressOption, options_among
 from snapshot_io._writer.run import Run
 from snapshot_io._writer.run_writer import RunWriter

@@ -14,10 +14,10 @@ from snapshot_io._storage.base import Storage
 from snapshot_io._storage.locate import PathLike, storage_at
 from snapshot_io._threads import thread_count
 from snapshot_io._tools.copying import write_chunk
-from snapshot_io._values import nests
-from snapshot_io._values.columns import Chunk
-from snapshot_io._values.kinds.opaque import OpaqueSpec
-from snapshot_io._values.schema import Schema
+from snapshot_io._types import nests
+from snapshot_io._types.columns import Chunk
+from snapshot_io._types.kinds.opaque import OpaqueSpec
+from snapshot_io._types.schema import Schema
 from snapshot_io._writer.options import DEFAULT, ProgressOption, options_among
 from snapshot_io._writer.progress import Progress
 from snapshot_io._writer.run import Run

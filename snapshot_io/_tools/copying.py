@@ -7,15 +7,15 @@ from typing import Any
 from snapshot_io._errors import SpecError
 from snapshot_io._formats.format import GrowingFormat
 from snapshot_io._formats.listed_table import ListedTable
-from snapshot_io._formats.runs import shard_name
 from snapshot_io._proto.snapshot_pb2 import Shard
-from snapshot_io._reader.snapshot import Snapshot, view_of
-from snapshot_io._reader.snapshot import open as open_snapshot
-from snapshot_io._reader.view import View
 from snapshot_io._storage.locate import PathLike, storage_at
-from snapshot_io._values import nests
-from snapshot_io._values.columns import Chunk
-from snapshot_io._values.schema import Schema
+from snapshot_io._store.runs import shard_name
+from snapshot_io._types import nests
+from snapshot_io._types.columns import Chunk
+from snapshot_io._types.schema import Schema
+from snapshot_io._views.snapshot import Snapshot, view_of
+from snapshot_io._views.snapshot import open as open_snapshot
+from snapshot_io._views.view import View
 from snapshot_io._writer.options import DEFAULT, Options, ProgressOption, options_among
 from snapshot_io._writer.progress import Progress
 from snapshot_io._writer.run import Run

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from snapshot_io._values.dtypes import Array
+from snapshot_io._types.dtypes import Array
 
 Elements = list[dict[str, Any]]
 

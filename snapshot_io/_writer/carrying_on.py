@@ -24,13 +24,13 @@ from itertools import count, takewhile
 from snapshot_io._errors import SnapshotExistsError, SpecError, UnsupportedOptionError
 from snapshot_io._formats.format import GrowingFormat
 from snapshot_io._formats.listed_table import ListedTable
-from snapshot_io._formats.metadata import record_in
-from snapshot_io._formats.pending import Pending, our_runs, read_pending
 from snapshot_io._formats.registry import format_of, table_from
-from snapshot_io._formats.runs import RunListing, shard_name
 from snapshot_io._proto.snapshot_pb2 import Shard
 from snapshot_io._storage.base import Storage
-from snapshot_io._values.schema import Schema
+from snapshot_io._store.metadata import record_in
+from snapshot_io._store.pending import Pending, our_runs, read_pending
+from snapshot_io._store.runs import RunListing, shard_name
+from snapshot_io._types.schema import Schema
 from snapshot_io._writer.options import Options
 
 

@@ -10,7 +10,7 @@ from snapshot_io._errors import Problem, UnsupportedOptionError
 from snapshot_io._formats.format import Format, SinkOptions
 from snapshot_io._formats.registry import FORMATS
 from snapshot_io._limits import MAX_TARGET_BLOCK_BYTES, MIB
-from snapshot_io._values.schema import Schema
+from snapshot_io._types.schema import Schema
 
 ProgressOption: TypeAlias = bool | Callable[[int], object] | None
 

@@ -4,17 +4,17 @@ import time
 from collections.abc import Sequence
 
 from snapshot_io._errors import Problem, SnapshotError, SnapshotExistsError
-from snapshot_io._formats.commit import Commit
-from snapshot_io._formats.discovery import pipeline_folders
-from snapshot_io._formats.metadata import elements_in, encode_metadata, fingerprint_of, read_metadata
-from snapshot_io._formats.pending import Pending
 from snapshot_io._formats.registry import side_files_of, table_from
-from snapshot_io._formats.runs import RunListing
 from snapshot_io._proto.snapshot_pb2 import Manifest, Shard, SnapshotMetadataRecord
-from snapshot_io._reader.snapshot import Snapshot
-from snapshot_io._reader.view import View
 from snapshot_io._storage.base import Storage
-from snapshot_io._values.schema import Schema
+from snapshot_io._store.commit import Commit
+from snapshot_io._store.discovery import pipeline_folders
+from snapshot_io._store.metadata import elements_in, encode_metadata, fingerprint_of, read_metadata
+from snapshot_io._store.pending import Pending
+from snapshot_io._store.runs import RunListing
+from snapshot_io._types.schema import Schema
+from snapshot_io._views.snapshot import Snapshot
+from snapshot_io._views.view import View
 from snapshot_io._writer.carrying_on import find_start, remove_unfinished_shards
 from snapshot_io._writer.options import Options
 

@@ -17,8 +17,8 @@ from typing import Any, NoReturn
 
 from snapshot_io._errors import SnapshotError
 from snapshot_io._profiling.stages import from_user
-from snapshot_io._reader.snapshot import Snapshot
-from snapshot_io._values.schema import Schema
+from snapshot_io._types.schema import Schema
+from snapshot_io._views.snapshot import Snapshot
 from snapshot_io._writer.progress import Progress
 from snapshot_io._writer.run import Run
 from snapshot_io._writer.shard_writer import ShardWriter

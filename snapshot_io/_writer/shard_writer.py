@@ -9,9 +9,9 @@ from snapshot_io._profiling.stages import from_user
 from snapshot_io._proto.snapshot_pb2 import Shard
 from snapshot_io._storage.base import Storage
 from snapshot_io._threads import thread_count
-from snapshot_io._values.buffer import BlockBuffer
-from snapshot_io._values.columns import Chunk, densified, join_chunks
-from snapshot_io._values.schema import Schema
+from snapshot_io._types.buffer import BlockBuffer
+from snapshot_io._types.columns import Chunk, densified, join_chunks
+from snapshot_io._types.schema import Schema
 from snapshot_io._writer.options import Options
 from snapshot_io._writer.workers import Task, Workers
 

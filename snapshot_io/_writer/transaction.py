@@ -8,12 +8,12 @@ from types import TracebackType
 from typing import Any, NamedTuple
 
 from snapshot_io._errors import IncompleteSnapshotError
-from snapshot_io._formats.runs import RunListing
 from snapshot_io._proto.snapshot_pb2 import Shard
-from snapshot_io._reader.snapshot import Snapshot
 from snapshot_io._storage.locate import PathLike, storage_at
-from snapshot_io._values.iterables import check_iterable
-from snapshot_io._values.schema import Schema
+from snapshot_io._store.runs import RunListing
+from snapshot_io._types.iterables import check_iterable
+from snapshot_io._types.schema import Schema
+from snapshot_io._views.snapshot import Snapshot
 from snapshot_io._writer.options import DEFAULT, Options, ProgressOption, options_among
 from snapshot_io._writer.run import Run
 from snapshot_io._writer.shard_writer import ShardWriter

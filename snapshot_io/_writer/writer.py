@@ -4,9 +4,9 @@ from collections.abc import Iterable, Mapping
 from types import TracebackType
 from typing import Any
 
-from snapshot_io._reader.snapshot import Snapshot
 from snapshot_io._storage.locate import PathLike, storage_at
-from snapshot_io._values.iterables import check_iterable
+from snapshot_io._types.iterables import check_iterable
+from snapshot_io._views.snapshot import Snapshot
 from snapshot_io._writer.options import DEFAULT, ProgressOption, options_among
 from snapshot_io._writer.run import Run
 from snapshot_io._writer.run_writer import RunWriter

@@ -13,14 +13,14 @@ from ray.data.datasource import Datasource, ReadTask
 
 from snapshot_io._errors import UnsupportedError
 from snapshot_io._limits import MIB
-from snapshot_io._reader.snapshot import Snapshot, view_of
-from snapshot_io._reader.snapshot import open as open_snapshot
 from snapshot_io._storage.locate import PathLike
-from snapshot_io._values import dtypes, nests
-from snapshot_io._values.columns import object_array
-from snapshot_io._values.containers import VarLen
-from snapshot_io._values.kinds.ragged import RaggedSpec
-from snapshot_io._values.specs import TensorSpec
+from snapshot_io._types import dtypes, nests
+from snapshot_io._types.columns import object_array
+from snapshot_io._types.containers import VarLen
+from snapshot_io._types.kinds.ragged import RaggedSpec
+from snapshot_io._types.specs import TensorSpec
+from snapshot_io._views.snapshot import Snapshot, view_of
+from snapshot_io._views.snapshot import open as open_snapshot
 
 _BLOCK_BYTES = 16 * MIB
 

@@ -12,9 +12,9 @@ from ray.data.block import BlockAccessor
 from ray.data.datasource import Datasink
 
 from snapshot_io._errors import SpecError
-from snapshot_io._reader.snapshot import Snapshot
 from snapshot_io._storage.locate import PathLike
-from snapshot_io._values.arrow import decoded, has_nulls
+from snapshot_io._types.arrow import decoded, has_nulls
+from snapshot_io._views.snapshot import Snapshot
 from snapshot_io._writer.options import DEFAULT, ProgressOption, options_among
 from snapshot_io._writer.transaction import Part, Transaction, begin_with
 

@@ -10,8 +10,8 @@ import torch.distributed
 from torch.utils.data import IterableDataset, get_worker_info
 
 from snapshot_io._order.shuffles import DEFAULT_WINDOW_BYTES
-from snapshot_io._reader.snapshot import Snapshot
 from snapshot_io._stream.stream import ALONE, Place, Stream, given_rank
+from snapshot_io._views.snapshot import Snapshot
 from snapshot_io.torch import _accelerate, _lightning
 from snapshot_io.torch._accelerate import PassCounter, Supply
 from snapshot_io.torch._loader_states import states_in

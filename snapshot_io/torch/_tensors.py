@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 import torch
 
-from snapshot_io._values import dtypes, nests
-from snapshot_io._values.containers import VarLen, position_in, shaped
-from snapshot_io._values.dtypes import Array
+from snapshot_io._types import dtypes, nests
+from snapshot_io._types.containers import VarLen, position_in, shaped
+from snapshot_io._types.dtypes import Array
 
 
 class TensorVarLen:

@@ -10,7 +10,7 @@ import snapshot_io as sio
 from snapshot_io._storage import unlocked
 from snapshot_io._storage.local import LocalStorage
 from snapshot_io._storage.system import system
-from snapshot_io._tools import pruning
+from snapshot_io._store import pruning
 from tests.support.elements import assert_same, contents, records
 from tests.support.optional import need
 from tests.support.processes import kill, start

@@ -8,20 +8,20 @@ from typing import Any
 
 import numpy as np
 
+from snapshot_io._codecs import wire
 from snapshot_io._errors import Malformed
-from snapshot_io._formats import wire
 from snapshot_io._formats.columnar.streams import read_streams
 from snapshot_io._formats.columnar.tensors import StoredTensor
 from snapshot_io._limits import MAX_RANK
 from snapshot_io._profiling.stages import timed
 from snapshot_io._proto.snapshot_pb2 import SnapshotTensorMetadata, TensorMetadata
 from snapshot_io._storage.base import InputFile
-from snapshot_io._values import dtypes
-from snapshot_io._values.columns import Chunk, Column, common_shape_of, object_array
-from snapshot_io._values.containers import VarLen, offsets_of, shaped
-from snapshot_io._values.dtypes import INT64, UINT8, Array
-from snapshot_io._values.schema import Schema
-from snapshot_io._values.specs import TensorSpec, shape_fits
+from snapshot_io._types import dtypes
+from snapshot_io._types.columns import Chunk, Column, common_shape_of, object_array
+from snapshot_io._types.containers import VarLen, offsets_of, shaped
+from snapshot_io._types.dtypes import INT64, UINT8, Array
+from snapshot_io._types.schema import Schema
+from snapshot_io._types.specs import TensorSpec, shape_fits
 
 _ROLES = (TensorMetadata.VALUES, TensorMetadata.LENGTHS, TensorMetadata.SHAPES)
 

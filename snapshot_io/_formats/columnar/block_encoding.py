@@ -5,16 +5,16 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from snapshot_io._codecs import wire
 from snapshot_io._codecs.checksum import checksum
-from snapshot_io._formats import wire
 from snapshot_io._formats.columnar.tensors import encode_tensor
 from snapshot_io._profiling.stages import timed
 from snapshot_io._proto.snapshot_pb2 import SnapshotTensorMetadata, TensorMetadata
-from snapshot_io._values import dtypes
-from snapshot_io._values.columns import Chunk, Column, encoded_strings
-from snapshot_io._values.containers import VarLen
-from snapshot_io._values.dtypes import INT64, UINT8, Array, DType
-from snapshot_io._values.schema import Schema
+from snapshot_io._types import dtypes
+from snapshot_io._types.columns import Chunk, Column, encoded_strings
+from snapshot_io._types.containers import VarLen
+from snapshot_io._types.dtypes import INT64, UINT8, Array, DType
+from snapshot_io._types.schema import Schema
 
 
 class EncodedBlock(NamedTuple):

@@ -7,16 +7,16 @@ from snapshot_io._formats.columnar import salvage, shard_files
 from snapshot_io._formats.columnar.sink import ColumnarSink
 from snapshot_io._formats.columnar.table import ColumnarTable
 from snapshot_io._formats.format import GrowingFormat, Levels, Sink, SinkOptions
-from snapshot_io._formats.metadata import COLUMNAR_VERSION
-from snapshot_io._formats.pending import Pending
-from snapshot_io._formats.runs import RunListing
 from snapshot_io._formats.salvaging import Salvageable
 from snapshot_io._formats.table import StoredTable
 from snapshot_io._limits import MAX_ELEMENT_BYTES
 from snapshot_io._proto.snapshot_pb2 import Shard, SnapshotMetadataRecord
 from snapshot_io._storage.base import Storage
-from snapshot_io._values import dtypes
-from snapshot_io._values.schema import Schema
+from snapshot_io._store.metadata import COLUMNAR_VERSION
+from snapshot_io._store.pending import Pending
+from snapshot_io._store.runs import RunListing
+from snapshot_io._types import dtypes
+from snapshot_io._types.schema import Schema
 
 
 class ColumnarFormat(GrowingFormat):

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from snapshot_io._values.dtypes import UINT8, Array
+from snapshot_io._types.dtypes import UINT8, Array
 
 
 def split_planes(data: Array, width: int) -> list[Array]:

@@ -5,9 +5,9 @@ from contextlib import closing
 from functools import partial
 from typing import Any, NamedTuple
 
+from snapshot_io._codecs import wire
 from snapshot_io._codecs.checksum import checksum
 from snapshot_io._errors import Malformed, Problem, SnapshotError, SpecError, UnsupportedError, corrupt, incomplete
-from snapshot_io._formats import wire
 from snapshot_io._formats.columnar.block_decoding import StoredBlock
 from snapshot_io._formats.columnar.frames import BLOCK, FRAME_BYTES, INDEX, read_header, walk_frames
 from snapshot_io._formats.columnar.shard_files import read_index
@@ -16,8 +16,8 @@ from snapshot_io._formats.salvaging import Findings, Gap, Salvageable
 from snapshot_io._proto.snapshot_pb2 import Shard, ShardSummary
 from snapshot_io._storage.base import InputFile, Storage
 from snapshot_io._threads import run_ahead
-from snapshot_io._values.columns import Chunk
-from snapshot_io._values.schema import Schema
+from snapshot_io._types.columns import Chunk
+from snapshot_io._types.schema import Schema
 
 
 class _Found(NamedTuple):

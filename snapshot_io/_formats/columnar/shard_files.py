@@ -6,9 +6,9 @@ from contextlib import closing, suppress
 from functools import partial
 from typing import Any
 
+from snapshot_io._codecs import wire
 from snapshot_io._codecs.checksum import checksum
 from snapshot_io._errors import Malformed, SnapshotError, corrupt
-from snapshot_io._formats import wire
 from snapshot_io._formats.columnar.frames import (
     BLOCK,
     FRAME_BYTES,
@@ -19,13 +19,13 @@ from snapshot_io._formats.columnar.frames import (
     walk_frames,
 )
 from snapshot_io._formats.listed_table import check_size
-from snapshot_io._formats.metadata import check_user_metadata
 from snapshot_io._limits import MAX_METADATA_BYTES, MIB
 from snapshot_io._proto.snapshot_pb2 import Shard, ShardSummary
 from snapshot_io._storage.base import InputFile, Storage
 from snapshot_io._storage.prefetched import Prefetched
+from snapshot_io._store.metadata import check_user_metadata
 from snapshot_io._threads import run_ahead
-from snapshot_io._values.schema import Schema
+from snapshot_io._types.schema import Schema
 
 _COPY_BYTES = 8 * MIB
 

@@ -6,12 +6,12 @@ from snapshot_io._codecs.checksum import checksum
 from snapshot_io._formats.columnar.block_encoding import EncodedBlock, encode_block
 from snapshot_io._formats.columnar.frames import BLOCK, FRAME_BYTES, INDEX, START, Frame
 from snapshot_io._formats.format import Sink, SinkOptions
-from snapshot_io._formats.runs import shard_name
 from snapshot_io._limits import MIB
 from snapshot_io._proto.snapshot_pb2 import Shard, ShardSummary
 from snapshot_io._storage.base import OutputFile, Storage
-from snapshot_io._values.columns import Chunk
-from snapshot_io._values.schema import Schema
+from snapshot_io._store.runs import shard_name
+from snapshot_io._types.columns import Chunk
+from snapshot_io._types.schema import Schema
 
 # A reader holds a shard's index in memory, so a shard of very many blocks or columns ends early.
 _MAX_INDEX_BYTES = 8 * MIB

@@ -8,23 +8,23 @@ from typing import Any
 
 import numpy as np
 
+from snapshot_io._codecs import wire
 from snapshot_io._errors import Malformed, SnapshotError, corrupt
-from snapshot_io._formats import wire
 from snapshot_io._formats.bounded_cache import BoundedCache
 from snapshot_io._formats.columnar.block_decoding import StoredBlock
 from snapshot_io._formats.columnar.salvage import salvage_shard
 from snapshot_io._formats.columnar.shard_files import read_index
 from snapshot_io._formats.listed_table import BlockPart, ListedTable, check_size
-from snapshot_io._formats.runs import stray_notes, unlisted_files
 from snapshot_io._formats.salvaging import Findings, Gap
 from snapshot_io._formats.table import ReadCosts
 from snapshot_io._limits import KIB, MIB
 from snapshot_io._proto.snapshot_pb2 import ShardSummary, SnapshotMetadataRecord, SnapshotTensorMetadata
 from snapshot_io._storage.base import InputFile, Storage
 from snapshot_io._storage.prefetched import Prefetched
+from snapshot_io._store.runs import stray_notes, unlisted_files
 from snapshot_io._threads import run_ahead
-from snapshot_io._values.columns import Chunk
-from snapshot_io._values.dtypes import Array
+from snapshot_io._types.columns import Chunk
+from snapshot_io._types.dtypes import Array
 
 _SMALL_SHARD_BYTES = 8 * MIB
 

@@ -6,9 +6,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from snapshot_io._codecs import zstd
+from snapshot_io._codecs import wire, zstd
 from snapshot_io._errors import Malformed
-from snapshot_io._formats import wire
 from snapshot_io._formats.columnar.planes import join_planes, split_planes
 from snapshot_io._formats.columnar.streams import (
     WORTHWHILE,
@@ -21,8 +20,8 @@ from snapshot_io._formats.columnar.streams import (
 from snapshot_io._limits import KIB, MAX_BLOCK_BYTES
 from snapshot_io._proto.snapshot_pb2 import TensorMetadata
 from snapshot_io._storage.base import InputFile
-from snapshot_io._values import dtypes
-from snapshot_io._values.dtypes import Array, DType
+from snapshot_io._types import dtypes
+from snapshot_io._types.dtypes import Array, DType
 
 _MIN_PLANE_VALUES = 64
 _SAMPLE_BYTES = 8 * KIB

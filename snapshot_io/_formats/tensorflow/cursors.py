@@ -11,8 +11,8 @@ from snapshot_io._formats.tensorflow.records import Framing
 from snapshot_io._formats.tensorflow.streams import DataFile, Stream
 from snapshot_io._limits import KIB, MIB
 from snapshot_io._round_robin import phases, positions_in_phase
-from snapshot_io._values.columns import Chunk, join_chunks
-from snapshot_io._values.dtypes import INT64, Array
+from snapshot_io._types.columns import Chunk, join_chunks
+from snapshot_io._types.dtypes import INT64, Array
 
 # All the shards that are read in turn share this much buffer.
 _BUFFER_BYTES = 16 * MIB

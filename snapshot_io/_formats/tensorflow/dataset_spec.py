@@ -2,17 +2,17 @@
 
 from typing import Any
 
+from snapshot_io._codecs import wire
 from snapshot_io._errors import Malformed, Misfit, Problem, UnsupportedError
-from snapshot_io._formats import wire
 from snapshot_io._formats.tensorflow.field_specs import LeafSpec, ValueSpec
 from snapshot_io._proto.structure_pb2 import StructuredValue
 from snapshot_io._proto.tensor_pb2 import TensorShapeProto
-from snapshot_io._values import dtypes, nests
-from snapshot_io._values.kinds.opaque import OpaqueSpec
-from snapshot_io._values.kinds.ragged import RaggedSpec
-from snapshot_io._values.kinds.sparse import SparseSpec
-from snapshot_io._values.schema import Schema
-from snapshot_io._values.specs import Shape, TensorSpec
+from snapshot_io._types import dtypes, nests
+from snapshot_io._types.kinds.opaque import OpaqueSpec
+from snapshot_io._types.kinds.ragged import RaggedSpec
+from snapshot_io._types.kinds.sparse import SparseSpec
+from snapshot_io._types.schema import Schema
+from snapshot_io._types.specs import Shape, TensorSpec
 
 _SPARSE, _RAGGED, _DATASET, _REGISTERED = 1, 3, 5, 12
 _NONE_SPEC = "tf.NoneTensorSpec"

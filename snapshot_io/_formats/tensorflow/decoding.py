@@ -9,23 +9,22 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from snapshot_io._codecs import snappy
+from snapshot_io._codecs import snappy, wire
 from snapshot_io._codecs.varints import varint
 from snapshot_io._errors import Malformed
-from snapshot_io._formats import wire
 from snapshot_io._formats.tensorflow.records import HEADER_BYTES, TRAILER_BYTES, Framing, check_records
 from snapshot_io._formats.tensorflow.tensors import decode_tensor, element_shape, from_content
 from snapshot_io._formats.tensorflow.variants import decode_variant
 from snapshot_io._profiling.stages import timed
 from snapshot_io._proto.snapshot_pb2 import SnapshotRecord, SnapshotTensorMetadata
 from snapshot_io._proto.tensor_pb2 import TensorProto
-from snapshot_io._values import dtypes
-from snapshot_io._values.columns import Chunk, Column, flat_values, from_shapes, object_array, stack
-from snapshot_io._values.containers import VarLen
-from snapshot_io._values.dtypes import BYTES, UINT8, Array
-from snapshot_io._values.field_type import type_of
-from snapshot_io._values.schema import Schema
-from snapshot_io._values.specs import TensorSpec, shape_fits
+from snapshot_io._types import dtypes
+from snapshot_io._types.columns import Chunk, Column, flat_values, from_shapes, object_array, stack
+from snapshot_io._types.containers import VarLen
+from snapshot_io._types.dtypes import BYTES, UINT8, Array
+from snapshot_io._types.field_type import type_of
+from snapshot_io._types.schema import Schema
+from snapshot_io._types.specs import TensorSpec, shape_fits
 
 _MAX_KNOWN_HEADS = 4096
 _PREFIX = itemgetter(0)

@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from snapshot_io._errors import Malformed, SnapshotError, UnsupportedError, corrupt, refuse_lfs_pointer
-from snapshot_io._formats.metadata import METADATA_NAME, SPEC_NAME
 from snapshot_io._formats.tensorflow.cursors import FileCursor
 from snapshot_io._formats.tensorflow.dataset_spec import opaque
 from snapshot_io._formats.tensorflow.decoding import Encoding
@@ -16,10 +15,11 @@ from snapshot_io._formats.tensorflow.variants import infer_variant_spec
 from snapshot_io._limits import MAX_FIELDS
 from snapshot_io._proto.tensor_pb2 import TensorProto
 from snapshot_io._storage.base import Storage
-from snapshot_io._values import dtypes
-from snapshot_io._values.kinds.opaque import OpaqueSpec
-from snapshot_io._values.schema import Schema
-from snapshot_io._values.specs import TensorSpec
+from snapshot_io._store.metadata import METADATA_NAME, SPEC_NAME
+from snapshot_io._types import dtypes
+from snapshot_io._types.kinds.opaque import OpaqueSpec
+from snapshot_io._types.schema import Schema
+from snapshot_io._types.specs import TensorSpec
 
 
 class Detected(NamedTuple):

@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 from crc32c import crc32c
 
+from snapshot_io._codecs import wire
 from snapshot_io._codecs.checksum import checksum_of
 from snapshot_io._codecs.varints import varint
-from snapshot_io._formats import wire
 from snapshot_io._formats.tensorflow.dataset_spec import beyond_tensorflow
 from snapshot_io._formats.tensorflow.field_specs import ValueSpec
 from snapshot_io._formats.tensorflow.records import HEADER_BYTES, TRAILER_BYTES, mask, record_header
@@ -18,12 +18,12 @@ from snapshot_io._formats.tensorflow.tensors import join_strings
 from snapshot_io._formats.tensorflow.variants import encode_variant
 from snapshot_io._limits import MAX_PROTOBUF_BYTES
 from snapshot_io._profiling.stages import timed
-from snapshot_io._values import dtypes, nests
-from snapshot_io._values.columns import Chunk, Column, as_varlen, encoded_strings
-from snapshot_io._values.containers import VarLen
-from snapshot_io._values.dtypes import INT64, Array
-from snapshot_io._values.schema import Schema
-from snapshot_io._values.specs import TensorSpec
+from snapshot_io._types import dtypes, nests
+from snapshot_io._types.columns import Chunk, Column, as_varlen, encoded_strings
+from snapshot_io._types.containers import VarLen
+from snapshot_io._types.dtypes import INT64, Array
+from snapshot_io._types.schema import Schema
+from snapshot_io._types.specs import TensorSpec
 
 _SMALL_CONTENT_BYTES = 512
 

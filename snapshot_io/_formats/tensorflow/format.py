@@ -6,15 +6,15 @@ Its modules are imported late, so that those who use only the columnar format do
 from typing import Any
 
 from snapshot_io._formats.format import Format, Levels, Sink, SinkOptions
-from snapshot_io._formats.metadata import SPEC_NAME, TENSORFLOW_VERSION
-from snapshot_io._formats.pending import Pending
-from snapshot_io._formats.runs import RunListing
 from snapshot_io._formats.salvaging import Salvageable
 from snapshot_io._formats.table import StoredTable
 from snapshot_io._limits import MAX_PROTOBUF_BYTES
 from snapshot_io._proto.snapshot_pb2 import SnapshotMetadataRecord
 from snapshot_io._storage.base import Storage
-from snapshot_io._values.schema import Schema
+from snapshot_io._store.metadata import SPEC_NAME, TENSORFLOW_VERSION
+from snapshot_io._store.pending import Pending
+from snapshot_io._store.runs import RunListing
+from snapshot_io._types.schema import Schema
 
 _DEFLATE_LEVELS = Levels(1, range(1, 10))
 

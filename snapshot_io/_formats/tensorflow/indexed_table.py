@@ -10,8 +10,6 @@ from snapshot_io._codecs import deflate, snappy
 from snapshot_io._codecs.checksum import checksum
 from snapshot_io._errors import Malformed, Problem, SnapshotError, corrupt, missing, problem_of
 from snapshot_io._formats.listed_table import BlockPart, ListedTable, check_size
-from snapshot_io._formats.metadata import METADATA_NAME, SPEC_NAME
-from snapshot_io._formats.runs import stray_notes, unlisted_files
 from snapshot_io._formats.salvaging import Findings, Gap
 from snapshot_io._formats.table import ReadCosts
 from snapshot_io._formats.tensorflow.dataset_spec import encode_spec, loadable
@@ -23,10 +21,12 @@ from snapshot_io._formats.tensorflow.streams import COMPRESSIONS
 from snapshot_io._limits import MAX_BLOCK_BYTES, MAX_METADATA_BYTES, MIB
 from snapshot_io._proto.snapshot_pb2 import SnapshotMetadataRecord
 from snapshot_io._storage.base import InputFile, Storage
+from snapshot_io._store.metadata import METADATA_NAME, SPEC_NAME
+from snapshot_io._store.runs import stray_notes, unlisted_files
 from snapshot_io._threads import run_ahead
-from snapshot_io._values.columns import Chunk
-from snapshot_io._values.containers import offsets_of
-from snapshot_io._values.dtypes import Array
+from snapshot_io._types.columns import Chunk
+from snapshot_io._types.containers import offsets_of
+from snapshot_io._types.dtypes import Array
 
 
 class IndexedTable(ListedTable):

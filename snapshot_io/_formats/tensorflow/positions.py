@@ -13,9 +13,9 @@ from snapshot_io._formats.tensorflow.decoding import Decoder
 from snapshot_io._formats.tensorflow.layouts import Layout
 from snapshot_io._formats.tensorflow.streams import DataFile
 from snapshot_io._storage.base import Storage
-from snapshot_io._values.columns import Chunk
-from snapshot_io._values.dtypes import INT64
-from snapshot_io._values.specs import TensorSpec
+from snapshot_io._types.columns import Chunk
+from snapshot_io._types.dtypes import INT64
+from snapshot_io._types.specs import TensorSpec
 
 POSITION_NOTE = (
     "The first component looks like the position that Dataset.snapshot adds. "

@@ -10,7 +10,7 @@ from snapshot_io._codecs.checksum import checksum_of
 from snapshot_io._errors import Malformed
 from snapshot_io._limits import KIB, MAX_PROTOBUF_BYTES
 from snapshot_io._profiling.stages import timed
-from snapshot_io._values.dtypes import INT64, Array
+from snapshot_io._types.dtypes import INT64, Array
 
 HEADER_BYTES = 12
 TRAILER_BYTES = 4

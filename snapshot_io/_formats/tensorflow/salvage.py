@@ -20,9 +20,9 @@ from snapshot_io._formats.tensorflow.records import (
 from snapshot_io._formats.tensorflow.streams import Stream
 from snapshot_io._limits import KIB
 from snapshot_io._round_robin import phases
-from snapshot_io._values.columns import Chunk, join_chunks
-from snapshot_io._values.dtypes import Array
-from snapshot_io._values.specs import TensorSpec, is_fixed
+from snapshot_io._types.columns import Chunk, join_chunks
+from snapshot_io._types.dtypes import Array
+from snapshot_io._types.specs import TensorSpec, is_fixed
 
 # A length from 1 to 2^32, its CRC, and the tag of a TensorProto's dtype.
 _LIKE_A_HEADER = re.compile(rb"(?=(?!\0{4}).{4}\0{4}.{4}\x08)", re.DOTALL)

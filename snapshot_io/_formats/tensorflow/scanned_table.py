@@ -9,8 +9,6 @@ from typing import NamedTuple
 import numpy as np
 
 from snapshot_io._errors import CorruptSnapshotError, Malformed, SnapshotError, corrupt, incomplete, refuse_lfs_pointer
-from snapshot_io._formats.metadata import METADATA_NAME, created_at
-from snapshot_io._formats.runs import stray_notes
 from snapshot_io._formats.salvaging import Findings, Gap, Salvageable
 from snapshot_io._formats.table import Blocks, Info, Range, ReadCosts, Scannable, StoredTable, Table
 from snapshot_io._formats.tensorflow.checkpoints import REPEATS_ADVICE, UNCOUNTED_NOTE, RepeatWatch
@@ -30,11 +28,13 @@ from snapshot_io._formats.tensorflow.salvage import in_turn, salvage_stream
 from snapshot_io._formats.tensorflow.seeking import FileIndex, Seeker
 from snapshot_io._formats.tensorflow.streams import DataFile, SnappyOnThreads, open_stream
 from snapshot_io._storage.base import Storage
+from snapshot_io._store.metadata import METADATA_NAME, created_at
+from snapshot_io._store.runs import stray_notes
 from snapshot_io._threads import in_background, run_ahead
-from snapshot_io._values.columns import Chunk, join_chunks
-from snapshot_io._values.containers import offsets_of
-from snapshot_io._values.dtypes import Array
-from snapshot_io._values.schema import Schema
+from snapshot_io._types.columns import Chunk, join_chunks
+from snapshot_io._types.containers import offsets_of
+from snapshot_io._types.dtypes import Array
+from snapshot_io._types.schema import Schema
 
 
 class _Index(NamedTuple):

@@ -12,8 +12,8 @@ from snapshot_io._formats.tensorflow.decoding import Decoder
 from snapshot_io._formats.tensorflow.streams import DataFile, SeekPoint, Stream, open_stream
 from snapshot_io._limits import KIB, MIB
 from snapshot_io._storage.base import Storage
-from snapshot_io._values.dtypes import INT64, Array
-from snapshot_io._values.schema import Schema
+from snapshot_io._types.dtypes import INT64, Array
+from snapshot_io._types.schema import Schema
 
 # Shuffles go by these blocks, so their size must stay the same in every release.
 _BLOCK_BYTES = 256 * KIB

@@ -8,13 +8,13 @@ import numpy as np
 from snapshot_io._codecs import deflate, snappy
 from snapshot_io._codecs.checksum import checksum
 from snapshot_io._formats.format import Sink, SinkOptions
-from snapshot_io._formats.runs import shard_name
 from snapshot_io._formats.tensorflow.encoding import encode_records
 from snapshot_io._limits import KIB
 from snapshot_io._proto.snapshot_pb2 import Shard
 from snapshot_io._storage.base import Storage
-from snapshot_io._values.columns import Chunk
-from snapshot_io._values.schema import Schema
+from snapshot_io._store.runs import shard_name
+from snapshot_io._types.columns import Chunk
+from snapshot_io._types.schema import Schema
 
 _BLOCK_BYTES = 256 * KIB
 _MAX_OPEN_FILES = 32

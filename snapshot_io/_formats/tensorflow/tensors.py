@@ -5,14 +5,14 @@ from typing import Any
 
 import numpy as np
 
+from snapshot_io._codecs import wire
 from snapshot_io._codecs.varints import read_varint, varint
 from snapshot_io._errors import Malformed
-from snapshot_io._formats import wire
 from snapshot_io._limits import MAX_RANK, MIB
 from snapshot_io._proto.tensor_pb2 import TensorFloatBits, TensorProto
-from snapshot_io._values import dtypes
-from snapshot_io._values.columns import object_array
-from snapshot_io._values.dtypes import Array, DType
+from snapshot_io._types import dtypes
+from snapshot_io._types.columns import object_array
+from snapshot_io._types.dtypes import Array, DType
 
 # A typed field may hold fewer values than the shape, and its last then repeats. Snapshots hardly use that.
 _MAX_REPEATED_BYTES = 64 * MIB

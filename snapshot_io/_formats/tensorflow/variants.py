@@ -6,20 +6,20 @@ from typing import Any
 
 import numpy as np
 
+from snapshot_io._codecs import wire
 from snapshot_io._errors import Malformed
-from snapshot_io._formats import wire
 from snapshot_io._formats.tensorflow.field_specs import LeafSpec, ValueSpec
 from snapshot_io._formats.tensorflow.tensors import decode_tensor, element_shape, join_strings, split_strings
 from snapshot_io._proto.tensor_pb2 import TensorProto, VariantTensorDataProto
-from snapshot_io._values import dtypes
-from snapshot_io._values.columns import encoded_strings
-from snapshot_io._values.containers import offsets_of
-from snapshot_io._values.dtypes import INT64, Array
-from snapshot_io._values.field_type import type_of
-from snapshot_io._values.kinds.opaque import OpaqueSpec
-from snapshot_io._values.kinds.ragged import RaggedSpec
-from snapshot_io._values.kinds.sparse import SparseSpec
-from snapshot_io._values.specs import TensorSpec
+from snapshot_io._types import dtypes
+from snapshot_io._types.columns import encoded_strings
+from snapshot_io._types.containers import offsets_of
+from snapshot_io._types.dtypes import INT64, Array
+from snapshot_io._types.field_type import type_of
+from snapshot_io._types.kinds.opaque import OpaqueSpec
+from snapshot_io._types.kinds.ragged import RaggedSpec
+from snapshot_io._types.kinds.sparse import SparseSpec
+from snapshot_io._types.specs import TensorSpec
 
 _RAGGED = "RaggedTensorVariant"
 _TENSOR = "tensorflow::Tensor"

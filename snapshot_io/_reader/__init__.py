@@ -1,1 +1,0 @@
-"""The Snapshot and how it fetches elements."""

@@ -1,0 +1,112 @@
+"""Finding out what is at a path, and saying which path to pass if it is no snapshot."""
+
+import contextlib
+import re
+from typing import NoReturn
+
+from snapshot_io._errors import IncompleteSnapshotError, SnapshotError, SnapshotNotFoundError
+from snapshot_io._storage.base import Storage
+from snapshot_io._store.metadata import (
+    METADATA_NAME,
+    OUR_RUN,
+    created_at,
+    decode_metadata,
+    is_distributed,
+    read_metadata,
+)
+from snapshot_io._store.runs import RunListing, is_litter
+
+# TensorFlow names its runs and its pipelines by 64-bit numbers, in decimal or in hex.
+TENSORFLOW_RUN = re.compile(r"[0-9a-f]{12,20}|custom")
+_PIPELINE_FOLDER = re.compile(r"[0-9a-f]{12,20}|custom-.+")
+_ARCHIVES = (".zip", ".tar", ".tar.gz", ".tgz", ".tar.zst", ".tar.xz", ".7z")
+_MAX_FOLDERS_SEARCHED = 200
+
+
+def find_metadata(storage: Storage) -> tuple[Storage, bytes]:
+    """The folder that holds the snapshot meant by a path, and its metadata."""
+    if (metadata := read_metadata(storage)) is not None:
+        return storage, metadata
+    pipelines = pipeline_folders(storage)
+    if len(pipelines) == 1:
+        return pipelines[0]
+    if pipelines:
+        listed = "".join(f"\n  {_summary(*pipeline)}" for pipeline in pipelines)
+        raise SnapshotNotFoundError(f"{storage.root} holds {len(pipelines)} snapshots. Pass the path of one:{listed}")
+    _explain_absence(storage)
+
+
+def pipeline_folders(storage: Storage) -> list[tuple[Storage, bytes]]:
+    """The snapshots that Dataset.snapshot has made under a root, one for each pipeline."""
+    found = []
+    for name, entry in sorted(storage.list().items()):
+        if entry.is_folder and _PIPELINE_FOLDER.fullmatch(name):
+            folder = storage.child(name)
+            metadata = read_metadata(folder)
+            if metadata is not None and _is_of_a_pipeline(metadata):
+                found.append((folder, metadata))
+    return found
+
+
+def _is_of_a_pipeline(metadata: bytes) -> bool:
+    """A user's own folder can have such a name too, say a date, and what is saved there has no graph hash."""
+    try:
+        record = decode_metadata(metadata, METADATA_NAME)
+    except SnapshotError:
+        return not is_distributed(metadata)
+    return bool(record.graph_hash) and not record.HasField("manifest")
+
+
+def runs_with_shards(storage: Storage) -> dict[str, RunListing]:
+    """The run folders, ours and TensorFlow's, that hold something a writer has put there."""
+    names = [name for name, entry in sorted(storage.list().items()) if entry.is_folder]
+    runs = {n: RunListing(storage, n) for n in names if OUR_RUN.fullmatch(n) or TENSORFLOW_RUN.fullmatch(n)}
+    return {name: run for name, run in runs.items() if run.folders or OUR_RUN.fullmatch(name)}
+
+
+def _summary(storage: Storage, metadata: bytes) -> str:
+    try:
+        record = decode_metadata(metadata, storage.describe(METADATA_NAME))
+    except SnapshotError:
+        return f"{storage.root}  (damaged)"
+    created, size = created_at(record), sum(RunListing(storage, record.run_id).sizes.values())
+    date = f"{created:%Y-%m-%d %H:%M:%S} UTC" if created else "no date"
+    return f"{storage.root}  {date}  {size:,} bytes{'' if record.finalized else '  (not finalized)'}"
+
+
+def never_finalized(storage: Storage) -> IncompleteSnapshotError:
+    return IncompleteSnapshotError(
+        f"{storage.root} was never finalized, or has lost its {METADATA_NAME}. If its writer is still at work, wait. "
+        'Otherwise carry on with mode="resume", write it again, or save what is there with `snapshot-io recover`.'
+    )
+
+
+def _explain_absence(storage: Storage) -> NoReturn:
+    path, entries = storage.root, storage.list()
+    if runs_with_shards(storage):
+        raise never_finalized(storage)
+    is_file = storage.is_file()
+    if is_file and path.lower().endswith(_ARCHIVES):
+        raise SnapshotNotFoundError(f"{path} is an archive. Unpack it, and pass the folder that holds {METADATA_NAME}.")
+    above = storage
+    with contextlib.suppress(PermissionError):
+        for _ in range(3 if is_file or entries else 0):
+            if (step := above.parent()) is None:
+                break
+            above = step[0]
+            if above.is_file(METADATA_NAME):
+                raise SnapshotNotFoundError(f"{path} is inside a snapshot. Pass the snapshot's folder: {above.root}")
+    inside = []
+    folders = sorted(name for name, entry in entries.items() if entry.is_folder and not is_litter(name))
+    for name in folders[:_MAX_FOLDERS_SEARCHED]:
+        with contextlib.suppress(PermissionError):
+            if storage.is_file(f"{name}/{METADATA_NAME}") or pipeline_folders(storage.child(name)):
+                inside.append(storage.describe(name))
+    if inside:
+        listed = "".join(f"\n  {name}" for name in inside[:20])
+        raise SnapshotNotFoundError(f"{path} is not a snapshot, but it holds some. Pass one of these paths:{listed}")
+    if is_file:
+        what = "it is a file"
+    else:
+        what = f"it has no {METADATA_NAME}" if entries else "it is empty or doesn't exist"
+    raise SnapshotNotFoundError(f"There is no snapshot at {path}: {what}. Pass the folder that holds {METADATA_NAME}.")

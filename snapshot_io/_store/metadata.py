@@ -1,0 +1,129 @@
+"""snapshot.metadata, the file whose arrival commits a snapshot."""
+
+import datetime
+import hashlib
+import json
+import re
+from collections.abc import Iterable
+
+from snapshot_io._codecs import wire
+from snapshot_io._codecs.checksum import checksum
+from snapshot_io._codecs.varints import varint
+from snapshot_io._errors import Malformed, UnsupportedError, corrupt, refuse_lfs_pointer
+from snapshot_io._limits import MAX_BLOCK_ELEMENTS, MAX_METADATA_BYTES
+from snapshot_io._proto.snapshot_pb2 import Shard, SnapshotMetadataRecord
+from snapshot_io._storage.base import Storage, stays_inside
+from snapshot_io._types.schema import Schema
+
+METADATA_NAME = "snapshot.metadata"
+SPEC_NAME = "dataset_spec.pb"  # Where TensorFlow keeps an element's structure, beside the metadata.
+COLUMNAR_VERSION = 1001
+TENSORFLOW_VERSION = 2
+# A checkpointed Dataset.save stores the dataset's cardinality as its count, and that may be infinite or unknown.
+NO_COUNT = (-1, -2)
+OUR_RUN = re.compile(r"run-[0-9a-f]{24}")
+
+_CHECKSUM_TAG = varint(2002 << 3 | 5)
+_SHARD_NAME = re.compile(r"[^/]+/\d{8,20}\.shard/\d{8}\.snapshot")
+
+
+def read_metadata(storage: Storage) -> bytes | None:
+    return storage.read_small(METADATA_NAME, MAX_METADATA_BYTES)
+
+
+def fingerprint_of(metadata: bytes | None) -> str:
+    return "" if metadata is None else hashlib.blake2b(metadata, digest_size=8).hexdigest()
+
+
+def created_at(record: SnapshotMetadataRecord) -> datetime.datetime | None:
+    try:
+        epoch = datetime.datetime(1970, 1, 1, tzinfo=datetime.timezone.utc)
+        return epoch + datetime.timedelta(microseconds=record.creation_timestamp) if record.creation_timestamp else None
+    except OverflowError:
+        return None
+
+
+def elements_in(shards: Iterable[Shard]) -> int:
+    return sum(sum(shard.block_elements) for shard in shards)
+
+
+def encode_metadata(record: SnapshotMetadataRecord) -> bytes:
+    body = record.SerializeToString()
+    if len(body) >= MAX_METADATA_BYTES - 8:
+        raise UnsupportedError("The list of blocks is over its limit of 512 MiB. Write several snapshots.")
+    return body + _CHECKSUM_TAG + checksum(body).to_bytes(4, "little")
+
+
+def is_distributed(metadata: bytes) -> bool:
+    """The tf.data service writes its metadata as text."""
+    return metadata.lstrip().startswith((b"element_spec", b"compression"))
+
+
+def record_in(storage: Storage, metadata: bytes) -> SnapshotMetadataRecord | None:
+    """The parsed metadata of a folder, or None for the text that the tf.data service writes."""
+    return None if is_distributed(metadata) else decode_metadata(metadata, storage.describe(METADATA_NAME))
+
+
+def decode_metadata(metadata: bytes, file: str) -> SnapshotMetadataRecord:
+    refuse_lfs_pointer(file, metadata)
+    try:
+        return _decode(metadata, file)
+    except Malformed as error:
+        raise corrupt(file, 0, error) from None
+
+
+def _decode(metadata: bytes, file: str) -> SnapshotMetadataRecord:
+    # TensorFlow 1.15 and 2.1 put the length first.
+    framed = len(metadata) > 8 and int.from_bytes(metadata[:8], "little") == len(metadata) - 8
+    record = wire.parse(SnapshotMetadataRecord, metadata[8:] if framed else metadata)
+    if record.version not in (0, 1, TENSORFLOW_VERSION, COLUMNAR_VERSION):
+        raise UnsupportedError(
+            f"{file} says version {record.version}, and this release reads 0 to 2 and {COLUMNAR_VERSION}. "
+            "Upgrade snapshot_io; if that is not it, the file is damaged near offset 0."
+        )
+    # Any one of these marks the file as ours, so no single fault can switch the checksum off.
+    marks = [record.HasField("manifest"), record.HasField("crc32c"), OUR_RUN.fullmatch(record.run_id)]
+    if any(marks) or record.version == COLUMNAR_VERSION:
+        body = metadata[: -len(_CHECKSUM_TAG) - 4]
+        if metadata[len(body) :] != _CHECKSUM_TAG + checksum(body).to_bytes(4, "little"):
+            raise Malformed("its checksum is wrong")
+        _check_manifest(record)
+    if not stays_inside(record.run_id) or "/" in record.run_id:
+        raise Malformed(f"the run id {record.run_id!r} is not the name of a folder inside the snapshot")
+    if record.num_elements < 0 and record.num_elements not in NO_COUNT:
+        raise Malformed(f"it counts {record.num_elements} elements")
+    return record
+
+
+def _check_manifest(record: SnapshotMetadataRecord) -> None:
+    if not record.HasField("manifest"):
+        raise Malformed("it has no list of shards")
+    shards = record.manifest.shards
+    for shard in shards:
+        if not stays_inside(shard.name) or not _SHARD_NAME.fullmatch(shard.name):
+            raise Malformed(f"{shard.name!r} is not the name of a shard inside the snapshot")
+        counts = shard.block_elements
+        if min(counts, default=1) < 1 or max(counts, default=1) > MAX_BLOCK_ELEMENTS:
+            raise Malformed(f"a block of {shard.name} claims no elements, or over {MAX_BLOCK_ELEMENTS}")
+        if max(shard.stored_bytes, shard.raw_bytes, shard.index_offset) >= 2**62:
+            raise Malformed(f"{shard.name} claims an impossible size")
+    if elements_in(shards) != record.num_elements:
+        raise Malformed(f"its shards don't add up to its {record.num_elements} elements")
+    check_user_metadata(record.manifest.metadata)
+
+
+def check_user_metadata(text: str) -> None:
+    try:
+        if not isinstance(json.loads(text), dict):
+            raise ValueError
+    except (ValueError, RecursionError):
+        raise Malformed("the user's metadata is not a JSON object") from None
+
+
+def schema_of(record: SnapshotMetadataRecord, file: str) -> Schema:
+    try:
+        return Schema.from_json(record.manifest.schema)
+    except Malformed as error:
+        raise corrupt(file, 0, error) from None
+    except UnsupportedError as error:
+        raise UnsupportedError(f"{file}: {error}.") from None

@@ -1,0 +1,155 @@
+"""prune: finding and removing the runs that no snapshot uses."""
+
+import contextlib
+import time
+from dataclasses import dataclass
+from typing import Any
+
+from snapshot_io._errors import IncompleteSnapshotError
+from snapshot_io._storage.base import Storage
+from snapshot_io._storage.local import LOCK_NAME, STAGED_SUFFIX
+from snapshot_io._storage.locate import PathLike, storage_at
+from snapshot_io._storage.unlocked import all_writers_lock, marks_in
+from snapshot_io._store.discovery import find_metadata, pipeline_folders, runs_with_shards
+from snapshot_io._store.metadata import (
+    METADATA_NAME,
+    OUR_RUN,
+    SPEC_NAME,
+    read_metadata,
+    record_in,
+)
+from snapshot_io._store.pending import read_pending
+from snapshot_io._store.runs import remove_run
+
+# Where no lock can show that a writer is alive, a run counts as live for this long after its last file.
+DEFAULT_QUIET_HOURS = 24.0
+
+
+@dataclass(frozen=True)
+class Leftover:
+    """A run folder or a file that `prune` has found, and that the snapshot doesn't use.
+
+    Attributes:
+        path: Where it is.
+        bytes: The size of what the snapshot doesn't use.
+        kind: What it is, in words.
+        removable: Whether `delete=True` removes it.
+    """
+
+    path: str
+    bytes: int
+    kind: str
+    removable: bool
+
+
+def prune(
+    path: PathLike,
+    *,
+    delete: bool = False,
+    quiet_hours: float = DEFAULT_QUIET_HOURS,
+    storage_options: dict[str, Any] | None = None,
+) -> list[Leftover]:
+    """List what dead writers and TensorFlow's stale runs have left in a snapshot's folder, and remove it if asked.
+
+    Args:
+        path: The snapshot's folder, or an fsspec URL.
+        delete: Whether to remove the leftovers that are `removable`. That includes what a resume could carry on.
+        quiet_hours: Where writers hold no lock, as on an object store, a run with a newer file than this is kept.
+        storage_options: Arguments for a URL's file system, such as `{"anon": True}`.
+
+    Raises:
+        SnapshotNotFoundError: There is no snapshot at the path.
+        CorruptSnapshotError: The metadata is damaged, so nothing tells the snapshot's runs from stale ones.
+
+    Example:
+        >>> _ = sio.write("a.snap", range(10))
+        >>> sio.prune("a.snap", delete=True)
+        []
+    """
+    if not isinstance(delete, bool):
+        raise TypeError(f"delete must be True or False, not {delete!r}")
+    if not isinstance(quiet_hours, int | float) or not quiet_hours >= 0:
+        raise ValueError(f"quiet_hours must be a number that is 0 or more, not {quiet_hours!r}")
+    root = storage_at(path, storage_options)
+    folders = [folder for folder, _ in pipeline_folders(root)]
+    if read_metadata(root) is not None or runs_with_shards(root):
+        folders.append(root)
+    elif not folders and not root.is_file(LOCK_NAME):
+        with contextlib.suppress(IncompleteSnapshotError):
+            find_metadata(root)  # Raises, and says which path to pass.
+    return [leftover for folder in folders for leftover in _prune_folder(folder, delete, quiet_hours)]
+
+
+def _prune_folder(storage: Storage, delete: bool, quiet_hours: float) -> list[Leftover]:
+    with contextlib.ExitStack() as stack:
+        # A listing holds no lock, so that it needs no write access.
+        busy = storage.is_locked()
+        if delete and not busy:
+            stack.callback(storage.lock())
+        leftovers = []
+        for name, leftover, listed in _leftovers(storage, busy, quiet_hours):
+            leftovers.append(leftover)
+            if delete and leftover.removable:
+                _remove(storage, name, listed)
+        if delete and not busy:
+            _remove_old_marks(storage, quiet_hours)
+        return leftovers
+
+
+def _remove(storage: Storage, name: str, listed: set[str]) -> None:
+    if name.endswith(STAGED_SUFFIX):
+        storage.remove(name)
+    else:
+        remove_run(storage, name, keep=listed)
+
+
+def _is_recent(modified: float, quiet_hours: float) -> bool:
+    return time.time() - modified < 3600 * quiet_hours
+
+
+def _remove_old_marks(storage: Storage, quiet_hours: float) -> None:
+    """A writer without a lock may have begun long ago and be alive, so its mark stays while any run is recent."""
+    old = [name for name, mark in marks_in(storage).items() if not _is_recent(mark.modified, quiet_hours)]
+    if old and not any(_is_recent(run.modified, quiet_hours) for run in runs_with_shards(storage).values()):
+        for name in old:
+            storage.remove(name)
+
+
+def _leftovers(storage: Storage, busy: bool, quiet_hours: float) -> list[tuple[str, Leftover, set[str]]]:
+    metadata = read_metadata(storage)
+    # Damaged metadata raises here, since nothing could then tell the snapshot's runs from stale ones.
+    record = None if metadata is None else record_in(storage, metadata)
+    listed = {shard.name for shard in record.manifest.shards} if record else set()
+    runs = runs_with_shards(storage)
+    # In this order, a writer without a lock that made one of these runs shows by its mark or by its commit.
+    lock_tells = all_writers_lock(storage) and read_metadata(storage) == metadata
+
+    def may_be_live(modified: float) -> bool:
+        return busy or (not lock_tells and _is_recent(modified, quiet_hours))
+
+    found = []
+    for name, run in runs.items():
+        ours = bool(OUR_RUN.fullmatch(name))
+        unused = {file: size for file, size in run.sizes.items() if file not in listed}
+        if (record and name == record.run_id and not ours) or (run.sizes and not unused and not run.pending):
+            continue
+        if not run.sizes and not run.pending and run.strays:
+            continue
+        pending = read_pending(storage, name)
+        if may_be_live(run.modified):
+            kind, removable = "perhaps a live writer's run", False
+        elif record is not None and not record.finalized and not run.pending:
+            kind, removable = "an earlier run, and TensorFlow's latest is not finished", False
+        elif run.sizes and not run.pending and record is None and metadata is None:
+            kind, removable = "data whose metadata is lost; recover can save it", False
+        elif pending and pending.can_carry_on(metadata) and unused:
+            kind, removable = 'an interrupted write, which mode="resume" would carry on', True
+        else:
+            kind, removable = "a dead writer's run" if ours else "a stale TensorFlow run", True
+        found.append((name, Leftover(storage.describe(name), sum(unused.values()), kind, removable), listed))
+    for name, entry in storage.list().items():
+        if name in (METADATA_NAME + STAGED_SUFFIX, SPEC_NAME + STAGED_SUFFIX):
+            removable = not may_be_live(entry.modified)
+            leftover = Leftover(storage.describe(name), entry.size, "an unfinished commit", removable)
+            found.append((name, leftover, listed))
+    return found

@@ -1,0 +1,142 @@
+"""Columns: one array for each of some consecutive elements, as an ndarray if their shapes agree or as a VarLen."""
+
+import math
+from collections.abc import Sequence
+from itertools import chain
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+
+from snapshot_io._types import dtypes
+from snapshot_io._types.containers import VarLen, offsets_of, spread
+from snapshot_io._types.dtypes import INT64, Array, DType
+from snapshot_io._types.specs import Shape, TensorSpec, is_fixed
+
+Column: TypeAlias = "Array | VarLen"
+
+STRING_OVERHEAD = 8
+# Above this many values a row, copying row by row beats building an index for every value.
+_LONG_ROW = 48
+
+
+class Chunk(NamedTuple):
+    """Some elements, as columns."""
+
+    size: int
+    columns: list[Column]
+
+    def cut(self, start: int, stop: int) -> "Chunk":
+        if stop - start == self.size:
+            return self
+        return Chunk(stop - start, [column[start:stop] for column in self.columns])
+
+    def take(self, rows: Array) -> "Chunk":
+        return Chunk(len(rows), [_take(column, rows) for column in self.columns])
+
+
+def join_chunks(chunks: Sequence[Chunk]) -> Chunk:
+    if len(chunks) == 1:
+        return chunks[0]
+    columns = zip(*(chunk.columns for chunk in chunks), strict=True)
+    return Chunk(sum(chunk.size for chunk in chunks), [concatenate(pieces) for pieces in columns])
+
+
+def empty_column(spec: TensorSpec) -> Column:
+    dtype = dtypes.in_memory(spec.dtype)
+    if is_fixed(spec.shape):
+        return np.empty((0, *spec.shape), dtype)  # type: ignore[misc]
+    return VarLen(np.empty(0, dtype), np.empty((0, len(spec.shape or ())), INT64))
+
+
+def flat_values(column: Column) -> Array:
+    return column.values if isinstance(column, VarLen) else column.reshape(-1)
+
+
+def as_varlen(column: Column) -> VarLen:
+    if isinstance(column, VarLen):
+        return column
+    shapes = np.empty((len(column), column.ndim - 1), INT64)
+    shapes[:] = column.shape[1:]
+    return VarLen(column.reshape(-1), shapes, np.arange(len(column) + 1) * math.prod(column.shape[1:]))
+
+
+def from_shapes(values: Array, shapes: Sequence[tuple[int, ...]]) -> Column:
+    """The column of arrays whose items lie end to end in `values`."""
+    if shapes.count(shapes[0]) == len(shapes):
+        return values.reshape(len(shapes), *shapes[0])
+    ranks = set(map(len, shapes))
+    rank = max(ranks)
+    if len(ranks) > 1:
+        shapes = [shape + (-1,) * (rank - len(shape)) for shape in shapes]
+    flat = np.fromiter(chain.from_iterable(shapes), INT64, len(shapes) * rank)
+    return VarLen(values, flat.reshape(len(shapes), rank))
+
+
+def stack(arrays: Sequence[Array]) -> Column:
+    return from_shapes(np.concatenate([array.reshape(-1) for array in arrays]), [array.shape for array in arrays])
+
+
+def object_array(items: Sequence[Any]) -> Array:
+    return np.fromiter(items, object, len(items))
+
+
+def common_shape_of(column: Column) -> Shape:
+    """The narrowest shape that fits all the arrays of a column that isn't empty."""
+    if not isinstance(column, VarLen):
+        return tuple(column.shape[1:])
+    return shape_fitting(column.shapes)
+
+
+def shape_fitting(shapes: Array) -> Shape:
+    """The narrowest shape that fits each row of a table of shapes, in which -1 pads those of a lower rank."""
+    bounds = list(zip(shapes.min(axis=0).tolist(), shapes.max(axis=0).tolist(), strict=True))
+    if any(low < 0 <= high for low, high in bounds):
+        return None
+    return tuple(low if low == high else None for low, high in bounds if low >= 0)
+
+
+def densified(column: Column) -> Column:
+    """The column as an ndarray, if its shapes agree."""
+    if isinstance(column, VarLen) and len(column):
+        shape: Any = common_shape_of(column)
+        if is_fixed(shape):
+            return column.values.reshape(len(column), *shape)
+    return column
+
+
+def encoded_strings(column: Column, dtype: DType) -> list[bytes]:
+    items: list[Any] = flat_values(column).tolist()
+    return list(map(dtypes.encode_text, items)) if dtype.kind == "U" else items
+
+
+def row_sizes(column: Column) -> Array:
+    """The bytes that each element counts for when blocks are cut."""
+    rows = as_varlen(column)
+    if rows.values.dtype != object:
+        return np.diff(rows.offsets) * rows.values.itemsize
+    lengths = np.fromiter(map(len, rows.values), INT64, len(rows.values))
+    return np.diff(offsets_of(lengths + STRING_OVERHEAD)[rows.offsets])
+
+
+def concatenate(pieces: Sequence[Any]) -> Column:
+    if all(type(piece) is np.ndarray and piece.shape[1:] == pieces[0].shape[1:] for piece in pieces):
+        return np.concatenate(pieces)
+    varying = [as_varlen(piece) for piece in pieces]
+    shapes = np.full((sum(map(len, varying)), max(piece.shapes.shape[1] for piece in varying)), -1, INT64)
+    row = 0
+    for piece in varying:
+        shapes[row : row + len(piece), : piece.shapes.shape[1]] = piece.shapes
+        row += len(piece)
+    return VarLen(np.concatenate([piece.values for piece in varying]), shapes)
+
+
+def _take(column: Column, rows: Array) -> Column:
+    if not isinstance(column, VarLen):
+        return column.take(rows, axis=0)
+    values, shapes = column.values, column.shapes.take(rows, axis=0)
+    if values.dtype == object or len(values) <= _LONG_ROW * len(column):
+        items, offsets = spread(column.offsets, rows)
+        return VarLen(values.take(items), shapes, offsets)
+    data, width = dtypes.as_bytes(values).data, values.itemsize
+    bounds = map(slice, (column.offsets[rows] * width).tolist(), (column.offsets[rows + 1] * width).tolist())
+    return VarLen(np.frombuffer(bytearray().join(map(data.__getitem__, bounds)), values.dtype), shapes)

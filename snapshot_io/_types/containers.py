@@ -1,0 +1,264 @@
+"""The public containers for values that one ndarray can't hold."""
+
+import operator
+from collections.abc import Iterator, Sequence
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+
+from snapshot_io._errors import Misfit
+from snapshot_io._types.casting import cast_exactly
+from snapshot_io._types.coercion import to_array
+from snapshot_io._types.dtypes import INT64, Array, DType
+
+
+def offsets_of(lengths: Any) -> Array:
+    offsets = np.zeros(len(lengths) + 1, INT64)
+    np.cumsum(lengths, out=offsets[1:])
+    return offsets
+
+
+def position_in(index: Any, length: int) -> int:
+    position = operator.index(index)
+    if not -length <= position < length:
+        raise IndexError(f"index {position} is out of range for {length} elements")
+    return position + length if position < 0 else position
+
+
+def _array(name: str, value: Any, dtype: "DType | None" = None) -> Array:
+    if type(value) is np.ndarray and (dtype is None or value.dtype == dtype) and value.dtype.kind not in "SUT":
+        return value
+    try:
+        return to_array(list(value) if isinstance(value, tuple) else value, dtype)[0]
+    except Misfit as error:
+        raise ValueError(f"{name}: {error}") from None
+
+
+def _filled(shape: Sequence[int], fill: Any, like: Array) -> Array:
+    if like.dtype == object:
+        padded = np.empty(shape, object)
+        empty = "" if like.size and isinstance(like.flat[0], str) else b""
+        padded.fill(empty if fill is None else fill)
+        return padded
+    if fill is None:
+        return np.zeros(shape, like.dtype)
+    try:
+        # A float may round, as it does when it is assigned, but -1 must not become 255.
+        exact = like.dtype.kind in "biu"
+        return np.full(shape, cast_exactly(np.asarray(fill), like.dtype) if exact else fill, like.dtype)
+    except Misfit as error:
+        raise ValueError(f"fill: {error}") from None
+
+
+def pad_arrays(arrays: Sequence[Array], fill: Any, like: Array) -> Array:
+    if len({array.ndim for array in arrays}) > 1:
+        raise ValueError("Arrays of different ranks can't be padded to one shape. Use them one by one.")
+    largest = [max(sizes) for sizes in zip(*(array.shape for array in arrays), strict=True)]
+    padded = _filled((len(arrays), *largest), fill, like)
+    for i, array in enumerate(arrays):
+        corner: Any = (i, *map(slice, array.shape), ...)
+        padded[corner] = array
+    return padded
+
+
+def _same(a: Any, b: Any) -> bool:
+    return bool(a == b) if isinstance(a, Ragged) or isinstance(b, Ragged) else np.array_equal(a, b)
+
+
+class Ragged:
+    """Rows of different lengths: row i is `values[row_splits[i]:row_splits[i + 1]]`.
+
+    Args:
+        values: All the rows' items, end to end. For one more level of rows, another Ragged.
+        row_splits: Where each row starts, and then where the last one ends.
+
+    Raises:
+        ValueError: `row_splits` doesn't rise from 0 to the number of values.
+
+    Example:
+        >>> sio.Ragged([1, 2, 3], [0, 2, 2, 3]).to_list()
+        [[1, 2], [], [3]]
+    """
+
+    __slots__ = ("row_splits", "values")
+    __array_ufunc__ = None
+
+    def __init__(self, values: Any, row_splits: Any) -> None:
+        self.values: Ragged | Array = values if isinstance(values, Ragged) else _array("values", values)
+        narrow = getattr(row_splits, "dtype", None) == np.int32
+        self.row_splits = splits = _array("row_splits", row_splits, np.dtype(np.int32) if narrow else INT64)
+        if not isinstance(self.values, Ragged) and self.values.ndim == 0:
+            raise ValueError("values must have at least one axis")
+        if splits.ndim != 1 or not len(splits) or splits[0] or splits[-1] != len(self.values):
+            raise ValueError(f"row_splits must run from 0 to len(values), which is {len(self.values)}, not {splits}")
+        if (splits[1:] < splits[:-1]).any():
+            raise ValueError(f"row_splits must never decrease, but they are {splits}")
+
+    def __len__(self) -> int:
+        return len(self.row_splits) - 1
+
+    def __getitem__(self, index: Any) -> Any:
+        if not isinstance(index, slice):
+            row = position_in(index, len(self))
+            return self.values[self.row_splits[row] : self.row_splits[row + 1]]
+        rows = range(len(self))[index]
+        if rows.step != 1:
+            return _take_rows(self, np.arange(rows.start, rows.stop, rows.step))
+        splits = self.row_splits[rows.start : rows.start + len(rows) + 1]
+        return Ragged(self.values[splits[0] : splits[-1]], splits - splits[0])
+
+    def __iter__(self) -> Iterator[Any]:
+        return (self.values[start:stop] for start, stop in pairwise(self.row_splits.tolist()))
+
+    def __eq__(self, other: object) -> bool:
+        return (
+            isinstance(other, Ragged) and _same(self.row_splits, other.row_splits) and _same(self.values, other.values)
+        )
+
+    def __repr__(self) -> str:
+        return f"Ragged(values={self.values!r}, row_splits={self.row_splits!r})"
+
+    def to_list(self) -> list[Any]:
+        """The rows as nested Python lists."""
+        values = self.values.to_list() if isinstance(self.values, Ragged) else self.values.tolist()
+        return [values[start:stop] for start, stop in pairwise(self.row_splits.tolist())]
+
+    def to_padded(self, fill: Any = None) -> Array:
+        """One array in which short rows end in `fill`, by default zero or the empty string."""
+        values = self.values.to_padded(fill) if isinstance(self.values, Ragged) else self.values
+        return _pad_rows(values, np.diff(self.row_splits), fill)
+
+
+def _take_rows(ragged: Ragged, rows: Array) -> Ragged:
+    items, splits = spread(ragged.row_splits, rows)
+    values = _take_rows(ragged.values, items) if isinstance(ragged.values, Ragged) else ragged.values[items]
+    return Ragged(values, splits.astype(ragged.row_splits.dtype))
+
+
+def _pad_rows(values: Array, lengths: Array, fill: Any) -> Array:
+    width = int(lengths.max(initial=0))
+    padded = _filled((len(lengths), width, *values.shape[1:]), fill, values)
+    padded[np.arange(width) < lengths[:, None]] = values
+    return padded
+
+
+def spread(offsets: Array, rows: Array) -> tuple[Array, Array]:
+    """The positions of all the items of `rows`, and the offsets of those rows once they are gathered."""
+    starts = offsets[rows]
+    lengths = offsets[rows + 1] - starts
+    gathered = offsets_of(lengths)
+    return np.arange(gathered[-1]) + np.repeat(starts - gathered[:-1], lengths), gathered
+
+
+class Sparse:
+    """An array that holds `values[i]` at `indices[i]`, and nothing elsewhere.
+
+    Args:
+        indices: A row of coordinates for each value.
+        values: The values, along one axis.
+        dense_shape: The shape of the whole array.
+
+    Raises:
+        ValueError: The three don't agree, or an index lies outside the shape.
+
+    Example:
+        >>> sio.Sparse([[0, 1]], [7], [2, 2]).to_dense().tolist()
+        [[0, 7], [0, 0]]
+    """
+
+    __slots__ = ("dense_shape", "indices", "values")
+
+    def __init__(self, indices: Any, values: Any, dense_shape: Any) -> None:
+        self.values = _array("values", values)
+        self.dense_shape = _array("dense_shape", dense_shape, INT64)
+        self.indices = _array("indices", indices, INT64)
+        if self.values.ndim != 1 or self.dense_shape.ndim != 1 or (self.dense_shape < 0).any():
+            raise ValueError("values and dense_shape must have one axis each, and no dimension may be negative")
+        shape = (len(self.values), len(self.dense_shape))
+        if self.indices.shape == (0,) and not shape[0]:
+            self.indices = self.indices.reshape(shape)
+        if self.indices.shape != shape:
+            raise ValueError(f"indices must have the shape {shape}, a row for each value, not {self.indices.shape}")
+        if ((self.indices < 0) | (self.indices >= self.dense_shape)).any():
+            raise ValueError(f"indices must lie inside the dense shape {self.dense_shape.tolist()}")
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Sparse) and all(_same(getattr(self, n), getattr(other, n)) for n in self.__slots__)
+
+    def __repr__(self) -> str:
+        return f"Sparse(indices={self.indices!r}, values={self.values!r}, dense_shape={self.dense_shape!r})"
+
+    def to_dense(self, fill: Any = None) -> Array:
+        """The whole array, with `fill` (by default zero or the empty string) where there is no value."""
+        dense = _filled((1, *self.dense_shape.tolist()), fill, self.values)
+        dense[(np.zeros(len(self.values), INT64), *self.indices.T)] = self.values
+        return dense.reshape(dense.shape[1:])
+
+
+class VarLen:
+    """A batch of arrays whose shapes vary.
+
+    Array i is `values[offsets[i]:offsets[i + 1]]` in the shape `shapes[i]`.
+
+    Args:
+        values: All the arrays' items, end to end.
+        shapes: A row for each array. Where ranks differ, -1 pads the shorter ones.
+        offsets: Where each array starts, and then where the last one ends. By default it follows from the shapes.
+
+    Example:
+        >>> batch = sio.write("a.snap", [[1, 2], [3]]).to_numpy()
+        >>> batch[1].tolist(), batch.to_padded(-1).tolist()
+        ([3], [[1, 2], [3, -1]])
+    """
+
+    __slots__ = ("offsets", "shapes", "values")
+
+    def __init__(self, values: Array, shapes: Array, offsets: "Array | None" = None) -> None:
+        self.values = values
+        self.shapes = shapes
+        self.offsets = offsets_of(np.abs(shapes).prod(axis=1)) if offsets is None else offsets
+
+    def __len__(self) -> int:
+        return len(self.shapes)
+
+    def __getitem__(self, index: Any) -> Any:
+        if not isinstance(index, slice):
+            row = position_in(index, len(self))
+            return shaped(self.values[self.offsets[row] : self.offsets[row + 1]], self.shapes[row].tolist())
+        rows = range(len(self))[index]
+        if rows.step != 1:
+            items, offsets = spread(self.offsets, np.arange(rows.start, rows.stop, rows.step))
+            return VarLen(self.values[items], self.shapes[index], offsets)
+        offsets = self.offsets[rows.start : rows.start + len(rows) + 1]
+        return VarLen(self.values[offsets[0] : offsets[-1]], self.shapes[index], offsets - offsets[0])
+
+    def __iter__(self) -> Iterator[Any]:
+        bounds = self.offsets.tolist()
+        flat = map(self.values.__getitem__, map(slice, bounds, bounds[1:]))
+        return flat if self._holds_vectors() else map(shaped, flat, self.shapes.tolist())
+
+    def _holds_vectors(self) -> bool:
+        return bool(self.shapes.shape[1] == 1 and self.shapes.min(initial=0) >= 0)
+
+    def __repr__(self) -> str:
+        return f"<VarLen of {len(self)} arrays, {len(self.values)} values of {self.values.dtype}>"
+
+    def to_list(self) -> list[Any]:
+        """The arrays as nested Python lists; `list(batch)` gives them as arrays."""
+        return [item.tolist() if hasattr(item, "tolist") else item for item in self]
+
+    def to_padded(self, fill: Any = None) -> Array:
+        """One array in which `fill`, by default zero or the empty string, pads every axis to its longest."""
+        if self._holds_vectors():
+            return _pad_rows(self.values, self.shapes[:, 0], fill)
+        if not len(self):
+            return _filled((0,) * (1 + self.shapes.shape[1]), fill, self.values)
+        return pad_arrays([np.asarray(item, self.values.dtype) for item in self], fill, self.values)
+
+
+def shaped(flat: Array, shape: list[int]) -> Any:
+    """One element's value from its flat items and its row of a VarLen's shapes."""
+    if shape and shape[-1] < 0:
+        shape = [size for size in shape if size >= 0]
+    return flat.reshape(shape) if shape else flat[0]

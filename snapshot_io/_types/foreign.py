@@ -1,0 +1,81 @@
+"""Values that offer an array. Each is taken only if that array says all that the value does."""
+
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from snapshot_io._errors import Misfit
+from snapshot_io._types import dtypes
+from snapshot_io._types.dtypes import Array
+from snapshot_io._types.libraries import is_from
+from snapshot_io._types.tables import from_tabular
+
+_INTERFACE = "__array_interface__"
+_AS_SPARSE = "Make it dense, or pass Sparse(indices, values, dense_shape)"
+
+
+def offers_array(value: Any) -> bool:
+    # An image's interface is a property that copies the pixels, so the class is asked first.
+    return hasattr(value, "__array__") or hasattr(type(value), _INTERFACE) or hasattr(value, _INTERFACE)
+
+
+def warn_of_palette() -> None:
+    warnings.warn(
+        "A palette image is stored as its indices, without its colours. To store the colours, pass "
+        'image.convert("RGB") or "RGBA". If the indices are what you want, as in a mask, pass np.asarray(image).',
+        stacklevel=1,
+    )
+
+
+def refuse_if_known(value: Any) -> None:
+    """Raise Misfit, with advice, for the values of well-known libraries that offer no array."""
+    if is_from("scipy.sparse", value, "sparray", "spmatrix"):
+        raise Misfit(f"got scipy's {type(value).__name__}. {_AS_SPARSE}")
+    if is_from("pyarrow", value, "Scalar"):
+        raise Misfit(f"got Arrow's {type(value).__name__}. Convert it with as_py(), or its array with to_pylist()")
+
+
+def from_array_like(value: Any, on_palette: Callable[[], None]) -> Array:
+    if isinstance(value, np.ndarray | np.generic):
+        return _unmasked(value)
+    try:
+        if is_from("torch", value, "Tensor"):
+            return _from_torch(value)
+        if is_from("PIL.Image", value, "Image"):
+            if value.mode in ("P", "PA"):
+                on_palette()
+            return np.asarray(value)
+        if (array := from_tabular(value)) is not None:
+            return array
+        array = _unmasked(np.asanyarray(value.detach() if hasattr(value, "detach") else value))
+        # TensorFlow's __array__ gives a string as fixed-width bytes, which drop NULs at the end.
+        return np.array(value.numpy(), object) if array.dtype.kind == "S" and hasattr(value, "numpy") else array
+    except (TypeError, ValueError, RuntimeError, OverflowError) as error:
+        raise Misfit(f"got {type(value).__name__}, which gives no array: {error}") from error
+
+
+def _unmasked(array: Any) -> Array:
+    # Structured arrays are refused for their dtype.
+    if hasattr(array, "mask") and not array.dtype.names and np.any(array.mask):
+        raise Misfit("got a masked array, whose mask would be lost. Store its data and its mask as two fields")
+    return np.asarray(array)
+
+
+def _from_torch(tensor: Any) -> Array:
+    import torch
+
+    if tensor.is_nested:
+        raise Misfit("got a nested tensor. Pass its rows as Ragged(values, row_splits)")
+    if tensor.layout != torch.strided:
+        raise Misfit(f"got a tensor with the layout {tensor.layout}. {_AS_SPARSE}")
+    if tensor.is_quantized:
+        raise Misfit("got a quantized tensor. Pass dequantize(), or int_repr() with the scale and the zero point")
+    if tensor.requires_grad or tensor.is_conj() or tensor.is_neg():
+        tensor = tensor.detach().resolve_conj().resolve_neg()
+    name = str(tensor.dtype).removeprefix("torch.")
+    if not name.startswith(("bfloat16", "float8")):
+        return np.asarray(tensor.numpy())
+    bits = tensor.view(torch.int16 if name == "bfloat16" else torch.uint8)
+    return np.asarray(bits).view(dtypes.from_name(name))

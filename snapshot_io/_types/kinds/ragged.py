@@ -1,0 +1,183 @@
+"""A field that is a Ragged."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from snapshot_io._arguments import integer
+from snapshot_io._errors import Misfit
+from snapshot_io._limits import MAX_RANK
+from snapshot_io._types import dtypes
+from snapshot_io._types.casting import describe
+from snapshot_io._types.coercion import to_array
+from snapshot_io._types.columns import Column, as_varlen, common_shape_of, flat_values
+from snapshot_io._types.containers import Ragged, VarLen, offsets_of, pad_arrays
+from snapshot_io._types.dtypes import INT64, Array, DType
+from snapshot_io._types.field_type import Collector, register
+from snapshot_io._types.kinds.tensor import PREVIEW_VALUES
+from snapshot_io._types.shaped_type import PartsCollector, ShapedType, wrong_shape
+from snapshot_io._types.specs import Shape, TensorSpec, is_fixed, set_shape_and_dtype, shape_fits
+
+
+@dataclass(frozen=True, init=False)
+class RaggedSpec:
+    """The spec of a field that is a Ragged.
+
+    Args:
+        shape: The dimensions, with None for each that varies.
+        dtype: That of the values.
+        ragged_rank: The levels of row splits. By default there is one for every axis after the first.
+        row_splits_dtype: int64 or int32.
+
+    Raises:
+        ValueError: The shape has too few axes for `ragged_rank`.
+
+    Example:
+        >>> sio.write("a.snap", [sio.Ragged([1, 2, 3], [0, 2, 3])]).spec
+        RaggedSpec((2, None), 'int64', 1)
+    """
+
+    shape: Shape
+    dtype: DType
+    ragged_rank: int
+    row_splits_dtype: DType
+
+    def __init__(
+        self,
+        shape: Iterable[int | None] | None,
+        dtype: Any,
+        ragged_rank: int | None = None,
+        row_splits_dtype: Any = np.int64,
+    ) -> None:
+        set_shape_and_dtype(self, shape, dtype)
+        most = MAX_RANK if self.shape is None else len(self.shape) - 1
+        if ragged_rank is None and self.shape is not None:
+            ragged_rank = most
+        object.__setattr__(self, "ragged_rank", integer("ragged_rank", ragged_rank, 1, most))
+        object.__setattr__(self, "row_splits_dtype", dtypes.normalize(row_splits_dtype))
+        if self.row_splits_dtype not in (np.int32, np.int64):
+            raise ValueError(f"row_splits_dtype must be int32 or int64, not {self.row_splits_dtype}")
+
+    def __repr__(self) -> str:
+        splits = "" if self.row_splits_dtype == INT64 else ", 'int32'"
+        return f"RaggedSpec({self.shape}, {dtypes.name_of(self.dtype)!r}, {self.ragged_rank}{splits})"
+
+
+def _parts(value: Ragged) -> list[Any]:
+    """The row splits of each level, outermost first, and then the values."""
+    inner = _parts(value.values) if isinstance(value.values, Ragged) else [value.values]
+    return [value.row_splits, *inner]
+
+
+def _from_parts(arrays: Sequence[Any]) -> Any:
+    """Raises ValueError if they don't agree."""
+    value = arrays[-1]
+    for splits in reversed(arrays[:-1]):
+        value = Ragged(value, splits)
+    return value
+
+
+@register
+class RaggedType(ShapedType):
+    kind = "ragged"
+    spec_class = RaggedSpec
+    spec: RaggedSpec
+
+    @property
+    def _inner_shape(self) -> Shape:
+        """Of one of the innermost rows' items."""
+        return None if self.spec.shape is None else self.spec.shape[self.spec.ragged_rank + 1 :]
+
+    def column_specs(self) -> list[TensorSpec]:
+        spec, inner = self.spec, self._inner_shape
+        splits = TensorSpec((None,), spec.row_splits_dtype)
+        return [splits] * spec.ragged_rank + [TensorSpec(None if inner is None else (None, *inner), spec.dtype)]
+
+    @classmethod
+    def infer(cls, value: Any) -> RaggedSpec | None:
+        if not isinstance(value, Ragged):
+            return None
+        *splits, values = _parts(value)
+        shape = (len(value), *[None] * len(splits), *values.shape[1:])
+        return RaggedSpec(shape, to_array(values)[1], len(splits), np.result_type(*splits))
+
+    @classmethod
+    def says_no_dtype(cls, value: Any) -> bool:
+        return isinstance(value, Ragged) and not (values := _parts(value)[-1]).size and values.dtype == np.float64
+
+    def collector(self, max_bytes: int) -> Collector:
+        return PartsCollector(self, self._checked_parts, max_bytes)
+
+    def _checked_parts(self, value: Any) -> list[Array]:
+        if not isinstance(value, Ragged):
+            raise Misfit(f"expected a Ragged, got {describe(value)}")
+        *splits, values = arrays = _parts(value)
+        if len(splits) != self.spec.ragged_rank:
+            raise Misfit(f"expected {self.spec}, got a Ragged with {len(splits)} levels of row splits")
+        try:
+            # Its arrays may have changed since it was made.
+            _from_parts(arrays)
+        except ValueError as error:
+            raise Misfit(str(error)) from None
+        if self.spec.shape is not None:
+            # A ragged axis has the spec's size if all its rows do.
+            pairs = zip(self.spec.shape[1:], splits, strict=False)
+            sizes = [size if size is not None and (np.diff(level) == size).all() else None for size, level in pairs]
+            shape = (len(value), *sizes, *values.shape[1:])
+            if not shape_fits(shape, self.spec.shape):
+                raise wrong_shape(self.spec.shape, shape)
+        return arrays
+
+    def observed_shape(self, columns: Sequence[Column]) -> Shape:
+        values_shape = common_shape_of(columns[-1])
+        if values_shape is None:
+            return None
+        (num_splits,) = common_shape_of(columns[0]) or (None,)
+        num_rows = num_splits - 1 if num_splits else None
+        return (num_rows, *[None] * self.spec.ragged_rank, *values_shape[1:])
+
+    def element(self, arrays: Sequence[Any]) -> Any:
+        try:
+            return _from_parts(arrays)
+        except ValueError as error:
+            raise self._inconsistent(error) from None
+
+    def batch(self, columns: Sequence[Column]) -> Any:
+        """A Ragged with one more level, if the innermost items have one shape."""
+        inner: Any = self._inner_shape
+        if not is_fixed(inner):
+            return super().batch(columns)
+        *levels, values = map(as_varlen, columns)
+        rows_per_element = np.diff(levels[0].offsets) - 1
+        splits = [offsets_of(rows_per_element), *map(_joined_splits, levels)]
+        if max(level[-1] for level in splits) <= np.iinfo(self.spec.row_splits_dtype).max:
+            splits = [level.astype(self.spec.row_splits_dtype, copy=False) for level in splits]
+        return self.element([*splits, values.values.reshape(int(values.shapes[:, 0].sum()), *inner)])
+
+    def to_list(self, value: Any) -> Any:
+        return value.to_list()
+
+    def to_padded(self, columns: Sequence[Column], fill: Any) -> Array:
+        return pad_arrays([value.to_padded(fill) for value in self.elements(columns)], fill, flat_values(columns[-1]))
+
+    def to_json(self) -> dict[str, Any]:
+        spec = self.spec
+        return super().to_json() | {"ragged_rank": spec.ragged_rank, "row_splits_dtype": spec.row_splits_dtype.name}
+
+    @classmethod
+    def from_json(cls, stored: dict[str, Any]) -> RaggedSpec:
+        dtype, splits_dtype = dtypes.from_name(stored["dtype"]), dtypes.from_name(stored["row_splits_dtype"])
+        return RaggedSpec(stored["shape"], dtype, stored["ragged_rank"], splits_dtype)
+
+    def plain(self, value: Any) -> Any:
+        return [self.plain(row) for row in value] if isinstance(value, Ragged) else value
+
+    def preview(self, value: Any) -> str:
+        return f"ragged[{len(value)}] {value[:PREVIEW_VALUES].to_list()}"
+
+
+def _joined_splits(level: VarLen) -> Array:
+    # The difference across two elements' splits is no row's length.
+    return offsets_of(np.delete(np.diff(level.values), level.offsets[1:-1] - 1))

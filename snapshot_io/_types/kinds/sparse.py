@@ -1,0 +1,104 @@
+"""A field that is a Sparse."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from snapshot_io._errors import Misfit
+from snapshot_io._types import dtypes
+from snapshot_io._types.casting import describe
+from snapshot_io._types.coercion import to_array
+from snapshot_io._types.columns import Column, densified, flat_values, shape_fitting
+from snapshot_io._types.containers import Sparse, VarLen, pad_arrays
+from snapshot_io._types.dtypes import INT64, Array, DType
+from snapshot_io._types.field_type import Collector, register
+from snapshot_io._types.kinds.tensor import preview_array
+from snapshot_io._types.shaped_type import PartsCollector, ShapedType, wrong_shape
+from snapshot_io._types.specs import Shape, TensorSpec, set_shape_and_dtype, shape_fits
+
+
+@dataclass(frozen=True, init=False)
+class SparseSpec:
+    """The spec of a field that is a Sparse.
+
+    Args:
+        shape: The dense shape, with None for each dimension that varies.
+        dtype: That of the values.
+
+    Raises:
+        UnsupportedError: The dtype can't be stored.
+
+    Example:
+        >>> sio.write("a.snap", [sio.Sparse([[0, 1]], [0.5], [2, 2])]).spec
+        SparseSpec((2, 2), 'float64')
+    """
+
+    shape: Shape
+    dtype: DType
+
+    def __init__(self, shape: Iterable[int | None] | None, dtype: Any) -> None:
+        set_shape_and_dtype(self, shape, dtype)
+
+    def __repr__(self) -> str:
+        return f"SparseSpec({self.shape}, {dtypes.name_of(self.dtype)!r})"
+
+
+@register
+class SparseType(ShapedType):
+    kind = "sparse"
+    spec_class = SparseSpec
+    spec: SparseSpec
+
+    def column_specs(self) -> list[TensorSpec]:
+        """Indices, values and dense shape."""
+        rank = None if self.spec.shape is None else len(self.spec.shape)
+        return [TensorSpec((None, rank), INT64), TensorSpec((None,), self.spec.dtype), TensorSpec((rank,), INT64)]
+
+    @classmethod
+    def infer(cls, value: Any) -> SparseSpec | None:
+        return SparseSpec(value.dense_shape.tolist(), to_array(value.values)[1]) if isinstance(value, Sparse) else None
+
+    @classmethod
+    def says_no_dtype(cls, value: Any) -> bool:
+        return isinstance(value, Sparse) and not value.values.size and value.values.dtype == np.float64
+
+    def collector(self, max_bytes: int) -> Collector:
+        return PartsCollector(self, self._checked_parts, max_bytes)
+
+    def _checked_parts(self, value: Any) -> list[Array]:
+        if not isinstance(value, Sparse):
+            raise Misfit(f"expected a Sparse, got {describe(value)}")
+        arrays = [value.indices, value.values, value.dense_shape]
+        try:
+            # Its arrays may have changed since it was made.
+            Sparse(*arrays)
+        except ValueError as error:
+            raise Misfit(str(error)) from None
+        shape = tuple(value.dense_shape.tolist())
+        if not shape_fits(shape, self.spec.shape):
+            raise wrong_shape(self.spec.shape, shape)
+        return arrays
+
+    def observed_shape(self, columns: Sequence[Column]) -> Shape:
+        dense_shapes = densified(columns[2])
+        return None if isinstance(dense_shapes, VarLen) else shape_fitting(dense_shapes)
+
+    def element(self, arrays: Sequence[Any]) -> Sparse:
+        try:
+            return Sparse(*arrays)
+        except ValueError as error:
+            raise self._inconsistent(error) from None
+
+    def to_list(self, value: Any) -> Any:
+        return value.to_dense().tolist()
+
+    def to_padded(self, columns: Sequence[Column], fill: Any) -> Array:
+        return pad_arrays([value.to_dense(fill) for value in self.elements(columns)], fill, flat_values(columns[1]))
+
+    def plain(self, value: Any) -> Any:
+        return {"indices": value.indices, "values": value.values, "dense_shape": value.dense_shape}
+
+    def preview(self, value: Any) -> str:
+        return f"sparse{value.dense_shape.tolist()} {preview_array(value.values)}"

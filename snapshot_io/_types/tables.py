@@ -1,0 +1,111 @@
+"""The columns and tables of pandas, Arrow and polars as arrays.
+
+Their own `__array__` turns a null into NaN or into some category, and gives all of a table's columns one dtype.
+"""
+
+import sys
+from typing import Any
+
+import numpy as np
+
+from snapshot_io._errors import Misfit
+from snapshot_io._types import arrow
+from snapshot_io._types.casting import check_joined
+from snapshot_io._types.dtypes import Array
+from snapshot_io._types.libraries import is_from
+
+_BY_COLUMN = "Pass a dict of its columns"
+
+
+def is_table(value: Any) -> bool:
+    """Dask, Modin, cuDF and others have a DataFrame too, which iterates as that of pandas does."""
+    is_frame = any(kind.__name__ in ("DataFrame", "LazyFrame") for kind in type(value).__mro__)
+    return (is_frame and hasattr(type(value), "columns")) or is_from("pyarrow", value, "Table", "RecordBatch")
+
+
+def from_tabular(value: Any) -> "Array | None":
+    """None if the value is none of these libraries'."""
+    if is_from("pandas", value, "Series", "Index") or is_from("pandas.api.extensions", value, "ExtensionArray"):
+        return _from_pandas(value)
+    if is_from("pandas", value, "DataFrame"):
+        array = np.asarray(value)
+        if array.dtype != object and all(
+            dtype == array.dtype and isinstance(dtype, np.dtype) for dtype in value.dtypes
+        ):
+            return array
+        return _checked_table(array, [_from_pandas(column) for _, column in value.items()])
+    if is_from("pyarrow", value, "Array", "ChunkedArray"):
+        return _from_arrow(value)
+    if is_from("pyarrow", value, "Table", "RecordBatch"):
+        columns = list(map(_from_arrow, value.columns))
+        return _checked_table(np.stack(columns, axis=1) if columns else np.asarray(value), columns)
+    if is_from("polars", value, "Series", "DataFrame"):
+        try:
+            return _from_polars(value)
+        except sys.modules["polars"].exceptions.PolarsError as error:
+            raise ValueError(error) from error
+    return None
+
+
+def _checked_table(array: Array, columns: list[Array]) -> Array:
+    for column in columns:
+        check_joined(column, array.dtype, "a table", _BY_COLUMN)
+    return array
+
+
+def _nulls(what: str, name: Any = None) -> Misfit:
+    named = "" if name in (None, "") else f" named {name!r}"
+    return Misfit(
+        f"got {what}{named} with missing values, which an array can't hold. Fill or drop them first. To remember "
+        "where they were, store that as a field of bools"
+    )
+
+
+def _refuse_rows(array: Array, method: str) -> None:
+    if array.dtype == object and array.size and isinstance(array.flat[0], np.ndarray):
+        raise Misfit(f"got a column of lists. Convert it with {method}")
+
+
+def _from_pandas(column: Any) -> Array:
+    dtype = column.dtype
+    if isinstance(dtype, np.dtype) or is_from("pandas.arrays", column, "NumpyExtensionArray", "PandasArray"):
+        return np.asarray(column)
+    if getattr(dtype, "tz", None) is not None:
+        raise Misfit("got pandas times with a time zone. Make them UTC times with no zone, by tz_convert(None)")
+    values = getattr(column, "array", column)
+    if hasattr(dtype, "pyarrow_dtype"):
+        return _from_arrow(values.__arrow_array__())
+    array = np.asarray(column)
+    if array.dtype.kind not in "mM" and values.isna().any():
+        # A categorical or sparse column of numpy's floats has no missing value but NaN.
+        inner = dtype.categories.dtype if hasattr(dtype, "categories") else getattr(dtype, "subtype", None)
+        if not (isinstance(inner, np.dtype) and inner.kind in "fc"):
+            raise _nulls(f"a pandas column of {dtype}", getattr(column, "name", None))
+    return array
+
+
+def _from_arrow(column: Any) -> Array:
+    column = arrow.decoded(column)
+    array = np.asarray(column)
+    # NaT says just what a null does, whereas a column of floats can hold both nulls and NaNs.
+    if array.dtype.kind not in "mM" and arrow.has_nulls(column):
+        raise _nulls(f"an Arrow array of {column.type}")
+    _refuse_rows(array, "to_pylist()")
+    return array
+
+
+def _from_polars(value: Any) -> Array:
+    polars = sys.modules["polars"]
+    if isinstance(value, polars.DataFrame):
+        columns = list(map(_from_polars, value.get_columns()))
+        return _checked_table(np.asarray(value), columns)
+    # Its __array__ gives text a fixed width, which drops NULs at the end.
+    array: Array = value.to_numpy() if len(value) else np.asarray(value)
+    if array.dtype.kind not in "mM" and value.null_count():
+        raise _nulls(f"a polars Series of {value.dtype}", value.name)
+    _refuse_rows(array, "to_list()")
+    if isinstance(value.dtype, polars.Struct):
+        return _checked_table(array, list(map(_from_polars, value.struct.unnest().get_columns())))
+    if isinstance(value.dtype, polars.Array) and array.size:
+        return _checked_table(array, [_from_polars(value.reshape((-1,)))])
+    return array

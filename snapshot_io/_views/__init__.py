@@ -1,0 +1,1 @@
+"""Snapshot, View, and how elements are fetched."""

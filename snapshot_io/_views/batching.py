@@ -1,0 +1,67 @@
+"""Cutting and joining chunks into batches of one size."""
+
+from collections.abc import Generator, Sequence
+from contextlib import closing
+from typing import Any
+
+import numpy as np
+
+from snapshot_io._limits import GIB
+from snapshot_io._profiling.stages import timed
+from snapshot_io._types.columns import Chunk, concatenate, densified
+from snapshot_io._types.specs import TensorSpec, fixed_bytes
+
+
+class _PartialBatch:
+    """Columns of fixed shape are copied into place as they come, while they are still in the processor's cache."""
+
+    def __init__(self, size: int, specs: Sequence[TensorSpec]) -> None:
+        self.filled = 0
+        self._size = size
+        self._specs = specs
+        self._columns: list[Any] = []
+
+    @timed("decode")
+    def add(self, chunk: Chunk) -> None:
+        if not self.filled:
+            self._columns = [self._room_for(spec) for spec in self._specs]
+        for target, column in zip(self._columns, chunk.columns, strict=True):
+            if isinstance(target, list):
+                target.append(column)
+            else:
+                target[self.filled : self.filled + chunk.size] = densified(column)
+        self.filled += chunk.size
+
+    def _room_for(self, spec: TensorSpec) -> Any:
+        # A size that is meant as "everything" must not be allocated.
+        if 0 < self._size * (fixed_bytes(spec) or 0) <= GIB // 4:
+            shape: Any = spec.shape
+            return np.empty((self._size, *shape), spec.dtype)
+        return []
+
+    @timed("decode")
+    def finish(self) -> Chunk:
+        count, columns = self.filled, self._columns
+        self.filled, self._columns = 0, []
+        return Chunk(count, [concatenate(c) if isinstance(c, list) else c[:count] for c in columns])
+
+
+def in_batches(
+    chunks: Generator[Chunk, None, None], size: int, specs: Sequence[TensorSpec], drop_remainder: bool
+) -> Generator[Chunk, None, None]:
+    partial = _PartialBatch(size, specs)
+    with closing(chunks):
+        for chunk in chunks:
+            start = 0
+            if partial.filled:
+                start = min(size - partial.filled, chunk.size)
+                partial.add(chunk.cut(0, start))
+                if partial.filled == size:
+                    yield partial.finish()
+            while chunk.size - start >= size:
+                yield chunk.cut(start, start + size)
+                start += size
+            if start < chunk.size:
+                partial.add(chunk.cut(start, chunk.size))
+    if partial.filled and not drop_remainder:
+        yield partial.finish()

@@ -1,0 +1,114 @@
+"""Running an order's reads on threads, and turning their results into chunks of elements in bounded memory."""
+
+from collections.abc import Generator, Iterable, Iterator, Sequence
+from contextlib import closing
+from dataclasses import dataclass
+from itertools import pairwise
+from typing import NamedTuple
+
+import numpy as np
+
+from snapshot_io._formats.table import Table
+from snapshot_io._limits import MIB
+from snapshot_io._order.base import GATHER_BYTES, Order, Spans
+from snapshot_io._threads import run_ahead
+from snapshot_io._types.columns import Chunk
+from snapshot_io._types.dtypes import Array
+from snapshot_io._views.reads import ReadPlanner, Reads, join, take
+
+# Orders size their groups by the average element. One that is this much larger than planned is read in several passes.
+_TOLERATED_EXCESS = 1.5
+
+
+class _Picks(NamedTuple):
+    """The rows to take from the chunks that are held, and the average size of one."""
+
+    rows: Array
+    element_bytes: float
+
+
+@dataclass(frozen=True)
+class _Step:
+    """A task, and what to do with its chunks: pass them on, hold them, or hold them and pick from all that are held."""
+
+    reads: Reads
+    hold: bool = False
+    picks: _Picks | None = None
+
+    def __call__(self) -> tuple["_Step", list[Chunk]]:
+        return self, self.reads.read()
+
+
+class Fetcher:
+    def __init__(self, table: Table, columns: Sequence[int], threads: int) -> None:
+        self._planner = ReadPlanner(table, columns, threads)
+
+    def chunks(self, order: Order, batch_size: int = 1) -> Generator[Chunk, None, None]:
+        """All the elements of an order. Chunks that have to be gathered anyway are made to end where batches do."""
+        room = max(GATHER_BYTES, order.mixing.window_bytes if order.mixing else 0)
+        steps = self._steps(order.plan(0, order.length), room)
+        held: list[Chunk] = []
+        done = 0
+        with closing(run_ahead(steps, self._planner.threads, lambda step: step.reads.size)) as results:
+            for step, chunks in results:
+                if not step.hold:
+                    done += sum(chunk.size for chunk in chunks)
+                    yield from chunks
+                    continue
+                held += chunks
+                if step.picks is not None:
+                    window, held = join(held), []
+                    yield from _picked(window, step.picks, -done % batch_size, batch_size)
+                    done += len(step.picks.rows)
+                    del window
+
+    def gather(self, positions: Array) -> Chunk:
+        """The elements at some positions in storage, in that order."""
+        wanted, rows = np.unique(positions, return_inverse=True)
+        tasks = [reads.read for reads in self._planner.scattered(wanted)]
+        threads = self._planner.threads if len(tasks) > 2 else 1
+        chunk = join([chunk for chunks in run_ahead(tasks, threads) for chunk in chunks])
+        return chunk if np.array_equal(rows, np.arange(chunk.size)) else take(chunk, rows)
+
+    def _steps(self, plan: Iterable["Spans | Array"], room: int) -> Iterator[_Step]:
+        for group in plan:
+            if not isinstance(group, Spans):
+                yield from self._in_passes(group, room)
+            elif group.picks is None:
+                yield from map(_Step, self._planner.contiguous(group.stretches))
+            else:
+                yield from self._window(group.stretches, group.picks, room)
+
+    def _window(self, stretches: list[tuple[int, int]], rows: Array, room: int) -> Iterator[_Step]:
+        tasks = list(self._planner.contiguous(stretches))
+        size = sum(task.size for task in tasks)
+        if size <= _TOLERATED_EXCESS * room:
+            return _held(tasks, _Picks(rows, size / sum(stop - start for start, stop in stretches)))
+        positions = np.concatenate([np.arange(start, stop) for start, stop in stretches])
+        return self._in_passes(positions[rows], room)
+
+    def _in_passes(self, positions: Array, room: int) -> Iterator[_Step]:
+        """Each pass gathers as many of the next elements as fit in `room` bytes."""
+        sizes = self._planner.bytes_at(positions)
+        cuts = []
+        if sizes.sum() > _TOLERATED_EXCESS * room:
+            pass_of_each = (sizes.cumsum() - sizes) // room
+            cuts = (np.flatnonzero(np.diff(pass_of_each)) + 1).tolist()
+        for start, stop in pairwise([0, *cuts, len(positions)]):
+            wanted, firsts, rows = np.unique(positions[start:stop], return_index=True, return_inverse=True)
+            own_sizes = sizes[start:stop]
+            yield from _held(self._planner.scattered(wanted, own_sizes[firsts]), _Picks(rows, own_sizes.mean()))
+
+
+def _held(tasks: list[Reads], picks: _Picks) -> Iterator[_Step]:
+    for task in tasks[:-1]:
+        yield _Step(task, hold=True)
+    yield _Step(tasks[-1], hold=True, picks=picks)
+
+
+def _picked(window: Chunk, picks: _Picks, to_end_of_batch: int, batch_size: int) -> Iterator[Chunk]:
+    """The picked rows, in chunks of whole batches and about 1 MiB, after one that completes the present batch."""
+    step = max(1, int(MIB / picks.element_bytes) // batch_size) * batch_size
+    cuts = range(to_end_of_batch or step, len(picks.rows), step)
+    for start, stop in pairwise([0, *cuts, len(picks.rows)]):
+        yield take(window, picks.rows[start:stop])

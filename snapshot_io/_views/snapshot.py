@@ -1,0 +1,289 @@
+"""Snapshot, the public face of a view, and `open`."""
+
+import json
+import operator
+from collections.abc import Iterable, Iterator
+from typing import Any, overload
+
+import numpy as np
+
+from snapshot_io._arguments import choice, integer
+from snapshot_io._formats.registry import open_table
+from snapshot_io._formats.table import Info
+from snapshot_io._limits import GIB, MIB
+from snapshot_io._order.base import Order, sliced
+from snapshot_io._order.permutation import derive_key
+from snapshot_io._order.shuffles import DEFAULT_WINDOW_BYTES, Uniform, shard_of, shuffled
+from snapshot_io._storage.locate import PathLike, storage_at
+from snapshot_io._threads import thread_count
+from snapshot_io._types import nests
+from snapshot_io._types.containers import position_in
+from snapshot_io._types.dtypes import Array
+from snapshot_io._views.projection import Projection
+from snapshot_io._views.view import View
+
+_LONGEST_SPEC_SHOWN = 1000
+
+
+def open(
+    path: PathLike,
+    *,
+    structure: Any = None,
+    threads: int | None = None,
+    storage_options: dict[str, Any] | None = None,
+    cache_dir: "PathLike | None" = None,
+    cache_bytes: int = 10 * GIB,
+) -> "Snapshot":
+    """Open a snapshot that this library or TensorFlow wrote. Its format and compression are found from the files.
+
+    Args:
+        path: The snapshot's folder, or an fsspec URL such as "s3://bucket/train.snap".
+        structure: Names for the components of a TensorFlow snapshot that stores none, as a nest whose leaves are
+            ignored, such as `{"image": 0, "label": 0}`. A dict's keys are matched in sorted order.
+        threads: How many threads read ahead. The default is the number of cores, at most 8, and 8 for a URL.
+        storage_options: Arguments for the URL's file system, such as `{"anon": True}`.
+        cache_dir: A local folder in which all processes share what they download from a URL.
+        cache_bytes: The most that `cache_dir` holds.
+
+    Raises:
+        SnapshotNotFoundError: There is no snapshot at the path.
+        IncompleteSnapshotError: Its write never finished, or files are missing.
+        CorruptSnapshotError: Its metadata is damaged.
+        UnsupportedError: A later release wrote it.
+        SpecError: `structure` has the wrong number of leaves.
+
+    Example:
+        >>> _ = sio.write("a.snap", [{"id": 1}, {"id": 2}])
+        >>> len(sio.open("a.snap"))
+        2
+    """
+    storage = storage_at(path, storage_options, cache_dir, integer("cache_bytes", cache_bytes, MIB))
+    threads = thread_count(threads, storage.parallel_reads)
+    table = open_table(storage)
+    projection = Projection.whole(table) if structure is None else Projection.named(table, structure)
+    return Snapshot(View(projection, threads))
+
+
+def view_of(snapshot: "Snapshot") -> View:
+    """For the layers above this one."""
+    return snapshot._view  # noqa: SLF001
+
+
+class Snapshot:
+    """An immutable sequence of elements, from `open` or `write`. It can be pickled, forked and shared by threads.
+
+    Slices, `select`, `shuffle` and `shard` give views, which are Snapshots too and read nothing until they are used.
+    Any read raises CorruptSnapshotError or IncompleteSnapshotError if the bytes that it needs are damaged or missing.
+
+    Example:
+        >>> snap = sio.write("a.snap", ({"id": i} for i in range(10)))
+        >>> [int(element["id"]) for element in snap[::4]]
+        [0, 4, 8]
+    """
+
+    def __init__(self, view: View) -> None:
+        self._view = view
+
+    def _in_order(self, order: Order) -> "Snapshot":
+        return Snapshot(self._view.in_order(order))
+
+    @property
+    def spec(self) -> Any:
+        """The structure of an element, with a spec such as a TensorSpec at each leaf."""
+        return nests.map_leaves(lambda path, leaf: leaf, self._view.projection.schema.spec)
+
+    @property
+    def info(self) -> Info:
+        """The format, size and other facts of the stored snapshot."""
+        return self._view.table.info()
+
+    @property
+    def metadata(self) -> dict[str, Any]:
+        """A copy of the dict that was given to the writer."""
+        return dict(json.loads(self._view.table.metadata_json))
+
+    def __len__(self) -> int:
+        return self._view.length()
+
+    def __repr__(self) -> str:
+        view = self._view
+        spec = repr(view.projection.outline.spec)
+        if view.known_order is None and view.table.stated_length is None:
+            return f"<Snapshot {view.table.name!r}: not counted yet, {spec}>"
+        if len(spec) >= _LONGEST_SPEC_SHOWN:
+            spec = spec[:_LONGEST_SPEC_SHOWN] + "..."
+        info = self.info
+        count = f"{len(self):,}" if view.is_as_written else f"a view of {len(self):,} of {info.num_elements:,}"
+        size = format_bytes(info.stored_bytes)
+        return f"<Snapshot {info.path!r}: {count} elements, {info.format}, {info.compression}, {size}, {spec}>"
+
+    def __iter__(self) -> Iterator[Any]:
+        return self._view.elements()
+
+    @overload
+    def __getitem__(self, index: slice) -> "Snapshot": ...
+
+    @overload
+    def __getitem__(self, index: Any) -> Any: ...
+
+    def __getitem__(self, index: Any) -> Any:
+        """The element at an index, or for a slice a view. Raises IndexError if there is no such element."""
+        # This is the path of every random read, so it makes as few calls as it can.
+        view = self._view
+        order = view.known_order or view.order
+        if type(index) is not int or not 0 <= index < order.length:
+            if isinstance(index, slice):
+                return self._in_order(sliced(order, range(order.length)[index]))
+            index = _checked_index(index, order.length)
+        projection = view.projection
+        return projection.element(view.table.read_one(order.locate_one(index), projection.columns))
+
+    def __getitems__(self, indices: Iterable[int]) -> list[Any]:
+        """The elements at `indices`, read together. PyTorch's DataLoader calls this."""
+        view = self._view
+        positions = _checked_indices(indices, view.order.length)
+        return list(view.projection.elements(view.gather(positions))) if len(positions) else []
+
+    def take(self, indices: Iterable[int]) -> Any:
+        """Read some elements as one batch.
+
+        Args:
+            indices: Their positions, in the order wanted. They may repeat, and negative ones count from the end.
+
+        Raises:
+            IndexError: An index is out of range.
+            TypeError: `indices` is not a flat sequence of integers.
+
+        Example:
+            >>> sio.write("a.snap", range(10, 20)).take([3, -1, 3])
+            array([13, 19, 13])
+        """
+        view = self._view
+        positions = _checked_indices(indices, view.order.length)
+        return view.projection.batch(view.gather(positions)) if len(positions) else view.projection.empty_batch()
+
+    def batches(self, size: int, drop_remainder: bool = False) -> Iterator[Any]:
+        """Iterate in batches, which is the fastest way to read.
+
+        A batch has the structure of an element. A field of one shape is an array with a leading axis, and any other
+        is a container, such as a VarLen, that has `len`, `[i]`, `to_list()` and `to_padded(fill)`.
+
+        Args:
+            size: The number of elements in a batch.
+            drop_remainder: Whether to leave out a last batch that would be smaller.
+
+        Raises:
+            ValueError: `size` is less than 1.
+
+        Example:
+            >>> list(sio.write("a.snap", range(5)).batches(3))
+            [array([0, 1, 2]), array([3, 4])]
+        """
+        return self._view.batches(integer("size", size, 1), drop_remainder)
+
+    def to_numpy(self) -> Any:
+        """Read all the elements as one batch, which has to fit in memory.
+
+        Example:
+            >>> sio.write("a.snap", [{"id": 1}, {"id": 2}]).to_numpy()
+            {'id': array([1, 2])}
+        """
+        return self._view.one_batch()
+
+    def select(self, *fields: str | int | tuple[str | int, ...]) -> "Snapshot":
+        """A view with only some fields, in the same structure. In the columnar format the others aren't read.
+
+        Args:
+            fields: Dict keys, positions in a tuple, or tuples of those that lead to a nested field.
+
+        Raises:
+            ValueError: There is no such field.
+
+        Example:
+            >>> snap = sio.write("a.snap", [{"text": "hi", "meta": {"lang": "en", "id": 7}}])
+            >>> snap.select("text", ("meta", "lang"))[0]
+            {'text': 'hi', 'meta': {'lang': 'en'}}
+        """
+        if not fields:
+            raise ValueError("select() needs at least one field")
+        paths = [field if isinstance(field, tuple) else (field,) for field in fields]
+        try:
+            paths = [tuple(key if isinstance(key, str) else operator.index(key) for key in path) for path in paths]
+        except TypeError:
+            raise TypeError(
+                f"Give each field as an argument of its own, such as select('a', 'b'), not {fields}"
+            ) from None
+        return Snapshot(self._view.projected(self._view.projection.select(paths)))
+
+    def shuffle(self, seed: int, *, uniform: bool = False, window_bytes: int = DEFAULT_WINDOW_BYTES) -> "Snapshot":
+        """A view in an order that depends only on the arguments and the snapshot, and is the same in every release.
+
+        Args:
+            seed: Any integer. Use another for each epoch.
+            uniform: Whether any element may follow any other. That reads each element at random, which is slower.
+                Otherwise whole blocks are shuffled, and their elements are mixed within windows.
+            window_bytes: The size of those windows. A read holds about four times as much in memory.
+
+        Raises:
+            TypeError: `seed` is not an integer.
+
+        Example:
+            >>> sio.write("a.snap", range(5)).shuffle(seed=0).to_numpy()
+            array([0, 0, 0, 0, 0])
+        """
+        key = derive_key(integer("seed", seed))
+        window_bytes = integer("window_bytes", window_bytes, 1)
+        order = self._view.order
+        return self._in_order(Uniform(order, key) if uniform else shuffled(order, key, window_bytes))
+
+    def shard(self, index: int, count: int, *, remainder: str = "spread") -> "Snapshot":
+        """A view of one of `count` parts, which together hold every element once.
+
+        Args:
+            index: Which part, from 0 to `count - 1`.
+            count: The number of parts.
+            remainder: What to do if the parts can't be equally long. With "spread" their lengths differ by one,
+                "drop" leaves elements out, and "pad" repeats some.
+
+        Raises:
+            ValueError: `index` is out of range, or `remainder` is none of the three.
+
+        Example:
+            >>> sio.write("a.snap", range(5)).shard(1, 2).to_numpy()
+            array([3, 4])
+        """
+        count = integer("count", count, 1)
+        index = integer("index", index, 0, count - 1)
+        remainder = choice("remainder", remainder, ("spread", "drop", "pad"))
+        return self._in_order(shard_of(self._view.order, index, count, remainder))
+
+
+def _checked_index(index: Any, length: int) -> int:
+    try:
+        return position_in(index, length)
+    except TypeError:
+        advice = "select() picks fields" if isinstance(index, str) else "take() reads several elements"
+        raise TypeError(f"An index must be an integer or a slice, not {type(index).__name__}; {advice}") from None
+
+
+def _checked_indices(indices: Iterable[int], length: int) -> Array:
+    if not isinstance(indices, Iterable):
+        raise TypeError(f"take() needs a sequence of indices, not {indices!r}. For the first n elements use [:n]")
+    positions = np.asarray(indices if hasattr(indices, "__array__") else list(indices))
+    if positions.shape == (0,):
+        return positions
+    if positions.dtype == object and positions.ndim == 1:
+        positions = np.array([position_in(index, length) for index in positions])
+    if positions.ndim != 1 or positions.dtype.kind not in "iu":
+        raise TypeError(f"indices must be a flat sequence of integers, not {positions.dtype} in {positions.shape}")
+    for extreme in (positions.min(), positions.max()):
+        position_in(extreme, length)  # Raises if it is out of range.
+    return positions.astype(np.int64) % length
+
+
+def format_bytes(size: float) -> str:
+    for unit in ("B", "kB", "MB", "GB"):
+        if size < 999.5:
+            return f"{size:.3g} {unit}"
+        size /= 1000
+    return f"{size:.3g} TB"

@@ -1,0 +1,85 @@
+"""View: a table, a projection of its fields, and an order of its elements."""
+
+from collections.abc import Generator, Iterator
+from contextlib import closing
+from typing import Any
+
+from snapshot_io._formats.table import Scannable, Table
+from snapshot_io._order.base import Order, Stored
+from snapshot_io._order.round_robin import RoundRobin
+from snapshot_io._profiling.stages import to_user
+from snapshot_io._threads import thread_count
+from snapshot_io._types.columns import Chunk, join_chunks
+from snapshot_io._types.dtypes import Array
+from snapshot_io._views.batching import in_batches
+from snapshot_io._views.fetching import Fetcher
+from snapshot_io._views.projection import Projection
+
+
+class View:
+    """It never changes, and its arguments are already checked. With no `order`, it has all elements as written."""
+
+    def __init__(self, projection: Projection, threads: int, order: Order | None = None) -> None:
+        self.table = projection.table
+        self.projection = projection
+        self.threads = threads
+        self.is_as_written = order is None
+        # Found late, because TensorFlow's own files have to be read through for it.
+        self.known_order = order
+
+    @classmethod
+    def whole(cls, table: Table, threads: int | None) -> "View":
+        return cls(Projection.whole(table), thread_count(threads, table.costs.parallel_reads))
+
+    @property
+    def order(self) -> Order:
+        if self.known_order is None:
+            blocks = self.table.blocks()
+            stored = Stored(blocks.starts, blocks.raw_bytes)
+            self.known_order = RoundRobin(stored, blocks.dealt_to) if len(blocks.dealt_to) > 1 else stored
+        return self.known_order
+
+    @property
+    def is_whole_table(self) -> bool:
+        return self.is_as_written and self.projection.is_whole
+
+    def length(self) -> int:
+        return self.table.length() if self.known_order is None else self.known_order.length
+
+    def in_order(self, order: Order) -> "View":
+        return View(self.projection, self.threads, order)
+
+    def projected(self, projection: Projection) -> "View":
+        return View(projection, self.threads, None if self.is_as_written else self.order)
+
+    def chunks(self, batch_size: int = 1) -> Generator[Chunk, None, None]:
+        """All the elements, in chunks that end where batches do if that costs nothing."""
+        columns = self.projection.columns
+        if self.is_as_written and isinstance(self.table, Scannable):
+            return self.table.scan(columns, self.threads)
+        return Fetcher(self.table, columns, self.threads).chunks(self.order, batch_size)
+
+    def gather(self, positions: Array) -> Chunk:
+        """The elements at some positions of this view, of which there is at least one."""
+        return Fetcher(self.table, self.projection.columns, self.threads).gather(self.order.locate(positions))
+
+    def elements(self) -> Iterator[Any]:
+        return self._elements_of(to_user(self.chunks()))
+
+    def _elements_of(self, chunks: Generator[Chunk, None, None]) -> Iterator[Any]:
+        with closing(chunks):
+            for chunk in chunks:
+                yield from self.projection.elements(chunk)
+
+    def batches(self, size: int, drop_remainder: bool = False) -> Generator[Any, None, None]:
+        chunks = in_batches(self.chunks(size), size, self.projection.schema.columns, drop_remainder)
+        return self._batches_of(to_user(chunks))
+
+    def _batches_of(self, chunks: Generator[Chunk, None, None]) -> Generator[Any, None, None]:
+        with closing(chunks):
+            for chunk in chunks:
+                yield self.projection.batch(chunk)
+
+    def one_batch(self) -> Any:
+        chunks = list(self.chunks())
+        return self.projection.batch(join_chunks(chunks)) if chunks else self.projection.empty_batch()
