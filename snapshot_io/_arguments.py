@@ -1,8 +1,27 @@
 """Checks on the arguments of public functions."""
 
+import functools
 import operator
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, ParamSpec, TypeVar
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+
+def listing_its_options(function: Callable[P, T]) -> Callable[P, T]:
+    """For a function with many keyword options: a misspelt one gets the list of the right ones."""
+    code = function.__code__
+    names = code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]
+
+    @functools.wraps(function)
+    def checked(*arguments: P.args, **options: P.kwargs) -> T:
+        for name in options:
+            if name not in names:
+                raise TypeError(f"There is no option {name!r}. The options are {', '.join(names[code.co_argcount :])}.")
+        return function(*arguments, **options)
+
+    return checked
 
 
 def integer(name: str, value: Any, low: int | None = None, high: int | None = None) -> int:

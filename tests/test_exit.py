@@ -66,3 +66,15 @@ def test_a_dataset_and_its_loader(path):
     need("torch")
     sio.write(path, noise(300), block_bytes=20_000)
     assert_exits_in_silence(LOADERS, path)
+
+
+@pytest.mark.slow
+def test_under_a_profile(path):
+    sio.write(path, noise(300), block_bytes=20_000)
+    assert_exits_in_silence("with sio.profile(): start_every_kind()", path)
+
+
+@pytest.mark.slow
+def test_the_files_of_tensorflow(corpus):
+    names = ["tf2.21.0-distributed-snappy", "tf2.1.4-legacy-snappy-threads2", "tf2.21.0-save-checkpointed"]
+    assert_exits_in_silence("start_every_kind()", *(corpus / name / "snapshot" for name in names))

@@ -71,7 +71,7 @@ def plain_element(schema: Schema, element: Any) -> Any:
 
 
 def plain(value: Any) -> Any:
-    """Arrays, scalars, lists and dicts as strict JSON. Bytes that aren't UTF-8 are {"base64": ...}, and NaN is "nan"."""
+    """Arrays, scalars and nests as strict JSON. Bytes that aren't UTF-8 are {"base64": ...}, and NaN is "nan"."""
     if (items := nests.children(value)) is not None:
         members = {key: plain(item) for key, item in items.items()}
         return members if isinstance(value, dict) or nests.is_namedtuple(value) else list(members.values())

@@ -1,6 +1,7 @@
 """The hooks by which the package reports its stages to whichever profiles are running."""
 
 import functools
+import sys
 import threading
 import time
 from collections.abc import Callable, Generator, Iterable, Iterator
@@ -30,16 +31,19 @@ _per_thread = threading.local()
 def _measure(stage: str) -> Iterator[list[int]]:
     size = [0]
     measured_before = getattr(_per_thread, "seconds", 0.0)
+    python_is_exiting = sys.is_finalizing
     start = time.perf_counter()
     try:
         yield size
     finally:
-        seconds = time.perf_counter() - start
-        inside = getattr(_per_thread, "seconds", 0.0) - measured_before
-        _per_thread.seconds = measured_before + seconds
-        event = Event(stage, threading.get_ident(), start, seconds, max(0.0, seconds - inside), size[0])
-        for listener in tuple(listeners):
-            listener(event)
+        # An unfinished iterator is closed at exit, when any module may have been emptied.
+        if not python_is_exiting():
+            seconds = time.perf_counter() - start
+            inside = getattr(_per_thread, "seconds", 0.0) - measured_before
+            _per_thread.seconds = measured_before + seconds
+            event = Event(stage, threading.get_ident(), start, seconds, max(0.0, seconds - inside), size[0])
+            for listener in tuple(listeners):
+                listener(event)
 
 
 def timed(stage: str, size: Callable[..., int] | None = None) -> Callable[[Callable[P, T]], Callable[P, T]]:

@@ -4,7 +4,7 @@ import time
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
-from snapshot_io._arguments import integer
+from snapshot_io._arguments import integer, listing_its_options
 from snapshot_io._errors import SnapshotExistsError, UnsupportedError
 from snapshot_io._formats.registry import table_from
 from snapshot_io._storage.base import Storage, WriterBusyError
@@ -23,6 +23,7 @@ from snapshot_io._writer.run_writer import RunWriter
 _POLL_SECONDS = 0.05
 
 
+@listing_its_options
 def cached(
     folder: PathLike,
     key: str,

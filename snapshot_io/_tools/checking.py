@@ -6,6 +6,7 @@ from contextlib import closing
 from dataclasses import dataclass
 from typing import Any
 
+from snapshot_io._arguments import listing_its_options
 from snapshot_io._errors import CorruptSnapshotError, Problem, SnapshotError
 from snapshot_io._formats.damaged import open_damaged
 from snapshot_io._formats.salvaging import Findings, Gap, Salvageable
@@ -103,6 +104,7 @@ def verify(
     return tally.report()
 
 
+@listing_its_options
 def recover(
     source: PathLike,
     target: PathLike,

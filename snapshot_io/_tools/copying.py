@@ -4,6 +4,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from contextlib import closing
 from typing import Any
 
+from snapshot_io._arguments import listing_its_options
 from snapshot_io._errors import SpecError
 from snapshot_io._formats.format import GrowingFormat
 from snapshot_io._formats.listed_table import ListedTable
@@ -22,6 +23,7 @@ from snapshot_io._writer.run import Run
 from snapshot_io._writer.run_writer import RunWriter
 
 
+@listing_its_options
 def convert(
     source: "PathLike | Snapshot",
     target: PathLike,
@@ -76,6 +78,7 @@ def convert(
     return _join([_opened(source, options, structure)], target, options, may_copy_files=False)
 
 
+@listing_its_options
 def merge(
     sources: Iterable["PathLike | Snapshot"],
     target: PathLike,

@@ -228,8 +228,9 @@ class Snapshot:
             TypeError: `seed` is not an integer.
 
         Example:
-            >>> sio.write("a.snap", range(5)).shuffle(seed=0).to_numpy()
-            array([0, 0, 0, 0, 0])
+            >>> shuffled = sio.write("a.snap", range(5)).shuffle(seed=0)
+            >>> sorted(shuffled.to_numpy().tolist())
+            [0, 1, 2, 3, 4]
         """
         key = derive_key(integer("seed", seed))
         window_bytes = integer("window_bytes", window_bytes, 1)

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from types import TracebackType
 from typing import Any, NamedTuple
 
+from snapshot_io._arguments import listing_its_options
 from snapshot_io._errors import IncompleteSnapshotError
 from snapshot_io._proto.snapshot_pb2 import Shard
 from snapshot_io._storage.locate import PathLike, storage_at
@@ -42,6 +43,7 @@ def _receipt_for(part: object, run_id: str) -> _Receipt | None:
     return receipt if receipt and receipt.run_id == run_id else None
 
 
+@listing_its_options
 def begin(
     path: PathLike,
     *,

@@ -4,6 +4,7 @@ from collections.abc import Iterable, Mapping
 from types import TracebackType
 from typing import Any
 
+from snapshot_io._arguments import listing_its_options
 from snapshot_io._storage.locate import PathLike, storage_at
 from snapshot_io._types.iterables import check_iterable
 from snapshot_io._views.snapshot import Snapshot
@@ -12,6 +13,7 @@ from snapshot_io._writer.run import Run
 from snapshot_io._writer.run_writer import RunWriter
 
 
+@listing_its_options
 def write(
     path: PathLike,
     elements: Iterable[Any],
@@ -102,6 +104,7 @@ class Writer:
         100
     """
 
+    @listing_its_options
     def __init__(
         self,
         path: PathLike,

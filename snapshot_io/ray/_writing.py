@@ -11,6 +11,7 @@ import ray.data
 from ray.data.block import BlockAccessor
 from ray.data.datasource import Datasink
 
+from snapshot_io._arguments import listing_its_options
 from snapshot_io._errors import SpecError
 from snapshot_io._storage.locate import PathLike
 from snapshot_io._types.arrow import decoded, has_nulls
@@ -19,6 +20,7 @@ from snapshot_io._writer.options import DEFAULT, ProgressOption, options_among
 from snapshot_io._writer.transaction import Part, Transaction, begin_with
 
 
+@listing_its_options
 def write_snapshot(
     dataset: ray.data.Dataset,
     path: PathLike,

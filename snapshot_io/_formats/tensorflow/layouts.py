@@ -20,6 +20,7 @@ from snapshot_io._formats.tensorflow.streams import DataFile
 from snapshot_io._limits import KIB, MAX_METADATA_BYTES
 from snapshot_io._proto.snapshot_pb2 import DistributedSnapshotMetadata, SnapshotMetadataRecord
 from snapshot_io._storage.base import Storage
+from snapshot_io._storage.local import LocalStorage
 from snapshot_io._store.metadata import METADATA_NAME, NO_COUNT, SPEC_NAME, TENSORFLOW_VERSION, fingerprint_of
 from snapshot_io._store.runs import RunListing, is_litter
 from snapshot_io._types.schema import Schema
@@ -144,7 +145,8 @@ def _distributed(storage: Storage, metadata: bytes) -> Layout:
             layout.strays.append(f"chunks/{name}")
     absent = {(stream, index - 1) for stream, index in chunks if index} - set(chunks)
     layout.faults += [missing(storage.describe(f"chunks/chunk_{stream}_{index}_*")) for stream, index in sorted(absent)]
-    if not entries and "chunks" not in storage.list() and storage.can_lock:
+    # An object store has no empty folders.
+    if not entries and "chunks" not in storage.list() and isinstance(storage, LocalStorage):
         layout.faults.append(missing(storage.describe("chunks")))
     layout.shards = {0: [chunks[key] for key in sorted(chunks)]}
     if all(file.num_elements is not None for file in layout.files):

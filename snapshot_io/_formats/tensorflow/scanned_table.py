@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable, Generator, Iterator, Sequence
-from contextlib import ExitStack, closing
+from contextlib import closing
 from functools import partial, reduce
 from typing import NamedTuple
 
@@ -132,14 +132,21 @@ class ScannedTable(StoredTable, Scannable, Salvageable):
         return run_ahead(self._scan(columns, self._watched_cursor), 1)
 
     def _scan_snappy(self, columns: Sequence[int], threads: int) -> Iterator[Callable[[], Chunk]]:
-        with ExitStack() as last_file:
+        # Not an ExitStack, which fails if an unfinished iterator is closed while Python exits.
+        stream: SnappyOnThreads | None = None
 
-            def cursor(file: DataFile) -> FileCursor:
-                last_file.close()
-                stream = last_file.enter_context(closing(SnappyOnThreads(self.storage, file, threads)))
-                return FileCursor(stream, self._decoder.framing, after_take=self._repeats.watcher(file))
+        def cursor(file: DataFile) -> FileCursor:
+            nonlocal stream
+            if stream is not None:
+                stream.close()
+            stream = SnappyOnThreads(self.storage, file, threads)
+            return FileCursor(stream, self._decoder.framing, after_take=self._repeats.watcher(file))
 
+        try:
             yield from self._scan(columns, cursor)
+        finally:
+            if stream is not None:
+                stream.close()
 
     def _scan(self, columns: Sequence[int], cursor: Callable[[DataFile], FileCursor]) -> Iterator[Callable[[], Chunk]]:
         self._check_files()
