@@ -18,7 +18,7 @@ def test_ray_cases():
     if not os.environ.get("CI") and subprocess.run([*isolated, "true"], cwd=ROOT).returncode:
         pytest.skip("no network namespace can be made here")
     result = subprocess.run(
-        [*isolated, sys.executable, "-m", "pytest", "-q", "tests/ray_cases.py"],
+        [*isolated, sys.executable, "-m", "pytest", "-q", "tests/ray/ray_cases.py"],
         cwd=ROOT,
         capture_output=True,
         text=True,
