@@ -15,6 +15,7 @@ from snapshot_io._formats.registry import FORMATS, format_of, open_table
 from snapshot_io._formats.salvaging import Findings, Salvageable
 from snapshot_io._storage.base import Storage
 from snapshot_io._store.discovery import find_metadata, runs_with_shards
+from snapshot_io._store.features import NewerFormatError
 from snapshot_io._store.metadata import OUR_RUN, record_in
 from snapshot_io._store.pending import read_pending
 from snapshot_io._store.runs import RunListing
@@ -33,6 +34,8 @@ def open_damaged(storage: Storage, findings: Findings) -> Salvageable | None:
             raise
         findings.report(Problem(f"{parent.describe(run_id)} is a run folder, read without the snapshot's metadata."))
         return _from_runs(parent, {run_id: runs[run_id]})
+    except NewerFormatError:
+        raise
     except (CorruptSnapshotError, IncompleteSnapshotError, UnsupportedError) as error:
         findings.report(error)
     with contextlib.suppress(SnapshotError):
@@ -50,9 +53,13 @@ def _from_runs(storage: Storage, candidates: dict[str, RunListing]) -> Salvageab
     # Runs of ours with no marker were committed together, by appends. Failing those, the latest run is the one meant.
     committed = [name for name, run in runs.items() if OUR_RUN.fullmatch(name) and not run.pending]
     chosen = committed or [max(runs, key=lambda name: (runs[name].modified, name))]
-    with contextlib.suppress(SnapshotError, Malformed):
+    try:
         pending = read_pending(storage, chosen[-1])
         for format in FORMATS.values():
             if (found := format.open_runs(storage, {name: runs[name] for name in chosen}, pending)) is not None:
                 return found
+    except NewerFormatError:
+        raise
+    except (SnapshotError, Malformed):
+        pass
     return None

@@ -1,28 +1,31 @@
-"""What the readers of our own output share, in either format: a manifest lists the shards and their blocks."""
+"""What the readers of our own output share, in either format: a manifest lists the shards."""
 
 import bisect
 from abc import abstractmethod
-from collections.abc import Callable, Iterator, Sequence
-from itertools import accumulate, groupby
+from collections.abc import Callable, Sequence
+from functools import cached_property
+from itertools import chain
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
 from snapshot_io._errors import CorruptSnapshotError, SnapshotError, corrupt, incomplete, refuse_lfs_pointer
 from snapshot_io._formats.salvaging import Salvageable
-from snapshot_io._formats.table import Blocks, Info, Range, StoredTable
+from snapshot_io._formats.table import Info, Placement, Range, StoredTable
 from snapshot_io._proto.snapshot_pb2 import Shard, SnapshotMetadataRecord
 from snapshot_io._storage.base import InputFile, SizeMismatch, Storage
+from snapshot_io._store.features import check_readable
 from snapshot_io._store.metadata import (
+    COLUMNAR_VERSION,
     METADATA_NAME,
     created_at,
     decode_metadata,
+    elements_of,
     fingerprint_of,
     schema_of,
 )
 from snapshot_io._types.columns import Chunk, join_chunks
 from snapshot_io._types.containers import offsets_of
-from snapshot_io._types.dtypes import Array
 
 T = TypeVar("T")
 
@@ -36,6 +39,15 @@ class BlockPart(NamedTuple):
     stop: int
 
 
+def parts_between(shard: int, starts: Sequence[int], start: int, stop: int) -> list[BlockPart]:
+    """The elements [start, stop) of a shard whose blocks begin at `starts`."""
+    parts = []
+    for block in range(bisect.bisect_right(starts, start) - 1, bisect.bisect_left(starts, stop)):
+        first, end = starts[block], starts[block + 1]
+        parts.append(BlockPart(shard, block, max(start, first) - first, min(stop, end) - first))
+    return parts
+
+
 class ListedTable(StoredTable, Salvageable):
     format_name: str
     knows_shapes = True
@@ -44,6 +56,7 @@ class ListedTable(StoredTable, Salvageable):
         file = storage.describe(METADATA_NAME)
         self._metadata = metadata
         self.record = record or decode_metadata(metadata, file)
+        check_readable(self.record.manifest.features, storage.root)
         self.fingerprint = fingerprint_of(metadata)
         self.storage = storage.for_version(self.fingerprint)
         self.name = storage.root
@@ -53,12 +66,8 @@ class ListedTable(StoredTable, Salvageable):
         self.shards = list(self.record.manifest.shards)
         self._names = [shard.name for shard in self.shards]
         self._sizes = [shard.stored_bytes for shard in self.shards]
-        counts = [np.array(shard.block_elements, np.int64) for shard in self.shards]
-        self._starts = offsets_of(np.concatenate(counts) if counts else np.empty(0, np.int64))
-        self._start_list = self._starts.data  # Indexing a memoryview gives plain ints.
-        self._first_blocks = list(accumulate(map(len, counts), initial=0))
-        raw_bytes = sum(shard.raw_bytes for shard in self.shards)
-        self._layout = Blocks(self._starts, self._starts[self._first_blocks], raw_bytes)
+        # Indexing a memoryview gives plain ints.
+        self._file_starts = offsets_of(list(map(elements_of, self.shards))).data
         # A cache evicts no entry that is leased.
         self._lease = storage.lease(METADATA_NAME) if self.record.manifest.HasField("build_seconds") else None
 
@@ -74,7 +83,7 @@ class ListedTable(StoredTable, Salvageable):
             compression=record.manifest.compression,
             num_elements=record.num_elements,
             num_shards=len(self.shards),
-            stored_bytes=len(self._metadata) + sum(shard.stored_bytes for shard in self.shards),
+            stored_bytes=len(self._metadata) + sum(self._sizes),
             run_id=record.run_id,
             created=created_at(record),
             graph_hash=record.graph_hash,
@@ -84,24 +93,27 @@ class ListedTable(StoredTable, Salvageable):
     def files(self) -> list[str]:
         return list(self._names)
 
-    def blocks(self) -> Blocks:
-        return self._layout
+    def placement(self) -> Placement:
+        return self._placement
 
-    def _by_shard(self, blocks: Array) -> list[tuple[int, list[int]]]:
-        """Ascending block numbers as shards, each with the blocks' numbers within it."""
-        pairs = [(bisect.bisect_right(self._first_blocks, block) - 1, block) for block in blocks.tolist()]
-        return [
-            (shard, [block - self._first_blocks[shard] for _, block in own])
-            for shard, own in groupby(pairs, key=lambda pair: pair[0])
-        ]
+    @cached_property
+    def _placement(self) -> Placement:
+        placement = Placement(np.asarray(self._file_starts), sum(shard.raw_bytes for shard in self.shards))
+        if self.record.version == COLUMNAR_VERSION:
+            return placement
+        counts = np.fromiter(chain.from_iterable(shard.block_elements for shard in self.shards), np.int64)
+        return placement._replace(block_starts=offsets_of(counts))
 
     def read(self, ranges: Sequence[Range], columns: Sequence[int]) -> list[Chunk]:
         return [self._read_range(start, stop, columns) for start, stop in ranges]
 
     def _read_range(self, start: int, stop: int, columns: Sequence[int]) -> Chunk:
         chunks: list[Chunk] = []
-        for shard, parts in groupby(self._parts(start, stop), key=lambda part: part.shard):
-            chunks += self._from_shard(shard, self._read_parts, list(parts), columns)
+        while start < stop:
+            shard = bisect.bisect_right(self._file_starts, start) - 1
+            origin, end = self._file_starts[shard], min(stop, self._file_starts[shard + 1])
+            chunks += self._from_shard(shard, self._read_rows, shard, start - origin, end - origin, columns)
+            start = end
         return join_chunks(chunks)
 
     def _from_shard(self, shard: int, read: Callable[..., T], *arguments: Any) -> T:
@@ -122,17 +134,8 @@ class ListedTable(StoredTable, Salvageable):
             raise
 
     @abstractmethod
-    def _read_parts(self, file: InputFile, parts: list[BlockPart], columns: Sequence[int]) -> list[Chunk]:
-        """Parts of consecutive blocks of one shard."""
-
-    def _parts(self, start: int, stop: int) -> Iterator[BlockPart]:
-        starts = self._start_list
-        first_block, end_block = bisect.bisect_right(starts, start) - 1, bisect.bisect_left(starts, stop)
-        for block in range(first_block, end_block):
-            shard = bisect.bisect_right(self._first_blocks, block) - 1
-            first_row = max(start, starts[block]) - starts[block]
-            end_row = min(stop, starts[block + 1]) - starts[block]
-            yield BlockPart(shard, block - self._first_blocks[shard], first_row, end_row)
+    def _read_rows(self, file: InputFile, shard: int, start: int, stop: int, columns: Sequence[int]) -> list[Chunk]:
+        """The elements [start, stop) of one shard."""
 
 
 def check_size(file: InputFile, shard: Shard, where: str) -> None:

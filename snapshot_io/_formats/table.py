@@ -45,17 +45,28 @@ class Info:
     notes: tuple[str, ...]
 
 
-class Blocks(NamedTuple):
-    """How the elements lie in the files. Positions here, and in `Table.read`, go through one shard after another."""
+class Placement(NamedTuple):
+    """How the elements lie in the files. Positions here, and in `Table.read`, go through one file after another."""
 
-    starts: Array  # The position of each block's first element, then the number of elements.
-    file_starts: Array  # The same for the files.
+    file_starts: Array  # The position of each file's first element, then the number of elements.
     raw_bytes: int
+    block_starts: "Array | None" = None  # The same for the blocks, in the formats whose shuffles are defined on them.
     dealt_to: Sequence[int] = ()  # The shards' lengths, if the elements were dealt to them in turn.
 
     @property
+    def length(self) -> int:
+        return int(self.file_starts[-1])
+
+    @property
     def element_bytes(self) -> float:
-        return self.raw_bytes / max(1, int(self.starts[-1]))
+        return self.raw_bytes / max(1, self.length)
+
+
+class Blocks(NamedTuple):
+    """The blocks of one file."""
+
+    starts: Array  # Each block's first element, counted from the file's, then the number of elements.
+    raw_bytes: Callable[[Array], Array]  # About the sizes after decompression of the blocks with some numbers.
 
 
 class ReadCosts(NamedTuple):
@@ -87,17 +98,17 @@ class Table(ABC):
         return self.outline
 
     def length(self) -> int:
-        return int(self.blocks().starts[-1]) if self.stated_length is None else self.stated_length
+        return self.placement().length if self.stated_length is None else self.stated_length
 
     @abstractmethod
     def info(self) -> Info: ...
 
     @abstractmethod
-    def blocks(self) -> Blocks: ...
+    def placement(self) -> Placement: ...
 
     @abstractmethod
-    def block_bytes(self, blocks: Array) -> Array:
-        """About the sizes after decompression of the blocks with these ascending numbers."""
+    def blocks_in(self, file: int, many_wanted: bool) -> Blocks:
+        """This may take a request. `many_wanted` says that more than a few of the blocks are about to be read."""
 
     @abstractmethod
     def read(self, ranges: Sequence[Range], columns: Sequence[int]) -> list[Chunk]:

@@ -8,12 +8,14 @@ from typing import NamedTuple
 import numpy as np
 
 from snapshot_io._limits import MIB
+from snapshot_io._order.cuts import Cuts
 from snapshot_io._types.containers import offsets_of
 from snapshot_io._types.dtypes import INT64, Array
 
 # What an element costs in index arrays while it is shuffled or gathered.
 INDEX_BYTES = 32
 GATHER_BYTES = 32 * MIB
+_LEAST_GROUP = 32
 
 
 class Spans(NamedTuple):
@@ -32,6 +34,7 @@ class Order(ABC):
     length: int
     element_bytes: float  # The average over the whole snapshot, so that `select` never changes an order.
     mixing: Mixing | None = None  # Set if the elements come from a windowed shuffle.
+    follows_blocks: bool  # Whether its shuffles deal out `segments()`. Otherwise nothing asks for those.
 
     @abstractmethod
     def locate(self, positions: Array) -> Array:
@@ -58,19 +61,34 @@ class Order(ABC):
         return max(1, int(size / (self.element_bytes + INDEX_BYTES)))
 
 
-class Stored(Order):
-    """The elements as they lie in storage."""
+class Counted(Order):
+    """The elements as they lie in storage, of which only the number and the size are known."""
 
-    def __init__(self, block_starts: Array, raw_bytes: int) -> None:
-        self._block_starts = block_starts
-        self.length = int(block_starts[-1])
-        self.element_bytes = raw_bytes / max(1, self.length)
+    follows_blocks = False
+
+    def __init__(self, length: int, raw_bytes: int) -> None:
+        self.length = length
+        self.element_bytes = raw_bytes / max(1, length)
 
     def locate(self, positions: Array) -> Array:
         return positions
 
     def locate_one(self, position: int) -> int:
         return position
+
+    def plan(self, start: int, stop: int) -> Iterator[Spans]:
+        if start < stop:
+            yield Spans([(start, stop)])
+
+
+class Stored(Counted):
+    """The same where the blocks are known too, as in version 1001 and in TensorFlow's format."""
+
+    follows_blocks = True
+
+    def __init__(self, block_starts: Array, raw_bytes: int) -> None:
+        super().__init__(int(block_starts[-1]), raw_bytes)
+        self._block_starts = block_starts
 
     def segments(self) -> Array:
         # Large blocks are cut up, or a window would hold only a few places of the snapshot.
@@ -83,16 +101,13 @@ class Stored(Order):
         cuts_within_blocks = block_sizes * np.arange(pieces_per_block + 1) // pieces_per_block
         return np.unique(starts[:-1, None] + cuts_within_blocks)
 
-    def plan(self, start: int, stop: int) -> Iterator[Spans]:
-        if start < stop:
-            yield Spans([(start, stop)])
-
 
 class Derived(Order):
     def __init__(self, base: Order, length: int) -> None:
         self.base = base
         self.length = length
         self.element_bytes = base.element_bytes
+        self.follows_blocks = base.follows_blocks
 
 
 def sliced(base: Order, positions: range) -> Order:
@@ -135,11 +150,12 @@ class _Sliced(Derived):
         if self.positions.step == 1:
             yield from self.base.plan(self.positions.start + start, self.positions.start + stop)
             return
-        # Groups also end after a few segments, as the elements in some stretch may be far larger than the average.
-        segments_per_group = GATHER_BYTES // MIB
-        cuts = np.append(self.segments()[:-1:segments_per_group], self.length)
-        for group, first, last in overlaps(cuts, start, stop):
-            yield from super().plan(int(cuts[group]) + first, int(cuts[group]) + last)
+        step = self._elements_in(GATHER_BYTES)
+        if self.mixing is None:
+            # A long stride makes a read for each element, and a group's first element waits for all of them.
+            step = min(step, max(_LEAST_GROUP, step // abs(self.positions.step)))
+        for first in range(start, stop, step):
+            yield self.locate(np.arange(first, min(first + step, stop)))
 
     def unmixed(self, start: int, stop: int) -> Order:
         part = self.positions[start:stop]
@@ -174,6 +190,7 @@ class _Joined(Order):
         self.length = int(self._starts[-1])
         self.element_bytes = parts[0].element_bytes
         self.mixing = parts[0].mixing
+        self.follows_blocks = parts[0].follows_blocks
 
     def locate(self, positions: Array) -> Array:
         located = np.empty(len(positions), INT64)
@@ -199,15 +216,15 @@ class _Joined(Order):
         return joined([self._parts[n].unmixed(first, last) for n, first, last in overlaps(self._starts, start, stop)])
 
 
-def overlaps(cuts: Array, start: int, stop: int) -> Iterator[tuple[int, int, int]]:
+def overlaps(cuts: Cuts, start: int, stop: int) -> Iterator[tuple[int, int, int]]:
     """Each piece between `cuts` that [start, stop) touches: its number, and the range within it."""
     if start < stop:
-        for number in range(int(cuts.searchsorted(start, "right")) - 1, int(cuts.searchsorted(stop))):
+        for number in range(int(cuts.searchsorted(start, "right")) - 1, int(cuts.searchsorted(stop, "left"))):
             first, last = int(cuts[number]), int(cuts[number + 1])
             yield number, max(start, first) - first, min(stop, last) - first
 
 
-def group_by_piece(cuts: Array, positions: Array) -> Iterator[tuple[int, Array]]:
+def group_by_piece(cuts: Cuts, positions: Array) -> Iterator[tuple[int, Array]]:
     """Each piece between `cuts` that holds some of `positions`: its number, and which of them it holds."""
     pieces = cuts.searchsorted(positions, "right") - 1
     order = np.argsort(pieces, kind="stable")

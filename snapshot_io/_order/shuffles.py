@@ -17,6 +17,8 @@ from snapshot_io._order.base import (
     overlaps,
     sliced,
 )
+from snapshot_io._order.cuts import Cuts, EvenCuts
+from snapshot_io._order.dealing import Dealt, segment_count, window_length
 from snapshot_io._order.permutation import derive_key, golden_steps, permute, scramble
 from snapshot_io._types.containers import offsets_of
 from snapshot_io._types.dtypes import INT64, Array
@@ -25,23 +27,25 @@ DEFAULT_WINDOW_BYTES = 32 * MIB
 
 
 def shuffled(order: Order, key: int, window_bytes: int) -> Order:
-    """Shuffle the blocks, and then mix the elements within each window of blocks."""
+    """Shuffle segments of neighbours, and then mix the elements within each window of segments."""
     if not order.length:
         return order
     mixing = Mixing(key, window_bytes)
-    return _Mixed(_SegmentsShuffled(order.unmixed(0, order.length), mixing), mixing)
+    deal = _SegmentsShuffled if order.follows_blocks else Dealt
+    return _Mixed(deal(order.unmixed(0, order.length), mixing), mixing)
 
 
 def part(order: Order, start: int, stop: int) -> Order:
     """One of the parts that cuts such as `start` and `stop` divide an order into.
 
-    A slice of a shuffled order would need every block of each window that it touches. So the cut is made in the order
-    of the blocks, and the part is mixed again.
+    A slice of a shuffled order would need every segment of each window that it touches. So the cut is made in the
+    order of the segments, and the part is mixed again.
     """
     if order.mixing is not None and 0 < stop - start < order.length:
         unmixed = order.unmixed(0, order.length)
-        # With so few blocks that would save little, and would give the same parts for every seed.
-        if len(unmixed.segments()) > 3:
+        segments = len(unmixed.segments()) - 1 if order.follows_blocks else segment_count(order, order.mixing)
+        # With so few segments that would save little, and would give much the same parts for every seed.
+        if segments > 2:
             mixing = order.mixing._replace(key=derive_key(order.mixing.key, "part", start, stop))
             return _Mixed(sliced(unmixed, range(start, stop)), mixing)
     return sliced(order, range(start, stop))
@@ -106,7 +110,11 @@ class _Mixed(Derived):
         super().__init__(base, base.length)
         self.mixing = mixing
         self._key = mixing.key
-        self._windows = base.segments()[_window_cuts(base, mixing.window_bytes)]
+        self._windows: Cuts
+        if base.follows_blocks:
+            self._windows = base.segments()[_window_cuts(base, mixing.window_bytes)]
+        else:
+            self._windows = EvenCuts(base.length, window_length(base, mixing))
 
     def _within(self, window: int, positions: Array) -> Array:
         size = int(self._windows[window + 1] - self._windows[window])
@@ -121,7 +129,7 @@ class _Mixed(Derived):
 
     def plan(self, start: int, stop: int) -> Iterator["Spans | Array"]:
         for window, first, last in overlaps(self._windows, start, stop):
-            low, high = self._windows[window : window + 2].tolist()
+            low, high = int(self._windows[window]), int(self._windows[window + 1])
             picks = self._within(window, np.arange(first, last))
             stretches = _plain_stretches(self.base, low, high) if 4 * (last - first) >= high - low else None
             yield self.base.locate(low + picks) if stretches is None else Spans(stretches, picks)
@@ -130,7 +138,7 @@ class _Mixed(Derived):
         if start == stop:
             return super().unmixed(start, stop)
         # Only the windows at the two ends can be there in part.
-        inner_start = min(stop, int(self._windows[self._windows.searchsorted(start)]))
+        inner_start = min(stop, int(self._windows[self._windows.searchsorted(start, "left")]))
         inner_stop = max(inner_start, int(self._windows[self._windows.searchsorted(stop, "right") - 1]))
         inner = sliced(self.base, range(inner_start, inner_stop))
         return joined([*self._picked(start, inner_start), inner, *self._picked(inner_stop, stop)])

@@ -62,10 +62,12 @@ class TensorMetadata(_message.Message):
     def __init__(self, tensor_shape: _Optional[_Union[_tensor_pb2.TensorShapeProto, _Mapping]] = ..., tensor_size_bytes: _Optional[int] = ..., column: _Optional[int] = ..., role: _Optional[_Union[TensorMetadata.Role, str]] = ..., offset: _Optional[int] = ..., byte_planes: bool = ..., streams: _Optional[_Iterable[_Union[Stream, _Mapping]]] = ...) -> None: ...
 
 class SnapshotTensorMetadata(_message.Message):
-    __slots__ = ("tensor_metadata",)
+    __slots__ = ("tensor_metadata", "schema")
     TENSOR_METADATA_FIELD_NUMBER: _ClassVar[int]
+    SCHEMA_FIELD_NUMBER: _ClassVar[int]
     tensor_metadata: _containers.RepeatedCompositeFieldContainer[TensorMetadata]
-    def __init__(self, tensor_metadata: _Optional[_Iterable[_Union[TensorMetadata, _Mapping]]] = ...) -> None: ...
+    schema: str
+    def __init__(self, tensor_metadata: _Optional[_Iterable[_Union[TensorMetadata, _Mapping]]] = ..., schema: _Optional[str] = ...) -> None: ...
 
 class DistributedSnapshotMetadata(_message.Message):
     __slots__ = ("element_spec", "compression")
@@ -94,30 +96,42 @@ class Stream(_message.Message):
     def __init__(self, codec: _Optional[_Union[Stream.Codec, str]] = ..., page_bytes: _Optional[int] = ..., stored_page_bytes: _Optional[_Iterable[int]] = ..., running_crc32c: _Optional[bytes] = ...) -> None: ...
 
 class Manifest(_message.Message):
-    __slots__ = ("schema", "metadata", "compression", "shards", "build_seconds", "resumable")
+    __slots__ = ("schema", "metadata", "compression", "shards", "build_seconds", "resumable", "features")
     SCHEMA_FIELD_NUMBER: _ClassVar[int]
     METADATA_FIELD_NUMBER: _ClassVar[int]
     COMPRESSION_FIELD_NUMBER: _ClassVar[int]
     SHARDS_FIELD_NUMBER: _ClassVar[int]
     BUILD_SECONDS_FIELD_NUMBER: _ClassVar[int]
     RESUMABLE_FIELD_NUMBER: _ClassVar[int]
+    FEATURES_FIELD_NUMBER: _ClassVar[int]
     schema: str
     metadata: str
     compression: str
     shards: _containers.RepeatedCompositeFieldContainer[Shard]
     build_seconds: float
     resumable: bool
-    def __init__(self, schema: _Optional[str] = ..., metadata: _Optional[str] = ..., compression: _Optional[str] = ..., shards: _Optional[_Iterable[_Union[Shard, _Mapping]]] = ..., build_seconds: _Optional[float] = ..., resumable: bool = ...) -> None: ...
+    features: Features
+    def __init__(self, schema: _Optional[str] = ..., metadata: _Optional[str] = ..., compression: _Optional[str] = ..., shards: _Optional[_Iterable[_Union[Shard, _Mapping]]] = ..., build_seconds: _Optional[float] = ..., resumable: bool = ..., features: _Optional[_Union[Features, _Mapping]] = ...) -> None: ...
+
+class Features(_message.Message):
+    __slots__ = ("to_read", "to_change")
+    TO_READ_FIELD_NUMBER: _ClassVar[int]
+    TO_CHANGE_FIELD_NUMBER: _ClassVar[int]
+    to_read: _containers.RepeatedScalarFieldContainer[str]
+    to_change: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, to_read: _Optional[_Iterable[str]] = ..., to_change: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class Shard(_message.Message):
-    __slots__ = ("name", "stored_bytes", "raw_bytes", "block_elements", "token", "index_offset", "index_crc32c", "block_stored_bytes", "block_raw_bytes", "block_crc32c")
+    __slots__ = ("name", "stored_bytes", "raw_bytes", "block_elements", "num_elements", "token", "index_offset", "index_crc32c", "index_body_bytes", "block_stored_bytes", "block_raw_bytes", "block_crc32c")
     NAME_FIELD_NUMBER: _ClassVar[int]
     STORED_BYTES_FIELD_NUMBER: _ClassVar[int]
     RAW_BYTES_FIELD_NUMBER: _ClassVar[int]
     BLOCK_ELEMENTS_FIELD_NUMBER: _ClassVar[int]
+    NUM_ELEMENTS_FIELD_NUMBER: _ClassVar[int]
     TOKEN_FIELD_NUMBER: _ClassVar[int]
     INDEX_OFFSET_FIELD_NUMBER: _ClassVar[int]
     INDEX_CRC32C_FIELD_NUMBER: _ClassVar[int]
+    INDEX_BODY_BYTES_FIELD_NUMBER: _ClassVar[int]
     BLOCK_STORED_BYTES_FIELD_NUMBER: _ClassVar[int]
     BLOCK_RAW_BYTES_FIELD_NUMBER: _ClassVar[int]
     BLOCK_CRC32C_FIELD_NUMBER: _ClassVar[int]
@@ -125,16 +139,18 @@ class Shard(_message.Message):
     stored_bytes: int
     raw_bytes: int
     block_elements: _containers.RepeatedScalarFieldContainer[int]
+    num_elements: int
     token: int
     index_offset: int
     index_crc32c: int
+    index_body_bytes: int
     block_stored_bytes: _containers.RepeatedScalarFieldContainer[int]
     block_raw_bytes: _containers.RepeatedScalarFieldContainer[int]
     block_crc32c: _containers.RepeatedScalarFieldContainer[int]
-    def __init__(self, name: _Optional[str] = ..., stored_bytes: _Optional[int] = ..., raw_bytes: _Optional[int] = ..., block_elements: _Optional[_Iterable[int]] = ..., token: _Optional[int] = ..., index_offset: _Optional[int] = ..., index_crc32c: _Optional[int] = ..., block_stored_bytes: _Optional[_Iterable[int]] = ..., block_raw_bytes: _Optional[_Iterable[int]] = ..., block_crc32c: _Optional[_Iterable[int]] = ...) -> None: ...
+    def __init__(self, name: _Optional[str] = ..., stored_bytes: _Optional[int] = ..., raw_bytes: _Optional[int] = ..., block_elements: _Optional[_Iterable[int]] = ..., num_elements: _Optional[int] = ..., token: _Optional[int] = ..., index_offset: _Optional[int] = ..., index_crc32c: _Optional[int] = ..., index_body_bytes: _Optional[int] = ..., block_stored_bytes: _Optional[_Iterable[int]] = ..., block_raw_bytes: _Optional[_Iterable[int]] = ..., block_crc32c: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class ShardSummary(_message.Message):
-    __slots__ = ("schema", "metadata", "compression", "raw_bytes", "blocks")
+    __slots__ = ("metadata", "compression", "raw_bytes", "schema_1001", "blocks", "version", "schema", "directory", "features")
     class Block(_message.Message):
         __slots__ = ("num_elements", "record_offset", "record_bytes", "tensor_metadata")
         NUM_ELEMENTS_FIELD_NUMBER: _ClassVar[int]
@@ -146,14 +162,37 @@ class ShardSummary(_message.Message):
         record_bytes: int
         tensor_metadata: bytes
         def __init__(self, num_elements: _Optional[int] = ..., record_offset: _Optional[int] = ..., record_bytes: _Optional[int] = ..., tensor_metadata: _Optional[bytes] = ...) -> None: ...
-    SCHEMA_FIELD_NUMBER: _ClassVar[int]
+    class Directory(_message.Message):
+        __slots__ = ("num_elements", "record_offset", "record_bytes", "raw_bytes", "header_bytes", "header_crc32c")
+        NUM_ELEMENTS_FIELD_NUMBER: _ClassVar[int]
+        RECORD_OFFSET_FIELD_NUMBER: _ClassVar[int]
+        RECORD_BYTES_FIELD_NUMBER: _ClassVar[int]
+        RAW_BYTES_FIELD_NUMBER: _ClassVar[int]
+        HEADER_BYTES_FIELD_NUMBER: _ClassVar[int]
+        HEADER_CRC32C_FIELD_NUMBER: _ClassVar[int]
+        num_elements: _containers.RepeatedScalarFieldContainer[int]
+        record_offset: _containers.RepeatedScalarFieldContainer[int]
+        record_bytes: _containers.RepeatedScalarFieldContainer[int]
+        raw_bytes: _containers.RepeatedScalarFieldContainer[int]
+        header_bytes: _containers.RepeatedScalarFieldContainer[int]
+        header_crc32c: _containers.RepeatedScalarFieldContainer[int]
+        def __init__(self, num_elements: _Optional[_Iterable[int]] = ..., record_offset: _Optional[_Iterable[int]] = ..., record_bytes: _Optional[_Iterable[int]] = ..., raw_bytes: _Optional[_Iterable[int]] = ..., header_bytes: _Optional[_Iterable[int]] = ..., header_crc32c: _Optional[_Iterable[int]] = ...) -> None: ...
     METADATA_FIELD_NUMBER: _ClassVar[int]
     COMPRESSION_FIELD_NUMBER: _ClassVar[int]
     RAW_BYTES_FIELD_NUMBER: _ClassVar[int]
+    SCHEMA_1001_FIELD_NUMBER: _ClassVar[int]
     BLOCKS_FIELD_NUMBER: _ClassVar[int]
-    schema: str
+    VERSION_FIELD_NUMBER: _ClassVar[int]
+    SCHEMA_FIELD_NUMBER: _ClassVar[int]
+    DIRECTORY_FIELD_NUMBER: _ClassVar[int]
+    FEATURES_FIELD_NUMBER: _ClassVar[int]
     metadata: str
     compression: str
     raw_bytes: int
+    schema_1001: str
     blocks: _containers.RepeatedCompositeFieldContainer[ShardSummary.Block]
-    def __init__(self, schema: _Optional[str] = ..., metadata: _Optional[str] = ..., compression: _Optional[str] = ..., raw_bytes: _Optional[int] = ..., blocks: _Optional[_Iterable[_Union[ShardSummary.Block, _Mapping]]] = ...) -> None: ...
+    version: int
+    schema: str
+    directory: ShardSummary.Directory
+    features: Features
+    def __init__(self, metadata: _Optional[str] = ..., compression: _Optional[str] = ..., raw_bytes: _Optional[int] = ..., schema_1001: _Optional[str] = ..., blocks: _Optional[_Iterable[_Union[ShardSummary.Block, _Mapping]]] = ..., version: _Optional[int] = ..., schema: _Optional[str] = ..., directory: _Optional[_Union[ShardSummary.Directory, _Mapping]] = ..., features: _Optional[_Union[Features, _Mapping]] = ...) -> None: ...

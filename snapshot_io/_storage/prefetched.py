@@ -38,3 +38,17 @@ class Prefetched(InputFile):
         if span >= 0 and (start := offset - self._offsets[span]) + size <= len(self._fetched[span]):
             return self._fetched[span][start : start + size]
         return self._file.read(offset, size)
+
+
+class Loaded(InputFile):
+    """A stretch of a file, held in memory. Nothing outside it may be read."""
+
+    def __init__(self, offset: int, data: Any) -> None:
+        self._offset = offset
+        self._data = memoryview(data)
+
+    def size(self) -> int:
+        return self._offset + len(self._data)
+
+    def read(self, offset: int, size: int) -> Any:
+        return self._data[offset - self._offset : offset - self._offset + size]

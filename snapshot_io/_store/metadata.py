@@ -17,14 +17,16 @@ from snapshot_io._types.schema import Schema
 
 METADATA_NAME = "snapshot.metadata"
 SPEC_NAME = "dataset_spec.pb"  # Where TensorFlow keeps an element's structure, beside the metadata.
-COLUMNAR_VERSION = 1001
+COLUMNAR_VERSION = 1002  # The one that is written.
+COLUMNAR_VERSIONS = (1001, COLUMNAR_VERSION)
 TENSORFLOW_VERSION = 2
 # A checkpointed Dataset.save stores the dataset's cardinality as its count, and that may be infinite or unknown.
 NO_COUNT = (-1, -2)
 OUR_RUN = re.compile(r"run-[0-9a-f]{24}")
 
 _CHECKSUM_TAG = varint(2002 << 3 | 5)
-_SHARD_NAME = re.compile(r"[^/]+/\d{8,20}\.shard/\d{8}\.snapshot")
+_SHARD_NAME = re.compile(r"([^/]+)/\d{8,20}\.shard/\d{8}\.snapshot")
+_LEAST_BLOCK_BYTES = 56  # Its frame.
 
 
 def read_metadata(storage: Storage) -> bytes | None:
@@ -43,14 +45,26 @@ def created_at(record: SnapshotMetadataRecord) -> datetime.datetime | None:
         return None
 
 
+def elements_of(shard: Shard) -> int:
+    return shard.num_elements or sum(shard.block_elements)
+
+
 def elements_in(shards: Iterable[Shard]) -> int:
-    return sum(sum(shard.block_elements) for shard in shards)
+    return sum(map(elements_of, shards))
+
+
+def drop_block_counts(shards: Iterable[Shard]) -> None:
+    """Turn entries from a manifest of version 1001 into those of a later one."""
+    for shard in shards:
+        if not shard.num_elements:
+            shard.num_elements = sum(shard.block_elements)
+            shard.ClearField("block_elements")
 
 
 def encode_metadata(record: SnapshotMetadataRecord) -> bytes:
     body = record.SerializeToString()
     if len(body) >= MAX_METADATA_BYTES - 8:
-        raise UnsupportedError("The list of blocks is over its limit of 512 MiB. Write several snapshots.")
+        raise UnsupportedError("The manifest is over its limit of 512 MiB. Write several snapshots.")
     return body + _CHECKSUM_TAG + checksum(body).to_bytes(4, "little")
 
 
@@ -76,14 +90,14 @@ def _decode(metadata: bytes, file: str) -> SnapshotMetadataRecord:
     # TensorFlow 1.15 and 2.1 put the length first.
     framed = len(metadata) > 8 and int.from_bytes(metadata[:8], "little") == len(metadata) - 8
     record = wire.parse(SnapshotMetadataRecord, metadata[8:] if framed else metadata)
-    if record.version not in (0, 1, TENSORFLOW_VERSION, COLUMNAR_VERSION):
+    if record.version not in (0, 1, TENSORFLOW_VERSION, *COLUMNAR_VERSIONS):
         raise UnsupportedError(
-            f"{file} says version {record.version}, and this release reads 0 to 2 and {COLUMNAR_VERSION}. "
+            f"{file} says version {record.version}, and this release reads 0 to 2 and 1001 to {COLUMNAR_VERSION}. "
             "Upgrade snapshot_io; if that is not it, the file is damaged near offset 0."
         )
     # Any one of these marks the file as ours, so no single fault can switch the checksum off.
     marks = [record.HasField("manifest"), record.HasField("crc32c"), OUR_RUN.fullmatch(record.run_id)]
-    if any(marks) or record.version == COLUMNAR_VERSION:
+    if any(marks) or record.version in COLUMNAR_VERSIONS:
         body = metadata[: -len(_CHECKSUM_TAG) - 4]
         if metadata[len(body) :] != _CHECKSUM_TAG + checksum(body).to_bytes(4, "little"):
             raise Malformed("its checksum is wrong")
@@ -98,18 +112,36 @@ def _decode(metadata: bytes, file: str) -> SnapshotMetadataRecord:
 def _check_manifest(record: SnapshotMetadataRecord) -> None:
     if not record.HasField("manifest"):
         raise Malformed("it has no list of shards")
-    shards = record.manifest.shards
-    for shard in shards:
-        if not stays_inside(shard.name) or not _SHARD_NAME.fullmatch(shard.name):
+    count_of = _checked_count if record.version == COLUMNAR_VERSION else _checked_sum_of_blocks
+    total, runs = 0, set()
+    for shard in record.manifest.shards:
+        # Shards are many and their run folders few, so each of those is checked once.
+        match = _SHARD_NAME.fullmatch(shard.name)
+        if match is None or not (match[1] in runs or stays_inside(shard.name)):
             raise Malformed(f"{shard.name!r} is not the name of a shard inside the snapshot")
-        counts = shard.block_elements
-        if min(counts, default=1) < 1 or max(counts, default=1) > MAX_BLOCK_ELEMENTS:
-            raise Malformed(f"a block of {shard.name} claims no elements, or over {MAX_BLOCK_ELEMENTS}")
-        if max(shard.stored_bytes, shard.raw_bytes, shard.index_offset) >= 2**62:
+        runs.add(match[1])
+        if (shard.stored_bytes | shard.raw_bytes | shard.index_offset) >= 2**62:
             raise Malformed(f"{shard.name} claims an impossible size")
-    if elements_in(shards) != record.num_elements:
+        total += count_of(shard)
+    if total != record.num_elements:
         raise Malformed(f"its shards don't add up to its {record.num_elements} elements")
     check_user_metadata(record.manifest.metadata)
+
+
+def _checked_count(shard: Shard) -> int:
+    count = shard.num_elements
+    if count > shard.index_offset // _LEAST_BLOCK_BYTES * MAX_BLOCK_ELEMENTS or shard.block_elements:
+        raise Malformed(f"{shard.name} claims more elements than it can hold, or has its blocks listed")
+    return count
+
+
+def _checked_sum_of_blocks(shard: Shard) -> int:
+    counts = shard.block_elements
+    if min(counts, default=1) < 1 or max(counts, default=1) > MAX_BLOCK_ELEMENTS:
+        raise Malformed(f"a block of {shard.name} claims no elements, or over {MAX_BLOCK_ELEMENTS}")
+    if shard.num_elements:
+        raise Malformed(f"{shard.name} is counted as in another version")
+    return sum(counts)
 
 
 def check_user_metadata(text: str) -> None:

@@ -11,6 +11,7 @@ from snapshot_io._storage.local import LOCK_NAME, STAGED_SUFFIX
 from snapshot_io._storage.locate import PathLike, storage_at
 from snapshot_io._storage.unlocked import all_writers_lock, marks_in
 from snapshot_io._store.discovery import find_metadata, pipeline_folders, runs_with_shards
+from snapshot_io._store.features import check_changeable
 from snapshot_io._store.metadata import (
     METADATA_NAME,
     OUR_RUN,
@@ -60,6 +61,7 @@ def prune(
     Raises:
         SnapshotNotFoundError: There is no snapshot at the path.
         CorruptSnapshotError: The metadata is damaged, so nothing tells the snapshot's runs from stale ones.
+        UnsupportedError: A later release wrote the snapshot, which may use files that this one doesn't know of.
 
     Example:
         >>> _ = sio.write("a.snap", range(10))
@@ -119,6 +121,8 @@ def _leftovers(storage: Storage, busy: bool, quiet_hours: float) -> list[tuple[s
     metadata = read_metadata(storage)
     # Damaged metadata raises here, since nothing could then tell the snapshot's runs from stale ones.
     record = None if metadata is None else record_in(storage, metadata)
+    if record is not None:
+        check_changeable(record.manifest.features, storage.root)
     listed = {shard.name for shard in record.manifest.shards} if record else set()
     runs = runs_with_shards(storage)
     # In this order, a writer without a lock that made one of these runs shows by its mark or by its commit.

@@ -10,6 +10,8 @@ from snapshot_io._formats.format import GrowingFormat
 from snapshot_io._formats.listed_table import ListedTable
 from snapshot_io._proto.snapshot_pb2 import Shard
 from snapshot_io._storage.locate import PathLike, storage_at
+from snapshot_io._store.features import check_changeable
+from snapshot_io._store.metadata import elements_of
 from snapshot_io._store.runs import shard_name
 from snapshot_io._types import nests
 from snapshot_io._types.columns import Chunk
@@ -220,6 +222,7 @@ def _copy_files(tables: Sequence[ListedTable], run: Run) -> Snapshot:
     with closing(Progress(run.options.progress, "merge", done)) as progress:
         progress.expect(done + sum(table.length() for table in tables))
         for table in tables:
+            check_changeable(table.record.manifest.features, table.name)
             for shard in table.shards:
                 copy = Shard.FromString(shard.SerializeToString())
                 # Not folder 0, where a resume would take these for the start of a write.
@@ -233,6 +236,6 @@ def _copy_files(tables: Sequence[ListedTable], run: Run) -> Snapshot:
                 finally:
                     file.discard()
                 copies.append(copy)
-                done += sum(shard.block_elements)
+                done += elements_of(shard)
                 progress.report(done)
     return run.commit(copies, run.schema)

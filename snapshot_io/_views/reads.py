@@ -1,18 +1,22 @@
 """Dividing wanted elements into tasks of about equal size in bytes, however unevenly large the elements are."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections import Counter
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from contextlib import closing
+from dataclasses import dataclass
 from functools import partial
-from itertools import pairwise
+from itertools import pairwise, tee
 from typing import NamedTuple
 
 import numpy as np
 
-from snapshot_io._formats.table import Table
+from snapshot_io._formats.table import Blocks, Table
 from snapshot_io._limits import KIB
-from snapshot_io._order.base import INDEX_BYTES, overlaps
+from snapshot_io._order.base import INDEX_BYTES, group_by_piece, overlaps
 from snapshot_io._profiling.stages import timed
+from snapshot_io._threads import run_ahead
 from snapshot_io._types.columns import Chunk, join_chunks
-from snapshot_io._types.dtypes import Array
+from snapshot_io._types.dtypes import INT64, Array
 from snapshot_io._types.specs import fixed_bytes
 
 # Wanted elements that are further apart than this are read separately.
@@ -22,6 +26,8 @@ _MAX_LONG_READS = 4
 _MAX_SHORT_READS = 16
 # Finding a column costs about as much as decoding this share of its block.
 _LEAST_SHARE = 1 / 32
+# From this many scattered elements of a file on, one request for all its blocks' headers beats one for each.
+_MANY_ELEMENTS = 4
 
 join = timed("decode")(join_chunks)
 take = timed("decode")(Chunk.take)
@@ -40,18 +46,33 @@ class _Stretch(NamedTuple):
     size: float
 
 
+_Piece = tuple[int, int, int]  # A file, and a range of its elements.
+
+
+@dataclass(frozen=True)
+class _BlocksTask:
+    """Finds the blocks of a file, of which `wanted` elements are about to be read."""
+
+    table: Table
+    file: int
+    wanted: int
+
+    def __call__(self) -> Blocks:
+        return self.table.blocks_in(self.file, self.wanted >= _MANY_ELEMENTS)
+
+
 class ReadPlanner:
     """Plans the reads of some columns. Positions are those in storage."""
 
     def __init__(self, table: Table, columns: Sequence[int], threads: int) -> None:
         self._table = table
         self._columns = columns
-        self._blocks = table.blocks()
+        self._placement = table.placement()
         self._task_bytes = table.costs.task_bytes
         self._is_remote = table.costs.parallel_reads > 1
         sizes = [fixed_bytes(table.outline.columns[number]) for number in columns]
         self._fixed_bytes = None if None in sizes else sum(size or 0 for size in sizes)
-        average = self._blocks.element_bytes
+        average = self._placement.element_bytes
         is_narrow = table.costs.reads_parts_of_blocks and self._fixed_bytes is not None
         self._floor_bytes = average * _LEAST_SHARE if is_narrow else average
         self._average_bytes = max(self._fixed_bytes or 0, self._floor_bytes) + INDEX_BYTES
@@ -59,16 +80,36 @@ class ReadPlanner:
         mostly_python = table.costs.decodes_in_python or 8 * self._average_bytes < average
         self.threads = 1 if mostly_python and not self._is_remote else threads
 
-    def element_bytes(self, blocks: Array) -> Array:
-        """What an element of each of these blocks holds in memory, once it is read."""
+    def _blocks_in(self, wanted: Iterable[tuple[int, int]]) -> Generator[Blocks, None, None]:
+        """The blocks of some files, each with a count of wanted elements. Remote ones are fetched several at once."""
+        tasks = (_BlocksTask(self._table, file, count) for file, count in wanted)
+        threads = self.threads if self._is_remote else 1
+        return run_ahead(tasks, threads, lambda task: task.wanted * self._average_bytes)
+
+    def _blocks_at(self, positions: Array) -> Iterator[tuple[Array, Blocks, Array]]:
+        """For each file that holds some of the positions: which of them, its blocks, and the block of each."""
+        files = self._placement.file_starts
+        groups = list(group_by_piece(files, positions))
+        with closing(self._blocks_in((file, len(chosen)) for file, chosen in groups)) as found:
+            for (file, chosen), blocks in zip(groups, found, strict=True):
+                yield chosen, blocks, blocks.starts.searchsorted(positions[chosen] - files[file], "right") - 1
+
+    def _element_bytes(self, blocks: Blocks, numbers: Array) -> Array:
+        """What an element of each of some blocks holds in memory, once it is read."""
         if self._fixed_bytes is not None:
-            return np.full(len(blocks), self._fixed_bytes + INDEX_BYTES)
-        distinct, repeats = np.unique(blocks, return_inverse=True)
-        counts = self._blocks.starts[distinct + 1] - self._blocks.starts[distinct]
-        return np.asarray((self._table.block_bytes(distinct) / counts + INDEX_BYTES)[repeats])
+            return np.full(len(numbers), self._fixed_bytes + INDEX_BYTES)
+        return np.asarray(
+            blocks.raw_bytes(numbers) / (blocks.starts[numbers + 1] - blocks.starts[numbers]) + INDEX_BYTES
+        )
 
     def bytes_at(self, positions: Array) -> Array:
-        return self.element_bytes(self._blocks.starts.searchsorted(positions, "right") - 1)
+        if self._fixed_bytes is not None:
+            return np.full(len(positions), self._fixed_bytes + INDEX_BYTES)
+        sizes = np.empty(len(positions))
+        for chosen, blocks, numbers in self._blocks_at(positions):
+            distinct, repeats = np.unique(numbers, return_inverse=True)
+            sizes[chosen] = self._element_bytes(blocks, distinct)[repeats]
+        return sizes
 
     def contiguous(self, stretches: Sequence[tuple[int, int]]) -> Iterator[Reads]:
         """Tasks that read these stretches, one after another."""
@@ -90,20 +131,30 @@ class ReadPlanner:
 
     def _long_reads(self, stretches: Sequence[tuple[int, int]]) -> Iterator[_Stretch]:
         """Each ends with a block, so that none is decoded twice, and lies in one file, so that requests overlap."""
-        files = self._blocks.file_starts
-        in_one_file = (
-            (int(files[file]) + first, int(files[file]) + last)
-            for start, stop in stretches
-            for file, first, last in overlaps(files, start, stop)
-            if first < last
-        )
-        # The sizes for a window's many stretches are asked for together, and those for one long stretch as it goes.
-        groups = [list(in_one_file)] if len(stretches) > 1 else ([stretch] for stretch in in_one_file)
-        for group in groups:
-            parts = [list(overlaps(self._blocks.starts, start, stop)) for start, stop in group]
-            sizes = iter(self.element_bytes(np.array([block for own in parts for block, _, _ in own])).tolist())
-            for (start, _), own in zip(group, parts, strict=True):
-                yield from self._joined_blocks(start, [(last - first, next(sizes)) for _, first, last in own])
+        files = self._placement.file_starts
+        pieces = (piece for start, stop in stretches for piece in overlaps(files, start, stop) if piece[1] < piece[2])
+        with closing(self._with_blocks(pieces) if len(stretches) == 1 else self._all_with_blocks(pieces)) as found:
+            for (file, start, stop), blocks in found:
+                parts = list(overlaps(blocks.starts, start, stop))
+                sizes = self._element_bytes(blocks, np.array([block for block, _, _ in parts])).tolist()
+                counts = [last - first for _, first, last in parts]
+                yield from self._joined_blocks(int(files[file]) + start, list(zip(counts, sizes, strict=True)))
+
+    def _with_blocks(self, pieces: Iterable[_Piece]) -> Generator[tuple[_Piece, Blocks], None, None]:
+        """For the pieces of one long stretch, whose files are looked into as it goes."""
+        pieces, ahead = tee(pieces)
+        with closing(self._blocks_in((file, stop - start) for file, start, stop in ahead)) as found:
+            yield from zip(pieces, found, strict=True)
+
+    def _all_with_blocks(self, pieces: Iterable[_Piece]) -> Generator[tuple[_Piece, Blocks], None, None]:
+        """For a window's many pieces, of which several may lie in one file."""
+        pieces = list(pieces)
+        wanted: Counter[int] = Counter()
+        for file, start, stop in pieces:
+            wanted[file] += stop - start
+        found = dict(zip(wanted, self._blocks_in(wanted.items()), strict=True))
+        for piece in pieces:
+            yield piece, found[piece[0]]
 
     def _joined_blocks(self, start: int, blocks: list[tuple[int, float]]) -> Iterator[_Stretch]:
         """`blocks` holds the number of wanted elements and the size of one, for each block from `start` on."""
@@ -124,14 +175,19 @@ class ReadPlanner:
 
     def scattered(self, wanted: Array, sizes: "Array | None" = None) -> list[Reads]:
         """Tasks that read the elements at ascending positions, which have these sizes or else the average."""
-        average = self._blocks.element_bytes
-        block_steps = np.diff(self._blocks.starts.searchsorted(wanted, "right"))
+        average = self._placement.element_bytes
+        blocks_of_wanted = np.empty(len(wanted), INT64)
+        in_other_file = np.zeros(len(wanted), bool)
+        for chosen, _, numbers in self._blocks_at(wanted):
+            blocks_of_wanted[chosen] = numbers
+            in_other_file[chosen[0]] = True
+        block_steps = np.diff(blocks_of_wanted)
         apart = block_steps > 0
         if self._is_remote:
             # One request serves neighbouring blocks of a file, up to a task's worth.
-            in_other_file = np.diff(self._blocks.file_starts.searchsorted(wanted, "right")) > 0
             in_other_task = np.diff(wanted * average // self._task_bytes) > 0
-            apart &= (block_steps > 1) | in_other_file | in_other_task
+            apart &= (block_steps > 1) | in_other_task
+        apart |= in_other_file[1:]
         if self._table.costs.reads_parts_of_blocks:
             apart |= (np.diff(wanted) - 1) * average > _MAX_SKIPPED_BYTES
         cuts = np.concatenate([[0], np.flatnonzero(apart) + 1, [len(wanted)]])

@@ -4,8 +4,8 @@ from collections.abc import Generator, Iterator
 from contextlib import closing
 from typing import Any
 
-from snapshot_io._formats.table import Scannable, Table
-from snapshot_io._order.base import Order, Stored
+from snapshot_io._formats.table import Placement, Scannable, Table
+from snapshot_io._order.base import Counted, Order, Stored
 from snapshot_io._order.round_robin import RoundRobin
 from snapshot_io._profiling.stages import to_user
 from snapshot_io._threads import thread_count
@@ -14,6 +14,13 @@ from snapshot_io._types.dtypes import Array
 from snapshot_io._views.batching import in_batches
 from snapshot_io._views.fetching import Fetcher
 from snapshot_io._views.projection import Projection
+
+
+def _written_order(placement: Placement) -> Order:
+    if placement.block_starts is None:
+        return Counted(placement.length, placement.raw_bytes)
+    stored = Stored(placement.block_starts, placement.raw_bytes)
+    return RoundRobin(stored, placement.dealt_to) if len(placement.dealt_to) > 1 else stored
 
 
 class View:
@@ -34,9 +41,7 @@ class View:
     @property
     def order(self) -> Order:
         if self.known_order is None:
-            blocks = self.table.blocks()
-            stored = Stored(blocks.starts, blocks.raw_bytes)
-            self.known_order = RoundRobin(stored, blocks.dealt_to) if len(blocks.dealt_to) > 1 else stored
+            self.known_order = _written_order(self.table.placement())
         return self.known_order
 
     @property

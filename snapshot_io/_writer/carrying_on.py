@@ -25,9 +25,10 @@ from snapshot_io._errors import SnapshotExistsError, SpecError, UnsupportedOptio
 from snapshot_io._formats.format import GrowingFormat
 from snapshot_io._formats.listed_table import ListedTable
 from snapshot_io._formats.registry import format_of, table_from
-from snapshot_io._proto.snapshot_pb2 import Shard
+from snapshot_io._proto.snapshot_pb2 import Shard, SnapshotMetadataRecord
 from snapshot_io._storage.base import Storage
-from snapshot_io._store.metadata import record_in
+from snapshot_io._store.features import check_changeable
+from snapshot_io._store.metadata import elements_of, record_in
 from snapshot_io._store.pending import Pending, our_runs, read_pending
 from snapshot_io._store.runs import RunListing, shard_name
 from snapshot_io._types.schema import Schema
@@ -41,6 +42,7 @@ class Start:
     options: Options
     schema: Schema | None
     shards: list[Shard] = dataclasses.field(default_factory=list)
+    record: SnapshotMetadataRecord = dataclasses.field(default_factory=SnapshotMetadataRecord)  # What is added to.
     graph_hash: str = ""
     appends: bool = False
     resumed_run: str | None = None
@@ -62,7 +64,7 @@ def find_start(storage: Storage, options: Options, metadata: bytes | None) -> St
                 f"{storage.root} holds a finished snapshot, and no interrupted write to resume. "
                 'Pass mode="append" to add to it, or mode="overwrite" to replace it.'
             )
-        start.appends, start.graph_hash = True, table.record.graph_hash
+        start.appends, start.record, start.graph_hash = True, table.record, table.record.graph_hash
         _inherit(start, table.record.manifest.compression, table.metadata_json)
         _take_over(start, table.shards, table.outline, storage)
     if interrupted is not None:
@@ -91,12 +93,14 @@ def _interrupted_run(storage: Storage, metadata: bytes | None) -> tuple[str, Pen
 
 
 def _committed_table(storage: Storage, metadata: bytes, mode: str) -> ListedTable:
-    table, format = table_from(storage, metadata), format_of(record_in(storage, metadata))
+    table = table_from(storage, metadata)
+    format = format_of(table.record if isinstance(table, ListedTable) else record_in(storage, metadata))
     if not isinstance(format, GrowingFormat) or not isinstance(table, ListedTable):
         raise UnsupportedOptionError(
             f"{storage.root} is in the {format.title} format, which can't {mode}. "
             "`convert` it to the columnar format first."
         )
+    check_changeable(table.record.manifest.features, storage.root)
     return table
 
 
@@ -118,7 +122,7 @@ def _inherit(start: Start, compression: str, metadata_json: str) -> None:
 def _take_over(start: Start, shards: Sequence[Shard], schema: Schema, storage: Storage) -> None:
     start.shards += shards
     # An empty snapshot's inferred spec says nothing about the elements to come.
-    if not schema.declared and not any(shard.block_elements for shard in shards):
+    if not schema.declared and not any(map(elements_of, shards)):
         return
     given = start.options.schema
     if given is None:

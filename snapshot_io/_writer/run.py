@@ -4,12 +4,13 @@ import time
 from collections.abc import Sequence
 
 from snapshot_io._errors import Problem, SnapshotError, SnapshotExistsError
+from snapshot_io._formats.format import GrowingFormat
 from snapshot_io._formats.registry import side_files_of, table_from
-from snapshot_io._proto.snapshot_pb2 import Manifest, Shard, SnapshotMetadataRecord
+from snapshot_io._proto.snapshot_pb2 import Shard, SnapshotMetadataRecord
 from snapshot_io._storage.base import Storage
 from snapshot_io._store.commit import Commit
 from snapshot_io._store.discovery import pipeline_folders
-from snapshot_io._store.metadata import elements_in, encode_metadata, fingerprint_of, read_metadata
+from snapshot_io._store.metadata import drop_block_counts, elements_in, encode_metadata, fingerprint_of, read_metadata
 from snapshot_io._store.pending import Pending
 from snapshot_io._store.runs import RunListing
 from snapshot_io._types.schema import Schema
@@ -36,6 +37,7 @@ class Run:
             start = find_start(storage, options, self._commit.previous)
             self.options, self.schema, self.shards = start.options, start.schema, start.shards
             self.graph_hash, self.first_file, self._appends = start.graph_hash, start.first_file, start.appends
+            self._inherited = start.record
             if start.resumed_run is not None:
                 remove_unfinished_shards(storage, start.resumed_run, start.first_file)
                 self._commit.run_id = start.resumed_run
@@ -76,30 +78,35 @@ class Run:
 
     def _metadata_for(self, shards: list[Shard], schema: Schema) -> bytes:
         format, sink = self.options.format, self.options.sink
-        manifest = Manifest(
-            schema=schema.to_json(),
-            metadata=sink.metadata_json,
-            compression=sink.compression,
-            shards=shards,
-            resumable=self.options.mode == "resume",
-        )
+        # Starting from the metadata that is appended to keeps the fields that only a later release knows.
+        record = SnapshotMetadataRecord()
+        record.CopyFrom(self._inherited)
+        record.ClearField("crc32c")
+        manifest = record.manifest
+        manifest.schema = schema.to_json()
+        manifest.metadata = sink.metadata_json
+        manifest.compression = sink.compression
+        manifest.resumable = self.options.mode == "resume"
+        manifest.shards.extend(shards[len(manifest.shards) :])
+        if isinstance(format, GrowingFormat):
+            drop_block_counts(manifest.shards)
+        manifest.ClearField("build_seconds")
         if self.build_started is not None:
             manifest.build_seconds = time.monotonic() - self.build_started
-        record = SnapshotMetadataRecord(
-            graph_hash=self.graph_hash,
-            # TensorFlow refuses a version by name only if this folder holds a shard.
-            run_id=shards[-1].name.partition("/")[0] if shards else self.id,
-            creation_timestamp=time.time_ns() // 1000,
-            version=format.version,
-            dtype=format.dtype_codes(schema),
-            num_elements=elements_in(shards),
-            finalized=True,
-            manifest=manifest,
-        )
+        record.graph_hash = self.graph_hash
+        # TensorFlow refuses a version by name only if this folder holds a shard.
+        record.run_id = shards[-1].name.partition("/")[0] if shards else self.id
+        record.creation_timestamp = time.time_ns() // 1000
+        record.version = format.version
+        record.dtype[:] = format.dtype_codes(schema)
+        record.num_elements = elements_in(shards)
+        record.finalized = True
         return encode_metadata(record)
 
     def _previous_files(self) -> list[str]:
         previous = self._commit.previous
+        if self._appends:
+            return []
         try:
             return [] if previous is None else table_from(self.storage, previous).files()
         except SnapshotError:

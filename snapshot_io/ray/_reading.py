@@ -92,9 +92,10 @@ class _SnapshotDatasource(Datasource):
                 raise UnsupportedError(
                     f"Ray has no type for {nests.field_name(path)}, a {spec}. Leave it out with columns=."
                 )
-        segments, element_bytes = whole.order.segments(), whole.order.element_bytes
+        element_bytes = whole.order.element_bytes
         even = np.linspace(0, len(view), max(1, min(parallelism, len(view))) + 1).astype(np.int64)
-        # Tasks end with blocks where there are enough of those, so that none is decoded twice.
+        # Tasks end with blocks where those are known and enough, so that none is decoded twice.
+        segments = whole.order.segments() if whole.order.follows_blocks else even
         cuts = np.unique(segments[segments.searchsorted(even)] if len(segments) > len(even) else even).tolist()
         size = max(1, int(_BLOCK_BYTES / (element_bytes + 1)))
         return [

@@ -51,8 +51,8 @@ def test_limits_on_what_is_written(path):
 
 def test_a_newer_version(path):
     sio.write(path, [1])
-    edit_metadata(path, version=1002)
-    with pytest.raises(sio.UnsupportedError, match=r"version 1002.*Upgrade"):
+    edit_metadata(path, version=1003)
+    with pytest.raises(sio.UnsupportedError, match=r"version 1003.*Upgrade"):
         sio.open(path)
 
 

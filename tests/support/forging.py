@@ -30,28 +30,56 @@ def repair_pages(header, body):
             stream.running_crc32c = struct.pack(f"<{len(crcs)}I", *crcs)
 
 
+def framed(frame, header, body):
+    sizes = {"header_bytes": len(header), "body_bytes": len(body)}
+    return frame._replace(header_crc32c=crc32c(header), body_crc32c=crc32c(body), **sizes).encode() + header + body
+
+
+def frames_in(file):
+    """Each frame of a sound shard, with its header and body."""
+    data, frames = file.read_bytes(), []
+    while data:
+        frame = decode_frame(data[:FRAME_BYTES])
+        body_start = FRAME_BYTES + frame.header_bytes
+        frames.append((frame, data[FRAME_BYTES:body_start], data[body_start : frame.total_bytes]))
+        data = data[frame.total_bytes :]
+    return frames
+
+
+def _end_shard(path, record, shard, data, index_frame, summary, copies):
+    header = summary.SerializeToString()
+    shard.index_offset, shard.index_crc32c, shard.index_body_bytes = len(data), crc32c(header), len(copies)
+    data += framed(index_frame, header, copies)
+    shard.stored_bytes = len(data)
+    (path / shard.name).write_bytes(data)
+    write_record(path, record)
+
+
+def forge_index(path, change):
+    """`change(summary)` changes the ShardSummary in the index of the first shard."""
+    record = read_record(path)
+    shard = record.manifest.shards[0]
+    frame, header, copies = frames_in(path / shard.name)[-1]
+    summary = ShardSummary.FromString(header)
+    change(summary)
+    _end_shard(path, record, shard, (path / shard.name).read_bytes()[: shard.index_offset], frame, summary, copies)
+
+
 def forge_block(path, change):
     """`change(header, body)` gives the new body of the only block, and may change its SnapshotTensorMetadata."""
     record = read_record(path)
     shard = record.manifest.shards[0]
-    data = (path / shard.name).read_bytes()
-    index_frame = decode_frame(data[shard.index_offset :][:FRAME_BYTES])
-    index = ShardSummary.FromString(data[shard.index_offset + FRAME_BYTES :])
-    (entry,) = index.blocks
-    start = entry.record_offset - len(entry.tensor_metadata) - FRAME_BYTES
-    header = SnapshotTensorMetadata.FromString(entry.tensor_metadata)
-    body = change(header, data[entry.record_offset : shard.index_offset])
+    start, (block_frame, header, body), (index_frame, summary, _) = frames_in(path / shard.name)
+    header, summary = SnapshotTensorMetadata.FromString(header), ShardSummary.FromString(summary)
+    body = change(header, body)
     repair_pages(header, body)
-    entry.tensor_metadata = header.SerializeToString()
-    entry.record_offset, entry.record_bytes = start + FRAME_BYTES + len(entry.tensor_metadata), len(body)
-
-    def framed(frame, header, body):
-        sizes = {"header_bytes": len(header), "body_bytes": len(body)}
-        return frame._replace(header_crc32c=crc32c(header), body_crc32c=crc32c(body), **sizes).encode() + header + body
-
-    data = data[:start] + framed(decode_frame(data[start:][:FRAME_BYTES]), entry.tensor_metadata, body)
-    shard.index_offset, shard.index_crc32c = len(data), crc32c(index.SerializeToString())
-    data += framed(index_frame, index.SerializeToString(), b"")
-    shard.stored_bytes = len(data)
-    (path / shard.name).write_bytes(data)
-    write_record(path, record)
+    header = header.SerializeToString()
+    data = framed(*start) + framed(block_frame, header, body)
+    if summary.version:
+        directory = summary.directory
+        directory.record_offset[0], directory.record_bytes[0] = len(data) - len(body), len(body)
+        directory.header_bytes[0], directory.header_crc32c[0] = len(header), crc32c(header)
+    else:
+        (entry,) = summary.blocks
+        entry.record_offset, entry.record_bytes, entry.tensor_metadata = len(data) - len(body), len(body), header
+    _end_shard(path, record, shard, data, index_frame, summary, header if summary.version else b"")

@@ -1,1 +1,1 @@
-"""Our own format, version 1001; docs/format.md describes it."""
+"""Our own format, versions 1001 and 1002; docs/format.md describes it."""

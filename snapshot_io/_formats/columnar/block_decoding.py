@@ -8,7 +8,6 @@ from typing import Any
 
 import numpy as np
 
-from snapshot_io._codecs import wire
 from snapshot_io._errors import Malformed
 from snapshot_io._formats.columnar.streams import read_streams
 from snapshot_io._formats.columnar.tensors import StoredTensor
@@ -32,12 +31,13 @@ _Values = Callable[[StoredTensor, int, int], Array]
 class StoredBlock:
     """A block in a file. Columns are looked into when they are first asked for."""
 
-    def __init__(self, header: bytes, num_elements: int, record_offset: int, record_bytes: int, schema: Schema) -> None:
+    def __init__(
+        self, header: SnapshotTensorMetadata, num_elements: int, record_offset: int, record_bytes: int, schema: Schema
+    ) -> None:
         self.num_elements = num_elements
         self._record = record_offset, record_bytes
         self._specs = schema.columns
-        tensors = wire.parse(SnapshotTensorMetadata, header).tensor_metadata
-        self._described = {(tensor.column, tensor.role): tensor for tensor in tensors}
+        self._described = {(tensor.column, tensor.role): tensor for tensor in header.tensor_metadata}
         self._columns: dict[int, _StoredColumn] = {}
 
     def _column(self, number: int) -> "_StoredColumn":

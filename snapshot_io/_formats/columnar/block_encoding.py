@@ -7,6 +7,7 @@ import numpy as np
 
 from snapshot_io._codecs import wire
 from snapshot_io._codecs.checksum import checksum
+from snapshot_io._formats.columnar.streams import raw_page_bytes_for
 from snapshot_io._formats.columnar.tensors import encode_tensor
 from snapshot_io._profiling.stages import timed
 from snapshot_io._proto.snapshot_pb2 import SnapshotTensorMetadata, TensorMetadata
@@ -27,23 +28,28 @@ class EncodedBlock(NamedTuple):
 
 
 @timed("encode", lambda result, *arguments: result.raw_bytes)
-def encode_block(chunk: Chunk, schema: Schema, level: int | None) -> EncodedBlock:
+def encode_block(chunk: Chunk, schema: Schema, schema_json: str, level: int | None) -> EncodedBlock:
+    tensors = [
+        (number, role, array)
+        for number, (column, spec) in enumerate(zip(chunk.columns, schema.columns, strict=True))
+        for role, array in _tensors(column, spec.dtype)
+    ]
+    raw_bytes = sum(array.nbytes for _, _, array in tensors)
+    raw_page_bytes = raw_page_bytes_for(raw_bytes)
     described, record = [], []
-    offset = raw_bytes = crc = 0
-    for number, (column, spec) in enumerate(zip(chunk.columns, schema.columns, strict=True)):
-        for role, array in _tensors(column, spec.dtype):
-            metadata, content = encode_tensor(array, level)
-            content_bytes = sum(map(len, content))
-            start = wire.tensor_start(dtypes.code_of(array.dtype), array.shape, content_bytes)
-            start = wire.field_start(1, len(start) + content_bytes) + start
-            metadata.column, metadata.role, metadata.offset = number, role, offset + len(start)
-            described.append(metadata)
-            record += [start, *content]
-            offset += len(start) + content_bytes
-            raw_bytes += array.nbytes
+    offset = crc = 0
+    for number, role, array in tensors:
+        metadata, content = encode_tensor(array, level, raw_page_bytes)
+        content_bytes = sum(map(len, content))
+        start = wire.tensor_start(dtypes.code_of(array.dtype), array.shape, content_bytes)
+        start = wire.field_start(1, len(start) + content_bytes) + start
+        metadata.column, metadata.role, metadata.offset = number, role, offset + len(start)
+        described.append(metadata)
+        record += [start, *content]
+        offset += len(start) + content_bytes
     for piece in record:
         crc = checksum(piece, crc)
-    header = SnapshotTensorMetadata(tensor_metadata=described).SerializeToString()
+    header = SnapshotTensorMetadata(tensor_metadata=described, schema=schema_json).SerializeToString()
     return EncodedBlock(chunk.size, raw_bytes, header, record, offset, crc)
 
 

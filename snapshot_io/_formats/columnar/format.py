@@ -12,7 +12,7 @@ from snapshot_io._formats.table import StoredTable
 from snapshot_io._limits import MAX_ELEMENT_BYTES
 from snapshot_io._proto.snapshot_pb2 import Shard, SnapshotMetadataRecord
 from snapshot_io._storage.base import Storage
-from snapshot_io._store.metadata import COLUMNAR_VERSION
+from snapshot_io._store.metadata import COLUMNAR_VERSION, COLUMNAR_VERSIONS
 from snapshot_io._store.pending import Pending
 from snapshot_io._store.runs import RunListing
 from snapshot_io._types import dtypes
@@ -28,7 +28,7 @@ class ColumnarFormat(GrowingFormat):
     shards_hold_schema = True
 
     def recognises(self, record: SnapshotMetadataRecord | None) -> bool:
-        return record is not None and record.version == COLUMNAR_VERSION
+        return record is not None and record.version in COLUMNAR_VERSIONS
 
     def open(self, storage: Storage, metadata: bytes, record: SnapshotMetadataRecord | None) -> StoredTable:
         return ColumnarTable(storage, metadata, record)
@@ -37,8 +37,10 @@ class ColumnarFormat(GrowingFormat):
         if pending is not None and pending.format != self.name:
             return None
         names = [name for run in runs.values() for name in run.sizes]
-        summaries = [summary for name in names if (summary := shard_files.find_summary(storage, name))]
-        return salvage.UnlistedShards(storage, names, summaries) if summaries else None
+        descriptions = [shard_files.describe(storage, name) for name in names]
+        if not any(description.schemas for description in descriptions):
+            return None
+        return salvage.UnlistedShards(storage, names, descriptions)
 
     def sink(self, storage: Storage, run_id: str, options: SinkOptions, folder: int, first_file: int) -> Sink[Any]:
         return ColumnarSink(storage, run_id, options, folder, first_file)

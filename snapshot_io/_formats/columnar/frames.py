@@ -10,7 +10,8 @@ from snapshot_io._limits import MAX_BLOCK_BYTES, MAX_BLOCK_ELEMENTS, MAX_METADAT
 from snapshot_io._storage.base import InputFile
 
 MAGIC = b"\x89SIOfr\r\n"
-START, BLOCK, INDEX = 1, 2, 3
+# Blocks of version 1002 have a kind of their own, so that no earlier release reads one under another schema.
+START, BLOCK_1001, INDEX, BLOCK = 1, 2, 3, 4
 
 _FIELDS = struct.Struct("<8sQIIQIIQI")
 FRAME_BYTES = _FIELDS.size + 4
@@ -44,7 +45,7 @@ def decode_frame(data: bytes) -> Frame:
     frame = Frame(*fields)
     if frame.header_bytes > MAX_METADATA_BYTES or frame.body_bytes > MAX_BLOCK_BYTES:
         raise Malformed("a frame claims a size over the limit")
-    if frame.num_elements > MAX_BLOCK_ELEMENTS or (frame.kind == BLOCK and not frame.num_elements):
+    if frame.num_elements > MAX_BLOCK_ELEMENTS or (frame.kind in (BLOCK, BLOCK_1001) and not frame.num_elements):
         raise Malformed(f"a frame claims {frame.num_elements} elements")
     return frame
 

@@ -1,20 +1,34 @@
 """Walking a shard frame by frame, to check every byte and to save what damage has left."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import closing
+from contextlib import closing, suppress
+from dataclasses import dataclass, field
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from snapshot_io._codecs import wire
 from snapshot_io._codecs.checksum import checksum
 from snapshot_io._errors import Malformed, Problem, SnapshotError, SpecError, UnsupportedError, corrupt, incomplete
-from snapshot_io._formats.columnar.block_decoding import StoredBlock
-from snapshot_io._formats.columnar.frames import BLOCK, FRAME_BYTES, INDEX, read_header, walk_frames
-from snapshot_io._formats.columnar.shard_files import read_index
+from snapshot_io._formats.columnar.block_schemas import BlockOpener
+from snapshot_io._formats.columnar.frames import (
+    BLOCK,
+    BLOCK_1001,
+    FRAME_BYTES,
+    INDEX,
+    START,
+    Frame,
+    read_header,
+    walk_frames,
+)
+from snapshot_io._formats.columnar.shard_files import Description
+from snapshot_io._formats.columnar.shard_index import BlockPlace, ShardIndex, index_from, read_index
+from snapshot_io._formats.columnar.summaries import is_1001, parse_summary
 from snapshot_io._formats.listed_table import check_size
 from snapshot_io._formats.salvaging import Findings, Gap, Salvageable
-from snapshot_io._proto.snapshot_pb2 import Shard, ShardSummary
+from snapshot_io._proto.snapshot_pb2 import Shard
 from snapshot_io._storage.base import InputFile, Storage
+from snapshot_io._storage.prefetched import Loaded
+from snapshot_io._store.features import NewerFormatError
+from snapshot_io._store.metadata import elements_of
 from snapshot_io._threads import run_ahead
 from snapshot_io._types.columns import Chunk
 from snapshot_io._types.schema import Schema
@@ -23,34 +37,29 @@ from snapshot_io._types.schema import Schema
 class _Found(NamedTuple):
     """A block that a frame or the index has told of."""
 
-    num_elements: int
-    record_offset: int
-    record_bytes: int
+    place: BlockPlace
     header: bytes
     record_crc32c: int | None
 
 
-class _Loaded(InputFile):
-    """A stretch of a file, held in memory."""
+@dataclass
+class _Contents:
+    """What a walk through a shard has found."""
 
-    def __init__(self, offset: int, data: Any) -> None:
-        self._offset = offset
-        self._data = memoryview(data)
-
-    def size(self) -> int:
-        return self._offset + len(self._data)
-
-    def read(self, offset: int, size: int) -> Any:
-        return self._data[offset - self._offset : offset - self._offset + size]
+    total: int | None  # Its number of elements, if that is known.
+    blocks: dict[int, _Found] = field(default_factory=dict)  # By their first element.
+    index: ShardIndex | None = None
+    schema_1001: str = ""
 
 
 def salvage_shard(
-    storage: Storage, name: str, listed: Shard | None, schema: Schema, findings: Findings, threads: int
+    storage: Storage, name: str, listed: Shard | None, opener: BlockOpener, findings: Findings, threads: int
 ) -> Iterator[Chunk | Gap]:
     """`listed` is what the manifest says of the shard, if there is a manifest."""
-    blocks, total = _find_blocks(storage, name, listed, findings)
+    contents = _find_blocks(storage, name, listed, findings)
+    blocks, total = contents.blocks, contents.total
     order = sorted(blocks)
-    tasks = (partial(_salvage_block, storage, name, blocks[first], schema) for first in order)
+    tasks = (partial(_salvage_block, storage, name, blocks[first], opener, contents.schema_1001) for first in order)
     position = 0
     with closing(run_ahead(tasks, threads)) as results:
         for first, (items, problem) in zip(order, results, strict=True):
@@ -60,64 +69,96 @@ def salvage_shard(
                 yield Gap(first - position)
             if first >= position:
                 yield from items
-                position = first + blocks[first].num_elements
+                position = first + blocks[first].place.num_elements
     if total is None or total > position:
         yield Gap(None if total is None else total - position)
 
 
-def _find_blocks(
-    storage: Storage, name: str, listed: Shard | None, findings: Findings
-) -> tuple[dict[int, _Found], int | None]:
-    """The blocks by their first element, and the shard's number of elements if that is known."""
+def _find_blocks(storage: Storage, name: str, listed: Shard | None, findings: Findings) -> _Contents:
     where = storage.describe(name)
-    blocks: dict[int, _Found] = {}
-    total = sum(listed.block_elements) if listed else None
-    index, problems = None, len(findings.problems)
+    contents = _Contents(elements_of(listed) if listed else None)
+    own = Findings()
     try:
         with storage.open(name) as file:
-            if listed:
-                try:
-                    check_size(file, listed, where)
-                except SnapshotError as error:
-                    findings.report(error)
-            for offset, frame in walk_frames(file, listed.token if listed else None):
-                try:
-                    if isinstance(frame, Malformed):
-                        raise frame
-                    header = read_header(file, offset, frame)
-                    if frame.kind == BLOCK:
-                        record = offset + FRAME_BYTES + len(header), frame.body_bytes
-                        blocks[frame.first_element] = _Found(frame.num_elements, *record, header, frame.body_crc32c)
-                    elif frame.kind == INDEX:
-                        index = wire.parse(ShardSummary, header)
-                        total = frame.first_element if total is None else total
-                except Malformed as error:
-                    findings.report(corrupt(where, offset, error))
-            if listed and len(findings.problems) == problems:
-                index = read_index(file, listed)
+            _walk(file, listed, where, contents, own)
+            if contents.index is not None:
+                _add_copies(file, contents.index, where, contents.blocks, own)
+            elif not own.problems:
+                own.report(incomplete(where, "was never finished: it has no index"))
+    except NewerFormatError as error:
+        own.report(error)
+        contents.blocks.clear()
+    except SnapshotError as error:
+        own.report(error)
+    for problem in own.problems:
+        findings.report(problem)
+    if (total := contents.total) is not None:
+        contents.blocks = {at: found for at, found in contents.blocks.items() if at + found.place.num_elements <= total}
+    return contents
+
+
+def _walk(file: InputFile, listed: Shard | None, where: str, contents: _Contents, findings: Findings) -> None:
+    if listed:
+        try:
+            check_size(file, listed, where)
+        except SnapshotError as error:
+            findings.report(error)
+    for offset, frame in walk_frames(file, listed.token if listed else None):
+        try:
+            if isinstance(frame, Malformed):
+                raise frame
+            _take_frame(offset, frame, read_header(file, offset, frame), where, contents)
+        except Malformed as error:
+            findings.report(corrupt(where, offset, error))
+    if listed and not findings.problems:
+        try:
+            contents.index = read_index(file, listed, where)
+        except Malformed as error:
+            findings.report(corrupt(where, error.offset, error))
+
+
+def _take_frame(offset: int, frame: Frame, header: bytes, where: str, contents: _Contents) -> None:
+    if frame.kind in (BLOCK, BLOCK_1001):
+        place = BlockPlace(frame.num_elements, offset + FRAME_BYTES + len(header), frame.body_bytes)
+        contents.blocks[frame.first_element] = _Found(place, header, frame.body_crc32c)
+    elif frame.kind == START:
+        summary = parse_summary(header, where)
+        if is_1001(summary):
+            # It has the shapes of the first block only.
+            with suppress(Malformed, UnsupportedError):
+                contents.schema_1001 = Schema.from_json(summary.schema_1001).admitted().to_json()
+    elif frame.kind == INDEX:
+        summary = parse_summary(header, where)
+        if is_1001(summary):
+            contents.schema_1001 = summary.schema_1001
+        if contents.total is None:
+            contents.total = frame.first_element
+        contents.index = index_from(summary, offset, frame)
+
+
+def _add_copies(file: InputFile, index: ShardIndex, where: str, blocks: dict[int, _Found], findings: Findings) -> None:
+    """The index repeats each block's header, so either can stand in for the other."""
+    try:
+        file = Loaded(index.body_offset, index.read_body(file))
     except Malformed as error:
         findings.report(corrupt(where, error.offset, error))
-    except SnapshotError as error:
-        findings.report(error)
-    if index is None and len(findings.problems) == problems:
-        findings.report(incomplete(where, "was never finished: it has no index"))
-    # The index repeats each block's header, so either can stand in for the other.
-    first = 0
-    for entry in index.blocks if index else ():
-        copy = _Found(entry.num_elements, entry.record_offset, entry.record_bytes, entry.tensor_metadata, None)
-        if len(findings.problems) == problems and blocks.get(first, ())[:4] != copy[:4]:
-            findings.report(corrupt(where, entry.record_offset, "a block differs from its entry in the index"))
-        blocks.setdefault(first, copy)
-        first += entry.num_elements
-    if total is not None:
-        blocks = {first: block for first, block in blocks.items() if first + block.num_elements <= total}
-    return blocks, total
+    for number in range(index.num_blocks):
+        first, place = index.start_list[number], index.place(number)
+        try:
+            copy = _Found(place, index.header(file, number), None)
+            if not findings.problems and blocks.get(first, ())[:2] != copy[:2]:
+                findings.report(corrupt(where, place.record_offset, "a block differs from its entry in the index"))
+            blocks.setdefault(first, copy)
+        except Malformed as error:
+            if not findings.problems:
+                findings.report(corrupt(where, error.offset, error))
 
 
 def _salvage_block(
-    storage: Storage, name: str, found: _Found, schema: Schema
+    storage: Storage, name: str, found: _Found, opener: BlockOpener, schema_1001: str
 ) -> tuple[list[Chunk | Gap], SnapshotError | None]:
-    count, offset, size, header, crc = found
+    place, header, crc = found
+    count, offset, size = place
     with storage.open(name) as file:
         record = file.read(offset, size) if offset < file.size() else b""
     problem = None
@@ -125,8 +166,8 @@ def _salvage_block(
         problem = Malformed(f"the checksum of the block's {size} bytes is wrong", offset)
     items: list[Chunk | Gap] = [Gap(count)]
     try:
-        block = StoredBlock(header, count, offset, size, schema)
-        read = partial(block.read, _Loaded(offset, record), columns=range(len(schema.columns)))
+        block = opener.open(header, place, schema_1001)
+        read = partial(block.read, Loaded(offset, record), columns=range(len(opener.outline.columns)))
         try:
             items = [read(0, count)]
         except Malformed:
@@ -153,20 +194,27 @@ def _intact_rows(read: Callable[[int, int], Chunk], count: int) -> Iterator[Chun
 
 
 class UnlistedShards(Salvageable):
-    """Shards that no manifest lists. Each summary is a schema and the user's metadata."""
+    """Shards that no manifest lists, of which at least one tells its schema."""
 
-    def __init__(self, storage: Storage, names: Sequence[str], summaries: list[tuple[Schema, str]]) -> None:
+    def __init__(self, storage: Storage, names: Sequence[str], descriptions: list[Description]) -> None:
         self.storage = storage
         self.stated_length = None
         self._names = names
-        with_fields = [summary for summary in summaries if summary[0].fields]
-        schema, self.metadata_json = (with_fields or summaries)[-1]
+        readable = [found for found in descriptions if found.schemas]
+        # An empty shard's inferred schema says nothing about the elements of others.
+        telling = [found for found in readable if found.has_elements] or readable[-1:]
+        texts = [found.metadata_json for found in readable if found.metadata_json is not None]
+        self.metadata_json = texts[-1] if texts else "{}"
+        schemas = {text: schema for found in telling for text, schema in found.schemas.items()}
+        # The latest gives the order of a dict's keys.
+        joined = list(telling[-1].schemas.values())[-1]
         try:
-            for other, _ in with_fields:
-                schema = schema.joined(other, "A shard")
+            for schema in schemas.values():
+                joined = joined.joined(schema, "A shard")
         except SpecError:
             raise UnsupportedError("The shards are those of different snapshots") from None
-        self.outline = schema.admitted()
+        self.outline = joined.admitted()
+        self._opener = BlockOpener(self.outline, all(found.is_1001 for found in descriptions))
 
     def salvage(self, findings: Findings, threads: int) -> Iterator[Chunk | Gap]:
         expected = None
@@ -177,4 +225,4 @@ class UnlistedShards(Salvageable):
                 findings.report(Problem(f"A shard is missing before {self.storage.describe(name)}."))
                 yield Gap(None)
             expected = folder, number + 1
-            yield from salvage_shard(self.storage, name, None, self.outline, findings, threads)
+            yield from salvage_shard(self.storage, name, None, self._opener, findings, threads)

@@ -1,28 +1,23 @@
-"""What a shard file says of itself, without decoding its blocks: its index, its schema, whether it is whole."""
+"""What a shard file says of itself, without decoding its blocks: its schemas, and whether it is whole."""
 
 from collections import deque
 from collections.abc import Iterator, Sequence
 from contextlib import closing, suppress
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
 from snapshot_io._codecs import wire
 from snapshot_io._codecs.checksum import checksum
-from snapshot_io._errors import Malformed, SnapshotError, corrupt
-from snapshot_io._formats.columnar.frames import (
-    BLOCK,
-    FRAME_BYTES,
-    INDEX,
-    Frame,
-    decode_frame,
-    read_header,
-    walk_frames,
-)
+from snapshot_io._errors import CorruptSnapshotError, IncompleteSnapshotError, Malformed, UnsupportedError, corrupt
+from snapshot_io._formats.columnar.frames import BLOCK, BLOCK_1001, INDEX, START, Frame, read_header, walk_frames
+from snapshot_io._formats.columnar.shard_index import index_from, read_index
+from snapshot_io._formats.columnar.summaries import is_1001, parse_summary, schema_text
 from snapshot_io._formats.listed_table import check_size
-from snapshot_io._limits import MAX_METADATA_BYTES, MIB
-from snapshot_io._proto.snapshot_pb2 import Shard, ShardSummary
+from snapshot_io._limits import MIB
+from snapshot_io._proto.snapshot_pb2 import Shard, SnapshotTensorMetadata
 from snapshot_io._storage.base import InputFile, Storage
-from snapshot_io._storage.prefetched import Prefetched
+from snapshot_io._store.features import NewerFormatError, check_changeable
 from snapshot_io._store.metadata import check_user_metadata
 from snapshot_io._threads import run_ahead
 from snapshot_io._types.schema import Schema
@@ -30,34 +25,50 @@ from snapshot_io._types.schema import Schema
 _COPY_BYTES = 8 * MIB
 
 
-def read_index(file: InputFile, shard: Shard) -> ShardSummary:
-    offset = shard.index_offset
-    try:
-        file = Prefetched(file, [(offset, min(max(0, shard.stored_bytes - offset), MAX_METADATA_BYTES))])
-        frame = decode_frame(bytes(file.read(offset, FRAME_BYTES)))
-        if (frame.kind, frame.token, frame.header_crc32c) != (INDEX, shard.token, shard.index_crc32c):
-            raise Malformed("it is not the file that the snapshot lists under this name")
-        index = wire.parse(ShardSummary, read_header(file, offset, frame))
-        if [block.num_elements for block in index.blocks] != list(shard.block_elements):
-            raise Malformed("its index lists other blocks than the snapshot does")
-        if any(block.record_offset + block.record_bytes > offset for block in index.blocks):
-            raise Malformed("its index lists a block past the end of the file")
-    except Malformed as error:
-        raise Malformed(str(error), error.offset or offset) from None
-    return index
+@dataclass
+class Description:
+    """What the intact frames of a shard tell, for a snapshot that has no metadata."""
+
+    schemas: dict[str, Schema] = field(default_factory=dict)  # By their JSON. Their join fits every block.
+    metadata_json: str | None = None
+    has_elements: bool = False
+    is_1001: bool = True
 
 
-def find_summary(storage: Storage, name: str) -> tuple[Schema, str] | None:
-    """The latest schema and user's metadata that a shard holds."""
-    found = None
-    with suppress(SnapshotError), storage.open(name) as file:
-        for offset, frame in walk_frames(file):
-            if isinstance(frame, Frame) and frame.kind != BLOCK:
-                with suppress(Malformed):
-                    summary = wire.parse(ShardSummary, read_header(file, offset, frame))
-                    check_user_metadata(summary.metadata)
-                    found = Schema.from_json(summary.schema), summary.metadata
+def describe(storage: Storage, name: str) -> Description:
+    found, where = Description(), storage.describe(name)
+    with suppress(CorruptSnapshotError, IncompleteSnapshotError), storage.open(name) as file:
+        frames = [(offset, frame) for offset, frame in walk_frames(file) if isinstance(frame, Frame)]
+        found.has_elements = any(frame.kind in (BLOCK, BLOCK_1001) or frame.first_element for _, frame in frames)
+        found.is_1001 = all(frame.kind != BLOCK for _, frame in frames)
+        # An index says all that the other frames do, so they are read only if it is lost.
+        for kinds in ((INDEX,), (START, BLOCK)):
+            for offset, frame in frames:
+                if frame.kind in kinds:
+                    with suppress(Malformed):
+                        _learn(found, frame, read_header(file, offset, frame), where)
+            if found.schemas:
+                break
     return found
+
+
+def _learn(found: Description, frame: Frame, header: bytes, where: str) -> None:
+    if frame.kind == BLOCK:
+        text = wire.parse(SnapshotTensorMetadata, header).schema
+    else:
+        summary = parse_summary(header, where)
+        check_user_metadata(summary.metadata)
+        text, found.metadata_json = schema_text(summary), summary.metadata
+        found.is_1001 &= is_1001(summary)
+    if text not in found.schemas:
+        found.schemas[text] = _schema_in(text, where)
+
+
+def _schema_in(text: str, where: str) -> Schema:
+    try:
+        return Schema.from_json(text)
+    except UnsupportedError as error:
+        raise NewerFormatError(f"{where}: {error}.") from None
 
 
 def finished_shards(storage: Storage, names: Sequence[str]) -> tuple[list[Shard], Schema | None]:
@@ -70,30 +81,32 @@ def finished_shards(storage: Storage, names: Sequence[str]) -> tuple[list[Shard]
             if described is None:
                 break
             shards.append(described[0])
-            latest_schemas.append(described[1].schema)
+            latest_schemas.append(described[1])
     # If no later file was begun, a power cut may have come before all of the last one was on the disk.
     if shards and len(shards) == len(names) and not _is_whole(storage, shards[-1]):
         shards.pop()
         latest_schemas.pop()
     if not shards:
         return [], None
+    where = storage.describe(shards[-1].name)
     try:
-        return shards, Schema.from_json(latest_schemas[-1])
+        return shards, _schema_in(latest_schemas[-1], where)
     except Malformed as error:
-        raise corrupt(storage.describe(shards[-1].name), shards[-1].index_offset, error) from None
+        raise corrupt(where, shards[-1].index_offset, error) from None
 
 
 def _is_whole(storage: Storage, shard: Shard) -> bool:
     try:
         for _ in checked_bytes(storage, shard):
             pass
-    except SnapshotError:
+    except (CorruptSnapshotError, IncompleteSnapshotError):
         return False
     return True
 
 
-def _describe_finished(storage: Storage, name: str) -> tuple[Shard, ShardSummary] | None:
-    """The manifest entry for a shard that no manifest lists yet, or None if it doesn't end in its index."""
+def _describe_finished(storage: Storage, name: str) -> tuple[Shard, str] | None:
+    """The manifest entry and the schema of a shard that no manifest lists yet. None if it doesn't end in its index."""
+    where = storage.describe(name)
     with storage.open(name) as file:
         frames = list(walk_frames(file))
         if not frames or not all(isinstance(frame, Frame) for _, frame in frames):
@@ -102,19 +115,22 @@ def _describe_finished(storage: Storage, name: str) -> tuple[Shard, ShardSummary
         if not isinstance(last, Frame) or last.kind != INDEX or offset + last.total_bytes != file.size():
             return None
         try:
-            index = wire.parse(ShardSummary, read_header(file, offset, last))
+            index = index_from(parse_summary(read_header(file, offset, last), where), offset, last)
+            index.read_body(file)
         except Malformed:
             return None
+    check_changeable(index.summary.features, where)
     entry = Shard(
         name=name,
         stored_bytes=offset + last.total_bytes,
-        raw_bytes=index.raw_bytes,
-        block_elements=[block.num_elements for block in index.blocks],
+        raw_bytes=index.summary.raw_bytes,
+        num_elements=int(index.starts[-1]),
         token=last.token,
         index_offset=offset,
         index_crc32c=last.header_crc32c,
+        index_body_bytes=last.body_bytes,
     )
-    return entry, index
+    return entry, schema_text(index.summary)
 
 
 def checked_bytes(storage: Storage, shard: Shard) -> Iterator[Any]:
@@ -124,17 +140,22 @@ def checked_bytes(storage: Storage, shard: Shard) -> Iterator[Any]:
         check_size(file, shard, where)
         offset = end = 0
         try:
-            read_index(file, shard)
+            check_changeable(read_index(file, shard, where).summary.features, where)
             for offset, frame in walk_frames(file, shard.token):
                 if not isinstance(frame, Frame) or offset != end:
                     raise Malformed("a frame's checksum is wrong")
                 yield frame.encode() + read_header(file, offset, frame)
-                crc, end = 0, offset + frame.total_bytes
-                for start in range(end - frame.body_bytes, end, _COPY_BYTES):
-                    piece = file.read(start, min(_COPY_BYTES, end - start))
-                    crc = checksum(piece, crc)
-                    yield piece
-                if crc != frame.body_crc32c:
-                    raise Malformed("a block's checksum is wrong")
+                end = offset + frame.total_bytes
+                yield from _checked_body(file, frame, end)
         except Malformed as error:
             raise corrupt(where, error.offset or offset, error) from None
+
+
+def _checked_body(file: InputFile, frame: Frame, end: int) -> Iterator[Any]:
+    crc = 0
+    for start in range(end - frame.body_bytes, end, _COPY_BYTES):
+        piece = file.read(start, min(_COPY_BYTES, end - start))
+        crc = checksum(piece, crc)
+        yield piece
+    if crc != frame.body_crc32c:
+        raise Malformed(f"{'the index' if frame.kind == INDEX else 'a block'}'s checksum is wrong")

@@ -5,15 +5,16 @@ import os
 from snapshot_io._codecs.checksum import checksum
 from snapshot_io._formats.columnar.block_encoding import EncodedBlock, encode_block
 from snapshot_io._formats.columnar.frames import BLOCK, FRAME_BYTES, INDEX, START, Frame
+from snapshot_io._formats.columnar.summaries import new_summary
 from snapshot_io._formats.format import Sink, SinkOptions
 from snapshot_io._limits import MIB
-from snapshot_io._proto.snapshot_pb2 import Shard, ShardSummary
+from snapshot_io._proto.snapshot_pb2 import Shard
 from snapshot_io._storage.base import OutputFile, Storage
 from snapshot_io._store.runs import shard_name
 from snapshot_io._types.columns import Chunk
 from snapshot_io._types.schema import Schema
 
-# A reader holds a shard's index in memory, so a shard of very many blocks or columns ends early.
+# The writer and a remote reader hold a shard's index in memory, so a shard of very many blocks or columns ends early.
 _MAX_INDEX_BYTES = 8 * MIB
 
 
@@ -22,34 +23,44 @@ class _ShardFile:
         self.file = file
         self.entry = Shard(name=name, token=int.from_bytes(os.urandom(8), "little"))
         self.index_bytes = 0
-        self._summary = ShardSummary(metadata=options.metadata_json, compression=options.compression)
-        self._num_elements = 0
+        self._summary = new_summary(options.metadata_json, options.compression)
+        self._headers: list[bytes] = []
 
-    def write_summary(self, kind: int, schema: Schema) -> None:
+    def write_start(self, schema: Schema) -> None:
+        self._write(START, self._summary_with(schema, b""))
+
+    def write_index(self, schema: Schema) -> None:
+        index = self._summary_with(schema, b"".join(self._headers))
+        self.entry.index_offset, self.entry.index_crc32c = self.entry.stored_bytes, checksum(index.header)
+        self.entry.index_body_bytes = index.record_bytes
+        self._write(INDEX, index)
+
+    def _summary_with(self, schema: Schema, body: bytes) -> EncodedBlock:
         self._summary.schema, self._summary.raw_bytes = schema.to_json(), self.entry.raw_bytes
         header = self._summary.SerializeToString()
-        self.entry.index_offset, self.entry.index_crc32c = self.entry.stored_bytes, checksum(header)
-        self._write(kind, EncodedBlock(0, 0, header, [], 0, 0))
+        return EncodedBlock(0, 0, header, [body] if body else [], len(body), checksum(body))
 
     def write_block(self, block: EncodedBlock) -> None:
-        self._summary.blocks.add(
-            num_elements=block.num_elements,
-            record_offset=self.entry.stored_bytes + FRAME_BYTES + len(block.header),
-            record_bytes=block.record_bytes,
-            tensor_metadata=block.header,
-        )
+        record_offset = self.entry.stored_bytes + FRAME_BYTES + len(block.header)
         self._write(BLOCK, block)
-        self.entry.block_elements.append(block.num_elements)
+        directory = self._summary.directory
+        directory.num_elements.append(block.num_elements)
+        directory.record_offset.append(record_offset)
+        directory.record_bytes.append(block.record_bytes)
+        directory.raw_bytes.append(block.raw_bytes)
+        directory.header_bytes.append(len(block.header))
+        directory.header_crc32c.append(checksum(block.header))
+        self._headers.append(block.header)
+        self.entry.num_elements += block.num_elements
         self.entry.raw_bytes += block.raw_bytes
         self.index_bytes += len(block.header) + 32
-        self._num_elements += block.num_elements
 
     def _write(self, kind: int, block: EncodedBlock) -> None:
         frame = Frame(
             token=self.entry.token,
             kind=kind,
             num_elements=block.num_elements,
-            first_element=self._num_elements,
+            first_element=self.entry.num_elements,
             header_bytes=len(block.header),
             header_crc32c=checksum(block.header),
             body_bytes=block.record_bytes,
@@ -70,9 +81,14 @@ class ColumnarSink(Sink[EncodedBlock]):
         self._folder = folder
         self._first_file = first_file
         self._open: _ShardFile | None = None
+        self._latest_json: tuple[Schema | None, str] = (None, "")
 
     def encode(self, chunk: Chunk, schema: Schema, first_index: int) -> EncodedBlock:
-        return encode_block(chunk, schema, self._options.level if self._options.compression == "zstd" else None)
+        latest, text = self._latest_json
+        if latest is not schema:
+            text = schema.to_json()
+            self._latest_json = schema, text
+        return encode_block(chunk, schema, text, self._options.level if self._options.compression == "zstd" else None)
 
     def put(self, block: EncodedBlock, schema: Schema) -> None:
         shard = self._open or self._start_shard(schema)
@@ -83,14 +99,14 @@ class ColumnarSink(Sink[EncodedBlock]):
     def _start_shard(self, schema: Schema) -> _ShardFile:
         name = shard_name(self._run_id, self._folder, self._first_file + len(self.shards))
         self._open = _ShardFile(self._storage.create(name), name, self._options)
-        self._open.write_summary(START, schema)
+        self._open.write_start(schema)
         return self._open
 
     def finish_shards(self, schema: Schema, at_least_one: bool) -> None:
         if self._open is None and at_least_one and not self.shards:
             self._start_shard(schema)
         if self._open is not None:
-            self._open.write_summary(INDEX, schema)
+            self._open.write_index(schema)
             self._open.file.finish()
             self.shards.append(self._open.entry)
             self._open = None

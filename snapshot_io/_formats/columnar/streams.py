@@ -12,7 +12,8 @@ from snapshot_io._limits import KIB, MAX_PAGE_BYTES
 from snapshot_io._proto.snapshot_pb2 import Stream
 from snapshot_io._storage.base import InputFile
 
-_RAW_PAGE_BYTES = 8 * KIB
+_MIN_RAW_PAGE_BYTES = KIB
+_MAX_RAW_PAGE_BYTES = 8 * KIB
 _PAGE_BYTES = 128 * KIB
 # One value needs a page of every plane, so theirs are smaller.
 _PLANE_PAGE_BYTES = 32 * KIB
@@ -21,6 +22,11 @@ _MIN_COMPRESSED_BYTES = 32
 WORTHWHILE = 0.97
 # A plane is a fraction of its tensor, so it has to save more.
 WORTHWHILE_IN_PLANE = 0.85
+
+
+def raw_page_bytes_for(block_bytes: int) -> int:
+    """A read of part of a block wastes about a page of each stream, so the pages of a small block are small too."""
+    return min(max(block_bytes // 32 // KIB * KIB, _MIN_RAW_PAGE_BYTES), _MAX_RAW_PAGE_BYTES)
 
 
 def _pages(data: memoryview, page_bytes: int) -> list[memoryview]:
@@ -38,7 +44,11 @@ def _compress_each(page_lists: dict[int, list[memoryview]], levels: Sequence[Any
 
 
 def encode_streams(
-    streams: Sequence[memoryview], levels: Sequence[int | None], doubtful: Sequence[bool], are_planes: bool
+    streams: Sequence[memoryview],
+    levels: Sequence[int | None],
+    doubtful: Sequence[bool],
+    are_planes: bool,
+    raw_page_bytes: int,
 ) -> list[tuple[Stream, Any]]:
     """Each stream's description and stored bytes. It stays raw if its level is None or if it doesn't shrink.
 
@@ -59,15 +69,15 @@ def encode_streams(
         for number, frames in _compress_each(paged, levels).items()
         if sum(map(len, frames)) < worthwhile * len(streams[number])
     }
-    return [_describe(data, compressed.get(number), page_bytes) for number, data in enumerate(streams)]
+    return [_describe(data, compressed.get(number), page_bytes, raw_page_bytes) for number, data in enumerate(streams)]
 
 
-def _describe(data: memoryview, frames: list[bytes] | None, page_bytes: int) -> tuple[Stream, Any]:
+def _describe(data: memoryview, frames: list[bytes] | None, page_bytes: int, raw_page_bytes: int) -> tuple[Stream, Any]:
     pages: list[Any]
     stored: Any
     if frames is None:
-        stream = Stream(codec=Stream.RAW, page_bytes=_RAW_PAGE_BYTES)
-        pages, stored = _pages(data, _RAW_PAGE_BYTES), data
+        stream = Stream(codec=Stream.RAW, page_bytes=raw_page_bytes)
+        pages, stored = _pages(data, raw_page_bytes), data
     else:
         stream = Stream(codec=Stream.ZSTD, page_bytes=page_bytes, stored_page_bytes=map(len, frames))
         pages, stored = frames, b"".join(frames)

@@ -8,28 +8,27 @@ from typing import Any
 
 import numpy as np
 
-from snapshot_io._codecs import wire
 from snapshot_io._errors import Malformed, SnapshotError, corrupt
 from snapshot_io._formats.bounded_cache import BoundedCache
-from snapshot_io._formats.columnar.block_decoding import StoredBlock
+from snapshot_io._formats.columnar.block_schemas import Block, BlockOpener
 from snapshot_io._formats.columnar.salvage import salvage_shard
-from snapshot_io._formats.columnar.shard_files import read_index
-from snapshot_io._formats.listed_table import BlockPart, ListedTable, check_size
+from snapshot_io._formats.columnar.shard_index import ShardIndex, index_range, read_index
+from snapshot_io._formats.columnar.summaries import is_1001
+from snapshot_io._formats.listed_table import BlockPart, ListedTable, check_size, parts_between
 from snapshot_io._formats.salvaging import Findings, Gap
-from snapshot_io._formats.table import ReadCosts
-from snapshot_io._limits import KIB, MIB
-from snapshot_io._proto.snapshot_pb2 import ShardSummary, SnapshotMetadataRecord, SnapshotTensorMetadata
+from snapshot_io._formats.table import Blocks, ReadCosts
+from snapshot_io._limits import KIB, MAX_BLOCK_ELEMENTS, MIB
+from snapshot_io._proto.snapshot_pb2 import SnapshotMetadataRecord
 from snapshot_io._storage.base import InputFile, Storage
-from snapshot_io._storage.prefetched import Prefetched
+from snapshot_io._storage.prefetched import Loaded, Prefetched
+from snapshot_io._store.metadata import COLUMNAR_VERSION, elements_of
 from snapshot_io._store.runs import stray_notes, unlisted_files
-from snapshot_io._threads import run_ahead
 from snapshot_io._types.columns import Chunk
-from snapshot_io._types.dtypes import Array
 
-_SMALL_SHARD_BYTES = 8 * MIB
-
-# Fetching all of such a shard costs less than a round trip for its index.
-_SMALL_SHARD_BYTES = 64 * KIB
+# Fetching this much costs less than another round trip.
+_SMALL_BYTES = 64 * KIB
+# Part of a block takes several requests, one after another. Whole blocks take one, which is worth this much waste.
+_MAX_FETCHED_FOR_WANTED = 3
 
 
 class ColumnarTable(ListedTable):
@@ -38,86 +37,107 @@ class ColumnarTable(ListedTable):
     def __init__(self, storage: Storage, metadata: bytes, record: SnapshotMetadataRecord | None = None) -> None:
         super().__init__(storage, metadata, record)
         self.costs = ReadCosts.of(storage, reads_parts_of_blocks=True, decodes_in_python=False)
-        self._indexes: BoundedCache[ShardSummary] = BoundedCache(32 * MIB)
-        self._blocks: BoundedCache[StoredBlock] = BoundedCache(32 * MIB)
+        self._is_remote = storage.parallel_reads > 1
+        self._opener = BlockOpener(self.outline, is_all_1001=self.record.version < COLUMNAR_VERSION)
+        self._indexes: BoundedCache[ShardIndex] = BoundedCache(32 * MIB)
+        # The bodies of remote shards' indexes, which spare a request for each block's header.
+        self._headers: BoundedCache[InputFile] = BoundedCache(32 * MIB)
+        self._blocks: BoundedCache[Block] = BoundedCache(32 * MIB)
 
-    def block_bytes(self, blocks: Array) -> Array:
-        tasks = [partial(self._block_bytes_in, shard, own) for shard, own in self._by_shard(blocks)]
-        threads = min(len(tasks), self.storage.parallel_reads)
-        return np.array([size for sizes in run_ahead(tasks, threads) for size in sizes])
+    def blocks_in(self, file: int, many_wanted: bool) -> Blocks:
+        shard = self.shards[file]
+        count = elements_of(shard)
+        # A small shard isn't worth waiting for its index, and a read reports a damaged one.
+        if shard.raw_bytes > _SMALL_BYTES or count > MAX_BLOCK_ELEMENTS:
+            with suppress(SnapshotError):
+                index = self._indexes.get(file)
+                if index is None or self._should_fetch_headers(file, many_wanted):
+                    index = self._from_shard(file, self._load_index, file, many_wanted)
+                return Blocks(index.starts, index.raw_bytes)
+        return Blocks(np.array([0, count]), partial(np.take, [shard.raw_bytes]))
 
-    def _block_bytes_in(self, number: int, blocks: list[int]) -> list[float]:
+    def _should_fetch_headers(self, number: int, many_wanted: bool) -> bool:
+        size = self.shards[number].index_body_bytes
+        is_worth_it = many_wanted or size <= _SMALL_BYTES
+        return self._is_remote and size > 0 and is_worth_it and self._headers.get(number) is None
+
+    def _load_index(self, file: InputFile, number: int, many_wanted: bool) -> ShardIndex:
         shard = self.shards[number]
-        # Only the index has the sizes. A small shard isn't worth waiting for it, and a read reports a damaged one.
-        if shard.raw_bytes > _SMALL_SHARD_BYTES:
-            with suppress(Malformed, SnapshotError), self.storage.open(shard.name) as file:
-                entries = self._index(file, number).blocks
-                headers = [wire.parse(SnapshotTensorMetadata, entries[block].tensor_metadata) for block in blocks]
-                sizes = [sum(tensor.tensor_size_bytes for tensor in header.tensor_metadata) for header in headers]
-                return [max(0.0, size) for size in sizes]
-        return [shard.raw_bytes / len(shard.block_elements)] * len(blocks)
-
-    def _read_parts(self, file: InputFile, parts: list[BlockPart], columns: Sequence[int]) -> list[Chunk]:
-        part = parts[0]
-        file = self._whole_if_small(file, part.shard)
+        where = self.storage.describe(shard.name)
+        check_size(file, shard, where)
+        with_headers = self._should_fetch_headers(number, many_wanted)
+        if with_headers:
+            file = Prefetched(file, [index_range(shard, with_body=True)])
         try:
+            index = self._indexes.get(number) or read_index(file, shard, where)
+        except Malformed as error:
+            raise corrupt(where, error.offset, error) from None
+        if with_headers:
+            # Each header has a checksum of its own, so those beside a damaged one are still read, one at a time.
+            with suppress(Malformed):
+                self._headers.put(number, Loaded(index.body_offset, index.read_body(file)), index.frame.body_bytes)
+        return self._indexes.put(number, index, 2 * index.frame.header_bytes + 48 * index.num_blocks + 2 * KIB)
+
+    def _read_rows(self, file: InputFile, shard: int, start: int, stop: int, columns: Sequence[int]) -> list[Chunk]:
+        if (index := self._indexes.get(shard)) is None:
+            if self._is_remote and file.size() <= _SMALL_BYTES:
+                file = Prefetched(file, [(0, file.size())])
+            index = self._load_index(file, shard, many_wanted=False)
+        parts = parts_between(shard, index.start_list, start, stop)
+        part = parts[0]
+        try:
+            unopened = [part.block for part in parts if self._blocks.get((shard, part.block)) is None]
+            headers = self._headers.get(shard) or Prefetched(file, index.header_ranges(unopened))
             pairs = []
             for part in parts:
-                pairs.append((self._block(file, part), part))
-            file = Prefetched(file, [r for block, p in pairs for r in block.stored_ranges(p.start, p.stop, columns)])
+                pairs.append((self._blocks.get((shard, part.block)) or self._open(headers, index, part), part))
+            fetch_whole = self._is_remote and (
+                sum(block.num_elements for block, _ in pairs) <= _MAX_FETCHED_FOR_WANTED * (stop - start)
+            )
+            ranges = []
+            for block, part in pairs:
+                rows = (0, block.num_elements) if fetch_whole else (part.start, part.stop)
+                ranges += block.stored_ranges(*rows, columns)
+            file = Prefetched(file, ranges)
             chunks = []
             for block, part in pairs:
                 chunks.append(block.read(file, part.start, part.stop, columns))
         except Malformed as error:
-            raise self._located(error, part.shard, part.block) from None
+            raise self._located(error, index, shard, part.block) from None
         return chunks
 
-    def _whole_if_small(self, file: InputFile, shard: int) -> InputFile:
-        if self.storage.parallel_reads == 1 or self._indexes.get(shard) is not None:
-            return file
-        return Prefetched(file, [(0, file.size())]) if file.size() <= _SMALL_SHARD_BYTES else file
-
     def read_one(self, position: int, columns: Sequence[int]) -> list[Any]:
-        number = bisect.bisect_right(self._start_list, position) - 1
-        shard = bisect.bisect_right(self._first_blocks, number) - 1
-        return self._from_shard(shard, self._read_row, shard, number, position - self._start_list[number], columns)
+        shard = bisect.bisect_right(self._file_starts, position) - 1
+        return self._from_shard(shard, self._read_row, shard, position - self._file_starts[shard], columns)
 
-    def _read_row(self, file: InputFile, shard: int, number: int, row: int, columns: Sequence[int]) -> list[Any]:
+    def _read_row(self, file: InputFile, shard: int, position: int, columns: Sequence[int]) -> list[Any]:
+        index = self._indexes.get(shard) or self._load_index(file, shard, many_wanted=False)
+        number = bisect.bisect_right(index.start_list, position) - 1
+        row = position - index.start_list[number]
         try:
-            block = self._blocks.get(number) or self._block(
-                file, BlockPart(shard, number - self._first_blocks[shard], row, row + 1)
+            block = self._blocks.get((shard, number)) or self._open(
+                self._headers.get(shard) or file, index, BlockPart(shard, number, row, row + 1)
             )
-            if self.storage.parallel_reads > 1:
+            if self._is_remote:
                 return block.read_one(Prefetched(file, block.stored_ranges(row, row + 1, columns)), row, columns)
             return block.read_one(file, row, columns)
         except Malformed as error:
-            raise self._located(error, shard, number - self._first_blocks[shard]) from None
+            raise self._located(error, index, shard, number) from None
 
-    def _block(self, file: InputFile, part: BlockPart) -> StoredBlock:
-        number = self._first_blocks[part.shard] + part.block
-        if (block := self._blocks.get(number)) is not None:
-            return block
-        entry = self._index(file, part.shard).blocks[part.block]
-        header, count = entry.tensor_metadata, entry.num_elements
-        block = StoredBlock(header, count, entry.record_offset, entry.record_bytes, self.outline)
+    def _open(self, headers: InputFile, index: ShardIndex, part: BlockPart) -> Block:
+        header, place = index.header(headers, part.block), index.place(part.block)
+        block = self._opener.open(header, place, index.summary.schema_1001 if is_1001(index.summary) else "")
         # Whole blocks are read once and forgotten, which keeps the memory of a streaming read flat.
-        if part.stop - part.start < count:
-            self._blocks.put(number, block, 8 * len(header) + 2 * KIB * len(self.outline.columns) + 24 * count)
+        if part.stop - part.start < place.num_elements:
+            weight = 8 * len(header) + 2 * KIB * len(self.outline.columns) + 24 * place.num_elements
+            self._blocks.put((part.shard, part.block), block, weight)
         return block
 
-    def _index(self, file: InputFile, number: int) -> ShardSummary:
-        if (index := self._indexes.get(number)) is None:
-            shard = self.shards[number]
-            check_size(file, shard, self.storage.describe(shard.name))
-            index = self._indexes.put(number, read_index(file, shard), 2 * (shard.stored_bytes - shard.index_offset))
-        return index
-
-    def _located(self, error: Malformed, shard: int, block: int) -> Exception:
-        index = self._indexes.get(shard)
-        offset = error.offset or (index.blocks[block].record_offset if index else 0)
+    def _located(self, error: Malformed, index: ShardIndex, shard: int, block: int) -> Exception:
+        offset = error.offset or index.place(block).record_offset
         return corrupt(self.storage.describe(self._names[shard]), offset, error)
 
     def salvage(self, findings: Findings, threads: int) -> Iterator[Chunk | Gap]:
         findings.notes += stray_notes(self.storage, unlisted_files(self.storage, self._names))
         for shard in self.shards:
-            yield from salvage_shard(self.storage, shard.name, shard, self.outline, findings, threads)
+            yield from salvage_shard(self.storage, shard.name, shard, self._opener, findings, threads)

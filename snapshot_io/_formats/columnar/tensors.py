@@ -27,12 +27,12 @@ _MIN_PLANE_VALUES = 64
 _SAMPLE_BYTES = 8 * KIB
 
 
-def encode_tensor(array: Array, level: int | None) -> tuple[TensorMetadata, list[Any]]:
+def encode_tensor(array: Array, level: int | None, raw_page_bytes: int) -> tuple[TensorMetadata, list[Any]]:
     """A tensor's description, and the pieces of its tensor_content."""
     data, width = dtypes.as_bytes(array), array.itemsize
     plan = _plan(data, width, level)
     streams = [plane.data for plane in split_planes(data, width)] if plan.in_planes else [data.data] * bool(len(data))
-    encoded = encode_streams(streams, plan.levels, plan.doubtful, plan.in_planes)
+    encoded = encode_streams(streams, plan.levels, plan.doubtful, plan.in_planes, raw_page_bytes)
     metadata = TensorMetadata(
         tensor_shape=wire.shape_proto(array.shape),
         tensor_size_bytes=len(data),

@@ -9,9 +9,9 @@ import numpy as np
 from snapshot_io._codecs import deflate, snappy
 from snapshot_io._codecs.checksum import checksum
 from snapshot_io._errors import Malformed, Problem, SnapshotError, corrupt, missing, problem_of
-from snapshot_io._formats.listed_table import BlockPart, ListedTable, check_size
+from snapshot_io._formats.listed_table import BlockPart, ListedTable, check_size, parts_between
 from snapshot_io._formats.salvaging import Findings, Gap
-from snapshot_io._formats.table import ReadCosts
+from snapshot_io._formats.table import Blocks, Placement, ReadCosts
 from snapshot_io._formats.tensorflow.dataset_spec import encode_spec, loadable
 from snapshot_io._formats.tensorflow.decoding import Decoder, Encoding
 from snapshot_io._formats.tensorflow.ownership import FoundShard
@@ -26,7 +26,6 @@ from snapshot_io._store.runs import stray_notes, unlisted_files
 from snapshot_io._threads import run_ahead
 from snapshot_io._types.columns import Chunk
 from snapshot_io._types.containers import offsets_of
-from snapshot_io._types.dtypes import Array
 
 
 class IndexedTable(ListedTable):
@@ -38,7 +37,7 @@ class IndexedTable(ListedTable):
         self.costs = ReadCosts.of(storage, reads_parts_of_blocks=False, decodes_in_python=self._compression == "none")
         self._decoder = Decoder(self.outline, Encoding(2, ()))
         wrapper = wrapper_for(self._compression)
-        self._layout = self._layout._replace(dealt_to=[sum(shard.block_elements) for shard in self.shards])
+        self._blocks = []
         self._offsets = []
         self._sizes_checked: set[int] = set()
         for shard in self.shards:
@@ -52,15 +51,21 @@ class IndexedTable(ListedTable):
             ):
                 raise corrupt(storage.describe(METADATA_NAME), 0, f"its index of {shard.name} makes no sense")
             self._offsets.append(offsets_of(list(shard.block_stored_bytes)) + (len(wrapper.header) if wrapper else 0))
+            sizes = np.array(list(shard.block_raw_bytes), float)
+            self._blocks.append(Blocks(offsets_of(list(shard.block_elements)), sizes.take))
 
     def files(self) -> list[str]:
         return [*super().files(), SPEC_NAME]
 
-    def block_bytes(self, blocks: Array) -> Array:
-        return np.array([self.shards[shard].block_raw_bytes[n] for shard, own in self._by_shard(blocks) for n in own])
+    def placement(self) -> Placement:
+        placement = super().placement()
+        return placement._replace(dealt_to=np.diff(placement.file_starts).tolist())
 
-    def _read_parts(self, file: InputFile, parts: list[BlockPart], columns: Sequence[int]) -> list[Chunk]:
-        shard = parts[0].shard
+    def blocks_in(self, file: int, many_wanted: bool) -> Blocks:
+        return self._blocks[file]
+
+    def _read_rows(self, file: InputFile, shard: int, start: int, stop: int, columns: Sequence[int]) -> list[Chunk]:
+        parts = parts_between(shard, self._blocks[shard].starts.data, start, stop)
         if shard not in self._sizes_checked:
             check_size(file, self.shards[shard], self.storage.describe(self._names[shard]))
             self._sizes_checked.add(shard)

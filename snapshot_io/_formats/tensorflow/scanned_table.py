@@ -10,7 +10,7 @@ import numpy as np
 
 from snapshot_io._errors import CorruptSnapshotError, Malformed, SnapshotError, corrupt, incomplete, refuse_lfs_pointer
 from snapshot_io._formats.salvaging import Findings, Gap, Salvageable
-from snapshot_io._formats.table import Blocks, Info, Range, ReadCosts, Scannable, StoredTable, Table
+from snapshot_io._formats.table import Blocks, Info, Placement, Range, ReadCosts, Scannable, StoredTable, Table
 from snapshot_io._formats.tensorflow.checkpoints import REPEATS_ADVICE, UNCOUNTED_NOTE, RepeatWatch
 from snapshot_io._formats.tensorflow.cursors import (
     FileCursor,
@@ -40,8 +40,8 @@ from snapshot_io._types.schema import Schema
 class _Index(NamedTuple):
     files: list[FileIndex]
     file_starts: Array
-    blocks: Blocks
-    block_bytes: Array
+    placement: Placement
+    blocks: list[Blocks]
     schema: Schema
 
 
@@ -106,11 +106,11 @@ class ScannedTable(StoredTable, Scannable, Salvageable):
     def schema(self) -> Schema:
         return self.outline if self._detected.has_stored_spec else self._index.schema
 
-    def blocks(self) -> Blocks:
-        return self._index.blocks
+    def placement(self) -> Placement:
+        return self._index.placement
 
-    def block_bytes(self, blocks: Array) -> Array:
-        return self._index.block_bytes.take(blocks)
+    def blocks_in(self, file: int, many_wanted: bool) -> Blocks:
+        return self._index.blocks[file]
 
     def _cursor(self, file: DataFile) -> FileCursor:
         return FileCursor(open_stream(self.storage, file, self._detected.stream_compression), self._decoder.framing)
@@ -156,7 +156,7 @@ class ScannedTable(StoredTable, Scannable, Salvageable):
         counts = [shard.taken for shard in shards]
         self._check_counts(counts)
         if self._positions.look_uneven(counts):
-            self.blocks()  # Building the index finds out whether a shard was cut.
+            self.placement()  # Building the index finds out whether a shard was cut.
 
     @property
     def _index(self) -> _Index:
@@ -179,9 +179,9 @@ class ScannedTable(StoredTable, Scannable, Salvageable):
         raw_bytes = sum(int(file.plain_offsets[-1]) for file in files)
         schemas = [file.schema for file in files if file.schema] or [self.outline]
         schema = reduce(Schema.widened, schemas)
-        blocks = Blocks(np.concatenate([*starts, file_starts[-1:]]), file_starts, raw_bytes, counts)
-        block_bytes = np.concatenate([np.empty(0), *(np.diff(file.plain_offsets) for file in files)])
-        index = _Index(files, file_starts, blocks, block_bytes, schema)
+        placement = Placement(file_starts, raw_bytes, np.concatenate([*starts, file_starts[-1:]]), counts)
+        blocks = [Blocks(file.first_elements, np.diff(file.plain_offsets).take) for file in files]
+        index = _Index(files, file_starts, placement, blocks, schema)
         if self._positions.look_uneven(counts):
             ends = np.cumsum(counts).tolist()
             self._positions.check_ends(counts, [self._read(index, end - 1, end, [0]) for end in ends])
@@ -271,7 +271,7 @@ class ScannedTable(StoredTable, Scannable, Salvageable):
         unnoticed = not findings.problems
         if unnoticed:
             try:
-                self.blocks()
+                self.placement()
             except SnapshotError as error:
                 findings.report(error)
         if self._layout.is_uncounted:

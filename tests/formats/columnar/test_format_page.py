@@ -18,6 +18,8 @@ from snapshot_io._proto import snapshot_pb2 as pb
 from tests.support import strategies
 from tests.support.elements import assert_same
 
+Frame = collections.namedtuple("Frame", "offset token kind count header body")
+
 
 def _table_entry(value):
     for _ in range(8):
@@ -45,7 +47,7 @@ def frames(data):
         header = data[offset + 56 : offset + 56 + header_size]
         body = data[offset + 56 + header_size : offset + 56 + header_size + body_size]
         assert (crc32c(header), crc32c(body)) == (header_crc, body_crc)
-        yield offset, token, kind, count, header, body
+        yield Frame(offset, token, kind, count, header, body)
         offset += 56 + header_size + body_size
 
 
@@ -134,17 +136,41 @@ def read_block(spec, header, body, count):
 def read_snapshot(folder):
     data = (folder / "snapshot.metadata").read_bytes()
     record = pb.SnapshotMetadataRecord.FromString(data)
-    assert (record.version, record.finalized, record.crc32c) == (1001, True, crc32c(data[:-6]))
-    spec = json.loads(record.manifest.schema)["spec"]
+    assert (record.finalized, record.crc32c) == (True, crc32c(data[:-6]))
+    assert record.version in (1001, 1002)
+    assert not record.manifest.features.to_read
     for shard in record.manifest.shards:
         start, *blocks, index = frames((folder / shard.name).read_bytes())
-        assert (start[2], index[:3], crc32c(index[4])) == (1, (shard.index_offset, shard.token, 3), shard.index_crc32c)
-        assert [block[3] for block in blocks] == list(shard.block_elements)
-        assert [block[4] for block in blocks] == [
-            entry.tensor_metadata for entry in pb.ShardSummary.FromString(index[4]).blocks
-        ]
-        for _, _, _, count, header, body in blocks:
-            yield from read_block(spec, header, body, count)
+        assert (start.kind, index.kind, index.offset, index.token) == (1, 3, shard.index_offset, shard.token)
+        assert (crc32c(index.header), len(index.body)) == (shard.index_crc32c, shard.index_body_bytes)
+        counts = [block.count for block in blocks]
+        if record.version == 1001:
+            assert counts == list(shard.block_elements)
+        else:
+            assert (sum(counts), list(shard.block_elements)) == (shard.num_elements, [])
+        summary = pb.ShardSummary.FromString(index.header)
+        (check_index if summary.version == 1002 else check_index_1001)(summary, index.body, blocks)
+        for block in blocks:
+            header = pb.SnapshotTensorMetadata.FromString(block.header)
+            schema = header.schema if block.kind == 4 else summary.schema_1001
+            yield from read_block(json.loads(schema)["spec"], block.header, block.body, block.count)
+
+
+def check_index(summary, copies, blocks):
+    directory = summary.directory
+    assert not summary.features.to_read
+    assert copies == b"".join(block.header for block in blocks)
+    lists = (directory.num_elements, directory.record_offset, directory.record_bytes)
+    listed = zip(*lists, directory.header_bytes, directory.header_crc32c, directory.raw_bytes, strict=True)
+    for block, entry in zip(blocks, listed, strict=True):
+        tensors = pb.SnapshotTensorMetadata.FromString(block.header).tensor_metadata
+        assert (block.kind, block.count, block.offset + 56 + len(block.header), len(block.body)) == (4, *entry[:3])
+        assert (len(block.header), crc32c(block.header), sum(t.tensor_size_bytes for t in tensors)) == entry[3:]
+
+
+def check_index_1001(summary, body, blocks):
+    assert (summary.version, body) == (0, b"")
+    assert [(block.kind, block.header) for block in blocks] == [(2, entry.tensor_metadata) for entry in summary.blocks]
 
 
 @given(strategies.datasets(), st.sampled_from([100, None]), st.sampled_from(["zstd", None]))

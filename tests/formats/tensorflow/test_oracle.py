@@ -178,7 +178,7 @@ def test_an_empty_snapshot_with_no_spec_loads(path):
 
 def test_tensorflow_refuses_the_columnar_format_by_its_version(path):
     sio.write(path, range(3))
-    with pytest.raises(tf.errors.OpError, match="1001"):
+    with pytest.raises(tf.errors.OpError, match="1002"):
         list(tf.data.Dataset.load(str(path), tf.TensorSpec((), tf.int64)))
 
 

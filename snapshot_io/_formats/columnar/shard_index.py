@@ -1,0 +1,164 @@
+"""A shard's index, in either version: where its blocks are, and the copies of their headers."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterable
+from operator import add
+from typing import NamedTuple
+
+import numpy as np
+
+from snapshot_io._codecs import wire
+from snapshot_io._codecs.checksum import checksum
+from snapshot_io._errors import Malformed
+from snapshot_io._formats.columnar.frames import FRAME_BYTES, INDEX, Frame, decode_frame, read_header
+from snapshot_io._formats.columnar.summaries import is_1001, parse_summary
+from snapshot_io._limits import MAX_BLOCK_BYTES, MAX_BLOCK_ELEMENTS, MAX_METADATA_BYTES
+from snapshot_io._proto.snapshot_pb2 import Shard, ShardSummary, SnapshotTensorMetadata
+from snapshot_io._storage.base import InputFile
+from snapshot_io._storage.prefetched import Prefetched
+from snapshot_io._store.metadata import elements_of
+from snapshot_io._types.containers import offsets_of
+from snapshot_io._types.dtypes import Array
+
+
+class BlockPlace(NamedTuple):
+    num_elements: int
+    record_offset: int
+    record_bytes: int
+
+
+class ShardIndex(ABC):
+    """Blocks are named by their numbers within the shard."""
+
+    def __init__(self, summary: ShardSummary, offset: int, frame: Frame, counts: list[int]) -> None:
+        if min(counts, default=1) < 1 or max(counts, default=1) > MAX_BLOCK_ELEMENTS:
+            raise Malformed(f"its index lists a block of no elements, or of over {MAX_BLOCK_ELEMENTS}")
+        self.summary = summary
+        self.frame = frame
+        self.num_blocks = len(counts)
+        self.starts = offsets_of(counts)  # Each block's first element, and then the number of elements.
+        self.start_list = self.starts.data  # Indexing a memoryview gives plain ints.
+        self.body_offset = offset + FRAME_BYTES + frame.header_bytes
+
+    @abstractmethod
+    def place(self, block: int) -> BlockPlace: ...
+
+    @abstractmethod
+    def end_of_blocks(self) -> int:
+        """The offset that no block reaches past."""
+
+    @abstractmethod
+    def raw_bytes(self, blocks: Array) -> Array:
+        """About the sizes of some blocks after decompression."""
+
+    @abstractmethod
+    def header_ranges(self, blocks: Iterable[int]) -> list[tuple[int, int]]:
+        """The offsets and sizes that `header` reads for these blocks."""
+
+    @abstractmethod
+    def header(self, file: InputFile, block: int) -> bytes:
+        """The copy of a block's header, checked."""
+
+    def read_body(self, file: InputFile) -> bytes:
+        """All the copies that lie apart from the index's own header, checked."""
+        body = bytes(file.read(self.body_offset, self.frame.body_bytes))
+        if len(body) != self.frame.body_bytes or checksum(body) != self.frame.body_crc32c:
+            raise Malformed("the checksum of the copies of its blocks' headers is wrong", self.body_offset)
+        return body
+
+
+class _Index1001(ShardIndex):
+    """The copies are inside the summary, and only they have the blocks' sizes."""
+
+    def __init__(self, summary: ShardSummary, offset: int, frame: Frame) -> None:
+        super().__init__(summary, offset, frame, [block.num_elements for block in summary.blocks])
+
+    def end_of_blocks(self) -> int:
+        return max((block.record_offset + block.record_bytes for block in self.summary.blocks), default=0)
+
+    def place(self, block: int) -> BlockPlace:
+        entry = self.summary.blocks[block]
+        return BlockPlace(entry.num_elements, entry.record_offset, entry.record_bytes)
+
+    def raw_bytes(self, blocks: Array) -> Array:
+        return np.array([self._raw_bytes_of(block) for block in blocks.tolist()], float)
+
+    def _raw_bytes_of(self, block: int) -> int:
+        try:
+            header = wire.parse(SnapshotTensorMetadata, self.summary.blocks[block].tensor_metadata)
+        except Malformed:
+            return 0  # A read of the block reports it.
+        return max(0, sum(tensor.tensor_size_bytes for tensor in header.tensor_metadata))
+
+    def header_ranges(self, blocks: Iterable[int]) -> list[tuple[int, int]]:
+        return []
+
+    def header(self, file: InputFile, block: int) -> bytes:
+        return self.summary.blocks[block].tensor_metadata
+
+
+class _Index1002(ShardIndex):
+    """The summary has a small directory, and the copies lie end to end in the frame's body."""
+
+    def __init__(self, summary: ShardSummary, offset: int, frame: Frame) -> None:
+        self._directory = directory = summary.directory
+        counts, header_bytes = list(directory.num_elements), list(directory.header_bytes)
+        super().__init__(summary, offset, frame, counts)
+        lists = (directory.record_offset, directory.record_bytes, directory.raw_bytes, directory.header_crc32c)
+        if {len(header_bytes), *map(len, lists)} != {len(counts)} or sum(header_bytes) != frame.body_bytes:
+            raise Malformed("the lists in its index don't agree")
+        if frame.body_bytes > MAX_METADATA_BYTES or max(directory.raw_bytes, default=0) > MAX_BLOCK_BYTES:
+            raise Malformed("its index claims a size over the limit")
+        self._raw_bytes = np.array(list(directory.raw_bytes), float)
+        self._header_offsets = (offsets_of(header_bytes) + self.body_offset).data
+
+    def end_of_blocks(self) -> int:
+        return max(map(add, self._directory.record_offset, self._directory.record_bytes), default=0)
+
+    def place(self, block: int) -> BlockPlace:
+        directory = self._directory
+        return BlockPlace(directory.num_elements[block], directory.record_offset[block], directory.record_bytes[block])
+
+    def raw_bytes(self, blocks: Array) -> Array:
+        return self._raw_bytes.take(blocks)
+
+    def header_ranges(self, blocks: Iterable[int]) -> list[tuple[int, int]]:
+        offsets = self._header_offsets
+        return [(offsets[block], offsets[block + 1] - offsets[block]) for block in blocks]
+
+    def header(self, file: InputFile, block: int) -> bytes:
+        ((offset, size),) = self.header_ranges([block])
+        header = bytes(file.read(offset, size))
+        if len(header) != size or checksum(header) != self._directory.header_crc32c[block]:
+            raise Malformed("the checksum of the copy of a block's header is wrong", offset)
+        return header
+
+
+def index_from(summary: ShardSummary, offset: int, frame: Frame) -> ShardIndex:
+    return _Index1001(summary, offset, frame) if is_1001(summary) else _Index1002(summary, offset, frame)
+
+
+def index_range(shard: Shard, with_body: bool) -> tuple[int, int]:
+    """The offset and size of a listed shard's index."""
+    size = shard.stored_bytes - shard.index_offset - (0 if with_body else shard.index_body_bytes)
+    return shard.index_offset, min(max(0, size), MAX_METADATA_BYTES)
+
+
+def read_index(file: InputFile, shard: Shard, where: str) -> ShardIndex:
+    """The index of a listed shard, without its body."""
+    offset = shard.index_offset
+    try:
+        file = Prefetched(file, [index_range(shard, with_body=False)])
+        frame = decode_frame(bytes(file.read(offset, FRAME_BYTES)))
+        listed = (INDEX, shard.token, shard.index_crc32c, shard.index_body_bytes)
+        if (frame.kind, frame.token, frame.header_crc32c, frame.body_bytes) != listed:
+            raise Malformed("it is not the file that the snapshot lists under this name")
+        index = index_from(parse_summary(read_header(file, offset, frame), where), offset, frame)
+        has_other_cuts = shard.block_elements and np.diff(index.starts).tolist() != list(shard.block_elements)
+        if has_other_cuts or index.starts[-1] != elements_of(shard):
+            raise Malformed("its index lists other blocks than the snapshot does")
+        if index.end_of_blocks() > offset:
+            raise Malformed("its index lists a block past the end of the file")
+    except Malformed as error:
+        raise Malformed(str(error), error.offset or offset) from None
+    return index
