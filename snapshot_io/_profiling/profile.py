@@ -61,7 +61,7 @@ class Profile:
         return "\n".join([*lines, f"{'wall time':<10}{self.seconds:>9.3f}"])
 
     def save_chrome_trace(self, path: str | os.PathLike[str]) -> None:
-        """Write the first 200,000 calls as a trace that Perfetto opens."""
+        """Write the first 200,000 calls to the local file `path`, as a trace that Perfetto opens."""
         events = [
             {
                 "name": event.stage,
@@ -77,7 +77,7 @@ class Profile:
         Path(path).write_text(json.dumps({"traceEvents": events}))
 
     def save_tfprof(self, path: str | os.PathLike[str]) -> None:
-        """Write a tfprof ProfileProto with one node for each stage."""
+        """Write a tfprof ProfileProto, with one node for each stage, to the local file `path`."""
         from snapshot_io._proto.tfprof_pb2 import ProfileProto
 
         proto = ProfileProto(has_trace=True, steps=[0])

@@ -40,12 +40,10 @@ class SnapshotDataset(IterableDataset[Any]):
         ValueError: A number is out of range, or only one of `rank` and `world_size` is given.
 
     Example:
-        dataset = SnapshotDataset(snapshot_io.open("train.snap"), batch_size=32, shuffle=True)
-        loader = DataLoader(dataset, batch_size=None, num_workers=2)
-        for epoch in range(3):
-            dataset.set_epoch(epoch)
-            for batch in loader:
-                loss = model(batch["x"])
+        >>> snap = sio.write("a.snap", ({"x": i} for i in range(6)))
+        >>> dataset = SnapshotDataset(snap, batch_size=3)
+        >>> list(torch.utils.data.DataLoader(dataset, batch_size=None))
+        [{'x': tensor([0, 1, 2])}, {'x': tensor([3, 4, 5])}]
     """
 
     def __init__(
@@ -102,9 +100,12 @@ class SnapshotDataset(IterableDataset[Any]):
             ValueError: `epoch` is negative.
 
         Example:
-            for epoch in range(dataset.epoch, 10):
-                dataset.set_epoch(epoch)
-                train(loader)
+            >>> dataset = SnapshotDataset(sio.write("a.snap", range(6)), batch_size=3, shuffle=True)
+            >>> for epoch in range(dataset.epoch, 2):
+            ...     dataset.set_epoch(epoch)
+            ...     print(sorted(torch.cat(list(dataset)).tolist()))
+            [0, 1, 2, 3, 4, 5]
+            [0, 1, 2, 3, 4, 5]
         """
         self._passes.set_epoch(self, self._stream, epoch)
 
@@ -115,7 +116,8 @@ class SnapshotDataset(IterableDataset[Any]):
             RuntimeError: The epoch is being read by workers. Save the state of a `StatefulDataLoader` instead.
 
         Example:
-            torch.save({"model": model.state_dict(), "data": dataset.state_dict()}, "checkpoint.pt")
+            >>> dataset = SnapshotDataset(sio.write("a.snap", range(6)), batch_size=3)
+            >>> torch.save({"data": dataset.state_dict()}, "checkpoint.pt")
         """
         if get_worker_info() is None:
             if self._stream.workers_have_begun:
@@ -139,7 +141,13 @@ class SnapshotDataset(IterableDataset[Any]):
                 `shuffle`, `seed`, `drop_remainder` or `window_bytes`.
 
         Example:
-            dataset.load_state_dict(torch.load("checkpoint.pt")["data"])
+            >>> snap = sio.write("a.snap", range(6))
+            >>> stopped, resumed = SnapshotDataset(snap, batch_size=3), SnapshotDataset(snap, batch_size=3)
+            >>> next(iter(stopped))
+            tensor([0, 1, 2])
+            >>> resumed.load_state_dict(stopped.state_dict())
+            >>> list(resumed)
+            [tensor([3, 4, 5])]
         """
         if not (states := states_in(state)):
             raise ValueError("This is not the state of a SnapshotDataset, or of a StatefulDataLoader around one.")

@@ -48,7 +48,10 @@ class TensorVarLen:
             ValueError: The dtype can't hold `fill`. Only a floating dtype may round it.
 
         Example:
-            labels = batch["tokens"].to(torch.int64).to_padded(-100)
+            >>> snap = sio.write("a.snap", [np.uint8([1, 2]), np.uint8([3])])
+            >>> (batch,) = SnapshotDataset(snap, batch_size=2)
+            >>> batch.to(torch.int64).to_padded(-100).tolist()
+            [[1, 2], [3, -100]]
         """
         filler = _filler(fill, self.values.dtype).to(self.values.device)
         places = VarLen(np.arange(len(self.values)), self.shapes, self.offsets).to_padded(len(self.values))
@@ -56,7 +59,7 @@ class TensorVarLen:
         return padded[torch.from_numpy(places).to(padded.device)]
 
     def to(self, *arguments: Any, **options: Any) -> "TensorVarLen":
-        """The batch on another device or in another dtype. It takes the arguments of `torch.Tensor.to`."""
+        """The batch on another device or in another dtype. `arguments` and `options` go to `torch.Tensor.to`."""
         return TensorVarLen(self.values.to(*arguments, **options), self.shapes, self.offsets)
 
     def pin_memory(self) -> "TensorVarLen":
