@@ -10,6 +10,7 @@ import ray
 
 import snapshot_io as sio
 from snapshot_io.ray import read_snapshot, write_snapshot
+from tests.support.docstrings import faults_in, run_example, with_examples
 from tests.support.elements import assert_same, flip, ids, noise, records, shard_files
 from tests.support.loopback import has_only_loopback
 from tests.support.pages import run_page
@@ -79,3 +80,12 @@ def test_nulls_are_refused_and_nothing_is_published(path):
 
 def test_the_page_on_remote_storage_and_ray(tmp_path):
     assert run_page("docs/remote.md", tmp_path)
+
+
+def test_everything_public_explains_itself_and_its_parameters():
+    assert faults_in(sio.ray) == []
+
+
+@pytest.mark.parametrize("name", with_examples(sio.ray))
+def test_example(name, tmp_path):
+    run_example(sio.ray, name, tmp_path, ray=ray, read_snapshot=read_snapshot, write_snapshot=write_snapshot)
