@@ -45,7 +45,8 @@ def running_s3():
     from werkzeug.serving import make_server
 
     logging.getLogger("werkzeug").setLevel(logging.ERROR)
-    server = Server(moto.DomainDispatcherApplication(moto.create_backend_app))
+    # Not moto's dispatcher among its services, which lists their folders on the disk for every request.
+    server = Server(moto.create_backend_app("s3"))
     http = make_server("127.0.0.1", 0, server, threaded=True)
     thread = threading.Thread(target=http.serve_forever, daemon=True)
     thread.start()
