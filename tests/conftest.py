@@ -1,14 +1,16 @@
 import os
+import shutil
 import tarfile
-from pathlib import Path
 
 import pytest
 from hypothesis import HealthCheck, settings
 
 from tests.support.azure import running_azure
+from tests.support.corpus import CORPUS
 from tests.support.ftp import serving_ftp
 from tests.support.optional import need
 from tests.support.s3 import running_s3
+from tests.support.threads import WriterThreads
 from tests.support.web import serving
 
 settings.register_profile(
@@ -16,8 +18,6 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
-
-CORPUS = Path(__file__).parent / "data" / "tensorflow-corpus.tar.gz"
 
 
 def pytest_addoption(parser):
@@ -47,6 +47,17 @@ def corpus(tmp_path_factory):
     with tarfile.open(CORPUS) as archive:
         archive.extractall(folder, filter="data")
     return folder
+
+
+@pytest.fixture
+def copy_of(corpus, path):
+    """Copies one of TensorFlow's snapshots to `path`, where a test may damage it."""
+    return lambda case: shutil.copytree(corpus / case / "snapshot", path)
+
+
+@pytest.fixture
+def writer_threads(monkeypatch):
+    return WriterThreads(monkeypatch)
 
 
 @pytest.fixture(scope="session")

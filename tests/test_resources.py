@@ -51,19 +51,21 @@ def test_ctrl_c_while_waiting_for_a_thread_leaves_nothing_open(large, monkeypatc
     assert in_use() == before
 
 
-def test_one_thread_starts_none(large, path, monkeypatch):
+def test_one_thread_starts_none(large, path, monkeypatch, writer_threads):
     monkeypatch.setattr(threading.Thread, "start", lambda self: pytest.fail("a thread was started"))
     assert len(sio.write(path.with_name("copy"), sio.open(large, threads=1), threads=1)) == 300
+    assert writer_threads.started == 0
 
 
-def test_a_forgotten_writer_lets_go(path):
+def test_a_forgotten_writer_lets_go(path, writer_threads):
     before = in_use()
-    writer = sio.Writer(path, block_bytes=10)
+    writer = sio.Writer(path, block_bytes=10, threads=2)
     for element in records(20):
         writer.write(element)
     del writer
     assert in_use() == before
     assert not path.exists()
+    assert writer_threads.started and writer_threads.all_end()
 
 
 def test_threads_share_a_snapshot(large):

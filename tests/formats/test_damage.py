@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import snapshot_io as sio
+from tests.support.corpus import checked_elements
 from tests.support.elements import assert_same, contents, exact, flip, ids, noise, records, shard_files
 from tests.support.native import edit_metadata, write_native
 
@@ -17,21 +18,36 @@ WRITERS = {
         )
         for name in ("none", "gzip", "snappy")
     },
-    **{
-        f"native {name}": lambda path, elements, name=name: write_native(path, elements, compression=name, num_shards=2)
-        for name in ("none", "gzip", "zlib", "snappy")
-    },
 }
-ELEMENTS = records(6)
-EXPECTED = [exact(element) for element in ELEMENTS]
+NATIVE = {
+    "native none": "tf2.8.4-save-none-mod3",
+    "native gzip": "tf2.8.4-save-gzip-mod3",
+    "native zlib": "tf2.21.0-save-zlib",
+    "native snappy": "tf2.3.4-save-snappy-mod3",
+}
 
 
-def check_damaged(path, kind, file, recover=False):
+@pytest.fixture(params=[*WRITERS, *NATIVE])
+def kind(request):
+    return request.param
+
+
+@pytest.fixture
+def expected(kind, path, corpus, copy_of):
+    """Puts a snapshot at `path`, and gives the exact form of its elements."""
+    if kind in NATIVE:
+        copy_of(NATIVE[kind])
+        return list(map(exact, checked_elements(corpus, NATIVE[kind])))
+    WRITERS[kind](path, records(6))
+    return list(map(exact, records(6)))
+
+
+def check_damaged(path, kind, expected, file, recover=False):
     reads = (lambda snap: list(iter(snap)), lambda snap: [snap[i] for i in range(len(snap))])
     refused = False
     for read in reads:
         try:
-            assert [exact(element) for element in read(sio.open(path, threads=1))] == EXPECTED
+            assert [exact(element) for element in read(sio.open(path, threads=1))] == expected
         except sio.SnapshotError as error:
             refused = True
             assert str(path) in str(error)
@@ -43,11 +59,11 @@ def check_damaged(path, kind, file, recover=False):
         report = sio.recover(path, target, mode="overwrite", threads=1)
         saved = [exact(element) for element in sio.open(target)]
         assert len(saved) == report.num_elements == len({repr(element) for element in saved})
-        assert all(element in EXPECTED for element in saved)
-        assert len(saved) == 6 or report.lost
+        assert all(element in expected for element in saved)
+        assert len(saved) == len(expected) or report.lost
         if all(stop is not None for _, stop in report.lost):
             lost = {i for start, stop in report.lost for i in range(start, stop)}
-            assert saved == [element for i, element in enumerate(EXPECTED) if i not in lost]
+            assert saved == [element for i, element in enumerate(expected) if i not in lost]
 
 
 def checked_files(path, kind):
@@ -57,22 +73,18 @@ def checked_files(path, kind):
 
 
 @pytest.mark.parametrize("step", [13, pytest.param(1, marks=pytest.mark.slow)])
-@pytest.mark.parametrize("kind", WRITERS)
-def test_a_flip_or_a_cut_at_every_offset(path, kind, step):
-    WRITERS[kind](path, ELEMENTS)
+def test_a_flip_or_a_cut_at_every_offset(path, kind, expected, step):
     for file in checked_files(path, kind):
         whole = file.read_bytes()
         for offset in range(0, len(whole), step):
             flip(file, offset, offset % 8)
-            check_damaged(path, kind, file, recover=offset % 39 == 0)
+            check_damaged(path, kind, expected, file, recover=offset % 39 == 0)
             file.write_bytes(whole[:offset])
-            check_damaged(path, kind, file, recover=offset % 39 == 0)
+            check_damaged(path, kind, expected, file, recover=offset % 39 == 0)
             file.write_bytes(whole)
 
 
-@pytest.mark.parametrize("kind", WRITERS)
-def test_extra_bytes_and_missing_files(path, kind):
-    WRITERS[kind](path, ELEMENTS)
+def test_extra_bytes_and_missing_files(path, kind, expected):
     for file in checked_files(path, kind):
         whole = file.read_bytes()
         for changed in (
@@ -83,9 +95,9 @@ def test_extra_bytes_and_missing_files(path, kind):
             whole[:70] + b"xyz" + whole[70:],
         ):
             file.write_bytes(changed)
-            check_damaged(path, kind, file)
+            check_damaged(path, kind, expected, file)
         file.unlink()
-        check_damaged(path, kind, file, recover=True)
+        check_damaged(path, kind, expected, file, recover=True)
         file.write_bytes(whole)
 
 
@@ -114,8 +126,8 @@ def test_swapped_files_of_the_same_size(path, options):
     ],
 )
 @pytest.mark.filterwarnings("ignore:invalid .*escape")
-def test_files_with_no_checksum_never_give_a_raw_error(corpus, path, case):
-    shutil.copytree(corpus / case / "snapshot", path)
+def test_files_with_no_checksum_never_give_a_raw_error(copy_of, case):
+    path = copy_of(case)
     refused = 0
     for file in [*shard_files(path), *path.rglob("snapshot.metadata"), *path.glob("*.pb")]:
         whole = file.read_bytes()
@@ -143,6 +155,7 @@ def damage_element(path, element):
         lambda path, elements: sio.write(path, elements, shard_bytes=300_000),
         lambda path, elements: sio.write(path, elements, format="tensorflow", num_shards=3),
         lambda path, elements: sio.write(path, elements, format="tensorflow", compression="snappy"),
+        # The corpus has no files this large, and no snappy file of many blocks and elements.
         lambda path, elements: write_native(path, elements, num_shards=3),
         lambda path, elements: write_native(path, elements, compression="snappy"),
     ],
@@ -151,6 +164,19 @@ def test_recover_saves_what_is_before_between_and_after(path, write):
     elements = noise(1000)
     write(path, elements)
     files = {damage_element(path, elements[i]) for i in (100, 800)}
+    check_two_losses(path, elements, files, {100, 800}, at_most=20)
+
+
+def test_recover_saves_what_is_before_between_and_after_in_tensorflows_files(corpus, copy_of):
+    path = copy_of("tf2.21.0-save-five-shards")
+    elements = checked_elements(corpus, "tf2.21.0-save-five-shards")
+    files = [shard_files(path)[i % 5] for i in (6, 13)]
+    for file, i in zip(files, (6, 13), strict=True):
+        flip(file, file.read_bytes().index(elements[i]["x"].tobytes()))
+    check_two_losses(path, elements, files, {6, 13}, at_most=2)
+
+
+def check_two_losses(path, elements, files, damaged, at_most):
     before = contents(path)
     problems = sio.verify(path).problems
     assert len(problems) >= 2
@@ -158,17 +184,26 @@ def test_recover_saves_what_is_before_between_and_after(path, write):
     report = sio.recover(path, path.with_name("out"))
     lost = {i for start, stop in report.lost for i in range(start, stop)}
     assert len(report.lost) == 2
-    assert {100, 800} <= lost
-    assert len(lost) <= 20
+    assert damaged <= lost
+    assert len(lost) <= at_most
     assert_same(sio.open(path.with_name("out")), [e for i, e in enumerate(elements) if i not in lost])
     assert contents(path) == before
 
 
-@pytest.mark.parametrize("elements", [records(400), [(np.float32(i), np.float32(-i)) for i in range(400)]])
-def test_recover_finds_its_way_past_a_zeroed_sector_of_tensorflow_records(path, elements):
-    file = shard_files(write_native(path, elements))[0]
+def test_recover_finds_its_way_past_a_zeroed_sector_of_tensorflow_records(corpus, copy_of):
+    check_zeroed_sector(copy_of("tf2.21.0-save-none"), checked_elements(corpus, "tf2.21.0-save-none"), 2048)
+
+
+def test_recover_finds_its_way_among_records_of_one_size(path):
+    """The corpus has no elements whose components look alike, as they do here and in the next test."""
+    elements = [(np.float32(i), np.float32(-i)) for i in range(400)]
+    check_zeroed_sector(write_native(path, elements), elements, 4096)
+
+
+def check_zeroed_sector(path, elements, offset):
+    file = shard_files(path)[0]
     data = bytearray(file.read_bytes())
-    data[4096:4608] = bytes(512)
+    data[offset : offset + 512] = bytes(512)
     file.write_bytes(data)
     ((start, stop),) = sio.recover(path, path.with_name("out")).lost
     assert stop - start < 12
@@ -219,10 +254,11 @@ def test_recover_an_unfinalized_run(path, format):
         assert sio.open(path).spec["x"].shape == (2, 3)
 
 
-def test_recover_an_unfinalized_save_of_tensorflows(path):
-    edit_metadata(write_native(path, records(20), compression="gzip"), finalized=False, num_elements=0)
+def test_recover_an_unfinalized_save_of_tensorflows(corpus, copy_of):
+    path = copy_of("tf2.21.0-save-gzip")
+    edit_metadata(path, finalized=False, num_elements=0)
     assert not sio.recover(path, path.with_name("out")).ok
-    assert_same(sio.open(path.with_name("out")), records(20))
+    assert_same(sio.open(path.with_name("out")), checked_elements(corpus, "tf2.21.0-save-gzip"))
 
 
 @pytest.mark.parametrize("lose", [lambda file: file.unlink(), lambda file: flip(file, 60)])

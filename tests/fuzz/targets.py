@@ -14,7 +14,7 @@ import snapshot_io as sio
 import snapshot_io._tools.checking
 from snapshot_io._formats.tensorflow.records import mask, record_header
 from snapshot_io._proto.snapshot_pb2 import SnapshotMetadataRecord
-from tests.conftest import CORPUS
+from tests.support.corpus import CORPUS
 from tests.support.elements import contents, shard_files
 from tests.support.forging import forge_block, write_record
 

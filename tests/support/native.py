@@ -1,4 +1,4 @@
-"""Snapshots laid out as TensorFlow leaves them, made from our own output, so that these tests need no TensorFlow."""
+"""Our own output laid out as TensorFlow leaves it, for sizes and values that the corpus lacks."""
 
 import snapshot_io as sio
 from snapshot_io._proto.snapshot_pb2 import SnapshotMetadataRecord

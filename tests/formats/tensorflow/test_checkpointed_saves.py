@@ -58,8 +58,9 @@ def test_a_lost_run_is_not_taken_for_an_empty_one(sample):
         sio.open(path)
 
 
-def test_no_other_negative_count_is_accepted(path):
-    edit_metadata(write_native(path, range(3)), num_elements=-3)
+def test_no_other_negative_count_is_accepted(sample):
+    path = sample("uncounted")
+    edit_metadata(path, num_elements=-3)
     with pytest.raises(sio.CorruptSnapshotError, match="counts -3"):
         sio.open(path)
 

@@ -1,44 +1,14 @@
 """82 snapshots that TensorFlow 1.15 to 2.21 wrote. Each expected.json comes from the pipeline that was saved."""
 
-import hashlib
-import json
 import shutil
-import tarfile
 
 import numpy as np
 import pytest
 
 import snapshot_io as sio
 from snapshot_io._codecs.snappy import compress_framed, decompress_framed
-from tests.conftest import CORPUS
+from tests.support.corpus import CASES, checked_elements
 from tests.support.elements import assert_same, contents, row_of, shard_files
-
-with tarfile.open(CORPUS) as _archive:
-    CASES = sorted({name.removeprefix("./").split("/")[0] for name in _archive.getnames()} - {"."})
-
-
-def as_expected(value):
-    if isinstance(value, sio.Sparse):
-        return {"sparse": list(map(as_expected, (value.indices, value.values, value.dense_shape)))}
-    if isinstance(value, sio.Ragged):
-        return {"ragged": list(map(as_expected, (value.values, value.row_splits)))}
-    if isinstance(value, dict):
-        return {"dict": {key: as_expected(item) for key, item in value.items()}}
-    if isinstance(value, tuple):
-        items = list(map(as_expected, value))
-        return (
-            {"namedtuple": list(map(list, zip(value._fields, items, strict=True)))}
-            if hasattr(value, "_fields")
-            else {"tuple": items}
-        )
-    if value is None:
-        return None
-    array = np.array(value, object) if isinstance(value, bytes) else np.asarray(value)
-    name, data = array.dtype.name, array.tobytes()
-    if name == "object":
-        name, data = "bytes", b"".join(len(item).to_bytes(4, "little") + item for item in array.flat)
-    digest = ("hex", data.hex()) if len(data) <= 64 else ("sha256", hashlib.sha256(data).hexdigest())
-    return dict([("dtype", name), ("shape", list(array.shape)), digest])
 
 
 def test_the_corpus_is_all_there():
@@ -47,13 +17,9 @@ def test_the_corpus_is_all_there():
 
 @pytest.mark.parametrize("case", CASES)
 def test_case(corpus, case, path):
-    folder, expected = corpus / case / "snapshot", json.loads((corpus / case / "expected.json").read_text())
+    folder = corpus / case / "snapshot"
     before = contents(folder)
-    elements = list(iter(sio.open(folder)))
-    got, want = (
-        [json.dumps(e, sort_keys=True) for e in each] for each in (map(as_expected, elements), expected["elements"])
-    )
-    assert got == want if expected["ordered"] else sorted(got) == sorted(want)
+    elements = checked_elements(corpus, case)
     snap = sio.open(folder)
     assert_same([snap[i] for i in range(len(snap))], elements)
     batch = snap.to_numpy()
@@ -66,11 +32,6 @@ def test_case(corpus, case, path):
     named = [name for name in ("gzip", "zlib", "snappy", "none") if name in case]
     assert not named or snap.info.compression == named[0]
     assert contents(folder) == before
-
-
-@pytest.fixture
-def copy_of(corpus, path):
-    return lambda case: shutil.copytree(corpus / case / "snapshot", path)
 
 
 def test_shapes_are_found_where_no_spec_is_stored(corpus):

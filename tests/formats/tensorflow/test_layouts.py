@@ -12,16 +12,24 @@ from snapshot_io._codecs.wire import shape_proto
 from snapshot_io._formats.tensorflow import records as framing
 from snapshot_io._formats.tensorflow.tensors import decode_tensor
 from snapshot_io._proto.tensor_pb2 import TensorProto
-from tests.support.elements import assert_same, exact, ids, noise, records, shard_files
-from tests.support.native import RUN, edit_metadata, write_native
+from tests.support.corpus import checked_elements
+from tests.support.elements import assert_same, exact, ids, noise, shard_files
+from tests.support.native import edit_metadata, read_record, write_native
+
+SHARDED = "tf2.21.0-save-five-shards"
+ONE_FILE = "tf2.21.0-save-none"
 
 
-def test_litter_and_a_stray_copy_of_a_shard_are_ignored(path):
-    write_native(path, records(9), num_shards=2)
-    shutil.copytree(path / RUN / "00000000.shard", path / RUN / "00000000 (1).shard")
+def run_of(path):
+    return path / read_record(path).run_id
+
+
+def test_litter_and_a_stray_copy_of_a_shard_are_ignored(corpus, copy_of):
+    path = copy_of(SHARDED)
+    shutil.copytree(run_of(path) / "00000000.shard", run_of(path) / "00000000 (1).shard")
     for name in ("._00000000.shard", ".DS_Store", "Thumbs.db", "00000000.shard/._00000000.snapshot"):
-        (path / RUN / name).write_bytes(b"junk")
-    assert_same(sio.open(path), records(9))
+        (run_of(path) / name).write_bytes(b"junk")
+    assert_same(sio.open(path), checked_elements(corpus, SHARDED))
     report = sio.verify(path)
     assert report.ok
     assert ["00000000 (1).shard" in note for note in report.notes] == [True]
@@ -29,14 +37,17 @@ def test_litter_and_a_stray_copy_of_a_shard_are_ignored(path):
 
 def cut_between_records(path):
     file = shard_files(path)[1]
-    file.write_bytes(file.read_bytes()[: file.stat().st_size // 3])
+    data, end = file.read_bytes(), 0
+    for _ in range(4):  # The records of one element.
+        end += 16 + int.from_bytes(data[end : end + 8], "little")
+    file.write_bytes(data[:end])
 
 
 @pytest.mark.parametrize(
     "damage",
     [
-        lambda path: shutil.rmtree(path / RUN),
-        lambda path: shutil.rmtree(path / RUN / "00000001.shard"),
+        lambda path: shutil.rmtree(run_of(path)),
+        lambda path: shutil.rmtree(run_of(path) / "00000001.shard"),
         lambda path: shard_files(path)[1].unlink(),
         lambda path: shard_files(path)[0].write_bytes(b""),
         cut_between_records,
@@ -46,23 +57,27 @@ def cut_between_records(path):
 @pytest.mark.parametrize(
     "read", [list, lambda snap: snap[0], lambda snap: list(snap[:1]), lambda snap: snap.to_numpy()]
 )
-def test_missing_elements_are_an_error(path, damage, read):
-    write_native(path, range(9), num_shards=3)
+def test_missing_elements_are_an_error(copy_of, damage, read):
+    path = copy_of(SHARDED)
     damage(path)
     with pytest.raises(sio.IncompleteSnapshotError):
         read(sio.open(path))
     assert not sio.verify(path).ok
 
 
-def test_more_elements_than_the_metadata_counts(path):
-    edit_metadata(write_native(path, range(9)), num_elements=8)
+def test_more_elements_than_the_metadata_counts(copy_of):
+    path = copy_of(SHARDED)
+    edit_metadata(path, num_elements=8)
     with pytest.raises(sio.CorruptSnapshotError, match="counts 8"):
         list(sio.open(path))
 
 
-@pytest.mark.parametrize("write", [write_native, sio.write, lambda *a: sio.write(*a, format="tensorflow")])
-def test_a_git_lfs_pointer(path, write):
-    write(path, range(9))
+@pytest.mark.parametrize("format", [None, "columnar", "tensorflow"])
+def test_a_git_lfs_pointer(path, copy_of, format):
+    if format is None:
+        copy_of(ONE_FILE)
+    else:
+        sio.write(path, range(9), format=format)
     shard_files(path)[0].write_text("version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 9\n")
     with pytest.raises(sio.IncompleteSnapshotError, match=r"00000000\.snapshot is a Git LFS pointer"):
         list(sio.open(path))
@@ -85,12 +100,13 @@ def test_lower_case_gzip_is_gzip(path):
     assert b"some text" in gzip.decompress(shard_files(path)[0].read_bytes())
 
 
-def test_gzip_members_in_a_row(path):
-    file = shard_files(write_native(path, records(50)))[0]
+def test_gzip_members_in_a_row(corpus, copy_of):
+    path, elements = copy_of(ONE_FILE), checked_elements(corpus, ONE_FILE)
+    file = shard_files(path)[0]
     data = file.read_bytes()
     file.write_bytes(gzip.compress(data[:1001]) + gzip.compress(b"") + gzip.compress(data[1001:]))
-    assert_same(sio.open(path), records(50))
-    assert_same(sio.open(path)[::-1], records(50)[::-1])
+    assert_same(sio.open(path), elements)
+    assert_same(sio.open(path)[::-1], elements[::-1])
 
 
 @pytest.mark.parametrize("compression", ["none", "gzip", "zlib", "snappy"])
@@ -109,8 +125,8 @@ def test_random_access_into_large_files(path, compression, num_shards):
     assert profile.stages["storage"].bytes < snap.info.stored_bytes / 4
 
 
-def test_checking_many_records_at_once_takes_one_pass_and_misses_no_bit(path, monkeypatch):
-    data = shard_files(write_native(path, records(3)))[0].read_bytes()
+def test_checking_many_records_at_once_takes_one_pass_and_misses_no_bit(corpus, monkeypatch):
+    data = shard_files(corpus / SHARDED)[0].read_bytes()
     bounds = framing.Framing(True, 4).find_records(data)
     for bit in range(8 * len(data)):
         damaged = bytearray(data)
