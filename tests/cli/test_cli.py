@@ -4,21 +4,10 @@ import sys
 
 import numpy as np
 import pytest
-from click.testing import CliRunner
 
 import snapshot_io as sio
-from snapshot_io._cli.commands import main
+from tests.support.command_line import as_json, run
 from tests.support.elements import assert_same, flip, noise, records, shard_files
-
-
-def run(*arguments, status=0):
-    result = CliRunner().invoke(main, list(map(str, arguments)), catch_exceptions=False)
-    assert result.exit_code == status, result.output
-    return result.output
-
-
-def as_json(*arguments, status=0):
-    return json.loads(run(*arguments, "--json", status=status), parse_constant=pytest.fail)
 
 
 def test_info_and_head(path, format):

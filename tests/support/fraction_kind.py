@@ -1,0 +1,46 @@
+"""A toy kind of field, for `fractions.Fraction`. This file and a call of `register` are all that a new kind needs."""
+
+from dataclasses import dataclass
+from fractions import Fraction
+
+from snapshot_io._errors import Misfit
+from snapshot_io._types.field_type import FieldType
+from snapshot_io._types.shaped_type import PartsCollector
+from snapshot_io._types.specs import TensorSpec
+
+
+@dataclass(frozen=True)
+class FractionSpec:
+    pass
+
+
+class FractionType(FieldType):
+    kind = "fraction"
+    spec_class = FractionSpec
+
+    def column_specs(self):
+        return [TensorSpec((), "int64"), TensorSpec((), "int64")]
+
+    @classmethod
+    def infer(cls, value):
+        return FractionSpec() if isinstance(value, Fraction) else None
+
+    def collector(self, max_bytes):
+        return PartsCollector(self, _checked_parts, max_bytes)
+
+    def element(self, arrays):
+        numerator, denominator = arrays
+        return Fraction(int(numerator), int(denominator))
+
+    def to_json(self):
+        return {}
+
+    @classmethod
+    def from_json(cls, stored):
+        return FractionSpec()
+
+
+def _checked_parts(value):
+    if not isinstance(value, Fraction):
+        raise Misfit(f"expected a Fraction, got {value!r}")
+    return [value.numerator, value.denominator]
