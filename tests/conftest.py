@@ -13,19 +13,31 @@ from tests.support.s3 import running_s3
 from tests.support.threads import WriterThreads
 from tests.support.web import serving
 
-settings.register_profile(
-    "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck), max_examples=100
-)
-settings.load_profile("seeded")
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
 
 
 def pytest_addoption(parser):
-    parser.addoption("--slow", action="store_true", help="also run the tests that need gigabytes or many processes")
+    parser.addoption("--slow", action="store_true", help="also run the slow tests, and all of Hypothesis's examples")
+
+
+def runs_everything(config):
+    return config.getoption("--slow") or bool(os.environ.get("CI"))
+
+
+def pytest_configure(config):
+    settings.register_profile(
+        "seeded",
+        derandomize=True,
+        deadline=None,
+        database=None,
+        suppress_health_check=list(HealthCheck),
+        max_examples=100 if runs_everything(config) else 10,
+    )
+    settings.load_profile("seeded")
 
 
 def pytest_collection_modifyitems(config, items):
-    if not config.getoption("--slow") and not os.environ.get("CI"):
+    if not runs_everything(config):
         for item in items:
             if "slow" in item.keywords:
                 item.add_marker(pytest.mark.skip(reason="runs with --slow"))

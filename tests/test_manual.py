@@ -12,8 +12,11 @@ from tests.support.optional import need
 from tests.support.pages import ROOT, run_page
 
 NEEDS = {"tensorflow": "tensorflow", "training": "torchdata", "train_digits": "torchdata"}
-PAGES = ["README.md", *(f"docs/{name}.md" for name in ("writing", "values", "reading", "guarantees", "command-line"))]
-SLOW_PAGES = ["docs/tensorflow.md", "docs/training.md"]
+PAGES = ["README.md"]
+SLOW_PAGES = [
+    f"docs/{name}.md"
+    for name in ("writing", "values", "reading", "guarantees", "command-line", "tensorflow", "training")
+]
 
 
 def need_for(name):

@@ -72,7 +72,7 @@ def checked_files(path, kind):
     )
 
 
-@pytest.mark.parametrize("step", [13, pytest.param(1, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("step", [195, pytest.param(1, marks=pytest.mark.slow)])
 def test_a_flip_or_a_cut_at_every_offset(path, kind, expected, step):
     for file in checked_files(path, kind):
         whole = file.read_bytes()
@@ -115,6 +115,7 @@ def test_swapped_files_of_the_same_size(path, options):
     assert sio.recover(path, path.with_name("out")).lost == [(0, 8)]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "case",
     [

@@ -21,6 +21,7 @@ from tests.support.native import edit_metadata, read_record, write_native
 TERABYTE = 2**40
 
 
+@pytest.mark.slow
 def test_ten_thousand_fields(path, format):
     elements = [{f"f{k}": k + i for k in range(10_000)} for i in range(3)]
     snap = sio.write(path, elements, format=format)

@@ -73,6 +73,7 @@ def test_tensorflow_format(dataset, block_bytes, compression, num_shards):
         check_every_way_to_read(snap, elements, Path(folder))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("compression", ["zstd", "none"])
 def test_every_kind_of_stream_at_every_page_boundary(path, compression):
     random = np.random.default_rng(0)

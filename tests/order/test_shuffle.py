@@ -85,6 +85,7 @@ def test_permutations_are_permutations(length):
     assert np.array_equal(permute(np.arange(0, length, 97), length, 7), whole[::97])
 
 
+@pytest.mark.slow
 def test_the_uniform_permutation_is_even(path):
     snap = sio.write(path, range(3))
     counts = collections.Counter(tuple(snap.shuffle(seed, uniform=True)) for seed in range(600))

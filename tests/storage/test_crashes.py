@@ -74,6 +74,7 @@ def test_a_power_cut_after_any_call(tmp_path, monkeypatch, scenario):
     assert states[key] == new, "a write that has returned is durable"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("scenario", SCENARIOS)
 def test_a_failure_of_each_call_in_turn(tmp_path, monkeypatch, scenario):
     for failing in range(1, 1000):
@@ -103,6 +104,7 @@ def plain_fsync(monkeypatch):
     monkeypatch.setattr(system, "sync_past_drive_cache", lambda descriptor: False)
 
 
+@pytest.mark.slow
 def test_sigkill_at_random_moments(path, format):
     script = f"""
 for generation in range(10**6):
@@ -122,6 +124,7 @@ for generation in range(10**6):
     assert sio.verify(path).ok
 
 
+@pytest.mark.slow
 def test_resuming_after_sigkills(path):
     script = """
 with sio.Writer(path, mode="resume", block_bytes=300, shard_bytes=5000) as writer:

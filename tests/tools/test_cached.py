@@ -40,6 +40,7 @@ def ask(folder):
     return ids(sio.cached(folder, "key", build))
 
 
+@pytest.mark.slow
 def test_of_several_processes_one_builds(tmp_path):
     with ProcessPoolExecutor(3, multiprocessing.get_context("spawn")) as pool:
         assert list(pool.map(ask, [tmp_path] * 3)) == [list(range(50))] * 3

@@ -32,6 +32,7 @@ def peak_while_reading(view):
         tracemalloc.stop()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("step", [1, -1])
 def test_read_ahead_is_bounded_where_a_few_elements_are_far_larger_than_the_rest(path, step):
     snap = sio.write(path, [b""] * 200_000 + [bytes(MIB)] * 300, threads=2)
@@ -58,6 +59,7 @@ def sorted_by_size(request, tmp_path_factory):
     return writer.close()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "make",
     [

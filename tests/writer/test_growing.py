@@ -136,6 +136,7 @@ def write_range(transaction, start):
     return transaction.write_part(records(20, start))
 
 
+@pytest.mark.slow
 def test_parts_from_other_processes(path):
     with sio.begin(path) as transaction, ProcessPoolExecutor(2, multiprocessing.get_context("spawn")) as pool:
         write_range(transaction, 500)  # An attempt whose result was lost.

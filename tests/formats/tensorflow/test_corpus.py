@@ -15,7 +15,10 @@ def test_the_corpus_is_all_there():
     assert len(CASES) == 82
 
 
-@pytest.mark.parametrize("case", CASES)
+# The quick run has the older versions in the conformance suite of tables.
+@pytest.mark.parametrize(
+    "case", [case if case.startswith("tf2.21") else pytest.param(case, marks=pytest.mark.slow) for case in CASES]
+)
 def test_case(corpus, case, path):
     folder = corpus / case / "snapshot"
     before = contents(folder)

@@ -109,6 +109,7 @@ def test_gzip_members_in_a_row(corpus, copy_of):
     assert_same(sio.open(path)[::-1], elements[::-1])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("compression", ["none", "gzip", "zlib", "snappy"])
 @pytest.mark.parametrize("num_shards", [1, 3])
 def test_random_access_into_large_files(path, compression, num_shards):
