@@ -1,31 +1,43 @@
 import os
+import shutil
 import tarfile
-from pathlib import Path
 
 import pytest
 from hypothesis import HealthCheck, settings
 
 from tests.support.azure import running_azure
+from tests.support.corpus import CORPUS
 from tests.support.ftp import serving_ftp
 from tests.support.optional import need
 from tests.support.s3 import running_s3
+from tests.support.threads import WriterThreads
 from tests.support.web import serving
 
-settings.register_profile(
-    "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck), max_examples=100
-)
-settings.load_profile("seeded")
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
-
-CORPUS = Path(__file__).parent / "data" / "tensorflow-corpus.tar.gz"
 
 
 def pytest_addoption(parser):
-    parser.addoption("--slow", action="store_true", help="also run the tests that need gigabytes or many processes")
+    parser.addoption("--slow", action="store_true", help="also run the slow tests, and all of Hypothesis's examples")
+
+
+def runs_everything(config):
+    return config.getoption("--slow") or bool(os.environ.get("CI"))
+
+
+def pytest_configure(config):
+    settings.register_profile(
+        "seeded",
+        derandomize=True,
+        deadline=None,
+        database=None,
+        suppress_health_check=list(HealthCheck),
+        max_examples=100 if runs_everything(config) else 10,
+    )
+    settings.load_profile("seeded")
 
 
 def pytest_collection_modifyitems(config, items):
-    if not config.getoption("--slow") and not os.environ.get("CI"):
+    if not runs_everything(config):
         for item in items:
             if "slow" in item.keywords:
                 item.add_marker(pytest.mark.skip(reason="runs with --slow"))
@@ -47,6 +59,17 @@ def corpus(tmp_path_factory):
     with tarfile.open(CORPUS) as archive:
         archive.extractall(folder, filter="data")
     return folder
+
+
+@pytest.fixture
+def copy_of(corpus, path):
+    """Copies one of TensorFlow's snapshots to `path`, where a test may damage it."""
+    return lambda case: shutil.copytree(corpus / case / "snapshot", path)
+
+
+@pytest.fixture
+def writer_threads(monkeypatch):
+    return WriterThreads(monkeypatch)
 
 
 @pytest.fixture(scope="session")

@@ -4,21 +4,10 @@ import sys
 
 import numpy as np
 import pytest
-from click.testing import CliRunner
 
 import snapshot_io as sio
-from snapshot_io._cli.commands import main
+from tests.support.command_line import as_json, run
 from tests.support.elements import assert_same, flip, noise, records, shard_files
-
-
-def run(*arguments, status=0):
-    result = CliRunner().invoke(main, list(map(str, arguments)), catch_exceptions=False)
-    assert result.exit_code == status, result.output
-    return result.output
-
-
-def as_json(*arguments, status=0):
-    return json.loads(run(*arguments, "--json", status=status), parse_constant=pytest.fail)
 
 
 def test_info_and_head(path, format):
@@ -113,6 +102,7 @@ def test_as_a_module_with_no_progress_bar_in_a_pipe(path):
     assert (result.returncode, result.stderr) == (0, b"")
 
 
+@pytest.mark.slow
 def test_bench_on_built_in_data_cleans_up(tmp_path):
     results = as_json("bench", "--scale", 0.002, "--repeats", 1, "--dir", tmp_path)["results"]
     assert len({(result["data"], result["operation"]) for result in results}) == 20
