@@ -6,6 +6,9 @@ import json
 import os
 import signal
 import threading
+import uuid
+from functools import partial
+from types import SimpleNamespace
 from urllib.parse import parse_qs, urlparse
 
 import pytest
@@ -25,12 +28,16 @@ FAILURE = Reply(503)
 class Store:
     """The writer under test goes through the relay, where `hook(request, forward)` answers. Others go direct."""
 
-    def __init__(self, server, endpoint, has_conditions):
-        self.direct = {"storage_options": server.options}
+    def __init__(self, protocol, options, send_on, has_conditions):
+        self.direct = {"storage_options": options}
         self.has_conditions = has_conditions
         self.hook = None
-        self._urls = (f"{server.url}/{number}" for number in itertools.count())
-        self._endpoint = endpoint
+        self._send_on = send_on
+        self._filesystem = need("fsspec").filesystem(protocol, use_listings_cache=False, **options)
+        # A bucket of its own, since the servers go through all of a bucket for each listing.
+        bucket = uuid.uuid4().hex
+        self._filesystem.mkdir(bucket)
+        self._urls = (f"{protocol}://{bucket}/{number}" for number in itertools.count())
         self.url = next(self._urls)
 
     def start_afresh(self):
@@ -38,7 +45,7 @@ class Store:
 
     def answer(self, request):
         def forward():
-            return Reply(501) if request.is_conditional and not self.has_conditions else send(self._endpoint, request)
+            return Reply(501) if request.is_conditional and not self.has_conditions else self._send_on(request)
 
         return self.hook(request, forward) if self.hook else forward()
 
@@ -46,35 +53,65 @@ class Store:
         return request.puts(METADATA) and request.is_conditional == self.has_conditions
 
     def values(self):
-        """What the snapshot holds, all of which must be sound."""
-        try:
-            snap = sio.open(self.url, **self.direct)
-        except (sio.SnapshotNotFoundError, sio.IncompleteSnapshotError):
-            assert not storage_at(self.url, self.direct["storage_options"]).is_file(METADATA)
-            return []
-        return [int(next(iter(element.values()))) for element in snap]
+        return values_at(self.url, **self.direct)
 
     def problems(self):
         return sio.verify(self.url, **self.direct).problems
 
+    def download(self, folder):
+        """Checking a copy takes one request for each file, where checking in place takes dozens."""
+        top = self.url.partition("://")[2]
+        for name in self._filesystem.find(f"{top}/"):
+            file = folder / name.removeprefix(f"{top}/")
+            file.parent.mkdir(parents=True, exist_ok=True)
+            file.write_bytes(self._filesystem.cat_file(name))
+        return folder
+
+
+def values_at(path, storage_options=None):
+    """What the snapshot holds, all of which must be sound."""
+    try:
+        snap = sio.open(path, storage_options=storage_options)
+    except (sio.SnapshotNotFoundError, sio.IncompleteSnapshotError):
+        assert not storage_at(path, storage_options).is_file(METADATA)
+        return []
+    return [int(next(iter(element.values()))) for element in snap]
+
+
+@pytest.fixture(scope="module")
+def relay():
+    """One address for all the tests, since each new one costs new clients, which fsspec keeps for good."""
+    relay = SimpleNamespace(store=None)
+    with serving(lambda request: relay.store.answer(request)) as relay.address:
+        yield relay
+
+
+@pytest.fixture(scope="module")
+def s3_address(s3_server):
+    """Unlike the server's own address, this one keeps its connections open."""
+    with serving(s3_server.answer) as address:
+        yield address
+
 
 @pytest.fixture(params=["S3", "S3 without conditions", "Azure"])
-def store(request, monkeypatch):
+def store(request, monkeypatch, relay):
     need("fsspec")
     monkeypatch.setattr("snapshot_io._storage.remote._RETRY_DELAYS", (0, 0))
-    is_azure = request.param == "Azure"
-    server = request.getfixturevalue("azure" if is_azure else "s3")
-    store = Store(
-        server, server.endpoint if is_azure else server.options["endpoint_url"], "without" not in request.param
-    )
-    with serving(store.answer) as relay:
-        options = {"connection_string": connection_string(relay)} if is_azure else {"endpoint_url": relay}
-        # Here the client libraries keep their own retries, as they do for users.
-        store.relayed = {"storage_options": options}
-        store.quick = {"storage_options": server.options | options}
-        if is_azure:
-            monkeypatch.setattr("azure.storage.blob._shared.policies_async.ExponentialRetry.get_backoff_time", no_wait)
-        yield store
+    if request.param == "Azure":
+        server = request.getfixturevalue("azure")
+        monkeypatch.setattr("azure.storage.blob._shared.policies_async.ExponentialRetry.get_backoff_time", no_wait)
+        store = Store("az", server.options, partial(send, server.endpoint), has_conditions=True)
+        options = {"connection_string": connection_string(relay.address)}
+    else:
+        server = request.getfixturevalue("s3")
+        direct = server.options | {"endpoint_url": request.getfixturevalue("s3_address")}
+        store = Store("s3", direct, server.answer, has_conditions="without" not in request.param)
+        options = {"endpoint_url": relay.address}
+    # Here the client libraries keep their own retries, as they do for users.
+    store.relayed = {"storage_options": options}
+    store.quick = {"storage_options": server.options | options}
+    relay.store = store
+    return store
 
 
 def no_wait(*arguments):
@@ -120,10 +157,12 @@ class Fault:
     def __init__(self, kind, number, scenario):
         self.kind, self.number, self.scenario = kind, number, scenario
         self.counter = itertools.count()
-        self.struck = self.delayed = None
+        self.struck = self.following = self.delayed = None
 
     def __call__(self, request, forward):
         number = next(self.counter)
+        if number == self.number + 1:
+            self.following = request
         if number != self.number:
             return FAILURE if self.kind == "fails from then on" and number > self.number else forward()
         self.struck = request
@@ -137,6 +176,12 @@ class Fault:
         if self.kind == "lands late":
             self.delayed = forward
         return FAILURE
+
+
+def is_after_the_last_look(fault, store):
+    """Having found no metadata, s3fs asks whether there is a folder of that name. The look was the request before."""
+    asks_for_a_folder = f"{METADATA}%2F" in fault.struck.path
+    return store.is_commit(fault.following if asks_for_a_folder and fault.following else fault.struck)
 
 
 def close_under(fault, store, scenario):
@@ -154,7 +199,7 @@ def close_under(fault, store, scenario):
 @pytest.mark.slow
 @pytest.mark.parametrize("kind", FAULTS)
 @pytest.mark.parametrize("name", ["create", "append", "overwrite tensorflow"])
-def test_a_fault_at_every_request_of_a_commit(store, name, kind):
+def test_a_fault_at_every_request_of_a_commit(store, name, kind, tmp_path):
     for number in itertools.count():
         store.start_afresh()
         scenario = Scenario(store, name)
@@ -169,7 +214,7 @@ def test_a_fault_at_every_request_of_a_commit(store, name, kind):
         elif "rival" in kind:
             assert error is None or isinstance(error, sio.SnapshotExistsError), where
             allowed = [scenario.after_rival(scenario.old if error else scenario.ours)]
-            if kind == "rival before" and store.is_commit(fault.struck) and not store.has_conditions:
+            if kind == "rival before" and not store.has_conditions and is_after_the_last_look(fault, store):
                 allowed = [scenario.ours]  # The moment that only a condition can close.
         else:
             assert error is None, where
@@ -179,8 +224,9 @@ def test_a_fault_at_every_request_of_a_commit(store, name, kind):
                 scenario.rival()
                 allowed = [scenario.after_rival(scenario.ours)]
             fault.delayed()
-        assert store.values() in allowed, where
-        assert kind == "fails from then on" or not store.problems(), where
+        copy = store.download(tmp_path / str(number))
+        assert values_at(copy) in allowed, where
+        assert kind == "fails from then on" or not sio.verify(copy).problems, where
     assert number > 6
 
 

@@ -8,6 +8,7 @@ import uuid
 from unittest import mock
 
 from tests.support.optional import need
+from tests.support.relay import Reply
 
 
 class Server:
@@ -37,6 +38,14 @@ class Server:
         if self.pages_for and path.endswith(self.pages_for):
             response = Response("<html>Please log in.</html>", content_type="text/html")
         return response(environ, start_response)
+
+    def answer(self, request):
+        """For a relay, with no second connection."""
+        from werkzeug.test import Client
+
+        client = Client(self, use_cookies=False)
+        response = client.open(request.path, method=request.method, headers=request.headers, data=request.body)
+        return Reply(response.status_code, tuple(response.headers), response.get_data())
 
 
 @contextlib.contextmanager
