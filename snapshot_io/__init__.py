@@ -12,8 +12,12 @@ from snapshot_io._errors import (
     SpecError,
     UnsupportedError,
 )
+from snapshot_io._types.batches import Nullable
 from snapshot_io._types.containers import Ragged, Sparse, VarLen
 from snapshot_io._types.field_type import CompositeBatch
+from snapshot_io._types.kinds.json import JsonSpec
+from snapshot_io._types.kinds.list import ListSpec
+from snapshot_io._types.kinds.nullable import NullableSpec
 from snapshot_io._types.kinds.ragged import RaggedSpec
 from snapshot_io._types.kinds.sparse import SparseSpec
 from snapshot_io._types.specs import TensorSpec
@@ -36,7 +40,11 @@ __all__ = [
     "CorruptSnapshotError",
     "IncompleteSnapshotError",
     "Info",
+    "JsonSpec",
     "Leftover",
+    "ListSpec",
+    "Nullable",
+    "NullableSpec",
     "Part",
     "Profile",
     "Ragged",

@@ -35,6 +35,12 @@ def integer(name: str, value: Any, low: int | None = None, high: int | None = No
     return number
 
 
+def flag(name: str, value: Any) -> bool:
+    if not isinstance(value, bool):
+        raise TypeError(f"{name} must be True or False, not {value!r}")
+    return value
+
+
 def choice(name: str, value: Any, choices: Sequence[str]) -> str:
     """One of `choices`, given in any letter case."""
     if not isinstance(value, str) or value.lower() not in choices:

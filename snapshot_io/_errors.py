@@ -72,12 +72,18 @@ class Misfit(Exception):
         super().__init__(reason)
         self.path = path
 
+    def inside(self, key: str | int) -> "Misfit":
+        """The same error, as the record around the value sees it."""
+        self.path = (key, *self.path)
+        return self
+
 
 class RowMisfit(Misfit):
     """A Misfit in one element of a batch."""
 
     def __init__(self, error: Misfit, row: int) -> None:
         super().__init__(str(error), error.path)
+        vars(self).update(vars(error))
         self.row = row
 
 

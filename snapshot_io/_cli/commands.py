@@ -14,7 +14,7 @@ import snapshot_io as sio
 from snapshot_io._cli import arguments
 from snapshot_io._cli.display import (
     describe_fields,
-    plain_element,
+    plain,
     previews,
     say,
     say_json,
@@ -25,7 +25,6 @@ from snapshot_io._errors import RECOVERY_ADVICE, UnsupportedOptionError, problem
 from snapshot_io._store import pruning
 from snapshot_io._tools.bench import Bench
 from snapshot_io._tools.workloads import WORKLOADS
-from snapshot_io._types import nests
 from snapshot_io._views.snapshot import format_bytes, view_of
 from snapshot_io._writer.progress import Progress
 
@@ -58,12 +57,7 @@ fields = click.option("--field", "names", multiple=True, metavar="NAME", help="O
 
 def _open(path: str, names: tuple[str, ...] = (), **options: Any) -> sio.Snapshot:
     snap = sio.open(path, **options)
-    if not names:
-        return snap
-    leaves = view_of(snap).projection.outline.paths
-    branches = [leaf[:depth] for leaf in leaves for depth in range(1, len(leaf) + 1)]
-    by_name = {nests.path_name(branch): branch for branch in branches}
-    return snap.select(*[by_name.get(name, name) for name in names])
+    return snap.select(*names) if names else snap
 
 
 def _say_info(snap: sio.Snapshot, as_json: bool) -> None:
@@ -115,9 +109,9 @@ def head(path: str, count: int, as_json: bool, **options: Any) -> None:
     snap = _open(path, **options)
     elements, schema = list(islice(snap, count)), view_of(snap).projection.outline
     if as_json:
-        click.echo(json.dumps([plain_element(schema, element) for element in elements]))
+        click.echo(json.dumps([plain(schema.root.plain(element)) for element in elements]))
         return
-    rows = [(number, *line) for number, element in enumerate(elements) for line in previews(schema, element)]
+    rows = [(number, *line) for number, element in enumerate(elements) for line in previews(schema.root, element)]
     say_table([("element", "field", "value"), *rows])
 
 

@@ -11,9 +11,9 @@ import numpy as np
 
 from snapshot_io._tools.bench import Measurement
 from snapshot_io._types import dtypes, nests
-from snapshot_io._types.field_type import type_of
+from snapshot_io._types.field_type import FieldType, type_of
 from snapshot_io._types.kinds.opaque import OpaqueSpec
-from snapshot_io._types.schema import Schema
+from snapshot_io._types.kinds.record import RecordType
 from snapshot_io._views.snapshot import format_bytes
 
 _PREVIEW_CHARACTERS = 100
@@ -55,19 +55,16 @@ def describe_fields(spec: Any) -> list[dict[str, Any]]:
     ]
 
 
-def previews(schema: Schema, element: Any) -> Iterator[tuple[str, str]]:
-    """Each field's name, and its value in a line."""
-    for path, field, value in zip(schema.paths, schema.types, nests.flattener(schema.spec)(element), strict=True):
-        text = field.preview(value)
-        if len(text) > _PREVIEW_CHARACTERS:
-            text = text[: _PREVIEW_CHARACTERS - 3] + "..."
-        yield nests.path_name(path), text
-
-
-def plain_element(schema: Schema, element: Any) -> Any:
-    values = nests.flattener(schema.spec)(element)
-    fields = [field.plain(value) for field, value in zip(schema.types, values, strict=True)]
-    return plain(nests.fill(schema.spec, fields))
+def previews(field: FieldType, value: Any, path: nests.Path = ()) -> Iterator[tuple[str, str]]:
+    """The name of each field that an element has, and its value in a line."""
+    if isinstance(field, RecordType):
+        for key, member in nests.checked_children(value).items():
+            yield from previews(field.members[key], member, (*path, key))
+        return
+    text = field.preview(value)
+    if len(text) > _PREVIEW_CHARACTERS:
+        text = text[: _PREVIEW_CHARACTERS - 3] + "..."
+    yield nests.path_name(path), text
 
 
 def plain(value: Any) -> Any:

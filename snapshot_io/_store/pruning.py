@@ -5,6 +5,7 @@ import time
 from dataclasses import dataclass
 from typing import Any
 
+from snapshot_io._arguments import flag
 from snapshot_io._errors import IncompleteSnapshotError
 from snapshot_io._storage.base import Storage
 from snapshot_io._storage.local import LOCK_NAME, STAGED_SUFFIX
@@ -68,8 +69,7 @@ def prune(
         >>> sio.prune("a.snap", delete=True)
         []
     """
-    if not isinstance(delete, bool):
-        raise TypeError(f"delete must be True or False, not {delete!r}")
+    delete = flag("delete", delete)
     if not isinstance(quiet_hours, int | float) or not quiet_hours >= 0:
         raise ValueError(f"quiet_hours must be a number that is 0 or more, not {quiet_hours!r}")
     root = storage_at(path, storage_options)

@@ -34,6 +34,9 @@ def cached(
     compression: str | None = DEFAULT,
     level: int | None = None,
     spec: Any = None,
+    hints: Mapping[Any, Any] | None = None,
+    widen: bool = True,
+    round_floats: bool = False,
     shard_bytes: int | None = None,
     block_bytes: int | None = None,
     num_shards: int = 1,
@@ -55,6 +58,11 @@ def cached(
             "gzip", "zlib" or "snappy".
         level: The compression level: -7 to 22 for zstd, and 1 to 9 for gzip and zlib. The default is 1.
         spec: The structure of an element, with a spec such as a TensorSpec at each leaf. By default it is inferred.
+        hints: The specs of some fields, by key or by a tuple of keys, such as `{"args": JsonSpec()}`. The other fields
+            are inferred.
+        widen: Whether an inferred spec widens to take an element that doesn't fit it, such as a first None or a first
+            fraction.
+        round_floats: Whether floats may round into a narrower float type that `spec` or `hints` gives.
         shard_bytes: The size at which a columnar shard file ends. The default is 256 MiB.
         block_bytes: The size of the blocks that are compressed together. The default is 1 MiB.
         num_shards: In the TensorFlow format, the number of shard files that elements are dealt to in turn.

@@ -1,5 +1,6 @@
 """verify and recover: going through a snapshot without stopping at the first fault."""
 
+import dataclasses
 import json
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import closing
@@ -14,9 +15,11 @@ from snapshot_io._formats.table import Scannable
 from snapshot_io._storage.base import Storage
 from snapshot_io._storage.locate import PathLike, storage_at
 from snapshot_io._threads import thread_count
-from snapshot_io._tools.copying import write_chunk
+from snapshot_io._tools.copying import json_fields_in, write_chunk
 from snapshot_io._types import nests
 from snapshot_io._types.columns import Chunk
+from snapshot_io._types.field_type import FieldType
+from snapshot_io._types.kinds.none import NONE
 from snapshot_io._types.kinds.opaque import OpaqueSpec
 from snapshot_io._types.schema import Schema
 from snapshot_io._writer.options import DEFAULT, ProgressOption, options_among
@@ -113,6 +116,9 @@ def recover(
     compression: str | None = DEFAULT,
     level: int | None = None,
     spec: Any = None,
+    hints: Mapping[Any, Any] | None = None,
+    widen: bool = True,
+    round_floats: bool = False,
     mode: str = "create",
     shard_bytes: int | None = None,
     block_bytes: int | None = None,
@@ -132,6 +138,11 @@ def recover(
             "gzip", "zlib" or "snappy".
         level: The compression level: -7 to 22 for zstd, and 1 to 9 for gzip and zlib. The default is 1.
         spec: The spec of the copy. By default it is the source's.
+        hints: The specs of some fields, by key or by a tuple of keys, such as `{"args": JsonSpec()}`. The other fields
+            are inferred.
+        widen: Whether an inferred spec widens to take an element that doesn't fit it, such as a first None or a first
+            fraction.
+        round_floats: Whether floats may round into a narrower float type that `spec` or `hints` gives.
         mode: "create" refuses an existing target, and "overwrite" replaces it.
         shard_bytes: The size at which a columnar shard file ends. The default is 256 MiB.
         block_bytes: The size of the blocks that are compressed together. The default is 1 MiB.
@@ -165,12 +176,15 @@ def recover(
     schema = _without_opaque_fields(damaged.outline, findings)
     if not options.metadata_given:
         options = options.with_metadata(json.loads(damaged.metadata_json))
-    run = Run(target_storage, options)
     # Where the stored shapes are only an outline, the writer finds the real ones.
-    if run.schema is None and (schema.declared or damaged.knows_shapes):
-        run.schema = schema if schema.fields or damaged.stated_length else None
+    keeps_spec = (schema.declared or damaged.knows_shapes) and not options.hints
+    if not keeps_spec:
+        options = dataclasses.replace(options, hints=json_fields_in(schema) | options.hints)
+    run = Run(target_storage, options)
+    if run.schema is None and keeps_spec and (schema.fields or damaged.stated_length):
+        run.schema = schema
     tally = _Tally(damaged, findings)
-    with RunWriter(run, admitted=schema if schema.fields else None) as writer:
+    with RunWriter(run) as writer:
         writer.progress.expect(damaged.stated_length)
         for chunk in tally.intact_chunks(thread_count(threads, storage.parallel_reads)):
             write_chunk(writer, schema, chunk)
@@ -185,13 +199,13 @@ def _is_inside(inner: Storage, outer: Storage) -> bool:
 
 
 def _without_opaque_fields(schema: Schema, findings: Findings) -> Schema:
-    def keep(path: nests.Path, field: Any) -> Any:
-        if isinstance(field, OpaqueSpec):
-            findings.notes.append(f"{nests.field_name(path)} is a {field.kind}, and is None in the copy.")
-            return None
+    def keep(path: nests.Path, field: FieldType) -> FieldType:
+        if isinstance(field.spec, OpaqueSpec):
+            findings.notes.append(f"{nests.field_name(path)} is a {field.spec.kind}, and is None in the copy.")
+            return NONE.declared(schema.declared)
         return field
 
-    return Schema(nests.map_leaves(keep, schema.spec), schema.declared)
+    return schema.with_types(list(map(keep, schema.paths, schema.types)))
 
 
 class _Tally:
@@ -214,8 +228,8 @@ class _Tally:
         """Checksums don't show whether the arrays of a Ragged or a Sparse agree with each other."""
         try:
             for field, own in self._source.outline.by_field(chunk.columns):
-                if not field.is_its_column:
-                    for _ in field.elements(own):
+                if field.columns and not field.is_its_column:
+                    for _ in field.elements(own, chunk.size):
                         pass
         except SnapshotError as error:
             self._findings.report(Problem(f"{self._source.storage.root}: {error}"))

@@ -1,7 +1,9 @@
 """convert and merge: new snapshots from the elements of others."""
 
+import dataclasses
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import closing
+from functools import partial
 from typing import Any
 
 from snapshot_io._arguments import listing_its_options
@@ -13,12 +15,17 @@ from snapshot_io._storage.locate import PathLike, storage_at
 from snapshot_io._store.features import check_changeable
 from snapshot_io._store.metadata import elements_of
 from snapshot_io._store.runs import shard_name
-from snapshot_io._types import nests
 from snapshot_io._types.columns import Chunk
+from snapshot_io._types.field_type import FieldType
+from snapshot_io._types.kinds.json import JsonType
+from snapshot_io._types.nests import Path
 from snapshot_io._types.schema import Schema
+from snapshot_io._types.selecting import branches
+from snapshot_io._types.widening import without_gaps
 from snapshot_io._views.snapshot import Snapshot, view_of
 from snapshot_io._views.snapshot import open as open_snapshot
 from snapshot_io._views.view import View
+from snapshot_io._writer.examining import Examiner
 from snapshot_io._writer.options import DEFAULT, Options, ProgressOption, options_among
 from snapshot_io._writer.progress import Progress
 from snapshot_io._writer.run import Run
@@ -35,6 +42,9 @@ def convert(
     compression: str | None = DEFAULT,
     level: int | None = None,
     spec: Any = None,
+    hints: Mapping[Any, Any] | None = None,
+    widen: bool = True,
+    round_floats: bool = False,
     mode: str = "create",
     shard_bytes: int | None = None,
     block_bytes: int | None = None,
@@ -55,6 +65,11 @@ def convert(
             "gzip", "zlib" or "snappy".
         level: The compression level: -7 to 22 for zstd, and 1 to 9 for gzip and zlib. The default is 1.
         spec: The spec of the copy. By default it is the source's.
+        hints: The specs of some fields, by key or by a tuple of keys, such as `{"args": JsonSpec()}`. The other fields
+            are inferred.
+        widen: Whether an inferred spec widens to take an element that doesn't fit it, such as a first None or a first
+            fraction.
+        round_floats: Whether floats may round into a narrower float type that `spec` or `hints` gives.
         mode: "create" refuses an existing target, "overwrite" replaces it, and "append" adds to it.
         shard_bytes: The size at which a columnar shard file ends. The default is 256 MiB.
         block_bytes: The size of the blocks that are compressed together. The default is 1 MiB.
@@ -89,6 +104,9 @@ def merge(
     compression: str | None = DEFAULT,
     level: int | None = None,
     spec: Any = None,
+    hints: Mapping[Any, Any] | None = None,
+    widen: bool = True,
+    round_floats: bool = False,
     mode: str = "create",
     shard_bytes: int | None = None,
     block_bytes: int | None = None,
@@ -110,6 +128,11 @@ def merge(
             "gzip", "zlib" or "snappy".
         level: The compression level: -7 to 22 for zstd, and 1 to 9 for gzip and zlib. The default is 1.
         spec: The spec of the result. By default it is the one that fits all the sources.
+        hints: The specs of some fields, by key or by a tuple of keys, such as `{"args": JsonSpec()}`. The other fields
+            are inferred.
+        widen: Whether an inferred spec widens to take an element that doesn't fit it, such as a first None or a first
+            fraction.
+        round_floats: Whether floats may round into a narrower float type that `spec` or `hints` gives.
         mode: "create" refuses an existing target, "overwrite" replaces it, and "append" adds to it.
         shard_bytes: The size at which a columnar shard file ends. The default is 256 MiB.
         block_bytes: The size of the blocks that are compressed together. The default is 1 MiB.
@@ -121,7 +144,7 @@ def merge(
 
     Raises:
         SnapshotExistsError: There is already a snapshot at the target.
-        SpecError: The sources' specs differ in more than their dimensions.
+        SpecError: No one spec holds the elements of all the sources.
         CorruptSnapshotError: A source is damaged.
 
     Example:
@@ -155,19 +178,38 @@ def _join(snapshots: Sequence[Snapshot], target: PathLike, options: Options, may
     tables = _copyable_tables(views, options) if may_copy_files else []
     if {table.record.manifest.compression for table in tables} == {"none"}:
         options = options.with_compression("none")
-    schema = _joint_schema(views)
+    for view in views:
+        view.projection.refuse_opaque_fields()
+    is_inferred_anew = options.schema is not None or bool(options.hints)
+    if options.hints:
+        for view in views:
+            options = dataclasses.replace(options, hints=json_fields_in(view.projection.outline) | options.hints)
+    schema = None if is_inferred_anew else _joint_schema(views, options.widen)
     run = Run(storage_at(target, options.storage_options), options)
     try:
-        if run.schema is None:
+        if schema is not None and run.schema is None:
             run.schema = schema
-        elif schema is not None and options.schema is None:
-            joined = run.schema.joined(schema, "The source")
-            if run.schema.declared and joined.fields != run.schema.fields:
-                raise SpecError(f"The source's spec {schema.spec} doesn't fit the target's, {run.schema.spec}.")
-            run.schema = Schema(joined.spec, run.schema.declared)
+        elif schema is not None and run.schema is not None:
+            join = partial(_target_joined, widen=options.widen)
+            run.schema = Examiner([*run.stored_views(), *views]).joining(join, run.schema, schema)
         return _copy_files(tables, run) if tables else _copy_elements(views, run)
     finally:
         run.abandon()
+
+
+def json_fields_in(schema: Schema) -> dict[Path, FieldType]:
+    """No batch shows that its values are JSON, so a copy that infers its spec anew has to be told."""
+    fields = [((), schema.root), *branches(schema.root)]
+    return {path: inner for path, field in fields if isinstance(inner := without_gaps(field), JsonType)}
+
+
+def _target_joined(target: Schema, source: Schema, widen: bool) -> Schema:
+    joined = target.joined(source, "The source", widen)
+    if not target.declared:
+        return joined
+    if joined.spec != target.spec:
+        raise SpecError(f"The source's spec {source.spec} doesn't fit the target's, {target.spec}.")
+    return Schema(joined.root.declared(True))
 
 
 def _copyable_tables(views: Sequence[View], options: Options) -> list[ListedTable]:
@@ -185,13 +227,13 @@ def _copyable_tables(views: Sequence[View], options: Options) -> list[ListedTabl
     return tables
 
 
-def _joint_schema(views: Sequence[View]) -> Schema | None:
+def _joint_schema(views: Sequence[View], widen: bool) -> Schema | None:
     joint = None
-    for view in views:
-        view.projection.refuse_opaque_fields()
+    for number, view in enumerate(views):
         schema = view.projection.schema
         if schema.fields or view.length():
-            joint = joint.joined(schema, view.table.name) if joint else schema
+            join = partial(Schema.joined, what=view.table.name, widen=widen)
+            joint = Examiner(views[: number + 1]).joining(join, joint, schema) if joint else schema
     return joint
 
 
@@ -207,8 +249,7 @@ def _copy_elements(views: Sequence[View], run: Run) -> Snapshot:
 
 def write_chunk(writer: RunWriter, schema: Schema, chunk: Chunk) -> None:
     if chunk.columns:
-        fields = [field.batch(own) for field, own in schema.by_field(chunk.columns)]
-        writer.write_batch(nests.fill(schema.spec, fields))
+        writer.write_batch(schema.root.batch(chunk.columns))
     else:
         # A batch with no array has no length.
         for _ in range(chunk.size):

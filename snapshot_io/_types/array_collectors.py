@@ -1,77 +1,83 @@
-"""The collectors of arrays, numbers and strings.
+"""Checking and copying the arrays, numbers or strings of one column.
 
 `add` runs once for every value, so each kind starts with a test for the common case that needs no conversion.
 """
 
+from abc import ABC, abstractmethod
 from typing import Any
 
 import numpy as np
 
-from snapshot_io._errors import too_large
+from snapshot_io._errors import Misfit, too_large
 from snapshot_io._types import dtypes
-from snapshot_io._types.coercion import to_array
-from snapshot_io._types.columns import STRING_OVERHEAD, Column, from_shapes, object_array
+from snapshot_io._types.coercion import to_array, to_rounded_array
+from snapshot_io._types.columns import STRING_OVERHEAD, Column, empty_column, from_shapes, object_array
 from snapshot_io._types.dtypes import Array
-from snapshot_io._types.field_type import Collector
-from snapshot_io._types.foreign import warn_of_palette
-from snapshot_io._types.shaped_type import wrong_shape
-from snapshot_io._types.specs import (
-    TensorSpec,
-    shape_fits,
-)
+from snapshot_io._types.field_type import Collecting
+from snapshot_io._types.specs import Shape, TensorSpec, shape_fits
 
 _MAX_KNOWN_SHAPES = 4096
 _NDARRAY = np.ndarray
 
 
-def array_collector(spec: TensorSpec, max_bytes: int) -> Collector:
-    if dtypes.is_string(spec.dtype):
-        return _Strings(spec, max_bytes)
-    plain = spec.dtype.kind in "biu" or spec.dtype in (np.float32, np.float64)
-    return _Scalars(spec, max_bytes) if plain and spec.shape == () else _Arrays(spec, max_bytes)
+def wrong_shape(expected: Shape, shape: Any) -> Misfit:
+    if expected is not None and shape is not None and len(shape) != len(expected):
+        return Misfit(
+            f"expected {len(expected)} axes, got the shape {shape}. Reshape it, or give a spec whose shape is None"
+        )
+    return Misfit(f"expected the shape {expected}, got {shape}. In a spec, None lets a dimension vary")
 
 
-class _Tensors(Collector):
-    spec: TensorSpec
+class ArrayCollector(ABC):
+    """An empty vector fits any spec that allows no rows. It gets the spec's other axes, unless `keeps_empties`."""
 
-    def __init__(self, spec: TensorSpec, max_bytes: int) -> None:
-        self.spec = spec
+    def __init__(self, spec: TensorSpec, collecting: Collecting, rounds: bool, keeps_empties: bool) -> None:
+        self._spec = spec
         self._dtype = spec.dtype
-        self._max_bytes = max_bytes
+        self._collecting = collecting
+        self._to_array = to_rounded_array if rounds else to_array
+        self._keeps_empties = keeps_empties
         self._items: list[Any] = []
         self._shapes: list[tuple[int, ...]] = []
-        self._has_warned = False
 
-    def _warn_once(self) -> None:
-        if not self._has_warned:
-            warn_of_palette()
-            self._has_warned = True
+    @abstractmethod
+    def add(self, value: Any) -> int: ...
+
+    @abstractmethod
+    def _column(self) -> Column: ...
 
     def _checked(self, value: Any) -> Array:
-        array, _ = to_array(value, self._dtype, self._warn_once)
-        expected = self.spec.shape
+        array, _ = self._to_array(value, self._dtype, self._collecting.on_palette)
+        expected = self._spec.shape
         if not shape_fits(array.shape, expected):
-            # An empty list can't say what its rows would have looked like.
-            if not (isinstance(value, list) and not value and expected and not expected[0]):
-                raise wrong_shape(self.spec.shape, array.shape)
-            array = array.reshape([size or 0 for size in expected])
+            if not (array.shape == (0,) and expected and not expected[0]):
+                raise wrong_shape(expected, array.shape)
+            if not self._keeps_empties:
+                array = array.reshape([size or 0 for size in expected])
         if expected is None:
             TensorSpec(array.shape, self._dtype)  # Checks the rank against the limit.
-        if array.nbytes > self._max_bytes:
-            raise too_large(array.nbytes, self._max_bytes)
+        if array.nbytes > self._collecting.max_bytes:
+            raise too_large(array.nbytes, self._collecting.max_bytes)
         return array
 
     def truncate(self, count: int) -> None:
         del self._items[count:], self._shapes[count:]
 
+    def drain(self) -> Column:
+        column = self._column() if self._items else empty_column(self._spec)
+        self._items, self._shapes = [], []
+        return column
 
-class _Scalars(_Tensors):
-    def __init__(self, spec: TensorSpec, max_bytes: int) -> None:
-        super().__init__(spec, max_bytes)
+
+class _Scalars(ArrayCollector):
+    def __init__(self, spec: TensorSpec, *others: Any) -> None:
+        super().__init__(spec, *others)
         dtype = spec.dtype
         self._size: int = dtype.itemsize
-        self._always_fit = {dtype.type, {"bool": bool, "float64": float}.get(dtype.name)}
-        self._low, self._high = (np.iinfo(dtype).min, np.iinfo(dtype).max) if dtype.kind in "iu" else (0, -1)
+        self._always_fit = {dtype.type, {"b": bool, "f": float if dtype.itemsize == 8 else None}.get(dtype.kind)}
+        bits = 8 * dtype.itemsize
+        ranges = {"i": (-(2 ** (bits - 1)), 2 ** (bits - 1) - 1), "u": (0, 2**bits - 1), "f": (-(2**24), 2**24)}
+        self._low, self._high = ranges.get(dtype.kind, (0, -1))
 
     def add(self, value: Any) -> int:
         kind = type(value)
@@ -80,14 +86,13 @@ class _Scalars(_Tensors):
         self._items.append(value)
         return self._size
 
-    def drain(self) -> list[Column]:
-        items, self._items = self._items, []
-        return [np.array(items, self._dtype)]
+    def _column(self) -> Column:
+        return np.array(self._items, self._dtype)
 
 
-class _Arrays(_Tensors):
-    def __init__(self, spec: TensorSpec, max_bytes: int) -> None:
-        super().__init__(spec, max_bytes)
+class _Arrays(ArrayCollector):
+    def __init__(self, spec: TensorSpec, *others: Any) -> None:
+        super().__init__(spec, *others)
         # Each maps to itself: keeping a new tuple for every value would set off the garbage collector.
         self._known_shapes: dict[tuple[int, ...], tuple[int, ...]] = {}
 
@@ -106,17 +111,15 @@ class _Arrays(_Tensors):
         self._shapes.append(shape)
         return len(data)
 
-    def drain(self) -> list[Column]:
-        column = from_shapes(np.frombuffer(b"".join(self._items), self._dtype), self._shapes)
-        self.truncate(0)
-        return [column]
+    def _column(self) -> Column:
+        return from_shapes(np.frombuffer(b"".join(self._items), self._dtype), self._shapes)
 
 
-class _Strings(_Tensors):
-    def __init__(self, spec: TensorSpec, max_bytes: int) -> None:
-        super().__init__(spec, max_bytes)
+class _Strings(ArrayCollector):
+    def __init__(self, spec: TensorSpec, *others: Any) -> None:
+        super().__init__(spec, *others)
         self._scalar = spec.shape == ()
-        self._plain_type = (str if spec.dtype.kind == "U" else bytes) if self._scalar else None
+        self._plain_type = {"U": str, "S": bytes}.get(spec.dtype.kind) if self._scalar else None
 
     def add(self, value: Any) -> int:
         if type(value) is not self._plain_type:
@@ -130,11 +133,29 @@ class _Strings(_Tensors):
         self._items.append(value)
         return len(value) + STRING_OVERHEAD
 
-    def drain(self) -> list[Column]:
-        column: Column
+    def _column(self) -> Column:
         if self._scalar:
-            column = object_array(self._items)
-        else:
-            column = from_shapes(object_array([item for strings in self._items for item in strings]), self._shapes)
-        self.truncate(0)
-        return [column]
+            return object_array(self._items)
+        return from_shapes(object_array([item for strings in self._items for item in strings]), self._shapes)
+
+
+class _Boxed(_Strings):
+    """Decimals and UUIDs, as the bytes that store them."""
+
+    def _checked(self, value: Any) -> Array:
+        array = super()._checked(value)
+        return object_array(list(map(dtypes.BOXES[self._dtype].to_bytes, array.flat))).reshape(array.shape)
+
+
+def array_collector(
+    spec: TensorSpec, collecting: Collecting, *, rounds: bool = False, keeps_empties: bool = False
+) -> ArrayCollector:
+    kind: Any = _Arrays
+    if spec.dtype in dtypes.BOXES:
+        kind = _Boxed
+    elif dtypes.is_string(spec.dtype):
+        kind = _Strings
+    elif spec.shape == () and (spec.dtype.kind in "biu" or spec.dtype in (np.float32, np.float64)):
+        kind = _Scalars
+    collector: ArrayCollector = kind(spec, collecting, rounds, keeps_empties)
+    return collector

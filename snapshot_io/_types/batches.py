@@ -1,25 +1,171 @@
-"""One field of a batch that is written."""
+"""The batches of nullable and list fields, and what can be done with a batch of any structure."""
 
+from collections.abc import Iterator, Mapping
+from itertools import islice, repeat
 from typing import Any
 
 import numpy as np
 
-from snapshot_io._errors import Misfit
-from snapshot_io._types.casting import describe
-from snapshot_io._types.coercion import to_array
-from snapshot_io._types.containers import Ragged, VarLen
-from snapshot_io._types.field_type import CompositeBatch, FieldType, infer_type, says_no_dtype
+from snapshot_io._types import nests
+from snapshot_io._types.columns import take_column
+from snapshot_io._types.containers import Ragged, VarLen, filled_with, pad_rows, position_in, spread, take_ragged
+from snapshot_io._types.dtypes import Array
+from snapshot_io._types.nests import ABSENT
 
 
-def as_rows(value: Any) -> Any:
-    """A field of a batch as something with `len` whose items are the elements' values."""
-    if isinstance(value, VarLen | Ragged | CompositeBatch | list):
-        return value
-    array = value if type(value) is np.ndarray else to_array(value)[0]
-    if not array.ndim:
-        raise Misfit(f"expected a batch, which has a leading axis, got {describe(value)}. For one element use write()")
-    return array
+class Nullable:
+    """A batch of a field that may be None. It has `len`, `[i]` and iteration, which give None in the gaps.
+
+    Args:
+        values: The batch that the field would have with no gaps. In them it has zeros, or empty strings or arrays.
+        valid: For each element, whether it has a value.
+        absent: For each element, whether its dict lacks the key. It is None for a key that is always there.
+
+    Raises:
+        ValueError: `valid` or `absent` is not a vector of bools, or an element is both.
+
+    Example:
+        >>> batch = sio.write("a.snap", [0.5, None, 2.0]).to_numpy()
+        >>> batch.valid.tolist(), batch.to_list(), batch.filled(-1).tolist()
+        ([True, False, True], [0.5, None, 2.0], [0.5, -1.0, 2.0])
+    """
+
+    __slots__ = ("absent", "valid", "values")
+
+    def __init__(self, values: Any, valid: Any, absent: Any = None) -> None:
+        self.values = values
+        self.valid = _flags("valid", valid)
+        self.absent = None if absent is None else _flags("absent", absent)
+        if self.absent is not None and (len(self.absent) != len(self.valid) or (self.absent & self.valid).any()):
+            raise ValueError("absent must be as long as valid, and False wherever valid is True")
+
+    def __len__(self) -> int:
+        return len(self.valid)
+
+    def __getitem__(self, index: Any) -> Any:
+        if isinstance(index, slice) or np.ndim(index):
+            absent = None if self.absent is None else self.absent[index]
+            return Nullable(take_rows(self.values, index), self.valid[index], absent)
+        row = position_in(index, len(self))
+        return rows_of(take_rows(self.values, slice(row, row + 1)), 1)[0] if self.valid[row] else None
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(self._with_gaps(rows_of(self.values, len(self))))
+
+    def __repr__(self) -> str:
+        return f"<Nullable of {len(self)}, {int(self.valid.sum())} valid>"
+
+    def _with_gaps(self, rows: list[Any]) -> list[Any]:
+        return [row if is_valid else None for row, is_valid in zip(rows, self.valid.tolist(), strict=True)]
+
+    def to_list(self) -> list[Any]:
+        """The values as nested Python lists and dicts, with None in the gaps."""
+        return self._with_gaps(rows_of(self.values, len(self), as_lists=True))
+
+    def filled(self, fill: Any = None) -> Any:
+        """One array with `fill` in the gaps, by default zero or the empty string. For records it is a nest of arrays.
+
+        Values whose shapes vary are padded with `fill` too.
+
+        Raises:
+            ValueError: The dtype can't hold `fill`.
+        """
+
+        def fill_gaps(path: nests.Path, values: Any) -> Array:
+            dense = _padded(values, fill)
+            filled = filled_with(dense.shape, fill, dense)
+            filled[self.valid] = dense[self.valid]
+            return filled
+
+        return nests.map_leaves(fill_gaps, self.values)
+
+    to_padded = filled
 
 
-def infer_batch_type(rows: Any) -> FieldType:
-    return infer_type(next((row for row in rows if not says_no_dtype(row)), rows[0]))
+def _flags(name: str, value: Any) -> Array:
+    flags = np.asarray(value)
+    if flags.ndim != 1 or (flags.size and flags.dtype != bool):
+        raise ValueError(f"{name} must be a vector of bools, not {flags.dtype} with the shape {flags.shape}")
+    return flags.astype(bool, copy=False)
+
+
+def _padded(values: Any, fill: Any) -> Any:
+    return values if isinstance(values, np.ndarray) else values.to_padded(fill)
+
+
+class ListBatch(Ragged):
+    """The Ragged of a list field. Its `values` is a batch of any structure, and its rows are Python lists."""
+
+    __slots__ = ()
+
+    def __init__(self, values: Any, row_splits: Array) -> None:
+        self.values = values
+        self.row_splits = row_splits
+
+    def __getitem__(self, index: Any) -> Any:
+        if isinstance(index, slice) or np.ndim(index):
+            items, splits = spread(self.row_splits, np.arange(len(self))[index])
+            return ListBatch(take_rows(self.values, items), splits)
+        row = position_in(index, len(self))
+        start, stop = self.row_splits[row : row + 2].tolist()
+        return rows_of(take_rows(self.values, slice(start, stop)), stop - start)
+
+    def _lists(self, as_lists: bool) -> list[Any]:
+        items = iter(rows_of(self.values, int(self.row_splits[-1]), as_lists))
+        return [list(islice(items, length)) for length in np.diff(self.row_splits).tolist()]
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(self._lists(as_lists=False))
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Ragged) and self.to_list() == other.to_list()
+
+    def to_list(self) -> list[Any]:
+        """The rows as nested Python lists and dicts."""
+        return self._lists(as_lists=True)
+
+    def to_padded(self, fill: Any = None) -> Any:
+        """One array in which short rows end in `fill`. For lists of records it is a nest of arrays."""
+        lengths = np.diff(self.row_splits)
+
+        def pad(path: nests.Path, values: Any) -> Any:
+            return nests.map_leaves(lambda path, dense: pad_rows(dense, lengths, fill), _padded(values, fill))
+
+        return nests.map_leaves(pad, self.values)
+
+
+def take_rows(batch: Any, index: Any) -> Any:
+    """A batch of some of a batch's elements. `index` is a slice or an array of positions."""
+
+    def take(path: nests.Path, field: Any) -> Any:
+        if isinstance(index, slice):
+            return field[index]
+        if isinstance(field, list):
+            return [field[row] for row in index.tolist()]
+        if isinstance(field, VarLen):
+            return take_column(field, index)
+        return take_ragged(field, index) if type(field) is Ragged else field[index]
+
+    return nests.map_leaves(take, batch)
+
+
+def rows_of(batch: Any, count: int, as_lists: bool = False) -> list[Any]:
+    """The `count` elements of a batch, with `as_lists` as plain Python values."""
+    members = nests.children(batch)
+    if members is None:
+        if batch is None:
+            return [None] * count
+        convert = getattr(batch, "to_list", None) or getattr(batch, "tolist", None)
+        return list(convert() if as_lists and convert else batch)
+    columns = [_members_with_absences(member, count, as_lists) for member in members.values()]
+    rows = zip(*columns, strict=True) if columns else repeat((), count)
+    if isinstance(batch, Mapping):
+        return [{key: value for key, value in zip(members, row, strict=True) if value is not ABSENT} for row in rows]
+    return [nests.rebuild(batch, dict(zip(members, row, strict=True))) for row in rows]
+
+
+def _members_with_absences(member: Any, count: int, as_lists: bool) -> list[Any]:
+    rows = rows_of(member, count, as_lists)
+    if getattr(member, "absent", None) is None:
+        return rows
+    return [ABSENT if is_absent else row for row, is_absent in zip(rows, member.absent.tolist(), strict=True)]

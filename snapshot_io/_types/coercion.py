@@ -6,10 +6,11 @@ from typing import Any
 import numpy as np
 
 from snapshot_io._errors import Misfit, UnsupportedError
-from snapshot_io._types import dtypes
+from snapshot_io._types import dtypes, scalars
 from snapshot_io._types.casting import BYTES_TYPES, STRING_TYPES, cast_exactly, describe, expectation
 from snapshot_io._types.dtypes import BYTES, STR, Array, DType
 from snapshot_io._types.foreign import from_array_like, offers_array, refuse_if_known, warn_of_palette
+from snapshot_io._types.libraries import is_from
 from snapshot_io._types.lists import from_list, from_plain
 
 
@@ -25,15 +26,38 @@ def to_array(
             dtype = dtypes.normalize(array.dtype)
         except UnsupportedError as error:
             raise Misfit(f"got {describe(array)}. {error}") from None
-    if dtypes.is_string(dtype) and not array.size:
+    if not array.size and dtypes.in_memory(dtype).kind == "O":
         return np.empty(array.shape, object), dtype
     return cast_exactly(array, dtype), dtype
+
+
+def to_rounded_array(value: Any, dtype: DType, on_palette: Callable[[], None] = warn_of_palette) -> tuple[Array, DType]:
+    """Like `to_array`, but floats may round to a narrower float type. They may not leave its range."""
+    try:
+        return to_array(value, dtype, on_palette)
+    except Misfit:
+        floats = dtypes.in_numpy_dtype(to_array(value, None, on_palette)[0])
+        kinds = floats.dtype.kind + dtypes.in_numpy_dtype(np.empty(0, dtype)).dtype.kind
+        if kinds not in ("ff", "fc", "cc"):
+            raise
+    with np.errstate(all="ignore"):
+        rounded = floats.astype(dtype)
+        parts = [floats.real, floats.imag] if floats.dtype.kind == "c" else [floats]
+        # Some narrow types have no infinity, and turn what is too large into their largest value or a NaN.
+        too_large = np.any([np.abs(part) > dtypes.largest_float(dtype) for part in parts], axis=0) & np.isfinite(floats)
+        result = dtypes.in_numpy_dtype(rounded)
+        changed = too_large | (np.isnan(result) != np.isnan(floats)) | (np.isinf(result) != np.isinf(floats))
+    if changed.any():
+        raise Misfit(f"expected {expectation(dtype)}, got {floats[changed].flat[0]}, which is outside its range")
+    return rounded, dtype
 
 
 def _as_array(value: Any, dtype: "DType | None", on_palette: Callable[[], None]) -> Array:
     if isinstance(value, list):
         return from_list(value, dtype, on_palette)
-    if isinstance(value, STRING_TYPES):
+    if isinstance(value, scalars.CONVERTED_TYPES):
+        value = scalars.converted(value)
+    if isinstance(value, STRING_TYPES) or _box_of(value) is not None:
         array = np.empty((), object)
         array[()] = value
         return array
@@ -47,8 +71,23 @@ def _as_array(value: Any, dtype: "DType | None", on_palette: Callable[[], None])
     raise Misfit(f"expected {expectation(dtype)}, got {describe(value)}. Convert it first; nothing is pickled")
 
 
+def _box_of(value: Any) -> "DType | None":
+    return next((dtype for dtype, box in dtypes.BOXES.items() if is_from(box.name, value, box.class_name)), None)
+
+
+def _as_boxed(array: Array, dtype: DType) -> tuple[Array, DType]:
+    for item in {type(item): item for item in array.flat}.values():
+        if _box_of(item) is not dtype:
+            raise Misfit(f"expected {expectation(dtype)}, got {describe(item)}")
+    return array.astype(object), dtype
+
+
 def _as_strings(array: Array, dtype: "DType | None") -> tuple[Array, DType]:
     items = array.reshape(-1).tolist()
+    if items and not isinstance(items[0], STRING_TYPES):
+        boxed = _box_of(items[0])
+        if boxed is not None and (dtype is None or dtype == boxed):
+            return _as_boxed(array, boxed)
     if dtype is None:
         dtype = STR if array.dtype.kind in "UT" or (items and isinstance(items[0], str)) else BYTES
         expected = "an array of numbers, of bytes or of str"

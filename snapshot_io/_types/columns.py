@@ -31,7 +31,7 @@ class Chunk(NamedTuple):
         return Chunk(stop - start, [column[start:stop] for column in self.columns])
 
     def take(self, rows: Array) -> "Chunk":
-        return Chunk(len(rows), [_take(column, rows) for column in self.columns])
+        return Chunk(len(rows), [take_column(column, rows) for column in self.columns])
 
 
 def join_chunks(chunks: Sequence[Chunk]) -> Chunk:
@@ -46,6 +46,31 @@ def empty_column(spec: TensorSpec) -> Column:
     if is_fixed(spec.shape):
         return np.empty((0, *spec.shape), dtype)  # type: ignore[misc]
     return VarLen(np.empty(0, dtype), np.empty((0, len(spec.shape or ())), INT64))
+
+
+def zero_column(spec: TensorSpec) -> Column:
+    """One array of zeros or empty strings, with no items along any axis that varies."""
+    shape = (1, *(size or 0 for size in spec.shape or ())) if spec.shape is not None else (1, 0)
+    if not dtypes.is_string(spec.dtype):
+        return np.zeros(shape, spec.dtype)
+    return np.full(shape, "" if spec.dtype.kind == "U" else b"", object)
+
+
+def with_values(column: Column, values: Array) -> Column:
+    """The column with other items, as many as it has."""
+    return VarLen(values, column.shapes, column.offsets) if isinstance(column, VarLen) else values.reshape(column.shape)
+
+
+def cast_column(column: Column, dtype: DType) -> Column:
+    """The column in a dtype that is known to hold its values."""
+    values, dtype = flat_values(column), dtypes.in_memory(dtype)
+    if values.dtype == dtype:
+        return column
+    if not values.size:
+        return with_values(column, np.empty(0, dtype))
+    if values.dtype.kind == "c" and dtype.kind != "c":
+        values = values.real
+    return with_values(column, dtypes.in_numpy_dtype(values).astype(dtype))
 
 
 def flat_values(column: Column) -> Array:
@@ -130,7 +155,7 @@ def concatenate(pieces: Sequence[Any]) -> Column:
     return VarLen(np.concatenate([piece.values for piece in varying]), shapes)
 
 
-def _take(column: Column, rows: Array) -> Column:
+def take_column(column: Column, rows: Array) -> Column:
     if not isinstance(column, VarLen):
         return column.take(rows, axis=0)
     values, shapes = column.values, column.shapes.take(rows, axis=0)

@@ -35,7 +35,7 @@ def _array(name: str, value: Any, dtype: "DType | None" = None) -> Array:
         raise ValueError(f"{name}: {error}") from None
 
 
-def _filled(shape: Sequence[int], fill: Any, like: Array) -> Array:
+def filled_with(shape: Sequence[int], fill: Any, like: Array) -> Array:
     if like.dtype == object:
         padded = np.empty(shape, object)
         empty = "" if like.size and isinstance(like.flat[0], str) else b""
@@ -55,7 +55,7 @@ def pad_arrays(arrays: Sequence[Array], fill: Any, like: Array) -> Array:
     if len({array.ndim for array in arrays}) > 1:
         raise ValueError("Arrays of different ranks can't be padded to one shape. Use them one by one.")
     largest = [max(sizes) for sizes in zip(*(array.shape for array in arrays), strict=True)]
-    padded = _filled((len(arrays), *largest), fill, like)
+    padded = filled_with((len(arrays), *largest), fill, like)
     for i, array in enumerate(arrays):
         corner: Any = (i, *map(slice, array.shape), ...)
         padded[corner] = array
@@ -104,7 +104,7 @@ class Ragged:
             return self.values[self.row_splits[row] : self.row_splits[row + 1]]
         rows = range(len(self))[index]
         if rows.step != 1:
-            return _take_rows(self, np.arange(rows.start, rows.stop, rows.step))
+            return take_ragged(self, np.arange(rows.start, rows.stop, rows.step))
         splits = self.row_splits[rows.start : rows.start + len(rows) + 1]
         return Ragged(self.values[splits[0] : splits[-1]], splits - splits[0])
 
@@ -127,18 +127,18 @@ class Ragged:
     def to_padded(self, fill: Any = None) -> Array:
         """One array in which short rows end in `fill`, by default zero or the empty string."""
         values = self.values.to_padded(fill) if isinstance(self.values, Ragged) else self.values
-        return _pad_rows(values, np.diff(self.row_splits), fill)
+        return pad_rows(values, np.diff(self.row_splits), fill)
 
 
-def _take_rows(ragged: Ragged, rows: Array) -> Ragged:
+def take_ragged(ragged: Ragged, rows: Array) -> Ragged:
     items, splits = spread(ragged.row_splits, rows)
-    values = _take_rows(ragged.values, items) if isinstance(ragged.values, Ragged) else ragged.values[items]
+    values = take_ragged(ragged.values, items) if isinstance(ragged.values, Ragged) else ragged.values[items]
     return Ragged(values, splits.astype(ragged.row_splits.dtype))
 
 
-def _pad_rows(values: Array, lengths: Array, fill: Any) -> Array:
+def pad_rows(values: Array, lengths: Array, fill: Any) -> Array:
     width = int(lengths.max(initial=0))
-    padded = _filled((len(lengths), width, *values.shape[1:]), fill, values)
+    padded = filled_with((len(lengths), width, *values.shape[1:]), fill, values)
     padded[np.arange(width) < lengths[:, None]] = values
     return padded
 
@@ -191,7 +191,7 @@ class Sparse:
 
     def to_dense(self, fill: Any = None) -> Array:
         """The whole array, with `fill` (by default zero or the empty string) where there is no value."""
-        dense = _filled((1, *self.dense_shape.tolist()), fill, self.values)
+        dense = filled_with((1, *self.dense_shape.tolist()), fill, self.values)
         dense[(np.zeros(len(self.values), INT64), *self.indices.T)] = self.values
         return dense.reshape(dense.shape[1:])
 
@@ -251,9 +251,9 @@ class VarLen:
     def to_padded(self, fill: Any = None) -> Array:
         """One array in which `fill`, by default zero or the empty string, pads every axis to its longest."""
         if self._holds_vectors():
-            return _pad_rows(self.values, self.shapes[:, 0], fill)
+            return pad_rows(self.values, self.shapes[:, 0], fill)
         if not len(self):
-            return _filled((0,) * (1 + self.shapes.shape[1]), fill, self.values)
+            return filled_with((0,) * (1 + self.shapes.shape[1]), fill, self.values)
         return pad_arrays([np.asarray(item, self.values.dtype) for item in self], fill, self.values)
 
 

@@ -1,8 +1,10 @@
 """The dtypes that can be stored, with their names and TensorFlow's numbers for them."""
 
 import functools
+import operator
 import re
-from typing import Any, TypeAlias
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -15,6 +17,41 @@ BYTES = np.dtype(bytes)
 STR = np.dtype(str)
 INT64 = np.dtype(np.int64)
 UINT8 = np.dtype(np.uint8)
+
+
+class Box(NamedTuple):
+    """A Python class whose values are stored as bytes, and lie in object arrays."""
+
+    name: str  # Of the dtype, and of the module.
+    class_name: str
+    to_bytes: Callable[[Any], bytes]
+    from_bytes: Callable[[bytes], Any]  # It gives zero for no bytes, which is what lies in a batch's gaps.
+
+
+def _decimal_from(stored: bytes) -> Any:
+    import decimal
+
+    try:
+        return decimal.Decimal(stored.decode("ascii") or 0)
+    except ArithmeticError:
+        raise ValueError(f"{stored[:40]!r} is no Decimal") from None
+
+
+def _uuid_from(stored: bytes) -> Any:
+    import uuid
+
+    return uuid.UUID(bytes=stored or bytes(16))
+
+
+# Numpy has no dtype for these, so each is a structured one that nothing else would use.
+BOXES: dict[DType, Box] = {
+    np.dtype([(box.name, object)]): box
+    for box in (
+        Box("decimal", "Decimal", lambda value: str(value).encode(), _decimal_from),
+        Box("uuid", "UUID", operator.attrgetter("bytes"), _uuid_from),
+    )
+}
+_BOXED_BY_NAME = {name: dtype for dtype, box in BOXES.items() for name in (box.name, box.class_name)}
 
 VARIANT_CODE = 21
 _CODES = {
@@ -40,16 +77,20 @@ def is_ml_dtype(dtype: DType) -> bool:
 
 def in_memory(dtype: DType) -> DType:
     """The dtype of the arrays that hold such values."""
-    return np.dtype(object) if is_string(dtype) else dtype
+    return np.dtype(object) if is_string(dtype) or dtype in BOXES else dtype
 
 
 @functools.lru_cache(256)
 def name_of(dtype: DType) -> str:
+    if dtype in BOXES:
+        return BOXES[dtype].name
     return {"S": "bytes", "U": "str"}.get(dtype.kind) or dtype.name
 
 
 @functools.lru_cache(256)
 def from_name(name: str) -> DType:
+    if name in _BOXED_BY_NAME:
+        return _BOXED_BY_NAME[name]
     if name in _ML_CODES:
         import ml_dtypes
 
@@ -59,7 +100,7 @@ def from_name(name: str) -> DType:
         return np.dtype(name)
     raise UnsupportedError(
         f"The dtype {name!r} can't be stored. Use bool, an integer, float or complex type of TensorFlow's, "
-        "datetime64, timedelta64, bytes or str"
+        "datetime64, timedelta64, bytes, str, Decimal or UUID"
     )
 
 
@@ -68,6 +109,10 @@ def normalize(dtype: Any) -> DType:
     if dtype is None:
         raise TypeError("dtype must be given")
     dtype = getattr(dtype, "as_numpy_dtype", dtype)
+    if isinstance(dtype, type) and dtype.__module__ in _BOXED_BY_NAME:
+        dtype = dtype.__name__
+    if isinstance(dtype, str) and dtype in _BOXED_BY_NAME:
+        return _BOXED_BY_NAME[dtype]
     if isinstance(dtype, str) and (dtype in _ML_CODES or dtype == "string"):
         return BYTES if dtype == "string" else from_name(dtype)
     resolved = np.dtype(dtype)
@@ -82,6 +127,13 @@ def code_of(dtype: DType) -> int:
 
 def from_code(code: int) -> "DType | None":
     return from_name(_NAMES[code]) if code in _NAMES else None
+
+
+def largest_float(dtype: DType) -> float:
+    import ml_dtypes
+
+    finfo: Any = ml_dtypes.finfo
+    return float(finfo(dtype).max)
 
 
 def as_bytes(array: Array) -> Array:

@@ -4,20 +4,49 @@ A field is stored as plain array columns, each of which holds one array for ever
 only move columns. A FieldType turns values into them and back.
 """
 
+import copy
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator, Sequence
-from typing import Any, ClassVar, TypeVar
+from collections.abc import Hashable, Iterable, Iterator, Sequence
+from functools import cached_property
+from typing import Any, ClassVar, NamedTuple, TypeVar
 
 from snapshot_io._errors import Misfit, RowMisfit, UnsupportedError
-from snapshot_io._types.columns import Column
+from snapshot_io._limits import MAX_ELEMENT_BYTES
+from snapshot_io._types import pools
+from snapshot_io._types.columns import Column, take_column, zero_column
 from snapshot_io._types.dtypes import Array
+from snapshot_io._types.foreign import warn_of_palette
 from snapshot_io._types.specs import TensorSpec
+
+F = TypeVar("F", bound="FieldType")
+
+
+class Typed(NamedTuple):
+    """Some values as columns, with a type that fits them."""
+
+    field: "FieldType"
+    columns: list[Column]
+
+
+class Collecting:
+    """What all the collectors of one write share."""
+
+    def __init__(self, max_bytes: int = MAX_ELEMENT_BYTES, round_floats: bool = False) -> None:
+        self.max_bytes = max_bytes
+        self.round_floats = round_floats
+        self._has_warned = False
+
+    def __deepcopy__(self, memo: object) -> "Collecting":
+        return self
+
+    def on_palette(self) -> None:
+        if not self._has_warned:
+            warn_of_palette()
+            self._has_warned = True
 
 
 class Collector(ABC):
-    """Checks and copies one field's values as they are written, and hands them over as columns."""
-
-    spec: Any
+    """Checks and copies one field's values as they are written. It takes only what its type holds without widening."""
 
     @abstractmethod
     def add(self, value: Any) -> int:
@@ -25,46 +54,95 @@ class Collector(ABC):
 
     @abstractmethod
     def truncate(self, count: int) -> None:
-        """Forget all but the first `count` values."""
+        """Forget all but the first `count` values, also after an `add` that was cut short."""
 
     @abstractmethod
-    def drain(self) -> list[Column]:
-        """The columns of the values so far, of which there must be some. The collector starts afresh."""
+    def drain(self) -> Typed:
+        """The values so far, if any, with the type that has observed them. The collector starts afresh."""
 
 
 class FieldType(ABC):
-    """One field with one spec. A subclass is one kind of field, and `register` makes it known."""
+    """One field. It never changes. A subclass is one kind of field, and `register` makes it known.
+
+    A type that `is_declared` has a spec that the user gave. Any other was inferred from values, and can widen.
+    """
 
     kind: ClassVar[str]  # Its name in the stored schema, and in `snapshot-io info`.
-    spec_class: ClassVar[type]  # What users see in `Snapshot.spec`, and give as `spec=`.
-    is_its_column: ClassVar[bool] = False  # Whether a value is just the array in the field's only column.
+    spec_class: ClassVar[Any]  # What users see in `Snapshot.spec`, and give as `spec=`.
+    is_its_column = False  # Whether a value is just the array in the field's only column.
+    is_blank = False  # Whether it has seen nothing but empty values, which decide nothing.
 
-    def __init__(self, spec: Any) -> None:
+    def __init__(self, spec: Any, is_declared: bool = False) -> None:
         self.spec = spec
-        self.columns = self.column_specs()
+        self.is_declared = is_declared
+
+    def __deepcopy__(self: F, memo: object) -> F:
+        return self
+
+    def __str__(self) -> str:
+        """What the values are, for a message."""
+        return repr(self.spec)
+
+    @classmethod
+    def has_spec(cls, spec: Any) -> bool:
+        return isinstance(spec, cls.spec_class)
+
+    @classmethod
+    def from_spec(cls, spec: Any, is_declared: bool) -> "FieldType":
+        return cls(spec, is_declared)
+
+    def declared(self: F, is_declared: bool) -> F:
+        changed = copy.copy(self)
+        changed.is_declared = is_declared
+        return changed
+
+    # Columns
 
     @abstractmethod
     def column_specs(self) -> list[TensorSpec]:
         """The arrays that make up one value."""
 
+    @cached_property
+    def columns(self) -> list[TensorSpec]:
+        return self.column_specs()
+
+    @cached_property
+    def layout(self) -> Hashable:
+        """Equal for two types whose columns mean the same, however their dimensions differ."""
+        return self.kind, tuple((column.shape and len(column.shape), column.dtype) for column in self.columns)
+
+    def placeholder(self) -> list[Column]:
+        """The columns of the one value that a batch has in the gaps of a nullable field."""
+        return [zero_column(column) for column in self.columns]
+
+    # Inside a list or a nullable, each element has any number of values, and `pools` says how those are stored.
+
+    @cached_property
+    def pools(self) -> list[TensorSpec]:
+        return [pool for column in self.columns for pool in pools.specs_for(column)]
+
+    def pooled(self, columns: Sequence[Column], offsets: Array) -> list[Column]:
+        """The pools for elements that have the values between consecutive `offsets`."""
+        pairs = zip(self.columns, columns, strict=True)
+        return [pool for spec, column in pairs for pool in pools.pooled(spec, column, offsets)]
+
+    def unpooled(self, flat_pools: Iterator[Array], count: int) -> list[Column]:
+        """The columns of `count` values. It takes its own from the pools."""
+        return [pools.unpooled(spec, flat_pools, count) for spec in self.columns]
+
     # Writing
 
     @classmethod
-    @abstractmethod
-    def infer(cls, value: Any) -> Any:
-        """The spec that a field's first value implies, or None if the value is of another kind."""
-
-    @classmethod
-    def says_no_dtype(cls, value: Any) -> bool:
-        """Whether a value is of this kind, but so empty that its dtype is only numpy's guess."""
-        return False
+    def infer(cls, value: Any) -> "FieldType | None":
+        """The type whose collector takes this value, or None if the value is of another kind."""
+        return None
 
     @abstractmethod
-    def collector(self, max_bytes: int) -> Collector: ...
+    def collector(self, collecting: Collecting) -> Collector: ...
 
-    def batch_columns(self, rows: Any, max_bytes: int) -> list[Column]:
-        """A checked copy of a batch's values, of which there is at least one, as columns."""
-        collector = self.collector(max_bytes)
+    def collect(self, rows: Any, collecting: Collecting) -> Typed:
+        """A checked copy of a batch's values."""
+        collector = self.collector(collecting)
         for number, row in enumerate(rows):
             try:
                 collector.add(row)
@@ -72,19 +150,26 @@ class FieldType(ABC):
                 raise RowMisfit(error, number) from None
         return collector.drain()
 
-    # Dimensions. These three give specs, and suit a kind that has no dimensions as they are.
+    # Widening. These suit a kind that never widens as they are.
 
-    def admitted(self) -> Any:
-        """The spec that further values have to fit, if this one was inferred."""
-        return self.spec
+    def observing(self, columns: Sequence[Column]) -> "FieldType":
+        """This type, with what some values show. It is the same object if they show nothing new."""
+        return self
 
-    def observed(self, columns: Sequence[Column]) -> Any:
-        """The narrowest spec that fits the values in some columns."""
-        return self.spec
+    def joined(self: F, other: F) -> "FieldType | None":
+        """The type that holds our values and those of another of this kind, or None if there is none."""
+        return self if other.spec == self.spec else None
 
-    def widened(self, other: Any) -> Any:
-        """The narrowest spec that fits our values and those of `other`, which differs only in its dimensions."""
-        return self.spec
+    def converted(self: F, source: F, columns: Sequence[Column]) -> list[Column]:
+        """Our columns, for the values of a type that this one was joined from."""
+        return list(columns)
+
+    def examined(self) -> "FieldType":
+        """This type, once it has observed every value that it stands for."""
+        return self
+
+    def with_free_dimensions(self) -> "FieldType":
+        return self
 
     # Reading
 
@@ -92,7 +177,7 @@ class FieldType(ABC):
     def element(self, arrays: Sequence[Any]) -> Any:
         """One value from its array in each column. Raises CorruptSnapshotError if they don't agree."""
 
-    def elements(self, columns: Sequence[Column]) -> Iterable[Any]:
+    def elements(self, columns: Sequence[Column], count: int) -> Iterable[Any]:
         return map(self.element, zip(*columns, strict=True))
 
     def batch(self, columns: Sequence[Column]) -> Any:
@@ -108,14 +193,14 @@ class FieldType(ABC):
 
     # JSON
 
-    @abstractmethod
     def to_json(self) -> dict[str, Any]:
-        """The spec as the schema stores it, apart from its `kind`."""
+        """The type as the schema stores it, apart from its `kind`."""
+        return {}
 
     @classmethod
-    @abstractmethod
-    def from_json(cls, stored: dict[str, Any]) -> Any:
-        """The spec. Anything wrong may raise ValueError, TypeError or LookupError."""
+    def from_json(cls, stored: dict[str, Any], is_declared: bool) -> "FieldType":
+        """Anything wrong may raise ValueError, TypeError or LookupError."""
+        return cls(cls.spec_class(), is_declared)
 
     def plain(self, value: Any) -> Any:
         """A value as arrays, scalars, lists and dicts, which the command line can print as JSON."""
@@ -143,11 +228,13 @@ class CompositeBatch:
         return len(self._columns[0])
 
     def __getitem__(self, index: Any) -> Any:
+        if getattr(index, "ndim", 0):
+            return CompositeBatch(self._field, [take_column(column, index) for column in self._columns])
         arrays = [column[index] for column in self._columns]
         return CompositeBatch(self._field, arrays) if isinstance(index, slice) else self._field.element(arrays)
 
     def __iter__(self) -> Iterator[Any]:
-        return iter(self._field.elements(self._columns))
+        return iter(self._field.elements(self._columns, len(self)))
 
     def __repr__(self) -> str:
         return f"<CompositeBatch of {len(self)} x {self._field.spec}>"
@@ -173,30 +260,30 @@ def register(kind: K) -> K:
     return kind
 
 
-def kind_named(name: str) -> type[FieldType]:
-    if name not in _KINDS:
-        raise UnsupportedError(f"The spec has a field of the unknown kind {name!r}. Upgrade snapshot_io")
-    return _KINDS[name]
-
-
 def all_kinds() -> list[type[FieldType]]:
     """The latest first, so that a plain array, which nearly anything can be made into, is the last resort."""
     return list(reversed(_KINDS.values()))
 
 
-def is_spec(value: Any) -> bool:
-    return any(isinstance(value, kind.spec_class) for kind in _KINDS.values())
+def type_of(spec: Any, is_declared: bool = False) -> FieldType:
+    """The type for a spec or a nest of specs. Raises Misfit for anything else."""
+    for kind in _KINDS.values():
+        if kind.has_spec(spec):
+            return kind.from_spec(spec, is_declared)
+    raise Misfit(f"expected one of snapshot_io's specs, such as a TensorSpec, got {spec!r}")
 
 
-def type_of(spec: Any) -> FieldType:
-    return next(kind(spec) for kind in _KINDS.values() if isinstance(spec, kind.spec_class))
+def type_to_json(field: FieldType, inside_declared: bool) -> Any:
+    if field.kind == "none":
+        return None
+    stored = {"kind": field.kind, **field.to_json()}
+    return stored | {"declared": True} if field.is_declared and not inside_declared else stored
 
 
-def infer_type(value: Any) -> FieldType:
-    """The type that a field's first value implies: its kind, dtype and rank. Raises Misfit if there is none."""
-    spec = next(spec for kind in all_kinds() if (spec := kind.infer(value)) is not None)
-    return type_of(type_of(spec).admitted())
-
-
-def says_no_dtype(value: Any) -> bool:
-    return any(kind.says_no_dtype(value) for kind in _KINDS.values())
+def type_from_json(stored: Any, inside_declared: bool) -> FieldType:
+    if stored is None:
+        return type_of(None, inside_declared)
+    name = "dict" if stored["kind"] in ("tuple", "namedtuple") else stored["kind"]
+    if name not in _KINDS:
+        raise UnsupportedError(f"The spec has a field of the unknown kind {name!r}. Upgrade snapshot_io")
+    return _KINDS[name].from_json(stored, inside_declared or stored.get("declared") is True)

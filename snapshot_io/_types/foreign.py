@@ -56,6 +56,13 @@ def from_array_like(value: Any, on_palette: Callable[[], None]) -> Array:
         raise Misfit(f"got {type(value).__name__}, which gives no array: {error}") from error
 
 
+def items_with_gaps(value: Any) -> list[Any] | None:
+    """The items of an array that has gaps, with None in those and the others in its own dtype. Otherwise None."""
+    if isinstance(value, np.ndarray) and value.ndim and not value.dtype.names and np.any(getattr(value, "mask", False)):
+        return list(value)  # Its masked scalars count as None.
+    return None
+
+
 def _unmasked(array: Any) -> Array:
     # Structured arrays are refused for their dtype.
     if hasattr(array, "mask") and not array.dtype.names and np.any(array.mask):

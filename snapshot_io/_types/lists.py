@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from snapshot_io._errors import Misfit
+from snapshot_io._types import scalars
 from snapshot_io._types.casting import STRING_TYPES, check_joined, describe, expectation
 from snapshot_io._types.dtypes import INT64, Array, DType
 from snapshot_io._types.foreign import from_array_like, offers_array, refuse_if_known
@@ -73,6 +74,8 @@ def _from_mixed(value: list[Any], dtype: "DType | None", on_palette: Callable[[]
     parts: dict[DType, list[Array]] = defaultdict(list)
 
     def converted(item: Any, depth: int) -> Any:
+        if isinstance(item, scalars.CONVERTED_TYPES):
+            item = scalars.converted(item)
         if isinstance(item, STRING_TYPES):
             return item
         if offers_array(item):

@@ -1,7 +1,8 @@
-"""An element's spec together with the numbering of its fields and columns, and its stored form."""
+"""The type of a whole element, with the numbering of its fields and columns, and its stored form."""
 
 import json
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
+from functools import cached_property
 from itertools import accumulate, pairwise
 from typing import Any, TypeVar
 
@@ -9,104 +10,132 @@ from snapshot_io._errors import Malformed, Misfit, SpecError, UnsupportedError
 from snapshot_io._limits import MAX_FIELDS
 from snapshot_io._types import nests
 from snapshot_io._types.columns import Column
-from snapshot_io._types.field_type import FieldType, is_spec, kind_named, type_of
+from snapshot_io._types.field_type import FieldType, type_from_json, type_of, type_to_json
+from snapshot_io._types.kinds.none import NoneType
+from snapshot_io._types.kinds.opaque import OpaqueType
+from snapshot_io._types.kinds.record import RecordType
+from snapshot_io._types.selecting import branches
+from snapshot_io._types.shaped_type import ShapedType
+from snapshot_io._types.widening import join, only_decides
 
 T = TypeVar("T")
 
 
 class Schema:
-    """A `declared` spec was given and binds every element; any other was inferred, and widens as shapes vary."""
+    """`paths`, `types` and `fields` list the leaves of the element's dicts and tuples. A list or a nullable is one.
+
+    A `declared` spec was given and binds every element. Any other was inferred, though hints may bind parts of it.
+    """
 
     def __init__(self, spec: Any, declared: bool = False) -> None:
-        found = nests.leaves(spec)
-        if len(found) > MAX_FIELDS:
-            raise UnsupportedError(f"{len(found)} fields are over the limit of {MAX_FIELDS}. Stack some into arrays")
-        self.spec = spec
-        self.declared = declared
-        self.paths = [path for path, _ in found]
-        self.fields: list[Any] = [field for _, field in found]
-        self.types = list(map(type_of, self.fields))
-        self.columns = [column for field in self.types for column in field.columns]
-        column_counts = [len(field.columns) for field in self.types]
-        self.spans = [slice(*pair) for pair in pairwise(accumulate(column_counts, initial=0))]
+        """`spec` is a nest of specs, or the element's FieldType."""
+        self.root = spec if isinstance(spec, FieldType) else type_of(spec, declared)
+        self.spec = self.root.spec
+        self.declared = self.root.is_declared
+        leaves = list(_leaves(self.root, ()))
+        if len(leaves) > MAX_FIELDS:
+            raise UnsupportedError(f"{len(leaves)} fields are over the limit of {MAX_FIELDS}. Stack some into arrays")
+        self.paths = [path for path, _ in leaves]
+        self.types = [field for _, field in leaves]
+        self.fields: list[Any] = [field.spec for field in self.types]
+        self.columns = self.root.columns
 
-    def _with_fields(self, fields: list[Any]) -> "Schema":
-        return self if fields == self.fields else Schema(nests.fill(self.spec, fields), self.declared)
+    @cached_property
+    def spans(self) -> list[slice]:
+        bounds = accumulate((len(field.columns) for field in self.types), initial=0)
+        return [slice(start, stop) for start, stop in pairwise(bounds)]
+
+    def with_root(self, root: FieldType) -> "Schema":
+        return self if root is self.root else Schema(root)
+
+    def with_types(self, types: Sequence[FieldType]) -> "Schema":
+        """The same dicts and tuples around other leaves."""
+        return self.with_root(_with_leaves(self.root, iter(types)))
 
     def by_field(self, columns: Sequence[T]) -> Iterator[tuple[FieldType, Sequence[T]]]:
         """Each field's type, with its own among all the columns."""
         return ((field, columns[span]) for field, span in zip(self.types, self.spans, strict=True))
 
     def admitted(self) -> "Schema":
-        """What further elements have to fit."""
-        return self if self.declared else self._with_fields([field.admitted() for field in self.types])
+        """The schema in which every inferred dimension may vary."""
+        return self.with_root(self.root.with_free_dimensions())
 
     def observed(self, columns: Sequence[Column]) -> "Schema":
-        """The narrowest schema that fits some elements."""
-        return self._with_fields([field.observed(own) for field, own in self.by_field(columns)])
+        """The narrowest schema that fits some elements, for files that store no shapes."""
+        pairs = self.by_field(columns)
+        return self.with_types([f.narrowed_to(own) if isinstance(f, ShapedType) else f for f, own in pairs])
 
     def widened(self, other: "Schema") -> "Schema":
-        """The narrowest schema that fits our elements and those of `other`, whose fields are in the same order."""
-        return self._with_fields([ours.widened(theirs) for ours, theirs in zip(self.types, other.fields, strict=True)])
+        """The narrowest schema that fits the shapes of two that were `observed`."""
+        pairs = zip(self.types, other.types, strict=True)
+        return self.with_types([a.with_shapes_of(b) if isinstance(a, ShapedType) else a for a, b in pairs])
 
-    def joined(self, other: "Schema", what: str) -> "Schema":
-        """The schema for our elements and those of `other`, which may differ only in their dimensions."""
+    def joined(self, other: "Schema", what: str, widen: bool = True) -> "Schema":
+        """The schema for our elements and those of `other`. Raises SpecError, which calls the other `what`.
+
+        Without `widen`, and between two declared schemas, only dimensions may differ. It is declared if both are.
+        """
+        ours, theirs = self.root, other.root
+        both_declared = self.declared and other.declared
+        if self.declared or other.declared:
+            ours, theirs = ours.declared(False), theirs.declared(False)
         try:
-            theirs = nests.flattener(self.spec)(other.spec)
-            for path, ours, spec in zip(self.paths, self.types, theirs, strict=True):
-                if not is_spec(spec) or type_of(spec).admitted() != ours.admitted():
-                    raise Misfit(f"expected {ours.spec}, got {spec}", path)
+            joined = join(ours, theirs)
+            if (both_declared or not widen) and not (only_decides(ours, joined) and only_decides(theirs, joined)):
+                raise _first_difference(ours, theirs, both_declared)
         except Misfit as error:
             raise SpecError(f"{what} has another spec, in {nests.field_name(error.path)}: {error}.") from None
-        joined = self.widened(other)
-        return joined if other.declared or not self.declared else Schema(joined.spec)
+        return self.with_root(joined.declared(True) if both_declared else joined)
+
+    @cached_property
+    def _json(self) -> str:
+        stored = {"declared": self.declared, "spec": type_to_json(self.root, self.declared)}
+        return json.dumps(stored, separators=(",", ":"))
 
     def to_json(self) -> str:
-        return json.dumps({"declared": self.declared, "spec": _to_plain(self.spec)}, separators=(",", ":"))
+        return self._json
 
     @classmethod
     def from_json(cls, text: str) -> "Schema":
         try:
-            plain = json.loads(text)
-            return cls(_from_plain(plain["spec"]), plain["declared"] is True)
+            stored = json.loads(text)
+            return cls(type_from_json(stored["spec"], stored["declared"] is True))
         except (ValueError, TypeError, LookupError, AttributeError, RecursionError, Misfit) as error:
             raise Malformed(f"the spec can't be read ({error})") from None
 
     @classmethod
-    def declare(cls, spec: Any) -> "Schema":
-        def check(path: nests.Path, leaf: Any) -> Any:
-            if not is_spec(leaf) or not type_of(leaf).columns:
-                raise Misfit(f"expected one of snapshot_io's specs, such as a TensorSpec, got {leaf!r}", path)
-            return leaf
-
+    def declare(cls, spec: Any, name: str = "spec") -> "Schema":
         try:
-            return cls(nests.map_leaves(check, spec), declared=True)
+            root = type_of(spec, is_declared=True)
+        except RecursionError:
+            raise nests.too_deep() from None
         except Misfit as error:
-            raise TypeError(f"spec, {nests.field_name(error.path)}: {error}") from None
+            raise TypeError(f"{name}, {nests.field_name(error.path)}: {error}") from None
+        for path, field in [((), root), *branches(root)]:
+            if isinstance(field, OpaqueType):
+                raise TypeError(f"{name}, {nests.field_name(path)}: a {field.spec.kind} can't be written. Leave it out")
+        return cls(root.examined())  # It stands for no values yet.
 
 
-def _to_plain(node: Any) -> Any:
-    if node is None:
-        return None
-    items = nests.children(node)
-    if items is None:
-        field = type_of(node)
-        return {"kind": field.kind, **field.to_json()}
-    members = [_to_plain(child) for child in items.values()]
-    if isinstance(node, Mapping):
-        return {"kind": "dict", "keys": list(items), "items": members}
-    if nests.is_namedtuple(node):
-        return {"kind": "namedtuple", "name": type(node).__name__, "keys": list(items), "items": members}
-    return {"kind": "tuple", "items": members}
+def _leaves(field: FieldType, path: nests.Path) -> Iterator[tuple[nests.Path, FieldType]]:
+    if isinstance(field, RecordType):
+        for key, member in zip(field.keys, field.fields, strict=True):
+            yield from _leaves(member, (*path, key))
+    elif not isinstance(field, NoneType):
+        yield path, field
 
 
-def _from_plain(plain: Any) -> Any:
-    if plain is None:
-        return None
-    kind = plain["kind"]
-    if kind not in ("dict", "namedtuple", "tuple"):
-        return kind_named(kind).from_json(plain)
-    members = [_from_plain(item) for item in plain["items"]]
-    if kind == "dict":
-        return dict(zip(plain["keys"], members, strict=True))
-    return tuple(members) if kind == "tuple" else nests.namedtuple_of(plain["name"], tuple(plain["keys"]), members)
+def _with_leaves(field: FieldType, leaves: Iterator[FieldType]) -> FieldType:
+    if isinstance(field, RecordType):
+        return field.with_fields([_with_leaves(member, leaves) for member in field.fields])
+    return field if isinstance(field, NoneType) else next(leaves)
+
+
+def _first_difference(ours: FieldType, theirs: FieldType, both_declared: bool) -> Misfit:
+    if isinstance(ours, RecordType) and isinstance(theirs, RecordType) and ours.keys == theirs.keys:
+        for key, a, b in zip(ours.keys, ours.fields, theirs.fields, strict=True):
+            joined = join(a, b)
+            if not (only_decides(a, joined) and only_decides(b, joined)):
+                return _first_difference(a, b, both_declared).inside(key)
+    advice = "A spec that was given never widens" if both_declared else "With widen=True they are joined"
+    return Misfit(f"expected {ours.spec}, got {theirs.spec}. {advice}")

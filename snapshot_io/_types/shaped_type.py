@@ -3,66 +3,109 @@
 import dataclasses
 from abc import abstractmethod
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, ClassVar, TypeVar
 
 from snapshot_io._errors import CorruptSnapshotError, Misfit
 from snapshot_io._types import dtypes
-from snapshot_io._types.columns import Column
+from snapshot_io._types.array_collectors import ArrayCollector, array_collector
+from snapshot_io._types.casting import describe
+from snapshot_io._types.columns import Column, cast_column, flat_values
 from snapshot_io._types.dtypes import Array
-from snapshot_io._types.field_type import Collector, FieldType, type_of
+from snapshot_io._types.field_type import Collecting, Collector, FieldType, Typed
+from snapshot_io._types.seen_values import SeenValues
 from snapshot_io._types.specs import Shape, common_shape
+
+S = TypeVar("S", bound="ShapedType")
 
 
 class ShapedType(FieldType):
+    values_column: ClassVar[int]  # The one that has the spec's dtype.
+
+    def __init__(self, spec: Any, is_declared: bool = False, seen: SeenValues | None = None) -> None:
+        super().__init__(spec, is_declared)
+        self.seen = seen or SeenValues.unobserved(spec.dtype)
+        self.is_blank = self.seen.is_blank
+
     @abstractmethod
-    def observed_shape(self, columns: Sequence[Column]) -> Shape: ...
+    def observed_shape(self, columns: Sequence[Column]) -> Shape:
+        """The narrowest that fits some values, of which there is at least one."""
 
-    def _with_shape(self, shape: Shape) -> Any:
-        return self.spec if shape == self.spec.shape else dataclasses.replace(self.spec, shape=shape)
+    def with_facts(self: S, shape: Shape, seen: SeenValues) -> S:
+        if shape == self.spec.shape and seen == self.seen:
+            return self
+        return type(self)(dataclasses.replace(self.spec, shape=shape, dtype=seen.dtype), self.is_declared, seen)
 
-    def admitted(self) -> Any:
-        shape = self.spec.shape
-        return self._with_shape(None if shape is None else (None,) * len(shape))
+    @property
+    def admitted_shape(self) -> Shape:
+        """What the next value has to fit. The dimensions of an inferred spec may vary."""
+        shape: Shape = self.spec.shape
+        return shape if self.is_declared or shape is None else (None,) * len(shape)
 
-    def observed(self, columns: Sequence[Column]) -> Any:
-        return self._with_shape(self.observed_shape(columns))
+    def with_free_dimensions(self) -> FieldType:
+        return self.with_facts(self.admitted_shape, self.seen)
 
-    def widened(self, other: Any) -> Any:
-        return self._with_shape(common_shape(self.spec.shape, other.shape))
+    def narrowed_to(self, columns: Sequence[Column]) -> FieldType:
+        """The type of just these values, for files that store no shapes."""
+        return self.with_facts(self.observed_shape(columns), self.seen)
+
+    def with_shapes_of(self, other: FieldType) -> FieldType:
+        return self.with_facts(common_shape(self.spec.shape, other.spec.shape), self.seen)
+
+    def observing(self, columns: Sequence[Column]) -> FieldType:
+        if not len(columns[0]):
+            return self
+        shape = self.spec.shape if self.is_declared else common_shape(self.spec.shape, self.observed_shape(columns))
+        return self.with_facts(shape, self.seen.observing(flat_values(columns[self.values_column])))
+
+    def joined(self: S, other: S) -> FieldType | None:
+        seen = self.seen.joined(other.seen)
+        return None if seen is None else self.with_facts(common_shape(self.spec.shape, other.spec.shape), seen)
+
+    def converted(self: S, source: S, columns: Sequence[Column]) -> list[Column]:
+        return [cast_column(column, spec.dtype) for column, spec in zip(columns, self.columns, strict=True)]
+
+    def examined(self) -> FieldType:
+        return self.with_seen(dataclasses.replace(self.seen, has_unobserved=False))
+
+    def with_seen(self: S, seen: SeenValues) -> S:
+        return self.with_facts(self.spec.shape, seen)
 
     def to_json(self) -> dict[str, Any]:
-        return {"dtype": dtypes.name_of(self.spec.dtype), "shape": self.spec.shape}
+        return {"dtype": dtypes.name_of(self.spec.dtype), "shape": self.spec.shape, **self.seen.to_json()}
 
     @classmethod
-    def from_json(cls, stored: dict[str, Any]) -> Any:
+    def spec_from_json(cls, stored: dict[str, Any]) -> Any:
         return cls.spec_class(stored["shape"], dtypes.from_name(stored["dtype"]))
+
+    @classmethod
+    def from_json(cls, stored: dict[str, Any], is_declared: bool) -> FieldType:
+        spec = cls.spec_from_json(stored)
+        return cls(spec, is_declared, SeenValues.from_json(stored, spec.dtype))
 
     def _inconsistent(self, error: ValueError) -> CorruptSnapshotError:
         return CorruptSnapshotError(f"A stored {self.spec} is inconsistent: {error}. Write the snapshot again.")
 
 
-def wrong_shape(expected: Shape, shape: Any) -> Misfit:
-    if expected is not None and shape is not None and len(shape) != len(expected):
-        return Misfit(
-            f"expected {len(expected)} axes, got the shape {shape}. Reshape it, or give a spec whose shape is None"
-        )
-    return Misfit(f"expected the shape {expected}, got {shape}. In a spec, None lets a dimension vary")
-
-
 class PartsCollector(Collector):
     """For a value that is several arrays. `parts_of` checks a value, and gives an array for each column."""
 
-    def __init__(self, field: FieldType, parts_of: Callable[[Any], Sequence[Array]], max_bytes: int) -> None:
-        self.spec = field.spec
+    def __init__(self, field: ShapedType, parts_of: Callable[[Any], Sequence[Array]], collecting: Collecting) -> None:
+        self._field = field
         self._parts_of = parts_of
-        self._parts = [type_of(column).collector(max_bytes) for column in field.columns]
+        admitted = field.with_free_dimensions().columns
+        rounds = collecting.round_floats and field.is_declared
+        self._parts: list[ArrayCollector] = [array_collector(spec, collecting, rounds=rounds) for spec in admitted]
 
     def add(self, value: Any) -> int:
-        return sum(part.add(array) for part, array in zip(self._parts, self._parts_of(value), strict=True))
+        arrays = self._parts_of(value)
+        if self._field.is_blank and (values := arrays[self._field.values_column]).size:
+            raise Misfit(f"expected no values, as in the elements before, got {describe(values)}")
+        return sum(part.add(array) for part, array in zip(self._parts, arrays, strict=True))
 
     def truncate(self, count: int) -> None:
         for part in self._parts:
             part.truncate(count)
 
-    def drain(self) -> list[Column]:
-        return [column for part in self._parts for column in part.drain()]
+    def drain(self) -> Typed:
+        columns = [part.drain() for part in self._parts]
+        return Typed(self._field.observing(columns), columns)

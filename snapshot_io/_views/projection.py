@@ -1,38 +1,36 @@
 """Which of a table's fields a view shows, and in what structure."""
 
-from collections.abc import Iterator, Sequence
-from functools import cached_property
+from collections.abc import Callable, Iterator, Sequence
+from functools import cached_property, partial
 from typing import Any
-
-import numpy as np
 
 from snapshot_io._errors import Misfit, Problem, SpecError, UnsupportedError
 from snapshot_io._formats.table import StoredTable, Table
 from snapshot_io._types import nests
 from snapshot_io._types.columns import Chunk, empty_column
+from snapshot_io._types.field_type import FieldType
 from snapshot_io._types.kinds.opaque import OpaqueSpec
 from snapshot_io._types.schema import Schema
-from snapshot_io._types.specs import is_fixed
+from snapshot_io._types.selecting import Part, arranged, branches, selected
+
+_Step = Callable[[FieldType], Part]
 
 
 class Projection:
-    """`template` is the view's structure, with the number of a table's field at each leaf."""
+    """Each of the `steps` takes a part of the type before it, starting from the table's."""
 
-    def __init__(self, table: Table, template: Any) -> None:
+    def __init__(self, table: Table, steps: tuple[_Step, ...] = ()) -> None:
         self.table = table
-        self._template = template
-        self._fields = [number for _, number in nests.leaves(template)]
-        self._numbered = nests.fill(template, range(len(self._fields)))
-        self._build = nests.builder(self._numbered)
-        self.outline = self._part_of(table.outline)
-        self._all_tensors = all(field.is_its_column for field in self.outline.types)
+        self._steps = steps
+        self.outline, self._columns = self._part_of(table.outline)
+        self.element = self.outline.root.element
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Projection, (self.table, self._template)
+        return Projection, (self.table, self._steps)
 
     @classmethod
     def whole(cls, table: Table) -> "Projection":
-        return cls(table, nests.fill(table.outline.spec, range(len(table.outline.fields))))
+        return cls(table)
 
     @classmethod
     def named(cls, table: StoredTable, structure: Any) -> "Projection":
@@ -47,7 +45,7 @@ class Projection:
         for reading, count in zip(readings, counts, strict=True):
             if (found := table.for_structure(count)) is not None:
                 named_table, fields = found
-                return cls(named_table, nests.fill(reading, fields))
+                return cls(named_table, (partial(_arranged, nests.fill(reading, fields)),))
         stored = table.outline.fields
         raise SpecError(
             f"structure has {counts[0]} leaves, but each element of {table.name} has {len(stored)} "
@@ -55,28 +53,38 @@ class Projection:
         )
 
     def select(self, paths: Sequence[nests.Path]) -> "Projection":
-        return Projection(self.table, nests.select(self._template, paths))
+        """A path of one key may also be a name such as "meta/id", if no field at the top has that key."""
+        names = [path[0] for path in paths if len(path) == 1 and isinstance(path[0], str)]
+        all_paths = [path for path, _ in branches(self.outline.root)] if names else []
+        # The shortest path wins a name.
+        by_name: dict[nests.Path, nests.Path] = {
+            (nests.path_name(path),): path for path in sorted(all_paths, key=len, reverse=True)
+        }
+        paths = [by_name.get(path, path) if path[:1] and isinstance(path[0], str) else path for path in paths]
+        return Projection(self.table, (*self._steps, partial(selected, paths=paths)))
 
     def flattened(self, paths: dict[str, nests.Path]) -> "Projection":
         """A dict of the leaves at `paths`, under their new names."""
-        numbers = dict(nests.leaves(self._template))
-        return Projection(self.table, {name: numbers[path] for name, path in paths.items()})
+        numbers = {path: number for number, path in enumerate(self.outline.paths)}
+        template = {name: numbers[path] for name, path in paths.items()}
+        return Projection(self.table, (*self._steps, partial(_arranged, template)))
 
-    def _part_of(self, whole: Schema) -> Schema:
-        return Schema(nests.fill(self._template, [whole.fields[number] for number in self._fields]), whole.declared)
+    def _part_of(self, whole: Schema) -> tuple[Schema, list[int]]:
+        root, columns = whole.root, list(range(len(whole.columns)))
+        for step in self._steps:
+            root, kept = step(root)
+            columns = [columns[number] for number in kept]
+        return whole.with_root(root), columns
 
     @cached_property
     def schema(self) -> Schema:
         whole = self.table.schema()
-        return self.outline if whole is self.table.outline else self._part_of(whole)
-
-    @cached_property
-    def _all_dense(self) -> bool:
-        return self._all_tensors and all(is_fixed(field.shape) for field in self.schema.fields)
+        return self.outline if whole is self.table.outline else self._part_of(whole)[0]
 
     @property
     def is_whole(self) -> bool:
-        return self._fields == list(range(len(self._fields))) and self.outline.spec == self.table.outline.spec
+        whole = self.table.outline
+        return self._columns == list(range(len(whole.columns))) and self.outline.spec == whole.spec
 
     def refuse_opaque_fields(self) -> None:
         for path, field in zip(self.outline.paths, self.outline.fields, strict=True):
@@ -91,23 +99,21 @@ class Projection:
     def columns(self) -> list[int]:
         """The table's columns that have to be read."""
         self.refuse_opaque_fields()
-        spans = [self.table.outline.spans[number] for number in self._fields]
-        return [column for span in spans for column in range(span.start, span.stop)]
-
-    def element(self, arrays: list[Any]) -> Any:
-        if not self._all_tensors:
-            arrays = [field.element(own) for field, own in self.outline.by_field(arrays)]
-        return self._build(arrays)
+        return self._columns
 
     def elements(self, chunk: Chunk) -> Iterator[Any]:
-        values = [field.elements(own) for field, own in self.outline.by_field(chunk.columns)]
-        return nests.zip_elements(self._numbered, values, chunk.size)
+        return iter(self.outline.root.elements(chunk.columns, chunk.size))
 
     def batch(self, chunk: Chunk) -> Any:
-        if self._all_dense and set(map(type, chunk.columns)) == {np.ndarray}:
-            return self._build(chunk.columns)
-        return self._build([field.batch(own) for field, own in self.schema.by_field(chunk.columns)])
+        return self.schema.root.batch(chunk.columns)
 
     def empty_batch(self) -> Any:
         self.refuse_opaque_fields()
         return self.batch(Chunk(0, [empty_column(spec) for spec in self.schema.columns]))
+
+
+def _arranged(template: Any, root: FieldType) -> Part:
+    """`template` has the number of one of the root's leaves at each of its own."""
+    schema = Schema(root)
+    columns = [list(range(span.start, span.stop)) for span in schema.spans]
+    return arranged(template, list(zip(schema.types, columns, strict=True)), root.is_declared)

@@ -18,10 +18,11 @@ A resume goes on in the interrupted run's own folder, so it can itself be interr
 """
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from itertools import count, takewhile
 
-from snapshot_io._errors import SnapshotExistsError, SpecError, UnsupportedOptionError
+from snapshot_io._errors import Misfit, SnapshotExistsError, SpecError, UnsupportedOptionError
 from snapshot_io._formats.format import GrowingFormat
 from snapshot_io._formats.listed_table import ListedTable
 from snapshot_io._formats.registry import format_of, table_from
@@ -31,7 +32,14 @@ from snapshot_io._store.features import check_changeable
 from snapshot_io._store.metadata import elements_of, record_in
 from snapshot_io._store.pending import Pending, our_runs, read_pending
 from snapshot_io._store.runs import RunListing, shard_name
+from snapshot_io._types import nests
+from snapshot_io._types.field_type import FieldType
+from snapshot_io._types.kinds.json import JsonType
 from snapshot_io._types.schema import Schema
+from snapshot_io._types.seen_values import NeedsExamining
+from snapshot_io._types.selecting import changed_at
+from snapshot_io._types.widening import join, without_gaps
+from snapshot_io._writer.examining import Examiner
 from snapshot_io._writer.options import Options
 
 
@@ -40,7 +48,7 @@ class Start:
     """What a write begins with. The options have inherited what the user left out."""
 
     options: Options
-    schema: Schema | None
+    schema: Schema | None = None  # Of the stored elements.
     shards: list[Shard] = dataclasses.field(default_factory=list)
     record: SnapshotMetadataRecord = dataclasses.field(default_factory=SnapshotMetadataRecord)  # What is added to.
     graph_hash: str = ""
@@ -51,7 +59,7 @@ class Start:
 
 def find_start(storage: Storage, options: Options, metadata: bytes | None) -> Start:
     """`metadata` is that of the committed snapshot. This only reads."""
-    start = Start(options, options.schema)
+    start = Start(options)
     if options.mode not in ("append", "resume"):
         return start
     format = options.format.growing(options.mode)
@@ -66,14 +74,14 @@ def find_start(storage: Storage, options: Options, metadata: bytes | None) -> St
             )
         start.appends, start.record, start.graph_hash = True, table.record, table.record.graph_hash
         _inherit(start, table.record.manifest.compression, table.metadata_json)
-        _take_over(start, table.shards, table.outline, storage)
+        _take_over(start, table.shards, table.outline)
     if interrupted is not None:
         start.resumed_run, pending = interrupted
         _inherit(start, pending.compression, pending.metadata)
         shards, schema = _finished_shards(storage, format, start.resumed_run)
         start.first_file = len(shards)
         if schema is not None:
-            _take_over(start, shards, schema, storage)
+            _take_over(start, shards, schema)
     return start
 
 
@@ -119,15 +127,39 @@ def _inherit(start: Start, compression: str, metadata_json: str) -> None:
     start.options = dataclasses.replace(options, sink=sink)
 
 
-def _take_over(start: Start, shards: Sequence[Shard], schema: Schema, storage: Storage) -> None:
+def _take_over(start: Start, shards: Sequence[Shard], schema: Schema) -> None:
     start.shards += shards
     # An empty snapshot's inferred spec says nothing about the elements to come.
-    if not schema.declared and not any(map(elements_of, shards)):
-        return
-    given = start.options.schema
-    if given is None:
+    if schema.declared or any(map(elements_of, shards)):
         start.schema = schema
-        return
-    start.schema = Schema(schema.joined(given, "What is written").spec, declared=True)
-    if start.schema.fields != given.fields:
-        raise SpecError(f"The spec {given.spec} doesn't fit {storage.root}, which has {schema.spec}.")
+
+
+def bound(stored: Schema | None, options: Options, examiner: Callable[[], Examiner], storage: Storage) -> Schema | None:
+    """The schema of the stored elements, under the spec or the hints that this write was given."""
+    if stored is None:
+        return options.schema
+    given = options.hints if options.schema is None else {(): options.schema.root}
+    if options.schema is None and stored.declared:
+        return stored
+
+    def bind(schema: Schema) -> Schema:
+        root = schema.root
+        for path, field in given.items():
+            try:
+                root = changed_at(root, path, partial(_bound_field, field))
+            except NeedsExamining as need:
+                need.path = (*path, *need.path)
+                raise
+            except Misfit:
+                what = f"The hint {field.spec} for {nests.field_name(path)}" if path else f"The spec {field.spec}"
+                raise SpecError(f"{what} doesn't fit {storage.root}, which has {stored.spec}.") from None
+        return schema.with_root(root)
+
+    return examiner().joining(bind, stored) if given else stored
+
+
+def _bound_field(given: FieldType, stored: FieldType) -> FieldType:
+    # A JsonSpec that was hinted lets its key be absent, so the stored type may have wrapped it.
+    if isinstance(given, JsonType) and isinstance(without_gaps(stored), JsonType):
+        return stored
+    return join(stored.declared(False), given)

@@ -5,11 +5,13 @@ import json
 from collections.abc import Callable, Mapping
 from typing import Any, TypeAlias
 
-from snapshot_io._arguments import choice, integer
+from snapshot_io._arguments import choice, flag, integer
 from snapshot_io._errors import Problem, UnsupportedOptionError
 from snapshot_io._formats.format import Format, SinkOptions
 from snapshot_io._formats.registry import FORMATS
 from snapshot_io._limits import MAX_TARGET_BLOCK_BYTES, MIB
+from snapshot_io._types.field_type import FieldType
+from snapshot_io._types.nests import Path
 from snapshot_io._types.schema import Schema
 
 ProgressOption: TypeAlias = bool | Callable[[int], object] | None
@@ -32,6 +34,9 @@ class Options:
     mode: str
     sink: SinkOptions
     schema: Schema | None
+    hints: dict[Path, FieldType]
+    widen: bool
+    round_floats: bool
     block_bytes: int | None
     threads: int | None
     progress: bool | Callable[[int], object]
@@ -60,6 +65,9 @@ def check_options(
     compression: str | None = DEFAULT,
     level: int | None = None,
     spec: Any = None,
+    hints: Mapping[Any, Any] | None = None,
+    widen: bool = True,
+    round_floats: bool = False,
     mode: str = "create",
     shard_bytes: int | None = None,
     block_bytes: int | None = None,
@@ -80,7 +88,7 @@ def check_options(
         raise ValueError(Problem(f"num_shards: {what}", advice, "Give --shard-bytes, or use --format tensorflow."))
     if progress is not None and not isinstance(progress, bool) and not callable(progress):
         raise TypeError(f"progress must be True or a function of the number of elements so far, not {progress!r}")
-    layout_given = any(option is not None for option in (level, spec, shard_bytes, block_bytes))
+    layout_given = any(option is not None for option in (level, spec, hints, shard_bytes, block_bytes))
     shard_bytes = DEFAULT_SHARD_BYTES if shard_bytes is None else integer("shard_bytes", shard_bytes, 1)
     if block_bytes is not None:
         block_bytes = integer("block_bytes", block_bytes, 1, MAX_TARGET_BLOCK_BYTES)
@@ -93,6 +101,9 @@ def check_options(
         mode=mode,
         sink=SinkOptions(*_compression(chosen, compression, level), shard_bytes, num_shards, _metadata_json(metadata)),
         schema=None if spec is None else Schema.declare(spec),
+        hints=_hints(hints, spec),
+        widen=flag("widen", widen),
+        round_floats=flag("round_floats", round_floats),
         block_bytes=block_bytes,
         threads=None if threads is None else integer("threads", threads, 1),
         progress=progress or False,
@@ -101,6 +112,25 @@ def check_options(
         metadata_given=metadata is not None,
         layout_given=layout_given,
     )
+
+
+def _hints(hints: Any, spec: Any) -> dict[Path, FieldType]:
+    if hints is None:
+        return {}
+    if not isinstance(hints, Mapping):
+        raise TypeError(f"hints must be a dict from fields to their specs, not {type(hints).__name__}")
+    if hints and spec is not None:
+        raise ValueError("A spec gives every field, which leaves none for hints. Pass only one of the two.")
+    checked = {}
+    for name, hint in hints.items():
+        path = name if isinstance(name, tuple) else (name,)
+        if not path or not all(isinstance(key, str) or (isinstance(key, int) and key >= 0) for key in path):
+            raise TypeError(f"hints: a field is a key, a position in a tuple, or a tuple of those, not {name!r}")
+        checked[path] = Schema.declare(hint, f"hints[{name!r}]").root
+    for path in checked:
+        if any(path[:depth] in checked for depth in range(1, len(path))):
+            raise ValueError(f"hints: {path} lies inside another field that has a hint. Give only one of the two.")
+    return checked
 
 
 def all_compressions() -> list[str]:

@@ -16,7 +16,8 @@ from snapshot_io._store.runs import RunListing
 from snapshot_io._types.schema import Schema
 from snapshot_io._views.snapshot import Snapshot
 from snapshot_io._views.view import View
-from snapshot_io._writer.carrying_on import find_start, remove_unfinished_shards
+from snapshot_io._writer.carrying_on import bound, find_start, remove_unfinished_shards
+from snapshot_io._writer.examining import Examiner
 from snapshot_io._writer.options import Options
 
 
@@ -38,6 +39,7 @@ class Run:
             self.options, self.schema, self.shards = start.options, start.schema, start.shards
             self.graph_hash, self.first_file, self._appends = start.graph_hash, start.first_file, start.appends
             self._inherited = start.record
+            self.schema = bound(self.schema, options, self.examiner, storage)
             if start.resumed_run is not None:
                 remove_unfinished_shards(storage, start.resumed_run, start.first_file)
                 self._commit.run_id = start.resumed_run
@@ -55,6 +57,16 @@ class Run:
     def num_elements(self) -> int:
         return elements_in(self.shards)
 
+    def stored_views(self) -> list[View]:
+        """The elements that the run carries on from, if some of their values have not been observed."""
+        if self.schema is None or not self.shards or self.schema.root.examined() is self.schema.root:
+            return []
+        table = table_from(self.storage, self._metadata_for(self.shards, self.schema))
+        return [View.whole(table, self.options.threads)]
+
+    def examiner(self) -> Examiner:
+        return Examiner(self.stored_views())
+
     def mark_pending(self, schema: Schema | None = None) -> None:
         pending = Pending(
             format=self.options.format.name,
@@ -69,7 +81,7 @@ class Run:
     def commit(self, new_shards: Sequence[Shard], schema: Schema | None) -> Snapshot:
         """Publish the shards taken over and `new_shards`, all of which are durable, and clear up."""
         shards = [*self.shards, *new_shards]
-        metadata = self._metadata_for(shards, schema or Schema(None))
+        metadata = self._metadata_for(shards, self.options.format.stored_schema(schema or Schema(None)))
         self._commit.publish(metadata, shards, self._previous_files())
         # It is opened first, since a cache may evict it as soon as the lock is released.
         table = table_from(self.storage, metadata)

@@ -38,12 +38,9 @@ def _release(process: int, steps: Steps, shards: ShardWriter, progress: Progress
 
 
 class RunWriter:
-    """`admitted` says what the elements will fit, for a run that has no schema yet.
+    """`expect_handlers` is for a writer that a user holds, and may call from a signal handler."""
 
-    `expect_handlers` is for a writer that a user holds, and may call from a signal handler.
-    """
-
-    def __init__(self, run: Run, admitted: Schema | None = None, *, expect_handlers: bool = False) -> None:
+    def __init__(self, run: Run, *, expect_handlers: bool = False) -> None:
         self._run = run
         self._process = os.getpid()
         self._snapshot: Snapshot | None = None
@@ -58,7 +55,7 @@ class RunWriter:
             nonlocal needs_marker
             if needs_marker:
                 needs_marker = False
-                run.mark_pending(schema.admitted())
+                run.mark_pending(run.options.format.stored_schema(schema).admitted())
             unreported.append(written)
 
         try:
@@ -69,7 +66,7 @@ class RunWriter:
                 run.id,
                 run.options,
                 run.schema,
-                admitted=admitted,
+                examiner=run.examiner(),
                 first_index=first,
                 first_file=run.first_file,
                 on_block=on_block,
@@ -97,7 +94,7 @@ class RunWriter:
         try:
             if turn.setdefault("call", call) is not call or not self._steps.are_allowed:
                 self._refuse("write", call)
-            if self._buffer.add(element):
+            if self._buffer.add(element, self._step):
                 self._store_full_blocks()
             del turn["call"]
         except BaseException:
@@ -197,9 +194,9 @@ class RunWriter:
                 f"{self._run.storage.root} already holds {stored} elements, but only {skipped} were passed. "
                 "To resume with write(), pass them all again; to pass only the rest, use a Writer."
             )
-        add = self._buffer.add
+        add, step = self._buffer.add, self._step
         for element in from_user(remaining):
-            if add(element):
+            if add(element, step):
                 self._store_full_blocks()
 
     def _store_full_blocks(self) -> None:

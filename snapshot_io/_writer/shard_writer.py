@@ -9,9 +9,11 @@ from snapshot_io._profiling.stages import from_user
 from snapshot_io._proto.snapshot_pb2 import Shard
 from snapshot_io._storage.base import Storage
 from snapshot_io._threads import thread_count
-from snapshot_io._types.buffer import BlockBuffer
-from snapshot_io._types.columns import Chunk, densified, join_chunks
+from snapshot_io._types.field_type import Collecting
+from snapshot_io._types.fitting import Fitter
 from snapshot_io._types.schema import Schema
+from snapshot_io._writer.buffer import Block, BlockBuffer
+from snapshot_io._writer.examining import Examiner
 from snapshot_io._writer.options import Options
 from snapshot_io._writer.workers import Task, Workers
 
@@ -26,7 +28,7 @@ class ShardWriter:
         options: Options,
         schema: Schema | None,
         *,
-        admitted: Schema | None = None,
+        examiner: Examiner,
         first_index: int = 0,
         folder: int = 0,
         first_file: int = 0,
@@ -37,10 +39,8 @@ class ShardWriter:
         self._submitted = self._written = first_index
         format = options.format
         self._sink = format.sink(storage, run_id, options.sink, folder, first_file)
-        admitted = schema.admitted() if schema else admitted
-        self.buffer = BlockBuffer(
-            admitted, first_index, options.block_bytes, format.max_element_bytes, format.check_schema
-        )
+        fitter = Fitter(Collecting(format.max_element_bytes, options.round_floats), options.hints, options.widen)
+        self.buffer = BlockBuffer(schema, first_index, options.block_bytes, format, fitter, examiner)
         threads = thread_count(options.threads)
         self._max_threads = 0 if threads == 1 else threads
         self._encoders = Workers()
@@ -62,31 +62,27 @@ class ShardWriter:
 
     def submit_block(self) -> None:
         """Start to encode the next full block if there is one, and store those that are encoded."""
-        if (chunks := self.buffer.take_block()) is None:
+        if (block := self.buffer.take_block()) is None:
             return
-        assert self.buffer.schema is not None
         if len(self._encoders) < min(self._max_threads, len(self._encoding) + 1):
             self._encoders.add_thread()
         encoding = self._encoding
-        encoding.append(self._encoders.submit(partial(self._encode, chunks, self.buffer.schema, self._submitted)))
-        self._submitted += sum(chunk.size for chunk in chunks)
+        encoding.append(self._encoders.submit(partial(self._encode, block, self._submitted)))
+        self._submitted += block.size
         while encoding and (len(encoding) > 2 * self._max_threads or encoding[0].is_done):
             self._put_next()
 
-    def _encode(self, chunks: list[Chunk], schema: Schema, first_index: int) -> tuple[int, Any, Schema]:
-        size, columns = join_chunks(chunks)
-        columns = [densified(column) for column in columns]
-        observed = schema if schema.declared else schema.observed(columns)
-        return size, self._sink.encode(Chunk(size, columns), schema, first_index), observed
+    def _encode(self, block: Block, first_index: int) -> tuple[int, Any, Schema]:
+        return block.size, self._sink.encode(block.joined(), block.schema, first_index), block.schema
 
     def _put_next(self) -> None:
         if self._encoders:
             self._encoders.refuse_fork()
-        size, block, observed = self._encoding.popleft().result()
-        self.schema = self.schema.widened(observed) if self.schema else observed
-        self._sink.put(block, self.schema)
+        size, block, schema = self._encoding.popleft().result()
+        self.schema = schema
+        self._sink.put(block, schema)
         self._written += size
-        self._on_block(self._written, self.schema)
+        self._on_block(self._written, schema)
 
     def store_all(self) -> None:
         """Hand all the elements so far to the sink."""

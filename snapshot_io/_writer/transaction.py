@@ -4,6 +4,7 @@ import dataclasses
 import os
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
+from functools import partial
 from types import TracebackType
 from typing import Any, NamedTuple
 
@@ -51,6 +52,9 @@ def begin(
     compression: str | None = DEFAULT,
     level: int | None = None,
     spec: Any = None,
+    hints: Mapping[Any, Any] | None = None,
+    widen: bool = True,
+    round_floats: bool = False,
     mode: str = "create",
     shard_bytes: int | None = None,
     block_bytes: int | None = None,
@@ -68,6 +72,11 @@ def begin(
         compression: "zstd", the default, or "none".
         level: The level of zstd, from -7 to 22. The default is 1.
         spec: The structure of an element, with a spec such as a TensorSpec at each leaf. By default it is inferred.
+        hints: The specs of some fields, by key or by a tuple of keys, such as `{"args": JsonSpec()}`. The other fields
+            are inferred.
+        widen: Whether an inferred spec widens to take an element that doesn't fit it, such as a first None or a first
+            fraction.
+        round_floats: Whether floats may round into a narrower float type that `spec` or `hints` gives.
         mode: "create" refuses an existing snapshot, "overwrite" replaces it, and "append" adds to it.
         shard_bytes: The size at which a columnar shard file ends. The default is 256 MiB.
         block_bytes: The size of the blocks that are compressed together. The default is 1 MiB.
@@ -109,6 +118,7 @@ class Transaction:
         self._run: Run | None = run
         self._process = os.getpid()
         self._storage, self._run_id, self._schema = run.storage, run.id, run.schema
+        self._examiner = run.examiner()
         # The workers are the parallelism, so each uses one thread unless told otherwise.
         self._options = dataclasses.replace(run.options, threads=run.options.threads or 1)
 
@@ -133,7 +143,9 @@ class Transaction:
         check_iterable(elements)
         # Folder 0 is for single writers, which is what a resume looks for.
         folder = 10**8 + int.from_bytes(os.urandom(7), "little")
-        writer = ShardWriter(self._storage, self._run_id, self._options, self._schema, folder=folder)
+        writer = ShardWriter(
+            self._storage, self._run_id, self._options, self._schema, examiner=self._examiner, folder=folder
+        )
         try:
             if batched:
                 for batch in elements:
@@ -153,7 +165,7 @@ class Transaction:
             parts: What the calls of `write_part` have returned, in the order that their elements are to have.
 
         Raises:
-            SpecError: The parts' specs differ in more than their dimensions.
+            SpecError: No one spec holds the elements of all the parts.
             IncompleteSnapshotError: A worker's files are not at the path.
             ValueError: A part is another transaction's or comes twice, or this process didn't begin the transaction.
 
@@ -172,7 +184,8 @@ class Transaction:
             if (receipt := _receipt_for(part, run.id)) is None:
                 raise ValueError(f"Part {number} is not what write_part of this transaction returned: {part!r}")
             if receipt.schema is not None:
-                schema = schema.joined(receipt.schema, f"Part {number}") if schema else receipt.schema
+                join = partial(Schema.joined, what=f"Part {number}", widen=self._options.widen)
+                schema = self._examiner.joining(join, schema, receipt.schema) if schema else receipt.schema
             shards += map(Shard.FromString, receipt.shards)
         if len({shard.name for shard in shards}) < len(shards):
             raise ValueError("A part was passed twice, which would repeat its elements.")
@@ -184,7 +197,8 @@ class Transaction:
                     "All workers must write to one shared file system or object store."
                 )
         if not shards and not run.shards:
-            shards = ShardWriter(run.storage, run.id, self._options, schema).finish_shards(at_least_one=True)
+            writer = ShardWriter(run.storage, run.id, self._options, schema, examiner=self._examiner)
+            shards = writer.finish_shards(at_least_one=True)
         try:
             return run.commit(shards, schema)
         finally:

@@ -22,6 +22,9 @@ def write(
     compression: str | None = DEFAULT,
     level: int | None = None,
     spec: Any = None,
+    hints: Mapping[Any, Any] | None = None,
+    widen: bool = True,
+    round_floats: bool = False,
     mode: str = "create",
     shard_bytes: int | None = None,
     block_bytes: int | None = None,
@@ -35,13 +38,18 @@ def write(
 
     Args:
         path: The folder to make, or an fsspec URL.
-        elements: Any iterable. An element is an array, a number, bytes or text, or dicts and tuples of those. For a
+        elements: Any iterable. An element is an array, a scalar or None, or dicts, tuples and lists of those. For a
             resume, pass all of them again: those that are already stored are skipped.
         format: "columnar", or "tensorflow" for files that `tf.data.Dataset.load` reads.
         compression: For the columnar format "zstd", the default, or "none". For TensorFlow's "none", the default,
             "gzip", "zlib" or "snappy".
         level: The compression level: -7 to 22 for zstd, and 1 to 9 for gzip and zlib. The default is 1.
         spec: The structure of an element, with a spec such as a TensorSpec at each leaf. By default it is inferred.
+        hints: The specs of some fields, by key or by a tuple of keys, such as `{"args": JsonSpec()}`. The other fields
+            are inferred.
+        widen: Whether an inferred spec widens to take an element that doesn't fit it, such as a first None or a first
+            fraction.
+        round_floats: Whether floats may round into a narrower float type that `spec` or `hints` gives.
         mode: "create" refuses an existing snapshot, "overwrite" replaces it, and "append" adds to it. "resume" carries
             on an interrupted write.
         shard_bytes: The size at which a columnar shard file ends. The default is 256 MiB.
@@ -73,7 +81,8 @@ def write(
 class Writer:
     """Writes one snapshot, an element or a batch at a time. Nothing is published before `close`.
 
-    A `with` block closes the writer, or after an exception aborts it. One thread may use it at a time.
+    A `with` block closes the writer, or after an exception aborts it. One thread may use it at a time. Unlike `write`,
+    it has `widen` off by default, so that a loop can catch SpecError to skip the elements that don't fit.
 
     Args:
         path: The folder to make, or an fsspec URL.
@@ -82,6 +91,11 @@ class Writer:
             "gzip", "zlib" or "snappy".
         level: The compression level: -7 to 22 for zstd, and 1 to 9 for gzip and zlib. The default is 1.
         spec: The structure of an element, with a spec such as a TensorSpec at each leaf. By default it is inferred.
+        hints: The specs of some fields, by key or by a tuple of keys, such as `{"args": JsonSpec()}`. The other fields
+            are inferred.
+        widen: Whether an inferred spec widens to take an element that doesn't fit it, such as a first None or a first
+            fraction.
+        round_floats: Whether floats may round into a narrower float type that `spec` or `hints` gives.
         mode: "create" refuses an existing snapshot, "overwrite" replaces it, and "append" adds to it. "resume" carries
             on an interrupted write.
         shard_bytes: The size at which a columnar shard file ends. The default is 256 MiB.
@@ -113,6 +127,9 @@ class Writer:
         compression: str | None = DEFAULT,
         level: int | None = None,
         spec: Any = None,
+        hints: Mapping[Any, Any] | None = None,
+        widen: bool = False,
+        round_floats: bool = False,
         mode: str = "create",
         shard_bytes: int | None = None,
         block_bytes: int | None = None,
@@ -137,7 +154,7 @@ class Writer:
         """Add an element. The writer has its own copy when this returns.
 
         Args:
-            element: An array, a number, bytes or text, or dicts and tuples of those.
+            element: An array, a scalar or None, or dicts, tuples and lists of those.
 
         Raises:
             SpecError: It doesn't fit the spec. The writer goes on without it.

@@ -31,6 +31,9 @@ def write_snapshot(
     compression: str | None = DEFAULT,
     level: int | None = None,
     spec: Any = None,
+    hints: Mapping[Any, Any] | None = None,
+    widen: bool = True,
+    round_floats: bool = False,
     mode: str = "create",
     shard_bytes: int | None = None,
     block_bytes: int | None = None,
@@ -51,6 +54,11 @@ def write_snapshot(
         compression: "zstd", the default, or "none".
         level: The level of zstd, from -7 to 22. The default is 1.
         spec: The structure of an element, with a spec such as a TensorSpec at each leaf. By default it is inferred.
+        hints: The specs of some fields, by key or by a tuple of keys, such as `{"args": JsonSpec()}`. The other fields
+            are inferred.
+        widen: Whether an inferred spec widens to take an element that doesn't fit it, such as a first None or a first
+            fraction.
+        round_floats: Whether floats may round into a narrower float type that `spec` or `hints` gives.
         mode: "create" refuses an existing snapshot, "overwrite" replaces it, and "append" adds to it.
         shard_bytes: The size at which a columnar shard file ends. The default is 256 MiB.
         block_bytes: The size of the blocks that are compressed together. The default is 1 MiB.

@@ -15,7 +15,7 @@ from tests.support.injection import at_every_line, handling
 
 TOTAL = 16
 # The files that hold a writer's state. A second call from anywhere else meets what it would at the line that led there.
-STATEFUL = ("_writer", "_types/buffer.py", "_types/array_collectors.py", "_formats/columnar/sink.py")
+STATEFUL = ("_writer", "_writer/buffer.py", "_types/array_collectors.py", "_formats/columnar/sink.py")
 slow = pytest.mark.slow
 
 
@@ -106,7 +106,7 @@ def ctrl_c_trial(paths, call, format, threads):
 
 
 def test_ctrl_c_in_the_buffer(paths):
-    at_every_line(ctrl_c_trial(paths, "write", "columnar", 1), ["_types/buffer.py"], visits=1)
+    at_every_line(ctrl_c_trial(paths, "write", "columnar", 1), ["_writer/buffer.py"], visits=1)
 
 
 @slow
@@ -141,7 +141,7 @@ def test_ctrl_c_in_write_leaves_the_old_snapshot_or_the_new(paths, format, threa
         snap = sio.open(path)
         assert_prefix(snap, 2 if len(snap) == 2 else 7)
 
-    at_every_line(trial, ["_writer", "_types/buffer.py", "_storage"], visits=1)
+    at_every_line(trial, ["_writer", "_writer/buffer.py", "_storage"], visits=1)
 
 
 @slow
@@ -185,7 +185,7 @@ def preemption_trial(paths, call, threads, exits):
 
 
 def test_a_checkpoint_in_the_middle_of_an_element(paths):
-    at_every_line(preemption_trial(paths, "write", 1, exits=False), ["_types/buffer.py"], visits=1)
+    at_every_line(preemption_trial(paths, "write", 1, exits=False), ["_writer/buffer.py"], visits=1)
 
 
 @slow

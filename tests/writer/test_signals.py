@@ -10,12 +10,12 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
+from snapshot_io._types.buffer import BlockBuffer
 
 import snapshot_io as sio
 from snapshot_io._formats.columnar import sink
 from snapshot_io._formats.columnar.frames import BLOCK
 from snapshot_io._limits import MAX_BLOCK_ELEMENTS
-from snapshot_io._types.buffer import BlockBuffer
 from tests.support.injection import at_every_line, handling
 
 needs_fork = pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork and POSIX signals")

@@ -98,8 +98,9 @@ def refuse_what_tensorflow_lacks(schema: Schema) -> None:
         name = nests.field_name(path)
         if not isinstance(field, ValueSpec):
             raise beyond_tensorflow(f"TensorFlow has nothing like {field}, as in {name}.", "Leave the field out")
-        if field.dtype.kind in "mM":
-            raise beyond_tensorflow(f"TensorFlow has no {field.dtype}, as in {name}.", "Cast it to int64")
+        if field.dtype.kind in "mM" or field.dtype in dtypes.BOXES:
+            remedy = "Convert it to text" if field.dtype in dtypes.BOXES else "Cast it to int64"
+            raise beyond_tensorflow(f"TensorFlow has no {dtypes.name_of(field.dtype)}, as in {name}.", remedy)
         if len(path) > _MAX_DEPTH:
             raise beyond_tensorflow(f"TensorFlow can't load a structure nested over {_MAX_DEPTH} deep.", "Flatten it")
 

@@ -71,10 +71,15 @@ class TensorFlowFormat(Format):
         table.metadata_json = pending.metadata if pending else "{}"
         return table if table.outline.fields else None
 
-    def check_schema(self, schema: Schema) -> None:
-        from snapshot_io._formats.tensorflow.dataset_spec import refuse_what_tensorflow_lacks
+    def check_schema(self, schema: Schema, stored: Schema | None) -> None:
+        from snapshot_io._formats.tensorflow import stored_form
 
-        refuse_what_tensorflow_lacks(schema)
+        stored_form.check(schema, stored)
+
+    def stored_schema(self, schema: Schema) -> Schema:
+        from snapshot_io._formats.tensorflow import stored_form
+
+        return stored_form.stored_schema(schema)
 
     def sink(self, storage: Storage, run_id: str, options: SinkOptions, folder: int, first_file: int) -> Sink[Any]:
         from snapshot_io._formats.tensorflow.sink import TensorFlowSink

@@ -9,6 +9,7 @@ from snapshot_io._codecs import deflate, snappy
 from snapshot_io._codecs.checksum import checksum
 from snapshot_io._formats.format import Sink, SinkOptions
 from snapshot_io._formats.tensorflow.encoding import encode_records
+from snapshot_io._formats.tensorflow.stored_form import stored_chunk, stored_schema
 from snapshot_io._limits import KIB
 from snapshot_io._proto.snapshot_pb2 import Shard
 from snapshot_io._storage.base import Storage
@@ -69,7 +70,7 @@ class TensorFlowSink(Sink[list[_Block]]):
         self._open: dict[int, _ShardFile] = {}
 
     def encode(self, chunk: Chunk, schema: Schema, first_index: int) -> list[_Block]:
-        pieces, element_bytes = encode_records(chunk, schema, first_index)
+        pieces, element_bytes = encode_records(stored_chunk(chunk, schema), stored_schema(schema), first_index)
         stride, num_shards = len(pieces) // chunk.size, self._options.num_shards
         blocks = []
         for turn in range(min(num_shards, chunk.size)):

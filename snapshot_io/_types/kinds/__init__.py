@@ -4,6 +4,11 @@ import importlib
 
 _MODULES = (
     "tensor",
+    "none",
+    "record",
+    "nullable",
+    "list",
+    "json",
     "ragged",
     "sparse",
     "opaque",

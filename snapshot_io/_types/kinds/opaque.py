@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Any, NoReturn
 
 from snapshot_io._errors import UnsupportedError
-from snapshot_io._types.field_type import FieldType, register
+from snapshot_io._types.field_type import Collecting, FieldType, register
 from snapshot_io._types.specs import TensorSpec
 
 
@@ -23,14 +23,10 @@ class OpaqueType(FieldType):
     def column_specs(self) -> list[TensorSpec]:
         return []
 
-    @classmethod
-    def infer(cls, value: Any) -> None:
-        return None
-
     def _refuse(self) -> NoReturn:
         raise UnsupportedError(f"A {self.spec.kind} can't be read or written outside TensorFlow")
 
-    def collector(self, max_bytes: int) -> NoReturn:
+    def collector(self, collecting: Collecting) -> NoReturn:
         self._refuse()
 
     def element(self, arrays: Sequence[Any]) -> NoReturn:
@@ -40,5 +36,5 @@ class OpaqueType(FieldType):
         self._refuse()
 
     @classmethod
-    def from_json(cls, stored: dict[str, Any]) -> NoReturn:
+    def from_json(cls, stored: dict[str, Any], is_declared: bool) -> NoReturn:
         raise ValueError("an opaque field is never stored")

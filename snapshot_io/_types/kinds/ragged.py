@@ -1,5 +1,6 @@
 """A field that is a Ragged."""
 
+import dataclasses
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -10,14 +11,17 @@ from snapshot_io._arguments import integer
 from snapshot_io._errors import Misfit
 from snapshot_io._limits import MAX_RANK
 from snapshot_io._types import dtypes
+from snapshot_io._types.array_collectors import wrong_shape
+from snapshot_io._types.batches import ListBatch
 from snapshot_io._types.casting import describe
 from snapshot_io._types.coercion import to_array
 from snapshot_io._types.columns import Column, as_varlen, common_shape_of, flat_values
 from snapshot_io._types.containers import Ragged, VarLen, offsets_of, pad_arrays
 from snapshot_io._types.dtypes import INT64, Array, DType
-from snapshot_io._types.field_type import Collector, register
+from snapshot_io._types.field_type import Collecting, Collector, FieldType, register
 from snapshot_io._types.kinds.tensor import PREVIEW_VALUES
-from snapshot_io._types.shaped_type import PartsCollector, ShapedType, wrong_shape
+from snapshot_io._types.seen_values import SeenValues
+from snapshot_io._types.shaped_type import PartsCollector, ShapedType
 from snapshot_io._types.specs import Shape, TensorSpec, is_fixed, set_shape_and_dtype, shape_fits
 
 
@@ -83,6 +87,7 @@ def _from_parts(arrays: Sequence[Any]) -> Any:
 class RaggedType(ShapedType):
     kind = "ragged"
     spec_class = RaggedSpec
+    values_column = -1
     spec: RaggedSpec
 
     @property
@@ -96,22 +101,21 @@ class RaggedType(ShapedType):
         return [splits] * spec.ragged_rank + [TensorSpec(None if inner is None else (None, *inner), spec.dtype)]
 
     @classmethod
-    def infer(cls, value: Any) -> RaggedSpec | None:
-        if not isinstance(value, Ragged):
+    def infer(cls, value: Any) -> FieldType | None:
+        if type(value) is ListBatch or not isinstance(value, Ragged):
             return None
         *splits, values = _parts(value)
+        values, dtype = to_array(values)
         shape = (len(value), *[None] * len(splits), *values.shape[1:])
-        return RaggedSpec(shape, to_array(values)[1], len(splits), np.result_type(*splits))
+        spec = RaggedSpec(shape, dtype, len(splits), np.result_type(*splits))
+        # Its constructor has made an empty list float64.
+        return cls(spec, seen=SeenValues.about_to_see(values, dtype, is_guess=dtype == np.float64))
 
-    @classmethod
-    def says_no_dtype(cls, value: Any) -> bool:
-        return isinstance(value, Ragged) and not (values := _parts(value)[-1]).size and values.dtype == np.float64
-
-    def collector(self, max_bytes: int) -> Collector:
-        return PartsCollector(self, self._checked_parts, max_bytes)
+    def collector(self, collecting: Collecting) -> Collector:
+        return PartsCollector(self, self._checked_parts, collecting)
 
     def _checked_parts(self, value: Any) -> list[Array]:
-        if not isinstance(value, Ragged):
+        if type(value) is ListBatch or not isinstance(value, Ragged):
             raise Misfit(f"expected a Ragged, got {describe(value)}")
         *splits, values = arrays = _parts(value)
         if len(splits) != self.spec.ragged_rank:
@@ -121,13 +125,14 @@ class RaggedType(ShapedType):
             _from_parts(arrays)
         except ValueError as error:
             raise Misfit(str(error)) from None
-        if self.spec.shape is not None:
+        expected = self.admitted_shape
+        if expected is not None:
             # A ragged axis has the spec's size if all its rows do.
-            pairs = zip(self.spec.shape[1:], splits, strict=False)
+            pairs = zip(expected[1:], splits, strict=False)
             sizes = [size if size is not None and (np.diff(level) == size).all() else None for size, level in pairs]
             shape = (len(value), *sizes, *values.shape[1:])
-            if not shape_fits(shape, self.spec.shape):
-                raise wrong_shape(self.spec.shape, shape)
+            if not shape_fits(shape, expected):
+                raise wrong_shape(expected, shape)
         return arrays
 
     def observed_shape(self, columns: Sequence[Column]) -> Shape:
@@ -137,6 +142,18 @@ class RaggedType(ShapedType):
         (num_splits,) = common_shape_of(columns[0]) or (None,)
         num_rows = num_splits - 1 if num_splits else None
         return (num_rows, *[None] * self.spec.ragged_rank, *values_shape[1:])
+
+    def joined(self, other: "RaggedType") -> FieldType | None:
+        if self.spec.ragged_rank != other.spec.ragged_rank:
+            return None
+        wider = self
+        if self.spec.row_splits_dtype != other.spec.row_splits_dtype:
+            wider = RaggedType(dataclasses.replace(self.spec, row_splits_dtype=INT64), self.is_declared, self.seen)
+        return ShapedType.joined(wider, other)
+
+    def placeholder(self) -> list[Column]:
+        *splits, values = super().placeholder()
+        return [*(np.zeros((1, 1), self.spec.row_splits_dtype) for _ in splits), values]
 
     def element(self, arrays: Sequence[Any]) -> Any:
         try:
@@ -160,14 +177,16 @@ class RaggedType(ShapedType):
         return value.to_list()
 
     def to_padded(self, columns: Sequence[Column], fill: Any) -> Array:
-        return pad_arrays([value.to_padded(fill) for value in self.elements(columns)], fill, flat_values(columns[-1]))
+        return pad_arrays(
+            [value.to_padded(fill) for value in self.elements(columns, len(columns[0]))], fill, flat_values(columns[-1])
+        )
 
     def to_json(self) -> dict[str, Any]:
         spec = self.spec
         return super().to_json() | {"ragged_rank": spec.ragged_rank, "row_splits_dtype": spec.row_splits_dtype.name}
 
     @classmethod
-    def from_json(cls, stored: dict[str, Any]) -> RaggedSpec:
+    def spec_from_json(cls, stored: dict[str, Any]) -> RaggedSpec:
         dtype, splits_dtype = dtypes.from_name(stored["dtype"]), dtypes.from_name(stored["row_splits_dtype"])
         return RaggedSpec(stored["shape"], dtype, stored["ragged_rank"], splits_dtype)
 

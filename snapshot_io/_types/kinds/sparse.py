@@ -8,14 +8,16 @@ import numpy as np
 
 from snapshot_io._errors import Misfit
 from snapshot_io._types import dtypes
+from snapshot_io._types.array_collectors import wrong_shape
 from snapshot_io._types.casting import describe
 from snapshot_io._types.coercion import to_array
 from snapshot_io._types.columns import Column, densified, flat_values, shape_fitting
 from snapshot_io._types.containers import Sparse, VarLen, pad_arrays
 from snapshot_io._types.dtypes import INT64, Array, DType
-from snapshot_io._types.field_type import Collector, register
+from snapshot_io._types.field_type import Collecting, Collector, FieldType, register
 from snapshot_io._types.kinds.tensor import preview_array
-from snapshot_io._types.shaped_type import PartsCollector, ShapedType, wrong_shape
+from snapshot_io._types.seen_values import SeenValues
+from snapshot_io._types.shaped_type import PartsCollector, ShapedType
 from snapshot_io._types.specs import Shape, TensorSpec, set_shape_and_dtype, shape_fits
 
 
@@ -49,6 +51,7 @@ class SparseSpec:
 class SparseType(ShapedType):
     kind = "sparse"
     spec_class = SparseSpec
+    values_column = 1
     spec: SparseSpec
 
     def column_specs(self) -> list[TensorSpec]:
@@ -57,15 +60,16 @@ class SparseType(ShapedType):
         return [TensorSpec((None, rank), INT64), TensorSpec((None,), self.spec.dtype), TensorSpec((rank,), INT64)]
 
     @classmethod
-    def infer(cls, value: Any) -> SparseSpec | None:
-        return SparseSpec(value.dense_shape.tolist(), to_array(value.values)[1]) if isinstance(value, Sparse) else None
+    def infer(cls, value: Any) -> FieldType | None:
+        if not isinstance(value, Sparse):
+            return None
+        values, dtype = to_array(value.values)
+        spec = SparseSpec(value.dense_shape.tolist(), dtype)
+        # Its constructor has made an empty list float64.
+        return cls(spec, seen=SeenValues.about_to_see(values, dtype, is_guess=dtype == np.float64))
 
-    @classmethod
-    def says_no_dtype(cls, value: Any) -> bool:
-        return isinstance(value, Sparse) and not value.values.size and value.values.dtype == np.float64
-
-    def collector(self, max_bytes: int) -> Collector:
-        return PartsCollector(self, self._checked_parts, max_bytes)
+    def collector(self, collecting: Collecting) -> Collector:
+        return PartsCollector(self, self._checked_parts, collecting)
 
     def _checked_parts(self, value: Any) -> list[Array]:
         if not isinstance(value, Sparse):
@@ -77,13 +81,19 @@ class SparseType(ShapedType):
         except ValueError as error:
             raise Misfit(str(error)) from None
         shape = tuple(value.dense_shape.tolist())
-        if not shape_fits(shape, self.spec.shape):
-            raise wrong_shape(self.spec.shape, shape)
+        if not shape_fits(shape, self.admitted_shape):
+            raise wrong_shape(self.admitted_shape, shape)
         return arrays
 
     def observed_shape(self, columns: Sequence[Column]) -> Shape:
         dense_shapes = densified(columns[2])
         return None if isinstance(dense_shapes, VarLen) else shape_fitting(dense_shapes)
+
+    def placeholder(self) -> list[Column]:
+        dense_shape = np.array(
+            [[size or 0 for size in (self.spec.shape if self.spec.shape is not None else (0,))]], INT64
+        )
+        return [np.zeros((1, 0, dense_shape.shape[1]), INT64), super().placeholder()[1], dense_shape]
 
     def element(self, arrays: Sequence[Any]) -> Sparse:
         try:
@@ -95,7 +105,9 @@ class SparseType(ShapedType):
         return value.to_dense().tolist()
 
     def to_padded(self, columns: Sequence[Column], fill: Any) -> Array:
-        return pad_arrays([value.to_dense(fill) for value in self.elements(columns)], fill, flat_values(columns[1]))
+        return pad_arrays(
+            [value.to_dense(fill) for value in self.elements(columns, len(columns[0]))], fill, flat_values(columns[1])
+        )
 
     def plain(self, value: Any) -> Any:
         return {"indices": value.indices, "values": value.values, "dense_shape": value.dense_shape}

@@ -1,17 +1,33 @@
 """A field that is one array, one number or one string."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 
 from snapshot_io._errors import Misfit
-from snapshot_io._types.array_collectors import array_collector
-from snapshot_io._types.coercion import to_array
-from snapshot_io._types.columns import Column, as_varlen, common_shape_of, densified
+from snapshot_io._types import dtypes
+from snapshot_io._types.array_collectors import ArrayCollector, array_collector, wrong_shape
+from snapshot_io._types.casting import describe
+from snapshot_io._types.coercion import to_array, to_rounded_array
+from snapshot_io._types.columns import (
+    Column,
+    as_varlen,
+    common_shape_of,
+    densified,
+    flat_values,
+    object_array,
+    with_values,
+    zero_column,
+)
 from snapshot_io._types.containers import VarLen
-from snapshot_io._types.field_type import Collector, register
-from snapshot_io._types.shaped_type import ShapedType, wrong_shape
+from snapshot_io._types.dtypes import BYTES, INT64, Array, DType
+from snapshot_io._types.field_type import Collecting, Collector, FieldType, Typed, register
+from snapshot_io._types.scalars import is_zoned
+from snapshot_io._types.seen_shapes import SeenShapes
+from snapshot_io._types.seen_values import SeenValues
+from snapshot_io._types.shaped_type import ShapedType
 from snapshot_io._types.specs import Shape, TensorSpec, is_fixed, shape_fits
 
 PREVIEW_VALUES = 12
@@ -22,41 +38,92 @@ _PREVIEW_CHARACTERS = 100
 class TensorType(ShapedType):
     kind = "tensor"
     spec_class = TensorSpec
-    is_its_column = True
+    values_column = 0
     spec: TensorSpec
 
+    def __init__(
+        self,
+        spec: TensorSpec,
+        is_declared: bool = False,
+        seen: SeenValues | None = None,
+        shapes: SeenShapes | None = None,
+    ) -> None:
+        super().__init__(spec, is_declared, seen)
+        self.shapes = shapes or SeenShapes.within(spec.shape)
+        self._box = dtypes.BOXES.get(spec.dtype)
+        self.is_its_column = self._box is None and not self.shapes.hides_empty_vectors
+
+    def __str__(self) -> str:
+        if self.spec.shape == ():
+            return str(self.seen)
+        return "an empty list" if self.is_blank else f"an array of {self.seen} with the shape {self.spec.shape}"
+
+    @classmethod
+    def having(cls, shapes: SeenShapes, seen: SeenValues, is_declared: bool = False) -> "TensorType":
+        return cls(TensorSpec(shapes.shape, seen.dtype), is_declared, seen, shapes)
+
+    def _having(self, shapes: SeenShapes, seen: SeenValues) -> "TensorType":
+        return self if (shapes, seen) == (self.shapes, self.seen) else self.having(shapes, seen, self.is_declared)
+
+    def with_facts(self, shape: Shape, seen: SeenValues) -> "TensorType":
+        if shape == self.spec.shape:
+            return self._having(self.shapes, seen)
+        return self._having(SeenShapes(SeenShapes.within(shape).by_rank, self.shapes.has_empty_vector), seen)
+
     def column_specs(self) -> list[TensorSpec]:
-        return [self.spec]
+        if self.is_its_column:
+            return [self.spec]
+        shape = None if self.shapes.hides_empty_vectors else self.spec.shape
+        return [TensorSpec(shape, BYTES if self._box else self.spec.dtype)]
+
+    @cached_property
+    def layout(self) -> Hashable:
+        shape = self.columns[0].shape
+        return self.kind, shape and len(shape), self.spec.dtype
+
+    def placeholder(self) -> list[Column]:
+        (column,) = self.columns
+        return [zero_column(TensorSpec((0,) if self.spec.shape is None else self.spec.shape, column.dtype))]
 
     @classmethod
-    def infer(cls, value: Any) -> TensorSpec:
-        array, dtype = to_array(value, on_palette=lambda: None)  # The field's collector will warn.
-        return TensorSpec(array.shape, dtype)
+    def infer(cls, value: Any, dtype: "DType | None" = None) -> "TensorType":
+        array, dtype = to_array(value, dtype, on_palette=lambda: None)  # The field's collector will warn.
+        seen = SeenValues.about_to_see(array, dtype, is_guess=_says_no_dtype(value))
+        return cls.having(SeenShapes.of([array.shape]), seen)
 
     @classmethod
-    def says_no_dtype(cls, value: Any) -> bool:
-        if isinstance(value, np.ndarray):
-            return not value.size and value.dtype == object
-        return isinstance(value, list) and all(isinstance(item, list) and cls.says_no_dtype(item) for item in value)
+    def infer_from_batch(cls, rows: Column) -> "TensorType":
+        values, dtype = to_array(flat_values(rows))
+        seen = SeenValues.about_to_see(values, dtype, is_guess=_says_no_dtype(values))
+        return cls.having(SeenShapes(()).observing(rows), seen)
 
-    def collector(self, max_bytes: int) -> Collector:
-        return array_collector(self.spec, max_bytes)
+    def collector(self, collecting: Collecting) -> Collector:
+        spec = TensorSpec(self.admitted_shape, self.spec.dtype)
+        rounds = collecting.round_floats and self.is_declared
+        arrays = array_collector(spec, collecting, rounds=rounds, keeps_empties=not self.is_declared)
+        if self.is_blank:
+            return _Empties(self, arrays)
+        return _Datetimes(self, arrays) if spec.dtype.kind == "M" else _Tensors(self, arrays)
 
-    def batch_columns(self, rows: Any, max_bytes: int) -> list[Column]:
-        if isinstance(rows, np.ndarray | VarLen):
+    def collect(self, rows: Any, collecting: Collecting) -> Typed:
+        if isinstance(rows, np.ndarray | VarLen) and len(rows) and not self._box:
             try:
-                return [self._whole_column(rows)]
+                column = self._whole_column(rows, collecting)
+                return Typed(self.observing([column]), [column])
             except Misfit:
                 pass  # Row by row finds the element to name.
-        return super().batch_columns(rows, max_bytes)
+        return super().collect(rows, collecting)
 
-    def _whole_column(self, rows: Column) -> Column:
-        spec, shape = self.spec, common_shape_of(rows)
-        if spec.shape is not None and (shape is None or not shape_fits(shape, spec.shape)):
-            raise wrong_shape(spec.shape, shape)
+    def _whole_column(self, rows: Column, collecting: Collecting) -> Column:
+        expected, shape = self.admitted_shape, common_shape_of(rows)
+        if expected is not None and (shape is None or not shape_fits(shape, expected)):
+            raise wrong_shape(expected, shape)
+        if self.is_blank:
+            raise Misfit("only a collector takes empty values")
+        convert = to_rounded_array if collecting.round_floats and self.is_declared else to_array
         if not isinstance(rows, VarLen):
-            return np.array(to_array(rows, spec.dtype)[0], order="C")
-        column = VarLen(np.array(to_array(rows.values, spec.dtype)[0]), np.array(rows.shapes, np.int64))
+            return np.array(convert(rows, self.spec.dtype)[0], order="C")
+        column = VarLen(np.array(convert(rows.values, self.spec.dtype)[0]), np.array(rows.shapes, INT64))
         if column.values.shape != (column.offsets[-1],):
             raise Misfit("the VarLen's values don't match its shapes")
         return column
@@ -64,20 +131,136 @@ class TensorType(ShapedType):
     def observed_shape(self, columns: Sequence[Column]) -> Shape:
         return common_shape_of(columns[0])
 
-    def element(self, arrays: Sequence[Any]) -> Any:
-        return arrays[0]
+    def observing(self, columns: Sequence[Column]) -> "TensorType":
+        shapes = self.shapes if self.is_declared else self.shapes.observing(columns[0])
+        return self._having(shapes, self.seen.observing(flat_values(columns[0])))
 
-    def elements(self, columns: Sequence[Column]) -> Iterable[Any]:
-        return columns[0]
+    def joined(self, other: "TensorType") -> FieldType | None:
+        seen = self.seen.joined(other.seen)
+        return None if seen is None else self._having(self.shapes.joined(other.shapes), seen)
+
+    def element(self, arrays: Sequence[Any]) -> Any:
+        (value,) = arrays
+        if self.is_its_column:
+            return value
+        if not isinstance(value, np.ndarray):
+            value = object_array([value]).reshape(())
+        return next(iter(self._as_read(value[None])))
+
+    def elements(self, columns: Sequence[Column], count: int) -> Iterable[Any]:
+        return self._as_read(columns[0])
 
     def batch(self, columns: Sequence[Column]) -> Any:
-        return densified(columns[0]) if is_fixed(self.spec.shape) else as_varlen(columns[0])
+        column, shape = self._as_read(columns[0]), self.spec.shape
+        if not is_fixed(shape):
+            return as_varlen(column)
+        return densified(column) if len(column) else flat_values(column).reshape(0, *shape)  # type: ignore[misc]
+
+    def _as_read(self, column: Column) -> Column:
+        if self.is_its_column:
+            return column
+        if self._box is not None:
+            try:
+                column = with_values(column, object_array(list(map(self._box.from_bytes, flat_values(column)))))
+            except ValueError as error:
+                raise self._inconsistent(error) from None
+        return self._with_all_axes(as_varlen(column)) if self.shapes.hides_empty_vectors else column
+
+    def _with_all_axes(self, column: VarLen) -> VarLen:
+        expected: Any = self.spec.shape
+        shapes = np.full((len(column), max(len(expected), column.shapes.shape[1])), -1, INT64)
+        shapes[:, : column.shapes.shape[1]] = column.shapes
+        is_empty_vector = (shapes[:, 0] == 0) & (shapes[:, 1] < 0)
+        shapes[is_empty_vector, : len(expected)] = [size or 0 for size in expected]
+        column = VarLen(column.values, shapes, column.offsets)
+        if len(column) and not shape_fits(common_shape_of(column) or (), expected):
+            raise self._inconsistent(ValueError("an array has another shape"))
+        return VarLen(column.values, shapes[:, : len(expected)], column.offsets)
+
+    def to_json(self) -> dict[str, Any]:
+        return super().to_json() | self.shapes.to_json()
+
+    @classmethod
+    def from_json(cls, stored: dict[str, Any], is_declared: bool) -> FieldType:
+        spec = cls.spec_from_json(stored)
+        seen = SeenValues.from_json(stored, spec.dtype)
+        if seen.has_unobserved and not is_declared and 0 in (spec.shape or ()):
+            seen = SeenValues.blank(spec.dtype)
+        return cls(spec, is_declared, seen, SeenShapes.from_json(stored, spec.shape))
 
     def plain(self, value: Any) -> Any:
-        return value
+        return np.asarray(value, object).astype(str).tolist() if self._box else value
 
     def preview(self, value: Any) -> str:
         return preview_array(value)
+
+
+def _says_no_dtype(value: Any) -> bool:
+    """Whether a value is made of empty Python lists, for which numpy's float64 is only a guess."""
+    if isinstance(value, np.ndarray):
+        return not value.size and value.dtype == object
+    return isinstance(value, list) and all(isinstance(item, list) and _says_no_dtype(item) for item in value)
+
+
+class _Tensors(Collector):
+    def __init__(self, field: TensorType, arrays: ArrayCollector) -> None:
+        self._field = field
+        self._arrays = arrays
+        if type(self) is _Tensors:
+            # This saves a call for every value.
+            self.add = arrays.add  # type: ignore[method-assign]
+
+    def add(self, value: Any) -> int:
+        return self._arrays.add(value)
+
+    def truncate(self, count: int) -> None:
+        self._arrays.truncate(count)
+
+    def drain(self) -> Typed:
+        columns = [self._arrays.drain()]
+        return Typed(self._field.observing(columns), columns)
+
+
+class _Empties(_Tensors):
+    """For a field whose dtype is not decided. Anything that says more is a misfit, and so makes a new type."""
+
+    def add(self, value: Any) -> int:
+        field = self._field
+        array: Array = to_array(value, on_palette=lambda: None)[0]
+        if array.size or (field.seen.is_guess and not _says_no_dtype(value)):
+            raise Misfit(f"expected something like the earlier empty values, got {describe(value)}")
+        return self._arrays.add(np.empty(array.shape, dtypes.in_memory(field.spec.dtype)))
+
+
+class _Datetimes(_Tensors):
+    """A time with a zone is stored as its UTC instant, which must not be mixed up with someone's local time."""
+
+    def __init__(self, field: TensorType, arrays: ArrayCollector) -> None:
+        super().__init__(field, arrays)
+        self._zones: list[bool | None] = []  # For each value: what it and those before it have shown.
+
+    def _zone_so_far(self) -> bool | None:
+        return self._zones[-1] if self._zones else self._field.seen.is_zoned
+
+    def add(self, value: Any) -> int:
+        size = self._arrays.add(value)
+        before, own = self._zone_so_far(), is_zoned(value)
+        if {before, own} == {True, False}:
+            raise Misfit(
+                f"expected a time {'with a' if before else 'with no'} time zone, like those before it, got "
+                f"{describe(value)}. Give all of them a zone, or none"
+            )
+        self._zones.append(before if own is None else own)
+        return size
+
+    def truncate(self, count: int) -> None:
+        super().truncate(count)
+        del self._zones[count:]
+
+    def drain(self) -> Typed:
+        self._field = self._field.with_seen(self._field.seen.with_zone(self._zone_so_far()))
+        self._zones = []
+        return super().drain()
 
 
 def preview_array(value: Any) -> str:

@@ -1,0 +1,237 @@
+"""Finding a type for values that a collector has refused, and for batches.
+
+A collector takes only what its type already holds, and does so quickly. Everything else comes here. It is collected in
+a type of its own, which is then joined with the one so far.
+"""
+
+from collections.abc import Mapping, Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from snapshot_io._errors import Misfit, RowMisfit, UnsupportedError
+from snapshot_io._limits import MAX_DEPTH
+from snapshot_io._types import nests
+from snapshot_io._types.batches import ListBatch, Nullable, rows_of, take_rows
+from snapshot_io._types.columns import concatenate
+from snapshot_io._types.containers import VarLen
+from snapshot_io._types.dtypes import INT64, UINT8
+from snapshot_io._types.field_type import Collecting, FieldType, Typed, all_kinds
+from snapshot_io._types.kinds.json import JsonType
+from snapshot_io._types.kinds.list import ListType, check_hollow_items, items_of
+from snapshot_io._types.kinds.none import NONE, UNKNOWN
+from snapshot_io._types.kinds.nullable import IS_ABSENT, IS_NONE, IS_PRESENT, NullableType
+from snapshot_io._types.kinds.record import RecordType
+from snapshot_io._types.kinds.tensor import TensorType
+from snapshot_io._types.nests import Path
+from snapshot_io._types.scalars import is_missing
+from snapshot_io._types.widening import all_in_state, convert, join, only_decides, without_gaps
+from snapshot_io._types.wrapper_type import WrapperType
+
+_PAST_INT64 = (np.dtype(np.uint64), np.dtype(np.float64))
+
+
+class Fitter:
+    """`hints` has declared types by the keys that lead to them, through any lists and nullables.
+
+    A `known` type is the one that earlier values have in that place. Without `widen`, all that may change in it is what
+    empty values have left open, and a first value is refused unless it is an array or a record of such.
+    """
+
+    def __init__(self, collecting: Collecting, hints: Mapping[Path, FieldType], widen: bool) -> None:
+        self.collecting = collecting
+        self.widen = widen
+        self._hints = hints
+
+    def widening(self) -> "Fitter":
+        return Fitter(self.collecting, self._hints, widen=True)
+
+    def refit(
+        self, value: Any, known: FieldType, misfit: Misfit, path: Path = (), depth: int = 0
+    ) -> tuple[Typed, FieldType]:
+        """For a value that the collector of `known` has refused: its own Typed, and the type that holds both."""
+        if known.is_declared:
+            raise misfit
+        try:
+            own = self._value(value, known, path, depth)
+            joined = join(known, own.field, in_list=depth > len(path))
+        except Misfit:
+            if self.widen or known is UNKNOWN:
+                raise
+            raise misfit from None
+        if not self.widen and not only_decides(known, joined):
+            raise misfit
+        return own, joined
+
+    def _value(self, value: Any, known: FieldType, path: Path, depth: int) -> Typed:
+        if depth > MAX_DEPTH:
+            raise nests.too_deep()
+        if (declared := self._declared(known, path)) is not None:
+            return self._one(declared, value)
+        if is_missing(value):
+            return Typed(NONE, [])
+        known = without_gaps(known)
+        if (record := nests.as_record(value)) is not None:
+            fit = partial(self._value, depth=depth + 1)
+            return self._record(record, nests.checked_children(record), 1, known, path, fit)
+        try:
+            return self._leaf(value, known)
+        except Misfit:
+            items = items_of(value) if self.widen or isinstance(known, ListType) else None
+            if items is None:
+                raise
+        inner = self.rows(items, known.inner if isinstance(known, ListType) else UNKNOWN, path, depth + 1)
+        check_hollow_items(inner.field, len(items))
+        return ListType(inner.field).wrapped(np.array([len(items)], INT64), inner)
+
+    def _declared(self, known: FieldType, path: Path) -> FieldType | None:
+        if known.is_declared:
+            return known
+        if isinstance(inner := without_gaps(known), JsonType):
+            return inner
+        return self._hints.get(path)
+
+    def _one(self, field: FieldType, value: Any) -> Typed:
+        collector = field.collector(self.collecting)
+        collector.add(value)
+        return collector.drain()
+
+    def _leaf(self, value: Any, known: FieldType) -> Typed:
+        for kind in all_kinds():
+            if kind is not TensorType and (field := kind.infer(value)) is not None:
+                return self._one(field, value)
+        while isinstance(known, WrapperType):
+            known = known.inner
+        # A value keeps the dtype so far if that holds it, as it does when nothing else in its element is new.
+        dtypes = [known.spec.dtype] if isinstance(known, TensorType) and not known.is_blank else []
+        misfit = None
+        for dtype in (*dtypes, None, *(_PAST_INT64 if self.widen and _starts_with_an_int(value) else ())):
+            try:
+                field = TensorType.infer(value, dtype)
+            except Misfit as error:
+                misfit = error if dtype is None else misfit
+            else:
+                return self._one(field, value)
+        assert misfit is not None
+        raise misfit
+
+    def _record(self, like: Any, members: dict[Any, Any], count: int, known: FieldType, path: Path, fit: Any) -> Typed:
+        """`fit(member, known, path)` gives each member's Typed."""
+        known_members: dict[Any, FieldType] = {}
+        if isinstance(known, RecordType) and known.is_dict == isinstance(like, Mapping):
+            known_members = known.members if known.is_dict else dict(zip(members, known.fields, strict=False))
+        typed = {}
+        for key, member in members.items():
+            try:
+                typed[key] = fit(member, known_members.get(key, UNKNOWN), (*path, key))
+            except (Misfit, UnsupportedError) as error:
+                vars(error)["path"] = (key, *getattr(error, "path", ()))
+                raise
+        for hint_path, hint in self._hints.items():
+            if hint_path[:-1] == path and hint_path[-1] not in typed:
+                typed[hint_path[-1]] = _absent(hint, hint_path[-1], count, like)
+        record = RecordType(like, {key: member.field for key, member in typed.items()})
+        return Typed(record, [column for key in record.keys for column in typed[key].columns])
+
+    def rows(self, rows: Sequence[Any], known: FieldType, path: Path = (), depth: int = 0) -> Typed:
+        """Values one after another: the items of a list, or the elements of a batch."""
+        pieces: list[tuple[Typed, int]] = []
+        collector, collected = known.collector(self.collecting), 0
+        for number, row in enumerate(rows):
+            try:
+                collector.add(row)
+                collected += 1
+                continue
+            except Misfit as error:
+                misfit = error
+            collector.truncate(collected)
+            if collected:
+                pieces.append((collector.drain(), collected))
+                known = pieces[-1][0].field
+            try:
+                own, known = self.refit(row, known, misfit, path, depth)
+            except Misfit as error:
+                # An item of a list is no element of a batch.
+                raise (error if depth > len(path) else RowMisfit(error, number)) from None
+            pieces.append((own, 1))
+            collector, collected = known.collector(self.collecting), 0
+        if collected or not pieces:
+            pieces.append((collector.drain(), collected))
+            known = pieces[-1][0].field
+        converted = [convert(*typed, count, known) for typed, count in pieces]
+        if len(converted) == 1:
+            return Typed(known, converted[0])
+        return Typed(known, [concatenate(columns) for columns in zip(*converted, strict=True)])
+
+    def batch(self, batch: Any, count: int, known: FieldType) -> tuple[Typed, FieldType]:
+        """A batch's own Typed, and the type that holds it and `known`. Its fields have `count` rows each."""
+        try:
+            own = self._columns(batch, count, known, (), 0)
+            joined = join(known, own.field)
+            if self.widen or only_decides(known, joined):
+                return own, joined
+        except Misfit:
+            pass  # Element by element finds the one to name.
+        own = self.rows(rows_of(batch, count), known)
+        return own, own.field
+
+    def _columns(self, batch: Any, count: int, known: FieldType, path: Path, depth: int) -> Typed:
+        """Take a batch apart without going through its elements, as far as its containers allow."""
+        if not count:
+            return Typed(UNKNOWN, [])
+        known = self._declared(known, path) or known
+        inner = without_gaps(known)
+        is_structured = isinstance(inner, RecordType | ListType) or not inner.is_declared
+        if isinstance(batch, Nullable) and not isinstance(known, JsonType):
+            return self._nullable_columns(batch, inner, path, depth)
+        if isinstance(batch, ListBatch) and is_structured:
+            known_items = inner.inner if isinstance(inner, ListType) else UNKNOWN
+            items = self._columns(batch.values, int(batch.row_splits[-1]), known_items, path, depth + 1)
+            return ListType(items.field).wrapped(np.diff(batch.row_splits), items)
+        if (members := nests.children(batch)) is not None and is_structured:
+
+            def fit(member: Any, known_member: FieldType, member_path: Path) -> Typed:
+                return self._columns(member, count, known_member, member_path, depth + 1)
+
+            return self._record(batch, members, count, inner, path, fit)
+        if isinstance(batch, np.ndarray | VarLen) and (typed := self._array_columns(batch, inner)) is not None:
+            return typed
+        return self.rows(rows_of(batch, count), known, path, depth)
+
+    def _nullable_columns(self, batch: Nullable, known: FieldType, path: Path, depth: int) -> Typed:
+        present = np.flatnonzero(batch.valid)
+        states = np.where(batch.valid, IS_PRESENT, IS_NONE).astype(UINT8)
+        if batch.absent is not None:
+            states[batch.absent] = IS_ABSENT
+        values = batch.values if len(present) == len(batch) else take_rows(batch.values, present)
+        inner = self._columns(values, len(present), known, path, depth)
+        return NullableType(inner.field, may_be_absent=batch.absent is not None).wrapped(states, inner)
+
+    def _array_columns(self, batch: Any, known: FieldType) -> Typed | None:
+        if isinstance(known, TensorType) and not known.is_blank:
+            try:
+                return known.collect(batch, self.collecting)
+            except Misfit:
+                pass
+        if known.is_declared:
+            return None
+        try:
+            return TensorType.infer_from_batch(batch).collect(batch, self.collecting)
+        except Misfit:
+            return None
+
+
+def _starts_with_an_int(value: Any) -> bool:
+    for _ in range(MAX_DEPTH):
+        if isinstance(value, list | tuple) and value:
+            value = value[0]
+    return isinstance(value, int)
+
+
+def _absent(hint: FieldType, key: Any, count: int, record: Any) -> Typed:
+    field = NullableType(hint, may_be_absent=True) if isinstance(hint, JsonType) else hint
+    if not isinstance(field, NullableType) or not isinstance(record, Mapping):
+        keys = list(nests.children(record) or ())[:20]
+        raise Misfit(f"expected this key, which has a hint, got only {keys}. A NullableSpec lets it be absent", (key,))
+    return Typed(field, all_in_state(IS_ABSENT, count, field))

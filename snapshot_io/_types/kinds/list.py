@@ -1,0 +1,152 @@
+"""A list that makes no array: of records, of unequal lists or arrays, or with None in it."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from itertools import islice, repeat
+from typing import Any
+
+import numpy as np
+
+from snapshot_io._errors import Misfit, UnsupportedError
+from snapshot_io._limits import MAX_BLOCK_BYTES, MAX_HOLLOW_ITEMS
+from snapshot_io._types import pools
+from snapshot_io._types.batches import ListBatch, Nullable
+from snapshot_io._types.casting import STRING_TYPES, describe
+from snapshot_io._types.coercion import to_array
+from snapshot_io._types.columns import Column
+from snapshot_io._types.containers import VarLen, offsets_of
+from snapshot_io._types.dtypes import INT64, Array
+from snapshot_io._types.field_type import (
+    Collecting,
+    Collector,
+    FieldType,
+    Typed,
+    register,
+    type_from_json,
+    type_of,
+    type_to_json,
+)
+from snapshot_io._types.foreign import items_with_gaps, offers_array
+from snapshot_io._types.kinds.tensor import PREVIEW_VALUES
+from snapshot_io._types.wrapper_type import WrapperType
+
+
+@dataclass(frozen=True)
+class ListSpec:
+    """The spec of a field that is a Python list. A list that makes one array is inferred as a TensorSpec instead.
+
+    Args:
+        item: The spec of each item. It may be a dict or a tuple of specs.
+
+    Example:
+        >>> sio.write("a.snap", [[{"role": "user"}, {"role": "assistant"}]]).spec
+        ListSpec({'role': TensorSpec((), 'str')})
+    """
+
+    item: Any
+
+    def __repr__(self) -> str:
+        return f"ListSpec({self.item!r})"
+
+
+def items_of(value: Any) -> Sequence[Any] | None:
+    """What a value holds along its first axis, or None if it has no such axis."""
+    if isinstance(value, list):
+        return value
+    if isinstance(value, ListBatch | Nullable | VarLen):
+        return list(value)
+    if isinstance(value, STRING_TYPES) or not offers_array(value):
+        return None
+    if (items := items_with_gaps(value)) is not None:
+        return items
+    is_plain = type(value) is np.ndarray and value.dtype == object
+    array = value if is_plain else to_array(value)[0]
+    return list(array) if array.ndim else None
+
+
+@register
+class ListType(WrapperType):
+    """The first column has each list's length."""
+
+    kind = "list"
+    spec_class = ListSpec
+    own_dtype = INT64
+    levels = 1
+
+    def __str__(self) -> str:
+        return f"a list of ({self.inner})"
+
+    @classmethod
+    def from_spec(cls, spec: Any, is_declared: bool) -> FieldType:
+        return cls(type_of(spec.item, is_declared), is_declared)
+
+    def around(self, inner: FieldType, is_declared: bool | None = None) -> "ListType":
+        if inner is self.inner and is_declared is None:
+            return self
+        return ListType(inner, self.is_declared if is_declared is None else is_declared)
+
+    def counts(self, own: Array) -> Array:
+        # Items that take no space can't be checked against the size of a pool.
+        longest = MAX_BLOCK_BYTES if self.inner.columns else MAX_HOLLOW_ITEMS
+        if own.min(initial=0) < 0 or own.max(initial=0) > longest:
+            raise pools.inconsistent("a list claims an impossible length")
+        return own
+
+    def collector(self, collecting: Collecting) -> Collector:
+        return _Lists(self, collecting)
+
+    def elements(self, columns: Sequence[Column], count: int) -> Iterable[Any]:
+        lengths, inner_columns, num_items = self.unwrapped(columns)
+        items = iter(self.inner.elements(inner_columns, num_items))
+        return map(list, map(islice, repeat(items), lengths.tolist()))
+
+    def batch(self, columns: Sequence[Column]) -> ListBatch:
+        lengths, inner_columns, _ = self.unwrapped(columns)
+        return ListBatch(self.inner.batch(inner_columns), offsets_of(lengths))
+
+    def to_json(self) -> dict[str, Any]:
+        return {"item": type_to_json(self.inner, self.is_declared)}
+
+    @classmethod
+    def from_json(cls, stored: dict[str, Any], is_declared: bool) -> FieldType:
+        return cls(type_from_json(stored["item"], is_declared), is_declared)
+
+    def plain(self, value: Any) -> Any:
+        return list(map(self.inner.plain, value))
+
+    def preview(self, value: Any) -> str:
+        more = ", ..." if len(value) > PREVIEW_VALUES else ""
+        return f"list[{len(value)}] [{', '.join(map(self.inner.preview, value[:PREVIEW_VALUES]))}{more}]"
+
+
+def check_hollow_items(item_type: FieldType, count: int) -> None:
+    if count > MAX_HOLLOW_ITEMS and not item_type.columns:
+        raise UnsupportedError(
+            f"a list of {count:,} items that hold no value is over the limit of {MAX_HOLLOW_ITEMS:,}"
+        )
+
+
+class _Lists(Collector):
+    def __init__(self, field: ListType, collecting: Collecting) -> None:
+        self._field = field
+        self._items = field.inner.collector(collecting)
+        self._lengths: list[int] = []
+
+    def add(self, value: Any) -> int:
+        items = value if type(value) is list else items_of(value)
+        if items is None:
+            raise Misfit(f"expected a list, got {describe(value)}")
+        length = len(items)
+        if length > MAX_HOLLOW_ITEMS:
+            check_hollow_items(self._field.inner, length)
+        size = sum(map(self._items.add, items))
+        self._lengths.append(length)
+        return size + INT64.itemsize
+
+    def truncate(self, count: int) -> None:
+        del self._lengths[count:]
+        self._items.truncate(sum(self._lengths))
+
+    def drain(self) -> Typed:
+        lengths, self._lengths = np.array(self._lengths, INT64), []
+        return self._field.wrapped(lengths, self._items.drain())

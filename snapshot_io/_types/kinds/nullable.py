@@ -1,0 +1,142 @@
+"""A field that is sometimes None, or a key that is sometimes absent."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from snapshot_io._errors import Misfit
+from snapshot_io._types import pools
+from snapshot_io._types.batches import Nullable
+from snapshot_io._types.columns import Column, concatenate, take_column
+from snapshot_io._types.dtypes import UINT8, Array
+from snapshot_io._types.field_type import (
+    Collecting,
+    Collector,
+    FieldType,
+    Typed,
+    register,
+    type_from_json,
+    type_of,
+    type_to_json,
+)
+from snapshot_io._types.nests import ABSENT
+from snapshot_io._types.scalars import is_missing
+from snapshot_io._types.wrapper_type import WrapperType
+
+IS_NONE, IS_PRESENT, IS_ABSENT = 0, 1, 2
+
+
+@dataclass(frozen=True)
+class NullableSpec:
+    """The spec of a field that may be None. As the value of a dict's key, it also lets the key be absent.
+
+    Args:
+        inner: The spec of the field where it has a value. It may be a dict or a tuple of specs.
+
+    Example:
+        >>> sio.write("a.snap", [{"caption": "a cat"}, {"caption": None}, {}]).spec
+        {'caption': NullableSpec(TensorSpec((), 'str'))}
+    """
+
+    inner: Any
+
+    def __repr__(self) -> str:
+        return f"NullableSpec({self.inner!r})"
+
+
+@register
+class NullableType(WrapperType):
+    """The first column has a state for each element."""
+
+    kind = "nullable"
+    spec_class = NullableSpec
+    own_dtype = UINT8
+    levels = 0
+
+    def __init__(self, inner: FieldType, is_declared: bool = False, may_be_absent: bool = False) -> None:
+        if isinstance(inner, NullableType):
+            raise Misfit("expected a spec that is not nullable inside a NullableSpec")
+        super().__init__(inner, is_declared)
+        self.may_be_absent = may_be_absent
+
+    def __str__(self) -> str:
+        return f"{self.inner} or None"
+
+    @classmethod
+    def from_spec(cls, spec: Any, is_declared: bool) -> FieldType:
+        return cls(type_of(spec.inner, is_declared), is_declared, may_be_absent=True)
+
+    def around(self, inner: FieldType, is_declared: bool | None = None) -> "NullableType":
+        if inner is self.inner and is_declared is None:
+            return self
+        return NullableType(inner, self.is_declared if is_declared is None else is_declared, self.may_be_absent)
+
+    def counts(self, own: Array) -> Array:
+        if own.max(initial=0) > (IS_ABSENT if self.may_be_absent else IS_PRESENT):
+            raise pools.inconsistent(f"it has the unknown state {own.max()}")
+        return np.asarray(own == IS_PRESENT)
+
+    def collector(self, collecting: Collecting) -> Collector:
+        return _Nullables(self, collecting)
+
+    def elements(self, columns: Sequence[Column], count: int) -> Iterable[Any]:
+        """An absent key's value is ABSENT, which its record leaves out."""
+        states, inner_columns, present = self.unwrapped(columns)
+        values = self.inner.elements(inner_columns, present)
+        if present == count:
+            return values
+        take, gaps = iter(values).__next__, {IS_NONE: None, IS_ABSENT: ABSENT}
+        return [take() if state == IS_PRESENT else gaps[state] for state in states.tolist()]
+
+    def batch(self, columns: Sequence[Column]) -> Nullable:
+        states, inner_columns, present = self.unwrapped(columns)
+        valid = states == IS_PRESENT
+        if present < len(states):
+            # The placeholder goes at the end, and every gap takes it from there.
+            rows = np.where(valid, valid.cumsum() - 1, present)
+            pairs = zip(inner_columns, self.inner.placeholder(), strict=True)
+            inner_columns = [take_column(concatenate(pair) if present else pair[1], rows) for pair in pairs]
+        return Nullable(self.inner.batch(inner_columns), valid, states == IS_ABSENT if self.may_be_absent else None)
+
+    def to_json(self) -> dict[str, Any]:
+        return {"inner": type_to_json(self.inner, self.is_declared), "absent": self.may_be_absent}
+
+    @classmethod
+    def from_json(cls, stored: dict[str, Any], is_declared: bool) -> FieldType:
+        return cls(type_from_json(stored["inner"], is_declared), is_declared, stored["absent"] is True)
+
+    def plain(self, value: Any) -> Any:
+        return None if value is None else self.inner.plain(value)
+
+    def preview(self, value: Any) -> str:
+        return "None" if value is None else self.inner.preview(value)
+
+
+class _Nullables(Collector):
+    def __init__(self, field: NullableType, collecting: Collecting) -> None:
+        self._field = field
+        self._inner = field.inner.collector(collecting)
+        self._states = bytearray()
+
+    def add(self, value: Any) -> int:
+        if value is ABSENT:
+            if not self._field.may_be_absent:
+                raise Misfit("expected this key, as in the elements before")
+            self._states.append(IS_ABSENT)
+        elif is_missing(value):
+            self._states.append(IS_NONE)
+        else:
+            size = self._inner.add(value)
+            self._states.append(IS_PRESENT)
+            return size + 1
+        return 1
+
+    def truncate(self, count: int) -> None:
+        del self._states[count:]
+        self._inner.truncate(self._states.count(IS_PRESENT))
+
+    def drain(self) -> Typed:
+        states, self._states = np.array(self._states, UINT8), bytearray()
+        return self._field.wrapped(states, self._inner.drain())

@@ -1,0 +1,171 @@
+"""What is known of the numbers, times or strings in a field: enough to tell which wider dtype would hold them all."""
+
+import dataclasses
+from typing import Any
+
+import numpy as np
+
+from snapshot_io._errors import Misfit
+from snapshot_io._types import dtypes
+from snapshot_io._types.casting import cast_exactly
+from snapshot_io._types.dtypes import Array, DType
+
+_EXACT_IN_FLOAT64 = 2**53
+_INTEGERS = ("int64", "uint64")
+_FLOATS = ("float64", "complex128")
+_TIME_UNITS = ("D", "s", "ms", "us", "ns", "ps", "fs", "as")
+_SAMPLE = 16
+
+
+class NeedsExamining(Exception):
+    """The choice of a dtype depends on stored values that nobody has observed."""
+
+    path: tuple[str | int, ...] = ()
+
+
+def _widest_dtypes(dtype: DType) -> tuple[str, ...]:
+    """If any dtype holds some values of this family, one of these does. They are in the order of preference."""
+    if dtype.kind in "mM":
+        family = "datetime64" if dtype.kind == "M" else "timedelta64"
+        return tuple(f"{family}[{unit}]" for unit in _TIME_UNITS)
+    return () if dtypes.in_memory(dtype).kind == "O" else _INTEGERS + _FLOATS
+
+
+@dataclasses.dataclass(frozen=True)
+class SeenValues:
+    dtype: DType
+    holders: tuple[str, ...]  # Those of the family's widest dtypes that hold every observed value exactly.
+    is_blank: bool = False  # Only empty arrays were seen, so the dtype gives way to any other.
+    is_guess: bool = False  # Those were empty lists, so it gives way even to an empty array's.
+    has_unobserved: bool = False  # There are values of which only the dtype is known, as in format version 1001.
+    is_zoned: bool | None = None  # Whether times came with a zone. Numpy's own don't say.
+
+    @classmethod
+    def unobserved(cls, dtype: DType) -> "SeenValues":
+        return cls(dtype, _widest_dtypes(dtype), has_unobserved=True)
+
+    @classmethod
+    def blank(cls, dtype: DType, is_guess: bool = False) -> "SeenValues":
+        return cls(dtype, _widest_dtypes(dtype), is_blank=True, is_guess=is_guess)
+
+    @classmethod
+    def about_to_see(cls, array: Array, dtype: DType, is_guess: bool) -> "SeenValues":
+        """For the type that is to collect `array`, and will then observe it."""
+        return cls(dtype, _widest_dtypes(dtype)) if array.size else cls.blank(dtype, is_guess)
+
+    def observing(self, values: Array) -> "SeenValues":
+        if not self.holders or not values.size:
+            return self
+        holders = _holders_of(dtypes.in_numpy_dtype(values), self.holders)
+        return self if holders == self.holders else dataclasses.replace(self, holders=holders)
+
+    def with_zone(self, is_zoned: bool | None) -> "SeenValues":
+        return self if is_zoned in (None, self.is_zoned) else dataclasses.replace(self, is_zoned=is_zoned)
+
+    def joined(self, other: "SeenValues") -> "SeenValues | None":
+        if other.is_blank:
+            return other if self.is_guess and not other.is_guess else self
+        if self.is_blank:
+            return other
+        if _widest_dtypes(self.dtype) != _widest_dtypes(other.dtype) or {self.is_zoned, other.is_zoned} == {
+            True,
+            False,
+        }:
+            return None
+        holders = tuple(name for name in self.holders if name in other.holders)
+        has_unobserved = self.has_unobserved or other.has_unobserved
+        dtype = self.dtype if self.dtype == other.dtype else _promoted_safely(self.dtype, other.dtype)
+        if dtype is None:
+            if has_unobserved and holders:
+                raise NeedsExamining
+            dtype = _chosen_holder(self.dtype, other.dtype, holders)
+        if dtype is None:
+            return None
+        is_zoned = other.is_zoned if self.is_zoned is None else self.is_zoned
+        return SeenValues(dtype, holders, has_unobserved=has_unobserved, is_zoned=is_zoned)
+
+    def __str__(self) -> str:
+        zone = {True: " with a time zone", False: " with no time zone", None: ""}[self.is_zoned]
+        return dtypes.name_of(self.dtype) + zone
+
+    def to_json(self) -> dict[str, Any]:
+        """What differs from `unobserved`."""
+        stored: dict[str, Any] = {}
+        if self.is_blank:
+            return {"blank": "lists" if self.is_guess else "arrays"}
+        if not self.has_unobserved:
+            stored["observed"] = True
+        if self.holders != _widest_dtypes(self.dtype):
+            stored["holders"] = self.holders
+        if self.is_zoned is not None:
+            stored["zoned"] = self.is_zoned
+        return stored
+
+    @classmethod
+    def from_json(cls, stored: dict[str, Any], dtype: DType) -> "SeenValues":
+        if "blank" in stored:
+            return cls.blank(dtype, stored["blank"] == "lists")
+        widest = _widest_dtypes(dtype)
+        holders = tuple(name for name in widest if name in stored.get("holders", widest))
+        is_zoned = bool(stored["zoned"]) if "zoned" in stored else None
+        return cls(dtype, holders, has_unobserved=stored.get("observed") is not True, is_zoned=is_zoned)
+
+
+def _numpy_dtype(dtype: DType) -> DType:
+    return dtypes.in_numpy_dtype(np.empty(0, dtype)).dtype
+
+
+def _promoted_safely(a: DType, b: DType) -> "DType | None":
+    """The narrowest dtype that holds every value of two others, if there is one."""
+    if a.kind in "mM" or not _widest_dtypes(a):
+        return None
+    a, b = _numpy_dtype(a), _numpy_dtype(b)
+    promoted = np.promote_types(a, b)
+    has_long_integers = any(dtype.kind in "iu" and dtype.itemsize == 8 for dtype in (a, b))
+    return None if has_long_integers and promoted.kind in "fc" else promoted
+
+
+def _chosen_holder(a: DType, b: DType, holders: tuple[str, ...]) -> "DType | None":
+    if a.kind in "mM":
+        # The finer of the two units, where that reaches all the times.
+        preferred = [name for name in reversed(holders) if name in (a.name, b.name)][:1]
+    elif "c" in (a.kind, b.kind):
+        preferred = ["complex128"]
+    elif "f" in (_numpy_dtype(a).kind, _numpy_dtype(b).kind):
+        preferred = ["float64"]
+    else:
+        preferred = []
+    return next((np.dtype(name) for name in (*preferred, *holders) if name in holders), None)
+
+
+def _holders_of(values: Array, candidates: tuple[str, ...]) -> tuple[str, ...]:
+    """This runs for every block that is written, so the usual cases take at most a pass or two."""
+    kind = values.dtype.kind
+    if kind in "biu":
+        is_short = values.itemsize < 8
+        low = 0 if kind != "i" or (is_short and "uint64" not in candidates) else int(values.min())
+        high = 0 if is_short else int(values.max())
+        is_small = max(-low, high) <= _EXACT_IN_FLOAT64
+        in_floats = "float64" in candidates and (is_small or _holds("float64", values))
+        fits = {"int64": high < 2**63, "uint64": low >= 0, "float64": in_floats, "complex128": in_floats}
+        return tuple(name for name in candidates if fits[name])
+    if kind == "f":
+        if not set(candidates) & set(_INTEGERS):
+            return candidates
+        is_whole = _is_whole(values[:_SAMPLE]) and _is_whole(values)
+        extremes = np.array([values.min(), values.max()]) if is_whole else None
+        return tuple(n for n in candidates if n in _FLOATS or (extremes is not None and _holds(n, extremes)))
+    return tuple(name for name in candidates if _holds(name, values[:_SAMPLE]) and _holds(name, values))
+
+
+def _is_whole(floats: Array) -> bool:
+    with np.errstate(all="ignore"):
+        return bool((np.rint(floats) == floats).all())
+
+
+def _holds(name: str, values: Array) -> bool:
+    try:
+        cast_exactly(values, np.dtype(name))
+    except Misfit:
+        return False
+    return True

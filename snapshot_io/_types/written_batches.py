@@ -1,0 +1,61 @@
+"""A batch as a user passes it, made ready to be taken apart."""
+
+from typing import Any
+
+import numpy as np
+
+from snapshot_io._errors import Misfit
+from snapshot_io._limits import MAX_DEPTH
+from snapshot_io._types import nests
+from snapshot_io._types.batches import ListBatch, Nullable
+from snapshot_io._types.casting import STRING_TYPES, describe
+from snapshot_io._types.coercion import to_array
+from snapshot_io._types.containers import Ragged, VarLen
+from snapshot_io._types.field_type import CompositeBatch
+from snapshot_io._types.foreign import items_with_gaps
+
+
+def checked_batch(batch: Any) -> tuple[Any, int]:
+    """The batch with each field as an array, a list or one of our containers, and the number of its elements."""
+    checked, count = _checked(batch, None, 0)
+    if count is None and checked != {}:
+        raise Misfit("expected a batch with some array, which gives its length. Use write() for these")
+    return checked, count or 0
+
+
+def _checked(batch: Any, count: int | None, depth: int) -> tuple[Any, int | None]:
+    """`count` is the length that the fields before this one have, if there are any."""
+    if depth > MAX_DEPTH:
+        raise nests.too_deep()
+    if batch is None:
+        return None, count
+    if (record := nests.as_record(batch)) is not None:
+        members = nests.checked_children(record)
+        for key in members if isinstance(record, tuple) else sorted(members):
+            try:
+                members[key], count = _checked(members[key], count, depth + 1)
+            except Misfit as error:
+                raise error.inside(key) from None
+        return nests.rebuild(record, members), count
+    rows = _as_rows(batch, depth)
+    if count is not None and len(rows) != count:
+        raise Misfit(f"expected a batch of {count} like the fields before it, got {len(rows)}")
+    return rows, len(rows)
+
+
+def _as_rows(value: Any, depth: int) -> Any:
+    if isinstance(value, Nullable):
+        return Nullable(_checked(value.values, len(value), depth)[0], value.valid, value.absent)
+    if isinstance(value, ListBatch):
+        return ListBatch(_checked(value.values, int(value.row_splits[-1]), depth + 1)[0], value.row_splits)
+    if isinstance(value, VarLen | Ragged | CompositeBatch | list):
+        return value
+    if (items := items_with_gaps(value)) is not None:
+        return items
+    array = value if type(value) is np.ndarray else to_array(value)[0]
+    if not array.ndim:
+        raise Misfit(f"expected a batch, which has a leading axis, got {describe(value)}. For one element use write()")
+    if array.dtype == object and not all(issubclass(kind, STRING_TYPES) for kind in set(map(type, array.flat))):
+        # Numpy makes rows of one length into a second axis of Python numbers, so those become lists.
+        return array.tolist()
+    return array

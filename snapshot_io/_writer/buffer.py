@@ -1,0 +1,313 @@
+"""The writer's buffer: elements and batches go in, checked and copied, and blocks come out."""
+
+import copy
+from collections import deque
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from snapshot_io._errors import Misfit, SnapshotError, SpecError, UnsupportedError, problem_of, too_large
+from snapshot_io._formats.format import Format
+from snapshot_io._limits import KIB, MAX_BLOCK_ELEMENTS, MIB
+from snapshot_io._profiling.stages import timed
+from snapshot_io._types import nests
+from snapshot_io._types.columns import Chunk, densified, join_chunks, row_sizes
+from snapshot_io._types.containers import offsets_of
+from snapshot_io._types.dtypes import INT64, Array
+from snapshot_io._types.field_type import Collector, FieldType, Typed
+from snapshot_io._types.fitting import Fitter
+from snapshot_io._types.kinds.none import UNKNOWN
+from snapshot_io._types.schema import Schema
+from snapshot_io._types.seen_values import NeedsExamining
+from snapshot_io._types.widening import Clash, convert
+from snapshot_io._types.written_batches import checked_batch
+from snapshot_io._writer.examining import Examiner
+
+# A block of very many columns grows, so that their headers stay a small part of it.
+_MIN_COLUMN_BYTES = KIB
+_MAX_UNDECIDED_BYTES = 64 * MIB
+
+RunStep = Callable[[Callable[[], None]], None]
+# From a fitter and the type so far, to some new values in a type of their own and the type that holds both.
+_Fit = Callable[[Fitter, FieldType], tuple[Typed, FieldType]]
+
+
+def _at_once(step: Callable[[], None]) -> None:
+    step()
+
+
+class Block(NamedTuple):
+    """`schema` fits these elements and all before them. Each chunk still has the type that it was collected in."""
+
+    schema: Schema
+    chunks: list[tuple[FieldType, Chunk]]
+
+    @property
+    def size(self) -> int:
+        return sum(chunk.size for _, chunk in self.chunks)
+
+    def joined(self) -> Chunk:
+        root = self.schema.root
+        chunks = [Chunk(chunk.size, convert(own, chunk.columns, chunk.size, root)) for own, chunk in self.chunks]
+        size, columns = join_chunks(chunks)
+        return Chunk(size, [densified(column) for column in columns])
+
+
+class _Layout:
+    """The schema so far, and the collector for further elements that fit it."""
+
+    def __init__(self, schema: Schema, collector: Collector, block_bytes: int | None) -> None:
+        self.schema = schema
+        self.collector = collector
+        self.add = collector.add
+        self.full_at = block_bytes or max(MIB, _MIN_COLUMN_BYTES * len(schema.columns))
+
+
+class _OpenBlock:
+    """Its elements are the first `in_chunks` of the chunks, then the first `in_collector` of the collector.
+
+    Raising one of those two counts is what accepts elements. Anything beyond them was left by an unfinished call.
+    """
+
+    def __init__(self, first_index: int, layout: _Layout) -> None:
+        self.first_index = first_index
+        self.layout = layout
+        self.chunks: dict[int, tuple[FieldType, Chunk]] = {}  # By where they start in the block.
+        self.in_chunks = self.in_collector = self.bytes = 0
+        self.is_full = False
+
+    @property
+    def count(self) -> int:
+        return self.in_chunks + self.in_collector
+
+    def add_chunk(self, field: FieldType, chunk: Chunk, size: int) -> None:
+        self.chunks[self.in_chunks] = field, chunk
+        self.bytes += size
+        self.in_chunks += chunk.size
+
+    def accepted(self) -> Block:
+        return Block(self.layout.schema, [typed for start, typed in self.chunks.items() if start < self.in_chunks])
+
+    def forget_unfinished_element(self) -> None:
+        self.layout.collector.truncate(self.in_collector)
+
+
+class BlockBuffer:
+    """`add` and `add_batch` may be interrupted anywhere, by an exception or by a call of `end_block`.
+
+    `end_block`, `take_block` and what those two give to `run_step` may not: after that the buffer is unsound.
+    """
+
+    def __init__(
+        self,
+        schema: Schema | None,
+        first_index: int,
+        block_bytes: int | None,
+        format: Format,
+        fitter: Fitter,
+        examiner: Examiner,
+    ) -> None:
+        self._block_bytes = block_bytes
+        self._format = format
+        self._max_element_bytes = format.max_element_bytes
+        self._fitter = fitter
+        self._examiner = examiner
+        self._ended: deque[Block] = deque()
+        self._schema_of_ended: Schema | None = None
+        self._is_adding = False
+        if schema is not None:
+            format.check_schema(schema, None)
+        self._block = _OpenBlock(first_index, self._layout_of(schema or Schema(UNKNOWN)))
+
+    @property
+    def num_elements(self) -> int:
+        block = self._block
+        return block.first_index + block.count
+
+    @property
+    def has_full_block(self) -> bool:
+        return self._block.is_full or bool(self._ended)
+
+    def add(self, element: Any, run_step: RunStep = _at_once) -> bool:
+        """Add an element, and say whether that has filled a block."""
+        if self._is_adding:  # The last call was cut short.
+            self._block.forget_unfinished_element()
+        self._is_adding = True
+        block = self._block
+        layout = block.layout
+        try:
+            size = layout.add(element)
+            if size > self._max_element_bytes:
+                raise too_large(size, self._max_element_bytes)
+        except (Misfit, UnsupportedError) as error:
+            refusal = error
+        else:
+            block.in_collector += 1
+            if block is not self._block and self._ended_too_soon(block):
+                return self.add(element, run_step)
+            self._is_adding = False
+            block.bytes += size
+            # A block ends when another element like this one wouldn't fit.
+            if block.bytes + size > layout.full_at or block.in_chunks + block.in_collector >= MAX_BLOCK_ELEMENTS:
+                return self._mark_full(block)
+            return False
+        block.forget_unfinished_element()
+        self._is_adding = False
+        if not isinstance(refusal, Misfit):
+            raise self._located(refusal)
+        return self._add_refused(element, refusal, run_step)
+
+    def _add_refused(self, element: Any, misfit: Misfit, run_step: RunStep) -> bool:
+        layout, field, chunk, offsets = self._fitted(lambda f, known: f.refit(element, known, misfit), 1, run_step)
+        size = int(offsets[-1])
+        while True:
+            block = self._block
+            block.layout = layout
+            block.add_chunk(field, chunk, size)
+            if block is self._block or not self._ended_too_soon(block):
+                break
+        if block.bytes + size > layout.full_at or block.count >= MAX_BLOCK_ELEMENTS:
+            return self._mark_full(block)
+        return False
+
+    def add_batch(self, batch: Any, run_step: RunStep = _at_once) -> None:
+        """Add all of a batch's elements, or none."""
+        try:
+            batch, count = checked_batch(batch)
+        except (Misfit, UnsupportedError) as error:
+            raise self._located(error) from None
+        if not count:
+            return
+        layout, field, chunk, offsets = self._fitted(lambda f, known: f.batch(batch, count, known), count, run_step)
+        block, size = self._block, int(offsets[-1])
+        if block.bytes + size < layout.full_at and block.count + count < MAX_BLOCK_ELEMENTS:
+            block.layout = layout
+            block.add_chunk(field, chunk, size)
+            if block is self._block or not self._ended_too_soon(block):
+                return
+        run_step(partial(self._spread_over_blocks, layout, field, chunk, offsets))
+
+    def take_block(self) -> Block | None:
+        """The next full block."""
+        if self._block.is_full:
+            self.end_block()
+        return self._ended.popleft() if self._ended else None
+
+    def end_block(self) -> None:
+        if not self._block.count:
+            return
+        self._seal()
+        block, ended = self._block, self._block.accepted()
+        if block.count <= MAX_BLOCK_ELEMENTS:
+            self._ended.append(ended)
+        else:
+            # An interruption came between the element that filled the block and the end of that block.
+            whole = ended.joined()
+            for start in range(0, whole.size, MAX_BLOCK_ELEMENTS):
+                part = whole.cut(start, min(start + MAX_BLOCK_ELEMENTS, whole.size))
+                self._ended.append(Block(ended.schema, [(ended.schema.root, part)]))
+        self._schema_of_ended = ended.schema
+        self._block = _OpenBlock(block.first_index + block.count, block.layout)
+
+    def _ended_too_soon(self, block: _OpenBlock) -> bool:
+        """Whether a checkpoint ended `block` before it got its last elements, which then have to be added again."""
+        return self._block.first_index < block.first_index + block.count
+
+    def _mark_full(self, block: _OpenBlock) -> bool:
+        # Where blocks can't differ in their types, the first one waits for a value that decides each dtype.
+        can_wait = block.bytes < _MAX_UNDECIDED_BYTES and block.count < MAX_BLOCK_ELEMENTS and not block.first_index
+        waits = can_wait and not self._format.shards_hold_schema and any(f.is_blank for f in block.layout.schema.types)
+        block.is_full = not waits
+        return block.is_full
+
+    def _fitted(self, fit: _Fit, count: int, run_step: RunStep) -> tuple[_Layout, FieldType, Chunk, Array]:
+        """The layout to go on with; and the new values' type, their columns and the offset in bytes of each."""
+        if self._is_adding:
+            self._block.forget_unfinished_element()
+            self._is_adding = False
+        # Only then has the schema observed all the elements so far.
+        if self._block.in_collector:
+            run_step(self._seal)
+        layout = self._block.layout
+        try:
+            own, schema = self._examiner.joining(partial(self._fit, fit), layout.schema)
+            sizes = sum(map(row_sizes, own.columns), np.zeros(count, INT64))
+            if sizes.max() > self._max_element_bytes:
+                raise too_large(int(sizes.max()), self._max_element_bytes)
+            if schema is not layout.schema:
+                self._format.check_schema(schema, self._schema_of_ended)
+                layout = self._layout_of(schema)
+        except (Misfit, UnsupportedError) as error:
+            raise self._located(error, self._widening_would_fit(fit, error)) from None
+        return layout, own.field, Chunk(count, own.columns), offsets_of(sizes)
+
+    @timed("encode")
+    def _fit(self, fit: _Fit, schema: Schema) -> tuple[Typed, Schema]:
+        own, root = fit(self._fitter, schema.root)
+        return own, schema.with_root(root)
+
+    def _widening_would_fit(self, fit: _Fit, error: Exception) -> bool:
+        if self._fitter.widen or not isinstance(error, Misfit):
+            return False
+        try:
+            fit(self._fitter.widening(), self._block.layout.schema.root)
+        except (Misfit, UnsupportedError):
+            return False
+        except NeedsExamining:
+            pass  # That isn't worth a read of the stored values.
+        return True
+
+    @timed("encode")
+    def _spread_over_blocks(self, layout: _Layout, field: FieldType, chunk: Chunk, offsets: Array) -> None:
+        self._block.layout = layout
+        start = 0
+        while start < chunk.size:
+            block = self._block
+            free_bytes, free_elements = block.layout.full_at - block.bytes, max(0, MAX_BLOCK_ELEMENTS - block.count)
+            fitting = int(np.searchsorted(offsets, offsets[start] + free_bytes, "right")) - 1 - start
+            at_least = 0 if block.count else 1
+            stop = start + min(max(fitting, at_least), free_elements)
+            if stop > start:
+                block.add_chunk(field, chunk.cut(start, stop), int(offsets[stop] - offsets[start]))
+            if stop < chunk.size or block.bytes >= block.layout.full_at or block.count >= MAX_BLOCK_ELEMENTS:
+                self.end_block()
+            start = stop
+
+    @timed("encode")
+    def _seal(self) -> None:
+        """Move what the collector holds into a chunk."""
+        block = self._block
+        layout, count = block.layout, block.in_collector
+        collector = layout.collector
+        if self._is_adding:
+            # The interrupted `add` may yet go on, so it keeps its collector as it is, and we take a copy.
+            collector = copy.deepcopy(collector)
+            collector.truncate(count)
+        field, columns = collector.drain() if count else Typed(layout.schema.root, [])
+        if self._is_adding or field is not layout.schema.root:
+            layout = self._layout_of(layout.schema.with_root(field))
+        # A new object, so that num_elements is right at every moment.
+        sealed = _OpenBlock(block.first_index, layout)
+        sealed.chunks, sealed.in_chunks, sealed.bytes = block.chunks, block.in_chunks, block.bytes
+        if count:
+            sealed.add_chunk(field, Chunk(count, columns), 0)
+        self._block = sealed
+
+    def _layout_of(self, schema: Schema) -> _Layout:
+        return _Layout(schema, schema.root.collector(self._fitter.collecting), self._block_bytes)
+
+    def _located(self, error: Exception, widening_would_fit: bool = False) -> SnapshotError:
+        path = getattr(error, "path", ())
+        where = f"Element {self.num_elements + getattr(error, 'row', 0)}"
+        if path:
+            where += f", {nests.field_name(path)}"
+        problem = problem_of(error)
+        what = f"{where}: {problem.what.rstrip('.')}."
+        if widening_would_fit:
+            what += " With widen=True, the spec would widen to take it."
+        elif remedy := getattr(error, "remedy", ""):
+            what += f" {Clash.advice(remedy, path)}"
+        message = problem.restated(what)
+        return SpecError(message) if isinstance(error, Misfit) else UnsupportedError(message)

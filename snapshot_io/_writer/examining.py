@@ -1,0 +1,69 @@
+"""Reading stored values of which only the dtype is known, as in format version 1001, before that dtype widens.
+
+It happens only where the choice depends on the values: for 64-bit integers beside floats or each other, and for times.
+"""
+
+from collections.abc import Callable, Sequence
+from contextlib import closing
+from typing import TypeVar
+
+from snapshot_io._types.columns import Column, flat_values
+from snapshot_io._types.dtypes import Array
+from snapshot_io._types.field_type import FieldType
+from snapshot_io._types.kinds.record import RecordType
+from snapshot_io._types.nests import Path
+from snapshot_io._types.schema import Schema
+from snapshot_io._types.seen_values import NeedsExamining
+from snapshot_io._types.selecting import branches, changed_at
+from snapshot_io._types.shaped_type import ShapedType
+from snapshot_io._types.wrapper_type import WrapperType
+from snapshot_io._views.view import View
+
+T = TypeVar("T")
+
+
+class Examiner:
+    """`views` hold all the unobserved values of the schemas that it is given."""
+
+    def __init__(self, views: Sequence[View] = ()) -> None:
+        self._views = views
+
+    def examined(self, schema: Schema, path: Path) -> Schema:
+        """The schema, with the values of the field at `path` observed."""
+        return schema.with_root(changed_at(schema.root, path, lambda field: self._examined(field, path)))
+
+    def joining(self, join: Callable[..., T], *schemas: Schema) -> T:
+        """`join(*schemas)`, with whatever fields it needs to have examined."""
+        while True:
+            try:
+                return join(*schemas)
+            except NeedsExamining as need:
+                examined = tuple(self.examined(schema, need.path) for schema in schemas)
+                if examined == schemas:
+                    raise
+                schemas = examined
+
+    def _examined(self, field: FieldType, path: Path) -> FieldType:
+        if isinstance(field, WrapperType):
+            return field.around(self._examined(field.inner, path))
+        if not isinstance(field, ShapedType) or not field.seen.has_unobserved:
+            return field
+        seen = field.seen
+        for view in self._views:
+            stored_paths = {found for found, _ in branches(view.projection.outline.root)}
+            if path and path not in stored_paths:
+                continue
+            narrow = view.projected(view.projection.select([path]))
+            with closing(narrow.chunks()) as chunks:
+                for chunk in chunks:
+                    for values in _values_in(narrow.projection.outline.root, chunk.columns):
+                        seen = seen.observing(values)
+        return field.with_seen(seen).examined()
+
+
+def _values_in(field: FieldType, columns: Sequence[Column]) -> list[Array]:
+    if isinstance(field, WrapperType):
+        return _values_in(field.inner, field.unwrapped(columns)[1])
+    if isinstance(field, RecordType):
+        return [values for member, own in field.by_field(columns) for values in _values_in(member, own)]
+    return [flat_values(columns[field.values_column])] if isinstance(field, ShapedType) else []
