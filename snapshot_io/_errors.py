@@ -72,6 +72,12 @@ class Misfit(Exception):
         super().__init__(reason)
         self.path = path
 
+    def detached(self) -> "Misfit":
+        """A copy with no traceback. One that a frame keeps would form a cycle, and keep a forgotten writer alive."""
+        copy = Misfit(str(self))
+        vars(copy).update(vars(self))
+        return copy
+
     def inside(self, key: str | int) -> "Misfit":
         """The same error, as the record around the value sees it."""
         self.path = (key, *self.path)

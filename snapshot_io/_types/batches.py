@@ -50,17 +50,19 @@ class Nullable:
         return rows_of(take_rows(self.values, slice(row, row + 1)), 1)[0] if self.valid[row] else None
 
     def __iter__(self) -> Iterator[Any]:
-        return iter(self._with_gaps(rows_of(self.values, len(self))))
+        return iter(self._rows(as_lists=False))
 
     def __repr__(self) -> str:
         return f"<Nullable of {len(self)}, {int(self.valid.sum())} valid>"
 
-    def _with_gaps(self, rows: list[Any]) -> list[Any]:
-        return [row if is_valid else None for row, is_valid in zip(rows, self.valid.tolist(), strict=True)]
+    def _rows(self, as_lists: bool) -> list[Any]:
+        present = np.flatnonzero(self.valid)
+        values = iter(rows_of(take_rows(self.values, present), len(present), as_lists))
+        return [next(values) if is_valid else None for is_valid in self.valid.tolist()]
 
     def to_list(self) -> list[Any]:
         """The values as nested Python lists and dicts, with None in the gaps."""
-        return self._with_gaps(rows_of(self.values, len(self), as_lists=True))
+        return self._rows(as_lists=True)
 
     def filled(self, fill: Any = None) -> Any:
         """One array with `fill` in the gaps, by default zero or the empty string. For records it is a nest of arrays.

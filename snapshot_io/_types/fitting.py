@@ -52,16 +52,16 @@ class Fitter:
     ) -> tuple[Typed, FieldType]:
         """For a value that the collector of `known` has refused: its own Typed, and the type that holds both."""
         if known.is_declared:
-            raise misfit
+            raise misfit.detached()
         try:
             own = self._value(value, known, path, depth)
             joined = join(known, own.field, in_list=depth > len(path))
         except Misfit:
             if self.widen or known is UNKNOWN:
                 raise
-            raise misfit from None
+            raise misfit.detached() from None
         if not self.widen and not only_decides(known, joined):
-            raise misfit
+            raise misfit.detached()
         return own, joined
 
     def _value(self, value: Any, known: FieldType, path: Path, depth: int) -> Typed:
@@ -110,11 +110,11 @@ class Fitter:
             try:
                 field = TensorType.infer(value, dtype)
             except Misfit as error:
-                misfit = error if dtype is None else misfit
+                misfit = error.detached() if dtype is None else misfit
             else:
                 return self._one(field, value)
         assert misfit is not None
-        raise misfit
+        raise misfit.detached()
 
     def _record(self, like: Any, members: dict[Any, Any], count: int, known: FieldType, path: Path, fit: Any) -> Typed:
         """`fit(member, known, path)` gives each member's Typed."""
@@ -144,7 +144,7 @@ class Fitter:
                 collected += 1
                 continue
             except Misfit as error:
-                misfit = error
+                misfit = error.detached()
             collector.truncate(collected)
             if collected:
                 pieces.append((collector.drain(), collected))
@@ -153,7 +153,9 @@ class Fitter:
                 own, known = self.refit(row, known, misfit, path, depth)
             except Misfit as error:
                 # An item of a list is no element of a batch.
-                raise (error if depth > len(path) else RowMisfit(error, number)) from None
+                if depth > len(path):
+                    raise
+                raise RowMisfit(error, number) from None
             pieces.append((own, 1))
             collector, collected = known.collector(self.collecting), 0
         if collected or not pieces:

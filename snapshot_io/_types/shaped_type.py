@@ -89,7 +89,7 @@ class ShapedType(FieldType):
 class PartsCollector(Collector):
     """For a value that is several arrays. `parts_of` checks a value, and gives an array for each column."""
 
-    def __init__(self, field: ShapedType, parts_of: Callable[[Any], Sequence[Array]], collecting: Collecting) -> None:
+    def __init__(self, field: FieldType, parts_of: Callable[[Any], Sequence[Array]], collecting: Collecting) -> None:
         self._field = field
         self._parts_of = parts_of
         admitted = field.with_free_dimensions().columns
@@ -98,7 +98,8 @@ class PartsCollector(Collector):
 
     def add(self, value: Any) -> int:
         arrays = self._parts_of(value)
-        if self._field.is_blank and (values := arrays[self._field.values_column]).size:
+        field = self._field
+        if field.is_blank and isinstance(field, ShapedType) and (values := arrays[field.values_column]).size:
             raise Misfit(f"expected no values, as in the elements before, got {describe(values)}")
         return sum(part.add(array) for part, array in zip(self._parts, arrays, strict=True))
 

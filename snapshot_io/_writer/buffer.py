@@ -141,8 +141,12 @@ class BlockBuffer:
             size = layout.add(element)
             if size > self._max_element_bytes:
                 raise too_large(size, self._max_element_bytes)
-        except (Misfit, UnsupportedError) as error:
-            refusal = error
+        except UnsupportedError as error:
+            block.forget_unfinished_element()
+            self._is_adding = False
+            raise self._located(error) from None
+        except Misfit as error:
+            misfit = error.detached()
         else:
             block.in_collector += 1
             if block is not self._block and self._ended_too_soon(block):
@@ -155,9 +159,7 @@ class BlockBuffer:
             return False
         block.forget_unfinished_element()
         self._is_adding = False
-        if not isinstance(refusal, Misfit):
-            raise self._located(refusal)
-        return self._add_refused(element, refusal, run_step)
+        return self._add_refused(element, misfit, run_step)
 
     def _add_refused(self, element: Any, misfit: Misfit, run_step: RunStep) -> bool:
         layout, field, chunk, offsets = self._fitted(lambda f, known: f.refit(element, known, misfit), 1, run_step)

@@ -32,6 +32,8 @@ def exact(value):
         return {key: exact(item) for key, item in value.items()}
     if isinstance(value, tuple):
         return getattr(value, "_fields", "tuple"), [exact(item) for item in value]
+    if isinstance(value, list) and not _makes_an_array(value):
+        return [exact(item) for item in value]
     if isinstance(value, sio.Ragged):
         return "ragged", exact(value.values), exact(value.row_splits)
     if isinstance(value, sio.Sparse):
@@ -46,6 +48,15 @@ def exact(value):
         array.shape,
         array.astype(array.dtype.newbyteorder("=") if array.dtype.byteorder == ">" else array.dtype).tobytes(),
     )
+
+
+def _makes_an_array(items):
+    """A list of plain values compares as the array that it is stored as."""
+    try:
+        array = np.array(items)
+    except ValueError:
+        return False
+    return array.dtype != object
 
 
 def assert_same(got, expected):

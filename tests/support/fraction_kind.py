@@ -23,21 +23,14 @@ class FractionType(FieldType):
 
     @classmethod
     def infer(cls, value):
-        return FractionSpec() if isinstance(value, Fraction) else None
+        return cls(FractionSpec()) if isinstance(value, Fraction) else None
 
-    def collector(self, max_bytes):
-        return PartsCollector(self, _checked_parts, max_bytes)
+    def collector(self, collecting):
+        return PartsCollector(self, _checked_parts, collecting)
 
     def element(self, arrays):
         numerator, denominator = arrays
         return Fraction(int(numerator), int(denominator))
-
-    def to_json(self):
-        return {}
-
-    @classmethod
-    def from_json(cls, stored):
-        return FractionSpec()
 
 
 def _checked_parts(value):

@@ -1,6 +1,7 @@
 """What every kind of field does. A new kind adds a line or more to CASES."""
 
 import pickle
+from decimal import Decimal
 from fractions import Fraction
 from typing import Any, NamedTuple
 
@@ -25,6 +26,10 @@ class Case(NamedTuple):
     first_as_json: Any  # The first value in `snapshot-io head --json`.
     first_as_text: str  # And in `snapshot-io head`.
     fits_tensorflow: bool = True
+    options: Any = None  # What a Writer needs to take the values.
+
+    def writing(self, **options):
+        return (self.options or {}) | options
 
 
 CASES = {
@@ -55,6 +60,27 @@ CASES = {
         misfit=sio.Sparse([[0]], [0.5], [1]), first_as_list=[0, 7],
         first_as_json={"indices": [[1]], "values": [7], "dense_shape": [2]}, first_as_text="sparse[2]",
     ),
+    "decimals": Case(
+        "tensor", [Decimal("0.10"), Decimal("-1E+40"), Decimal(0)], sio.TensorSpec((), Decimal),
+        misfit=0.5, first_as_list=Decimal("0.10"), first_as_json="0.10", first_as_text="0.10", fits_tensorflow=False,
+    ),
+    "nullable": Case(
+        "nullable", [np.int16([7, 8]), None, np.int16([1])], sio.NullableSpec(sio.TensorSpec((None,), "int16")),
+        misfit="text", first_as_list=[7, 8], first_as_json=[7, 8], first_as_text="int16[2] [7, 8]",
+        fits_tensorflow=False, options={"widen": True},
+    ),
+    "list": Case(
+        "list", [[{"role": "user"}, {"role": "tool"}], [], [{"role": ""}]],
+        sio.ListSpec({"role": sio.TensorSpec((), str)}),
+        misfit=[{"role": 1}], first_as_list=[{"role": "user"}, {"role": "tool"}],
+        first_as_json=[{"role": "user"}, {"role": "tool"}], first_as_text="user",
+        fits_tensorflow=False, options={"widen": True},
+    ),
+    "json": Case(
+        "json", [[1, "a"], {"b": None}, 2**70], sio.JsonSpec(),
+        misfit=b"bytes", first_as_list=[1, "a"], first_as_json=[1, "a"], first_as_text='[1,"a"]',
+        fits_tensorflow=False, options={"hints": {"it": sio.JsonSpec()}},
+    ),
     "toy": Case(
         "fraction", [Fraction(1, 3), Fraction(0), Fraction(-(2**62), 7)], FractionSpec(),
         misfit=Fraction(1, 2**70), first_as_list=Fraction(1, 3), first_as_json="1/3", first_as_text="1/3",
@@ -84,8 +110,8 @@ def elements(case):
 
 
 @pytest.fixture
-def snap(path, elements):
-    snap = sio.write(path, elements, **SMALL)
+def snap(case, path, elements):
+    snap = sio.write(path, elements, **case.writing(**SMALL))
     assert snap.info.num_shards > 1
     return snap
 
@@ -96,7 +122,8 @@ def rows(batch):
 
 def test_every_kind_has_a_case():
     kinds = {cls.kind for cls in concrete_subclasses(field_type.FieldType)}
-    assert kinds - {"opaque"} == {case.kind for case in CASES.values()} - {"fraction"}
+    # Those with no columns have no batch of their own, and every case lies in a dict.
+    assert kinds - {"opaque", "none", "unknown", "dict"} == {case.kind for case in CASES.values()} - {"fraction"}
 
 
 def test_an_opaque_field_has_no_values_and_cannot_be_declared(path):
@@ -145,11 +172,23 @@ def test_batches_have_one_type_whatever_they_hold(case, snap, elements):
 
 
 def test_write_batch_takes_what_batches_gives(case, snap, elements, path):
-    with sio.Writer(path.with_name("copy")) as writer:
+    with sio.Writer(path.with_name("copy"), **case.writing(widen=False)) as writer:
         for batch in snap.batches(5):
             writer.write_batch(batch)
     assert_same(writer.close(), elements)
     assert writer.close().spec == snap.spec
+
+
+def test_inside_lists_and_nullables(case, path):
+    first, second, third = case.values[:3]
+    elements = [{"deep": [[{"it": first}, None], [], [{"it": second}]]}, {"deep": [[{"it": third}]]}, {}]
+    hints = {("deep", "it"): case.spec} if case.kind == "json" else None
+    snap = sio.write(path, elements, hints=hints, block_bytes=1)
+    assert snap.spec == {"deep": sio.NullableSpec(sio.ListSpec(sio.ListSpec(sio.NullableSpec({"it": case.spec}))))}
+    assert_same(snap, elements)
+    assert_same([snap[i] for i in range(3)], elements)
+    assert_same(snap.to_numpy()["deep"], [element.get("deep") for element in elements])
+    assert_same(sio.convert(snap, path.with_name("copy")), elements)
 
 
 def test_select(snap, elements):
@@ -160,13 +199,13 @@ def test_select(snap, elements):
 
 
 def test_a_misfit_is_named_and_leaves_no_trace(case, elements, path):
-    with sio.Writer(path) as writer:
+    with sio.Writer(path, **case.writing()) as writer:
         writer.write(elements[0])
-        with pytest.raises(sio.SpecError, match="Element 1, field 'it'"):
+        with pytest.raises(sio.SpecError, match="Element 1, field 'it['/]"):
             writer.write(elements[1] | {"it": case.misfit})
         with pytest.raises(sio.SpecError, match="Element 1, field 'last'"):
             writer.write(elements[1] | {"last": 0.5})
-        with pytest.raises(sio.SpecError, match="Element 2, field 'it'"):
+        with pytest.raises(sio.SpecError, match="Element 2, field 'it['/]"):
             writer.write_batch({"id": [1, 2], "it": [case.values[1], case.misfit], "last": [b"1", b"2"]})
         writer.write(elements[2])
     assert_same(sio.open(path), [elements[0], elements[2]])
@@ -174,15 +213,15 @@ def test_a_misfit_is_named_and_leaves_no_trace(case, elements, path):
 
 def test_append_and_merge_widen_the_spec(case, elements, tmp_path):
     first, rest = tmp_path / "first", tmp_path / "rest"
-    sio.write(first, elements[:1])
-    sio.write(rest, elements[1:])
+    sio.write(first, elements[:1], **case.writing())
+    sio.write(rest, elements[1:], **case.writing())
     for grown in (sio.merge([first, rest], tmp_path / "merged"), sio.write(first, elements[1:], mode="append")):
         assert grown.spec["it"] == case.spec
         assert_same(grown, elements)
 
 
 def test_no_other_kind_can_be_appended_or_merged(case, snap, elements, path):
-    stranger = CASES["ragged" if case.kind == "tensor" else "numbers"].values[0]
+    stranger = CASES["numbers" if case.kind == "ragged" else "ragged"].values[0]
     others = [elements[0] | {"it": stranger}]
     with pytest.raises(sio.SpecError, match="field 'it'"):
         sio.write(path, others, mode="append")
@@ -220,7 +259,7 @@ def test_the_command_line(case, snap, elements, path):
 def test_the_tensorflow_format_holds_it_or_refuses_it_by_name(case, snap, elements, path):
     target = path.with_name("tensorflow")
     for store in (
-        lambda: sio.write(target, elements, format="tensorflow", mode="overwrite"),
+        lambda: sio.write(target, elements, **case.writing(format="tensorflow", mode="overwrite")),
         lambda: sio.convert(path, target, format="tensorflow", mode="overwrite"),
     ):
         if case.fits_tensorflow:

@@ -10,7 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
-from snapshot_io._types.buffer import BlockBuffer
+from snapshot_io._writer.buffer import BlockBuffer
 
 import snapshot_io as sio
 from snapshot_io._formats.columnar import sink
