@@ -143,7 +143,7 @@ def test_pil_images(path):
 def test_empty_lists_wait_for_a_value_to_give_their_dtype(path, format):
     elements = [{"boxes": [], "tags": []}] * 3 + [{"boxes": [[1, 2, 3, 4]], "tags": ["cat"]}]
     snap = sio.write(path, elements, format=format, block_bytes=1)
-    assert snap.spec == {"boxes": sio.TensorSpec((None, None), "int64"), "tags": sio.TensorSpec((None,), str)}
+    assert snap.spec == {"boxes": sio.TensorSpec((None, 4), "int64"), "tags": sio.TensorSpec((None,), str)}
     assert snap.to_numpy()["boxes"].to_list() == [[], [], [], [[1, 2, 3, 4]]]
 
 

@@ -25,8 +25,12 @@ def test_merge_copies_columnar_files_as_they_are(tmp_path, path):
 def test_merge_recodes_where_it_must_and_refuses_what_does_not_fit(tmp_path, path):
     a, b = sio.write(tmp_path / "a", records(5)), sio.write(tmp_path / "b", records(5, 5), format="tensorflow")
     assert_same(sio.merge([a, b], path, format="tensorflow", compression="gzip"), records(10))
+    fraction = sio.write(tmp_path / "c", [records(1)[0] | {"id": 0.5}])
+    assert sio.merge([a, fraction], tmp_path / "widened").to_numpy()["id"].tolist() == [0, 1, 2, 3, 4, 0.5]
     with pytest.raises(sio.SpecError, match="field 'id'"):
-        sio.merge([a, sio.write(tmp_path / "c", [records(1)[0] | {"id": 0.5}])], tmp_path / "out")
+        sio.merge([a, fraction], tmp_path / "out", widen=False)
+    with pytest.raises(sio.SpecError, match="field 'id'"):
+        sio.merge([a, sio.write(tmp_path / "d", [records(1)[0] | {"id": "text"}])], tmp_path / "out")
     file = shard_files(tmp_path / "a")[0]
     flip(file, file.read_bytes().index(b"item-"))
     with pytest.raises(sio.CorruptSnapshotError):

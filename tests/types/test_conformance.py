@@ -201,11 +201,11 @@ def test_select(snap, elements):
 def test_a_misfit_is_named_and_leaves_no_trace(case, elements, path):
     with sio.Writer(path, **case.writing()) as writer:
         writer.write(elements[0])
-        with pytest.raises(sio.SpecError, match="Element 1, field 'it['/]"):
+        with pytest.raises(sio.SpecError, match=r"Element 1, field 'it['/]"):
             writer.write(elements[1] | {"it": case.misfit})
         with pytest.raises(sio.SpecError, match="Element 1, field 'last'"):
             writer.write(elements[1] | {"last": 0.5})
-        with pytest.raises(sio.SpecError, match="Element 2, field 'it['/]"):
+        with pytest.raises(sio.SpecError, match=r"Element 2, field 'it['/]"):
             writer.write_batch({"id": [1, 2], "it": [case.values[1], case.misfit], "last": [b"1", b"2"]})
         writer.write(elements[2])
     assert_same(sio.open(path), [elements[0], elements[2]])

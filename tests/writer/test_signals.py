@@ -10,12 +10,16 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
-from snapshot_io._writer.buffer import BlockBuffer
 
 import snapshot_io as sio
 from snapshot_io._formats.columnar import sink
 from snapshot_io._formats.columnar.frames import BLOCK
+from snapshot_io._formats.registry import FORMATS
 from snapshot_io._limits import MAX_BLOCK_ELEMENTS
+from snapshot_io._types.field_type import Collecting
+from snapshot_io._types.fitting import Fitter
+from snapshot_io._writer.buffer import BlockBuffer
+from snapshot_io._writer.examining import Examiner
 from tests.support.injection import at_every_line, handling
 
 needs_fork = pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork and POSIX signals")
@@ -244,7 +248,7 @@ def test_a_checkpoint_inside_the_element_that_would_give_a_field_its_dtype(path)
     with sio.Writer(path) as writer:
         writer.write(([], 0))
         writer.write(([7], Calling(writer.checkpoint, 1)))
-    assert [(a.dtype, a.tolist(), b) for a, b in writer.close()] == [(float, [], 0), (float, [7], 1)]
+    assert [(a.dtype, a.tolist(), b) for a, b in writer.close()] == [(np.int64, [], 0), (np.int64, [7], 1)]
 
 
 def test_threads_can_take_turns_but_not_overlap(path):
@@ -293,11 +297,11 @@ def test_a_forked_child_cannot_make_a_checkpoint(path):
 
 
 def test_a_block_whose_end_was_interrupted_stays_within_the_limit():
-    buffer = BlockBuffer(None, 0, None, 100, lambda schema: None)
+    buffer = BlockBuffer(None, 0, None, FORMATS["columnar"], Fitter(Collecting(), {}, widen=True), Examiner())
     for i in range(MAX_BLOCK_ELEMENTS + 2):
         buffer.add(i)
     buffer.add_batch([MAX_BLOCK_ELEMENTS + 2])
     buffer.end_block()
-    blocks = [np.concatenate([chunk.columns[0] for chunk in chunks]) for chunks in iter(buffer.take_block, None)]
+    blocks = [block.joined().columns[0] for block in iter(buffer.take_block, None)]
     assert max(map(len, blocks)) == MAX_BLOCK_ELEMENTS
     assert np.array_equal(np.concatenate(blocks), np.arange(MAX_BLOCK_ELEMENTS + 3))
