@@ -9,7 +9,7 @@ import platform
 import tempfile
 from pathlib import Path
 
-from benchmarks import data, growth, suites
+from benchmarks import data, growth, scale, suites
 from benchmarks.method import Session
 
 PER_WORKLOAD = {
@@ -19,7 +19,7 @@ PER_WORKLOAD = {
     "tensorflow-write": suites.tensorflow_writes,
     "tensorflow-read": suites.tensorflow_reads,
 }
-SUITES = [*PER_WORKLOAD, "processes", "growth", "imports"]
+SUITES = [*PER_WORKLOAD, "processes", "growth", "scale", "imports"]
 PACKAGES = "numpy zstandard pyarrow pylance array-record litdata granular webdataset tensorflow-cpu"
 
 
@@ -61,6 +61,8 @@ def main() -> None:
             suites.processes(session)
         if "growth" in chosen:
             growth.growth(session, options.scale)
+        if "scale" in chosen:
+            scale.scale(session, options.scale)
         if "imports" in chosen:
             growth.imports(session)
     report = {"machine": describe_machine(), "repeats": options.repeats, "results": session.results}

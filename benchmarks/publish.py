@@ -41,6 +41,19 @@ def _targets_table(results: dict[str, Any]) -> str:
     return _table(["ratio (target)", *NAMES, "geometric mean"], lines)
 
 
+def _scale_section(by_version: dict[str, dict[str, float]]) -> list[str]:
+    rows = []
+    for name, value in by_version["1002"].items():
+        limit = targets.LIMITS_AT_SCALE.get(name)
+        ours = f"**{_number(value)}**" if limit is not None and value >= limit else _number(value)
+        rows.append([name, ours + ("" if limit is None else f" (< {limit:g})"), _number(by_version["1001"][name])])
+    text = (
+        "## Ten terabytes\n\nA forged manifest of 40,000 shards of 256 MiB, in a fresh process. The peak is the whole\n"
+        "process's. An append turns version 1001 into 1002.\n"
+    )
+    return [text, _table(["", "version 1002 (target)", "version 1001"], rows)]
+
+
 def tables(report: dict[str, Any]) -> str:
     machine, results = report["machine"], report["results"]
     packages = ", ".join(f"{name} {version}" for name, version in machine["packages"].items())
@@ -66,6 +79,7 @@ def tables(report: dict[str, Any]) -> str:
         above = [_number(peak[size] - peak["import numpy"]) for size in seconds]
         rows.append([action, *map(_number, seconds.values()), *above, _number(peak["3 GB"] / peak["0.3 GB"])])
     parts.append(_table(["", "0.3 GB, s", "3 GB, s", "0.3 GB, MiB", "3 GB, MiB", "ratio of whole peaks"], rows))
+    parts += _scale_section(results["10 TB"])
     imports = results["import in seconds"]["import"]
     rows = [[name, _number(seconds * 1e3), _number(seconds / imports["numpy"])] for name, seconds in imports.items()]
     parts += ["## Import\n", _table(["import", "ms", "ratio (≤ 2)"], rows)]

@@ -7,6 +7,8 @@ from typing import Any, NamedTuple
 from benchmarks.data import NAMES
 from benchmarks.suites import OURS, TENSORFLOW_COMPRESSIONS, UNCOMPRESSED
 
+LIMITS_AT_SCALE = {"open, s of CPU": 0.3, "open, peak MB": 150, "pickled shuffled shard, MB": 10, "append, s": 1}
+
 
 class Row(NamedTuple):
     title: str
