@@ -105,16 +105,19 @@ class ListedTable(StoredTable, Salvageable):
         return placement._replace(block_starts=offsets_of(counts))
 
     def read(self, ranges: Sequence[Range], columns: Sequence[int]) -> list[Chunk]:
-        return [self._read_range(start, stop, columns) for start, stop in ranges]
+        return [join_chunks(self._read_range(start, stop, columns)) for start, stop in ranges]
 
-    def _read_range(self, start: int, stop: int, columns: Sequence[int]) -> Chunk:
+    def read_in_pieces(self, ranges: Sequence[Range], columns: Sequence[int]) -> list[Chunk]:
+        return [chunk for start, stop in ranges for chunk in self._read_range(start, stop, columns)]
+
+    def _read_range(self, start: int, stop: int, columns: Sequence[int]) -> list[Chunk]:
         chunks: list[Chunk] = []
         while start < stop:
             shard = bisect.bisect_right(self._file_starts, start) - 1
             origin, end = self._file_starts[shard], min(stop, self._file_starts[shard + 1])
             chunks += self._from_shard(shard, self._read_rows, shard, start - origin, end - origin, columns)
             start = end
-        return join_chunks(chunks)
+        return chunks
 
     def _from_shard(self, shard: int, read: Callable[..., T], *arguments: Any) -> T:
         """`read(file, *arguments)`. Bytes from a network or a cache are fetched anew before they count as damage."""

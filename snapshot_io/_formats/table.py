@@ -114,6 +114,10 @@ class Table(ABC):
     def read(self, ranges: Sequence[Range], columns: Sequence[int]) -> list[Chunk]:
         """A chunk for each range, none of which may be empty."""
 
+    def read_in_pieces(self, ranges: Sequence[Range], columns: Sequence[int]) -> list[Chunk]:
+        """The same elements in any number of chunks, which spares a copy for a caller that joins them anyway."""
+        return self.read(ranges, columns)
+
     def read_one(self, position: int, columns: Sequence[int]) -> list[Any]:
         """One element's value in each column."""
         (chunk,) = self.read([(position, position + 1)], columns)

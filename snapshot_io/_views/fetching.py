@@ -80,7 +80,7 @@ class Fetcher:
                 yield from self._window(group.stretches, group.picks, room)
 
     def _window(self, stretches: list[tuple[int, int]], rows: Array, room: int) -> Iterator[_Step]:
-        tasks = list(self._planner.contiguous(stretches))
+        tasks = list(self._planner.contiguous(stretches, to_join=True))
         size = sum(task.size for task in tasks)
         if size <= _TOLERATED_EXCESS * room:
             return _held(tasks, _Picks(rows, size / sum(stop - start for start, stop in stretches)))

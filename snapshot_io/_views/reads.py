@@ -111,23 +111,23 @@ class ReadPlanner:
             sizes[chosen] = self._element_bytes(blocks, distinct)[repeats]
         return sizes
 
-    def contiguous(self, stretches: Sequence[tuple[int, int]]) -> Iterator[Reads]:
-        """Tasks that read these stretches, one after another."""
+    def contiguous(self, stretches: Sequence[tuple[int, int]], to_join: bool = False) -> Iterator[Reads]:
+        """Tasks that read these stretches, one after another. Chunks that are `to_join` later may be small."""
         num_reads = sum(stop - start for start, stop in stretches) * self._average_bytes // self._task_bytes
         reads_per_task = 1 if self._is_remote else min(max(1, num_reads // (4 * self.threads)), _MAX_LONG_READS)
         group: list[_Stretch] = []
         size = 0.0
         for read in self._long_reads(stretches):
             if group and size + read.size > reads_per_task * self._task_bytes:
-                yield Reads(partial(self._read_stretches, group), size)
+                yield Reads(partial(self._read_stretches, group, to_join), size)
                 group, size = [], 0.0
             group.append(read)
             size += read.size
             if len(group) == reads_per_task:
-                yield Reads(partial(self._read_stretches, group), size)
+                yield Reads(partial(self._read_stretches, group, to_join), size)
                 group, size = [], 0.0
         if group:
-            yield Reads(partial(self._read_stretches, group), size)
+            yield Reads(partial(self._read_stretches, group, to_join), size)
 
     def _long_reads(self, stretches: Sequence[tuple[int, int]]) -> Iterator[_Stretch]:
         """Each ends with a block, so that none is decoded twice, and lies in one file, so that requests overlap."""
@@ -170,8 +170,9 @@ class ReadPlanner:
             cost += block_cost
         yield _Stretch(start, stop, size)
 
-    def _read_stretches(self, stretches: list[_Stretch]) -> list[Chunk]:
-        return self._table.read([(start, stop) for start, stop, _ in stretches], self._columns)
+    def _read_stretches(self, stretches: list[_Stretch], to_join: bool) -> list[Chunk]:
+        read = self._table.read_in_pieces if to_join else self._table.read
+        return read([(start, stop) for start, stop, _ in stretches], self._columns)
 
     def scattered(self, wanted: Array, sizes: "Array | None" = None) -> list[Reads]:
         """Tasks that read the elements at ascending positions, which have these sizes or else the average."""

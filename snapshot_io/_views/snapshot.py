@@ -221,7 +221,7 @@ class Snapshot:
         Args:
             seed: Any integer. Use another for each epoch.
             uniform: Whether any element may follow any other. That reads each element at random, which is slower.
-                Otherwise whole blocks are shuffled, and their elements are mixed within windows.
+                Otherwise runs of neighbours are shuffled, and their elements are mixed within windows.
             window_bytes: The size of those windows. A read holds about four times as much in memory.
 
         Raises:

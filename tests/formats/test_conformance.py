@@ -16,6 +16,7 @@ from snapshot_io._views.view import View
 from tests.support import corpus as tensorflows
 from tests.support.elements import assert_same, exact, records, row_of
 from tests.support.subclasses import concrete_subclasses
+from tests.support.version_1001 import put_1001
 
 ELEMENTS = [element | {"rows": sio.Ragged([element["id"]] * 3, [0, 1, 3])} for element in records(23)]
 OURS = {
@@ -62,6 +63,8 @@ def case_named(corpus, tmp_path_factory):
     folder = tmp_path_factory.mktemp("tables")
 
     def make(name):
+        if name == "columnar 1001":
+            return Case(put_1001(folder / name, "thirty"), records(30))
         if name not in OURS:
             return Case(corpus / name / "snapshot", tensorflows.checked_elements(corpus, name))
         elements, options = OURS[name]
@@ -72,7 +75,7 @@ def case_named(corpus, tmp_path_factory):
     return make
 
 
-@pytest.fixture(scope="module", params=[*OURS, *THEIRS])
+@pytest.fixture(scope="module", params=[*OURS, "columnar 1001", *THEIRS])
 def case(request, case_named):
     return case_named(request.param)
 
@@ -170,9 +173,17 @@ def test_changing_what_was_read_changes_no_later_read(case):
     assert one_by_one(table, columns) == before
 
 
-def test_the_blocks_cover_the_table(case):
+def test_the_files_cover_the_table_and_the_blocks_each_file(case):
     table = case.table()
-    starts = table.blocks().starts.tolist()
-    assert (starts[0], starts[-1], starts) == (0, len(case.elements), sorted(starts))
-    assert set(table.blocks().file_starts.tolist()) <= set(starts)
-    assert len(table.block_bytes(np.arange(len(starts) - 1))) == len(starts) - 1
+    placement = table.placement()
+    files = placement.file_starts.tolist()
+    assert (files[0], files[-1], files) == (0, len(case.elements), sorted(files))
+    if placement.block_starts is not None:
+        starts = placement.block_starts.tolist()
+        assert (starts[0], starts[-1], starts) == (0, len(case.elements), sorted(starts))
+        assert set(files) <= set(starts)
+    for file, (start, stop) in enumerate(pairwise(files)):
+        blocks = table.blocks_in(file, many_wanted=False)
+        starts = blocks.starts.tolist()
+        assert (starts[0], starts[-1], starts) == (0, stop - start, sorted(starts))
+        assert len(blocks.raw_bytes(np.arange(len(starts) - 1))) == len(starts) - 1

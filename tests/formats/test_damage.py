@@ -9,9 +9,12 @@ import snapshot_io as sio
 from tests.support.corpus import checked_elements
 from tests.support.elements import assert_same, contents, exact, flip, ids, noise, records, shard_files
 from tests.support.native import edit_metadata, write_native
+from tests.support.version_1001 import put_1001
 
 WRITERS = {
     "columnar": lambda path, elements: sio.write(path, elements, block_bytes=150, shard_bytes=1000),
+    "columnar 1001": lambda path, elements: put_1001(path, "six"),
+    "columnar 1001 in 1002": lambda path, elements: sio.merge([put_1001(path.with_name("old"), "six")], path),
     **{
         f"tensorflow {name}": lambda path, elements, name=name: sio.write(
             path, elements, format="tensorflow", compression=name, num_shards=2, block_bytes=250

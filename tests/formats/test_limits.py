@@ -15,8 +15,9 @@ from snapshot_io._codecs.wire import shape_proto
 from snapshot_io._formats.tensorflow.records import mask, record_header
 from snapshot_io._proto.tensor_pb2 import TensorProto
 from tests.support.elements import shard_files
-from tests.support.forging import forge_block, write_record
+from tests.support.forging import forge_block, forge_index, write_record
 from tests.support.native import edit_metadata, read_record, write_native
+from tests.support.version_1001 import put_1001
 
 TERABYTE = 2**40
 
@@ -69,6 +70,13 @@ def test_names_cannot_lead_outside(tmp_path, name):
             sio.open(path)
 
 
+def put_zeros(path):
+    if "1001" in path.name:
+        put_1001(path, "zeros")
+    else:
+        sio.write(path, [np.zeros(1000, np.uint8)], spec=sio.TensorSpec((None,), "uint8"))
+
+
 def forged_columnar(path, size, frame, page_bytes, pages):
     def change(header, body):
         (tensor,) = header.tensor_metadata
@@ -77,7 +85,7 @@ def forged_columnar(path, size, frame, page_bytes, pages):
         stream.page_bytes, stream.stored_page_bytes[:] = page_bytes, [len(frame)] * pages
         return frame * pages
 
-    sio.write(path, [np.zeros(1000, np.uint8)], spec=sio.TensorSpec((None,), "uint8"))
+    put_zeros(path)
     forge_block(path, change)
 
 
@@ -102,14 +110,23 @@ def record(payload):
 
 
 def forged_manifest(path, **changes):
-    sio.write(path, [1])
+    put_zeros(path)
     record = read_record(path)
     for name, value in changes.items():
         setattr(record.manifest.shards[0], name, value)
+    record.num_elements = changes.get("num_elements", 1)
     write_record(path, record)
 
 
-CLAIMS = {
+def forged_directory(path, name, values):
+    def change(summary):
+        getattr(summary.directory, name)[:] = values
+
+    put_zeros(path)
+    forge_index(path, change)
+
+
+IN_BOTH_VERSIONS = {
     "tensor": lambda path: forged_columnar(path, TERABYTE, zstandard.compress(bytes(1000)), 2**20, 1),
     "pages": lambda path: forged_columnar(path, 2**33, zstandard.compress(bytes(1000)), 2**20, 2**13),
     "frame with no size": lambda path: forged_columnar(path, 1000, zstd_bomb(), 2**20, 1),
@@ -117,6 +134,18 @@ CLAIMS = {
     "frames that lie": lambda path: forged_columnar(path, 2000, lying_frame(), 1000, 2),
     "shard": lambda path: forged_manifest(path, stored_bytes=TERABYTE),
     "index": lambda path: forged_manifest(path, index_offset=TERABYTE),
+    "index body": lambda path: forged_manifest(path, index_body_bytes=TERABYTE),
+    "elements in a shard": lambda path: forged_manifest(path, num_elements=TERABYTE),
+    "more elements than the index has": lambda path: forged_manifest(path, num_elements=2),
+}
+CLAIMS = {
+    **{f"{name} {version}": forge for name, forge in IN_BOTH_VERSIONS.items() for version in (1001, 1002)},
+    "elements in a block": lambda path: forged_directory(path, "num_elements", [2**32 - 1]),
+    "block's offset": lambda path: forged_directory(path, "record_offset", [2**64 - 1]),
+    "block's size": lambda path: forged_directory(path, "record_bytes", [TERABYTE]),
+    "block's raw size": lambda path: forged_directory(path, "raw_bytes", [2**64 - 1]),
+    "header's size": lambda path: forged_directory(path, "header_bytes", [2**32 - 1]),
+    "short list": lambda path: forged_directory(path, "header_crc32c", []),
     "record": lambda path: native_with(path, record_header(TERABYTE) + bytes(99)),
     "record under the limit": lambda path: native_with(path, gzip.compress(record_header(2**31 - 9) + bytes(99))),
     "shape": lambda path: native_with(

@@ -5,28 +5,20 @@ import shutil
 import tarfile
 from functools import partial
 
-import numpy as np
-import snapshot_io._formats.tensorflow.indexed_source
 from crc32c import crc32c
 from google.protobuf.message import DecodeError
 
 import snapshot_io as sio
+import snapshot_io._formats.tensorflow.indexed_table
 import snapshot_io._tools.checking
 from snapshot_io._formats.tensorflow.records import mask, record_header
 from snapshot_io._proto.snapshot_pb2 import SnapshotMetadataRecord
+from snapshot_io._store.features import NewerFormatError
 from tests.support.corpus import CORPUS
 from tests.support.elements import contents, shard_files
-from tests.support.forging import forge_block, write_record
+from tests.support.forging import forge_block, forge_index, frames_in, write_record
+from tests.support.version_1001 import put_1001
 
-ELEMENTS = [
-    {
-        "n": np.arange(40) * i,
-        "t": ["é"] * i,
-        "r": sio.Ragged(np.ones((i, 2), np.int8), [0, i]),
-        "s": sio.Sparse([[i]], [b"v"], [3]),
-    }
-    for i in (1, 2)
-]
 FROM_TENSORFLOW = [
     *(f"tf2.21.0-save-{name}" for name in ("ragged-batch", "ragged", "sparse", "strings", "nested", "snappy", "gzip")),
     "tf2.21.0-snapshot-default",
@@ -64,21 +56,28 @@ def put_body(path, data):
     forge_block(path, lambda header, body: data)
 
 
+def put_index(path, data):
+    forge_index(path, lambda summary: summary.ParseFromString(data))
+
+
+def put_index_of_a_run(path, data):
+    put_index(path, data)
+    (path / "snapshot.metadata").unlink()
+
+
 class Targets:
     def __init__(self, folder):
         shutil.rmtree(folder, ignore_errors=True)
         self._targets = []
         for compression in ("zstd", "none"):
-            path, parts = folder / compression, []
-            sio.write(path, ELEMENTS, compression=compression)
-            forge_block(
-                path, lambda header, body, parts=parts: parts.extend([header.SerializeToString(), body]) or body
-            )
-            self._add(path, put_header, parts[0])
-            self._add(path, put_body, parts[1])
-            self._add_file(path, shard_files(path)[0])
-        sio.write(folder / "ours", ELEMENTS, format="tensorflow", compression="snappy")
-        for path in (folder / "zstd", folder / "ours"):
+            old = put_1001(folder / f"{compression} 1001", f"every-kind-{compression}")
+            sio.convert(old, folder / compression, compression=compression)
+            self._add_columnar(old)
+            self._add_columnar(folder / compression)
+        sio.merge([folder / "zstd 1001"], folder / "1001 in 1002")
+        self._add_columnar(folder / "1001 in 1002")
+        sio.convert(folder / "zstd", folder / "ours", format="tensorflow", compression="snappy")
+        for path in (folder / "zstd", folder / "zstd 1001", folder / "ours"):
             self._add(path, put_manifest, (path / "snapshot.metadata").read_bytes())
         with tarfile.open(CORPUS) as archive:
             archive.extractall(
@@ -103,6 +102,15 @@ class Targets:
 
     def _add(self, path, put, seed):
         self._targets.append((path, contents(path), put, seed))
+
+    def _add_columnar(self, path):
+        (file,) = shard_files(path)
+        _, (_, header, body), (_, summary, _) = frames_in(file)
+        self._add(path, put_header, header)
+        self._add(path, put_body, body)
+        self._add(path, put_index, summary)
+        self._add(path, put_index_of_a_run, summary)
+        self._add_file(path, file)
 
     def _add_file(self, path, file, repair=False):
         self._add(path, partial(put_file, file, repair), file.read_bytes())
@@ -144,6 +152,8 @@ class Targets:
             # Metadata with no graph hash is no longer a pipeline's, and has to be opened by its own folder.
             if (path / "snapshot.metadata").exists():
                 raise
+            return False
+        except NewerFormatError:
             return False
         except DecodeError as error:
             raise AssertionError("a raw protobuf error") from error

@@ -28,7 +28,7 @@ from snapshot_io._types.columns import Chunk
 # Fetching this much costs less than another round trip.
 _SMALL_BYTES = 64 * KIB
 # Part of a block takes several requests, one after another. Whole blocks take one, which is worth this much waste.
-_MAX_FETCHED_FOR_WANTED = 3
+_MAX_FETCHED_FOR_WANTED = 4
 
 
 class ColumnarTable(ListedTable):

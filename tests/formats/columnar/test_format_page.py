@@ -16,7 +16,8 @@ from hypothesis import strategies as st
 import snapshot_io as sio
 from snapshot_io._proto import snapshot_pb2 as pb
 from tests.support import strategies
-from tests.support.elements import assert_same
+from tests.support.elements import assert_same, records
+from tests.support.version_1001 import put_1001
 
 Frame = collections.namedtuple("Frame", "offset token kind count header body")
 
@@ -179,3 +180,9 @@ def test_the_page_is_enough_to_write_a_reader(dataset, block_bytes, compression)
     with tempfile.TemporaryDirectory() as folder:
         sio.write(folder, elements, spec=spec, block_bytes=block_bytes, shard_bytes=3000, compression=compression)
         assert_same(read_snapshot(Path(folder)), elements)
+
+
+def test_it_reads_version_1001_and_both_versions_together(path):
+    assert_same(read_snapshot(put_1001(path, "thirty")), records(30))
+    sio.write(path, records(5, 30), mode="append")
+    assert_same(read_snapshot(path), records(35))
