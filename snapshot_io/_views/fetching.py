@@ -13,6 +13,7 @@ from snapshot_io._limits import MIB
 from snapshot_io._order.base import GATHER_BYTES, Order, Spans
 from snapshot_io._threads import run_ahead
 from snapshot_io._types.columns import Chunk
+from snapshot_io._types.containers import offsets_of
 from snapshot_io._types.dtypes import Array
 from snapshot_io._views.reads import ReadPlanner, Reads, join, take
 
@@ -80,6 +81,7 @@ class Fetcher:
                 yield from self._window(group.stretches, group.picks, room)
 
     def _window(self, stretches: list[tuple[int, int]], rows: Array, room: int) -> Iterator[_Step]:
+        stretches, rows = _with_neighbours_joined(stretches, rows)
         tasks = list(self._planner.contiguous(stretches, to_join=True))
         size = sum(task.size for task in tasks)
         if size <= _TOLERATED_EXCESS * room:
@@ -98,6 +100,20 @@ class Fetcher:
             wanted, firsts, rows = np.unique(positions[start:stop], return_index=True, return_inverse=True)
             own_sizes = sizes[start:stop]
             yield from _held(self._planner.scattered(wanted, own_sizes[firsts]), _Picks(rows, own_sizes.mean()))
+
+
+def _with_neighbours_joined(stretches: list[tuple[int, int]], rows: Array) -> tuple[list[tuple[int, int]], Array]:
+    """The same elements from fewer stretches, if most meet in storage, as all do where one window holds a snapshot."""
+    starts, stops = np.array(stretches).T
+    ascending = np.argsort(starts, kind="stable")
+    is_apart = starts[ascending[1:]] != stops[ascending[:-1]]
+    if 2 * is_apart.sum() >= len(is_apart):
+        return stretches, rows
+    sizes = stops - starts
+    shifts = -offsets_of(sizes)[:-1]
+    shifts[ascending] += offsets_of(sizes[ascending])[:-1]
+    firsts, lasts = ascending[np.append(True, is_apart)], ascending[np.append(is_apart, True)]
+    return list(zip(starts[firsts].tolist(), stops[lasts].tolist(), strict=True)), rows + shifts.repeat(sizes)[rows]
 
 
 def _held(tasks: list[Reads], picks: _Picks) -> Iterator[_Step]:

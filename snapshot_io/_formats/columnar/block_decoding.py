@@ -52,13 +52,18 @@ class StoredBlock:
     @timed("decode", lambda result, *arguments: sum(getattr(c, "values", c).nbytes for c in result.columns))
     def read(self, file: InputFile, start: int, stop: int, columns: Sequence[int]) -> Chunk:
         stored = [self._columns.get(n) or self._column(n) for n in columns]
-        if stop - start < self.num_elements:
-            return Chunk(stop - start, [column.read(partial(_read_tensor, file), start, stop) for column in stored])
-        # For a whole block all that is needed is known beforehand, and is decompressed in one call.
-        requests = {tensor: tensor.requests(0, tensor.size) for column in stored for tensor in column.tensors}
+        # What is known beforehand is decompressed in one call. For a whole block that is everything.
+        known = {tensor: rest for column in stored for tensor, *rest in column.known_values(start, stop)}
+        requests = {tensor: tensor.requests(first, last) for tensor, (first, last) in known.items()}
         streams = iter(read_streams(file, [request for own in requests.values() for request in own]))
         arrays = {tensor: tensor.assemble(list(islice(streams, len(own)))) for tensor, own in requests.items()}
-        return Chunk(stop, [column.read(lambda tensor, a, b: arrays[tensor][a:b], 0, stop) for column in stored])
+
+        def values(tensor: StoredTensor, first: int, last: int) -> Array:
+            if tensor not in known:
+                return tensor.read(file, first, last)
+            return arrays[tensor][first - known[tensor][0] : last - known[tensor][0]]
+
+        return Chunk(stop - start, [column.read(values, start, stop) for column in stored])
 
     def read_one(self, file: InputFile, row: int, columns: Sequence[int]) -> list[Any]:
         return [(self._columns.get(n) or self._column(n)).read_one(file, row) for n in columns]
@@ -102,14 +107,18 @@ class _StoredColumn:
         elif len(shape := self._shapes.shape) != 2 or shape[0] != count or shape[1] > MAX_RANK:
             raise Malformed(f"a block of {count} elements has a table of shapes of shape {shape}")
 
-    def stored_ranges(self, start: int, stop: int) -> list[tuple[int, int]]:
+    def known_values(self, start: int, stop: int) -> list[tuple[StoredTensor, int, int]]:
+        """The values that some rows need of each tensor, as far as they are known before any is read."""
         if len(self.tensors) == 1:
-            requests = self._values.requests(start * self._items_per_row, stop * self._items_per_row)
-        elif stop - start < self._count and (self._rows is not None or self._string_offsets is not None):
-            requests = []
-        else:
-            tensors = self.tensors if stop - start == self._count else self.tensors[:-1]
-            requests = [request for tensor in tensors for request in tensor.requests(0, tensor.size)]
+            return [(self._values, start * self._items_per_row, stop * self._items_per_row)]
+        if stop - start == self._count:
+            return [(tensor, 0, tensor.size) for tensor in self.tensors]
+        if self._rows is not None or self._string_offsets is not None:
+            return []
+        return [(tensor, 0, tensor.size) for tensor in self.tensors[:-1]]
+
+    def stored_ranges(self, start: int, stop: int) -> list[tuple[int, int]]:
+        requests = [request for tensor, a, b in self.known_values(start, stop) for request in tensor.requests(a, b)]
         return [stream.stored_range(first, last) for stream, first, last in requests]
 
     def read(self, values: _Values, start: int, stop: int) -> Column:

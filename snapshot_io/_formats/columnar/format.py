@@ -3,9 +3,10 @@
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from snapshot_io._formats.columnar import salvage, shard_files
+from snapshot_io._formats.columnar import shard_files
 from snapshot_io._formats.columnar.sink import ColumnarSink
 from snapshot_io._formats.columnar.table import ColumnarTable
+from snapshot_io._formats.columnar.unlisted import UnlistedShards
 from snapshot_io._formats.format import GrowingFormat, Levels, Sink, SinkOptions
 from snapshot_io._formats.salvaging import Salvageable
 from snapshot_io._formats.table import StoredTable
@@ -37,10 +38,10 @@ class ColumnarFormat(GrowingFormat):
         if pending is not None and pending.format != self.name:
             return None
         names = [name for run in runs.values() for name in run.sizes]
-        descriptions = [shard_files.describe(storage, name) for name in names]
-        if not any(description.schemas for description in descriptions):
+        descriptions = {name: shard_files.describe(storage, name) for name in names}
+        if not any(description.schemas for description in descriptions.values()):
             return None
-        return salvage.UnlistedShards(storage, names, descriptions)
+        return UnlistedShards(storage, descriptions)
 
     def sink(self, storage: Storage, run_id: str, options: SinkOptions, folder: int, first_file: int) -> Sink[Any]:
         return ColumnarSink(storage, run_id, options, folder, first_file)

@@ -1,13 +1,13 @@
 """Walking a shard frame by frame, to check every byte and to save what damage has left."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import closing, suppress
 from dataclasses import dataclass, field
 from functools import partial
 from typing import NamedTuple
 
 from snapshot_io._codecs.checksum import checksum
-from snapshot_io._errors import Malformed, Problem, SnapshotError, SpecError, UnsupportedError, corrupt, incomplete
+from snapshot_io._errors import Malformed, SnapshotError, UnsupportedError, corrupt, incomplete
 from snapshot_io._formats.columnar.block_schemas import BlockOpener
 from snapshot_io._formats.columnar.frames import (
     BLOCK,
@@ -19,11 +19,10 @@ from snapshot_io._formats.columnar.frames import (
     read_header,
     walk_frames,
 )
-from snapshot_io._formats.columnar.shard_files import Description
 from snapshot_io._formats.columnar.shard_index import BlockPlace, ShardIndex, index_from, read_index
 from snapshot_io._formats.columnar.summaries import is_1001, parse_summary
 from snapshot_io._formats.listed_table import check_size
-from snapshot_io._formats.salvaging import Findings, Gap, Salvageable
+from snapshot_io._formats.salvaging import Findings, Gap
 from snapshot_io._proto.snapshot_pb2 import Shard
 from snapshot_io._storage.base import InputFile, Storage
 from snapshot_io._storage.prefetched import Loaded
@@ -191,38 +190,3 @@ def _intact_rows(read: Callable[[int, int], Chunk], count: int) -> Iterator[Chun
                 yield Gap(1)
                 start = stop
             step = 1
-
-
-class UnlistedShards(Salvageable):
-    """Shards that no manifest lists, of which at least one tells its schema."""
-
-    def __init__(self, storage: Storage, names: Sequence[str], descriptions: list[Description]) -> None:
-        self.storage = storage
-        self.stated_length = None
-        self._names = names
-        readable = [found for found in descriptions if found.schemas]
-        # An empty shard's inferred schema says nothing about the elements of others.
-        telling = [found for found in readable if found.has_elements] or readable[-1:]
-        texts = [found.metadata_json for found in readable if found.metadata_json is not None]
-        self.metadata_json = texts[-1] if texts else "{}"
-        schemas = {text: schema for found in telling for text, schema in found.schemas.items()}
-        # The latest gives the order of a dict's keys.
-        joined = list(telling[-1].schemas.values())[-1]
-        try:
-            for schema in schemas.values():
-                joined = joined.joined(schema, "A shard")
-        except SpecError:
-            raise UnsupportedError("The shards are those of different snapshots") from None
-        self.outline = joined.admitted()
-        self._opener = BlockOpener(self.outline, all(found.is_1001 for found in descriptions))
-
-    def salvage(self, findings: Findings, threads: int) -> Iterator[Chunk | Gap]:
-        expected = None
-        for name in self._names:
-            folder, _, file = name.rpartition("/")
-            number = int(file.partition(".")[0])
-            if (folder, number) != expected and number:
-                findings.report(Problem(f"A shard is missing before {self.storage.describe(name)}."))
-                yield Gap(None)
-            expected = folder, number + 1
-            yield from salvage_shard(self.storage, name, None, self._opener, findings, threads)

@@ -97,3 +97,11 @@ def test_a_shuffled_epoch_over_a_network_takes_about_a_request_for_each_segment(
     web.requests.clear()
     assert sorted(ids(snap.shuffle(0, window_bytes=2**20))) == list(range(2000))
     assert len(web.requests) < 1.2 * 96, "there are three windows of 32 segments"
+
+
+def test_a_shuffle_that_fits_in_one_window_fetches_each_byte_once(web, path):
+    size = sio.write(path, noise(350, 10_000)).info.stored_bytes
+    view = sio.open(f"{web.url}/{path.name}").shuffle(0)
+    order = ids(view)
+    assert web.bytes_sent <= size
+    assert order == view_of(view).order.locate(np.arange(350)).tolist()

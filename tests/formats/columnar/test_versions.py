@@ -154,3 +154,39 @@ def test_damage_to_one_copy_of_a_header_costs_a_read_that_block_and_recover_noth
     assert (len(report.problems), report.lost) == (1, [])
     with pytest.raises(sio.CorruptSnapshotError, match="index's checksum"):
         sio.merge([intact, path], path.with_name("merged"))
+
+
+@pytest.mark.parametrize("lost", ["nothing", "index", "metadata", "metadata and indexes"])
+def test_old_shards_are_read_as_a_later_append_has_widened_them(path, lost):
+    sio.write(put_1001(path, "one"), [0.5], mode="append")
+    sio.write(path, [None], mode="append")
+    assert (list(sio.open(path)), sio.open(path)[0].dtype) == ([1.0, 0.5, None], np.float64)
+    if "index" in lost:
+        for shard in read_record(path).manifest.shards:
+            (path / shard.name).write_bytes((path / shard.name).read_bytes()[: shard.index_offset])
+    if "metadata" in lost:
+        (path / "snapshot.metadata").unlink()
+    sio.recover(path, path.with_name("out"))
+    assert list(sio.open(path.with_name("out"))) == [1.0, 0.5, None]
+
+
+def test_an_interrupted_shard_takes_the_join_of_its_blocks_schemas(path):
+    elements = [None] * 3 + [{"a": 1}] * 3 + [{"a": 0.5, "b": "x"}] * 3
+    written = list(sio.write(path, elements, block_bytes=1))
+    (file,) = shard_files(path)
+    file.write_bytes(file.read_bytes()[: read_record(path).manifest.shards[0].index_offset])
+    (path / "snapshot.metadata").unlink()
+    sio.recover(path, path.with_name("out"))
+    assert_same(sio.open(path.with_name("out")), written)
+
+
+def test_an_old_value_is_never_rounded_to_fit_the_shards_beside_it(path):
+    forge_block(put_1001(path, "one"), lambda header, body: body[:-8] + (2**53 + 1).to_bytes(8, "little"))
+    assert list(sio.open(path)) == [2**53 + 1]
+    other = path.with_name("other")
+    run_id = sio.write(other, [0.5]).info.run_id
+    (other / run_id).rename(path / run_id)
+    (path / "snapshot.metadata").unlink()
+    with pytest.raises(sio.CorruptSnapshotError, match="Nothing"):
+        sio.recover(path, path.with_name("out"))
+    assert sio.recover(path / run_id, path.with_name("out")).num_elements == 1
