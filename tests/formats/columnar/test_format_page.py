@@ -1,14 +1,19 @@
 """A second reader, from docs/format.md, the .proto files and zstandard alone."""
 
 import collections
+import decimal
+import functools
+import itertools
 import json
 import math
 import struct
 import tempfile
+import uuid
 from pathlib import Path
 
 import ml_dtypes
 import numpy as np
+import pytest
 import zstandard
 from hypothesis import given
 from hypothesis import strategies as st
@@ -17,6 +22,7 @@ import snapshot_io as sio
 from snapshot_io._proto import snapshot_pb2 as pb
 from tests.support import strategies
 from tests.support.elements import assert_same, records
+from tests.support.untidy import HINTS, untidy, untidy_as_read
 from tests.support.version_1001 import put_1001
 
 Frame = collections.namedtuple("Frame", "offset token kind count header body")
@@ -78,11 +84,13 @@ def read_column(tensors, body, number, dtype, count):
     def tensor(role, dtype):
         return read_tensor(*tensors[number, role], body, dtype)
 
-    if dtype in ("bytes", "str"):
+    if dtype in ("bytes", "str", *BOXES):
         lengths, data = tensor(1, "<i8"), tensor(0, "u1").tobytes()
         strings = [data[end - length : end] for length, end in zip(lengths.flat, lengths.cumsum(), strict=True)]
         items = np.empty(len(strings), object)
         items[:] = [s.decode("utf-8", "surrogatepass") for s in strings] if dtype == "str" else strings
+        if dtype in BOXES:
+            items[:] = list(map(BOXES[dtype], strings))
         items = items.reshape(lengths.shape)
     else:
         items = tensor(0, getattr(ml_dtypes, dtype, dtype))
@@ -93,23 +101,91 @@ def read_column(tensors, body, number, dtype, count):
     return [items[end - math.prod(shape) : end].reshape(shape)[()] for shape, end in zip(shapes, ends, strict=True)]
 
 
-def build(node, next_array):
-    if node is None:
-        return None
-    if node["kind"] == "tensor":
-        return next_array(node["dtype"])
-    if node["kind"] == "sparse":
-        return sio.Sparse(next_array("int64"), next_array(node["dtype"]), next_array("int64"))
-    if node["kind"] == "ragged":
-        levels = [next_array(node["row_splits_dtype"]) for _ in range(node["ragged_rank"])]
-        value = next_array(node["dtype"])
-        for splits in reversed(levels):
-            value = sio.Ragged(value, splits)
+ABSENT = object()
+BOXES = {"decimal": lambda data: decimal.Decimal(data.decode()), "uuid": lambda data: uuid.UUID(bytes=data)}
+
+
+def array_reader(next_column, dtype, rank, is_pooled):
+    """A function that gives one element's arrays of a column, one at each call."""
+    if not is_pooled:
+        array = next_column(dtype)
+        return lambda: array
+    ranks = iter(next_column("int64")) if rank is None else itertools.repeat(rank)
+    dimensions = iter(next_column("int64") if rank != 0 else ())
+    items, start = next_column(dtype), 0
+
+    def read():
+        nonlocal start
+        shape = list(itertools.islice(dimensions, next(ranks)))
+        start += math.prod(shape)
+        return items[start - math.prod(shape) : start].reshape(shape)[()]
+
+    return read
+
+
+def value_reader(node, next_column, is_pooled=False):
+    """A function that gives one element's values of a node, one at each call."""
+
+    def arrays(dtype, rank):
+        return array_reader(next_column, dtype, rank, is_pooled)
+
+    kind = "unknown" if node is None else node["kind"]
+    if kind == "unknown":
+        return lambda: None
+    rank = None if node.get("shape") is None else len(node["shape"])
+    if kind == "tensor":
+        return arrays(node["dtype"], None if node.get("empty_vector") and (rank or 0) > 1 else rank)
+    if kind == "json":
+        text = arrays("str", 0)
+        return lambda: json.loads(text())
+    if kind == "sparse":
+        parts = [arrays("int64", 2), arrays(node["dtype"], 1), arrays("int64", 1)]
+        return lambda: sio.Sparse(*(part() for part in parts))
+    if kind == "ragged":
+        levels = [arrays(node["row_splits_dtype"], 1) for _ in range(node["ragged_rank"])]
+        values = arrays(node["dtype"], rank and rank - len(levels))
+        return lambda: functools.reduce(sio.Ragged, [level() for level in reversed(levels)], values())
+    if kind == "nullable":
+        state, inner = arrays("uint8", 0), value_reader(node["inner"], next_column, is_pooled=True)
+        return lambda: (lambda: None, inner, lambda: ABSENT)[state()]()
+    if kind == "list":
+        length, item = arrays("int64", 0), value_reader(node["item"], next_column, is_pooled=True)
+        return lambda: [item() for _ in range(length())]
+    if kind == "dict":
+        nodes = sorted(zip(node["keys"], node["items"], strict=True))
+        members = {key: value_reader(item, next_column, is_pooled) for key, item in nodes}
+        return lambda: {key: member() for key, member in members.items()}
+    items = [value_reader(item, next_column, is_pooled) for item in node["items"]]
+    return lambda: tuple(item() for item in items)
+
+
+def cast(values, dtype):
+    if dtype not in ("bytes", "str", *BOXES):
+        dtype = getattr(ml_dtypes, dtype, dtype)
+        return np.asarray(values).astype(dtype)[()] if np.size(values) else np.empty(values.shape, dtype)
+    return values.astype(object) if isinstance(values, np.ndarray) else values
+
+
+def as_type(value, node):
+    """A block's value in the snapshot's type."""
+    if value is None or node["kind"] == "json":
         return value
+    if node["kind"] == "nullable":
+        return as_type(value, node["inner"])
+    if node["kind"] == "list":
+        return [as_type(item, node["item"]) for item in value]
+    if node["kind"] == "sparse":
+        return sio.Sparse(value.indices, cast(value.values, node["dtype"]), value.dense_shape)
+    if node["kind"] == "ragged" and isinstance(value, sio.Ragged):
+        return sio.Ragged(as_type(value.values, node), value.row_splits.astype(node["row_splits_dtype"]))
+    if node["kind"] == "tensor" and np.shape(value) == (0,) and node["shape"]:
+        value = value.reshape(0, *(size or 0 for size in node["shape"][1:]))
+    if "dtype" in node:
+        return cast(value, node["dtype"])
     if node["kind"] == "dict":
-        built = {key: build(item, next_array) for key, item in sorted(zip(node["keys"], node["items"], strict=True))}
-        return {key: built[key] for key in node["keys"]}
-    items = [build(item, next_array) for item in node["items"]]
+        nodes = zip(node["keys"], node["items"], strict=True)
+        return {key: as_type(value[key], item) for key, item in nodes if value.get(key, ABSENT) is not ABSENT}
+    items = [as_type(*pair) for pair in zip(value, node["items"], strict=True)]
     return collections.namedtuple(node["name"], node["keys"])(*items) if node["kind"] == "namedtuple" else tuple(items)
 
 
@@ -125,13 +201,13 @@ def read_block(spec, header, body, count):
     for row in range(count):
         numbers = iter(range(len(tensors)))
 
-        def next_array(dtype, row=row, numbers=numbers):
+        def next_column(dtype, row=row, numbers=numbers):
             number = next(numbers)
             if number not in columns:
                 columns[number] = read_column(tensors, body, number, dtype, count)
             return columns[number][row]
 
-        yield build(spec, next_array)
+        yield value_reader(spec, next_column)()
 
 
 def read_snapshot(folder):
@@ -140,6 +216,7 @@ def read_snapshot(folder):
     assert (record.finalized, record.crc32c) == (True, crc32c(data[:-6]))
     assert record.version in (1001, 1002)
     assert not record.manifest.features.to_read
+    whole = json.loads(record.manifest.schema)["spec"]
     for shard in record.manifest.shards:
         start, *blocks, index = frames((folder / shard.name).read_bytes())
         assert (start.kind, index.kind, index.offset, index.token) == (1, 3, shard.index_offset, shard.token)
@@ -154,7 +231,8 @@ def read_snapshot(folder):
         for block in blocks:
             header = pb.SnapshotTensorMetadata.FromString(block.header)
             schema = header.schema if block.kind == 4 else summary.schema_1001
-            yield from read_block(json.loads(schema)["spec"], block.header, block.body, block.count)
+            for element in read_block(json.loads(schema)["spec"], block.header, block.body, block.count):
+                yield as_type(element, whole)
 
 
 def check_index(summary, copies, blocks):
@@ -180,6 +258,12 @@ def test_the_page_is_enough_to_write_a_reader(dataset, block_bytes, compression)
     with tempfile.TemporaryDirectory() as folder:
         sio.write(folder, elements, spec=spec, block_bytes=block_bytes, shard_bytes=3000, compression=compression)
         assert_same(read_snapshot(Path(folder)), elements)
+
+
+@pytest.mark.parametrize("block_bytes", [1, 2000, None])
+def test_it_reads_every_kind_and_blocks_that_are_narrower_than_the_snapshot(path, block_bytes):
+    sio.write(path, untidy(), hints=HINTS, block_bytes=block_bytes)
+    assert_same(read_snapshot(path), untidy_as_read())
 
 
 def test_it_reads_version_1001_and_both_versions_together(path):
