@@ -30,7 +30,7 @@ NATIVE = {
 }
 
 
-@pytest.fixture(params=[*WRITERS, *NATIVE])
+@pytest.fixture(params=[*WRITERS, "columnar untidy", *NATIVE])
 def kind(request):
     return request.param
 
@@ -41,6 +41,9 @@ def expected(kind, path, corpus, copy_of):
     if kind in NATIVE:
         copy_of(NATIVE[kind])
         return list(map(exact, checked_elements(corpus, NATIVE[kind])))
+    if kind == "columnar untidy":
+        sio.write(path, [{"a": [{"b": 1}]}, {"a": None}, {"a": [{"b": 0.5}, {}]}], block_bytes=20)
+        return list(map(exact, [{"a": [{"b": 1.0}]}, {"a": None}, {"a": [{"b": 0.5}, {}]}]))
     WRITERS[kind](path, records(6))
     return list(map(exact, records(6)))
 

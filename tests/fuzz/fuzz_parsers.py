@@ -22,7 +22,7 @@ def main():
     (work / "corpus").mkdir(exist_ok=True)
     for number, seed in enumerate(targets.seeds()):
         (work / "corpus" / f"seed-{number}").write_bytes(seed)
-    options = [f"-artifact_prefix={work}/", "-timeout=10", "-rss_limit_mb=1024", "-max_len=4096"]
+    options = [f"-artifact_prefix={work}/", "-timeout=10", "-rss_limit_mb=1024", "-max_len=8192"]
     atheris.Setup([sys.argv[0], str(work / "corpus"), *options, *sys.argv[2:]], targets.run)
     atheris.Fuzz()
 

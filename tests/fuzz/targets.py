@@ -17,6 +17,7 @@ from snapshot_io._store.features import NewerFormatError
 from tests.support.corpus import CORPUS
 from tests.support.elements import contents, shard_files
 from tests.support.forging import forge_block, forge_index, frames_in, write_record
+from tests.support.untidy import HINTS, untidy
 from tests.support.version_1001 import put_1001
 
 FROM_TENSORFLOW = [
@@ -26,6 +27,8 @@ FROM_TENSORFLOW = [
     "tf2.1.4-legacy-none-shards",
     "tf2.2.3-legacy-snappy-nonempty",
 ]
+# A few in each snapshot, so that its header stays within the size of an input.
+UNTIDY_FIELDS = [("messages",), ("graphs",), ("tiles", "rows", "boxes"), ("source", "score", "amount", "key", "args")]
 
 
 def with_record_checksums(data):
@@ -74,6 +77,12 @@ class Targets:
             sio.convert(old, folder / compression, compression=compression)
             self._add_columnar(old)
             self._add_columnar(folder / compression)
+        for keys in UNTIDY_FIELDS:
+            path = folder / keys[0]
+            elements = [{key: element[key] for key in keys if key in element} for element in untidy()[24:29]]
+            sio.write(path, elements, compression="none", hints=HINTS if "args" in keys else None)
+            self._add_columnar(path)
+            self._add(path, put_manifest, (path / "snapshot.metadata").read_bytes())
         sio.merge([folder / "zstd 1001"], folder / "1001 in 1002")
         self._add_columnar(folder / "1001 in 1002")
         sio.convert(folder / "zstd", folder / "ours", format="tensorflow", compression="snappy")

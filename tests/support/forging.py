@@ -1,5 +1,6 @@
 """Changing what a columnar snapshot says, with its checksums made right again."""
 
+import math
 import struct
 
 from crc32c import crc32c
@@ -19,7 +20,8 @@ def repair_pages(header, body):
     for tensor in header.tensor_metadata:
         offset = tensor.offset
         for stream in tensor.streams:
-            size = tensor.tensor_size_bytes if not tensor.byte_planes else len(body)
+            plane_bytes = math.prod(dim.size for dim in tensor.tensor_shape.dim)
+            size = plane_bytes if tensor.byte_planes else tensor.tensor_size_bytes
             raw_pages = [
                 min(stream.page_bytes, size - n * stream.page_bytes) for n in range(len(stream.running_crc32c) // 4)
             ]

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -117,8 +118,13 @@ class NullableType(WrapperType):
 class _Nullables(Collector):
     def __init__(self, field: NullableType, collecting: Collecting) -> None:
         self._field = field
-        self._inner = field.inner.collector(collecting)
+        self._collecting = collecting
         self._states = bytearray()
+
+    @cached_property
+    def _inner(self) -> Collector:
+        """Made late, since each new key of a dict starts new collectors for all its rare ones."""
+        return self._field.inner.collector(self._collecting)
 
     def add(self, value: Any) -> int:
         if value is ABSENT:
@@ -135,7 +141,8 @@ class _Nullables(Collector):
 
     def truncate(self, count: int) -> None:
         del self._states[count:]
-        self._inner.truncate(self._states.count(IS_PRESENT))
+        if "_inner" in vars(self):
+            self._inner.truncate(self._states.count(IS_PRESENT))
 
     def drain(self) -> Typed:
         states, self._states = np.array(self._states, UINT8), bytearray()

@@ -1,0 +1,187 @@
+"""When a spec widens, when it doesn't, and what the refusals say."""
+
+import datetime
+import itertools
+
+import numpy as np
+import pytest
+
+import snapshot_io as sio
+from snapshot_io._limits import MAX_OPTIONAL_KEYS
+from tests.support.elements import assert_same, contents, records, shard_files
+from tests.support.untidy import HINTS, untidy, untidy_as_read
+from tests.support.version_1001 import put_1001
+
+FLOAT32 = sio.TensorSpec((), "float32")
+UTC = datetime.timezone.utc
+
+
+def in_parts(path, elements, **options):
+    with sio.begin(path, **options) as transaction:
+        return transaction.commit([transaction.write_part([element]) for element in elements])
+
+
+def in_appends(path, elements, **options):
+    sio.write(path, [], **options)
+    return [sio.write(path, [element], mode="append", **options) for element in elements][-1]
+
+
+def in_resumes(path, elements, **options):
+    for element in elements:
+        writer = sio.Writer(path, mode="resume", **{"widen": True} | options)
+        writer.write(element)
+        writer.checkpoint()
+        writer.abort()
+    return sio.write(path, elements, mode="resume", **options)
+
+
+def merged(path, elements, **options):
+    sources = [sio.write(f"{path}-{i}", [element], hints=options.get("hints")) for i, element in enumerate(elements)]
+    return sio.merge(sources, path, widen=options.get("widen", True))
+
+
+def cached(path, elements, **options):
+    return sio.cached(path, "key", lambda: elements, **options)
+
+
+WAYS = [sio.write, in_parts, in_appends, in_resumes, merged, cached]
+
+
+@pytest.mark.parametrize("way", WAYS)
+def test_every_way_to_write_widens_unless_told_not_to(path, way):
+    assert_same(way(path, untidy()[20:30], hints=HINTS), untidy_as_read()[20:30])
+    with pytest.raises(sio.SpecError, match=r"field 'price'.*widen=True"):
+        way(path.with_name("strict"), [{"price": 10}, {"price": 10.5}], widen=False)
+
+
+@pytest.mark.parametrize("misfit", [{"a": 0.5}, {"a": None}, {}, {"a": 1, "b": 2}, {"a": 2**63}, {"a": [1]}])
+def test_a_writer_skips_misfits_unless_told_to_widen(path, misfit):
+    with sio.Writer(path) as writer:
+        writer.write({"a": 1})
+        with pytest.raises(sio.SpecError, match=r"Element 1.*widen=True"):
+            writer.write(misfit)
+        writer.write({"a": 2})
+    assert list(writer.close()) == [{"a": 1}, {"a": 2}]
+    with sio.Writer(path, mode="append", widen=True) as writer:
+        writer.write(misfit)
+    assert list(writer.close()) == [{"a": 1}, {"a": 2}, misfit]
+
+
+def test_a_late_change_rewrites_nothing(path):
+    sio.write(path, [{"n": i, "text": "a"} for i in range(50)], block_bytes=100)
+    before = contents(path)
+    snap = sio.write(path, [{"n": 0.5, "text": None, "new": [{"k": 1}]}], mode="append")
+    assert all(contents(path)[name] == data for name, data in before.items() if name.endswith(".snapshot"))
+    assert len(shard_files(path)) == 2
+    assert_same(snap[49:], [{"n": 49.0, "text": "a"}, {"n": 0.5, "text": None, "new": [{"k": 1}]}])
+
+
+@pytest.mark.parametrize(
+    ("first", "second", "words"),
+    [
+        (1, "a", ["int64", "str", "hints={'x': sio.JsonSpec()}"]),
+        (2**53 + 1, 0.5, ["int64", "float64", "JsonSpec"]),
+        (-1, 2**63 + 1, ["int64", "uint64", "JsonSpec"]),
+        (b"a", "a", ["bytes", "str", "Convert them to one type"]),
+        (datetime.datetime(2024, 1, 1), datetime.datetime(2024, 1, 1, tzinfo=UTC), ["a time zone", "no time zone"]),
+    ],
+)
+def test_what_cannot_be_joined_is_named_and_left_out(tmp_path, first, second, words):
+    for number, (kept, refused) in enumerate([(first, second), (second, first)]):
+        with sio.Writer(tmp_path / str(number), widen=True) as writer:
+            writer.write({"x": kept, "y": 1})
+            with pytest.raises(sio.SpecError, match="Element 1, field 'x'") as error:
+                writer.write({"x": refused, "y": 0.5, "z": None})
+            writer.write({"x": kept, "y": 2})
+        assert [word for word in words if word not in str(error.value)] == []
+        assert_same(writer.close(), sio.write(tmp_path / f"only {number}", [{"x": kept, "y": y} for y in (1, 2)]))
+
+
+def test_ever_new_keys_are_stopped_early_and_the_advice_works(path):
+    def elements():
+        return ({"counts": {f"word {i}": i}} for i in itertools.count())
+
+    source = elements()
+    with pytest.raises(sio.SpecError, match=r"keys keep changing.*hints=\{'counts': sio.JsonSpec\(\)\}"):
+        sio.write(path, source)
+    assert next(source) == {"counts": {f"word {MAX_OPTIONAL_KEYS + 1}": MAX_OPTIONAL_KEYS + 1}}
+    snap = sio.write(path, itertools.islice(elements(), 2000), hints={"counts": sio.JsonSpec()})
+    assert snap[-1] == {"counts": {"word 1999": 1999}}
+
+
+@pytest.mark.parametrize("options", [{"spec": {"a": FLOAT32}}, {"hints": {"a": FLOAT32}}])
+@pytest.mark.parametrize("misfit", [{"a": None}, {"a": 0.1}, {"a": [1]}, {}])
+def test_a_spec_that_was_given_never_widens(path, options, misfit):
+    with pytest.raises(sio.SpecError):
+        sio.write(path, [{"a": 1}, misfit], **options)
+    sio.write(path, [{"a": 1}], **options)
+    with pytest.raises(sio.SpecError):
+        sio.write(path, [misfit], mode="append")
+    assert sio.open(path).spec == {"a": FLOAT32}
+
+
+def test_hints_reach_into_records_and_lists_and_leave_the_rest_inferred(path):
+    hints = {("meta", "args"): sio.JsonSpec(), ("turns", "score"): FLOAT32, "mask": sio.NullableSpec(FLOAT32)}
+    elements = [
+        {"meta": {"args": 1, "n": 1}, "turns": []},
+        {"meta": {"args": ["a"], "n": 0.5}, "turns": [{"score": 2}], "mask": 1},
+    ]
+    snap = sio.write(path, elements, hints=hints)
+    assert list(snap) == elements
+    assert snap.spec == {
+        "meta": {"args": sio.JsonSpec(), "n": sio.TensorSpec((), "float64")},
+        "turns": sio.ListSpec({"score": FLOAT32}),
+        "mask": sio.NullableSpec(FLOAT32),
+    }
+
+
+@pytest.mark.parametrize(
+    ("hints", "error", "words"),
+    [
+        ({"b": FLOAT32}, sio.SpecError, "field 'b'.*has a hint"),
+        ({"a": "float32"}, TypeError, r"hints\['a'\]"),
+        ([FLOAT32], TypeError, "hints must be a dict"),
+        ({"a": sio.JsonSpec(), ("a", "b"): FLOAT32}, ValueError, "inside another"),
+    ],
+)
+def test_a_wrong_hint_is_refused(path, hints, error, words):
+    with pytest.raises(error, match=words):
+        sio.write(path, [{"a": 1}], hints=hints)
+
+
+def test_floats_round_only_on_request_and_only_into_a_dtype_that_was_given(path):
+    elements = [{"given": 0.1, "inferred": np.float32(1)}, {"given": 0.2, "inferred": 0.1}]
+    snap = sio.write(path, elements, hints={"given": FLOAT32}, round_floats=True)
+    assert_same(snap, [{"given": np.float32(0.1), "inferred": 1.0}, {"given": np.float32(0.2), "inferred": 0.1}])
+    for value, spec in [(1e300, FLOAT32), (0.5, sio.TensorSpec((), "int8")), (2**24 + 1, FLOAT32)]:
+        with pytest.raises(sio.SpecError):
+            sio.write(path.with_name("refused"), [value], spec=spec, round_floats=True)
+
+
+def test_empty_values_decide_nothing(path):
+    elements = [{"ids": [], "boxes": [], "n": np.empty(0)}, {"ids": [2**53 + 1], "boxes": [[1, 2, 3, 4]], "n": [1]}]
+    vector = sio.TensorSpec((None,), "int64")
+    for number, ordered in enumerate([elements, elements[::-1]]):
+        snap = in_appends(path / str(number), ordered, widen=False)
+        assert snap.spec == {"ids": vector, "boxes": sio.TensorSpec((None, 4), "int64"), "n": vector}
+        assert snap[number]["boxes"].shape == (0, 4)
+
+
+def test_an_append_to_version_1001_looks_at_the_stored_integers(path):
+    put_1001(path, "thirty")
+    snap = sio.write(path, [records(1)[0] | {"id": 0.5, "name": None}], mode="append")
+    assert snap.to_numpy()["id"].tolist() == [*range(30), 0.5]
+    assert (snap[29]["name"], snap[30]["name"]) == (b"item-29", None)
+
+
+def test_write_batch_takes_object_arrays_of_arrays_and_an_empty_dict(path):
+    def objects(*rows):
+        array = np.empty(len(rows), object)
+        for number, row in enumerate(rows):
+            array[number] = np.array(row, np.int32)
+        return array
+
+    with sio.Writer(path) as writer:
+        for batch in ({}, {"x": objects([1, 2])}, {}, {"x": objects([3], [4, 5, 6])}, {"x": objects([7], [8])}):
+            writer.write_batch(batch)
+    assert_same(writer.close(), [{"x": np.array(row, np.int32)} for row in ([1, 2], [3], [4, 5, 6], [7], [8])])
