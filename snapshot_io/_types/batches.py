@@ -73,13 +73,12 @@ class Nullable:
             ValueError: The dtype can't hold `fill`.
         """
 
-        def fill_gaps(path: nests.Path, values: Any) -> Array:
-            dense = _padded(values, fill)
+        def fill_gaps(path: nests.Path, dense: Array) -> Array:
             filled = filled_with(dense.shape, fill, dense)
             filled[self.valid] = dense[self.valid]
             return filled
 
-        return nests.map_leaves(fill_gaps, self.values)
+        return nests.map_leaves(fill_gaps, _padded(self.values, fill))
 
     to_padded = filled
 
@@ -91,8 +90,13 @@ def _flags(name: str, value: Any) -> Array:
     return flags.astype(bool, copy=False)
 
 
-def _padded(values: Any, fill: Any) -> Any:
-    return values if isinstance(values, np.ndarray) else values.to_padded(fill)
+def _padded(batch: Any, fill: Any) -> Any:
+    """The batch as a nest of arrays."""
+
+    def pad(path: nests.Path, values: Any) -> Any:
+        return values if isinstance(values, np.ndarray) else values.to_padded(fill)
+
+    return nests.map_leaves(pad, batch)
 
 
 class ListBatch(Ragged):
@@ -129,11 +133,7 @@ class ListBatch(Ragged):
     def to_padded(self, fill: Any = None) -> Any:
         """One array in which short rows end in `fill`. For lists of records it is a nest of arrays."""
         lengths = np.diff(self.row_splits)
-
-        def pad(path: nests.Path, values: Any) -> Any:
-            return nests.map_leaves(lambda path, dense: pad_rows(dense, lengths, fill), _padded(values, fill))
-
-        return nests.map_leaves(pad, self.values)
+        return nests.map_leaves(lambda path, dense: pad_rows(dense, lengths, fill), _padded(self.values, fill))
 
 
 def take_rows(batch: Any, index: Any) -> Any:

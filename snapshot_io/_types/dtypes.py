@@ -28,6 +28,10 @@ class Box(NamedTuple):
     from_bytes: Callable[[bytes], Any]  # It gives zero for no bytes, which is what lies in a batch's gaps.
 
 
+def _decimal_bytes(value: Any) -> bytes:
+    return str(value).encode()
+
+
 def _decimal_from(stored: bytes) -> Any:
     import decimal
 
@@ -47,7 +51,7 @@ def _uuid_from(stored: bytes) -> Any:
 BOXES: dict[DType, Box] = {
     np.dtype([(box.name, object)]): box
     for box in (
-        Box("decimal", "Decimal", lambda value: str(value).encode(), _decimal_from),
+        Box("decimal", "Decimal", _decimal_bytes, _decimal_from),
         Box("uuid", "UUID", operator.attrgetter("bytes"), _uuid_from),
     )
 }

@@ -14,7 +14,7 @@ from snapshot_io._errors import Misfit, RowMisfit, UnsupportedError
 from snapshot_io._limits import MAX_DEPTH
 from snapshot_io._types import nests
 from snapshot_io._types.batches import ListBatch, Nullable, rows_of, take_rows
-from snapshot_io._types.columns import concatenate
+from snapshot_io._types.columns import concatenate, densified
 from snapshot_io._types.containers import VarLen
 from snapshot_io._types.dtypes import INT64, UINT8
 from snapshot_io._types.field_type import Collecting, FieldType, Typed, all_kinds
@@ -23,9 +23,10 @@ from snapshot_io._types.kinds.list import ListType, check_hollow_items, items_of
 from snapshot_io._types.kinds.none import NONE, UNKNOWN
 from snapshot_io._types.kinds.nullable import IS_ABSENT, IS_NONE, IS_PRESENT, NullableType
 from snapshot_io._types.kinds.record import RecordType
-from snapshot_io._types.kinds.tensor import TensorType
+from snapshot_io._types.kinds.tensor import TensorType, has_ragged_items
 from snapshot_io._types.nests import Path
 from snapshot_io._types.scalars import is_missing
+from snapshot_io._types.seen_shapes import SeenShapes
 from snapshot_io._types.widening import all_in_state, convert, join, only_decides, without_gaps
 from snapshot_io._types.wrapper_type import WrapperType
 
@@ -75,14 +76,28 @@ class Fitter:
         if (record := nests.as_record(value)) is not None:
             fit = partial(self._value, depth=depth + 1)
             return self._record(record, nests.checked_children(record), 1, known, path, fit)
+        may_be_list = self.widen or isinstance(known, ListType)
+        if isinstance(value, list) and (self._has_hints_inside(path) or (may_be_list and _is_no_array(value, known))):
+            return self._list(value, known, path, depth)
         try:
             return self._leaf(value, known)
         except Misfit:
-            items = items_of(value) if self.widen or isinstance(known, ListType) else None
+            items = items_of(value) if may_be_list else None
             if items is None:
                 raise
+        return self._list(items, known, path, depth)
+
+    def _has_hints_inside(self, path: Path) -> bool:
+        return any(hint_path[: len(path)] == path for hint_path in self._hints)
+
+    def _list(self, items: Sequence[Any], known: FieldType, path: Path, depth: int) -> Typed:
         inner = self.rows(items, known.inner if isinstance(known, ListType) else UNKNOWN, path, depth + 1)
         check_hollow_items(inner.field, len(items))
+        if isinstance(inner.field, TensorType) and not isinstance(known, ListType):
+            # They may make an array after all, in a dtype that numpy didn't think of.
+            column = densified(inner.columns[0])
+            if not isinstance(column, VarLen):
+                return Typed(TensorType.having(SeenShapes.of([column.shape]), inner.field.seen), [column[None]])
         return ListType(inner.field).wrapped(np.array([len(items)], INT64), inner)
 
     def _declared(self, known: FieldType, path: Path) -> FieldType | None:
@@ -169,7 +184,7 @@ class Fitter:
     def batch(self, batch: Any, count: int, known: FieldType) -> tuple[Typed, FieldType]:
         """A batch's own Typed, and the type that holds it and `known`. Its fields have `count` rows each."""
         try:
-            own = self._columns(batch, count, known, (), 0)
+            own = self._columns(_without_absences(batch), count, known, (), 0)
             joined = join(known, own.field)
             if self.widen or only_decides(known, joined):
                 return own, joined
@@ -182,18 +197,24 @@ class Fitter:
         """Take a batch apart without going through its elements, as far as its containers allow."""
         if not count:
             return Typed(UNKNOWN, [])
-        known = self._declared(known, path) or known
+        if not known.is_declared and (hint := self._declared(known, path)) is not None:
+            # The containers give a type of their own, which the hint has to hold.
+            own = self._columns(batch, count, hint, path, depth)
+            joined = join(hint, own.field)
+            return Typed(joined, convert(*own, count, joined))
         inner = without_gaps(known)
         is_structured = isinstance(inner, RecordType | ListType) or not inner.is_declared
-        if isinstance(batch, Nullable) and not isinstance(known, JsonType):
+        if isinstance(batch, Nullable) and (batch.absent is not None or not isinstance(known, JsonType)):
             return self._nullable_columns(batch, inner, path, depth)
         if isinstance(batch, ListBatch) and is_structured:
             known_items = inner.inner if isinstance(inner, ListType) else UNKNOWN
-            items = self._columns(batch.values, int(batch.row_splits[-1]), known_items, path, depth + 1)
+            values = _without_absences(batch.values)
+            items = self._columns(values, int(batch.row_splits[-1]), known_items, path, depth + 1)
             return ListType(items.field).wrapped(np.diff(batch.row_splits), items)
         if (members := nests.children(batch)) is not None and is_structured:
 
             def fit(member: Any, known_member: FieldType, member_path: Path) -> Typed:
+                member = member if isinstance(batch, Mapping) else _without_absences(member)
                 return self._columns(member, count, known_member, member_path, depth + 1)
 
             return self._record(batch, members, count, inner, path, fit)
@@ -222,6 +243,18 @@ class Fitter:
             return TensorType.infer_from_batch(batch).collect(batch, self.collecting)
         except Misfit:
             return None
+
+
+def _is_no_array(items: list[Any], known: FieldType) -> bool:
+    """Whether a list's items must stay apart, though numpy might make an array of them."""
+    while isinstance(known, WrapperType):
+        known = known.inner
+    return bool(items and isinstance(known, RecordType)) or has_ragged_items(items)
+
+
+def _without_absences(batch: Any) -> Any:
+    """For a batch that is no dict's member. Only a key can be absent, so elsewhere every gap is None."""
+    return Nullable(batch.values, batch.valid) if isinstance(batch, Nullable) else batch
 
 
 def _starts_with_an_int(value: Any) -> bool:

@@ -14,6 +14,8 @@ _EXACT_IN_FLOAT64 = 2**53
 _INTEGERS = ("int64", "uint64")
 _FLOATS = ("float64", "complex128")
 _TIME_UNITS = ("D", "s", "ms", "us", "ns", "ps", "fs", "as")
+_TIMES = tuple(f"datetime64[{unit}]" for unit in _TIME_UNITS)
+_SPANS = tuple(f"timedelta64[{unit}]" for unit in ("M", *_TIME_UNITS))  # No number of days is a span of months.
 _SAMPLE = 16
 
 
@@ -26,8 +28,7 @@ class NeedsExamining(Exception):
 def _widest_dtypes(dtype: DType) -> tuple[str, ...]:
     """If any dtype holds some values of this family, one of these does. They are in the order of preference."""
     if dtype.kind in "mM":
-        family = "datetime64" if dtype.kind == "M" else "timedelta64"
-        return tuple(f"{family}[{unit}]" for unit in _TIME_UNITS)
+        return _TIMES if dtype.kind == "M" else _SPANS
     return () if dtypes.in_memory(dtype).kind == "O" else _INTEGERS + _FLOATS
 
 
@@ -127,8 +128,11 @@ def _promoted_safely(a: DType, b: DType) -> "DType | None":
 
 def _chosen_holder(a: DType, b: DType, holders: tuple[str, ...]) -> "DType | None":
     if a.kind in "mM":
-        # The finer of the two units, where that reaches all the times.
-        preferred = [name for name in reversed(holders) if name in (a.name, b.name)][:1]
+        # The finer of the two units, or the nearest that reaches all the times. Were it any coarser, joining an earlier
+        # block's type again would change it.
+        units = _widest_dtypes(a)
+        finest = max((units.index(dtype.name) for dtype in (a, b) if dtype.name in units), default=0)
+        preferred = list(reversed(units[: finest + 1]))
     elif "c" in (a.kind, b.kind):
         preferred = ["complex128"]
     elif "f" in (_numpy_dtype(a).kind, _numpy_dtype(b).kind):

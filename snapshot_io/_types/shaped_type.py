@@ -20,8 +20,11 @@ S = TypeVar("S", bound="ShapedType")
 
 class ShapedType(FieldType):
     values_column: ClassVar[int]  # The one that has the spec's dtype.
+    takes_boxes: ClassVar[bool] = False  # Whether its values may be Decimals or UUIDs.
 
     def __init__(self, spec: Any, is_declared: bool = False, seen: SeenValues | None = None) -> None:
+        if spec.dtype in dtypes.BOXES and not self.takes_boxes:
+            raise Misfit(f"a {self.kind} value can't hold a {dtypes.BOXES[spec.dtype].class_name}. Use lists of them")
         super().__init__(spec, is_declared)
         self.seen = seen or SeenValues.unobserved(spec.dtype)
         self.is_blank = self.seen.is_blank

@@ -92,7 +92,7 @@ def join(ours: FieldType, theirs: FieldType, in_list: bool = False) -> FieldType
 
 def without_gaps(field: FieldType) -> FieldType:
     if isinstance(field, NullableType):
-        return field.inner
+        field = field.inner
     return UNKNOWN if isinstance(field, NoneType) else field
 
 
@@ -194,10 +194,10 @@ def only_decides(before: FieldType, after: FieldType) -> bool:
 
 def convert(source: FieldType, columns: Sequence[Column], count: int, target: FieldType) -> list[Column]:
     """The columns of `count` values in a type that was joined from their own, or in a part of such a type."""
-    if source.layout == target.layout:
-        return list(columns)
     if not target.columns:
         return []
+    if source.layout == target.layout:
+        return list(columns)
     if not count:
         return [empty_column(spec) for spec in target.columns]
     if isinstance(target, NullableType):

@@ -46,11 +46,14 @@ class UnlistedShards(Salvageable):
         self.metadata_json = texts[-1] if texts else "{}"
         # An empty shard's inferred schema says nothing about the elements of others.
         telling = [(name, found) for name, found in readable if found.has_elements] or readable[-1:]
+        # A shard of version 1001 may state the shapes of its first block only.
+        self.knows_shapes = not any(found.is_1001 for found in descriptions.values())
         try:
             joined = _joined({text: schema for _, found in telling for text, schema in found.schemas.items()}.values())
         except NeedsExamining:
             joined = _joined(_examined(storage, name, found) for name, found in telling)
-        self.outline = joined.admitted()
+            self.knows_shapes = False
+        self.outline = joined if self.knows_shapes else joined.admitted()
         self._opener = BlockOpener(self.outline, all(found.is_1001 for found in descriptions.values()))
 
     def salvage(self, findings: Findings, threads: int) -> Iterator[Chunk | Gap]:
