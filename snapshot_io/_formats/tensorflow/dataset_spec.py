@@ -3,8 +3,8 @@
 from typing import Any
 
 from snapshot_io._codecs import wire
-from snapshot_io._errors import Malformed, Misfit, Problem, UnsupportedError
-from snapshot_io._formats.tensorflow.field_specs import LeafSpec, ValueSpec
+from snapshot_io._errors import Malformed, Misfit
+from snapshot_io._formats.tensorflow.field_specs import LeafSpec
 from snapshot_io._proto.structure_pb2 import StructuredValue
 from snapshot_io._proto.tensor_pb2 import TensorShapeProto
 from snapshot_io._types import dtypes, nests
@@ -16,8 +16,6 @@ from snapshot_io._types.specs import Shape, TensorSpec
 
 _SPARSE, _RAGGED, _DATASET, _REGISTERED = 1, 3, 5, 12
 _NONE_SPEC = "tf.NoneTensorSpec"
-# Protobuf parsers stop at 100 levels of messages, and a level of dicts takes three.
-_MAX_DEPTH = 30
 
 
 def opaque(code: int) -> OpaqueSpec:
@@ -83,26 +81,6 @@ def loadable(schema: Schema) -> Schema:
 
 def component_code(field: LeafSpec) -> int:
     return dtypes.code_of(field.dtype) if isinstance(field, TensorSpec) else dtypes.VARIANT_CODE
-
-
-def beyond_tensorflow(what: str, remedy: str) -> UnsupportedError:
-    return UnsupportedError(
-        Problem(what, f'{remedy}, or use format="columnar".', f"{remedy}, or use --format columnar.")
-    )
-
-
-def refuse_what_tensorflow_lacks(schema: Schema) -> None:
-    if not schema.fields:
-        raise beyond_tensorflow("TensorFlow can't hold elements with no tensor in them.", "Add a field")
-    for path, field in zip(schema.paths, schema.fields, strict=True):
-        name = nests.field_name(path)
-        if not isinstance(field, ValueSpec):
-            raise beyond_tensorflow(f"TensorFlow has nothing like {field}, as in {name}.", "Leave the field out")
-        if field.dtype.kind in "mM" or field.dtype in dtypes.BOXES:
-            remedy = "Convert it to text" if field.dtype in dtypes.BOXES else "Cast it to int64"
-            raise beyond_tensorflow(f"TensorFlow has no {dtypes.name_of(field.dtype)}, as in {name}.", remedy)
-        if len(path) > _MAX_DEPTH:
-            raise beyond_tensorflow(f"TensorFlow can't load a structure nested over {_MAX_DEPTH} deep.", "Flatten it")
 
 
 def encode_spec(spec: Any) -> bytes:

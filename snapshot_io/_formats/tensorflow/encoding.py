@@ -11,9 +11,9 @@ from crc32c import crc32c
 from snapshot_io._codecs import wire
 from snapshot_io._codecs.checksum import checksum_of
 from snapshot_io._codecs.varints import varint
-from snapshot_io._formats.tensorflow.dataset_spec import beyond_tensorflow
 from snapshot_io._formats.tensorflow.field_specs import ValueSpec
 from snapshot_io._formats.tensorflow.records import HEADER_BYTES, TRAILER_BYTES, mask, record_header
+from snapshot_io._formats.tensorflow.refusals import beyond_tensorflow
 from snapshot_io._formats.tensorflow.tensors import join_strings
 from snapshot_io._formats.tensorflow.variants import encode_variant
 from snapshot_io._limits import MAX_PROTOBUF_BYTES
@@ -37,7 +37,7 @@ def _head(code: int, shape: tuple[int, ...], size: int, is_one_string: bool = Fa
 
 
 @timed("encode")
-def encode_records(chunk: Chunk, schema: Schema, first_index: int) -> tuple[list[Any], Array]:
+def encode_records(chunk: Chunk, schema: Schema, indices: range) -> tuple[list[Any], Array]:
     """The pieces of all the records, the same number for each element, and the bytes that each element takes."""
     by_place: list[Sequence[Any]] = []
     element_bytes = np.zeros(chunk.size, INT64)
@@ -50,7 +50,7 @@ def encode_records(chunk: Chunk, schema: Schema, first_index: int) -> tuple[list
         heads, seeds = zip(*described, strict=True)
         sizes = np.fromiter(map(len, heads), INT64, chunk.size) + np.fromiter(map(len, contents), INT64, chunk.size)
         if sizes.max() - HEADER_BYTES > MAX_PROTOBUF_BYTES:
-            where = f"Element {first_index + sizes.argmax()}, {nests.field_name(path)}"
+            where = f"Element {indices[sizes.argmax()]}, {nests.field_name(path)}"
             raise beyond_tensorflow(f"{where}: TensorFlow can't hold a tensor past protobuf's 2 GiB.", "Split it")
         element_bytes += sizes + TRAILER_BYTES
         by_place += [heads, contents, _trailers(contents, seeds, checksum_of).tolist()]

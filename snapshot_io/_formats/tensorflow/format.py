@@ -13,7 +13,7 @@ from snapshot_io._proto.snapshot_pb2 import SnapshotMetadataRecord
 from snapshot_io._storage.base import Storage
 from snapshot_io._store.metadata import SPEC_NAME, TENSORFLOW_VERSION
 from snapshot_io._store.pending import Pending
-from snapshot_io._store.runs import RunListing
+from snapshot_io._store.runs import RunListing, shard_name
 from snapshot_io._types.schema import Schema
 
 _DEFLATE_LEVELS = Levels(1, range(1, 10))
@@ -60,21 +60,25 @@ class TensorFlowFormat(Format):
 
     def open_runs(self, storage: Storage, runs: dict[str, RunListing], pending: Pending | None) -> Salvageable | None:
         from snapshot_io._formats.tensorflow.layouts import read_layout
+        from snapshot_io._formats.tensorflow.marker import read_marker
         from snapshot_io._formats.tensorflow.scanned_table import ScannedTable
 
         run_id, run = list(runs.items())[-1]
         is_legacy = None in run.folders
         layout = read_layout(storage, b"", SnapshotMetadataRecord(run_id=run_id, version=0 if is_legacy else 2))
         if pending and pending.schema:
-            layout.schema = Schema.from_json(pending.schema)
+            layout.schema, file = read_marker(pending)
+            # Any other file of a shard was being written anew, or had just been.
+            current = {shard_name(run_id, shard, file) for shard in layout.shards}
+            layout.shards = {n: [f for f in files if f.name in current] for n, files in layout.shards.items()}
         table = ScannedTable(storage, layout, despite_faults=True)
         table.metadata_json = pending.metadata if pending else "{}"
         return table if table.outline.fields else None
 
     def check_schema(self, schema: Schema, stored: Schema | None) -> None:
-        from snapshot_io._formats.tensorflow import stored_form
+        from snapshot_io._formats.tensorflow.refusals import refuse_what_tensorflow_lacks
 
-        stored_form.check(schema, stored)
+        refuse_what_tensorflow_lacks(schema)
 
     def stored_schema(self, schema: Schema) -> Schema:
         from snapshot_io._formats.tensorflow import stored_form

@@ -16,7 +16,7 @@ from snapshot_io._formats.tensorflow.dataset_spec import encode_spec, loadable
 from snapshot_io._formats.tensorflow.decoding import Decoder, Encoding
 from snapshot_io._formats.tensorflow.ownership import FoundShard
 from snapshot_io._formats.tensorflow.salvage import in_turn, salvage_stream
-from snapshot_io._formats.tensorflow.sink import wrapper_for
+from snapshot_io._formats.tensorflow.shard_files import wrapper_for
 from snapshot_io._formats.tensorflow.streams import COMPRESSIONS
 from snapshot_io._limits import MAX_BLOCK_BYTES, MAX_METADATA_BYTES, MIB
 from snapshot_io._proto.snapshot_pb2 import SnapshotMetadataRecord
