@@ -23,7 +23,8 @@ class SnapshotDataset(IterableDataset[Any]):
 
     Over all workers and ranks each element comes once in an epoch, and every rank gets the same number of batches. All
     ranks must use the same number of workers. A batch has the structure of an element. Numbers arrive as tensors, or
-    as a `TensorVarLen` where their shapes vary, and strings as lists.
+    as a `TensorVarLen` where their shapes vary, and strings and other objects as lists. A nullable field is a
+    `TensorNullable`, and a list field a `TensorList`.
 
     Args:
         snap: A snapshot, or any view of one.

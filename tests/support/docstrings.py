@@ -11,9 +11,18 @@ import numpy as np
 import snapshot_io as sio
 
 # Users receive these and never make one, so their constructors are not public.
-RECEIVED = {"CompositeBatch", "Part", "Profile", "Snapshot", "TensorVarLen", "Transaction"}
+RECEIVED = {
+    "CompositeBatch",
+    "Part",
+    "Profile",
+    "Snapshot",
+    "TensorList",
+    "TensorNullable",
+    "TensorVarLen",
+    "Transaction",
+}
 # These hand their keywords to another library, whose list of them isn't ours to repeat.
-PASS_KEYWORDS_ON = {"read_snapshot", "TensorVarLen.to"}
+PASS_KEYWORDS_ON = {"read_snapshot", "TensorList.to", "TensorNullable.to", "TensorVarLen.to"}
 
 
 def public_objects(module):

@@ -1,0 +1,202 @@
+"""The batches of nullable and list fields, with tensors inside.
+
+Strings and other objects are kept in their arrays, whose axes tell a value that is a list from a row of values.
+"""
+
+from collections.abc import Callable, Iterator
+from itertools import islice
+from typing import Any
+
+import numpy as np
+import torch
+
+from snapshot_io._types import nests
+from snapshot_io._types.batches import rows_of, take_rows
+from snapshot_io._types.containers import filled_with, position_in
+from snapshot_io._types.dtypes import Array
+from snapshot_io.torch._varlen import TensorVarLen, filler_for, span_in
+
+
+class TensorNullable:
+    """A batch of a field that may be None, as `SnapshotDataset` yields it.
+
+    It has `len`, `[i]` and iteration, which give None in the gaps.
+
+    Attributes:
+        valid: A tensor of bools that says for each element whether it has a value.
+        absent: Likewise, whether its dict lacks the key. It is None for a key that is always there.
+    """
+
+    def __init__(self, values: Any, valid: torch.Tensor, absent: torch.Tensor | None) -> None:
+        self._values = values
+        self.valid = valid
+        self.absent = absent
+
+    @property
+    def values(self) -> Any:
+        """The batch that the field would have with no gaps. In them it has zeros, or empty strings or tensors."""
+        return with_lists(self._values)
+
+    def __len__(self) -> int:
+        return len(self.valid)
+
+    def __getitem__(self, index: int | slice) -> Any:
+        if isinstance(index, slice):
+            rows = span_in(index, len(self))
+            absent = None if self.absent is None else self.absent[rows]
+            return TensorNullable(take_rows(self._values, rows), self.valid[rows], absent)
+        row = position_in(index, len(self))
+        return next(iter(self[row : row + 1]))
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(self._with_gaps(rows_of(self.values, len(self))))
+
+    def __repr__(self) -> str:
+        return f"<TensorNullable of {len(self)}>"
+
+    def _with_gaps(self, rows: list[Any]) -> list[Any]:
+        return [row if is_valid else None for row, is_valid in zip(rows, self.valid.tolist(), strict=True)]
+
+    def to_list(self) -> list[Any]:
+        """The values as nested Python lists and dicts, with None in the gaps."""
+        return self._with_gaps(rows_of(self.values, len(self), as_lists=True))
+
+    def filled(self, fill: Any = None) -> Any:
+        """One tensor with `fill`, by default zero, in the gaps. Values whose shapes vary are padded with it too.
+
+        Strings give a list, and records a dict or tuple with the result for each of their fields.
+
+        Raises:
+            ValueError: A dtype can't hold `fill`. Only a floating dtype may round it.
+
+        Example:
+            >>> (batch,) = SnapshotDataset(sio.write("a.snap", [7, None]), batch_size=2)
+            >>> batch.filled(-100), batch.valid
+            (tensor([   7, -100]), tensor([ True, False]))
+        """
+        return with_lists(self._padded(fill))
+
+    to_padded = filled
+
+    def _padded(self, fill: Any) -> Any:
+        rows = torch.arange(len(self), device=self.valid.device)
+        return _gathered(self._values, torch.where(self.valid, rows, len(self)), fill)
+
+    def to(self, *arguments: Any, **options: Any) -> "TensorNullable":
+        """The batch on another device, or with its values in another dtype.
+
+        `arguments` and `options` go to `torch.Tensor.to`.
+        """
+        values = _changed(self._values, lambda part: part.to(*arguments, **options))
+        device = self.valid[:0].to(*arguments, **options).device
+        non_blocking = options.get("non_blocking", False)
+        valid, absent = _changed((self.valid, self.absent), lambda flags: flags.to(device, non_blocking=non_blocking))
+        return TensorNullable(values, valid, absent)
+
+    def pin_memory(self) -> "TensorNullable":
+        """The batch in pinned memory. A DataLoader with `pin_memory=True` calls this."""
+        return TensorNullable(*_changed((self._values, self.valid, self.absent), lambda part: part.pin_memory()))
+
+
+class TensorList:
+    """A batch of a field that is a list, as `SnapshotDataset` yields it.
+
+    It has `len`, `[i]` and iteration, which give Python lists.
+
+    Attributes:
+        row_splits: A numpy array of where each list starts among the items, and then where the last one ends.
+    """
+
+    def __init__(self, values: Any, row_splits: Array) -> None:
+        self._values = values
+        self.row_splits = row_splits
+
+    @property
+    def values(self) -> Any:
+        """The items of all the lists, end to end, as one batch."""
+        return with_lists(self._values)
+
+    def __len__(self) -> int:
+        return len(self.row_splits) - 1
+
+    def __getitem__(self, index: int | slice) -> Any:
+        if isinstance(index, slice):
+            rows = span_in(index, len(self))
+            splits = self.row_splits[rows.start : rows.stop + 1]
+            return TensorList(take_rows(self._values, slice(int(splits[0]), int(splits[-1]))), splits - splits[0])
+        row = position_in(index, len(self))
+        return next(iter(self[row : row + 1]))
+
+    def __iter__(self) -> Iterator[list[Any]]:
+        return iter(self._lists(as_lists=False))
+
+    def __repr__(self) -> str:
+        return f"<TensorList of {len(self)} lists, {self.row_splits[-1]} items>"
+
+    def _lists(self, as_lists: bool) -> list[Any]:
+        items = iter(rows_of(self.values, int(self.row_splits[-1]), as_lists))
+        return [list(islice(items, length)) for length in np.diff(self.row_splits).tolist()]
+
+    def to_list(self) -> list[Any]:
+        """The lists with nested Python lists and dicts in place of tensors."""
+        return self._lists(as_lists=True)
+
+    def to_padded(self, fill: Any = None) -> Any:
+        """One tensor in which `fill`, by default zero, pads every axis to its longest and fills any gaps.
+
+        Strings give nested lists, and records a dict or tuple with the result for each of their fields.
+
+        Raises:
+            ValueError: A dtype can't hold `fill`. Only a floating dtype may round it.
+
+        Example:
+            >>> (batch,) = SnapshotDataset(sio.write("a.snap", [[{"id": 1}, {"id": 2}], [{"id": 3}]]), batch_size=2)
+            >>> batch.to_padded(-1)["id"].tolist()
+            [[1, 2], [3, -1]]
+        """
+        return with_lists(self._padded(fill))
+
+    def _padded(self, fill: Any) -> Any:
+        starts, stops = self.row_splits[:-1, None], self.row_splits[1:, None]
+        places = starts + np.arange((stops - starts).max(initial=0))
+        return _gathered(self._values, torch.from_numpy(np.where(places < stops, places, self.row_splits[-1])), fill)
+
+    def to(self, *arguments: Any, **options: Any) -> "TensorList":
+        """The batch on another device or in another dtype. `arguments` and `options` go to `torch.Tensor.to`."""
+        return TensorList(_changed(self._values, lambda part: part.to(*arguments, **options)), self.row_splits)
+
+    def pin_memory(self) -> "TensorList":
+        """The batch in pinned memory. A DataLoader with `pin_memory=True` calls this."""
+        return TensorList(_changed(self._values, lambda part: part.pin_memory()), self.row_splits)
+
+
+def with_lists(batch: Any) -> Any:
+    """A batch with lists in place of its arrays of strings and other objects."""
+
+    def convert(path: nests.Path, field: Any) -> Any:
+        return field.tolist() if isinstance(field, np.ndarray) and field.dtype == object else field
+
+    return nests.map_leaves(convert, batch)
+
+
+def _changed(batch: Any, change: Callable[[Any], Any]) -> Any:
+    kinds = torch.Tensor | TensorVarLen | TensorNullable | TensorList
+    return nests.map_leaves(lambda path, field: change(field) if isinstance(field, kinds) else field, batch)
+
+
+def _gathered(batch: Any, places: torch.Tensor, fill: Any) -> Any:
+    """The padded rows of a batch at `places`, where the place after the last row stands for a row of `fill`."""
+
+    def padded(path: nests.Path, field: Any) -> Any:
+        if isinstance(field, TensorNullable | TensorList):
+            return field._padded(fill)  # noqa: SLF001 - They are this module's own.
+        return field if isinstance(field, torch.Tensor | np.ndarray) else field.to_padded(fill)
+
+    def gather(path: nests.Path, rows: Any) -> Any:
+        shape = (1, *rows.shape[1:])
+        if isinstance(rows, np.ndarray):
+            return np.concatenate([rows, filled_with(shape, fill, rows)])[places.cpu().numpy()]
+        filler = filler_for(fill, rows.dtype).to(rows.device).reshape(()).expand(shape)
+        return torch.cat([rows, filler])[places.to(rows.device)]
+
+    return nests.map_leaves(gather, nests.map_leaves(padded, batch))
