@@ -13,7 +13,6 @@ import click
 import snapshot_io as sio
 from snapshot_io._cli import arguments
 from snapshot_io._cli.display import (
-    describe_fields,
     plain,
     previews,
     say,
@@ -21,6 +20,7 @@ from snapshot_io._cli.display import (
     say_measurements,
     say_table,
 )
+from snapshot_io._cli.fields import describe_fields, table_row
 from snapshot_io._errors import RECOVERY_ADVICE, UnsupportedOptionError, problem_of
 from snapshot_io._store import pruning
 from snapshot_io._tools.bench import Bench
@@ -80,11 +80,7 @@ def _say_info(snap: sio.Snapshot, as_json: bool) -> None:
     }
     say_table(row for row in rows.items() if row[1])
     say("")
-    table = [
-        (f["name"] or "(value)", f["kind"], f["dtype"] or "", "any" if f["shape"] is None else f["shape"])
-        for f in described
-    ]
-    say_table([("field", "kind", "dtype", "shape"), *table])
+    say_table([("field", "kind", "dtype", "shape"), *map(table_row, described)])
     for note in facts.notes:
         say(f"\n{note}")
 

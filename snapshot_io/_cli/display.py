@@ -11,8 +11,7 @@ import numpy as np
 
 from snapshot_io._tools.bench import Measurement
 from snapshot_io._types import dtypes, nests
-from snapshot_io._types.field_type import FieldType, type_of
-from snapshot_io._types.kinds.opaque import OpaqueSpec
+from snapshot_io._types.field_type import FieldType
 from snapshot_io._types.kinds.record import RecordType
 from snapshot_io._views.snapshot import format_bytes
 
@@ -41,18 +40,6 @@ def say_table(rows: Iterable[Sequence[object]], right_from: int | None = None) -
             for number, (cell, width) in enumerate(zip(row, widths, strict=True))
         ]
         click.echo("  ".join(aligned).rstrip())
-
-
-def describe_fields(spec: Any) -> list[dict[str, Any]]:
-    return [
-        {
-            "name": nests.path_name(path),
-            "kind": field.kind if isinstance(field, OpaqueSpec) else type_of(field).kind,
-            "dtype": dtypes.name_of(field.dtype) if hasattr(field, "dtype") else None,
-            "shape": getattr(field, "shape", None),
-        }
-        for path, field in nests.leaves(spec)
-    ]
 
 
 def previews(field: FieldType, value: Any, path: nests.Path = ()) -> Iterator[tuple[str, str]]:

@@ -14,7 +14,7 @@ from typing import Any
 
 import numpy as np
 
-from snapshot_io._errors import UnsupportedError
+from snapshot_io._errors import UnsupportedError, problem_of
 from snapshot_io._formats.registry import FORMATS
 from snapshot_io._limits import MIB
 from snapshot_io._tools.workloads import WORKLOADS
@@ -68,7 +68,7 @@ class Bench:
                         options = {"format": name, "compression": compression, "spec": snap.spec}
                         yield from self._write_and_read("sample", sample, Path(folder), options)
                 except UnsupportedError as error:
-                    skipped(f"Skipped the {name} format. {error}")
+                    skipped(f"Skipped the {name} format. {problem_of(error).what}")
 
     def _write_and_read(
         self, name: str, elements: list[Any], folder: Path, options: dict[str, Any]

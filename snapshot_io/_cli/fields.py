@@ -1,0 +1,59 @@
+"""The fields of a spec, as `info` lists them."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from snapshot_io._types import dtypes, nests
+from snapshot_io._types.field_type import FieldType, type_of
+from snapshot_io._types.kinds.none import NoneType
+from snapshot_io._types.kinds.opaque import OpaqueSpec
+from snapshot_io._types.kinds.record import RecordType
+from snapshot_io._types.wrapper_type import WrapperType
+
+_WORDS = {"list": "list of", "nullable": "nullable"}
+_SHAPELESS = ("dict", "tuple", "json", "none")
+
+
+def describe_fields(spec: Any) -> list[dict[str, Any]]:
+    """Every field that holds values, and every list or nullable, which comes before the fields inside it."""
+    return list(_described(type_of(spec), (), None))
+
+
+def _described(field: FieldType, path: nests.Path, inside: str | None) -> Iterator[dict[str, Any]]:
+    name, kinds = nests.path_name(path), [_kind_of(field)]
+    is_listed = not isinstance(field, RecordType | NoneType)
+    while isinstance(field, WrapperType):
+        field = field.inner
+        kinds.append(_kind_of(field))
+    if is_listed:
+        dtype = dtypes.name_of(field.spec.dtype) if _has(field, "dtype") else None
+        entry = {
+            "name": name,
+            "kind": kinds[0],
+            "dtype": dtype,
+            "shape": field.spec.shape if _has(field, "shape") else None,
+        }
+        if len(kinds) > 1:
+            entry["kinds"] = kinds
+        yield entry if inside is None else entry | {"inside": inside}
+    if isinstance(field, RecordType):
+        for key, member in zip(field.keys, field.fields, strict=True):
+            yield from _described(member, (*path, key), name if is_listed else inside)
+
+
+def _has(field: FieldType, attribute: str) -> bool:
+    # A namedtuple may have a member of that name.
+    return not isinstance(field, RecordType) and hasattr(field.spec, attribute)
+
+
+def _kind_of(field: FieldType) -> str:
+    if isinstance(field, RecordType):
+        return "dict" if field.is_dict else "tuple"
+    return field.spec.kind if isinstance(field.spec, OpaqueSpec) else field.kind
+
+
+def table_row(entry: dict[str, Any]) -> tuple[object, ...]:
+    *wrappers, innermost = entry.get("kinds", [entry["kind"]])
+    kind = " ".join([*(_WORDS[wrapper] for wrapper in wrappers), innermost])
+    shape = "" if innermost in _SHAPELESS else "any" if entry["shape"] is None else entry["shape"]
+    return entry["name"] or "(value)", kind, entry["dtype"] or "", shape
