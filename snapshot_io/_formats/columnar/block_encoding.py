@@ -28,7 +28,7 @@ class EncodedBlock(NamedTuple):
 
 
 @timed("encode", lambda result, *arguments: result.raw_bytes)
-def encode_block(chunk: Chunk, schema: Schema, schema_json: str, level: int | None) -> EncodedBlock:
+def encode_block(chunk: Chunk, schema: Schema, level: int | None) -> EncodedBlock:
     tensors = [
         (number, role, array)
         for number, (column, spec) in enumerate(zip(chunk.columns, schema.columns, strict=True))
@@ -49,7 +49,7 @@ def encode_block(chunk: Chunk, schema: Schema, schema_json: str, level: int | No
         offset += len(start) + content_bytes
     for piece in record:
         crc = checksum(piece, crc)
-    header = SnapshotTensorMetadata(tensor_metadata=described, schema=schema_json).SerializeToString()
+    header = SnapshotTensorMetadata(tensor_metadata=described, schema=schema.to_json()).SerializeToString()
     return EncodedBlock(chunk.size, raw_bytes, header, record, offset, crc)
 
 

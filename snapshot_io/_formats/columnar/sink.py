@@ -81,14 +81,9 @@ class ColumnarSink(Sink[EncodedBlock]):
         self._folder = folder
         self._first_file = first_file
         self._open: _ShardFile | None = None
-        self._latest_json: tuple[Schema | None, str] = (None, "")
 
     def encode(self, chunk: Chunk, schema: Schema, first_index: int) -> EncodedBlock:
-        latest, text = self._latest_json
-        if latest is not schema:
-            text = schema.to_json()
-            self._latest_json = schema, text
-        return encode_block(chunk, schema, text, self._options.level if self._options.compression == "zstd" else None)
+        return encode_block(chunk, schema, self._options.level if self._options.compression == "zstd" else None)
 
     def put(self, block: EncodedBlock, schema: Schema) -> None:
         shard = self._open or self._start_shard(schema)
