@@ -81,11 +81,8 @@ class Format(ABC):
     def open_runs(self, storage: Storage, runs: dict[str, RunListing], pending: Pending | None) -> Salvageable | None:
         """Runs with no metadata, if they are in this format. `pending` is the marker of the last."""
 
-    def check_schema(self, schema: Schema, stored: Schema | None) -> None:  # noqa: B027
-        """Raise UnsupportedError, with the field's name, for what the format can't hold.
-
-        `stored` is the schema of this write's blocks that have ended, from which `schema` has widened.
-        """
+    def check_schema(self, schema: Schema) -> None:  # noqa: B027
+        """Raise UnsupportedError, with the field's name, for what the format can't hold."""
 
     def stored_schema(self, schema: Schema) -> Schema:
         """The schema that elements of this one are read back in."""

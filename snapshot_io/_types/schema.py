@@ -6,7 +6,7 @@ from functools import cached_property
 from itertools import accumulate, pairwise
 from typing import Any, TypeVar
 
-from snapshot_io._errors import Malformed, Misfit, SpecError, UnsupportedError
+from snapshot_io._errors import Malformed, Misfit, Problem, SpecError, UnsupportedError
 from snapshot_io._limits import MAX_FIELDS
 from snapshot_io._types import nests
 from snapshot_io._types.columns import Column
@@ -16,7 +16,7 @@ from snapshot_io._types.kinds.opaque import OpaqueType
 from snapshot_io._types.kinds.record import RecordType
 from snapshot_io._types.selecting import branches
 from snapshot_io._types.shaped_type import ShapedType
-from snapshot_io._types.widening import join, only_decides
+from snapshot_io._types.widening import Clash, join, only_decides
 
 T = TypeVar("T")
 
@@ -84,7 +84,11 @@ class Schema:
             if (both_declared or not widen) and not (only_decides(ours, joined) and only_decides(theirs, joined)):
                 raise _first_difference(ours, theirs, both_declared)
         except Misfit as error:
-            raise SpecError(f"{what} has another spec, in {nests.field_name(error.path)}: {error}.") from None
+            problem = f"{what} has another spec, in {nests.field_name(error.path)}: {error}."
+            if not isinstance(error, Clash):
+                raise SpecError(problem) from None
+            advice = f"The field has to be written differently. {Clash.advice(error.remedy, error.path)}"
+            raise SpecError(Problem(problem, advice, "Leave that field out first, with convert --field.")) from None
         return self.with_root(joined.declared(True) if both_declared else joined)
 
     @cached_property

@@ -57,10 +57,8 @@ class Projection:
         names = [path[0] for path in paths if len(path) == 1 and isinstance(path[0], str)]
         all_paths = [path for path, _ in branches(self.outline.root)] if names else []
         # The shortest path wins a name.
-        by_name: dict[nests.Path, nests.Path] = {
-            (nests.path_name(path),): path for path in sorted(all_paths, key=len, reverse=True)
-        }
-        paths = [by_name.get(path, path) if path[:1] and isinstance(path[0], str) else path for path in paths]
+        by_name = {nests.path_name(path): path for path in sorted(all_paths, key=len, reverse=True)}
+        paths = [_resolved(path[0], by_name) if len(path) == 1 and path[0] in names else path for path in paths]
         return Projection(self.table, (*self._steps, partial(selected, paths=paths)))
 
     def flattened(self, paths: dict[str, nests.Path]) -> "Projection":
@@ -110,6 +108,15 @@ class Projection:
     def empty_batch(self) -> Any:
         self.refuse_opaque_fields()
         return self.batch(Chunk(0, [empty_column(spec) for spec in self.schema.columns]))
+
+
+def _resolved(name: Any, by_name: dict[str, nests.Path]) -> nests.Path:
+    """An unknown name is followed as far as it goes, so that the error lists the fields at that place."""
+    parts = name.split("/")
+    for known in range(len(parts), 0, -1):
+        if (path := by_name.get("/".join(parts[:known]))) is not None:
+            return (*path, *parts[known:])
+    return (name,)
 
 
 def _arranged(template: Any, root: FieldType) -> Part:

@@ -115,10 +115,9 @@ class BlockBuffer:
         self._fitter = fitter
         self._examiner = examiner
         self._ended: deque[Block] = deque()
-        self._schema_of_ended: Schema | None = None
         self._is_adding = False
         if schema is not None:
-            format.check_schema(schema, None)
+            format.check_schema(schema)
         self._block = _OpenBlock(first_index, self._layout_of(schema or Schema(UNKNOWN)))
 
     @property
@@ -210,7 +209,6 @@ class BlockBuffer:
             for start in range(0, whole.size, MAX_BLOCK_ELEMENTS):
                 part = whole.cut(start, min(start + MAX_BLOCK_ELEMENTS, whole.size))
                 self._ended.append(Block(ended.schema, [(ended.schema.root, part)]))
-        self._schema_of_ended = ended.schema
         self._block = _OpenBlock(block.first_index + block.count, block.layout)
 
     def _ended_too_soon(self, block: _OpenBlock) -> bool:
@@ -239,7 +237,7 @@ class BlockBuffer:
             if sizes.max() > self._max_element_bytes:
                 raise too_large(int(sizes.max()), self._max_element_bytes)
             if schema is not layout.schema:
-                self._format.check_schema(schema, self._schema_of_ended)
+                self._format.check_schema(schema)
                 layout = self._layout_of(schema)
         except (Misfit, UnsupportedError) as error:
             raise self._located(error, self._widening_would_fit(fit, error)) from None

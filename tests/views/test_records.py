@@ -53,7 +53,7 @@ def test_select_reaches_inside_lists_and_nullable_records(snap):
     ]
     assert_same(snap.select(("source", "size"), ("messages", "role"), ("messages", "calls", "ids")), expected)
     assert_same(snap.select("messages", "source").select("source/size", "messages/role", "messages/calls"), expected)
-    with pytest.raises((KeyError, ValueError), match="rol"):
+    with pytest.raises(ValueError, match=r"messages/rol'. The fields there are \['role', 'text', 'calls'\]"):
         snap.select("messages/rol")
 
 

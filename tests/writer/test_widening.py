@@ -97,6 +97,12 @@ def test_what_cannot_be_joined_is_named_and_left_out(tmp_path, first, second, wo
         assert_same(writer.close(), sio.write(tmp_path / f"only {number}", [{"x": kept, "y": y} for y in (1, 2)]))
 
 
+@pytest.mark.parametrize("way", WAYS)
+def test_every_way_to_write_names_the_hint_that_would_fit(path, way):
+    with pytest.raises(sio.SpecError, match=r"field 'x'.*str after int64.*hints=\{'x': sio.JsonSpec\(\)\}"):
+        way(path, [{"x": 1}, {"x": "a"}])
+
+
 def test_ever_new_keys_are_stopped_early_and_the_advice_works(path):
     def elements():
         return ({"counts": {f"word {i}": i}} for i in itertools.count())

@@ -75,7 +75,7 @@ class TensorFlowFormat(Format):
         table.metadata_json = pending.metadata if pending else "{}"
         return table if table.outline.fields else None
 
-    def check_schema(self, schema: Schema, stored: Schema | None) -> None:
+    def check_schema(self, schema: Schema) -> None:
         from snapshot_io._formats.tensorflow.refusals import refuse_what_tensorflow_lacks
 
         refuse_what_tensorflow_lacks(schema)

@@ -194,7 +194,7 @@ class TensorType(ShapedType):
         return np.asarray(value, object).astype(str).tolist() if self._box else value
 
     def preview(self, value: Any) -> str:
-        return preview_array(value)
+        return preview_array(value, dtypes.name_of(self.spec.dtype) if self._box else "strings")
 
 
 def _says_no_dtype(value: Any) -> bool:
@@ -276,10 +276,10 @@ class _Datetimes(_Tensors):
         return super().drain()
 
 
-def preview_array(value: Any) -> str:
+def preview_array(value: Any, objects: str = "strings") -> str:
     if not isinstance(value, np.ndarray):
         return repr(value[:_PREVIEW_CHARACTERS]) if isinstance(value, str | bytes) else str(value)
     items = ", ".join(map(preview_array, value.reshape(-1)[:PREVIEW_VALUES]))
     more = ", ..." if value.size > PREVIEW_VALUES else ""
-    dtype = "strings" if value.dtype == object else value.dtype
+    dtype = objects if value.dtype == object else value.dtype
     return f"{dtype}{list(value.shape)} [{items}{more}]"
