@@ -44,6 +44,7 @@ class Nullable:
 
     def __getitem__(self, index: Any) -> Any:
         if isinstance(index, slice) or np.ndim(index):
+            index = index if isinstance(index, slice) else np.arange(len(self))[index]
             absent = None if self.absent is None else self.absent[index]
             return Nullable(take_rows(self.values, index), self.valid[index], absent)
         row = position_in(index, len(self))

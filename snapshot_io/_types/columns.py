@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from itertools import chain
+from itertools import chain, groupby
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -146,7 +146,11 @@ def row_sizes(column: Column) -> Array:
 def concatenate(pieces: Sequence[Any]) -> Column:
     if all(type(piece) is np.ndarray and piece.shape[1:] == pieces[0].shape[1:] for piece in pieces):
         return np.concatenate(pieces)
-    varying = [as_varlen(piece) for piece in pieces]
+    varying: list[VarLen] = []
+    # Like arrays are joined first, since a rare key leaves long runs of empty ones.
+    for shape, run in groupby(pieces, lambda piece: None if isinstance(piece, VarLen) else piece.shape[1:]):
+        like = list(run)
+        varying += map(as_varlen, like if shape is None or len(like) == 1 else [np.concatenate(like)])
     shapes = np.full((sum(map(len, varying)), max(piece.shapes.shape[1] for piece in varying)), -1, INT64)
     row = 0
     for piece in varying:

@@ -38,7 +38,8 @@ def _array(name: str, value: Any, dtype: "DType | None" = None) -> Array:
 def filled_with(shape: Sequence[int], fill: Any, like: Array) -> Array:
     if like.dtype == object:
         padded = np.empty(shape, object)
-        empty = "" if like.size and isinstance(like.flat[0], str) else b""
+        first = like.flat[0] if like.size else b""
+        empty = first[:0] if isinstance(first, str | bytes) else None  # Decimals and the like have no empty value.
         padded.fill(empty if fill is None else fill)
         return padded
     if fill is None:

@@ -15,7 +15,7 @@ from snapshot_io._limits import MAX_DEPTH
 from snapshot_io._types import nests
 from snapshot_io._types.batches import ListBatch, Nullable, rows_of, take_rows
 from snapshot_io._types.columns import concatenate, densified
-from snapshot_io._types.containers import VarLen
+from snapshot_io._types.containers import Ragged, VarLen
 from snapshot_io._types.dtypes import INT64, UINT8
 from snapshot_io._types.field_type import Collecting, FieldType, Typed, all_kinds
 from snapshot_io._types.kinds.json import JsonType
@@ -23,7 +23,7 @@ from snapshot_io._types.kinds.list import ListType, check_hollow_items, items_of
 from snapshot_io._types.kinds.none import NONE, UNKNOWN
 from snapshot_io._types.kinds.nullable import IS_ABSENT, IS_NONE, IS_PRESENT, NullableType
 from snapshot_io._types.kinds.record import RecordType
-from snapshot_io._types.kinds.tensor import TensorType, has_ragged_items
+from snapshot_io._types.kinds.tensor import TensorType
 from snapshot_io._types.nests import Path
 from snapshot_io._types.scalars import is_missing
 from snapshot_io._types.seen_shapes import SeenShapes
@@ -121,7 +121,7 @@ class Fitter:
         # A value keeps the dtype so far if that holds it, as it does when nothing else in its element is new.
         dtypes = [known.spec.dtype] if isinstance(known, TensorType) and not known.is_blank else []
         misfit = None
-        for dtype in (*dtypes, None, *(_PAST_INT64 if self.widen and _starts_with_an_int(value) else ())):
+        for dtype in (*dtypes, None, *(_PAST_INT64 if self.widen and isinstance(value, int) else ())):
             try:
                 field = TensorType.infer(value, dtype)
             except Misfit as error:
@@ -249,19 +249,23 @@ def _is_no_array(items: list[Any], known: FieldType) -> bool:
     """Whether a list's items must stay apart, though numpy might make an array of them."""
     while isinstance(known, WrapperType):
         known = known.inner
-    return bool(items and isinstance(known, RecordType)) or has_ragged_items(items)
+    return bool(items and isinstance(known, RecordType)) or _has_ragged_items(items)
+
+
+def _has_ragged_items(value: Any) -> bool:
+    """Numpy takes a list of Ragged values for an array whenever their rows happen to be equally long."""
+    for _ in range(MAX_DEPTH):
+        if not isinstance(value, list | tuple) or not value:
+            break
+        if Ragged in map(type, value):
+            return True
+        value = value[0]
+    return False
 
 
 def _without_absences(batch: Any) -> Any:
     """For a batch that is no dict's member. Only a key can be absent, so elsewhere every gap is None."""
     return Nullable(batch.values, batch.valid) if isinstance(batch, Nullable) else batch
-
-
-def _starts_with_an_int(value: Any) -> bool:
-    for _ in range(MAX_DEPTH):
-        if isinstance(value, list | tuple) and value:
-            value = value[0]
-    return isinstance(value, int)
 
 
 def _absent(hint: FieldType, key: Any, count: int, record: Any) -> Typed:

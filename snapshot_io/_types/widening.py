@@ -22,7 +22,7 @@ import numpy as np
 from snapshot_io._errors import Misfit, UnsupportedError
 from snapshot_io._limits import MAX_OPTIONAL_KEYS
 from snapshot_io._types import pools
-from snapshot_io._types.columns import Column, as_varlen, densified, empty_column, flat_values, take_column
+from snapshot_io._types.columns import Column, as_varlen, densified, empty_column, take_column
 from snapshot_io._types.containers import VarLen
 from snapshot_io._types.dtypes import UINT8, Array
 from snapshot_io._types.field_type import FieldType, Typed
@@ -54,10 +54,19 @@ class Clash(Misfit):
         return f"To store any JSON value there, pass hints={{{key!r}: sio.JsonSpec()}}."
 
 
+def _fits_json(field: FieldType) -> bool:
+    if isinstance(field, WrapperType):
+        return _fits_json(field.inner)
+    if isinstance(field, RecordType):
+        return field.is_dict and all(map(_fits_json, field.fields))
+    if isinstance(field, TensorType):
+        return field.is_blank or field.spec.dtype.kind in "biufU"
+    return isinstance(field, NoneType | JsonType)
+
+
 def _clash(ours: FieldType, theirs: FieldType) -> Clash:
-    fits_json = all(column.dtype.kind in "biufU" for field in (ours, theirs) for column in field.columns)
     reason = f"got {theirs} after {ours}, and no one type holds all their values exactly"
-    return Clash(reason, "json" if fits_json else "convert")
+    return Clash(reason, "json" if _fits_json(ours) and _fits_json(theirs) else "convert")
 
 
 def join(ours: FieldType, theirs: FieldType, in_list: bool = False) -> FieldType:
@@ -230,8 +239,7 @@ def _rewrapped(
 
 def all_in_state(state: int, count: int, target: NullableType) -> list[Column]:
     """The columns of `count` elements that are all None, or all absent."""
-    empties = [flat_values(empty_column(pool)).reshape(count, 0) for pool in target.inner.pools]
-    return [np.full(count, state, UINT8), *empties]
+    return target.only_gaps(np.full(count, state, UINT8))
 
 
 def _convert_record(source: RecordType, columns: Sequence[Column], count: int, target: RecordType) -> list[Column]:

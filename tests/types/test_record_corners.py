@@ -9,7 +9,9 @@ import numpy as np
 import pytest
 
 import snapshot_io as sio
-from tests.support.record_laws import in_appends, in_merged_files, in_parts
+from snapshot_io._types.kinds.tensor import TensorType
+from tests.support.elements import flip, shard_files
+from tests.support.record_laws import in_appends, in_lists, in_merged_files, in_parts
 from tests.support.record_model import plains
 
 INT = sio.TensorSpec((), "int64")
@@ -119,3 +121,59 @@ def test_recover_without_the_metadata_keeps_the_axes_of_an_empty_list(path):
         file.unlink()
     sio.recover(path, target := path.with_name("saved"))
     assert sio.open(target).spec == sio.TensorSpec((None, 4), "int64")
+
+
+def test_a_decimal_beside_an_integer_in_a_list_does_not_become_a_float(path):
+    with pytest.raises(sio.SpecError, match="got decimal after int64"):
+        sio.write(path, [[0, decimal.Decimal("1.50")]])
+
+
+@pytest.mark.parametrize("value", [(1, 2), sio.Ragged([1], [0, 1]), sio.Sparse([[0]], [1], [2])])
+def test_json_is_not_advised_for_what_it_would_refuse(path, value):
+    with pytest.raises(sio.SpecError, match="Convert them to one type"):
+        sio.write(path, [value, "text"])
+
+
+@pytest.mark.parametrize("index", [[-1, 0], [True, False, True]])
+def test_a_nullable_batch_takes_the_indices_that_an_array_does(path, index):
+    elements = np.array([[1], None, [2, 3]], object)
+    assert batch_of(path, elements.tolist())[np.array(index)].to_list() == elements[index].tolist()
+
+
+def test_a_new_key_makes_no_collectors_for_the_values_of_other_optional_keys(path, monkeypatch):
+    made, make = [], TensorType.collector
+    monkeypatch.setattr(TensorType, "collector", lambda *arguments: made.append(1) or make(*arguments))
+    elements = [{f"key {i // 2}": i} for i in range(80)]
+    assert list(sio.write(path, elements)) == elements
+    assert len(made) < 3 * len(elements)
+
+
+def test_select_reads_only_its_columns_in_blocks_of_a_narrower_type(path):
+    def turns(score):
+        return [{"score": score, "text": b"a text to damage"}]
+
+    runs = [[{"turns": turns(1)}], [{"turns": turns(0.5) + [None], "id": 7}, None]]
+    in_appends(path, runs, compression="none")
+    for file in shard_files(path):
+        flip(file, file.read_bytes().index(b"to damage"))
+    snap = sio.open(path)
+    assert list(snap.select("turns/score")) == [{"turns": [{"score": 1}]}, {"turns": [{"score": 0.5}, None]}, None]
+    assert snap.select("id")[0] == {}
+    for index in (0, 1):
+        with pytest.raises(sio.CorruptSnapshotError):
+            snap.select("turns/text")[index]
+
+
+@pytest.mark.parametrize("way", [in_appends, in_lists, in_parts])
+def test_floats_round_only_where_a_hint_says_so(path, way):
+    hints = {("boxes", "x"): sio.NullableSpec(sio.TensorSpec((), "float16"))}
+    runs = [[{"boxes": []}], [{"boxes": [{"x": 0.1, "y": np.float16(1)}]}], [{"boxes": [{"y": 0.1}]}]]
+    snap = way(path, runs, hints=hints, round_floats=True)
+    assert plains(snap) == plains([*runs[0], {"boxes": [{"x": np.float16(0.1), "y": 1}]}, *runs[2]])
+    with pytest.raises(sio.SpecError, match="boxes/x"):
+        way(path.with_name("exact"), runs, hints=hints)
+
+
+def test_decimals_are_not_padded_with_bytes(path):
+    one = decimal.Decimal(1)
+    assert batch_of(path, [[one], [one, one]]).to_padded().tolist() == [[one, None], [one, one]]

@@ -11,7 +11,7 @@ from snapshot_io._errors import Misfit
 from snapshot_io._types import pools
 from snapshot_io._types.batches import Nullable
 from snapshot_io._types.columns import Column, concatenate, take_column
-from snapshot_io._types.dtypes import UINT8, Array
+from snapshot_io._types.dtypes import UINT8, Array, in_memory
 from snapshot_io._types.field_type import (
     Collecting,
     Collector,
@@ -78,6 +78,10 @@ class NullableType(WrapperType):
         if own.max(initial=0) > (IS_ABSENT if self.may_be_absent else IS_PRESENT):
             raise pools.inconsistent(f"it has the unknown state {own.max()}")
         return np.asarray(own == IS_PRESENT)
+
+    def only_gaps(self, states: Array) -> list[Column]:
+        """The columns of elements of which none has a value."""
+        return [states, *(np.empty((len(states), 0), in_memory(pool.dtype)) for pool in self.inner.pools)]
 
     def collector(self, collecting: Collecting) -> Collector:
         return _Nullables(self, collecting)
@@ -146,4 +150,6 @@ class _Nullables(Collector):
 
     def drain(self) -> Typed:
         states, self._states = np.array(self._states, UINT8), bytearray()
+        if "_inner" not in vars(self):
+            return Typed(self._field, self._field.only_gaps(states))
         return self._field.wrapped(states, self._inner.drain())

@@ -7,7 +7,6 @@ from typing import Any
 import numpy as np
 
 from snapshot_io._errors import Misfit
-from snapshot_io._limits import MAX_DEPTH
 from snapshot_io._types import dtypes
 from snapshot_io._types.array_collectors import ArrayCollector, array_collector, wrong_shape
 from snapshot_io._types.casting import describe
@@ -22,7 +21,7 @@ from snapshot_io._types.columns import (
     with_values,
     zero_column,
 )
-from snapshot_io._types.containers import Ragged, VarLen
+from snapshot_io._types.containers import VarLen
 from snapshot_io._types.dtypes import BYTES, INT64, Array, DType
 from snapshot_io._types.field_type import Collecting, Collector, FieldType, Typed, register
 from snapshot_io._types.scalars import is_zoned
@@ -204,17 +203,6 @@ def _says_no_dtype(value: Any) -> bool:
     return isinstance(value, list) and all(isinstance(item, list) and _says_no_dtype(item) for item in value)
 
 
-def has_ragged_items(value: Any) -> bool:
-    """Numpy takes a list of Ragged values for an array whenever their rows happen to be equally long."""
-    for _ in range(MAX_DEPTH):
-        if not isinstance(value, list | tuple) or not value:
-            break
-        if Ragged in map(type, value):
-            return True
-        value = value[0]
-    return False
-
-
 class _Tensors(Collector):
     def __init__(self, field: TensorType, arrays: ArrayCollector) -> None:
         self._field = field
@@ -240,7 +228,7 @@ class _Empties(_Tensors):
     def add(self, value: Any) -> int:
         field = self._field
         array: Array = to_array(value, on_palette=lambda: None)[0]
-        if array.size or has_ragged_items(value) or (field.seen.is_guess and not _says_no_dtype(value)):
+        if array.size or (field.seen.is_guess and not _says_no_dtype(value)):
             raise Misfit(f"expected something like the earlier empty values, got {describe(value)}")
         return self._arrays.add(np.empty(array.shape, dtypes.in_memory(field.spec.dtype)))
 
