@@ -1,6 +1,42 @@
-"""Finding the nulls in Arrow's arrays. Only call this with such an array, since it imports pyarrow."""
+"""What is needed of Arrow's arrays in both directions. Only call this with such an array, since it imports pyarrow."""
 
 from typing import Any
+
+import numpy as np
+
+# A mark in a field's metadata says what its values were in a snapshot, where the Arrow type doesn't.
+MARK_KEY = b"snapshot_io"
+JSON = "json"  # The texts are those of JSON values.
+NAT = "NaT"  # A null is NaT, not None.
+TUPLE = "tuple"  # The struct is a tuple. A namedtuple's name follows.
+
+
+def mark_of(field: Any) -> str:
+    mark: bytes = (field.metadata or {}).get(MARK_KEY, b"")
+    return mark.decode(errors="replace")
+
+
+def combined(chunked: Any) -> Any:
+    """A chunked array as one array."""
+    import pyarrow as pa
+
+    if chunked.num_chunks == 1:
+        return chunked.chunk(0)
+    # The offsets of the others end at 2 GiB.
+    large = {pa.string(): pa.large_string(), pa.binary(): pa.large_binary()}
+    is_small = not isinstance(chunked.type, pa.BaseExtensionType) and chunked.type in large
+    return (chunked.cast(large[chunked.type]) if is_small else chunked).combine_chunks()
+
+
+def without_nulls(array: Any) -> Any:
+    import pyarrow as pa
+
+    try:
+        return array.drop_null()
+    except pa.ArrowNotImplementedError:
+        # Arrow can't filter views of strings or run-end encodings, at any depth.
+        edges = np.flatnonzero(np.diff(np.asarray(array.is_valid()), prepend=False, append=False)).reshape(-1, 2)
+        return pa.concat_arrays([array[start:stop] for start, stop in edges.tolist()] or [array[:0]])
 
 
 def decoded(array: Any) -> Any:

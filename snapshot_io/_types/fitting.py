@@ -14,18 +14,20 @@ from snapshot_io._errors import Misfit, RowMisfit, UnsupportedError
 from snapshot_io._limits import MAX_DEPTH
 from snapshot_io._types import nests
 from snapshot_io._types.batches import ListBatch, Nullable, rows_of, take_rows
+from snapshot_io._types.column_batches import ForeignColumn
 from snapshot_io._types.columns import concatenate, densified
 from snapshot_io._types.containers import Ragged, VarLen
 from snapshot_io._types.dtypes import INT64, UINT8
 from snapshot_io._types.field_type import Collecting, FieldType, Typed, all_kinds
-from snapshot_io._types.kinds.json import JsonType
+from snapshot_io._types.kinds.json import JsonSpec, JsonType
 from snapshot_io._types.kinds.list import ListType, check_hollow_items, items_of
 from snapshot_io._types.kinds.none import NONE, UNKNOWN
 from snapshot_io._types.kinds.nullable import IS_ABSENT, IS_NONE, IS_PRESENT, NullableType
 from snapshot_io._types.kinds.record import RecordType
 from snapshot_io._types.kinds.tensor import TensorType
+from snapshot_io._types.marked_arrays import JsonValues
 from snapshot_io._types.nests import Path
-from snapshot_io._types.scalars import is_missing
+from snapshot_io._types.scalars import is_missing, is_zoned
 from snapshot_io._types.seen_shapes import SeenShapes
 from snapshot_io._types.widening import all_in_state, convert, join, only_decides, without_gaps
 from snapshot_io._types.wrapper_type import WrapperType
@@ -202,6 +204,10 @@ class Fitter:
             own = self._columns(batch, count, hint, path, depth)
             joined = join(hint, own.field)
             return Typed(joined, convert(*own, count, joined))
+        if isinstance(batch, JsonValues) and not known.is_declared:
+            known = JsonType(JsonSpec(), is_declared=True)
+        if isinstance(batch, ForeignColumn) and (self.widen or known is not UNKNOWN):
+            batch = batch.batch
         inner = without_gaps(known)
         is_structured = isinstance(inner, RecordType | ListType) or not inner.is_declared
         if isinstance(batch, Nullable) and (batch.absent is not None or not isinstance(known, JsonType)):
@@ -219,7 +225,7 @@ class Fitter:
 
             return self._record(batch, members, count, inner, path, fit)
         if isinstance(batch, np.ndarray | VarLen) and (typed := self._array_columns(batch, inner)) is not None:
-            return typed
+            return _with_zone(typed, is_zoned(batch.values if isinstance(batch, VarLen) else batch))
         return self.rows(rows_of(batch, count), known, path, depth)
 
     def _nullable_columns(self, batch: Nullable, known: FieldType, path: Path, depth: int) -> Typed:
@@ -266,6 +272,13 @@ def _has_ragged_items(value: Any) -> bool:
 def _without_absences(batch: Any) -> Any:
     """For a batch that is no dict's member. Only a key can be absent, so elsewhere every gap is None."""
     return Nullable(batch.values, batch.valid) if isinstance(batch, Nullable) else batch
+
+
+def _with_zone(typed: Typed, is_zoned: bool | None) -> Typed:
+    field = typed.field
+    if is_zoned is None or field.is_blank or not isinstance(field, TensorType):
+        return typed
+    return Typed(field.with_seen(field.seen.with_zone(is_zoned)), typed.columns)
 
 
 def _absent(hint: FieldType, key: Any, count: int, record: Any) -> Typed:

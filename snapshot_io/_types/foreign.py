@@ -1,5 +1,6 @@
 """Values that offer an array. Each is taken only if that array says all that the value does."""
 
+import datetime
 import warnings
 from collections.abc import Callable
 from typing import Any
@@ -10,10 +11,12 @@ from snapshot_io._errors import Misfit
 from snapshot_io._types import dtypes
 from snapshot_io._types.dtypes import Array
 from snapshot_io._types.libraries import is_from
+from snapshot_io._types.scalars import TIME_OF_DAY
 from snapshot_io._types.tables import from_tabular
 
 _INTERFACE = "__array_interface__"
-_AS_SPARSE = "Make it dense, or pass Sparse(indices, values, dense_shape)"
+_AS_SPARSE = "It is stored as a Sparse, and an array is needed here. Make it dense"
+_AS_RAGGED = "It is stored as a Ragged, and an array is needed here. Pad it"
 
 
 def offers_array(value: Any) -> bool:
@@ -33,6 +36,12 @@ def refuse_if_known(value: Any) -> None:
     """Raise Misfit, with advice, for the values of well-known libraries that offer no array."""
     if is_from("scipy.sparse", value, "sparray", "spmatrix"):
         raise Misfit(f"got scipy's {type(value).__name__}. {_AS_SPARSE}")
+    if is_from("tensorflow", value, "SparseTensor"):
+        raise Misfit(f"got TensorFlow's SparseTensor. {_AS_SPARSE}")
+    if is_from("tensorflow", value, "RaggedTensor"):
+        raise Misfit(f"got TensorFlow's RaggedTensor. {_AS_RAGGED}")
+    if isinstance(value, datetime.time):
+        raise Misfit(f"got the time {value}. {TIME_OF_DAY}")
     if is_from("pyarrow", value, "Scalar"):
         raise Misfit(f"got Arrow's {type(value).__name__}. Convert it with as_py(), or its array with to_pylist()")
 
@@ -56,17 +65,10 @@ def from_array_like(value: Any, on_palette: Callable[[], None]) -> Array:
         raise Misfit(f"got {type(value).__name__}, which gives no array: {error}") from error
 
 
-def items_with_gaps(value: Any) -> list[Any] | None:
-    """The items of an array that has gaps, with None in those and the others in its own dtype. Otherwise None."""
-    if isinstance(value, np.ndarray) and value.ndim and not value.dtype.names and np.any(getattr(value, "mask", False)):
-        return list(value)  # Its masked scalars count as None.
-    return None
-
-
 def _unmasked(array: Any) -> Array:
     # Structured arrays are refused for their dtype.
     if hasattr(array, "mask") and not array.dtype.names and np.any(array.mask):
-        raise Misfit("got a masked array, whose mask would be lost. Store its data and its mask as two fields")
+        raise Misfit("got a masked array, whose mask one array would lose. Fill its gaps first")
     return np.asarray(array)
 
 
@@ -74,7 +76,7 @@ def _from_torch(tensor: Any) -> Array:
     import torch
 
     if tensor.is_nested:
-        raise Misfit("got a nested tensor. Pass its rows as Ragged(values, row_splits)")
+        raise Misfit(f"got a nested tensor. {_AS_RAGGED}")
     if tensor.layout != torch.strided:
         raise Misfit(f"got a tensor with the layout {tensor.layout}. {_AS_SPARSE}")
     if tensor.is_quantized:

@@ -2,7 +2,7 @@
 
 import struct
 from collections import defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from functools import reduce
 from operator import attrgetter, iadd
 from typing import Any
@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from snapshot_io._errors import Misfit
-from snapshot_io._types import scalars
+from snapshot_io._types import nests, scalars
 from snapshot_io._types.casting import STRING_TYPES, check_joined, describe, expectation
 from snapshot_io._types.dtypes import INT64, Array, DType
 from snapshot_io._types.foreign import from_array_like, offers_array, refuse_if_known
@@ -83,6 +83,9 @@ def _from_mixed(value: list[Any], dtype: "DType | None", on_palette: Callable[[]
             parts[array.dtype].append(array)
             return array if array.ndim else array[()]
         refuse_if_known(item)
+        if type(item) not in _PLAIN and nests.as_mapping(item) is not None:
+            # Numpy would take the keys of any Mapping but a dict.
+            raise Misfit(f"expected {expectation(dtype)}, got a list that holds {describe(item)}")
         if _is_sequence(item):
             if depth >= _MAX_DEPTH:
                 raise Misfit(f"got lists that are nested over {_MAX_DEPTH} deep")
@@ -103,7 +106,7 @@ def _from_mixed(value: list[Any], dtype: "DType | None", on_palette: Callable[[]
 
 def _is_sequence(value: Any) -> bool:
     """Whether numpy would go through its items. A buffer, such as an array.array, has a dtype of its own."""
-    if isinstance(value, Mapping) or not (hasattr(value, "__len__") and hasattr(value, "__getitem__")):
+    if not (hasattr(value, "__len__") and hasattr(value, "__getitem__")):
         return False
     try:
         memoryview(value).release()
@@ -150,6 +153,6 @@ def _from_large_numbers(value: Any, dtype: DType) -> Array:
             array = np.array(exact, dtype)
         if all(a == b or (a != a and b != b) for a, b in zip(array.tolist(), exact, strict=True)):
             return array.reshape(boxed.shape)
-    except (OverflowError, TypeError, ValueError):
+    except (ArithmeticError, TypeError, ValueError):
         pass
     raise Misfit(f"expected {expectation(dtype)}, got {describe(value)}, which it can't hold exactly")

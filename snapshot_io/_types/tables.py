@@ -23,9 +23,13 @@ def is_table(value: Any) -> bool:
     return (is_frame and hasattr(type(value), "columns")) or is_from("pyarrow", value, "Table", "RecordBatch")
 
 
+def is_pandas_column(value: Any) -> bool:
+    return is_from("pandas", value, "Series", "Index") or is_from("pandas.api.extensions", value, "ExtensionArray")
+
+
 def from_tabular(value: Any) -> "Array | None":
     """None if the value is none of these libraries'."""
-    if is_from("pandas", value, "Series", "Index") or is_from("pandas.api.extensions", value, "ExtensionArray"):
+    if is_pandas_column(value):
         return _from_pandas(value)
     if is_from("pandas", value, "DataFrame"):
         array = np.asarray(value)
@@ -55,15 +59,11 @@ def _checked_table(array: Array, columns: list[Array]) -> Array:
 
 def _nulls(what: str, name: Any = None) -> Misfit:
     named = "" if name in (None, "") else f" named {name!r}"
-    return Misfit(
-        f"got {what}{named} with missing values, which an array can't hold. Fill or drop them first. To remember "
-        "where they were, store that as a field of bools"
-    )
+    return Misfit(f"got {what}{named} with missing values, which one array can't hold. Fill or drop them first")
 
 
-def _refuse_rows(array: Array, method: str) -> None:
-    if array.dtype == object and array.size and isinstance(array.flat[0], np.ndarray):
-        raise Misfit(f"got a column of lists. Convert it with {method}")
+def _nested(kind: Any) -> Misfit:
+    return Misfit(f"got a column of {kind}, which one array can't hold")
 
 
 def _from_pandas(column: Any) -> Array:
@@ -71,7 +71,7 @@ def _from_pandas(column: Any) -> Array:
     if isinstance(dtype, np.dtype) or is_from("pandas.arrays", column, "NumpyExtensionArray", "PandasArray"):
         return np.asarray(column)
     if getattr(dtype, "tz", None) is not None:
-        raise Misfit("got pandas times with a time zone. Make them UTC times with no zone, by tz_convert(None)")
+        return np.asarray(column, dtype.base)  # These are the UTC instants.
     values = getattr(column, "array", column)
     if hasattr(dtype, "pyarrow_dtype"):
         return _from_arrow(values.__arrow_array__())
@@ -85,13 +85,23 @@ def _from_pandas(column: Any) -> Array:
 
 
 def _from_arrow(column: Any) -> Array:
+    import pyarrow as pa
+
     column = arrow.decoded(column)
-    array = np.asarray(column)
+    if not len(column) and not isinstance(column, pa.ExtensionArray):
+        return np.asarray(column)
+    kind = getattr(column.type, "storage_type", column.type)
+    # An extension may know how to make one array of its lists, as Ray's tensors do.
+    converts_itself = isinstance(column, pa.ExtensionArray) and type(column).to_numpy is not pa.ExtensionArray.to_numpy
+    if pa.types.is_nested(kind) and not converts_itself:
+        raise _nested(column.type)
     # NaT says just what a null does, whereas a column of floats can hold both nulls and NaNs.
-    if array.dtype.kind not in "mM" and arrow.has_nulls(column):
+    has_nat = pa.types.is_timestamp(kind) or pa.types.is_date(kind) or pa.types.is_duration(kind)
+    if not has_nat and arrow.has_nulls(column):
         raise _nulls(f"an Arrow array of {column.type}")
-    _refuse_rows(array, "to_pylist()")
-    return array
+    if getattr(column.type, "extension_name", "") == "arrow.uuid":
+        return np.fromiter(column.to_pylist(), object, len(column))
+    return np.asarray(column)
 
 
 def _from_polars(value: Any) -> Array:
@@ -99,13 +109,12 @@ def _from_polars(value: Any) -> Array:
     if isinstance(value, polars.DataFrame):
         columns = list(map(_from_polars, value.get_columns()))
         return _checked_table(np.asarray(value), columns)
+    if len(value) and value.dtype.is_nested() and not isinstance(value.dtype, polars.Array):
+        raise _nested(value.dtype)
     # Its __array__ gives text a fixed width, which drops NULs at the end.
     array: Array = value.to_numpy() if len(value) else np.asarray(value)
     if array.dtype.kind not in "mM" and value.null_count():
         raise _nulls(f"a polars Series of {value.dtype}", value.name)
-    _refuse_rows(array, "to_list()")
-    if isinstance(value.dtype, polars.Struct):
-        return _checked_table(array, list(map(_from_polars, value.struct.unnest().get_columns())))
     if isinstance(value.dtype, polars.Array) and array.size:
         return _checked_table(array, [_from_polars(value.reshape((-1,)))])
     return array

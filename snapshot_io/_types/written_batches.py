@@ -8,11 +8,15 @@ from snapshot_io._errors import Misfit
 from snapshot_io._limits import MAX_DEPTH
 from snapshot_io._types import nests
 from snapshot_io._types.batches import ListBatch, Nullable
-from snapshot_io._types.casting import STRING_TYPES, describe
+from snapshot_io._types.casting import describe
 from snapshot_io._types.coercion import to_array
+from snapshot_io._types.column_batches import ForeignColumn, as_written, from_objects
 from snapshot_io._types.containers import Ragged, VarLen
 from snapshot_io._types.field_type import CompositeBatch
-from snapshot_io._types.foreign import items_with_gaps
+from snapshot_io._types.foreign_columns import foreign_batch
+from snapshot_io._types.foreign_containers import as_ragged, as_sparse, sparse_rows
+from snapshot_io._types.marked_arrays import JsonValues, with_zone
+from snapshot_io._types.scalars import is_zoned
 
 
 def checked_batch(batch: Any) -> tuple[Any, int]:
@@ -38,9 +42,10 @@ def _checked(batch: Any, count: int | None, depth: int) -> tuple[Any, int | None
                 raise error.inside(key) from None
         return nests.rebuild(record, members), count
     rows = _as_rows(batch, depth)
-    if count is not None and len(rows) != count:
-        raise Misfit(f"expected a batch of {count} like the fields before it, got {len(rows)}")
-    return rows, len(rows)
+    length = len(batch if isinstance(rows, dict | tuple) else rows)
+    if count is not None and length != count:
+        raise Misfit(f"expected a batch of {count} like the fields before it, got {length}")
+    return rows, length
 
 
 def _as_rows(value: Any, depth: int) -> Any:
@@ -48,14 +53,23 @@ def _as_rows(value: Any, depth: int) -> Any:
         return Nullable(_checked(value.values, len(value), depth)[0], value.valid, value.absent)
     if isinstance(value, ListBatch):
         return ListBatch(_checked(value.values, int(value.row_splits[-1]), depth + 1)[0], value.row_splits)
-    if isinstance(value, VarLen | Ragged | CompositeBatch | list):
+    if isinstance(value, VarLen | Ragged | CompositeBatch | list | ForeignColumn | JsonValues):
         return value
-    if (items := items_with_gaps(value)) is not None:
-        return items
-    array = value if type(value) is np.ndarray else to_array(value)[0]
+    try:
+        array = value if type(value) is np.ndarray else with_zone(to_array(value)[0], is_zoned(value))
+    except Misfit:
+        if (rows := _foreign_rows(value)) is None:
+            raise
+        return rows
     if not array.ndim:
         raise Misfit(f"expected a batch, which has a leading axis, got {describe(value)}. For one element use write()")
-    if array.dtype == object and not all(issubclass(kind, STRING_TYPES) for kind in set(map(type, array.flat))):
-        # Numpy makes rows of one length into a second axis of Python numbers, so those become lists.
-        return array.tolist()
-    return array
+    return from_objects(array)
+
+
+def _foreign_rows(value: Any) -> Any:
+    if (sparse := as_sparse(value)) is not None:
+        return sparse_rows(sparse)
+    if (ragged := as_ragged(value)) is not None:
+        return ragged
+    rows = foreign_batch(value)
+    return None if rows is None else as_written(rows, len(value))

@@ -35,31 +35,48 @@ class OffersMasked:
 
 
 @pytest.mark.parametrize(
+    ("value", "expected"),
+    [
+        ([MASKED, MASKED], [[np.int64(1), None]] * 2),
+        ([[1, 2], MASKED], [[np.int64(1), np.int64(2)], [np.int64(1), None]]),
+        ([(MASKED,)], [([np.int64(1), None],)]),
+        ([1.5, np.ma.masked], [np.float64(1.5), None]),
+        ([False, np.ma.masked_array(True, True)], [np.False_, None]),
+        ([["a", "b"], np.ma.masked_array(["a", "b"], [False, True])], [["a", "b"], ["a", None]]),
+        ([np.datetime64("2020-01"), np.datetime64(1, "W")], np.array(["2020-01-01", "1970-01-08"], "M8[D]")),
+        ([ml_dtypes.float8_e4m3fn(1), np.int8(127)], np.array([1, 127], np.float32)),
+    ],
+    ids=lambda value: type(value).__name__,
+)
+def test_what_numpy_would_change_is_kept_only_with_widen(path, value, expected):
+    with pytest.raises(sio.SpecError, match=r"(mask|one dtype).*widen=True"):
+        sio.write(path, [value], widen=False)
+    with pytest.raises(ValueError, match=r"mask|one dtype"):
+        sio.Ragged(value, [0, len(value)])
+    assert repr(sio.write(path, [value])[0]) == repr(expected)
+
+
+@pytest.mark.parametrize(
     ("value", "words"),
     [
-        ([MASKED, MASKED], "mask"),
-        ([[1, 2], MASKED], "mask"),
-        ([(MASKED,)], "mask"),
         ([collections.deque([MASKED])], "mask"),
         ([OwnSequence(MASKED)], "mask"),
         (OffersMasked(), "mask"),
-        ([1.5, np.ma.masked], "mask"),
-        ([False, np.ma.masked_array(True, True)], "mask"),
-        ([["a", "b"], np.ma.masked_array(["a", "b"], [False, True])], "mask"),
         ([np.datetime64("2500-01-01"), np.datetime64(1, "ns")], "one dtype"),
         ([np.array(["2500"], "M8[Y]"), np.array([1], "M8[ns]")], "one dtype"),
-        ([np.datetime64("2020-01"), np.datetime64(1, "W")], "one dtype"),
         ([np.timedelta64(10**6, "D"), np.timedelta64(1, "ns")], "one dtype"),
         ([SECOND, 5], "one dtype"),
         ([np.datetime64(1, "s"), SECOND], "one dtype|no array"),
         ([[1], np.array([1], "M8[ns]")], "one dtype"),
         ([np.array(BIG), np.array(0.5)], "exactly"),
-        ([ml_dtypes.float8_e4m3fn(1), np.int8(127)], "one dtype"),
     ],
     ids=lambda value: type(value).__name__,
 )
 def test_what_numpy_would_change_is_refused(path, value, words):
-    assert_refused(path, value, words)
+    with pytest.raises(sio.SpecError, match=words):
+        sio.write(path, [value], widen=False)
+    # With widen, the items are then tried one by one.
+    assert_refused(path, value, f"{words}|no one type holds|nothing is pickled")
 
 
 @pytest.mark.parametrize(
@@ -103,6 +120,8 @@ def test_a_list_that_holds_itself(path):
     value = []
     value.append(value)
     with pytest.raises(sio.SpecError, match="nested"):
+        sio.write(path, [value], widen=False)
+    with pytest.raises(sio.UnsupportedError, match="nested"):
         sio.write(path, [value])
 
 

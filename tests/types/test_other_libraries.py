@@ -1,4 +1,4 @@
-"""The values of pandas, Arrow, polars, torch, scipy and Pillow are stored exactly or refused."""
+"""The values of pandas, Arrow, polars, torch and Pillow are stored exactly or refused."""
 
 import datetime
 import os
@@ -37,15 +37,7 @@ def unused_null(pa):
 # For each library: a function that makes a value, and the array that it gives or the words that refuse it.
 CASES = {
     "pandas": [
-        (lambda pd: pd.Series([BIG, None], dtype="Int64"), GAP),
-        (lambda pd: pd.Series([1.5, None], dtype="Float64"), GAP),
-        (lambda pd: pd.Index([BIG, None], dtype="Int64"), GAP),
-        (lambda pd: pd.array([True, None]), GAP),
-        (lambda pd: pd.Categorical.from_codes([0, -1], [BIG]), GAP),
-        (lambda pd: pd.arrays.SparseArray([BIG, None], dtype=pd.SparseDtype(object)), GAP),
-        (lambda pd: arrow_backed(pd, lambda pa: pa.array([BIG, None])), GAP),
-        (lambda pd: arrow_backed(pd, countries), GAP),
-        (lambda pd: pd.Series([NOON]).dt.tz_localize("UTC"), "tz_convert"),
+        (lambda pd: pd.Series([NOON]).dt.tz_localize("UTC"), NOON_AND_NAT[:1]),
         (lambda pd: pd.DataFrame(MIXED), COLUMNS),
         (
             lambda pd: pd.DataFrame({"a": np.array(["2500"], "M8[s]"), "b": np.array([1], "M8[ns]")}),
@@ -62,14 +54,7 @@ CASES = {
         (lambda pd: pd.DataFrame({"id": [1], "x": [0.5]}), np.array([[1, 0.5]])),
     ],
     "pyarrow": [
-        (lambda pa: pa.array([BIG, None]), GAP),
-        (lambda pa: pa.array([1.5, None]), GAP),
-        (countries, GAP),
         (lambda pa: pa.table({"country": countries(pa)}), GAP),
-        (lambda pa: pa.array([1, None]).dictionary_encode(null_encoding="encode"), GAP),
-        (lambda pa: pa.RunEndEncodedArray.from_arrays([1, 2], [BIG, None]), GAP),
-        (lambda pa: pa.array([[BIG, None]]), GAP),
-        (lambda pa: pa.array([[1], [2, 3]]), "to_pylist"),
         (lambda pa: pa.table(MIXED), COLUMNS),
         (lambda pa: pa.record_batch(MIXED), COLUMNS),
         (lambda pa: pa.scalar(b"ab"), "as_py"),
@@ -81,12 +66,7 @@ CASES = {
         (lambda pa: pa.table({"a": [1, 2], "b": [3, 4]}), np.array([[1, 3], [2, 4]])),
     ],
     "polars": [
-        (lambda pl: pl.Series([BIG, None]), GAP),
-        (lambda pl: pl.Series([1.5, None]), GAP),
-        (lambda pl: pl.Series([[BIG, None]], dtype=pl.Array(pl.Int64, 2)), GAP),
-        (lambda pl: pl.Series([[1], [2, 3]]), "to_list"),
         (lambda pl: pl.DataFrame(MIXED), COLUMNS),
-        (lambda pl: pl.DataFrame(MIXED).to_struct(), COLUMNS),
         (lambda pl: pl.DataFrame({"id": [1], "at": [NOON]}), COLUMNS),
         (lambda pl: pl.Series([2**100], dtype=pl.Int128), "no array"),
         (lambda pl: pl.Series(["a\0", "b"]), np.array(["a\0", "b"], object)),
@@ -96,14 +76,11 @@ CASES = {
     ],
     "torch": [
         (lambda torch: [torch.tensor(BIG), torch.tensor(0.5)], "exactly"),
-        (lambda torch: torch.eye(2).to_sparse(), "Sparse"),
-        (lambda torch: torch.nested.nested_tensor([torch.ones(1), torch.ones(2)], layout=torch.jagged), "Ragged"),
         (lambda torch: torch.quantize_per_tensor(torch.ones(1), 0.1, 0, torch.quint8), "dequantize"),
         (lambda torch: torch.tensor([1 + 2j]).conj(), np.array([1 - 2j], np.complex64)),
         (lambda torch: torch.tensor([1 + 2j]).conj().imag, np.array([-2], np.float32)),
         (lambda torch: torch.ones(1, requires_grad=True), np.ones(1, np.float32)),
     ],
-    "scipy.sparse": [(lambda sparse: sparse.csr_matrix(np.eye(2)), "Sparse")],
 }
 
 

@@ -12,7 +12,6 @@ from snapshot_io._limits import MAX_BLOCK_BYTES, MAX_HOLLOW_ITEMS
 from snapshot_io._types import pools
 from snapshot_io._types.batches import ListBatch, Nullable
 from snapshot_io._types.casting import STRING_TYPES, describe
-from snapshot_io._types.coercion import to_array
 from snapshot_io._types.columns import Column
 from snapshot_io._types.containers import VarLen, offsets_of
 from snapshot_io._types.dtypes import INT64, Array
@@ -26,7 +25,8 @@ from snapshot_io._types.field_type import (
     type_of,
     type_to_json,
 )
-from snapshot_io._types.foreign import items_with_gaps, offers_array
+from snapshot_io._types.foreign import offers_array
+from snapshot_io._types.foreign_columns import items_of_column
 from snapshot_io._types.kinds.tensor import PREVIEW_VALUES
 from snapshot_io._types.wrapper_type import WrapperType
 
@@ -57,11 +57,9 @@ def items_of(value: Any) -> Sequence[Any] | None:
         return list(value)
     if isinstance(value, STRING_TYPES) or not offers_array(value):
         return None
-    if (items := items_with_gaps(value)) is not None:
-        return items
-    is_plain = type(value) is np.ndarray and value.dtype == object
-    array = value if is_plain else to_array(value)[0]
-    return list(array) if array.ndim else None
+    if type(value) is np.ndarray and value.dtype == object:
+        return list(value) if value.ndim else None
+    return items_of_column(value)
 
 
 @register

@@ -19,6 +19,7 @@ from snapshot_io._types.columns import Column, as_varlen, common_shape_of, flat_
 from snapshot_io._types.containers import Ragged, VarLen, offsets_of, pad_arrays
 from snapshot_io._types.dtypes import INT64, Array, DType
 from snapshot_io._types.field_type import Collecting, Collector, FieldType, register
+from snapshot_io._types.foreign_containers import as_ragged
 from snapshot_io._types.kinds.tensor import PREVIEW_VALUES
 from snapshot_io._types.seen_values import SeenValues
 from snapshot_io._types.shaped_type import PartsCollector, ShapedType
@@ -102,7 +103,7 @@ class RaggedType(ShapedType):
 
     @classmethod
     def infer(cls, value: Any) -> FieldType | None:
-        if type(value) is ListBatch or not isinstance(value, Ragged):
+        if type(value) is ListBatch or (value := as_ragged(value)) is None:
             return None
         *splits, values = _parts(value)
         values, dtype = to_array(values)
@@ -114,9 +115,9 @@ class RaggedType(ShapedType):
     def collector(self, collecting: Collecting) -> Collector:
         return PartsCollector(self, self._checked_parts, collecting)
 
-    def _checked_parts(self, value: Any) -> list[Array]:
-        if type(value) is ListBatch or not isinstance(value, Ragged):
-            raise Misfit(f"expected a Ragged, got {describe(value)}")
+    def _checked_parts(self, given: Any) -> list[Array]:
+        if type(given) is ListBatch or (value := as_ragged(given)) is None:
+            raise Misfit(f"expected a Ragged, got {describe(given)}")
         *splits, values = arrays = _parts(value)
         if len(splits) != self.spec.ragged_rank:
             raise Misfit(f"expected {self.spec}, got a Ragged with {len(splits)} levels of row splits")

@@ -15,6 +15,7 @@ from snapshot_io._types.columns import Column, densified, flat_values, shape_fit
 from snapshot_io._types.containers import Sparse, VarLen, pad_arrays
 from snapshot_io._types.dtypes import INT64, Array, DType
 from snapshot_io._types.field_type import Collecting, Collector, FieldType, register
+from snapshot_io._types.foreign_containers import as_sparse
 from snapshot_io._types.kinds.tensor import preview_array
 from snapshot_io._types.seen_values import SeenValues
 from snapshot_io._types.shaped_type import PartsCollector, ShapedType
@@ -61,7 +62,7 @@ class SparseType(ShapedType):
 
     @classmethod
     def infer(cls, value: Any) -> FieldType | None:
-        if not isinstance(value, Sparse):
+        if (value := as_sparse(value)) is None:
             return None
         values, dtype = to_array(value.values)
         spec = SparseSpec(value.dense_shape.tolist(), dtype)
@@ -71,9 +72,9 @@ class SparseType(ShapedType):
     def collector(self, collecting: Collecting) -> Collector:
         return PartsCollector(self, self._checked_parts, collecting)
 
-    def _checked_parts(self, value: Any) -> list[Array]:
-        if not isinstance(value, Sparse):
-            raise Misfit(f"expected a Sparse, got {describe(value)}")
+    def _checked_parts(self, given: Any) -> list[Array]:
+        if (value := as_sparse(given)) is None:
+            raise Misfit(f"expected a Sparse, got {describe(given)}")
         arrays = [value.indices, value.values, value.dense_shape]
         try:
             # Its arrays may have changed since it was made.
