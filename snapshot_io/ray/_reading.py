@@ -1,6 +1,7 @@
 """A snapshot as a Ray Dataset."""
 
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from functools import partial
 from itertools import pairwise
 from typing import Any
@@ -11,14 +12,16 @@ import ray.data
 from ray.data.block import BlockAccessor, BlockMetadata
 from ray.data.datasource import Datasource, ReadTask
 
-from snapshot_io._errors import UnsupportedError
+from snapshot_io._errors import Misfit, UnsupportedError
 from snapshot_io._limits import MIB
 from snapshot_io._storage.locate import PathLike
 from snapshot_io._types import dtypes, nests
 from snapshot_io._types.columns import object_array
 from snapshot_io._types.containers import VarLen
-from snapshot_io._types.kinds.ragged import RaggedSpec
-from snapshot_io._types.specs import TensorSpec
+from snapshot_io._types.field_type import FieldType
+from snapshot_io._types.kinds.record import RecordType
+from snapshot_io._types.kinds.tensor import TensorType
+from snapshot_io._types.to_arrow import TIME_UNITS, arrow_field, check_has_arrow_type, to_column
 from snapshot_io._views.snapshot import Snapshot, view_of
 from snapshot_io._views.snapshot import open as open_snapshot
 
@@ -64,8 +67,10 @@ class _SnapshotDatasource(Datasource):
     def __init__(self, snap: Snapshot, columns: Sequence[str] | None) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self._snap = snap
-        self._paths = {_column_name(path): path for path in _paths_as_written(snap.spec)}
-        if len(self._paths) < len(nests.leaves(snap.spec)):
+        fields = dict(_fields_as_written(view_of(snap).projection.schema.root))
+        self._paths = {_column_name(path): path for path in fields}
+        self._fields = {_column_name(path): field for path, field in fields.items()}
+        if len(self._paths) < len(fields):
             raise UnsupportedError("Two fields would get the same column name. Pass a select() with only one of them.")
         if isinstance(columns, str) or any(name not in self._paths for name in columns or ()):
             raise ValueError(f"columns must be a list of some of {list(self._paths)}, not {columns!r}")
@@ -86,12 +91,14 @@ class _SnapshotDatasource(Datasource):
         # With no column asked for, one is still needed to carry the number of rows.
         names = list(self._paths if self._projection_map is None else self._projection_map or list(self._paths)[:1])
         whole = view_of(self._snap)
-        view = Snapshot(whole.projected(whole.projection.flattened({name: self._paths[name] for name in names})))
-        for path, spec in nests.leaves(view.spec):
-            if not isinstance(spec, TensorSpec | RaggedSpec) or spec.dtype.kind == "c":
-                raise UnsupportedError(
-                    f"Ray has no type for {nests.field_name(path)}, a {spec}. Leave it out with columns=."
-                )
+        fields = {name: self._fields[name] for name in names}
+        # A field that is always None, or an empty dict, has nothing to read.
+        stored = {name: self._paths[name] for name in names if nests.leaves(fields[name].spec)}
+        view = Snapshot(whole.projected(whole.projection.flattened(stored)))
+        for name, field in fields.items():
+            with _naming(name):
+                if not _is_rays_tensor(field):
+                    check_has_arrow_type(field)
         element_bytes = whole.order.element_bytes
         even = np.linspace(0, len(view), max(1, min(parallelism, len(view))) + 1).astype(np.int64)
         # Tasks end with blocks where those are known and enough, so that none is decoded twice.
@@ -100,7 +107,7 @@ class _SnapshotDatasource(Datasource):
         size = max(1, int(_BLOCK_BYTES / (element_bytes + 1)))
         return [
             ReadTask(
-                partial(_read, view[start:stop], size),
+                partial(_read, view[start:stop], fields, size),
                 BlockMetadata(
                     num_rows=stop - start,
                     size_bytes=int((stop - start) * element_bytes),
@@ -113,33 +120,48 @@ class _SnapshotDatasource(Datasource):
         ]
 
 
-def _paths_as_written(node: Any, path: nests.Path = ()) -> Iterator[nests.Path]:
-    items = nests.children(node)
-    if items is None and node is not None:
-        yield path
-    for key, child in (items or {}).items():
-        yield from _paths_as_written(child, (*path, key))
+def _fields_as_written(field: FieldType, path: nests.Path = ()) -> Iterator[tuple[nests.Path, FieldType]]:
+    if isinstance(field, RecordType) and field.members:
+        for key, member in field.members.items():
+            yield from _fields_as_written(member, (*path, key))
+    else:
+        yield path, field
 
 
-def _read(view: Snapshot, size: int) -> Iterator[Any]:
-    specs = view.spec
-    for batch in view.batches(size):
-        yield BlockAccessor.batch_to_block({name: _to_column(field, specs[name]) for name, field in batch.items()})
+@contextmanager
+def _naming(name: str) -> Iterator[None]:
+    try:
+        yield
+    except Misfit as error:
+        raise UnsupportedError(f"Ray has no type for field {name!r}, {error}. Leave it out with columns=.") from None
 
 
-def _to_column(field: Any, spec: Any) -> Any:
-    is_string = dtypes.is_string(spec.dtype)
-    if isinstance(field, np.ndarray) and not is_string:
-        return dtypes.in_numpy_dtype(field)
-    if isinstance(field, VarLen) and not is_string:
-        values = dtypes.in_numpy_dtype(field.values)
-        if spec.shape == (None,):
-            return pa.LargeListArray.from_arrays(field.offsets, values)
-        return object_array(list(VarLen(values, field.shapes, field.offsets)))
-    if spec.shape is None:
-        raise UnsupportedError(f"Ray has no type for {spec}, whose rank varies. Leave it out with columns=.")
-    strings = pa.large_string() if spec.dtype.kind == "U" else pa.large_binary()
-    kind = strings if is_string else pa.from_numpy_dtype(dtypes.in_numpy_dtype(np.empty(0, spec.dtype)).dtype)
-    for _ in spec.shape:
-        kind = pa.large_list(kind)
-    return pa.array(field.tolist() if isinstance(field, np.ndarray) else field.to_list(), kind)
+def _read(view: Snapshot, fields: dict[str, FieldType], size: int) -> Iterator[pa.Table]:
+    for start, batch in zip(range(0, len(view), size), view.batches(size), strict=True):
+        columns = {}
+        for name, field in fields.items():
+            with _naming(name):
+                columns[name] = _to_column(field, batch.get(name), min(size, len(view) - start))
+        schema = pa.schema([arrow_field(name, fields[name], column) for name, column in columns.items()])
+        yield pa.Table.from_arrays(list(columns.values()), schema=schema)
+
+
+def _is_rays_tensor(field: FieldType) -> bool:
+    """Ray has types of its own for arrays of numbers, which `map_batches` hands over as they were."""
+    if not isinstance(field, TensorType) or field.spec.shape in ((), (None,)):
+        return False
+    dtype = dtypes.in_memory(field.spec.dtype)
+    if dtype.kind in "mM" and (field.seen.is_zoned or np.datetime_data(dtype)[0] not in TIME_UNITS):
+        return False
+    # Ray gives arrays of different ranks the highest of them.
+    return dtype.kind not in "Oc" and (field.spec.shape is not None or field.is_declared)
+
+
+def _to_column(field: FieldType, batch: Any, count: int) -> Any:
+    if not _is_rays_tensor(field):
+        return to_column(field, batch, count)
+    if isinstance(batch, VarLen):
+        arrays = object_array(list(VarLen(dtypes.in_numpy_dtype(batch.values), batch.shapes, batch.offsets)))
+    else:
+        arrays = dtypes.in_numpy_dtype(batch)
+    return BlockAccessor.for_block(BlockAccessor.batch_to_block({"arrays": arrays})).to_arrow()["arrays"]

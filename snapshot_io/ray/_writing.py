@@ -1,20 +1,20 @@
 """A Ray Dataset as a snapshot: Ray's tasks write the parts, and the driver commits them."""
 
-from collections import Counter
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
 import pyarrow as pa
 import ray.data
 from ray.data.block import BlockAccessor
 from ray.data.datasource import Datasink
 
 from snapshot_io._arguments import listing_its_options
-from snapshot_io._errors import SpecError
+from snapshot_io._errors import Misfit, SpecError
 from snapshot_io._storage.locate import PathLike
-from snapshot_io._types.arrow import decoded, has_nulls
+from snapshot_io._types import nests
+from snapshot_io._types.column_batches import as_written
+from snapshot_io._types.from_arrow import from_table
 from snapshot_io._views.snapshot import Snapshot
 from snapshot_io._writer.options import DEFAULT, ProgressOption, options_among
 from snapshot_io._writer.transaction import Part, Transaction, begin_with
@@ -112,41 +112,8 @@ class _SnapshotDatasink(Datasink[_Written]):
         self.parts = [written.part for written in sorted(write_result.write_returns, key=lambda w: w.task)]
 
 
-def _is_list(kind: pa.DataType) -> bool:
-    return bool(pa.types.is_list(kind) or pa.types.is_large_list(kind) or pa.types.is_fixed_size_list(kind))
-
-
-def _check_names(names: list[str], inside: str = "") -> None:
-    if repeated := [name for name, count in Counter(names).items() if count > 1]:
-        raise SpecError(f"Several columns are named {inside + repeated[0]!r}, and a dict keeps only one. Rename them.")
-
-
-def _to_batch(table: pa.Table) -> dict[str, Any]:
-    _check_names(table.column_names)
-    return {name: _to_field(name, decoded(table[name]).combine_chunks()) for name in table.column_names}
-
-
-def _to_field(name: str, column: pa.Array) -> Any:
-    column = decoded(column)
-    # Numpy would turn a null into NaN, and the integers beside it into floats. A struct's fields are named below.
-    if column.null_count or (not pa.types.is_struct(column.type) and has_nulls(column)):
-        raise SpecError(f"The column {name!r} has nulls, which a snapshot can't hold. Fill or drop them first.")
-    if pa.types.is_struct(column.type):
-        _check_names([child.name for child in column.type], f"{name}/")
-        children = zip(column.type, column.flatten(), strict=True)
-        return {child.name: _to_field(f"{name}/{child.name}", values) for child, values in children}
-    if _is_list(column.type):
-        # Where nothing but empty lists was seen, Arrow has no type for their items either.
-        items = (
-            []
-            if pa.types.is_null(column.type.value_type) and not len(column.flatten())
-            else _to_field(name, column.flatten())
-        )
-        if isinstance(items, dict):
-            raise SpecError(f"The column {name!r} holds lists of structs. Make it a struct of lists.")
-        ends = np.cumsum(
-            column.value_lengths() if hasattr(column, "offsets") else [column.type.list_size] * len(column)
-        )
-        return [items[start:stop] for start, stop in zip([0, *ends[:-1]], ends, strict=True)]
-    array = BlockAccessor.for_block(pa.table({name: column})).to_numpy(name)
-    return list(array) if isinstance(array, np.ndarray) and array.dtype == object and array.ndim == 1 else array
+def _to_batch(table: pa.Table) -> Any:
+    try:
+        return as_written(from_table(table), table.num_rows)
+    except Misfit as error:
+        raise SpecError(f"The column {nests.path_name(error.path)!r}: {error}.") from None

@@ -1,10 +1,13 @@
 """Run by test_ray.py."""
 
+import datetime
 import os
 import signal
+from decimal import Decimal
 
 import ml_dtypes
 import numpy as np
+import pyarrow as pa
 import pytest
 import ray
 
@@ -12,8 +15,23 @@ import snapshot_io as sio
 from snapshot_io.ray import read_snapshot, write_snapshot
 from tests.support.docstrings import faults_in, run_example, with_examples
 from tests.support.elements import assert_same, flip, ids, noise, records, shard_files
+from tests.support.every_kind import EVERY_KIND, HINTS
 from tests.support.loopback import has_only_loopback
 from tests.support.pages import run_page
+from tests.support.plain import plain
+
+ARROW_TYPES = {
+    "count": pa.int16(),
+    "caption": pa.large_string(),
+    "chat": pa.large_list(pa.struct({"role": pa.large_string(), "score": pa.float64()})),
+    "args": pa.json_(pa.large_string()),
+    "price": pa.decimal128(6, 3),
+    "key": pa.uuid(),
+    "day": pa.date32(),
+    "at": pa.timestamp("us", "UTC"),
+    "took": pa.duration("us"),
+    "boxes": pa.large_list(pa.list_(pa.float32(), 4)),
+}
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -72,10 +90,54 @@ def test_a_worker_killed_in_the_middle_of_a_write(path, tmp_path, monkeypatch):
     assert len(shard_files(path)) == snap.info.num_shards
 
 
-def test_nulls_are_refused_and_nothing_is_published(path):
-    with pytest.raises(Exception, match="nulls"):
-        write_snapshot(ray.data.from_items([{"a": 1}, {"a": None}], override_num_blocks=1), path)
+def test_what_is_refused_is_named_and_nothing_is_published(path):
+    with pytest.raises(Exception, match=r"'at'.*time of day"):
+        write_snapshot(ray.data.from_arrow(pa.table({"at": [datetime.time(12)]})), path)
     assert not path.exists()
+
+
+def test_every_kind_goes_there_and_back(path):
+    snap = sio.write(path, EVERY_KIND, hints=HINTS, block_bytes=1)
+    dataset = read_snapshot(path, override_num_blocks=len(snap)).materialize()
+    for number, moved in enumerate([dataset, dataset.repartition(1)]):
+        copy = write_snapshot(moved, path.with_name(f"copy{number}"))
+        in_order = sorted(map(plain, copy), key=lambda element: element["id"])
+        assert in_order == plain(list(snap))
+        assert copy.spec == snap.spec
+
+
+def test_the_new_kinds_have_arrows_own_types(path):
+    sio.write(path, EVERY_KIND, hints=HINTS)
+    dataset = read_snapshot(path, override_num_blocks=1)
+    schema = dataset.schema().base_schema
+    assert {name: schema.field(name).type for name in ARROW_TYPES} == ARROW_TYPES
+    assert [row["chat"] for row in dataset.take_all()] == [element["chat"] for element in EVERY_KIND]
+
+
+def test_only_a_field_that_is_always_none(path):
+    sio.write(path, [{"id": 1, "v": None}] * 2)
+    assert read_snapshot(path, columns=["v"]).take_all() == [{"v": None}] * 2
+
+
+def test_blocks_whose_types_differ(path):
+    blocks = [
+        [{"n": None, "chat": [], "price": None, "meta": None}],
+        [{"n": 2**53 + 1, "chat": [{"role": None}], "price": Decimal("1.5"), "meta": {"a": 1}}],
+        [{"n": 1, "chat": [{"role": "user"}], "price": Decimal("100.125"), "meta": {"a": None}}],
+    ]
+    for number, ordered in enumerate([blocks, blocks[::-1]]):
+        dataset = ray.data.from_arrow(list(map(pa.Table.from_pylist, ordered)))
+        snap = write_snapshot(dataset, path / str(number))
+        assert plain(list(snap)) == [row for block in ordered for row in block]
+
+
+@pytest.mark.parametrize(
+    "values", [[Decimal("NaN")], [[{"z": 1j}]], [None, sio.Sparse([[0]], [1], [2])], [1, [1]], ["\udc80"]], ids=str
+)
+def test_a_field_that_arrow_cannot_hold_is_named(path, values):
+    sio.write(path, [{"v": value} for value in values])
+    with pytest.raises(Exception, match="no type for field 'v'"):
+        read_snapshot(path).take_all()
 
 
 def test_the_page_on_remote_storage_and_ray(tmp_path):

@@ -7,6 +7,7 @@ import pytest
 
 import snapshot_io as sio
 from snapshot_io.ray._writing import _SnapshotDatasink
+from tests.support.plain import plain
 
 BIG = 2**53 + 1
 NULL_IN_DICTIONARY = pa.array([BIG, None]).dictionary_encode(null_encoding="encode")
@@ -19,22 +20,25 @@ def write_block(path, table):
 
 
 @pytest.mark.parametrize(
-    ("column", "words"),
+    "column",
     [
-        (NULL_IN_DICTIONARY, "'v' has nulls"),
-        (pa.ListArray.from_arrays([0, 2], NULL_IN_DICTIONARY), "'v' has nulls"),
-        (pa.StructArray.from_arrays([NULL_IN_DICTIONARY], ["id"]), "'v/id' has nulls"),
-        (pa.RunEndEncodedArray.from_arrays([1, 2], [BIG, None]), "'v' has nulls"),
-        (pa.array([[BIG, None]], pa.list_view(pa.int64())), "'v' has nulls"),
-        (pa.array([[(1, 2.5), (3, None)]], pa.map_(pa.int64(), pa.float64())), "'v' has nulls"),
-        (pa.array([[[{"a": 1}]]]), "lists of structs"),
-        (pa.StructArray.from_arrays([[1], [2]], ["a", "a"]), "named 'v/a'"),
+        NULL_IN_DICTIONARY,
+        pa.ListArray.from_arrays([0, 2], NULL_IN_DICTIONARY),
+        pa.StructArray.from_arrays([NULL_IN_DICTIONARY], ["id"]),
+        pa.RunEndEncodedArray.from_arrays([1, 2], [BIG, None]),
+        pa.array([[BIG, None]], pa.list_view(pa.int64())),
+        pa.array([[(1, 2.5), (3, None)]], pa.map_(pa.int64(), pa.float64())),
+        pa.array([[[{"a": 1}]]]),
     ],
-    ids=lambda case: str(getattr(case, "type", "")),
+    ids=lambda column: str(column.type),
 )
-def test_what_would_be_lost_is_refused(path, column, words):
-    with pytest.raises(sio.SpecError, match=words):
-        write_block(path, pa.table({"v": column}))
+def test_nulls_and_structs_are_kept_at_any_depth(path, column):
+    assert [plain(element["v"]) for element in write_block(path, pa.table({"v": column}))] == column.to_pylist()
+
+
+def test_a_repeated_name_is_refused(path):
+    with pytest.raises(sio.SpecError, match=r"'v/a'.*several columns"):
+        write_block(path, pa.table({"v": pa.StructArray.from_arrays([[1], [2]], ["a", "a"])}))
 
 
 def test_encoded_columns_give_their_values(path):
