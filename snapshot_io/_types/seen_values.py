@@ -150,7 +150,7 @@ def _holders_of(values: Array, candidates: tuple[str, ...]) -> tuple[str, ...]:
         low = 0 if kind != "i" or (is_short and "uint64" not in candidates) else int(values.min())
         high = 0 if is_short else int(values.max())
         is_small = max(-low, high) <= _EXACT_IN_FLOAT64
-        in_floats = "float64" in candidates and (is_small or _holds("float64", values))
+        in_floats = "complex128" in candidates and (is_small or _holds("float64", values))
         fits = {"int64": high < 2**63, "uint64": low >= 0, "float64": in_floats, "complex128": in_floats}
         return tuple(name for name in candidates if fits[name])
     if kind == "f":

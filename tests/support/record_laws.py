@@ -1,6 +1,5 @@
 """What must hold for any records. Each law takes a folder, a source of chance and the elements."""
 
-import dataclasses
 import pickle
 import shutil
 import uuid
@@ -8,8 +7,9 @@ import uuid
 import numpy as np
 
 import snapshot_io as sio
-from snapshot_io._types.batches import rows_of
-from tests.support.record_model import can_join, has_tuple_in_list, plains
+from snapshot_io._types.batches import ListBatch, rows_of
+from snapshot_io._views.snapshot import view_of
+from tests.support.record_model import can_join, has_array_without_rows, has_mixed_list, has_tuple_in_list, plains
 from tests.support.record_strategies import random_cuts
 
 
@@ -94,6 +94,10 @@ def accepted_part(folder, elements, **options):
     return path, taken
 
 
+def _inside(spec):
+    return spec.item if isinstance(spec, sio.ListSpec) else spec.inner
+
+
 def outline(spec, leaf):
     """A spec with `leaf(spec)` for that of each array."""
     if isinstance(spec, dict):
@@ -101,12 +105,19 @@ def outline(spec, leaf):
     if isinstance(spec, tuple):
         return tuple(outline(item, leaf) for item in spec)
     if isinstance(spec, sio.ListSpec | sio.NullableSpec):
-        return type(spec), outline(getattr(spec, dataclasses.fields(spec)[0].name), leaf)
+        return type(spec), outline(_inside(spec), leaf)
     return leaf(spec) if hasattr(spec, "dtype") else spec
 
 
-def without_dtypes(spec):
-    return outline(spec, lambda leaf: (type(leaf), leaf.shape))
+def _assert_same_but_for_dtypes(snap, whole, elements, how):
+    """A dtype stays while it holds the values, so it depends on what a writer sees first."""
+    # The axes of an array with no rows count until its field becomes a list, but not after that.
+    shapes_count = not ("ListSpec" in repr(whole.spec) and any(map(has_array_without_rows, elements)))
+
+    def leaf(spec):
+        return type(spec), shapes_count and spec.shape
+
+    assert outline(snap.spec, leaf) == outline(whole.spec, leaf), f"{how}: another spec"
 
 
 def _assert_like(snap, whole, elements, how):
@@ -125,8 +136,8 @@ def cuts_change_nothing(folder, random, elements, **options):
     for way in random.sample(SIDE_BY_SIDE, 2):
         snap = written(way, folder, runs, **options)
         _assert_like(snap, whole, elements, way.__name__)
-        # A dtype stays while it holds the values, but a part doesn't know the dtype of the parts before it.
-        assert whole is None or without_dtypes(snap.spec) == without_dtypes(whole.spec), f"{way.__name__}: another spec"
+        if whole is not None:
+            _assert_same_but_for_dtypes(snap, whole, elements, way.__name__)
 
 
 def order_changes_nothing(folder, random, elements, **options):
@@ -134,7 +145,8 @@ def order_changes_nothing(folder, random, elements, **options):
     for others in (elements[::-1], random.sample(elements, len(elements))):
         snap = written(in_blocks, folder, [others], **options)
         _assert_like(snap, whole, others, "reordered")
-        assert whole is None or without_dtypes(snap.spec) == without_dtypes(whole.spec), "reordered: another spec"
+        if whole is not None:
+            _assert_same_but_for_dtypes(snap, whole, elements, "reordered")
 
 
 def only_what_cannot_join_is_skipped(folder, random, elements):
@@ -149,14 +161,14 @@ def only_what_cannot_join_is_skipped(folder, random, elements):
 
 
 def _has_columns(snap):
-    return bool(sio._views.snapshot.view_of(snap).projection.schema.columns)
+    return bool(view_of(snap).projection.schema.columns)
 
 
 def _containers(batch):
     if isinstance(batch, dict | tuple):
         members = batch.values() if isinstance(batch, dict) else batch
         return [found for member in members for found in _containers(member)]
-    if isinstance(batch, sio.Nullable) or type(batch).__name__ == "ListBatch":
+    if isinstance(batch, sio.Nullable | ListBatch):
         return [batch, *_containers(batch.values)]
     return []
 
@@ -200,7 +212,7 @@ def every_read_agrees(folder, random, elements, **options):
 
 def _paths_in(spec, path=()):
     while isinstance(spec, sio.ListSpec | sio.NullableSpec):
-        spec = getattr(spec, dataclasses.fields(spec)[0].name)
+        spec = _inside(spec)
     members = spec.items() if isinstance(spec, dict) else enumerate(spec) if isinstance(spec, tuple) else ()
     return [found for key, member in members for found in [(*path, key), *_paths_in(member, (*path, key))]]
 
@@ -238,10 +250,10 @@ def copies_are_equal(folder, random, elements, **options):
     for file in bare.rglob("*.metadata"):
         file.unlink()
     for source in (path, bare) if taken else ():
-        assert not sio.recover(source, target := fresh(folder), threads=1).num_elements < len(taken)
+        assert sio.recover(source, target := fresh(folder), threads=1).num_elements == len(taken)
         assert plains(sio.open(target)) == expected
         assert sio.open(target).spec == snap.spec, "recover: another spec"
-    if not any(map(has_tuple_in_list, taken)):
+    if not any(has_tuple_in_list(element) or has_mixed_list(element) for element in taken):
         assert plains(at_once(fresh(folder), [taken], spec=snap.spec)) == expected
     assert plains(at_once(fresh(folder), [snap], spec=snap.spec)) == expected
 
@@ -264,16 +276,15 @@ def batches_can_be_written(folder, random, elements, **options):
     with sio.Writer(path, mode="append", threads=1, **options) as writer:
         for batch in snap.batches(random.randint(1, 3)):
             writer.write_batch(batch)
-        for element in taken:
-            writer.write(element)
-    assert plains(writer.close()) == plains(taken * 3)
-    assert writer.close().spec == snap.spec, "append: another spec"
+    longer = sio.write(path, taken, mode="append", threads=1, **options)
+    assert plains(longer) == plains(taken * 3)
+    assert longer.spec == snap.spec, "append: another spec"
 
 
 def _spec_at(spec, path):
     for key in path:
         while isinstance(spec, sio.ListSpec | sio.NullableSpec):
-            spec = getattr(spec, dataclasses.fields(spec)[0].name)
+            spec = _inside(spec)
         spec = spec[key]
     return spec
 

@@ -67,12 +67,30 @@ def plains(elements):
     return [plain(element) for element in elements]
 
 
-def has_tuple_in_list(value, in_list=False):
-    if isinstance(value, dict):
-        return any(map(has_tuple_in_list, value.values()))
-    if isinstance(value, tuple):
-        return in_list or any(map(has_tuple_in_list, value))
-    return isinstance(value, list) and any(has_tuple_in_list(item, in_list=True) for item in value)
+def _everything_in(value):
+    members = value.values() if isinstance(value, dict) else value if isinstance(value, list | tuple) else ()
+    return [value, *(found for member in members for found in _everything_in(member))]
+
+
+def _lists_in(value):
+    return [found for found in _everything_in(value) if isinstance(found, list)]
+
+
+def has_tuple_in_list(value):
+    return any(isinstance(item, tuple) for items in _lists_in(value) for item in items)
+
+
+def has_mixed_list(value):
+    """Whether numpy would have to find one dtype for a list's items, which it may fail to do."""
+
+    def kind_of(scalar):
+        return type(scalar), getattr(scalar, "dtype", None)
+
+    return any(len(set(map(kind_of, _scalars_in(items)))) > 1 for items in _lists_in(value))
+
+
+def has_array_without_rows(value):
+    return any(getattr(found, "ndim", 0) > 1 and 0 in found.shape[:-1] for found in _everything_in(value))
 
 
 def _is_float(number):

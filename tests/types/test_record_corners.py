@@ -177,3 +177,9 @@ def test_floats_round_only_where_a_hint_says_so(path, way):
 def test_decimals_are_not_padded_with_bytes(path):
     one = decimal.Decimal(1)
     assert batch_of(path, [[one], [one, one]]).to_padded().tolist() == [[one, None], [one, one]]
+
+
+def test_stored_integers_of_unknown_range_join_complex_numbers(path):
+    integers = sio.write(path.with_name("integers"), [1, 2], format="tensorflow")
+    fractions = sio.write(path.with_name("complex"), [0.5j])
+    assert list(sio.merge([fractions, integers], path)) == [0.5j, 1, 2]
