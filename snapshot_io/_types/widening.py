@@ -19,7 +19,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from snapshot_io._errors import Misfit, UnsupportedError
+from snapshot_io._errors import Misfit
 from snapshot_io._limits import MAX_OPTIONAL_KEYS
 from snapshot_io._types import pools
 from snapshot_io._types.columns import Column, as_varlen, densified, empty_column, take_column
@@ -258,9 +258,6 @@ def _split_first_axis(column: Column) -> tuple[Array, Column]:
     """Each array's length, and the column of all their items."""
     arrays = as_varlen(column)
     lengths = arrays.shapes[:, 0]
-    try:
-        # Items that hold no values would otherwise be counted out however many a shape claims.
-        check_hollow_items(UNKNOWN, int(lengths[np.diff(arrays.offsets) == 0].max(initial=0)))
-    except UnsupportedError as error:
-        raise pools.inconsistent(str(error)) from None
+    # Items that hold no values would otherwise be counted out however many a shape claims.
+    check_hollow_items(UNKNOWN, int(lengths[np.diff(arrays.offsets) == 0].max(initial=0)))
     return lengths, densified(VarLen(arrays.values, np.repeat(arrays.shapes[:, 1:], lengths, axis=0)))

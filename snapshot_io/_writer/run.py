@@ -19,6 +19,7 @@ from snapshot_io._views.view import View
 from snapshot_io._writer.carrying_on import bound, find_start, remove_unfinished_shards
 from snapshot_io._writer.examining import Examiner
 from snapshot_io._writer.options import Options
+from snapshot_io._writer.unused_hints import warn_of_unused_hints
 
 
 class Run:
@@ -86,6 +87,8 @@ class Run:
         # It is opened first, since a cache may evict it as soon as the lock is released.
         table = table_from(self.storage, metadata)
         self._commit.release()
+        if schema is not None and shards:
+            warn_of_unused_hints(self.options.hints, schema)
         return Snapshot(View.whole(table, self.options.threads))
 
     def _metadata_for(self, shards: list[Shard], schema: Schema) -> bytes:

@@ -5,6 +5,7 @@ The files under tests/data/samples are never written again. A new format version
 
 import collections
 import hashlib
+import shutil
 from pathlib import Path
 
 import ml_dtypes
@@ -16,6 +17,7 @@ from snapshot_io._order.base import Stored
 from snapshot_io._order.permutation import derive_key
 from snapshot_io._order.shuffles import DEFAULT_WINDOW_BYTES, part, shuffled
 from tests.support.elements import assert_same, ids
+from tests.support.untidy import untidy, untidy_as_read
 
 SAMPLES = Path(__file__).parents[1] / "data" / "samples"
 Point = collections.namedtuple("Point", "y x")
@@ -45,6 +47,29 @@ def test_samples_open_whole(name):
     assert (snap.info.version, snap.metadata) == (int(name.rpartition("-")[2]), {"sample": True})
     assert_same(snap, sample_elements(with_times=name.startswith("columnar")))
     assert sio.verify(SAMPLES / name).ok
+
+
+def test_the_sample_of_version_1002_opens_whole():
+    snap = sio.open(SAMPLES / "columnar-1002")
+    assert (snap.info.version, snap.metadata) == (1002, {"sample": True})
+    assert_same(snap, untidy_as_read())
+    assert sio.verify(SAMPLES / "columnar-1002").ok
+
+
+def test_the_sample_of_version_1002_still_knows_what_it_can_widen_to(path):
+    shutil.copytree(SAMPLES / "columnar-1002", path)
+    with sio.Writer(path, mode="append", widen=True) as writer:
+        with pytest.raises(sio.SpecError, match="field 'hash'"):
+            writer.write(untidy()[0] | {"hash": 0.5})
+        writer.write(untidy()[0] | {"id": 0.5})
+    assert writer.close().to_numpy()["id"].tolist() == [*range(40), 0.5]
+
+
+def test_shuffles_of_version_1002_stay_the_same():
+    snap = sio.open(SAMPLES / "columnar-1002")
+    assert ids(snap.shuffle(0))[:8] == [4, 27, 15, 5, 11, 18, 39, 25]
+    assert ids(snap.shuffle(1, window_bytes=4000).shard(1, 2))[:8] == [31, 38, 28, 11, 21, 5, 15, 8]
+    assert ids(snap.shuffle(2, uniform=True))[:8] == [25, 3, 37, 14, 30, 31, 10, 20]
 
 
 def test_shuffles_stay_the_same():

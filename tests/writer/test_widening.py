@@ -155,6 +155,14 @@ def test_a_wrong_hint_is_refused(path, hints, error, words):
         sio.write(path, [{"a": 1}], hints=hints)
 
 
+@pytest.mark.parametrize(
+    ("field", "words"), [(("mta", "id"), r"no element had that field.*'meta/id'"), ("meta/id", r"\('meta', 'id'\)")]
+)
+def test_a_hint_that_reaches_no_field_warns_once_the_snapshot_is_safe(path, field, words):
+    with pytest.warns(UserWarning, match=words):
+        assert list(sio.write(path, [{"meta": {"id": 1}}], hints={field: sio.JsonSpec()})) == [{"meta": {"id": 1}}]
+
+
 def test_floats_round_only_on_request_and_only_into_a_dtype_that_was_given(path):
     elements = [{"given": 0.1, "inferred": np.float32(1)}, {"given": 0.2, "inferred": 0.1}]
     snap = sio.write(path, elements, hints={"given": FLOAT32}, round_floats=True)

@@ -84,10 +84,11 @@ class ListType(WrapperType):
         return ListType(inner, self.is_declared if is_declared is None else is_declared)
 
     def counts(self, own: Array) -> Array:
-        # Items that take no space can't be checked against the size of a pool.
-        longest = MAX_BLOCK_BYTES if self.inner.columns else MAX_HOLLOW_ITEMS
-        if own.min(initial=0) < 0 or own.max(initial=0) > longest:
+        longest = int(own.max(initial=0))
+        if own.min(initial=0) < 0 or longest > MAX_BLOCK_BYTES:
             raise pools.inconsistent("a list claims an impossible length")
+        # Items that take no space can't be checked against the size of a pool.
+        check_hollow_items(self.inner, longest)
         return own
 
     def collector(self, collecting: Collecting) -> Collector:
