@@ -29,7 +29,7 @@ from snapshot_io._types.marked_arrays import JsonValues
 from snapshot_io._types.nests import Path
 from snapshot_io._types.scalars import is_missing, is_zoned
 from snapshot_io._types.seen_shapes import SeenShapes
-from snapshot_io._types.widening import all_in_state, convert, join, only_decides, without_gaps
+from snapshot_io._types.widening import Clash, all_in_state, convert, join, only_decides, without_gaps
 from snapshot_io._types.wrapper_type import WrapperType
 
 _PAST_INT64 = (np.dtype(np.uint64), np.dtype(np.float64))
@@ -131,6 +131,8 @@ class Fitter:
             else:
                 return self._one(field, value)
         assert misfit is not None
+        if self.widen and isinstance(value, int):
+            raise Clash(f"got an integer of {value.bit_length()} bits, which no dtype holds exactly", "json")
         raise misfit.detached()
 
     def _record(self, like: Any, members: dict[Any, Any], count: int, known: FieldType, path: Path, fit: Any) -> Typed:

@@ -47,7 +47,7 @@ def checked_children(record: Any) -> dict[Any, Any]:
     items = children(record) or {}
     for key in items if isinstance(record, Mapping) else ():
         if not isinstance(key, str):
-            raise Misfit(f"expected dict keys of type str, got the key {key!r}")
+            raise Misfit(f"expected dict keys of type str, got the key {key!r}. Convert the keys with str()")
     return items
 
 
@@ -97,7 +97,7 @@ def map_leaves(function: Callable[[Path, Any], Any], node: Any, path: Path = (),
     if isinstance(node, Mapping):
         for key in keys:
             if not isinstance(key, str):
-                raise Misfit(f"expected dict keys of type str, got the key {key!r}", path)
+                raise Misfit(f"expected dict keys of type str, got the key {key!r}. Convert the keys with str()", path)
         keys.sort()
     for key in keys:
         items[key] = map_leaves(function, items[key], (*path, key), none_is_leaf=none_is_leaf)

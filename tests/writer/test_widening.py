@@ -103,6 +103,12 @@ def test_every_way_to_write_names_the_hint_that_would_fit(path, way):
         way(path, [{"x": 1}, {"x": "a"}])
 
 
+def test_an_integer_that_no_dtype_holds_is_refused_and_the_advice_works(path):
+    with pytest.raises(sio.SpecError, match=r"100 bits.*hints=\{'x': sio.JsonSpec\(\)\}"):
+        sio.write(path, [{"x": 10**30}])
+    assert sio.write(path, [{"x": 10**30}], hints={"x": sio.JsonSpec()})[0] == {"x": 10**30}
+
+
 def test_ever_new_keys_are_stopped_early_and_the_advice_works(path):
     def elements():
         return ({"counts": {f"word {i}": i}} for i in itertools.count())
