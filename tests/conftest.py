@@ -1,5 +1,6 @@
 import os
 import shutil
+import signal
 import tarfile
 
 import pytest
@@ -25,6 +26,10 @@ def runs_everything(config):
 
 
 def pytest_configure(config):
+    # A shell starts a background job with Ctrl-C ignored, and the tests send it to themselves and their children.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    # Some tests run pytest in a child, which would otherwise start workers of its own.
+    os.environ.pop("PYTEST_ADDOPTS", None)
     settings.register_profile(
         "seeded",
         derandomize=True,
