@@ -15,6 +15,8 @@ from tests.support.threads import WriterThreads
 from tests.support.web import serving
 
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
+# Otherwise gcsfs asks Google what kind a bucket is. It reads this once, when it is imported.
+os.environ["GCSFS_EXPERIMENTAL_ZB_HNS_SUPPORT"] = "false"
 
 
 def pytest_addoption(parser):

@@ -109,9 +109,10 @@ class Storage(ABC):
 
     @contextmanager
     def forgetting_on_damage(self, names: Iterable[str]) -> Iterator[None]:
+        damage = SnapshotError  # An unfinished iterator may be closed at exit, when this module has been emptied.
         try:
             yield
-        except SnapshotError:
+        except damage:
             self.forget(*names)
             raise
 

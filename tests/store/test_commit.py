@@ -341,9 +341,8 @@ class GoogleCloudObject:
 
 @pytest.mark.parametrize("is_raced", [False, True])
 @pytest.mark.parametrize("before", [None, b"old"])
-def test_google_cloud_storage_compares_generations(monkeypatch, before, is_raced):
-    # Otherwise gcsfs asks Google what kind of bucket this is.
-    monkeypatch.setenv("GCSFS_EXPERIMENTAL_ZB_HNS_SUPPORT", "false")
+def test_google_cloud_storage_compares_generations(before, is_raced):
+    # Only this class keeps to the endpoint that it is given. conftest.py chooses it.
     assert need("gcsfs").GCSFileSystem.__module__ == "gcsfs.core"
     stored = GoogleCloudObject()
     if before:

@@ -6,6 +6,8 @@ from hypothesis import given, settings
 from tests.support.record_laws import LAWS
 from tests.support.record_strategies import random_records, randoms
 
+# A hint is drawn for the whole data set, so a part of that may lack its field.
+pytestmark = pytest.mark.filterwarnings("ignore:The hint for .* had no effect")
 each_law = pytest.mark.parametrize("law", LAWS, ids=lambda law: law.__name__)
 
 
