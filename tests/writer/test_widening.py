@@ -109,6 +109,7 @@ def test_an_integer_that_no_dtype_holds_is_refused_and_the_advice_works(path):
     assert sio.write(path, [{"x": 10**30}], hints={"x": sio.JsonSpec()})[0] == {"x": 10**30}
 
 
+@pytest.mark.slow
 def test_ever_new_keys_are_stopped_early_and_the_advice_works(path):
     def elements():
         return ({"counts": {f"word {i}": i}} for i in itertools.count())
