@@ -13,8 +13,8 @@ def concrete_subclasses(base):
     """Those in the package, also in the modules that it imports late."""
     for file in PACKAGE.glob("_*/**/[a-z]*.py"):
         parts = file.relative_to(PACKAGE).with_suffix("").parts
-        # Storage needs extras, and import-linter keeps it from knowing tables and fields.
-        if parts[0] != "_storage":
+        # These two need extras, and neither defines a table or a field.
+        if parts[0] != "_storage" and parts != ("_types", "to_arrow"):
             importlib.import_module(".".join(["snapshot_io", *parts]))
     return {
         cls for cls in _descendants(base) if cls.__module__.startswith("snapshot_io.") and not inspect.isabstract(cls)
