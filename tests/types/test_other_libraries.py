@@ -130,7 +130,7 @@ def test_a_palette_image_warns_once(path, wrap, mode, count):
         warnings.simplefilter("always")
         snap = sio.write(path, [wrap(image)] * 5, block_bytes=1)
     assert ["without its colours" in str(warning.message) for warning in caught] == [True] * count
-    assert snap[4].tolist() == np.array(wrap(image)).tolist()
+    assert snap[4].tolist() == np.array(wrap(np.asarray(image))).tolist()
 
 
 @pytest.mark.slow
