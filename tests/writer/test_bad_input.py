@@ -110,11 +110,11 @@ def test_the_producers_exception_comes_out_unchanged_and_nothing_is_lost(path, f
         raise error
 
     sio.write(path, records(3), format=format)
-    before, threads = contents(path), threading.active_count()
+    before, threads = contents(path), set(threading.enumerate())
     with pytest.raises(type(error)) as caught:
         sio.write(path, produce(), format=format, mode="overwrite", block_bytes=100, shard_bytes=3000, threads=2)
     assert caught.value is error
-    assert (contents(path), threading.active_count()) == (before, threads)
+    assert (contents(path), set(threading.enumerate()) - threads) == (before, set())
     assert writer_threads.started and writer_threads.all_end()
     with pytest.raises(type(error)):
         sio.write(path.with_name("new"), produce(), format=format)
