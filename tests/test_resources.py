@@ -17,7 +17,8 @@ pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="looks into /pro
 
 
 def in_use():
-    return threading.active_count(), len(os.listdir("/proc/self/fd"))
+    """A set, not a count, since the threads and connections of earlier tests may end at any time."""
+    return {*threading.enumerate(), *os.listdir("/proc/self/fd")}
 
 
 @pytest.fixture(params=["columnar", "tensorflow", "native"])
@@ -34,9 +35,9 @@ def test_an_abandoned_iterator_leaves_nothing_open(large, start):
     before = in_use()
     iterator = start(sio.open(large, threads=3))
     next(iterator)
-    assert threading.active_count() > before[0]
+    assert set(threading.enumerate()) - before
     del iterator
-    assert in_use() == before
+    assert in_use() <= before
 
 
 def test_ctrl_c_while_waiting_for_a_thread_leaves_nothing_open(large, monkeypatch):
@@ -48,7 +49,7 @@ def test_ctrl_c_while_waiting_for_a_thread_leaves_nothing_open(large, monkeypatc
     with pytest.raises(KeyboardInterrupt) as held:
         list(sio.open(large, threads=3).batches(5))
     assert held.traceback
-    assert in_use() == before
+    assert in_use() <= before
 
 
 def test_one_thread_starts_none(large, path, monkeypatch, writer_threads):
@@ -63,7 +64,7 @@ def test_a_forgotten_writer_lets_go(path, writer_threads):
     for element in records(20):
         writer.write(element)
     del writer
-    assert in_use() == before
+    assert in_use() <= before
     assert not path.exists()
     assert writer_threads.started and writer_threads.all_end()
 
