@@ -44,10 +44,6 @@ class TaskQueue(Generic[T]):
     def full(self) -> bool:
         return len(self._pending) >= self._capacity
 
-    @property
-    def first_is_done(self) -> bool:
-        return bool(self._pending) and isinstance(first := self._pending[0], Future) and first.done()
-
     def push(self, task: Callable[[], T]) -> None:
         if self._pool is not None:
             self._refuse_fork()

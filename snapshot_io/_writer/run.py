@@ -87,7 +87,7 @@ class Run:
         # It is opened first, since a cache may evict it as soon as the lock is released.
         table = table_from(self.storage, metadata)
         self._commit.release()
-        if schema is not None and shards:
+        if self.options.hints and schema is not None and shards:
             warn_of_unused_hints(self.options.hints, schema)
         return Snapshot(View.whole(table, self.options.threads))
 

@@ -12,9 +12,9 @@ from snapshot_io._types.wrapper_type import WrapperType
 
 
 def warn_of_unused_hints(hinted: Iterable[Path], schema: Schema) -> None:
+    fields = {(): schema.root, **dict(branches(schema.root))}
+    paths = list(fields)[1:]
     for hint in hinted:
-        fields = {(): schema.root, **dict(branches(schema.root))}
-        paths = list(fields)[1:]
         innermost = fields[max((path for path in fields if hint[: len(path)] == path), key=len)]
         nested = [path for path in paths if len(path) > len(hint) and path_name(path) == path_name(hint)]
         if nested:
