@@ -1,0 +1,100 @@
+/* CRC32C. The crc32c package has no C interface, and the kernels check pages without the GIL. */
+#include "kernels.h"
+
+#if defined(__x86_64__) && defined(__GNUC__)
+#include <nmmintrin.h>
+#define HARDWARE __attribute__((target("sse4.2")))
+#define STEP_WORD _mm_crc32_u64
+#define STEP_BYTE _mm_crc32_u8
+#define HAS_HARDWARE __builtin_cpu_supports("sse4.2")
+#elif defined(__ARM_FEATURE_CRC32)
+#include <arm_acle.h>
+#define HARDWARE
+#define STEP_WORD __crc32cd
+#define STEP_BYTE __crc32cb
+#define HAS_HARDWARE true
+#elif defined(__aarch64__) && defined(__linux__) && !defined(__clang__)
+#include <arm_acle.h>
+#include <sys/auxv.h>
+#define HARDWARE __attribute__((target("+crc")))
+#define STEP_WORD __crc32cd
+#define STEP_BYTE __crc32cb
+#define HAS_HARDWARE (getauxval(AT_HWCAP) & HWCAP_CRC32)
+#endif
+
+static uint32_t table[8][256];
+static bool has_hardware;
+
+static inline uint64_t word_at(const uint8_t *data) {
+    uint64_t word;
+    memcpy(&word, data, 8);
+    return word;
+}
+
+static uint32_t in_software(uint32_t crc, const uint8_t *data, size_t size) {
+    crc = ~crc;
+    for (; size >= 8; size -= 8, data += 8) {
+        uint64_t word = word_at(data) ^ crc;
+        crc = 0;
+        for (int k = 0; k < 8; k++) crc ^= table[7 - k][(word >> 8 * k) & 255];
+    }
+    while (size--) crc = table[0][(crc ^ *data++) & 255] ^ crc >> 8;
+    return ~crc;
+}
+
+#ifdef HARDWARE
+HARDWARE static uint32_t in_hardware(uint32_t crc, const uint8_t *data, size_t size) {
+    uint64_t state = (uint32_t)~crc;
+    for (; size >= 8; size -= 8, data += 8) state = STEP_WORD(state, word_at(data));
+    while (size--) state = STEP_BYTE((uint32_t)state, *data++);
+    return ~(uint32_t)state;
+}
+
+HARDWARE static void three_in_hardware(uint32_t crcs[3], const uint8_t *const data[3], size_t size) {
+    uint64_t a = (uint32_t)~crcs[0], b = (uint32_t)~crcs[1], c = (uint32_t)~crcs[2];
+    for (size_t at = 0; at < size; at += 8) {
+        a = STEP_WORD(a, word_at(data[0] + at));
+        b = STEP_WORD(b, word_at(data[1] + at));
+        c = STEP_WORD(c, word_at(data[2] + at));
+    }
+    crcs[0] = ~(uint32_t)a, crcs[1] = ~(uint32_t)b, crcs[2] = ~(uint32_t)c;
+}
+#else
+#define HAS_HARDWARE false
+#define in_hardware in_software
+#define three_in_hardware(crcs, data, size)
+#endif
+
+uint32_t checksum(uint32_t crc, const uint8_t *data, size_t size) {
+    return has_hardware ? in_hardware(crc, data, size) : in_software(crc, data, size);
+}
+
+void checksum_three(uint32_t crcs[3], const uint8_t *const data[3], const size_t sizes[3]) {
+    size_t common = has_hardware ? MIN(sizes[0], MIN(sizes[1], sizes[2])) / 8 * 8 : 0;
+    if (common) { three_in_hardware(crcs, data, common); }
+    for (int k = 0; k < 3; k++) crcs[k] = checksum(crcs[k], data[k] + common, sizes[k] - common);
+}
+
+/* For the tests, as no machine runs both otherwise. */
+static PyObject *checksums_both_ways(PyObject *Py_UNUSED(module), PyObject *args) {
+    const char *data;
+    Py_ssize_t size;
+    unsigned int crc;
+    if (!PyArg_ParseTuple(args, "y#I", &data, &size, &crc)) return NULL;
+    const uint8_t *bytes = (const uint8_t *)data;
+    return Py_BuildValue("II", checksum(crc, bytes, size), in_software(crc, bytes, size));
+}
+
+static PyMethodDef methods[] = {{"checksums_both_ways", checksums_both_ways, METH_VARARGS, NULL}, {0}};
+
+int add_checksum(PyObject *module) {
+    has_hardware = HAS_HARDWARE;
+    for (uint32_t byte = 0; byte < 256; byte++) {
+        uint32_t crc = byte;
+        for (int bit = 0; bit < 64; bit++) {
+            crc = crc >> 1 ^ (crc & 1 ? 0x82F63B78 : 0);
+            table[bit / 8][byte] = crc;
+        }
+    }
+    return PyModule_AddFunctions(module, methods);
+}

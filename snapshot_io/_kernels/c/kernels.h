@@ -1,0 +1,34 @@
+/* What the files of the extension share. */
+#ifndef SNAPSHOT_IO_KERNELS_H
+#define SNAPSHOT_IO_KERNELS_H
+
+#define PY_SSIZE_T_CLEAN
+#include <Python.h>
+
+#define NPY_NO_DEPRECATED_API NPY_1_23_API_VERSION
+#define PY_ARRAY_UNIQUE_SYMBOL snapshot_io_numpy
+#ifndef IMPORTS_NUMPY
+#define NO_IMPORT_ARRAY
+#endif
+#include <numpy/arrayobject.h>
+
+#include <stdbool.h>
+#include <stdint.h>
+#include <string.h>
+
+#if PY_BIG_ENDIAN || SIZEOF_SIZE_T < 8
+#error "The kernels need a 64-bit, little-endian machine."
+#endif
+
+#define MIN(a, b) ((a) < (b) ? (a) : (b))
+#define MAX(a, b) ((a) > (b) ? (a) : (b))
+
+/* Each file adds its own functions and types to the module, and returns -1 on failure. */
+int add_checksum(PyObject *module);
+
+/* The CRC32C of `data`, where `crc` is that of the bytes before it. */
+uint32_t checksum(uint32_t crc, const uint8_t *data, size_t size);
+/* The same for three runs of bytes at once, which a processor does nearly as quickly as one. */
+void checksum_three(uint32_t crcs[3], const uint8_t *const data[3], const size_t sizes[3]);
+
+#endif

@@ -1,0 +1,15 @@
+#define IMPORTS_NUMPY
+#include "kernels.h"
+
+static struct PyModuleDef definition = {
+    .m_base = PyModuleDef_HEAD_INIT,
+    .m_name = "snapshot_io._kernels._compiled",
+    .m_size = -1,
+};
+
+PyMODINIT_FUNC PyInit__compiled(void) {
+    import_array();
+    PyObject *module = PyModule_Create(&definition);
+    if (module && add_checksum(module) < 0) Py_CLEAR(module);
+    return module;
+}
