@@ -6,8 +6,10 @@ from collections.abc import Callable, Generator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from snapshot_io._storage.base import Storage
-from snapshot_io._types.columns import Chunk
+from snapshot_io._types.columns import Chunk, join_chunks
 from snapshot_io._types.dtypes import Array
 from snapshot_io._types.schema import Schema
 
@@ -76,6 +78,7 @@ class ReadCosts(NamedTuple):
     task_bytes: int  # The bytes that are worth one handover to a thread.
     reads_parts_of_blocks: bool  # Whether a few elements or columns cost less to read than their whole block.
     decodes_in_python: bool  # Whether a read is mostly Python, with no codec that threads could share.
+    gathers: bool = False  # Whether `gather` costs so little for each element that it needs no planning.
 
     @classmethod
     def of(cls, storage: Storage, *, reads_parts_of_blocks: bool, decodes_in_python: bool) -> "ReadCosts":
@@ -117,6 +120,14 @@ class Table(ABC):
     def read_in_pieces(self, ranges: Sequence[Range], columns: Sequence[int]) -> list[Chunk]:
         """The same elements in any number of chunks, which spares a copy for a caller that joins them anyway."""
         return self.read(ranges, columns)
+
+    def gather(self, positions: Array, columns: Sequence[int]) -> Chunk:
+        """The elements at some positions, in that order. There is at least one, and they may repeat."""
+        wanted, rows = np.unique(positions, return_inverse=True)
+        is_apart = np.diff(wanted) > 1
+        starts, lasts = wanted[np.append(True, is_apart)], wanted[np.append(is_apart, True)]
+        ranges = list(zip(starts.tolist(), (lasts + 1).tolist(), strict=True))
+        return join_chunks(self.read_in_pieces(ranges, columns)).take(rows)
 
     def read_one(self, position: int, columns: Sequence[int]) -> list[Any]:
         """One element's value in each column."""
