@@ -28,6 +28,7 @@ class Spans(NamedTuple):
 class Mixing(NamedTuple):
     key: int
     window_bytes: int
+    segment_bytes: int | None = None  # None is the default. An order that follows blocks has no use for it.
 
 
 class Order(ABC):
@@ -35,6 +36,7 @@ class Order(ABC):
     element_bytes: float  # The average over the whole snapshot, so that `select` never changes an order.
     mixing: Mixing | None = None  # Set if the elements come from a windowed shuffle.
     follows_blocks: bool  # Whether its shuffles deal out `segments()`. Otherwise nothing asks for those.
+    digest = ""  # Tells apart the orders that may differ at only a few positions, such as lists of indices.
 
     @abstractmethod
     def locate(self, positions: Array) -> Array:
@@ -52,6 +54,11 @@ class Order(ABC):
         step = self._elements_in(GATHER_BYTES)
         for first in range(start, stop, step):
             yield self.locate(np.arange(first, min(first + step, stop)))
+
+    def plan_stretches(self, starts: Array, stops: Array) -> Iterator["Spans | Array"]:
+        """The plans of several ranges, none of which is empty, one after another."""
+        for start, stop in zip(starts.tolist(), stops.tolist(), strict=True):
+            yield from self.plan(start, stop)
 
     def unmixed(self, start: int, stop: int) -> "Order":
         """The elements at [start, stop), arranged so that neighbours in storage are neighbours again."""
@@ -79,6 +86,9 @@ class Counted(Order):
     def plan(self, start: int, stop: int) -> Iterator[Spans]:
         if start < stop:
             yield Spans([(start, stop)])
+
+    def plan_stretches(self, starts: Array, stops: Array) -> Iterator[Spans]:
+        yield Spans(list(zip(starts.tolist(), stops.tolist(), strict=True)))
 
 
 class Stored(Counted):
@@ -108,6 +118,7 @@ class Derived(Order):
         self.length = length
         self.element_bytes = base.element_bytes
         self.follows_blocks = base.follows_blocks
+        self.digest = base.digest
 
 
 def sliced(base: Order, positions: range) -> Order:
@@ -157,6 +168,11 @@ class _Sliced(Derived):
         for first in range(start, stop, step):
             yield self.locate(np.arange(first, min(first + step, stop)))
 
+    def plan_stretches(self, starts: Array, stops: Array) -> Iterator["Spans | Array"]:
+        if self.positions.step != 1:
+            return super().plan_stretches(starts, stops)
+        return self.base.plan_stretches(starts + self.positions.start, stops + self.positions.start)
+
     def unmixed(self, start: int, stop: int) -> Order:
         part = self.positions[start:stop]
         if abs(part.step) != 1 or not part:
@@ -191,6 +207,7 @@ class _Joined(Order):
         self.element_bytes = parts[0].element_bytes
         self.mixing = parts[0].mixing
         self.follows_blocks = parts[0].follows_blocks
+        self.digest = parts[0].digest
 
     def locate(self, positions: Array) -> Array:
         located = np.empty(len(positions), INT64)

@@ -10,14 +10,15 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from snapshot_io._limits import MIB
+from snapshot_io._limits import KIB
 from snapshot_io._order.base import INDEX_BYTES, Derived, Mixing, Order, Spans, overlaps
 from snapshot_io._order.cuts import EvenCuts
 from snapshot_io._order.permutation import derive_key, golden_steps, permute, scramble
 from snapshot_io._types.containers import offsets_of
 from snapshot_io._types.dtypes import INT64, Array
 
-_MAX_SEGMENT_BYTES = MIB
+# A default window then draws from 342 places, and a batch of 256 from about 180 of them.
+_DEFAULT_SEGMENT_BYTES = 96 * KIB
 _LEAST_SEGMENTS_IN_FULL_WINDOW = 32
 
 
@@ -31,9 +32,14 @@ def window_length(order: Order, mixing: Mixing) -> int:
     return max(1, -(-order.length // windows))
 
 
+def _segments_in_full_window(mixing: Mixing) -> int:
+    segment_bytes = mixing.segment_bytes or _DEFAULT_SEGMENT_BYTES
+    return max(_LEAST_SEGMENTS_IN_FULL_WINDOW, math.ceil(mixing.window_bytes / segment_bytes))
+
+
 def segment_count(order: Order, mixing: Mixing) -> int:
     """About how many segments an order is cut into."""
-    segment_bytes = min(_MAX_SEGMENT_BYTES, mixing.window_bytes / _LEAST_SEGMENTS_IN_FULL_WINDOW)
+    segment_bytes = mixing.window_bytes / _segments_in_full_window(mixing)
     return min(order.length, math.ceil(_bytes_in_memory(order) / segment_bytes))
 
 
@@ -47,7 +53,7 @@ class Dealt(Derived):
         whole_rows, in_last_row = divmod(self.length, row_length)
         columns = segment_count(base, mixing)
         if row_length < self.length:
-            columns = max(_LEAST_SEGMENTS_IN_FULL_WINDOW, math.ceil(mixing.window_bytes / _MAX_SEGMENT_BYTES))
+            columns = _segments_in_full_window(mixing)
         numbers = np.arange(min(columns, row_length))
         self._cuts = np.arange(len(numbers) + 1) * row_length // len(numbers)
         self._widths = np.diff(self._cuts)
@@ -78,9 +84,16 @@ class Dealt(Derived):
 
     def plan(self, start: int, stop: int) -> Iterator["Spans | Array"]:
         for row, row_start, row_stop in overlaps(EvenCuts(self.length, self._row_length), start, stop):
-            columns, firsts, lasts = np.array(list(overlaps(self._cuts, row_start, row_stop))).T
-            starts = (self._segment_starts(np.full(len(columns), row), columns) + firsts) % self.length
-            for first, end in zip(starts.tolist(), (starts + lasts - firsts).tolist(), strict=True):
-                yield from self.base.plan(first, min(end, self.length))
-                if end > self.length:
-                    yield from self.base.plan(0, end - self.length)
+            cuts = np.clip(self._cuts, row_start, row_stop)
+            columns = np.flatnonzero(np.diff(cuts))
+            firsts = self._segment_starts(np.full(len(columns), row), columns)
+            starts = (firsts + cuts[columns] - self._cuts[columns]) % self.length
+            yield from self.base.plan_stretches(*self._cut_at_the_end(starts, starts + np.diff(cuts)[columns]))
+
+    def _cut_at_the_end(self, starts: Array, stops: Array) -> tuple[Array, Array]:
+        """The same stretches, with the one that goes round the base's end, if any does, in two."""
+        past = np.flatnonzero(stops > self.length)
+        if not len(past):
+            return starts, stops
+        rests = stops[past] - self.length
+        return np.insert(starts, past + 1, 0), np.insert(np.minimum(stops, self.length), past + 1, rests)

@@ -26,11 +26,11 @@ from snapshot_io._types.dtypes import INT64, Array
 DEFAULT_WINDOW_BYTES = 32 * MIB
 
 
-def shuffled(order: Order, key: int, window_bytes: int) -> Order:
+def shuffled(order: Order, key: int, window_bytes: int, segment_bytes: int | None = None) -> Order:
     """Shuffle segments of neighbours, and then mix the elements within each window of segments."""
     if not order.length:
         return order
-    mixing = Mixing(key, window_bytes)
+    mixing = Mixing(key, window_bytes, segment_bytes)
     deal = _SegmentsShuffled if order.follows_blocks else Dealt
     return _Mixed(deal(order.unmixed(0, order.length), mixing), mixing)
 
@@ -116,7 +116,7 @@ class _Mixed(Derived):
         else:
             self._windows = EvenCuts(base.length, window_length(base, mixing))
 
-    def _within(self, window: int, positions: Array) -> Array:
+    def _within(self, window: int, positions: "Array | range") -> Array:
         size = int(self._windows[window + 1] - self._windows[window])
         return permute(positions, size, derive_key(self._key, "window", window))
 
@@ -130,7 +130,7 @@ class _Mixed(Derived):
     def plan(self, start: int, stop: int) -> Iterator["Spans | Array"]:
         for window, first, last in overlaps(self._windows, start, stop):
             low, high = int(self._windows[window]), int(self._windows[window + 1])
-            picks = self._within(window, np.arange(first, last))
+            picks = self._within(window, range(first, last))
             stretches = _plain_stretches(self.base, low, high) if 4 * (last - first) >= high - low else None
             yield self.base.locate(low + picks) if stretches is None else Spans(stretches, picks)
 
@@ -145,7 +145,7 @@ class _Mixed(Derived):
 
     def _picked(self, start: int, stop: int) -> Iterator[Order]:
         for window, first, last in overlaps(self._windows, start, stop):
-            yield Picked(self.base, self._windows[window] + np.sort(self._within(window, np.arange(first, last))))
+            yield Picked(self.base, self._windows[window] + np.sort(self._within(window, range(first, last))))
 
 
 def _plain_stretches(order: Order, start: int, stop: int) -> list[tuple[int, int]] | None:

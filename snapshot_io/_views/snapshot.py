@@ -215,7 +215,14 @@ class Snapshot:
             ) from None
         return Snapshot(self._view.projected(self._view.projection.select(paths)))
 
-    def shuffle(self, seed: int, *, uniform: bool = False, window_bytes: int = DEFAULT_WINDOW_BYTES) -> "Snapshot":
+    def shuffle(
+        self,
+        seed: int,
+        *,
+        uniform: bool = False,
+        window_bytes: int = DEFAULT_WINDOW_BYTES,
+        segment_bytes: int | None = None,
+    ) -> "Snapshot":
         """A view in an order that depends only on the arguments and the snapshot, and is the same in every release.
 
         Args:
@@ -223,6 +230,8 @@ class Snapshot:
             uniform: Whether any element may follow any other. That reads each element at random, which is slower.
                 Otherwise runs of neighbours are shuffled, and their elements are mixed within windows.
             window_bytes: The size of those windows. A read holds about four times as much in memory.
+            segment_bytes: The size of those runs: by default 96 KiB, and at most a 32nd of a window. Longer ones take
+                fewer requests, and mix sorted data less. In TensorFlow's format and version 1001 they follow blocks.
 
         Raises:
             TypeError: `seed` is not an integer.
@@ -234,8 +243,9 @@ class Snapshot:
         """
         key = derive_key(integer("seed", seed))
         window_bytes = integer("window_bytes", window_bytes, 1)
+        segment_bytes = None if segment_bytes is None else integer("segment_bytes", segment_bytes, 1)
         order = self._view.order
-        return self._in_order(Uniform(order, key) if uniform else shuffled(order, key, window_bytes))
+        return self._in_order(Uniform(order, key) if uniform else shuffled(order, key, window_bytes, segment_bytes))
 
     def shard(self, index: int, count: int, *, remainder: str = "spread") -> "Snapshot":
         """A view of one of `count` parts, which together hold every element once.

@@ -65,6 +65,20 @@ def test_every_whole_window_draws_evenly_from_the_snapshot_and_so_does_a_quarter
         assert len(set(positions[start : start + size // 4] * 3 // length)) == 3
 
 
+@pytest.mark.parametrize(("length", "element_bytes"), [(500_000, 76), (50_000, 3000), (10**8, 1000), (10**5, 10**5)])
+def test_a_batch_of_256_holds_150_of_1000_sorted_classes_also_on_one_of_eight_ranks(length, element_bytes):
+    def classes(order):
+        batches = order.locate(np.arange(20 * 256)).reshape(20, 256) * 1000 // length
+        return np.mean([len(set(batch)) for batch in batches])
+
+    stored = Counted(length, length * element_bytes)
+    order = shuffled(stored, derive_key(0), DEFAULT_WINDOW_BYTES)
+    assert classes(order) > 170
+    assert length * element_bytes < 10**9 or classes(shard_of(order, 3, 8, "spread")) > 170
+    with_long_segments = shuffled(stored, derive_key(0), DEFAULT_WINDOW_BYTES, 2**20)
+    assert len(next(with_long_segments.plan(0, length)).stretches) in (32, 33)
+
+
 def test_an_element_is_as_likely_early_as_late_and_meets_other_neighbours():
     stored = Counted(1003, 1003 * 968)
     places = np.array([np.argsort(located(shuffled(stored, derive_key(seed), 100_000))) for seed in range(200)])
@@ -85,8 +99,10 @@ def test_a_rank_of_a_trillion_elements_keeps_nothing_for_each_segment():
 
 
 def test_these_orders_stay_the_same():
-    large = shuffled(Counted(10**7 + 3, 10**10), derive_key(0), DEFAULT_WINDOW_BYTES)
+    default = shuffled(Counted(10**7 + 3, 10**10), derive_key(0), DEFAULT_WINDOW_BYTES)
+    assert default.locate(np.array([0, 1, 10**7 + 2])).tolist() == [7037160, 2868180, 2178345]
+    large = shuffled(Counted(10**7 + 3, 10**10), derive_key(0), DEFAULT_WINDOW_BYTES, 2**20)
     assert large.locate(np.array([0, 1, 10**7 + 2])).tolist() == [4803751, 8727300, 6037374]
     assert part(large, 10**6, 2 * 10**6).locate(np.array([0, 1])).tolist() == [7083402, 3363548]
-    small = shuffled(Counted(1000, 5 * 10**6), derive_key(1), DEFAULT_WINDOW_BYTES)
+    small = shuffled(Counted(1000, 5 * 10**6), derive_key(1), DEFAULT_WINDOW_BYTES, 2**20)
     assert located(shard_of(small, 1, 3, "spread"))[:4].tolist() == [558, 4, 528, 449]

@@ -6,7 +6,7 @@ import pytest
 
 import snapshot_io as sio
 from snapshot_io._order.base import Stored
-from snapshot_io._order.permutation import permute
+from snapshot_io._order.permutation import _feistel, _walk, permute, unpermute
 from snapshot_io._order.shuffles import Uniform, shuffled
 from tests.support.elements import ids
 from tests.support.native import write_native
@@ -83,6 +83,14 @@ def test_permutations_are_permutations(length):
     whole = permute(np.arange(length), length, 7)
     assert np.array_equal(np.sort(whole), np.arange(length))
     assert np.array_equal(permute(np.arange(0, length, 97), length, 7), whole[::97])
+    assert np.array_equal(unpermute(whole, length, 7), np.arange(length))
+
+
+@pytest.mark.parametrize("length", [1025, 2048, 2049, 300_001, 10**12, 2**62])
+@pytest.mark.parametrize("count", [0, 1, 1025, 60_000])
+def test_the_kernel_permutes_as_its_twin_does(length, count):
+    positions = np.random.default_rng(0).integers(length, size=count)
+    assert np.array_equal(permute(positions, length, 2**64 - 1), _walk(_feistel, positions, length, 2**64 - 1))
 
 
 @pytest.mark.slow

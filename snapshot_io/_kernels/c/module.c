@@ -11,5 +11,6 @@ PyMODINIT_FUNC PyInit__compiled(void) {
     import_array();
     PyObject *module = PyModule_Create(&definition);
     if (module && add_checksum(module) < 0) Py_CLEAR(module);
+    if (module && add_permutation(module) < 0) Py_CLEAR(module);
     return module;
 }
