@@ -1,26 +1,51 @@
-"""Run the suites, save the results as JSON, and draw the chart."""
+"""Run the suites, print each ratio beside its target, and publish the results of a run at full size."""
 
 import argparse
+import contextlib
 import datetime
 import importlib.metadata
 import json
 import os
 import platform
+import sys
 import tempfile
+import time
 from pathlib import Path
 
-from benchmarks import data, growth, scale, suites
+from benchmarks import columns, data, gil, growth, processes, python_path, scale, suites, targets, tensorflow_format
 from benchmarks.method import Session
+from snapshot_io import _kernels
 
+# Those that share a workload's files come first.
 PER_WORKLOAD = {
-    "peers": suites.peers,
-    "training": suites.training,
-    "disk": suites.disk,
-    "tensorflow-write": suites.tensorflow_writes,
-    "tensorflow-read": suites.tensorflow_reads,
+    "write": (suites.write, data.NAMES),
+    "size": (suites.size, data.NAMES),
+    "scan": (suites.scan, data.FLAT),
+    "elements": (suites.elements, data.NAMES),
+    "take": (suites.take, data.FLAT),
+    "index": (suites.index, data.FLAT),
+    "epoch": (suites.epoch, data.FLAT),
+    "gil": (gil.gil, data.FLAT),
+    "disk": (suites.disk, data.FLAT),
+    "python-path": (python_path.python_path, data.FLAT),
+    "tensorflow-write": (tensorflow_format.writes, list(tensorflow_format.WRITTEN)),
+    "tensorflow-read": (tensorflow_format.reads, list(tensorflow_format.WRITTEN)),
 }
-SUITES = [*PER_WORKLOAD, "processes", "growth", "scale", "imports"]
-PACKAGES = "numpy zstandard pyarrow pylance array-record litdata granular webdataset tensorflow-cpu"
+ON_THEIR_OWN = {
+    "columns": columns.columns,
+    "processes": processes.processes,
+    "large-take": growth.large_take,
+    "growth": growth.growth,
+    "scale": scale.scale,
+    "imports": growth.imports,
+}
+SUITES = [*PER_WORKLOAD, *ON_THEIR_OWN]
+GROUPS = {
+    "peers": ["write", "size", "scan", "elements", "take", "index", "epoch"],
+    "tensorflow": [name for name in SUITES if name.startswith("tensorflow")],
+    "all-but-tensorflow": [name for name in SUITES if not name.startswith("tensorflow")],
+}
+PACKAGES = "numpy zstandard pyarrow vortex-data pylance array-record tensorflow-cpu"
 
 
 def describe_machine() -> dict[str, object]:
@@ -37,38 +62,62 @@ def describe_machine() -> dict[str, object]:
     }
 
 
-def main() -> None:
+def parse_options() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
+    parser.add_argument("--suite", action="extend", nargs="+", choices=[*SUITES, *GROUPS], help="default: all")
+    parser.add_argument("--workload", action="extend", nargs="+", choices=data.NAMES, help="default: all")
     parser.add_argument(
-        "--suite", action="append", choices=[*SUITES, "arrow"], help="default: all; arrow is a quick part of peers"
+        "--quick",
+        action="store_true",
+        help="run only the peers that have targets, keep their files in snapshot-io-benchmarks under --tmpfs for the "
+        "next run, and publish nothing",
     )
-    parser.add_argument("--workload", action="append", choices=data.NAMES)
     parser.add_argument("--repeats", type=int, default=5)
     parser.add_argument("--scale", type=float, default=1.0)
     parser.add_argument("--tmpfs", default="/dev/shm", help="where files go")
     parser.add_argument("--disk", default=tempfile.gettempdir(), help="where the files of the disk suite go")
     parser.add_argument("--out", type=Path, help="write this JSON file, and leave the published figures alone")
-    options = parser.parse_args()
-    chosen = options.suite or SUITES
-    with tempfile.TemporaryDirectory(dir=options.tmpfs) as fast, tempfile.TemporaryDirectory(dir=options.disk) as slow:
-        session = Session(Path(fast), options.repeats)
-        for name, suite in ({"arrow": suites.arrow} | PER_WORKLOAD).items():
-            session.folder = Path(slow if name == "disk" else fast)
-            for workload in (options.workload or data.NAMES) if name in chosen else ():
-                suite(session, data.load(workload, options.scale))
+    return parser.parse_args()
+
+
+def measure(options: argparse.Namespace) -> dict[str, object]:
+    chosen = {name for given in options.suite or SUITES for name in GROUPS.get(given, [given])}
+    with contextlib.ExitStack() as stack:
+        fast, slow, cache = (
+            Path(stack.enter_context(tempfile.TemporaryDirectory(dir=parent)))
+            for parent in (options.tmpfs, options.disk, options.tmpfs)
+        )
+        if options.quick:
+            cache = Path(options.tmpfs) / "snapshot-io-benchmarks"
+            cache.mkdir(mode=0o700, exist_ok=True)
+        session = Session(fast, cache, options.repeats, options.scale, options.quick)
+        for name in options.workload or data.NAMES:
+            wanted = {key: suite for key, (suite, names) in PER_WORKLOAD.items() if key in chosen and name in names}
+            workload = data.load(name, options.scale, cache) if wanted else None
+            for key, suite in wanted.items():
+                session.folder = slow if key == "disk" else fast
+                suite(session, workload)
+            for session.folder in (slow, fast):
                 session.clear()
-        if "processes" in chosen:
-            suites.processes(session)
-        if "growth" in chosen:
-            growth.growth(session, options.scale)
-        if "scale" in chosen:
-            scale.scale(session, options.scale)
-        if "imports" in chosen:
-            growth.imports(session)
-    report = {"machine": describe_machine(), "repeats": options.repeats, "results": session.results}
+        workload = None
+        for key, suite in ON_THEIR_OWN.items():
+            if key in chosen:
+                suite(session)
+                session.clear()
+    return session.results
+
+
+def main() -> None:
+    options, start = parse_options(), time.monotonic()
+    is_whole = not (options.out or options.quick or options.workload) and options.scale == 1 and options.repeats >= 5
+    if is_whole and _kernels.compiled is None:
+        sys.exit(f"The published figures are of the compiled kernels, and this is {_kernels.DESCRIPTION}. Pass --out.")
+    report = {"machine": describe_machine(), "repeats": options.repeats, "results": measure(options)}
+    print(f"\nMeasured in {time.monotonic() - start:.0f} s, with {_kernels.DESCRIPTION}.")
+    print(*targets.summary(report["results"]), sep="\n")
     if options.out:
         options.out.write_text(json.dumps(report, indent=1) + "\n")
-    elif not options.workload and options.scale == 1 and options.repeats >= 5 and "arrow" not in chosen:
+    if is_whole:
         from benchmarks.publish import publish
 
         publish(report)

@@ -1,47 +1,52 @@
-"""The README's chart: every contender, on every workload."""
+"""The README's chart: the four things that a format is chosen by, beside the strongest peers at each."""
 
 from pathlib import Path
 from typing import Any
 
 import matplotlib
+import numpy as np
 from matplotlib import pyplot
+from matplotlib.patches import Patch
 
-from benchmarks.data import NAMES
-from benchmarks.suites import ONE_THREAD, OURS, UNCOMPRESSED
+from benchmarks.data import FLAT
+from benchmarks.suites import OURS
 
-_PANELS = ("write", "batched read", "element read", "random read", "size in bytes")
-_COLOURS = {OURS: "#1f6fd0", UNCOMPRESSED: "#8fbcf0", "bare zstd": "#dddddd"}
-_LABELS = {
-    UNCOMPRESSED: f"{OURS} (uncompressed)",
-    "Lance": "Lance (light encodings)",
-    **{name: f"{name} (uncompressed)" for name in ("LitData", "granular", "WebDataset")},
+PANELS = {
+    "write": ("Write", ["Arrow", "Vortex"]),
+    "scan": ("Scan in batches", ["Arrow", "Vortex"]),
+    "take": ("Take 256 at random", ["ArrayRecord", "Vortex"]),
+    "size in bytes": ("Small files", ["Arrow", "Vortex"]),
 }
+_COLOURS = {"Arrow": "#0072b2", "Vortex": "#e69f00", "ArrayRecord": "#009e73"}
+_BAR = 0.4
 
 
-def _short(value: float) -> str:
-    for size, suffix in ((1e6, "M"), (1e3, "k")):
-        if value >= 0.9995 * size:
-            return f"{value / size:.3g}{suffix}"
-    return f"{value:.3g}"
+def _panel(axes: Any, measure: str, cells: dict[str, dict[str, float]]) -> None:
+    title, peers = PANELS[measure]
+    power = -1 if measure.startswith("size") else 1
+    # Bars start at parity, on a scale of doublings, so that a win and a loss of the same factor are as long.
+    doublings = np.array([[power * np.log2(cells[name][OURS] / cells[name][peer]) for name in FLAT] for peer in peers])
+    for number, (peer, lengths) in enumerate(zip(peers, doublings, strict=True)):
+        bars = axes.barh(np.arange(len(FLAT)) + (number - 0.5) * _BAR, lengths, _BAR, color=_COLOURS[peer])
+        axes.bar_label(bars, [f"{2**length:#.{2 + (length > -0.1)}g}×" for length in lengths], padding=3, fontsize=10)
+    low, high = min(doublings.min(), -0.5), max(doublings.max(), 1)
+    margin = 0.2 * (high - low)
+    axes.axvline(0, color="#333333", linewidth=1)
+    axes.set(xticks=[], xlim=(low - margin, high + margin), ylim=(len(FLAT) - 0.5, -0.5))
+    axes.set_yticks(range(len(FLAT)), FLAT, fontsize=11)
+    axes.set_title(title, fontsize=13, loc="left", fontweight="bold")
+    axes.tick_params(length=0)
+    axes.spines[:].set_visible(False)
 
 
 def draw(results: dict[str, Any], file: Path) -> None:
     matplotlib.use("agg")
-    fields = {measure: [who for who in results[measure]["rows"] if who != ONE_THREAD] for measure in _PANELS}
-    heights = [len(field) + 1 for field in fields.values()]
-    figure, grid = pyplot.subplots(
-        len(_PANELS), len(NAMES), figsize=(11, 9.5), height_ratios=heights, sharey="row", layout="constrained"
+    figure, grid = pyplot.subplots(2, 2, figsize=(8.5, 6), layout="constrained")
+    for axes, measure in zip(grid.flat, PANELS, strict=True):
+        _panel(axes, measure, results[measure])
+    figure.suptitle(
+        "snapshot_io as a multiple of each peer, on two cores. Right of the line, it is ahead.", fontsize=12
     )
-    for panels, (measure, field) in zip(grid, fields.items(), strict=True):
-        is_size = measure.startswith("size")
-        for axes, workload in zip(panels, NAMES, strict=True):
-            values = [results[measure][workload][who] for who in field]
-            labels = [_LABELS.get(who, who) for who in field]
-            bars = axes.barh(labels, values, color=[_COLOURS.get(who, "#999999") for who in field], height=0.75)
-            axes.bar_label(bars, [_short(value) + "B" * is_size for value in values], padding=2, fontsize=8)
-            axes.set(xticks=[], xlim=(0, 1.25 * max(values)), ylim=(len(field) - 0.5, -0.5))
-            axes.set_title(f"{'size' if is_size else measure}: {workload}", fontsize=9, loc="left", fontweight="bold")
-            axes.tick_params(length=0, labelsize=8)
-            axes.spines[["top", "right", "bottom"]].set_visible(False)
-    figure.suptitle("Elements a second on two cores (longer is better), and size (shorter is better)", fontsize=11)
-    figure.savefig(file, dpi=110)
+    keys = [Patch(color=colour, label=f"beside {peer}") for peer, colour in _COLOURS.items()]
+    figure.legend(handles=keys, loc="outside lower center", ncols=len(keys), frameon=False, fontsize=11)
+    figure.savefig(file, dpi=150)

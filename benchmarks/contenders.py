@@ -1,6 +1,6 @@
 """Ourselves and each peer behind one interface. Writes start from dicts, and reads end in numpy arrays.
 
-The peers that store opaque records are given pickled dicts, their quickest ordinary encoding.
+ArrayRecord stores opaque records, and is given pickled dicts, its quickest ordinary encoding.
 """
 
 import itertools
@@ -15,9 +15,7 @@ from typing import Any
 import numpy as np
 
 import snapshot_io as sio
-from benchmarks.data import Element, Workload
-
-Batch = dict[str, Any]
+from benchmarks.data import Batch, Element, Workload, groups
 
 THREADS = 2
 
@@ -35,7 +33,7 @@ def ahead(work: Callable[[Any], Any], items: Iterable[Any], threads: int) -> Ite
 
 
 class Contender:
-    """A subclass has those of `batches`, `elements` and `getter` that its library offers."""
+    """A subclass has those of `batches`, `elements`, `taker` and `getter` that its library offers."""
 
     def __init__(self, name: str, workload: Workload, **options: Any) -> None:
         self.name = name
@@ -45,13 +43,9 @@ class Contender:
     def write(self, path: Path) -> None:
         raise NotImplementedError
 
-    def unbatch(self, batch: Batch) -> Iterator[Element]:
+    def comparable(self, batch: Batch) -> Batch:
         """For the check alone, outside the timing."""
-        columns = {
-            key: np.split(column[0], column[1][1:-1]) if isinstance(column, tuple) else column
-            for key, column in batch.items()
-        }
-        return (dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True))
+        return batch
 
 
 class Ours(Contender):
@@ -69,6 +63,23 @@ class Ours(Contender):
 
     def getter(self, path: Path) -> Callable[[int], Element]:
         return self.open(path).__getitem__
+
+    def taker(self, path: Path) -> Callable[[np.ndarray], Batch]:
+        return self.open(path).take
+
+
+def _without_padding(batch: Batch) -> Batch:
+    return batch | {"ids": [row[row >= 0] for row in batch["ids"]]} if "ids" in batch else batch
+
+
+class OursPadded(Ours):
+    """Beside TensorFlow, which pads vectors of varying length."""
+
+    def batches(self, path: Path, size: int) -> Iterator[Batch]:
+        for batch in super().batches(path, size):
+            yield batch | {"ids": batch["ids"].to_padded(-1)} if "ids" in batch else batch
+
+    comparable = staticmethod(_without_padding)
 
 
 class TensorFlow(Contender):
@@ -96,28 +107,27 @@ class TensorFlow(Contender):
         batched = dataset.padded_batch(size, padding_values={"ids": -1, "text": b""}) if varies else dataset.batch(size)
         return batched.prefetch(2).as_numpy_iterator()
 
-    def unbatch(self, batch: Batch) -> Iterator[Element]:
-        return super().unbatch(batch | {"ids": [row[row >= 0] for row in batch["ids"]]} if "ids" in batch else batch)
+    comparable = staticmethod(_without_padding)
 
 
 class Arrow(Contender):
     def record_batches(self) -> Iterator[Any]:
         import pyarrow as pa
 
-        elements, size = iter(self.workload.elements), self.workload.per_mebibyte
-        while group := list(itertools.islice(elements, size)):
+        for group in groups(self.workload.elements, self.workload.per_mebibyte):
             columns = {}
-            for key, (dtype, shape) in self.workload.fields.items():
-                values = [element[key] for element in group]
+            for key, column in self.workload.collate(group).items():
+                dtype, shape = self.workload.fields[key]
                 if dtype is bytes:
-                    columns[key] = pa.array(values, pa.binary())
+                    columns[key] = pa.array(column, pa.binary())
                 elif shape is None:
-                    offsets = np.cumsum([0, *map(len, values)], dtype=np.int32)
-                    columns[key] = pa.ListArray.from_arrays(offsets, np.concatenate(values))
+                    columns[key] = pa.ListArray.from_arrays(column[1], column[0])
                 elif shape:
-                    columns[key] = pa.FixedSizeListArray.from_arrays(np.concatenate(values).reshape(-1), values[0].size)
+                    # Arrow has no bfloat16.
+                    values = column.view(np.uint16) if dtype.kind == "V" else column
+                    columns[key] = pa.FixedSizeListArray.from_arrays(values.reshape(-1), column[0].size)
                 else:
-                    columns[key] = pa.array(np.array(values, dtype))
+                    columns[key] = pa.array(column)
             yield pa.record_batch(columns)
 
     def peeked(self) -> tuple[Any, Iterator[Any]]:
@@ -127,12 +137,12 @@ class Arrow(Contender):
 
     def to_numpy(self, batch: Any) -> Batch:
         columns = {}
-        for (key, (_, shape)), column in zip(self.workload.fields.items(), batch.columns, strict=True):
+        for (key, (dtype, shape)), column in zip(self.workload.fields.items(), batch.columns, strict=True):
             if shape is None:
                 offsets = column.offsets.to_numpy()
                 columns[key] = column.flatten().to_numpy(), offsets - offsets[0]
             elif shape:
-                columns[key] = column.flatten().to_numpy().reshape(-1, *shape)
+                columns[key] = column.flatten().to_numpy(zero_copy_only=False).view(dtype).reshape(-1, *shape)
             else:
                 columns[key] = column.to_numpy(zero_copy_only=False)
         return columns
@@ -163,6 +173,57 @@ class Arrow(Contender):
             return self.to_numpy(own.reader.get_batch(number))
 
         return ahead(decode, range(open_reader().num_record_batches), THREADS)
+
+
+class ArrowChat(Arrow):
+    def record_batches(self) -> Iterator[Any]:
+        import pyarrow as pa
+
+        message = pa.struct({"role": pa.string(), "content": pa.string()})
+        schema = pa.schema({"id": pa.int64(), "messages": pa.list_(message), "score": pa.float64()})
+        for group in groups(self.workload.elements, self.workload.per_mebibyte):
+            yield pa.RecordBatch.from_pylist(group, schema)
+
+    def to_numpy(self, batch: Any) -> Any:
+        """Making the dicts needs the GIL, so it is left to the thread that uses them."""
+        return batch
+
+    def elements(self, path: Path) -> Iterator[Element]:
+        return itertools.chain.from_iterable(batch.to_pylist() for batch in self.batches(path, 0))
+
+
+class Vortex(Arrow):
+    """By default it works on the calling thread and one more, and a third makes it no quicker."""
+
+    def write(self, path: Path) -> None:
+        import pyarrow as pa
+        import vortex
+
+        path.mkdir()
+        vortex.io.write(pa.RecordBatchReader.from_batches(*self.peeked()), str(path / "data"))
+
+    def open(self, path: Path) -> Any:
+        import vortex
+
+        return vortex.open(str(path / "data"), memory_map=True)
+
+    def batches(self, path: Path, size: int) -> Iterator[Batch]:
+        return map(self.to_numpy, self.open(path).to_arrow(batch_size=size))
+
+    def taker(self, path: Path) -> Callable[[np.ndarray], Batch]:
+        import pyarrow as pa
+        import vortex
+
+        file, schema = self.open(path), self.peeked()[0]
+
+        def take(indices: np.ndarray) -> Batch:
+            # It reads only rising indices.
+            rising, places = np.unique(indices, return_inverse=True)
+            table = file.to_arrow(indices=vortex.array(pa.array(rising.astype(np.uint64))), schema=schema).read_all()
+            (batch,) = table.take(places).to_batches()
+            return self.to_numpy(batch)
+
+        return take
 
 
 class Parquet(Arrow):
@@ -217,6 +278,13 @@ class Lance(Arrow):
 
         return get
 
+    def taker(self, path: Path) -> Callable[[np.ndarray], Batch]:
+        import lance
+        import pyarrow as pa
+
+        dataset = lance.dataset(str(path))
+        return lambda indices: self.to_numpy(dataset.take(pa.array(indices)).combine_chunks().to_batches()[0])
+
 
 class ArrayRecord(Contender):
     def write(self, path: Path) -> None:
@@ -243,86 +311,9 @@ class ArrayRecord(Contender):
         reader = ArrayRecordReader(str(path / "data"), "readahead_buffer_size:0,max_parallelism:0")
         return lambda index: pickle.loads(reader.read([index])[0])
 
+    def taker(self, path: Path) -> Callable[[np.ndarray], Batch]:
+        from array_record.python.array_record_module import ArrayRecordReader
 
-class LitData(Contender):
-    def write(self, path: Path) -> None:
-        from litdata.streaming import Cache
-
-        # This is the writer inside litdata.optimize, without the seconds that its processes take to start.
-        path.mkdir()
-        cache = Cache(str(path), chunk_bytes="64MB")
-        for index, element in enumerate(self.workload.elements):
-            cache[index] = {key: int(v) if isinstance(v, np.integer) else v for key, v in element.items()}
-        cache.done()
-        cache.merge()
-
-    def elements(self, path: Path) -> Iterable[Element]:
-        from litdata import StreamingDataset
-
-        return StreamingDataset(str(path))
-
-
-class Granular(Contender):
-    def write(self, path: Path) -> None:
-        import granular
-
-        kinds = {
-            key: "bytes" if d is bytes else "i64" if shape == () else "array"
-            for key, (d, shape) in self.workload.fields.items()
-        }
-        scalars = [key for key, kind in kinds.items() if kind == "i64"]
-        with granular.DatasetWriter(path, kinds, granular.encoders) as writer:
-            for index, element in enumerate(self.workload.elements):
-                writer.append(
-                    element | {key: int(element[key]) for key in scalars}, flush=not index % self.workload.per_mebibyte
-                )
-
-    def elements(self, path: Path) -> Iterable[Element]:
-        return map(self.getter(path), range(len(self.workload.elements)))
-
-    def getter(self, path: Path) -> Callable[[int], Element]:
-        import granular
-
-        return granular.DatasetReader(path, granular.decoders).__getitem__
-
-
-class WebDataset(Contender):
-    def write(self, path: Path) -> None:
-        import webdataset
-
-        path.mkdir()
-        with webdataset.TarWriter(str(path / "data.tar")) as writer:
-            for index, element in enumerate(self.workload.elements):
-                writer.write({"__key__": str(index), "pyd": element})
-
-    def elements(self, path: Path) -> Iterable[Element]:
-        import webdataset
-
-        return (pickle.loads(s["pyd"]) for s in webdataset.WebDataset(str(path / "data.tar"), shardshuffle=False))
-
-
-class BareZstd:
-    """The limit: level 1 on two threads, over columns that are already in memory, with no file and no checksum."""
-
-    def __init__(self, workload: Workload) -> None:
-        size, elements = workload.per_mebibyte, workload.elements
-        self.columns = [
-            b"".join(e[key] if dtype is bytes else np.asarray(e[key]).tobytes() for e in elements[at : at + size])
-            for at in range(0, len(elements), size)
-            for key, (dtype, _) in workload.fields.items()
-        ]
-        self.frames = self.compress()
-        if list(self.decompress()) != self.columns:
-            raise AssertionError("zstd gave other bytes back")
-
-    def compress(self) -> list[bytes]:
-        import zstandard
-
-        with ThreadPoolExecutor(2) as pool:
-            return list(pool.map(lambda column: zstandard.compress(column, 1), self.columns))
-
-    def decompress(self) -> Iterator[bytes]:
-        import zstandard
-
-        with ThreadPoolExecutor(2) as pool:
-            yield from pool.map(zstandard.decompress, self.frames)
+        # A list of indices is decoded on the library's threads.
+        reader = ArrayRecordReader(str(path / "data"), "readahead_buffer_size:0")
+        return lambda indices: self.workload.collate([pickle.loads(data) for data in reader.read(indices.tolist())])

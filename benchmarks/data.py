@@ -1,8 +1,12 @@
-"""The four workloads, and the check that a contender gives back what it was given."""
+"""The workloads, and the check that a contender gives back what it was given."""
 
-from collections.abc import Iterable
+import importlib.util
+import io
+import itertools
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -10,7 +14,17 @@ import numpy as np
 from snapshot_io._tools import workloads
 
 Element = dict[str, Any]
-NAMES = list(workloads.WORKLOADS)
+Batch = dict[str, Any]
+
+FLAT = ["rows", "tokens", "images", "embeddings", "jpegs"]
+NAMES = [*FLAT, "chat"]
+_COUNTS = {name: count for name, (_, count) in workloads.WORKLOADS.items()} | {"rows": 500_000, "jpegs": 4_000}
+
+
+def _size(value: Any) -> int:
+    if isinstance(value, dict | list):
+        return sum(map(_size, value.values() if isinstance(value, dict) else value))
+    return len(value) if isinstance(value, bytes | str) else np.asarray(value).nbytes
 
 
 @dataclass
@@ -19,13 +33,9 @@ class Workload:
     elements: list[Element]
 
     @cached_property
-    def element_bytes(self) -> float:
-        sizes = (len(v) if isinstance(v, bytes) else np.asarray(v).nbytes for e in self.elements for v in e.values())
-        return sum(sizes) / len(self.elements)
-
-    @property
     def per_mebibyte(self) -> int:
-        return max(1, round(2**20 / self.element_bytes))
+        sample = self.elements[:3000]
+        return max(1, round(2**20 * len(sample) / _size(sample)))
 
     @cached_property
     def fields(self) -> dict[str, tuple[Any, tuple[int, ...] | None]]:
@@ -40,20 +50,86 @@ class Workload:
             )
         return fields
 
-    def check(self, who: str, got: Iterable[Element], indices: Iterable[int] | None = None) -> None:
-        wanted = self.elements if indices is None else [self.elements[i] for i in indices]
-        for number, (element, expected) in enumerate(zip(got, wanted, strict=True)):
-            for key, value in expected.items():
-                same = element[key] == value if isinstance(value, bytes) else np.array_equal(element[key], value)
+    def collate(self, elements: Sequence[Element]) -> Batch:
+        """Bytes become a list, and vectors of varying length their values and offsets."""
+        batch: Batch = {}
+        for key, (dtype, shape) in self.fields.items():
+            values = [element[key] for element in elements]
+            if dtype is bytes:
+                batch[key] = values
+            elif shape is None:
+                batch[key] = np.concatenate(values), np.cumsum([0, *map(len, values)], dtype=np.int32)
+            elif shape:
+                batch[key] = np.concatenate(values).reshape(-1, *shape)
+            else:
+                batch[key] = np.array(values, dtype)
+        return batch
+
+    @cached_property
+    def _columns(self) -> dict[str, Any]:
+        columns = {}
+        for key, (dtype, shape) in self.fields.items():
+            values = [element[key] for element in self.elements]
+            columns[key] = values if dtype is bytes or shape is None else np.array(values, dtype)
+        return columns
+
+    def check_batches(self, who: str, batches: Iterable[Batch], indices: Sequence[int] | None = None) -> None:
+        wanted, done = np.arange(len(self.elements)) if indices is None else np.asarray(indices), 0
+        for batch in batches:
+            for key, expected in self._columns.items():
+                got = batch[key]
+                got = np.split(got[0], got[1][1:-1]) if isinstance(got, tuple) else got
+                here = wanted[done : done + len(got)]
+                if isinstance(expected, np.ndarray):
+                    same = (got.dtype, got.shape[1:]) == (expected.dtype, expected.shape[1:])
+                    same = same and got.tobytes() == expected[here].tobytes()
+                else:
+                    pairs = zip(got, (expected[i] for i in here), strict=True)
+                    same = all(a == b if isinstance(b, bytes) else np.array_equal(a, b) for a, b in pairs)
                 if not same:
-                    raise AssertionError(f"{who} read {self.name} wrongly: element {number}, field {key}")
+                    raise AssertionError(f"{who} read {self.name} wrongly: field {key}, after {done} elements")
+            done += len(here)
+        if done != len(wanted):
+            raise AssertionError(f"{who} read {done} elements of {self.name}, not {len(wanted)}")
+
+    def check(self, who: str, got: Iterable[Element], indices: Sequence[int] | None = None) -> None:
+        if self.name != "chat":
+            self.check_batches(who, map(self.collate, groups(got, self.per_mebibyte)), indices)
+        elif list(got) != (self.elements if indices is None else [self.elements[i] for i in indices]):
+            raise AssertionError(f"{who} read {self.name} wrongly")
 
 
-def load(name: str, scale: float = 1.0) -> Workload:
-    make, count = workloads.WORKLOADS[name]
-    count = round(count * scale)
-    if name != "images":
-        return Workload(name, make(count))
-    from sklearn.datasets import load_sample_images
+def groups(items: Iterable[Any], size: int) -> Iterable[list[Any]]:
+    remaining = iter(items)
+    return iter(lambda: list(itertools.islice(remaining, size)), [])
 
-    return Workload(name, workloads.images(count, load_sample_images().images))
+
+def _crops(count: int) -> list[Element]:
+    from PIL import Image
+
+    # These are load_sample_images(), without the second that importing scikit-learn takes.
+    folder = Path(importlib.util.find_spec("sklearn").origin).parent / "datasets/images"
+    return workloads.images(count, [np.asarray(Image.open(file)) for file in sorted(folder.glob("*.jpg"))])
+
+
+def _jpegs(count: int, cache: Path) -> list[Element]:
+    from PIL import Image
+
+    file = cache / f"jpegs-{count}.npz"
+    if not file.exists():
+        crops, stream, ends = _crops(count), io.BytesIO(), []
+        for crop, size in zip(crops, np.random.default_rng(0).integers(160, 401, (count, 2)).tolist(), strict=True):
+            Image.fromarray(crop["image"]).resize(size).save(stream, "JPEG", quality=90)
+            ends.append(stream.tell())
+        labels = [crop["label"] for crop in crops]
+        np.savez(file, data=np.frombuffer(stream.getbuffer(), np.uint8), ends=ends, labels=labels)
+    with np.load(file) as saved:
+        parts = np.split(saved["data"], saved["ends"][:-1])
+        return [{"jpeg": part.tobytes(), "label": n} for part, n in zip(parts, saved["labels"].tolist(), strict=True)]
+
+
+def load(name: str, scale: float, cache: Path) -> Workload:
+    count = max(256, round(_COUNTS[name] * scale))
+    if name == "jpegs":
+        return Workload(name, _jpegs(count, cache))
+    return Workload(name, _crops(count) if name == "images" else workloads.WORKLOADS[name][0](count))

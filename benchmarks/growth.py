@@ -8,8 +8,10 @@ import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
+
 import snapshot_io
-from benchmarks.method import Session
+from benchmarks.method import TAKE, Session, draw_takes, on_new_indices
 
 _STREAM = """
 import json, re, sys, time
@@ -40,18 +42,34 @@ def _stream(action: str, path: object, count: int) -> list[float]:
     return json.loads(subprocess.run(command, check=True, stdout=subprocess.PIPE).stdout)
 
 
-def growth(session: Session, scale: float) -> None:
+def growth(session: Session) -> None:
     path, bare = session.path("growth"), _stream("numpy", "", 0)[1]
     for label, count in _SIZES.items():
         runs: dict[str, list[list[float]]] = {action: [] for action in _ACTIONS}
         for _ in range(session.repeats):
             for action in _ACTIONS:
-                runs[action].append(_stream(action, path, round(count * scale)))
+                runs[action].append(_stream(action, path, round(count * session.scale)))
             shutil.rmtree(path)
         for action, measured in runs.items():
             seconds, peak = map(statistics.median, zip(*measured, strict=True))
             session.record("growth in seconds", action, {label: seconds})
             session.record("growth in peak MiB", action, {label: peak, "import numpy": bare})
+
+
+def large_take(session: Session) -> None:
+    """Takes from 3 GB of embeddings, beside takes from 0.1 GB."""
+    vectors = np.random.default_rng(0).standard_normal((1000, 768), np.float32)
+    runs = {}
+    for label, full_count in {"0.1 GB": 33_000, "3 GB": 1_000_000}.items():
+        count = max(TAKE, round(full_count * session.scale))
+        snap = snapshot_io.write(session.path(label), ({"id": i, "vector": vectors[i % 1000]} for i in range(count)))
+        first, *repeats = draw_takes(count, session.repeats)
+        for indices in first:
+            batch = snap.take(indices)
+            if not np.array_equal(batch["id"], indices) or not np.array_equal(batch["vector"], vectors[indices % 1000]):
+                raise AssertionError(f"a take from {label} is wrong")
+        runs[label] = on_new_indices(snap.take, repeats)
+    session.race("take by size", "embeddings", first.size, runs)
 
 
 def imports(session: Session) -> None:

@@ -12,25 +12,56 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from benchmarks.contenders import Contender
+import numpy as np
+
+from benchmarks.contenders import Contender, Ours
+
+TAKE = 256
+_TAKES_IN_A_REPEAT = 10
 
 
 def drain(items: Iterable[Any]) -> None:
     deque(items, maxlen=0)
 
 
-def sync(folder: Path) -> None:
+def draw_takes(length: int, repeats: int) -> np.ndarray:
+    """The indices of each take of each repeat, after one repeat for the check."""
+    random = np.random.default_rng(1)
+    takes = [random.choice(length, TAKE, replace=False) for _ in range((repeats + 1) * _TAKES_IN_A_REPEAT)]
+    return np.reshape(takes, (repeats + 1, _TAKES_IN_A_REPEAT, TAKE))
+
+
+def on_new_indices(read: Callable[[Any], object], repeats: Iterable[Iterable[Any]]) -> Callable[[], None]:
+    """A run that reads other elements each time, so that no cache answers."""
+    remaining = iter(repeats)
+    return lambda: drain(map(read, next(remaining)))
+
+
+def _plain(name: str) -> str:
+    return "".join(filter(str.isalnum, name))
+
+
+def size_of(folder: Path) -> int:
+    return sum(path.stat().st_size for path in folder.rglob("*") if path.is_file())
+
+
+def sync(folder: Path, drop_from_cache: bool = False) -> None:
     for path in [*folder.rglob("*"), folder]:
         descriptor = os.open(path, os.O_RDONLY)
         os.fsync(descriptor)
+        if drop_from_cache:
+            os.posix_fadvise(descriptor, 0, 0, os.POSIX_FADV_DONTNEED)
         os.close(descriptor)
 
 
 class Session:
     """`results[measure][workload][contender]` is in elements a second, unless the measure names another unit."""
 
-    def __init__(self, folder: Path, repeats: int) -> None:
+    def __init__(self, folder: Path, cache: Path, repeats: int, scale: float, quick: bool) -> None:
         self.folder = folder
+        self.cache = cache
+        self.scale = scale
+        self.quick = quick  # Only the peers with a target run, and their files stay in the cache for the next run.
         self.repeats = repeats
         self.results: dict[str, dict[str, dict[str, float]]] = {}
 
@@ -63,9 +94,25 @@ class Session:
         self.record(measure, workload, {name: count / statistics.median(times) for name, times in seconds.items()})
 
     def path(self, name: str) -> Path:
-        return self.folder / "".join(filter(str.isalnum, name))
+        return self.folder / _plain(name)
 
-    def race_writes(self, measure: str, contenders: Sequence[Contender], others: dict[str, Any] | None = None) -> None:
+    def files(self, contender: Contender) -> Path:
+        """Where the contender's files are, which are written first if need be."""
+        path = self.path(contender.name)
+        if self.quick and not isinstance(contender, Ours):
+            workload = contender.workload
+            kept = self.cache / f"{workload.name}-{len(workload.elements)}-{_plain(contender.name)}"
+            if not kept.exists():
+                shutil.move(self._written(contender, path), kept)
+            return kept
+        return self._written(contender, path)
+
+    def _written(self, contender: Contender, path: Path) -> Path:
+        if not path.exists():
+            contender.write(path)
+        return path
+
+    def race_writes(self, measure: str, contenders: Sequence[Contender]) -> None:
         """Each contender's files are left at its `path`."""
 
         def write(contender: Contender) -> None:
@@ -73,11 +120,24 @@ class Session:
             sync(self.path(contender.name))
 
         workload = contenders[0].workload
-        runs = {contender.name: partial(write, contender) for contender in contenders} | (others or {})
+        runs = {contender.name: partial(write, contender) for contender in contenders}
         self.race(measure, workload.name, len(workload.elements), runs, lambda n: shutil.rmtree(self.path(n), True))
 
-    def size(self, name: str) -> int:
-        return sum(path.stat().st_size for path in self.path(name).rglob("*") if path.is_file())
+    def race_scans(
+        self,
+        measure: str,
+        readers: dict[str, tuple[Any, Path]],
+        size: int,
+        others: dict[str, Callable[[], object]] | None = None,
+        before: Callable[[str], object] = lambda name: None,
+    ) -> None:
+        """A scan includes opening the files."""
+        runs = {}
+        for name, (contender, path) in readers.items():
+            workload = contender.workload
+            workload.check_batches(name, map(contender.comparable, contender.batches(path, size)))
+            runs[name] = partial(lambda contender, path: drain(contender.batches(path, size)), contender, path)
+        self.race(measure, workload.name, len(workload.elements), runs | (others or {}), before)
 
     def clear(self) -> None:
         for path in self.folder.iterdir():

@@ -1,27 +1,27 @@
 """From results to results.json, the tables of docs/benchmarks.md and the chart."""
 
 import json
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from benchmarks import targets
 from benchmarks.data import NAMES
+from benchmarks.suites import OURS
 
 ROOT = Path(__file__).parents[1]
 _MARKER = "<!-- The rest of this page is written by python -m benchmarks. -->\n"
-_BY_CONTENDER = (
-    "write",
-    "batched read",
-    "element read",
-    "random read",
-    "size in bytes",
-    "write on disk",
-    "batched read on disk",
-)
+_BY_CONTENDER = ("write", "scan", "take", "snap[i]", "element read", "size in bytes", "write on disk", "scan from disk")
+
+Results = dict[str, Any]
 
 
 def _number(value: float) -> str:
     return f"{value:,.0f}" if value >= 100 else f"{value:.1f}" if value >= 10 else f"{value:.2f}"
+
+
+def _bold_if(misses: bool, value: float) -> str:
+    return f"**{_number(value)}**" if misses else _number(value)
 
 
 def _table(head: list[str], rows: list[list[str]]) -> str:
@@ -29,29 +29,78 @@ def _table(head: list[str], rows: list[list[str]]) -> str:
     return "".join(f"| {' | '.join(line)} |\n" for line in lines)
 
 
-def _targets_table(results: dict[str, Any]) -> str:
-    keys, lines = [*NAMES, "mean"], []
-    for row in targets.rows(results):
-        cells = []
-        for key in keys:
-            text = _number(row.ratios[key]) if key in row.ratios else ""
-            text = f"**{text}**" if row.misses(key) else text
-            cells.append(text + (f" ({'≤ ' * row.at_most}{row.targets[key]:g})" if key in row.targets else ""))
-        lines.append([row.title, *cells])
-    return _table(["ratio (target)", *NAMES, "geometric mean"], lines)
+def _ratios(results: Results, heading: str, ratios: list[targets.Ratio]) -> Iterator[str]:
+    measured = [(ratio, cells) for ratio in ratios if (cells := ratio.cells(results))]
+    keys, rows = [key for key in [*NAMES, targets.MEAN] if any(key in cells for _, cells in measured)], []
+    for ratio, cells in measured:
+        shown = {key: _bold_if(value < ratio.targets.get(key, 0), value) for key, value in cells.items()}
+        shown |= {key: f"{shown[key]} ({target:g})" for key, target in ratio.targets.items() if key in shown}
+        rows.append([ratio.title, *(shown.get(key, "") for key in keys)])
+    if rows:
+        yield f"### {heading}\n"
+        yield _table(["ratio (target)", *keys], rows)
 
 
-def _scale_section(by_version: dict[str, dict[str, float]]) -> list[str]:
+def _columns(results: Results) -> Iterator[str]:
+    if "column scan" in results:
+        cells = [ratio.cells(results) for ratio in targets.OTHER_COLUMNS]
+        rows = [[name, *(_number(each[name]) for each in cells)] for name in cells[0]]
+        yield "### Other columns\n"
+        yield _table(["column", *(ratio.title for ratio in targets.OTHER_COLUMNS)], rows)
+
+
+def _gil(results: Results) -> Iterator[str]:
+    if shares := results.get("share of a scan with the GIL"):
+        yield "### The GIL\n\nThe part of a scan that holds the GIL runs on one core, however many there are.\n"
+        yield _table(["", *shares], [["share of CPU time", *(f"{cell[OURS]:.0%}" for cell in shares.values())]])
+
+
+def _contenders(results: Results) -> Iterator[str]:
+    measures = [measure for measure in _BY_CONTENDER if measure in results]
+    if measures:
+        yield "### Every contender\n\nThousands of elements a second, and sizes in MB.\n"
+    for measure in measures:
+        cells, unit = results[measure], 1e6 if measure.startswith("size") else 1e3
+        field = dict.fromkeys(who for cell in cells.values() for who in cell)
+        rows = [[who, *(_number(cell[who] / unit) if who in cell else "" for cell in cells.values())] for who in field]
+        yield _table([measure.removesuffix(" in bytes").replace("snap[i]", "`snap[i]`"), *cells], rows)
+
+
+def _growth(results: Results) -> Iterator[str]:
     rows = []
-    for name, value in by_version["1002"].items():
-        limit = targets.LIMITS_AT_SCALE.get(name)
-        ours = f"**{_number(value)}**" if limit is not None and value >= limit else _number(value)
-        rows.append([name, ours + ("" if limit is None else f" (< {limit:g})"), _number(by_version["1001"][name])])
-    text = (
-        "## Ten terabytes\n\nA forged manifest of 40,000 shards of 256 MiB, in a fresh process. The peak is the whole\n"
-        "process's. An append turns version 1001 into 1002.\n"
-    )
-    return [text, _table(["", "version 1002 (target)", "version 1001"], rows)]
+    for action, seconds in results.get("growth in seconds", {}).items():
+        peak = results["growth in peak MiB"][action]
+        above = [peak[size] - peak["import numpy"] for size in seconds]
+        growth = peak["3 GB"] / peak["0.3 GB"]
+        memory = [_bold_if(each >= targets.PEAK_MIB, each) for each in above]
+        rows.append([action, *map(_number, seconds.values()), *memory, _bold_if(growth >= targets.PEAK_GROWTH, growth)])
+    if rows:
+        yield (
+            "### Ten times the size\n\nEmbeddings, streamed in a fresh process. Memory is the peak above "
+            f"`import numpy`, with a target of under {targets.PEAK_MIB} MiB.\n"
+        )
+        last = f"ratio of whole peaks (< {targets.PEAK_GROWTH})"
+        yield _table(["", "0.3 GB, s", "3 GB, s", "0.3 GB, MiB", "3 GB, MiB", last], rows)
+
+
+def _ten_terabytes(results: Results) -> Iterator[str]:
+    if versions := results.get("10 TB"):
+        yield (
+            "### Ten terabytes\n\nA forged manifest of 40,000 shards of 256 MiB, in a fresh process. The peak is the "
+            "whole\nprocess's. An append turns version 1001 into 1002.\n"
+        )
+        rows = [[name, *(_number(figures[name]) for figures in versions.values())] for name in versions["1002"]]
+        yield _table(["", *(f"version {version}" for version in versions)], rows)
+
+
+def _imports(results: Results) -> Iterator[str]:
+    if "import in seconds" in results:
+        imports, rows = results["import in seconds"]["import"], []
+        for name, seconds in imports.items():
+            ratio = seconds / imports["numpy"]
+            rows.append([name, _number(seconds * 1e3), _bold_if(ratio > targets.IMPORT, ratio)])
+        yield "### Import\n"
+        yield _table(["import", "ms", f"ratio (≤ {targets.IMPORT})"], rows)
 
 
 def tables(report: dict[str, Any]) -> str:
@@ -59,40 +108,25 @@ def tables(report: dict[str, Any]) -> str:
     packages = ", ".join(f"{name} {version}" for name, version in machine["packages"].items())
     parts = [
         f"Measured on {machine['date']} with {machine['cores']} cores of {machine['processor']},\n"
-        f"Python {machine['python']}, {packages}. Medians of {report['repeats']}.\n",
-        "## Targets\n\nA figure in bold misses its target.\n",
-        _targets_table(results),
-        "## Every contender\n\nThousands of elements a second, and sizes in MB.\n",
+        f"Python {machine['python']}, {packages}. Medians of {report['repeats']}.\n"
+        "A figure in bold misses its target. In the tables of ratios beside a peer, higher is better, also for size.\n",
+        *_ratios(results, "Beside other formats", targets.BESIDE_PEERS),
+        *_ratios(results, "Beside TensorFlow, in its format", targets.BESIDE_TENSORFLOW),
+        *_ratios(results, "Beside ourselves", targets.BESIDE_OURSELVES),
     ]
-    for measure in _BY_CONTENDER:
-        unit = 1e6 if measure.startswith("size") else 1e3
-        rows = [
-            [who, *(_number(results[measure][name][who] / unit) for name in NAMES)] for who in results[measure]["rows"]
-        ]
-        parts.append(_table([measure.removesuffix(" in bytes"), *NAMES], rows))
-    parts.append(
-        "## Ten times the size\n\nEmbeddings, streamed in a fresh process. Memory is the peak above `import numpy`.\n"
-    )
-    rows = []
-    for action, seconds in results["growth in seconds"].items():
-        peak = results["growth in peak MiB"][action]
-        above = [_number(peak[size] - peak["import numpy"]) for size in seconds]
-        rows.append([action, *map(_number, seconds.values()), *above, _number(peak["3 GB"] / peak["0.3 GB"])])
-    parts.append(_table(["", "0.3 GB, s", "3 GB, s", "0.3 GB, MiB", "3 GB, MiB", "ratio of whole peaks"], rows))
-    parts += _scale_section(results["10 TB"])
-    imports = results["import in seconds"]["import"]
-    rows = [[name, _number(seconds * 1e3), _number(seconds / imports["numpy"])] for name, seconds in imports.items()]
-    parts += ["## Import\n", _table(["import", "ms", "ratio (≤ 2)"], rows)]
+    for section in (_columns, _gil, _contenders, _growth, _ten_terabytes, _imports):
+        parts += section(results)
     return "\n".join(parts)
 
 
-def publish(report: dict[str, Any]) -> None:
+def publish(report: dict[str, Any], root: Path = ROOT) -> None:
     """Measures that this run left out keep their recorded results."""
-    from benchmarks.chart import draw
+    from benchmarks import chart
 
-    file, page = ROOT / "benchmarks/results.json", ROOT / "docs/benchmarks.md"
+    file, page = root / "benchmarks/results.json", root / "docs/benchmarks.md"
     if file.exists():
         report = report | {"results": json.loads(file.read_text())["results"] | report["results"]}
     file.write_text(json.dumps(report, indent=1) + "\n")
     page.write_text(page.read_text().partition(_MARKER)[0] + _MARKER + "\n" + tables(report))
-    draw(report["results"], ROOT / "docs/benchmarks.png")
+    if set(chart.PANELS) <= set(report["results"]):
+        chart.draw(report["results"], root / "docs/benchmarks.png")

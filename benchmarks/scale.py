@@ -67,10 +67,10 @@ def _measure(action: str, path: Path) -> dict[str, float]:
     return json.loads(subprocess.run(command, check=True, stdout=subprocess.PIPE).stdout)
 
 
-def scale(session: Session, share: float) -> None:
+def scale(session: Session) -> None:
     forged, path = session.path("forged"), session.path("scale")
     for version in (1002, 1001):
-        forge(forged, version, max(2, round(SHARDS * share)))
+        forge(forged, version, max(2, round(SHARDS * session.scale)))
         runs = []
         for _ in range(session.repeats):
             shutil.copytree(forged, path)

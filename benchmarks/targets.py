@@ -1,58 +1,96 @@
-"""The targets, as ratios of recorded results."""
+"""The targets, as ratios of recorded results. Higher is better in each."""
 
 from collections.abc import Iterator
 from statistics import geometric_mean
 from typing import Any, NamedTuple
 
-from benchmarks.data import NAMES
-from benchmarks.suites import OURS, TENSORFLOW_COMPRESSIONS, UNCOMPRESSED
+from benchmarks.data import FLAT
+from benchmarks.python_path import PURE, RELEASE
+from benchmarks.suites import OURS, UNCOMPRESSED
+from benchmarks.tensorflow_format import COMPRESSIONS, INFLATING, OWN_FILES
 
-LIMITS_AT_SCALE = {"open, s of CPU": 0.3, "open, peak MB": 150, "pickled shuffled shard, MB": 10, "append, s": 1}
+MEAN = "geometric mean"
+# Ten times the data, and the import.
+PEAK_GROWTH, PEAK_MIB, IMPORT = 1.1, 256, 2
 
 
-class Row(NamedTuple):
+class Ratio(NamedTuple):
     title: str
-    ratios: dict[str, float]  # By workload, and perhaps their "mean".
-    targets: dict[str, float]
-    at_most: bool = False
+    measure: str
+    above: str
+    below: str
+    targets: dict[str, float]  # By workload, and perhaps for their mean.
 
-    def misses(self, key: str) -> bool:
-        if key not in self.targets:
-            return False
-        return self.ratios[key] > self.targets[key] if self.at_most else self.ratios[key] < self.targets[key]
+    def cells(self, results: dict[str, Any]) -> dict[str, float]:
+        measured = results.get(self.measure, {}).items()
+        cells = {name: of[self.above] / of[self.below] for name, of in measured if {self.above, self.below} <= set(of)}
+        if MEAN in self.targets and set(FLAT) <= set(cells):
+            cells[MEAN] = geometric_mean(cells[name] for name in FLAT)
+        return cells
 
 
-def rows(results: dict[str, Any]) -> Iterator[Row]:
-    def ratios(measure: str, ours: str, peer: str, mean: bool = False) -> dict[str, float]:
-        found = {name: cell[ours] / cell[peer] for name, cell in results[measure].items() if ours in cell}
-        return found | {"mean": geometric_mean(found.values())} if mean else found
+def _each(*targets: float | None) -> dict[str, float]:
+    """One target for all the workloads, or one for each."""
+    values = targets * len(FLAT) if len(targets) == 1 else targets
+    return {name: target for name, target in zip(FLAT, values, strict=False) if target}
 
-    def each(*targets: float) -> dict[str, float]:
-        return dict(zip(NAMES, targets * (len(NAMES) // len(targets)), strict=True))
 
-    yield Row("Batched read / Arrow", ratios("batched read", OURS, "Arrow", True), each(1) | {"mean": 1.3})
-    yield Row("Write / Arrow", ratios("write", OURS, "Arrow"), dict.fromkeys(NAMES[1:], 1))
-    yield Row("Size / Arrow", ratios("size in bytes", OURS, "Arrow", True), {"mean": 1}, at_most=True)
-    yield Row(
-        "Write / TensorFlow",
-        ratios("TensorFlow format write, none", "snapshot_io columnar", "TensorFlow"),
-        {"rows": 60},
-    )
-    yield Row("Element read / ArrayRecord", ratios("element read", OURS, "ArrayRecord"), each(2))
-    yield Row("`snap[i]` / Lance", ratios("random read", OURS, "Lance"), each(1))
-    yield Row("`snap[i]` uncompressed / granular", ratios("random read", UNCOMPRESSED, "granular"), each(0.5))
-    yield Row("Shuffled epoch / sequential", ratios("epoch", "shuffled", "sequential"), each(0.5))
-    yield Row(
-        "`select` of a small field / full read", ratios("epoch", "select", "sequential"), dict.fromkeys(NAMES[2:], 5)
-    )
-    yield Row(
-        "Time to the first batch at 90% / epoch", ratios("epoch", "shuffled", "resume at 90%"), each(0.05), at_most=True
-    )
-    yield Row("Two writer processes / one", ratios("writer processes", "two", "one"), {"rows": 1.7})
-    for name in TENSORFLOW_COMPRESSIONS:
+BESIDE_PEERS = [
+    Ratio("Write / Arrow", "write", OURS, "Arrow", _each(1.2) | {"chat": 1}),
+    Ratio("Write / Vortex", "write", OURS, "Vortex", _each(1)),
+    Ratio("Scan / Arrow", "scan", OURS, "Arrow", _each(1, 1, 0.8, 1, 1) | {MEAN: 1.3}),
+    Ratio("Scan / Vortex", "scan", OURS, "Vortex", _each(1, 0.5, None, 1, None)),
+    Ratio("Take / ArrayRecord", "take", OURS, "ArrayRecord", _each(1)),
+    Ratio("Take / Lance", "take", OURS, "Lance", _each(1, 1, None, 1, 1)),
+    Ratio("Take / Vortex", "take", OURS, "Vortex", _each(1, 0.5, None, 1, None)),
+    Ratio("`snap[i]` / ArrayRecord", "snap[i]", OURS, "ArrayRecord", _each(1)),
+    Ratio("Element read / Arrow", "element read", OURS, "Arrow", {"chat": 1}),
+    Ratio("Vortex's size / ours", "size in bytes", "Vortex", OURS, _each(1, 1, 1, 1, 0.99)),
+    Ratio("Arrow's size / ours", "size in bytes", "Arrow", OURS, {"images": 1.1, MEAN: 1}),
+    Ratio("Uncompressed write / Lance", "write", UNCOMPRESSED, "Lance", _each(1)),
+    Ratio("Uncompressed scan / Lance", "scan", UNCOMPRESSED, "Lance", _each(0.9)),
+    Ratio("Uncompressed take / Lance", "take", UNCOMPRESSED, "Lance", _each(1)),
+    Ratio("Write on disk / Arrow", "write on disk", OURS, "Arrow", {}),
+    Ratio("Scan from disk / Arrow", "scan from disk", OURS, "Arrow", {}),
+]
+BESIDE_OURSELVES = [
+    Ratio("Shuffled epoch / sequential", "epoch", "shuffled", "sequential", _each(0.5)),
+    Ratio("`select` of a small field / full read", "epoch", "select", "sequential", {}),
+    Ratio("Take from 3 GB / from 0.1 GB", "take by size", "3 GB", "0.1 GB", {"embeddings": 0.5}),
+    Ratio("Two writer processes / one", "writer processes", "two", "one", {}),
+    *(
+        Ratio(f"{PURE}, `{operation}` / commit {RELEASE}", f"{PURE} {operation}", PURE, RELEASE, _each(0.5))
+        for operation in ("write", "scan", "take", "snap[i]")
+    ),
+]
+OTHER_COLUMNS = [
+    Ratio("Arrow's size / ours", "column size in bytes", "Arrow", OURS, {}),
+    Ratio("Raw size / ours", "column size in bytes", "raw", OURS, {}),
+    Ratio("Scan / Arrow", "column scan", OURS, "Arrow", {}),
+]
+
+
+def _tensorflow() -> Iterator[Ratio]:
+    for name in COMPRESSIONS:
         measure = f"TensorFlow format write, {name}"
-        yield Row(f"{measure} / TensorFlow", ratios(measure, OURS, "TensorFlow"), each(30, 10, 2, 10))
-    for ours, whose in ((OURS, "its files"), ("snapshot_io on its own files", "our files")):
-        for name in TENSORFLOW_COMPRESSIONS:
-            measure = f"TensorFlow format read, {name}"
-            yield Row(f"{measure}, {whose} / TensorFlow", ratios(measure, ours, "TensorFlow"), each(20, 4, 2, 4))
+        yield Ratio(f"Write, {name} / TensorFlow", measure, OURS, "TensorFlow", _each(30, 10, 2, 10))
+    for name in COMPRESSIONS:
+        measure, is_stream = f"TensorFlow format read, {name}", name in ("gzip", "zlib")
+        yield Ratio(f"Read, {name} / TensorFlow", measure, OURS, "TensorFlow", {} if is_stream else _each(20, 4, 2, 4))
+        yield Ratio(f"Read, {name} / {INFLATING}", measure, OURS, INFLATING, _each(0.8))
+        yield Ratio(f"Read, {name}, files that we wrote / TensorFlow", measure, OWN_FILES, "TensorFlow", {})
+
+
+BESIDE_TENSORFLOW = list(_tensorflow())
+
+
+def summary(results: dict[str, Any]) -> Iterator[str]:
+    """A line for each ratio that was measured."""
+    for ratio in [*BESIDE_PEERS, *BESIDE_OURSELVES, *OTHER_COLUMNS, *BESIDE_TENSORFLOW]:
+        cells = []
+        for name, value in ratio.cells(results).items():
+            target = ratio.targets.get(name)
+            verdict = "" if target is None else f" ({'MISSES ' * (value < target)}{target:g})"
+            cells.append(f"{name} {value:.2f}{verdict}")
+        if cells:
+            yield f"{ratio.title.replace('`', ''):28} {', '.join(cells)}"

@@ -13,6 +13,7 @@ from snapshot_io._types.dtypes import Array
 Elements = list[dict[str, Any]]
 
 _CROP = 128
+_TURN = 600
 
 
 def rows(count: int) -> Elements:
@@ -24,9 +25,13 @@ def rows(count: int) -> Elements:
     return [{"id": i, "label": labels[i], "x": values[i]} for i in range(count)]
 
 
+def _source_text() -> bytes:
+    return b"".join(path.read_bytes() for path in sorted(Path(sysconfig.get_path("stdlib")).glob("*.py")))
+
+
 def tokens(count: int) -> Elements:
     """Windows of the standard library's source, and the ids of their words."""
-    text = b"".join(path.read_bytes() for path in sorted(Path(sysconfig.get_path("stdlib")).glob("*.py")))
+    text = _source_text()
     spans = [word.span() for word in re.finditer(rb"\S+", text)]
     vocabulary: dict[bytes, int] = {}
     ids = np.array([vocabulary.setdefault(text[a:b], len(vocabulary)) for a, b in spans], np.int32)
@@ -56,9 +61,24 @@ def embeddings(count: int) -> Elements:
     return [{"id": i, "vector": vectors[i]} for i in range(count)]
 
 
+def chat(count: int) -> Elements:
+    """Conversations of one to six turns of that source, of which one in ten has a score."""
+    text, random = _source_text().decode(errors="replace"), np.random.default_rng(0)
+    elements = []
+    for number, turns in enumerate(random.integers(1, 7, count).tolist()):
+        starts, lengths = random.integers(len(text) - _TURN, size=turns), random.integers(1, _TURN + 1, turns)
+        messages = [
+            {"role": "assistant" if turn % 2 else "user", "content": text[starts[turn] : starts[turn] + lengths[turn]]}
+            for turn in range(turns)
+        ]
+        elements.append({"id": number, "messages": messages, "score": random.random() if number % 10 == 9 else None})
+    return elements
+
+
 WORKLOADS: dict[str, tuple[Callable[[int], Elements], int]] = {
     "rows": (rows, 100_000),
     "tokens": (tokens, 30_000),
     "images": (images, 3_000),
     "embeddings": (embeddings, 30_000),
+    "chat": (chat, 20_000),
 }

@@ -105,7 +105,7 @@ def test_as_a_module_with_no_progress_bar_in_a_pipe(path):
 @pytest.mark.slow
 def test_bench_on_built_in_data_cleans_up(tmp_path):
     results = as_json("bench", "--scale", 0.002, "--repeats", 1, "--dir", tmp_path)["results"]
-    assert len({(result["data"], result["operation"]) for result in results}) == 20
+    assert len({(result["data"], result["operation"]) for result in results}) == 25
     assert all(result["elements_per_second"] > 0 and result["stored_bytes"] > 0 for result in results)
     assert list(tmp_path.iterdir()) == []
 
