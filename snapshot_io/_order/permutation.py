@@ -35,7 +35,7 @@ def scramble(values: Array, key: int) -> Array:
 def permute(positions: "Array | range", length: int, key: int) -> Array:
     """Where `positions` go under the permutation of range(length) that `key` picks."""
     if isinstance(positions, range):
-        places = np.arange(positions.start, positions.stop, positions.step, INT64)
+        places = np.arange(positions.start, positions.stop, positions.step, dtype=INT64)
     else:
         places = np.array(positions, INT64)
     if length <= _SORTED_UP_TO:
