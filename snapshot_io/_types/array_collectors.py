@@ -3,17 +3,20 @@
 `add` runs once for every value, so each kind starts with a test for the common case that needs no conversion.
 """
 
+import functools
+import struct
 from abc import ABC, abstractmethod
 from typing import Any
 
 import numpy as np
 
 from snapshot_io._errors import Misfit, too_large
+from snapshot_io._kernels.collecting import kernel_or, new_pieces
 from snapshot_io._types import dtypes
 from snapshot_io._types.coercion import to_array, to_rounded_array
 from snapshot_io._types.columns import STRING_OVERHEAD, Column, empty_column, from_shapes, object_array
-from snapshot_io._types.dtypes import Array
-from snapshot_io._types.field_type import Collecting
+from snapshot_io._types.dtypes import Array, DType
+from snapshot_io._types.field_type import Adder, Collecting
 from snapshot_io._types.specs import Shape, TensorSpec, shape_fits
 
 _MAX_KNOWN_SHAPES = 4096
@@ -37,14 +40,9 @@ class ArrayCollector(ABC):
         self._collecting = collecting
         self._to_array = to_rounded_array if rounds else to_array
         self._keeps_empties = keeps_empties
-        self._items: list[Any] = []
-        self._shapes: list[tuple[int, ...]] = []
 
     @abstractmethod
     def add(self, value: Any) -> int: ...
-
-    @abstractmethod
-    def _column(self) -> Column: ...
 
     def _checked(self, value: Any) -> Array:
         array, _ = self._to_array(value, self._dtype, self._collecting.on_palette)
@@ -60,39 +58,71 @@ class ArrayCollector(ABC):
             raise too_large(array.nbytes, self._collecting.max_bytes)
         return array
 
-    def truncate(self, count: int) -> None:
-        del self._items[count:], self._shapes[count:]
+    def adder(self) -> Adder:
+        return self.add
 
-    def drain(self) -> Column:
-        column = self._column() if self._items else empty_column(self._spec)
-        self._items, self._shapes = [], []
-        return column
+    @abstractmethod
+    def truncate(self, count: int) -> None: ...
+
+    @abstractmethod
+    def drain(self) -> Column: ...
+
+
+def _is_like_python_number(dtype: DType) -> bool:
+    return dtype.kind in "biu" or dtype in (np.float32, np.float64)
+
+
+@functools.lru_cache(256)
+def _exact_integers(dtype: DType) -> tuple[int, int]:
+    """The lowest and highest of the ints that are stored with no further check."""
+    if not _is_like_python_number(dtype) or dtype.kind == "b":
+        return 0, -1
+    if dtype.kind == "f":
+        return -(2**24), 2**24
+    return int(np.iinfo(dtype).min), int(np.iinfo(dtype).max)
+
+
+def _numbers_for_kernel(dtype: DType) -> tuple[Any, ...]:
+    low, high = _exact_integers(dtype)
+    kind, size = (dtype.kind, dtype.itemsize) if _is_like_python_number(dtype) else (" ", 0)
+    return dtype, kind, size, low, min(high, 2**63 - 1)
 
 
 class _Scalars(ArrayCollector):
     def __init__(self, spec: TensorSpec, *others: Any) -> None:
         super().__init__(spec, *others)
         dtype = spec.dtype
+        self._pieces = new_pieces()
         self._size: int = dtype.itemsize
-        self._always_fit = {dtype.type, {"b": bool, "f": float if dtype.itemsize == 8 else None}.get(dtype.kind)}
-        bits = 8 * dtype.itemsize
-        ranges = {"i": (-(2 ** (bits - 1)), 2 ** (bits - 1) - 1), "u": (0, 2**bits - 1), "f": (-(2**24), 2**24)}
-        self._low, self._high = ranges.get(dtype.kind, (0, -1))
+        self._numpy_type = dtype.type
+        self._python_type = {"?": bool, "d": float}.get(dtype.char)
+        self._pack = struct.Struct(dtype.char).pack
+        self._low, self._high = _exact_integers(dtype)
 
     def add(self, value: Any) -> int:
         kind = type(value)
-        if not ((kind is int and self._low <= value <= self._high) or kind in self._always_fit):
+        if (kind is int and self._low <= value <= self._high) or kind is self._python_type:
+            value = self._pack(value)
+        elif kind is not self._numpy_type:
             value = self._checked(value)[()]
-        self._items.append(value)
+        self._pieces.append(value)
         return self._size
 
-    def _column(self) -> Column:
-        return np.array(self._items, self._dtype)
+    def adder(self) -> Adder:
+        return kernel_or(self.add, "scalar", self._pieces, *_numbers_for_kernel(self._dtype))
+
+    def truncate(self, count: int) -> None:
+        self._pieces.truncate(count)
+
+    def drain(self) -> Column:
+        return np.frombuffer(self._pieces.drain(), self._dtype)
 
 
 class _Arrays(ArrayCollector):
     def __init__(self, spec: TensorSpec, *others: Any) -> None:
         super().__init__(spec, *others)
+        self._pieces = new_pieces()
+        self._shapes: list[tuple[int, ...]] = []
         # Each maps to itself: keeping a new tuple for every value would set off the garbage collector.
         self._known_shapes: dict[tuple[int, ...], tuple[int, ...]] = {}
 
@@ -105,19 +135,33 @@ class _Arrays(ArrayCollector):
             value = self._checked(value)
             shape = value.shape
             if len(self._known_shapes) < _MAX_KNOWN_SHAPES:
-                self._known_shapes[shape] = shape
+                shape = self._known_shapes.setdefault(shape, shape)
         data = value.tobytes()
-        self._items.append(data)
+        self._pieces.append(data)
         self._shapes.append(shape)
         return len(data)
 
-    def _column(self) -> Column:
-        return from_shapes(np.frombuffer(b"".join(self._items), self._dtype), self._shapes)
+    def adder(self) -> Adder:
+        numbers = _numbers_for_kernel(self._dtype)
+        return kernel_or(self.add, "array", self._pieces, *numbers, self._shapes, self._known_shapes)
+
+    def truncate(self, count: int) -> None:
+        self._pieces.truncate(count)
+        del self._shapes[count:]
+
+    def drain(self) -> Column:
+        if not self._shapes:
+            return empty_column(self._spec)
+        column = from_shapes(np.frombuffer(self._pieces.drain(), self._dtype), self._shapes)
+        self._shapes.clear()
+        return column
 
 
 class _Strings(ArrayCollector):
     def __init__(self, spec: TensorSpec, *others: Any) -> None:
         super().__init__(spec, *others)
+        self._items: list[Any] = []
+        self._shapes: list[tuple[int, ...]] = []
         self._scalar = spec.shape == ()
         self._plain_type = {"U": str, "S": bytes}.get(spec.dtype.kind) if self._scalar else None
 
@@ -133,10 +177,21 @@ class _Strings(ArrayCollector):
         self._items.append(value)
         return len(value) + STRING_OVERHEAD
 
-    def _column(self) -> Column:
-        if self._scalar:
-            return object_array(self._items)
-        return from_shapes(object_array([item for strings in self._items for item in strings]), self._shapes)
+    def adder(self) -> Adder:
+        if self._plain_type is None:
+            return self.add
+        return kernel_or(self.add, "string", self._items, self._plain_type, STRING_OVERHEAD)
+
+    def truncate(self, count: int) -> None:
+        del self._items[count:], self._shapes[count:]
+
+    def drain(self) -> Column:
+        if not self._items:
+            return empty_column(self._spec)
+        values = object_array(self._items if self._scalar else [item for strings in self._items for item in strings])
+        column = values if self._scalar else from_shapes(values, self._shapes)
+        self.truncate(0)
+        return column
 
 
 class _Boxed(_Strings):
@@ -155,7 +210,7 @@ def array_collector(
         kind = _Boxed
     elif dtypes.is_string(spec.dtype):
         kind = _Strings
-    elif spec.shape == () and (spec.dtype.kind in "biu" or spec.dtype in (np.float32, np.float64)):
+    elif spec.shape == () and _is_like_python_number(spec.dtype):
         kind = _Scalars
     collector: ArrayCollector = kind(spec, collecting, rounds, keeps_empties)
     return collector

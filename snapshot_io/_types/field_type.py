@@ -6,7 +6,7 @@ only move columns. A FieldType turns values into them and back.
 
 import copy
 from abc import ABC, abstractmethod
-from collections.abc import Hashable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from functools import cached_property
 from typing import Any, ClassVar, NamedTuple, TypeVar
 
@@ -19,6 +19,7 @@ from snapshot_io._types.foreign import warn_of_palette
 from snapshot_io._types.specs import TensorSpec
 
 F = TypeVar("F", bound="FieldType")
+Adder = Callable[[Any], int]
 
 
 class Typed(NamedTuple):
@@ -51,6 +52,13 @@ class Collector(ABC):
     @abstractmethod
     def add(self, value: Any) -> int:
         """Take a copy of `value` and return its size in bytes, or raise Misfit."""
+
+    def adder(self) -> Adder:
+        """What to call in place of `add` for many values: a kernel, if there is one for this collector.
+
+        A kernel appends to the collector's own containers, so `drain` must empty those and not replace them.
+        """
+        return self.add
 
     @abstractmethod
     def truncate(self, count: int) -> None:
@@ -143,9 +151,10 @@ class FieldType(ABC):
     def collect(self, rows: Any, collecting: Collecting) -> Typed:
         """A checked copy of a batch's values."""
         collector = self.collector(collecting)
+        add = collector.adder()
         for number, row in enumerate(rows):
             try:
-                collector.add(row)
+                add(row)
             except Misfit as error:
                 raise RowMisfit(error, number) from None
         return collector.drain()

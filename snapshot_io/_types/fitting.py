@@ -157,9 +157,10 @@ class Fitter:
         """Values one after another: the items of a list, or the elements of a batch."""
         pieces: list[tuple[Typed, int]] = []
         collector, collected = known.collector(self.collecting), 0
+        add = collector.adder()
         for number, row in enumerate(rows):
             try:
-                collector.add(row)
+                add(row)
                 collected += 1
                 continue
             except Misfit as error:
@@ -177,6 +178,7 @@ class Fitter:
                 raise RowMisfit(error, number) from None
             pieces.append((own, 1))
             collector, collected = known.collector(self.collecting), 0
+            add = collector.adder()
         if collected or not pieces:
             pieces.append((collector.drain(), collected))
             known = pieces[-1][0].field

@@ -2,14 +2,16 @@
 
 import copy
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from snapshot_io import _kernels
 from snapshot_io._errors import Misfit, SnapshotError, SpecError, UnsupportedError, problem_of, too_large
 from snapshot_io._formats.format import Format
+from snapshot_io._kernels.collecting import Tally
 from snapshot_io._limits import KIB, MAX_BLOCK_ELEMENTS, MIB
 from snapshot_io._profiling.stages import timed
 from snapshot_io._types import nests
@@ -61,11 +63,11 @@ class _Layout:
     def __init__(self, schema: Schema, collector: Collector, block_bytes: int | None) -> None:
         self.schema = schema
         self.collector = collector
-        self.add = collector.add
+        self.add = collector.adder()
         self.full_at = block_bytes or max(MIB, _MIN_COLUMN_BYTES * len(schema.columns))
 
 
-class _OpenBlock:
+class _OpenBlock(Tally):
     """Its elements are the first `in_chunks` of the chunks, then the first `in_collector` of the collector.
 
     Raising one of those two counts is what accepts elements. Anything beyond them was left by an unfinished call.
@@ -76,7 +78,7 @@ class _OpenBlock:
         self.layout = layout
         self.chunks: dict[int, tuple[FieldType, Chunk]] = {}  # By where they start in the block.
         self.in_chunks = self.in_collector = self.bytes = 0
-        self.is_full = False
+        self.is_full = self.is_sealed = False
 
     @property
     def count(self) -> int:
@@ -95,7 +97,7 @@ class _OpenBlock:
 
 
 class BlockBuffer:
-    """`add` and `add_batch` may be interrupted anywhere, by an exception or by a call of `end_block`.
+    """The three `add` methods may be interrupted anywhere, by an exception or by a call of `end_block`.
 
     `end_block`, `take_block` and what those two give to `run_step` may not: after that the buffer is unsound.
     """
@@ -159,6 +161,35 @@ class BlockBuffer:
         block.forget_unfinished_element()
         self._is_adding = False
         return self._add_refused(element, misfit, run_step)
+
+    def add_until_full(self, elements: Iterator[Any], run_step: RunStep = _at_once) -> bool:
+        """Add elements until one has filled a block, and say whether one has."""
+        if _kernels.compiled is None:
+            for element in elements:  # noqa: SIM110 - a generator would slow every element
+                if self.add(element, run_step):
+                    return True
+            return False
+        while True:
+            if self._is_adding:
+                self._block.forget_unfinished_element()
+            self._is_adding = True
+            block = self._block
+            left: list[Any] = []
+            limits = self._max_element_bytes, block.layout.full_at, MAX_BLOCK_ELEMENTS - block.in_chunks
+            try:
+                is_full = block.fill(elements, block.layout.add, left, *limits)
+            except (Misfit, UnsupportedError):
+                if not left:  # It comes from the iterator.
+                    raise
+            if left:
+                if self.add(left.pop(), run_step):
+                    return True
+                continue
+            self._is_adding = False
+            if is_full is None:
+                return False
+            if is_full and self._mark_full(block):
+                return True
 
     def _add_refused(self, element: Any, misfit: Misfit, run_step: RunStep) -> bool:
         layout, field, chunk, offsets = self._fitted(lambda f, known: f.refit(element, known, misfit), 1, run_step)
@@ -293,6 +324,7 @@ class BlockBuffer:
         sealed.chunks, sealed.in_chunks, sealed.bytes = block.chunks, block.in_chunks, block.bytes
         if count:
             sealed.add_chunk(field, Chunk(count, columns), 0)
+        block.is_sealed = True
         self._block = sealed
 
     def _layout_of(self, schema: Schema) -> _Layout:

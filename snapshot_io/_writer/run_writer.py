@@ -194,10 +194,9 @@ class RunWriter:
                 f"{self._run.storage.root} already holds {stored} elements, but only {skipped} were passed. "
                 "To resume with write(), pass them all again; to pass only the rest, use a Writer."
             )
-        add, step = self._buffer.add, self._step
-        for element in from_user(remaining):
-            if add(element, step):
-                self._store_full_blocks()
+        remaining = iter(from_user(remaining))
+        while self._buffer.add_until_full(remaining, self._step):
+            self._store_full_blocks()
 
     def _store_full_blocks(self) -> None:
         while self._buffer.has_full_block:

@@ -51,10 +51,9 @@ class ShardWriter:
         return self._encoders.include_this_thread
 
     def write_all(self, elements: Iterable[Any]) -> None:
-        add = self.buffer.add
-        for element in from_user(elements):
-            if add(element):
-                self.submit_blocks()
+        remaining = iter(from_user(elements))
+        while self.buffer.add_until_full(remaining):
+            self.submit_blocks()
 
     def submit_blocks(self) -> None:
         while self.buffer.has_full_block:

@@ -11,6 +11,7 @@ PyMODINIT_FUNC PyInit__compiled(void) {
     import_array();
     PyObject *module = PyModule_Create(&definition);
     if (module && add_checksum(module) < 0) Py_CLEAR(module);
+    if (module && add_collecting(module) < 0) Py_CLEAR(module);
     if (module && add_permutation(module) < 0) Py_CLEAR(module);
     return module;
 }

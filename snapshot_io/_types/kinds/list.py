@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from snapshot_io._errors import Misfit, UnsupportedError
+from snapshot_io._kernels.collecting import kernel_or
 from snapshot_io._limits import MAX_BLOCK_BYTES, MAX_HOLLOW_ITEMS
 from snapshot_io._types import pools
 from snapshot_io._types.batches import ListBatch, Nullable
@@ -16,6 +17,7 @@ from snapshot_io._types.columns import Column
 from snapshot_io._types.containers import VarLen, offsets_of
 from snapshot_io._types.dtypes import INT64, Array
 from snapshot_io._types.field_type import (
+    Adder,
     Collecting,
     Collector,
     FieldType,
@@ -135,17 +137,24 @@ class _Lists(Collector):
         items = value if type(value) is list else items_of(value)
         if items is None:
             raise Misfit(f"expected a list, got {describe(value)}")
+        items = tuple(items)  # Converting an item can run code that changes the list.
         length = len(items)
         if length > MAX_HOLLOW_ITEMS:
             check_hollow_items(self._field.inner, length)
-        size = sum(map(self._items.add, items))
+        add, size = self._items.add, INT64.itemsize
+        for item in items:
+            size += add(item)
         self._lengths.append(length)
-        return size + INT64.itemsize
+        return size
+
+    def adder(self) -> Adder:
+        return kernel_or(self.add, "list", self._lengths, self._items.adder(), MAX_HOLLOW_ITEMS)
 
     def truncate(self, count: int) -> None:
         del self._lengths[count:]
         self._items.truncate(sum(self._lengths))
 
     def drain(self) -> Typed:
-        lengths, self._lengths = np.array(self._lengths, INT64), []
+        lengths = np.array(self._lengths, INT64)
+        self._lengths.clear()
         return self._field.wrapped(lengths, self._items.drain())

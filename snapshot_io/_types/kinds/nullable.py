@@ -8,11 +8,13 @@ from typing import Any
 import numpy as np
 
 from snapshot_io._errors import Misfit
+from snapshot_io._kernels.collecting import kernel_or
 from snapshot_io._types import pools
 from snapshot_io._types.batches import Nullable
 from snapshot_io._types.columns import Column, concatenate, take_column
 from snapshot_io._types.dtypes import UINT8, Array, in_memory
 from snapshot_io._types.field_type import (
+    Adder,
     Collecting,
     Collector,
     FieldType,
@@ -143,13 +145,18 @@ class _Nullables(Collector):
             return size + 1
         return 1
 
+    def adder(self) -> Adder:
+        absent = ABSENT if self._field.may_be_absent else None
+        return kernel_or(self.add, "nullable", self._states, lambda: self._inner.adder(), absent)
+
     def truncate(self, count: int) -> None:
         del self._states[count:]
         if "_inner" in vars(self):
             self._inner.truncate(self._states.count(IS_PRESENT))
 
     def drain(self) -> Typed:
-        states, self._states = np.array(self._states, UINT8), bytearray()
+        states = np.array(self._states, UINT8)
+        self._states.clear()
         if "_inner" not in vars(self):
             return Typed(self._field, self._field.only_gaps(states))
         return self._field.wrapped(states, self._inner.drain())

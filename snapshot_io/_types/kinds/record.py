@@ -6,12 +6,14 @@ from itertools import accumulate, pairwise, repeat
 from operator import itemgetter
 from typing import Any, TypeVar
 
+from snapshot_io import _kernels
 from snapshot_io._errors import Misfit, UnsupportedError
 from snapshot_io._limits import MAX_DEPTH
 from snapshot_io._types import nests
 from snapshot_io._types.columns import Column
 from snapshot_io._types.dtypes import Array
 from snapshot_io._types.field_type import (
+    Adder,
     Collecting,
     Collector,
     FieldType,
@@ -214,19 +216,33 @@ class _Records(Collector):
             for add, member in zip(self._adders, members):  # noqa: B905 - strict=True costs 0.1 microseconds
                 size += add(member)
         except (Misfit, UnsupportedError) as error:
-            key = self._record.keys[self._adders.index(add)]
-            vars(error)["path"] = (key, *getattr(error, "path", ()))
+            self._locate(error, self._adders.index(add))
             raise
         return size
 
-    def _members_of(self, value: Any) -> Sequence[Any]:
+    def adder(self) -> Adder:
+        if _kernels.compiled is None:
+            return self.add
+        adders = tuple(collector.adder() for collector in self._collectors)
+        keys = tuple(self._record.keys) if self._record.is_dict else None
+        optional = tuple(key in self._optional for key in self._record.keys)
+        kernel: Adder = _kernels.compiled.Adder(
+            "record", self._members_of, adders, keys, optional, ABSENT, self._locate
+        )
+        return kernel
+
+    def _locate(self, error: BaseException, field: int) -> None:
+        if isinstance(error, Misfit | UnsupportedError):
+            vars(error)["path"] = (self._record.keys[field], *getattr(error, "path", ()))
+
+    def _members_of(self, value: Any) -> tuple[Any, ...]:
         record = self._record
         if not record.is_dict:
             if not isinstance(value, tuple):
                 raise Misfit(f"expected {record}, got {type(value).__name__}")
             if len(value) != len(record.keys) or (record.keys and not tuples_match(record.spec, value)):
                 raise Misfit(f"expected {record}, got {_describe_tuple(value)}")
-            return value
+            return tuple(value)
         mapping = value if type(value) is dict else nests.as_mapping(value)
         if mapping is None:
             raise Misfit(f"expected {record}, got {type(value).__name__}")
@@ -238,7 +254,7 @@ class _Records(Collector):
         if len(mapping) + len(absent) != len(members):
             extra = next(key for key in mapping if key not in record.members)
             raise Misfit(f"expected only the keys {record.keys[:20]}, got this one too", (extra,))
-        return members
+        return tuple(members)
 
     def truncate(self, count: int) -> None:
         for collector in self._collectors:

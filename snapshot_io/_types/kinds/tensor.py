@@ -23,7 +23,7 @@ from snapshot_io._types.columns import (
 )
 from snapshot_io._types.containers import VarLen
 from snapshot_io._types.dtypes import BYTES, INT64, Array, DType
-from snapshot_io._types.field_type import Collecting, Collector, FieldType, Typed, register
+from snapshot_io._types.field_type import Adder, Collecting, Collector, FieldType, Typed, register
 from snapshot_io._types.scalars import is_zoned
 from snapshot_io._types.seen_shapes import SeenShapes
 from snapshot_io._types.seen_values import SeenValues
@@ -213,6 +213,9 @@ class _Tensors(Collector):
 
     def add(self, value: Any) -> int:
         return self._arrays.add(value)
+
+    def adder(self) -> Adder:
+        return self._arrays.adder() if type(self) is _Tensors else self.add
 
     def truncate(self, count: int) -> None:
         self._arrays.truncate(count)
