@@ -35,6 +35,8 @@ def ahead(work: Callable[[Any], Any], items: Iterable[Any], threads: int) -> Ite
 class Contender:
     """A subclass has those of `batches`, `elements`, `taker` and `getter` that its library offers."""
 
+    takes_in_stored_order = False
+
     def __init__(self, name: str, workload: Workload, **options: Any) -> None:
         self.name = name
         self.workload = workload
@@ -195,6 +197,8 @@ class ArrowChat(Arrow):
 class Vortex(Arrow):
     """By default it works on the calling thread and one more, and a third makes it no quicker."""
 
+    takes_in_stored_order = True  # It has no other way.
+
     def write(self, path: Path) -> None:
         import pyarrow as pa
         import vortex
@@ -214,14 +218,11 @@ class Vortex(Arrow):
         import pyarrow as pa
         import vortex
 
-        file, schema = self.open(path), self.peeked()[0]
+        file = self.open(path)
 
         def take(indices: np.ndarray) -> Batch:
-            # It reads only rising indices.
-            rising, places = np.unique(indices, return_inverse=True)
-            table = file.to_arrow(indices=vortex.array(pa.array(rising.astype(np.uint64))), schema=schema).read_all()
-            (batch,) = table.take(places).to_batches()
-            return self.to_numpy(batch)
+            table = file.to_arrow(indices=vortex.array(pa.array(np.sort(indices).astype(np.uint64)))).read_all()
+            return self.to_numpy(table.combine_chunks().to_batches()[0])
 
         return take
 
@@ -257,6 +258,8 @@ class Parquet(Arrow):
 
 
 class Lance(Arrow):
+    takes_in_stored_order = True  # Another order takes it up to three times as long.
+
     def write(self, path: Path) -> None:
         import lance
         import pyarrow as pa
@@ -283,7 +286,11 @@ class Lance(Arrow):
         import pyarrow as pa
 
         dataset = lance.dataset(str(path))
-        return lambda indices: self.to_numpy(dataset.take(pa.array(indices)).combine_chunks().to_batches()[0])
+
+        def take(indices: np.ndarray) -> Batch:
+            return self.to_numpy(dataset.take(pa.array(np.sort(indices))).combine_chunks().to_batches()[0])
+
+        return take
 
 
 class ArrayRecord(Contender):

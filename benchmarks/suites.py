@@ -67,7 +67,8 @@ def take(session: Session, workload: Workload) -> None:
     (first, *repeats), runs = draw_takes(len(workload.elements), session.repeats), {}
     for each in _field(session, workload, [OURS, "ArrayRecord", "Vortex", UNCOMPRESSED, "Lance"], []):
         read = each.taker(session.files(each))
-        workload.check_batches(each.name, map(read, first), first.ravel())
+        order = np.sort(first) if each.takes_in_stored_order else first
+        workload.check_batches(each.name, map(read, first), order.ravel())
         runs[each.name] = on_new_indices(read, repeats)
     session.race("take", workload.name, first.size, runs)
 
