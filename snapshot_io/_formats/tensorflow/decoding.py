@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from snapshot_io import _kernels
 from snapshot_io._codecs import snappy, wire
 from snapshot_io._codecs.varints import varint
 from snapshot_io._errors import Malformed
@@ -19,7 +20,7 @@ from snapshot_io._profiling.stages import timed
 from snapshot_io._proto.snapshot_pb2 import SnapshotRecord, SnapshotTensorMetadata
 from snapshot_io._proto.tensor_pb2 import TensorProto
 from snapshot_io._types import dtypes
-from snapshot_io._types.columns import Chunk, Column, flat_values, from_shapes, object_array, stack
+from snapshot_io._types.columns import Chunk, Column, flat_values, from_shapes, object_array, shape_fitting, stack
 from snapshot_io._types.containers import VarLen
 from snapshot_io._types.dtypes import BYTES, UINT8, Array
 from snapshot_io._types.field_type import type_of
@@ -89,7 +90,7 @@ class Decoder:
         step = self.framing.records_per_element
         count, fields = (len(bounds) - 1) // step, dict.fromkeys(self._owners[column] for column in columns)
         if self.framing.checksummed:
-            check_records(data, bounds)
+            check_records(data, bounds, step)
             decoded = {field: self._from_records(field, data, bounds) for field in fields}
         else:
             edges = bounds.tolist()
@@ -145,10 +146,11 @@ class Decoder:
 
     def _from_records(self, field: int, data: bytes, bounds: Array) -> list[Column]:
         component, step = self._first_components[field], self.framing.records_per_element
-        starts, stops = bounds[component:-1:step] + HEADER_BYTES, bounds[component + 1 :: step] - TRAILER_BYTES
         spec = self.outline.fields[field]
+        if isinstance(spec, TensorSpec) and (column := _cut_by_kernel(spec, data, bounds, component, step)) is not None:
+            return [column]
+        starts, stops = bounds[component:-1:step] + HEADER_BYTES, bounds[component + 1 :: step] - TRAILER_BYTES
         if isinstance(spec, TensorSpec):
-            column: Column | None
             if dtypes.is_string(spec.dtype):
                 column = _single_strings(data, starts, stops) if shape_fits((), spec.shape) else None
             elif (column := self._of_one_shape(field, data, starts, stops)) is None:
@@ -193,6 +195,23 @@ class Decoder:
         view = memoryview(data)
         contents = [view[a:b] for a, b in zip(map(add, start_list, map(len, prefixes)), stop_list, strict=True)]
         return from_shapes(np.frombuffer(bytearray().join(contents), self.outline.fields[field].dtype), shapes)
+
+
+def _cut_by_kernel(spec: TensorSpec, data: bytes, bounds: Array, first: int, step: int) -> "Column | None":
+    """The tensors in every `step`th record, if they are numbers or single strings in TensorFlow's usual form."""
+    if _kernels.compiled is None or spec.dtype.kind in "mM" or spec.dtype in dtypes.BOXES:
+        return None
+    dtype = dtypes.in_memory(spec.dtype)
+    item_bytes = 0 if dtype.hasobject else dtype.itemsize
+    if (
+        cut := _kernels.compiled.cut_tensors(data, bounds, first, step, dtypes.code_of(spec.dtype), item_bytes)
+    ) is None:
+        return None
+    shapes, values = cut[0], cut[1].view(dtype) if item_bytes else cut[1]
+    shape = tuple(shapes[0].tolist())
+    if shapes.tobytes() == shapes[0].tobytes() * len(shapes):
+        return values.reshape(len(shapes), *shape) if shape_fits(shape, spec.shape) else None
+    return VarLen(values, shapes) if shape_fits(shape_fitting(shapes) or (), spec.shape) else None
 
 
 @functools.lru_cache(32_768)

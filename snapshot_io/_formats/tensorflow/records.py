@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from crc32c import crc32c
 
+from snapshot_io import _kernels
 from snapshot_io._codecs.checksum import checksum_of
 from snapshot_io._errors import Malformed
 from snapshot_io._limits import KIB, MAX_PROTOBUF_BYTES
@@ -72,9 +73,14 @@ def _at_every_byte(data: Any, dtype: str) -> Array:
     return np.ndarray(len(data) - np.dtype(dtype).itemsize + 1, dtype, data, strides=1)
 
 
-@timed("checksum", lambda result, data, bounds: int(bounds[-1] - bounds[0]))
-def check_records(data: bytes, bounds: Array) -> None:
-    """Check both CRCs of each of the TFRecords that lie between `bounds`."""
+@timed("checksum", lambda result, data, bounds, *others: int(bounds[-1] - bounds[0]))
+def check_records(data: bytes, bounds: Array, period: int = 1) -> None:
+    """Check both CRCs of each of the TFRecords that lie between `bounds`.
+
+    It is quickest if those that are `period` apart have about the same length.
+    """
+    if _kernels.compiled is not None and _kernels.compiled.records_are_intact(data, bounds, period):
+        return
     first, last = int(bounds[0]), int(bounds[-1])
     if last - first < _LARGE_RECORD_BYTES * (len(bounds) - 1):
         # With each stored CRC turned into the four bytes that restart the register, one pass checks them all.
@@ -105,6 +111,9 @@ class Framing(NamedTuple):
     @timed("decode")
     def find_records(self, data: bytes) -> Array:
         """The bounds of the whole records at the start of `data`, going by their lengths alone."""
+        if _kernels.compiled is not None:
+            bounds: Array = _kernels.compiled.find_records(data, self.checksummed)
+            return bounds
         first = self._walk(data, 0, self.records_per_element)
         stride = first[-1]
         if len(first) <= self.records_per_element or len(data) < 8 * stride:

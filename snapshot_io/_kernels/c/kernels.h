@@ -26,6 +26,7 @@
 /* Each file adds its own functions and types to the module, and returns -1 on failure. */
 int add_checksum(PyObject *module);
 int add_collecting(PyObject *module);
+int add_records(PyObject *module);
 int add_permutation(PyObject *module);
 
 /* The CRC32C of `data`, where `crc` is that of the bytes before it. */

@@ -12,6 +12,7 @@ PyMODINIT_FUNC PyInit__compiled(void) {
     PyObject *module = PyModule_Create(&definition);
     if (module && add_checksum(module) < 0) Py_CLEAR(module);
     if (module && add_collecting(module) < 0) Py_CLEAR(module);
+    if (module && add_records(module) < 0) Py_CLEAR(module);
     if (module && add_permutation(module) < 0) Py_CLEAR(module);
     return module;
 }

@@ -134,6 +134,7 @@ def test_checking_many_records_at_once_takes_one_pass_and_misses_no_bit(corpus, 
         damaged[bit // 8] ^= 1 << bit % 8
         with pytest.raises(framing.Malformed):
             framing.check_records(bytes(damaged), bounds)
+    monkeypatch.setattr("snapshot_io._kernels.compiled", None)
     calls, real = [], framing.checksum_of
     monkeypatch.setattr(framing, "checksum_of", lambda data: calls.append(data) or real(data))
     framing.check_records(data, bounds)

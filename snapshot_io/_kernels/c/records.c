@@ -1,0 +1,187 @@
+/* TFRecords: finding them, checking them, and copying out the tensors that TensorFlow puts in them. */
+#include "kernels.h"
+
+#define HEADER_BYTES 12
+#define TRAILER_BYTES 4
+#define MAX_RANK 30
+/* Less than this takes less time than getting the GIL back would. */
+#define LONG_BYTES (64 << 10)
+
+static PyThreadState *release_for(int64_t bytes) { return bytes >= LONG_BYTES ? PyEval_SaveThread() : NULL; }
+
+static void restore(PyThreadState *thread) {
+    if (thread) PyEval_RestoreThread(thread);
+}
+
+/* Count the bounds of the whole records at the start of `data`, and store the first `room` of them. */
+static npy_intp walk(const Py_buffer *data, int64_t overhead, int64_t *bounds, npy_intp room) {
+    npy_intp count = 0;
+    for (int64_t at = 0;;) {
+        if (count < room) bounds[count] = at;
+        count++;
+        uint64_t length;
+        if (data->len - at < overhead) return count;
+        memcpy(&length, (const char *)data->buf + at, 8);
+        if (length > (uint64_t)(data->len - at - overhead)) return count;
+        at += (int64_t)length + overhead;
+    }
+}
+
+static PyObject *find_records(PyObject *Py_UNUSED(module), PyObject *args) {
+    Py_buffer data;
+    int checksummed;
+    if (!PyArg_ParseTuple(args, "y*p", &data, &checksummed)) return NULL;
+    int64_t overhead = checksummed ? HEADER_BYTES + TRAILER_BYTES : 8;
+    npy_intp count = walk(&data, overhead, NULL, 0);
+    PyObject *bounds = PyArray_ZEROS(1, &count, NPY_INT64, 0);
+    if (bounds) {
+        PyThreadState *thread = release_for(count * 64); /* Only a cache line of each record is read. */
+        walk(&data, overhead, PyArray_DATA((PyArrayObject *)bounds), count);
+        restore(thread);
+    }
+    PyBuffer_Release(&data);
+    return bounds;
+}
+
+/* Record i lies between bounds i and i + 1, inside `data`, and has room for its header and trailer. */
+typedef struct {
+    Py_buffer data;
+    const int64_t *bounds;
+    npy_intp count;
+} Records;
+
+static bool check_bounds(Records *records, PyArrayObject *array) {
+    bool is_sound = PyArray_TYPE(array) == NPY_INT64 && PyArray_ISCARRAY_RO(array) && PyArray_SIZE(array) > 0;
+    const int64_t *bounds = records->bounds = PyArray_DATA(array);
+    records->count = PyArray_SIZE(array) - 1;
+    for (npy_intp i = 0; is_sound && i <= records->count; i++)
+        is_sound = bounds[i] <= records->data.len && bounds[i] >= (i ? bounds[i - 1] + HEADER_BYTES + TRAILER_BYTES : 0);
+    return is_sound;
+}
+
+static bool matches(uint32_t crc, const uint8_t *stored) {
+    uint32_t masked = (crc >> 15 | crc << 17) + 0xA282EAD8;
+    return !memcmp(&masked, stored, 4);
+}
+
+/* Whether both CRCs of every record are right. */
+static PyObject *records_are_intact(PyObject *Py_UNUSED(module), PyObject *args) {
+    Records records;
+    PyArrayObject *array;
+    Py_ssize_t step;
+    if (!PyArg_ParseTuple(args, "y*O!n", &records.data, &PyArray_Type, &array, &step)) return NULL;
+    bool is_intact = check_bounds(&records, array) && step > 0 && step <= MAX(records.count, 1);
+    const uint8_t *data = records.data.buf;
+    PyThreadState *thread = release_for(is_intact ? records.bounds[records.count] - records.bounds[0] : 0);
+    /* Three at a time, and `step` apart: those are the same component of three elements, and so about equally long. */
+    for (npy_intp group = 0; is_intact && group < records.count; group += 3 * step) {
+        for (npy_intp first = group; first < MIN(group + step, records.count); first++) {
+            const uint8_t *payloads[3];
+            size_t sizes[3];
+            uint32_t crcs[3] = {0};
+            for (int k = 0; k < 3; k++) {
+                const int64_t *own = records.bounds + (first + k * step < records.count ? first + k * step : first);
+                is_intact &= matches(checksum(0, data + own[0], 8), data + own[0] + 8);
+                payloads[k] = data + own[0] + HEADER_BYTES, sizes[k] = own[1] - own[0] - HEADER_BYTES - TRAILER_BYTES;
+            }
+            checksum_three(crcs, payloads, sizes);
+            for (int k = 0; k < 3; k++) is_intact &= matches(crcs[k], payloads[k] + sizes[k]);
+        }
+    }
+    restore(thread);
+    PyBuffer_Release(&records.data);
+    return PyBool_FromLong(is_intact);
+}
+
+typedef struct {
+    const uint8_t *at, *end;
+} Span;
+
+/* Read a varint of at most five bytes, after the byte `tag` unless that is 0. The result is -1 if that isn't there. */
+static inline int64_t take(Span *span, uint8_t tag) {
+    if (tag && (span->at == span->end || *span->at++ != tag)) return -1;
+    int64_t value = 0;
+    for (int shift = 0; shift < 35 && span->at < span->end; shift += 7) {
+        value |= (int64_t)(*span->at & 127) << shift;
+        if (*span->at++ < 128) return value;
+    }
+    return -1;
+}
+
+/* Parse a record's TensorProto if it is laid out as TensorFlow does it, and give its rank, or else -1.
+ * An `item_bytes` of 0 stands for one string. */
+static int parse(const Records *records, npy_intp number, int code, int item_bytes, int64_t *shape, Span *content) {
+    const uint8_t *data = records->data.buf;
+    Span span = {data + records->bounds[number] + HEADER_BYTES, data + records->bounds[number + 1] - TRAILER_BYTES};
+    int64_t shape_bytes = take(&span, 0x08) == code ? take(&span, 0x12) : -1, bytes = item_bytes;
+    if (shape_bytes < 0 || shape_bytes > span.end - span.at) return -1;
+    int rank = 0;
+    bool is_empty = false;
+    for (Span axes = {span.at, span.at + shape_bytes}; axes.at < axes.end; rank++) {
+        int64_t axis_bytes = take(&axes, 0x12);
+        const uint8_t *start = axes.at;
+        int64_t size = axis_bytes > 0 ? take(&axes, 0x08) : 0;
+        if (axes.at - start != axis_bytes || size < 0 || size > INT32_MAX || rank == MAX_RANK) return -1;
+        shape[rank] = size, bytes *= MAX(size, 1), is_empty |= !size;
+        if (bytes > INT32_MAX || !item_bytes) return -1;
+    }
+    span.at += shape_bytes;
+    int64_t stated = is_empty ? 0 : take(&span, 0x22);
+    if (stated != span.end - span.at) return -1;
+    if (!item_bytes) stated = take(&span, 0), bytes = span.end - span.at;
+    *content = span;
+    return is_empty || stated == bytes ? rank : -1;
+}
+
+/* The tensors in every `step`th record from `first` on: their shapes, and their bytes end to end or their strings.
+ * The result is None unless all have the DataType `code` and one rank. */
+static PyObject *tensors_in(const Records *records, npy_intp first, npy_intp step, int code, int item_bytes) {
+    int64_t shape[MAX_RANK];
+    Span content;
+    int rank = parse(records, first, code, item_bytes, shape, &content);
+    if (rank < 0) Py_RETURN_NONE;
+    npy_intp count = (records->count - first - 1) / step + 1, dimensions[] = {count, rank}, total = 0, done = 0;
+    Span *contents = PyMem_New(Span, count);
+    PyObject *shapes = contents ? PyArray_SimpleNew(2, dimensions, NPY_INT64) : PyErr_NoMemory(), *values = NULL;
+    for (; shapes && done < count; done++) {
+        if (parse(records, first + done * step, code, item_bytes, shape, contents + done) != rank) break;
+        memcpy((int64_t *)PyArray_DATA((PyArrayObject *)shapes) + done * rank, shape, rank * sizeof *shape);
+        total += contents[done].end - contents[done].at;
+    }
+    if (done == count) values = PyArray_SimpleNew(1, item_bytes ? &total : &count, item_bytes ? NPY_UINT8 : NPY_OBJECT);
+    char *place = values ? PyArray_DATA((PyArrayObject *)values) : NULL;
+    PyThreadState *thread = release_for(values && item_bytes ? total : 0);
+    for (npy_intp i = 0; values && i < count; i++) {
+        const char *start = (const char *)contents[i].at;
+        Py_ssize_t size = contents[i].end - contents[i].at;
+        if (item_bytes) place = (char *)memcpy(place, start, size) + size;
+        else if (!(((PyObject **)place)[i] = PyBytes_FromStringAndSize(start, size))) Py_CLEAR(values);
+    }
+    restore(thread);
+    PyMem_Free(contents);
+    if (values) return Py_BuildValue("NN", shapes, values);
+    Py_XDECREF(shapes);
+    return PyErr_Occurred() ? NULL : Py_NewRef(Py_None);
+}
+
+static PyObject *cut_tensors(PyObject *Py_UNUSED(module), PyObject *args) {
+    Records records;
+    PyArrayObject *array;
+    Py_ssize_t first, step;
+    unsigned char code, item_bytes;
+    if (!PyArg_ParseTuple(args, "y*O!nnbb", &records.data, &PyArray_Type, &array, &first, &step, &code, &item_bytes))
+        return NULL;
+    bool is_sound = check_bounds(&records, array) && first >= 0 && first < records.count && step > 0;
+    PyObject *result = is_sound ? tensors_in(&records, first, step, code, item_bytes) : Py_NewRef(Py_None);
+    PyBuffer_Release(&records.data);
+    return result;
+}
+
+static PyMethodDef methods[] = {
+    {"find_records", find_records, METH_VARARGS, NULL},
+    {"records_are_intact", records_are_intact, METH_VARARGS, NULL},
+    {"cut_tensors", cut_tensors, METH_VARARGS, NULL},
+    {0},
+};
+
+int add_records(PyObject *module) { return PyModule_AddFunctions(module, methods); }
