@@ -26,6 +26,7 @@ if TYPE_CHECKING:
     from snapshot_io._formats.table import Info
     from snapshot_io._profiling.profile import Profile, profile
     from snapshot_io._store.pruning import Leftover, prune
+    from snapshot_io._stream.loader import Loader
     from snapshot_io._tools.caching import cached
     from snapshot_io._tools.checking import Report, recover, verify
     from snapshot_io._tools.copying import convert, merge
@@ -43,6 +44,7 @@ __all__ = [
     "JsonSpec",
     "Leftover",
     "ListSpec",
+    "Loader",
     "Nullable",
     "NullableSpec",
     "Part",
@@ -79,6 +81,7 @@ _MODULES = {
     "_formats.table": ("Info",),
     "_profiling.profile": ("Profile", "profile"),
     "_views.snapshot": ("Snapshot", "open"),
+    "_stream.loader": ("Loader",),
     "_tools.caching": ("cached",),
     "_tools.checking": ("Report", "recover", "verify"),
     "_tools.copying": ("convert", "merge"),

@@ -1,8 +1,8 @@
 """An order maps the positions of a view to positions in storage, and says how to read them with few bytes wasted."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
-from functools import cached_property
+from collections.abc import Callable, Iterator, Sequence
+from functools import cached_property, partial
 from typing import NamedTuple
 
 import numpy as np
@@ -16,6 +16,8 @@ from snapshot_io._types.dtypes import INT64, Array
 INDEX_BYTES = 32
 GATHER_BYTES = 32 * MIB
 _LEAST_GROUP = 32
+
+Origins = Callable[[Array], Array]  # From positions in one order to those that the same elements have in another.
 
 
 class Spans(NamedTuple):
@@ -49,6 +51,11 @@ class Order(ABC):
         """Cuts, from 0 to the length, into segments: neighbours that are together about a block's worth to read."""
         return np.append(np.arange(0, self.length, self._elements_in(MIB)), self.length)
 
+    def cuts_between(self, start: int, stop: int) -> Array:
+        """Those of `segments()` that lie after `start` and before `stop`. It may be cheaper than finding them all."""
+        cuts = self.segments()
+        return cuts[cuts.searchsorted(start, "right") : cuts.searchsorted(stop, "left")]
+
     def plan(self, start: int, stop: int) -> Iterator["Spans | Array"]:
         """Positions [start, stop) as groups that fit in memory: spans, or else positions in storage."""
         step = self._elements_in(GATHER_BYTES)
@@ -63,6 +70,10 @@ class Order(ABC):
     def unmixed(self, start: int, stop: int) -> "Order":
         """The elements at [start, stop), arranged so that neighbours in storage are neighbours again."""
         return sliced(self, range(start, stop))
+
+    def origins(self, start: int, stop: int) -> Origins:
+        """Where the elements of `unmixed(start, stop)` are in this order."""
+        return lambda positions: start + positions
 
     def _elements_in(self, size: int) -> int:
         return max(1, int(size / (self.element_bytes + INDEX_BYTES)))
@@ -149,6 +160,8 @@ class _Sliced(Derived):
     def segments(self) -> Array:
         if self.mixing is not None:
             return super().segments()
+        if self.positions.step == 1:
+            return np.unique(np.concatenate([[0], self.cuts_between(0, self.length), [self.length]]))
         # Each of the base's cuts becomes the number of our elements that come before it.
         step, distances = self.positions.step, self.positions.start - self.base.segments()
         if step > 0:
@@ -156,6 +169,12 @@ class _Sliced(Derived):
         else:
             cuts = distances // -step + 1
         return np.unique(np.clip(cuts, 0, self.length))
+
+    def cuts_between(self, start: int, stop: int) -> Array:
+        if self.mixing is not None or self.positions.step != 1:
+            return super().cuts_between(start, stop)
+        shift = self.positions.start
+        return self.base.cuts_between(shift + start, shift + stop) - shift
 
     def plan(self, start: int, stop: int) -> Iterator["Spans | Array"]:
         if self.positions.step == 1:
@@ -179,6 +198,13 @@ class _Sliced(Derived):
             return super().unmixed(start, stop)
         return self.base.unmixed(min(part[0], part[-1]), max(part[0], part[-1]) + 1)
 
+    def origins(self, start: int, stop: int) -> Origins:
+        part = self.positions[start:stop]
+        if abs(part.step) != 1 or not part:
+            return super().origins(start, stop)
+        in_base = self.base.origins(min(part[0], part[-1]), max(part[0], part[-1]) + 1)
+        return lambda positions: (in_base(positions) - self.positions.start) * part.step
+
 
 class Picked(Derived):
     """The elements of `base` at some ascending positions."""
@@ -196,13 +222,33 @@ class Picked(Derived):
 
 def joined(parts: Sequence[Order]) -> Order:
     filled = [part for part in parts if part.length] or parts[:1]
-    return filled[0] if len(filled) == 1 else _Joined(filled)
+    return filled[0] if len(filled) == 1 else _Joined(filled, [part.length for part in filled])
+
+
+def joined_lazily(lengths: Array, make: Callable[[int], Order]) -> Order:
+    """`joined` for parts of known lengths, each of which is made from its number only once it is needed."""
+    filled = np.flatnonzero(lengths)
+    if len(filled) <= 1:
+        return make(int(filled[0]) if len(filled) else 0)
+    return _Joined(_LazyParts(filled, make), lengths[filled])
+
+
+class _LazyParts:
+    def __init__(self, numbers: Array, make: Callable[[int], Order]) -> None:
+        self._numbers = numbers
+        self._make = make
+        self._made: dict[int, Order] = {}
+
+    def __getitem__(self, index: int) -> Order:
+        if index not in self._made:
+            self._made[index] = self._make(int(self._numbers[index]))
+        return self._made[index]
 
 
 class _Joined(Order):
-    def __init__(self, parts: Sequence[Order]) -> None:
+    def __init__(self, parts: Sequence[Order] | _LazyParts, lengths: "Sequence[int] | Array") -> None:
         self._parts = parts
-        self._starts = offsets_of([part.length for part in parts])
+        self._starts = offsets_of(lengths)
         self.length = int(self._starts[-1])
         self.element_bytes = parts[0].element_bytes
         self.mixing = parts[0].mixing
@@ -217,11 +263,16 @@ class _Joined(Order):
 
     @cached_property
     def _segments(self) -> Array:
-        cuts = [part.segments() + start for part, start in zip(self._parts, self._starts, strict=False)]
-        return np.unique(np.concatenate(cuts))
+        return np.concatenate([[0], self.cuts_between(0, self.length), [self.length]])
 
     def segments(self) -> Array:
         return self._segments
+
+    def cuts_between(self, start: int, stop: int) -> Array:
+        cuts = [self._starts[(start < self._starts) & (self._starts < stop)]]
+        for number, first, last in overlaps(self._starts, start, stop):
+            cuts.append(self._starts[number] + self._parts[number].cuts_between(first, last))
+        return np.unique(np.concatenate(cuts))
 
     def plan(self, start: int, stop: int) -> Iterator["Spans | Array"]:
         for number, first, last in overlaps(self._starts, start, stop):
@@ -230,7 +281,24 @@ class _Joined(Order):
     def unmixed(self, start: int, stop: int) -> Order:
         if start == stop:
             return super().unmixed(start, stop)
-        return joined([self._parts[n].unmixed(first, last) for n, first, last in overlaps(self._starts, start, stop)])
+        cuts = np.clip(self._starts, start, stop)
+        return joined_lazily(np.diff(cuts), partial(self._part_unmixed, cuts))
+
+    def _part_unmixed(self, cuts: Array, number: int) -> Order:
+        first, last = (cuts[number : number + 2] - self._starts[number]).tolist()
+        return self._parts[number].unmixed(first, last)
+
+    def origins(self, start: int, stop: int) -> Origins:
+        in_parts = {n: self._parts[n].origins(first, last) for n, first, last in overlaps(self._starts, start, stop)}
+
+        def find(positions: Array) -> Array:
+            found = np.empty(len(positions), INT64)
+            for number, chosen in group_by_piece(self._starts, start + positions):
+                part_start = int(self._starts[number])
+                found[chosen] = part_start + in_parts[number](positions[chosen] - max(0, part_start - start))
+            return found
+
+        return find
 
 
 def overlaps(cuts: Cuts, start: int, stop: int) -> Iterator[tuple[int, int, int]]:

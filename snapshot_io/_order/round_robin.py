@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from snapshot_io._order.base import Derived, Order, group_by_piece, joined, sliced
+from snapshot_io._order.base import Derived, Order, Origins, group_by_piece, joined, sliced
 from snapshot_io._round_robin import phases, positions_in_phase
 from snapshot_io._types.containers import offsets_of
 from snapshot_io._types.dtypes import INT64, Array
@@ -51,3 +51,21 @@ class RoundRobin(Derived):
         starts = (self._shard_starts + self._taken_before(start)).tolist()
         stops = (self._shard_starts + self._taken_before(stop)).tolist()
         return joined([sliced(self.base, range(a, b)) for a, b in zip(starts, stops, strict=True)])
+
+    def origins(self, start: int, stop: int) -> Origins:
+        firsts = self._taken_before(start)
+        offsets = offsets_of(self._taken_before(stop) - firsts)
+
+        def find(positions: Array) -> Array:
+            shards = offsets.searchsorted(positions, "right") - 1
+            rounds = firsts[shards] + positions - offsets[shards]
+            found = np.empty(len(positions), INT64)
+            for phase, chosen in group_by_piece(np.array(self._rounds_before), rounds):
+                active = self._active(phase)
+                turns = (rounds[chosen] - self._rounds_before[phase]) * len(active) + active.searchsorted(
+                    shards[chosen]
+                )
+                found[chosen] = self._phase_starts[phase] + turns
+            return found
+
+        return find

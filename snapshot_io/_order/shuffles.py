@@ -7,9 +7,11 @@ import numpy as np
 from snapshot_io._limits import MIB
 from snapshot_io._order.base import (
     INDEX_BYTES,
+    Counted,
     Derived,
     Mixing,
     Order,
+    Origins,
     Picked,
     Spans,
     group_by_piece,
@@ -19,7 +21,7 @@ from snapshot_io._order.base import (
 )
 from snapshot_io._order.cuts import Cuts, EvenCuts
 from snapshot_io._order.dealing import Dealt, segment_count, window_length
-from snapshot_io._order.permutation import derive_key, golden_steps, permute, scramble
+from snapshot_io._order.permutation import derive_key, golden_steps, permute, scramble, unpermute
 from snapshot_io._types.containers import offsets_of
 from snapshot_io._types.dtypes import INT64, Array
 
@@ -43,12 +45,19 @@ def part(order: Order, start: int, stop: int) -> Order:
     """
     if order.mixing is not None and 0 < stop - start < order.length:
         unmixed = order.unmixed(0, order.length)
-        segments = len(unmixed.segments()) - 1 if order.follows_blocks else segment_count(order, order.mixing)
         # With so few segments that would save little, and would give much the same parts for every seed.
-        if segments > 2:
+        if _has_three_segments(unmixed, order.mixing):
             mixing = order.mixing._replace(key=derive_key(order.mixing.key, "part", start, stop))
             return _Mixed(sliced(unmixed, range(start, stop)), mixing)
     return sliced(order, range(start, stop))
+
+
+def _has_three_segments(order: Order, mixing: Mixing) -> bool:
+    if not order.follows_blocks:
+        return segment_count(order, mixing) > 2
+    # The start usually settles it, and the rest may be the unfinished work of thousands of ranks.
+    start = min(order.length, int(8 * MIB / (order.element_bytes + INDEX_BYTES)) + 8)
+    return len(np.unique(order.cuts_between(0, start))) >= 2 or len(order.segments()) > 3
 
 
 def shard_of(order: Order, index: int, count: int, remainder: str) -> Order:
@@ -117,8 +126,10 @@ class _Mixed(Derived):
             self._windows = EvenCuts(base.length, window_length(base, mixing))
 
     def _within(self, window: int, positions: "Array | range") -> Array:
-        size = int(self._windows[window + 1] - self._windows[window])
-        return permute(positions, size, derive_key(self._key, "window", window))
+        return permute(positions, *self._size_and_key(window))
+
+    def _size_and_key(self, window: int) -> tuple[int, int]:
+        return int(self._windows[window + 1] - self._windows[window]), derive_key(self._key, "window", window)
 
     def locate(self, positions: Array) -> Array:
         mixed = np.empty(len(positions), INT64)
@@ -137,15 +148,33 @@ class _Mixed(Derived):
     def unmixed(self, start: int, stop: int) -> Order:
         if start == stop:
             return super().unmixed(start, stop)
+        return self._elements_of(self.base, start, stop)
+
+    def origins(self, start: int, stop: int) -> Origins:
+        if start == stop:
+            return super().origins(start, stop)
+        places = self._elements_of(Counted(self.length, 0), start, stop)
+
+        def find(positions: Array) -> Array:
+            found = np.array(places.locate(positions))
+            for window, chosen in group_by_piece(self._windows, found):
+                first = self._windows[window]
+                found[chosen] = first + unpermute(found[chosen] - first, *self._size_and_key(window))
+            return found
+
+        return find
+
+    def _elements_of(self, base: Order, start: int, stop: int) -> Order:
+        """The elements of `base` that the mixing brings to [start, stop), in the order that they have in it."""
         # Only the windows at the two ends can be there in part.
         inner_start = min(stop, int(self._windows[self._windows.searchsorted(start, "left")]))
         inner_stop = max(inner_start, int(self._windows[self._windows.searchsorted(stop, "right") - 1]))
-        inner = sliced(self.base, range(inner_start, inner_stop))
-        return joined([*self._picked(start, inner_start), inner, *self._picked(inner_stop, stop)])
+        inner = sliced(base, range(inner_start, inner_stop))
+        return joined([*self._picked(base, start, inner_start), inner, *self._picked(base, inner_stop, stop)])
 
-    def _picked(self, start: int, stop: int) -> Iterator[Order]:
+    def _picked(self, base: Order, start: int, stop: int) -> Iterator[Order]:
         for window, first, last in overlaps(self._windows, start, stop):
-            yield Picked(self.base, self._windows[window] + np.sort(self._within(window, range(first, last))))
+            yield Picked(base, self._windows[window] + np.sort(self._within(window, range(first, last))))
 
 
 def _plain_stretches(order: Order, start: int, stop: int) -> list[tuple[int, int]] | None:
@@ -169,3 +198,9 @@ class Uniform(Derived):
 
     def unmixed(self, start: int, stop: int) -> Order:
         return self.base.unmixed(0, self.length) if stop - start == self.length else super().unmixed(start, stop)
+
+    def origins(self, start: int, stop: int) -> Origins:
+        if stop - start != self.length:
+            return super().origins(start, stop)
+        in_base = self.base.origins(0, self.length)
+        return lambda positions: unpermute(in_base(positions), self.length, self._key)

@@ -4,10 +4,11 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from snapshot_io._arguments import integer
 from snapshot_io._stream.epochs import Lane, Leg, Stage
 
 State = dict[str, Any]
-Identity = dict[str, int]  # What must be the same for a state to be loaded.
+Identity = dict[str, int | None]  # What must be the same for a state to be loaded. A None is not saved.
 
 _MARKER = "snapshot_io"
 _STATE_VERSION = 1
@@ -26,10 +27,17 @@ class Bookmark:
     def has_every_lane(self) -> bool:
         return len(self.lanes) == self.workers
 
-    def for_worker(self, worker: int, workers: int, ranks: int, batch_size: int) -> "Bookmark":
-        """A bookmark of only the lane that this worker goes on with, whose last leg has these ranks and batch size."""
+    def has_only_steps_of(self, size: int) -> bool:
+        """Whether every step of the current stage has been planned to take `size` elements over all ranks."""
+        return all(leg.ranks * leg.batch_size == size for legs in self.lanes.values() for leg in legs)
+
+    def for_worker(self, worker: int, workers: int, ranks: int, batch_size: int, keep_lanes: bool) -> "Bookmark":
+        """A bookmark of only the lane that this worker goes on with, whose last leg has these ranks and batch size.
+
+        Without `keep_lanes`, a new stage begins if it can, even with as many workers as before.
+        """
         stages = list(self.stages)
-        if workers == self.workers:
+        if workers == self.workers and (keep_lanes or not self.has_every_lane):
             number = self._lane_for(worker)
             legs = list(self.lanes[number])
         elif self.has_every_lane:
@@ -54,7 +62,7 @@ class Bookmark:
     def to_state(self, identity: Identity) -> State:
         return {
             _MARKER: _STATE_VERSION,
-            **identity,
+            **{name: value for name, value in identity.items() if value is not None},
             "epoch": self.epoch,
             "stages": [[_as_lists(lane) for lane in stage] for stage in self.stages],
             "workers": self.workers,
@@ -62,8 +70,17 @@ class Bookmark:
         }
 
 
-def is_state(value: object) -> bool:
-    return isinstance(value, Mapping) and _MARKER in value
+def states_in(saved: Any) -> list[State]:
+    """A state itself, or those in the state of torchdata's StatefulDataLoader, which holds one for each worker."""
+    if isinstance(saved, Mapping):
+        if _MARKER in saved:
+            return [dict(saved)]
+        if saved.get("_steps_since_snapshot"):
+            raise ValueError("The loader's state is older than its last batch. Use snapshot_every_n_steps=1.")
+        saved = list(saved.values())
+    if isinstance(saved, list | tuple):
+        return [state for item in saved for state in states_in(item)]
+    return []
 
 
 def read_states(states: Sequence[State], identity: Identity) -> Bookmark:
@@ -83,11 +100,19 @@ def _read_state(state: State, identity: Identity) -> Bookmark:
         raise ValueError("This state is from a newer snapshot_io. Upgrade it.")
     for name, value in identity.items():
         if state.get(name) != value:
-            why = "another snapshot, or another view of it" if name == "snapshot" else f"a dataset with another {name}"
+            why = "another snapshot, or another view of it" if name == "snapshot" else f"a loader with another {name}"
             raise ValueError(f"This state is from {why}, so it can't say what is left. Start the epoch afresh.")
-    stages = [[_as_legs(lane) for lane in stage] for stage in state["stages"]]
-    lanes = {number: _as_legs(lane) for number, lane in state["lanes"]}
-    return Bookmark(state["epoch"], stages, state["workers"], lanes)
+    try:
+        stages = [[_as_legs(lane) for lane in stage] for stage in state["stages"]]
+        lanes = {_count(number): _as_legs(lane) for number, lane in state["lanes"]}
+        return Bookmark(_count(state["epoch"]), stages, _count(state["workers"]), lanes)
+    except (KeyError, TypeError, ValueError) as error:
+        raise ValueError(f"This state has been changed since it was saved ({error!r}). Load it as it was.") from None
+
+
+def _count(saved: Any) -> int:
+    # A checkpoint library may give back arrays in place of the integers.
+    return integer("a count", saved, 0)
 
 
 def _as_lists(lane: Lane) -> list[list[int]]:
@@ -95,4 +120,4 @@ def _as_lists(lane: Lane) -> list[list[int]]:
 
 
 def _as_legs(saved: list[list[int]]) -> Lane:
-    return [Leg(*leg) for leg in saved]
+    return [Leg(*map(_count, leg)) for leg in saved]

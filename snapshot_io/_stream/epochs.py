@@ -3,12 +3,16 @@
 Saved states rely on this arithmetic, so its results must stay the same in every release. stream.py defines the words.
 """
 
-from collections.abc import Sequence
-from itertools import accumulate, pairwise
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
+from itertools import chain, repeat
 from typing import NamedTuple
 
-from snapshot_io._order.base import INDEX_BYTES, Order, joined, sliced
+import numpy as np
+
+from snapshot_io._order.base import INDEX_BYTES, Order, joined, joined_lazily, sliced
 from snapshot_io._order.shuffles import part
+from snapshot_io._types.dtypes import INT64, Array
 
 
 class Leg(NamedTuple):
@@ -39,6 +43,10 @@ class Steps(NamedTuple):
         full_steps = min(steps, self.full)
         return full_steps * self.size + sum(self.tail[: steps - full_steps])
 
+    def sizes(self, first_step: int) -> Iterator[int]:
+        """The size of each step from one on."""
+        return chain(repeat(self.size, self.full - first_step), self.tail[max(0, first_step - self.full) :])
+
 
 class Share(NamedTuple):
     """One rank's elements in one leg, and the sizes of its batches."""
@@ -48,6 +56,9 @@ class Share(NamedTuple):
 
     def between(self, first_step: int, end_step: int) -> Order:
         return sliced(self.order, range(self.steps.elements_in(first_step), self.steps.elements_in(end_step)))
+
+    def rest(self, steps_done: int) -> Order:
+        return self.between(steps_done, self.steps.length)
 
 
 def steps_for(length: int, ranks: int, batch_size: int, drop_remainder: bool) -> Steps:
@@ -62,54 +73,92 @@ def steps_for(length: int, ranks: int, batch_size: int, drop_remainder: bool) ->
     return Steps(size, full, (rest,))
 
 
-def _dealt_to(player: int, players: int, cards: int) -> int:
+def dealt_to(player: int, players: int, cards: int) -> int:
     """How many of `cards` one player gets when they are dealt in turn."""
     return len(range(player, cards, players))
 
 
-def _cut(order: Order, sizes: Sequence[int]) -> list[Order]:
-    bounds = list(pairwise(accumulate(sizes, initial=0)))
+def _piece(order: Order, sizes: Array, number: int) -> Order:
+    """One of the consecutive pieces that have these sizes."""
+    start = int(sizes[:number].sum())
+    stop = start + int(sizes[number])
     size_in_memory = order.length * (order.element_bytes + INDEX_BYTES)
     # What fits in one window is cheap to read whole, and slices of it stay mixed over all its blocks.
     if order.mixing is None or size_in_memory <= order.mixing.window_bytes:
-        return [sliced(order, range(start, stop)) for start, stop in bounds]
-    return [part(order, start, stop) for start, stop in bounds]
+        return sliced(order, range(start, stop))
+    return part(order, start, stop)
 
 
-class Epoch:
-    """What is left of an epoch's order after some finished stages."""
+class Division(ABC):
+    """A rule for dividing an order among lanes, and a lane among ranks."""
 
-    def __init__(self, order: Order, drop_remainder: bool, finished_stages: Sequence[Stage]) -> None:
+    def __init__(self, drop_remainder: bool) -> None:
         self._drop_remainder = drop_remainder
-        for stage in finished_stages:
-            first_leg = stage[0][0]  # All the lanes of a stage begin with the same ranks and batch size.
-            lanes = self._lanes(order, len(stage), first_leg)
-            order = joined([self._rest(lane, legs) for lane, legs in zip(lanes, stage, strict=True)])
-        self._order = order
 
-    def share(self, workers: int, lane: int, legs: Lane, rank: int) -> Share:
-        """A rank's share of the last of `legs`, including the steps that are done."""
-        whole_lane = self._lanes(self._order, workers, legs[0])[lane]
-        rest = self._rest(whole_lane, legs[:-1])
-        return self._shares(rest, legs[-1])[rank]
+    def share(self, order: Order, finished: Sequence[Stage], workers: int, lane: int, legs: Lane, rank: int) -> Share:
+        """A rank's share of the last of a lane's `legs`, including the steps that are done."""
+        for stage in finished:
+            order = self._after_stage(order, stage)
+        rest = self._after_legs(self._lane(order, workers, lane, legs[0]), legs[:-1])
+        return self._share(rest, legs[-1], rank)
 
-    def _lanes(self, order: Order, workers: int, first_leg: Leg) -> list[Order]:
-        steps = steps_for(order.length, first_leg.ranks, first_leg.batch_size, self._drop_remainder)
-        sizes = [_dealt_to(lane, workers, steps.full) * steps.size for lane in range(workers)]
+    def steps(self, length: int, ranks: int, batch_size: int) -> Steps:
+        """The elements that each step takes over all ranks."""
+        return steps_for(length, ranks, batch_size, self._drop_remainder)
+
+    @abstractmethod
+    def batches(self, length: int, leg: Leg, rank: int) -> Steps:
+        """The sizes of one rank's batches."""
+
+    def _after_stage(self, order: Order, stage: Stage) -> Order:
+        first_leg = stage[0][0]  # All the lanes of a stage begin with the same ranks and batch size.
+        lanes = (self._lane(order, len(stage), lane, first_leg) for lane in range(len(stage)))
+        return joined([self._after_legs(lane, legs) for lane, legs in zip(lanes, stage, strict=True)])
+
+    def _after_legs(self, lane: Order, legs: Lane) -> Order:
+        for leg in legs:
+            lane = self._after_leg(lane, leg)
+        return lane
+
+    @abstractmethod
+    def _lane(self, order: Order, workers: int, lane: int, first_leg: Leg) -> Order: ...
+
+    @abstractmethod
+    def _share(self, lane: Order, leg: Leg, rank: int) -> Share: ...
+
+    @abstractmethod
+    def _after_leg(self, lane: Order, leg: Leg) -> Order: ...
+
+
+class InPieces(Division):
+    """Each lane and each share is one piece of the order, so that it reads little besides its own elements.
+
+    Nothing is worked out for another rank but the size of its share, unless this rank inherits some of that share.
+    """
+
+    def batches(self, length: int, leg: Leg, rank: int) -> Steps:
+        steps = self.steps(length, leg.ranks, leg.batch_size)
+        return Steps(leg.batch_size, steps.full, tuple(dealt_to(rank, leg.ranks, size) for size in steps.tail))
+
+    def _lane(self, order: Order, workers: int, lane: int, first_leg: Leg) -> Order:
+        steps = self.steps(order.length, first_leg.ranks, first_leg.batch_size)
+        sizes = [dealt_to(number, workers, steps.full) * steps.size for number in range(workers)]
         for step, elements in enumerate(steps.tail, start=steps.full):
             sizes[step % workers] += elements
-        return _cut(order, sizes)
+        return _piece(order, np.array(sizes), lane)
 
-    def _shares(self, lane: Order, leg: Leg) -> list[Share]:
-        steps = steps_for(lane.length, leg.ranks, leg.batch_size, self._drop_remainder)
-        batches = []
-        for rank in range(leg.ranks):
-            tail = tuple(_dealt_to(rank, leg.ranks, elements) for elements in steps.tail)
-            batches.append(Steps(leg.batch_size, steps.full, tail))
-        orders = _cut(lane, [own.elements_in(own.length) for own in batches])
-        return [Share(order, own) for order, own in zip(orders, batches, strict=True)]
+    def _share(self, lane: Order, leg: Leg, rank: int) -> Share:
+        return Share(_piece(lane, self._share_sizes(lane, leg, 0), rank), self.batches(lane.length, leg, rank))
 
-    def _rest(self, lane: Order, legs: Lane) -> Order:
-        for leg in legs:
-            lane = joined([share.between(leg.steps_done, share.steps.length) for share in self._shares(lane, leg)])
-        return lane
+    def _after_leg(self, lane: Order, leg: Leg) -> Order:
+        sizes = self._share_sizes(lane, leg, leg.steps_done)
+        return joined_lazily(sizes, lambda rank: self._share(lane, leg, rank).rest(leg.steps_done))
+
+    def _share_sizes(self, lane: Order, leg: Leg, first_step: int) -> Array:
+        """The elements that each rank has from a step on."""
+        steps = self.steps(lane.length, leg.ranks, leg.batch_size)
+        sizes = np.full(leg.ranks, max(0, steps.full - first_step) * leg.batch_size, INT64)
+        for elements in steps.tail[max(0, first_step - steps.full) :]:
+            sizes += elements // leg.ranks
+            sizes[: elements % leg.ranks] += 1
+        return sizes

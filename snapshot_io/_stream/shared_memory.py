@@ -3,9 +3,7 @@
 import os
 import weakref
 from collections.abc import Iterator
-from multiprocessing.context import get_spawning_popen
 from multiprocessing.heap import Arena
-from typing import Any
 
 SLOT_BYTES = 76 * 1024
 
@@ -35,7 +33,7 @@ _slots = _Slots()
 
 
 class SharedSlot:
-    """SLOT_BYTES of zeros. A child process gets the same memory, and any other pickle or copy gets its own."""
+    """SLOT_BYTES of zeros. A child process gets the same memory, and it can't be pickled for anyone else."""
 
     def __init__(self) -> None:
         self._arena, self._offset = _slots.take()
@@ -43,13 +41,3 @@ class SharedSlot:
     @property
     def memory(self) -> memoryview:
         return memoryview(self._arena.buffer)[self._offset : self._offset + SLOT_BYTES]
-
-    def __getstate__(self) -> dict[str, Any]:
-        if get_spawning_popen() is not None:
-            return {"place": (self._arena, self._offset)}
-        return {"content": bytes(self.memory).rstrip(b"\0")}
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        self._arena, self._offset = state.get("place") or _slots.take()
-        content = state.get("content", b"")
-        self.memory[: len(content)] = content

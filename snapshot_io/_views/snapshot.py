@@ -19,6 +19,7 @@ from snapshot_io._threads import thread_count
 from snapshot_io._types import nests
 from snapshot_io._types.containers import position_in
 from snapshot_io._types.dtypes import Array
+from snapshot_io._types.originals import with_originals
 from snapshot_io._views.projection import Projection
 from snapshot_io._views.view import View
 
@@ -142,7 +143,8 @@ class Snapshot:
         """The elements at `indices`, read together. PyTorch's DataLoader calls this."""
         view = self._view
         positions = _checked_indices(indices, view.order.length)
-        return list(view.projection.elements(view.gather(positions))) if len(positions) else []
+        elements = list(view.projection.elements(view.gather(positions))) if len(positions) else []
+        return with_originals(view.projection.schema, elements)
 
     def take(self, indices: Iterable[int]) -> Any:
         """Read some elements as one batch.

@@ -11,6 +11,7 @@ from snapshot_io._formats.format import Format, SinkOptions
 from snapshot_io._formats.registry import FORMATS
 from snapshot_io._limits import MAX_TARGET_BLOCK_BYTES, MIB
 from snapshot_io._types.field_type import FieldType
+from snapshot_io._types.hints import checked_hints
 from snapshot_io._types.nests import Path
 from snapshot_io._types.schema import Schema
 
@@ -115,21 +116,9 @@ def check_options(
 
 
 def _hints(hints: Any, spec: Any) -> dict[Path, FieldType]:
-    if hints is None:
-        return {}
-    if not isinstance(hints, Mapping):
-        raise TypeError(f"hints must be a dict from fields to their specs, not {type(hints).__name__}")
-    if hints and spec is not None:
+    checked = checked_hints(hints)
+    if checked and spec is not None:
         raise ValueError("A spec gives every field, which leaves none for hints. Pass only one of the two.")
-    checked = {}
-    for name, hint in hints.items():
-        path = name if isinstance(name, tuple) else (name,)
-        if not path or not all(isinstance(key, str) or (isinstance(key, int) and key >= 0) for key in path):
-            raise TypeError(f"hints: a field is a key, a position in a tuple, or a tuple of those, not {name!r}")
-        checked[path] = Schema.declare(hint, f"hints[{name!r}]").root
-    for path in checked:
-        if any(path[:depth] in checked for depth in range(1, len(path))):
-            raise ValueError(f"hints: {path} lies inside another field that has a hint. Give only one of the two.")
     return checked
 
 

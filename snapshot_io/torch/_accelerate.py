@@ -8,14 +8,20 @@ Such a loader differs from a plain one in three ways:
 - It reads one step ahead.
 """
 
+import operator
 import sys
 import warnings
 import weakref
 from typing import Any, NamedTuple
 
+import torch
+from torch.utils.data import default_convert
+
+from snapshot_io._stream.bookmarks import states_in
 from snapshot_io._stream.stream import ALONE, Place, Stream
+from snapshot_io._types import nests
 from snapshot_io.torch._callers import frames_in
-from snapshot_io.torch._loader_states import states_in
+from snapshot_io.torch._tensors import to_tensors
 
 _LOADERS = "accelerate.data_loader"
 _LEAVE_IT_OUT = "Leave the loader out of accelerator.prepare: a SnapshotDataset divides the work among ranks itself."
@@ -36,7 +42,7 @@ def is_calling() -> bool:
     return bool(frames_in(_LOADERS))
 
 
-def supply_for(dataset: object, given: Place | None) -> Supply | None:
+def supply_for(dataset: object, stream: Stream, given: Place | None) -> Supply | None:
     """What gives each process its share after Accelerate's own division, or None if Accelerate isn't dividing."""
     for frame in frames_in(_LOADERS):
         caller: Any = frame.f_locals.get("self")
@@ -50,7 +56,7 @@ def supply_for(dataset: object, given: Place | None) -> Supply | None:
                 f"Accelerate divides this loader's batches among {processes} processes, but its SnapshotDataset has "
                 f"world_size={given.total}, so elements would be left out. {_LEAVE_IT_OUT}"
             )
-        if _is(caller, "IterableDatasetShard") and _keeps_every_nth(caller, dataset):
+        if _is(caller, "IterableDatasetShard") and _keeps_every_nth(caller, dataset) and not stream.yields_elements:
             # So a process reads only its share, and the shard has no uneven end to fill with repeats.
             return Supply(Place(caller.process_index, processes), copies=processes)
         return Supply(ALONE)
@@ -188,6 +194,11 @@ def _check_division(dataset: object, stream: Stream, loader: Any) -> None:
     divider = loader if _is(loader, "DataLoaderDispatcher") else loader.dataset
     if processes == 1 or divider.dataset is not dataset:
         return
+    if stream.yields_elements:
+        _check_elements(loader)
+        return
+    if divider is loader:
+        _check_sendable(stream, loader)
     if divider is not loader and loader.batch_size is None:
         raise ValueError(f"With dispatch_batches=False, Accelerate can't divide at batch_size=None. {_ONE_BATCH}")
     batches_at_once = loader.batch_size or 1
@@ -198,6 +209,30 @@ def _check_division(dataset: object, stream: Stream, loader: Any) -> None:
             f"With split_batches=True, Accelerate would drop elements of every batch. Give the SnapshotDataset a "
             f"batch_size that is a multiple of {processes}, not {stream.batch_size}."
         )
+
+
+def _check_elements(loader: Any) -> None:
+    if loader.batch_size is None:
+        raise ValueError("Accelerate divides batches, so give the DataLoader or its SnapshotDataset a batch_size.")
+    if loader.num_workers > 1:
+        raise ValueError(
+            "Accelerate would drop or repeat the last elements of each of this loader's workers. Use at most one "
+            f"worker for single elements, or let the dataset make the batches. {_ONE_BATCH}"
+        )
+
+
+def _check_sendable(stream: Stream, dispatcher: Any) -> None:
+    """Left to itself, a dispatcher fails on the first process alone, and the others wait for it."""
+    collate = dispatcher.collate_fn
+    if stream.transform is not None or not (collate is default_convert or isinstance(collate, operator.itemgetter)):
+        return  # The user's code may make tensors of them.
+    for path, field in nests.leaves(to_tensors(stream.view.projection.empty_batch())):
+        if not isinstance(field, torch.Tensor):
+            raise ValueError(
+                f"Accelerate's dispatching loader sends only tensors of one shape, which {nests.field_name(path)} of "
+                f"this SnapshotDataset is not. Set dispatch_batches=False. {_ONE_BATCH} Or select() the other fields, "
+                "or pad this one to a fixed length in a transform."
+            )
 
 
 def _check_resuming(stream: Stream, loader: Any) -> None:

@@ -12,7 +12,7 @@ from snapshot_io._order.cuts import EvenCuts
 from snapshot_io._order.dealing import Dealt, window_length
 from snapshot_io._order.permutation import derive_key
 from snapshot_io._order.shuffles import DEFAULT_WINDOW_BYTES, Uniform, part, shard_of, shuffled
-from snapshot_io._stream.epochs import Epoch, Leg
+from snapshot_io._stream.epochs import InPieces, Leg
 
 
 def located(order):
@@ -90,7 +90,7 @@ def test_an_element_is_as_likely_early_as_late_and_meets_other_neighbours():
 def test_a_rank_of_a_trillion_elements_keeps_nothing_for_each_segment():
     tracemalloc.start()
     order = shuffled(Counted(10**12, 10**15), derive_key(0), DEFAULT_WINDOW_BYTES)
-    share = Epoch(order, False, [[[Leg(8, 256, 1000)]]]).share(2, 1, [Leg(7, 256, 0)], 3).order
+    share = InPieces(False).share(order, [[[Leg(8, 256, 1000)]]], 2, 1, [Leg(7, 256, 0)], 3).order
     first = planned(sliced(share, range(20_000)))
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()

@@ -6,12 +6,15 @@ import subprocess
 import sys
 from itertools import chain, islice
 
+import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import snapshot_io as sio
-from snapshot_io._stream.epochs import steps_for
+from snapshot_io._order.base import Counted, Stored
+from snapshot_io._order.shuffles import part, shuffled
+from snapshot_io._stream.epochs import InPieces, Leg, steps_for
 from snapshot_io._stream.stream import ALONE, Place, Stream
 from tests.support.elements import noise, records
 
@@ -78,7 +81,7 @@ LAYOUT = st.tuples(st.integers(1, 4), st.integers(1, 3), st.sampled_from([1, 2, 
 @given(
     st.lists(st.tuples(LAYOUT, st.integers(0, 9)), max_size=3),
     LAYOUT,
-    st.booleans(),
+    st.sampled_from([False, True, "uniform"]),
     st.sampled_from([0, 3, 65, COUNT]),
 )
 def test_any_history_of_layouts_yields_each_element_once(snap, stops, last, shuffle, length):
@@ -108,6 +111,39 @@ def test_the_same_layout_goes_on_with_the_same_batches(snap, steps):
     stream.load(states)
     assert play_loader(stream, ALONE, 3)[0] == whole[steps:]
     assert play_loader(stream, ALONE, 3)[0] == whole
+
+
+def uniform_steps(snap, ranks, workers, total, states=None, steps=None):
+    results = []
+    for rank in range(ranks):
+        stream = stream_of(snap, total // ranks, shuffle="uniform")
+        if states:
+            stream.load(states)
+        results.append(play_loader(stream, Place(rank, ranks), workers, steps))
+    return [sorted(flat(step)) for step in zip(*(batches for batches, _ in results), strict=True)], results[0][1]
+
+
+@pytest.mark.slow
+@settings(max_examples=25)
+@given(st.lists(st.tuples(st.integers(1, 4), st.integers(1, 3), st.integers(0, 9)), min_size=1, max_size=4))
+def test_uniform_steps_are_the_same_for_any_ranks_and_workers(snap, stops):
+    seen, states = [], None
+    for ranks, workers, steps in stops:
+        batches, states = uniform_steps(snap[:195], ranks, workers, 12, states, steps)
+        seen += batches
+    assert seen + uniform_steps(snap[:195], 2, 2, 12, states)[0] == uniform_steps(snap[:195], 1, 1, 12)[0]
+    with_another_total = [uniform_steps(snap[:195], 2, workers, 10, states)[0] for workers in (1, 2, 3)]
+    assert with_another_total[0] == with_another_total[1] == with_another_total[2]
+
+
+@pytest.mark.parametrize("follows_blocks", [False, True])
+def test_a_rank_works_out_only_the_shares_that_it_reads(follows_blocks, monkeypatch):
+    stored = Stored(np.arange(0, 10**8 + 1, 1000), 10**11) if follows_blocks else Counted(10**8, 10**11)
+    order, made = shuffled(stored, 1, 2**25), []
+    monkeypatch.setattr("snapshot_io._stream.epochs.part", lambda *arguments: made.append(1) or part(*arguments))
+    share = InPieces(False).share(order, [], 1, 0, [Leg(4096, 32, 10), Leg(4095, 32, 0)], 2000)
+    next(share.order.plan(0, share.order.length))
+    assert len(made) < 20
 
 
 def test_the_saved_form(snap):

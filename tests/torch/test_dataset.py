@@ -1,21 +1,26 @@
 import copy
 import gc
 import json
+import multiprocessing
 import os
 import subprocess
 import sys
+from itertools import islice
 
 import ml_dtypes
 import numpy as np
 import pytest
 
 import snapshot_io as sio
+from snapshot_io._types.batches import rows_of
 from tests.support.elements import assert_same, records
+from tests.support.every_kind import EVERY_KIND, HINTS
 from tests.support.optional import need
 
 torch = need("torch")
 StatefulDataLoader = need("torchdata.stateful_dataloader").StatefulDataLoader
 SnapshotDataset = need("snapshot_io.torch").SnapshotDataset
+collate = need("snapshot_io.torch").collate
 DataLoader = torch.utils.data.DataLoader
 
 pytestmark = pytest.mark.filterwarnings("ignore:This DataLoader will create", "ignore:.*set_vital", "ignore:.*fork")
@@ -233,3 +238,82 @@ def test_two_gloo_processes(snap, tmp_path, monkeypatch):
             process.kill()
     assert [len(each) for each in ranks] == [2, 2]
     assert sorted(flat(flat(ranks))) == list(range(COUNT))
+
+
+def draw(element, rng):
+    return {"id": element["id"], "drawn": torch.tensor(rng.integers(2**62))}
+
+
+@pytest.mark.parametrize("shuffle", [True, "uniform"])
+def test_workers_transform_as_a_loader_does_and_the_two_take_each_others_states(snap, shuffle):
+    def draws(loader, most=None):
+        return [sorted(zip(b["id"].tolist(), b["drawn"].tolist(), strict=True)) for b in islice(loader, most)]
+
+    options = {"shuffle": shuffle, "transform": draw, "seed": 1, "window_bytes": 3000}
+    plain, data = sio.Loader(snap, 8, **options), dataset(snap, **options)
+    whole, after_epoch = draws(plain), plain.state_dict()
+    stateful = StatefulDataLoader(data, batch_size=None, num_workers=2)
+    first = draws(stateful, 5)
+    plain.load_state_dict(stateful.state_dict())
+    rest = draws(plain)
+    assert sorted(flat(first + rest)) == sorted(flat(whole))
+    assert shuffle is True or first + rest == whole
+    data.load_state_dict(after_epoch)
+    assert (data.epoch, draws(data)) == (1, draws(plain))
+    plain.load_state_dict(data.state_dict())
+    data.load_state_dict(data.state_dict())
+    assert (plain.epoch, draws(plain)) == (data.epoch, draws(data)) == (1, [])
+
+
+def test_an_error_in_a_workers_transform_names_the_position(snap):
+    data = dataset(snap, transform=lambda element, rng: 1 // (int(element["id"]) - 77))
+    with pytest.raises(ZeroDivisionError, match="position 77"):
+        list(DataLoader(data, batch_size=None, num_workers=1))
+
+
+def test_single_elements_resume_under_a_loader_that_batches_them(snap):
+    def make():
+        return StatefulDataLoader(dataset(snap, batch_size=None), batch_size=8, num_workers=2, collate_fn=collate)
+
+    loader, resumed = make(), make()
+    whole, first = batches(loader), batches(loader, 5)
+    resumed.load_state_dict(loader.state_dict())
+    assert first + batches(resumed) == whole
+    assert (sorted(flat(whole)), len(loader.dataset)) == (list(range(COUNT)), COUNT)
+
+
+@pytest.mark.parametrize(("size", "workers"), [(1, 0), (3, 1)])
+def test_collate_gives_the_batches_that_the_dataset_does(path, size, workers):
+    def described(batch):
+        return {key: (type(field), repr(rows_of(field, size, as_lists=True))) for key, field in batch.items()}
+
+    snap = sio.write(path, [EVERY_KIND[0] | {"rare": 1}, *EVERY_KIND[1:]], hints=HINTS)
+    loader = DataLoader(snap, batch_size=size, num_workers=workers, collate_fn=collate)
+    expected = list(map(described, SnapshotDataset(snap, size)))
+    assert list(map(described, loader)) == expected
+    assert size == 1 or [described(collate(list(snap), hints=HINTS))] == expected
+
+
+def test_collate_refuses_what_makes_no_batch():
+    for elements, error, message in [
+        ([], ValueError, "at least one"),
+        ({"id": torch.ones(2)}, TypeError, "batch_size"),
+        ([{"a": 1}, {"a": b"x"}], sio.SpecError, "Element 1 of the batch, field 'a'"),
+    ]:
+        with pytest.raises(error, match=message):
+            collate(elements)
+
+
+def test_a_forked_rank_keeps_its_own_epoch_and_state(snap):
+    data = dataset(snap)
+    whole, _ = batches(data), batches(data, 3)
+    data.load_state_dict(data.state_dict())
+
+    def rank():
+        assert batches(DataLoader(data, batch_size=None, num_workers=1)) == whole[3:]
+        data.set_epoch(4)
+
+    child = multiprocessing.get_context("fork").Process(target=rank)
+    child.start()
+    child.join()
+    assert (child.exitcode, data.epoch, batches(data)) == (0, 0, whole[3:])

@@ -13,4 +13,4 @@ def test_everything_public_explains_itself_and_its_parameters():
 
 @pytest.mark.parametrize("name", with_examples(module))
 def test_example(name, tmp_path):
-    run_example(module, name, tmp_path, torch=torch, SnapshotDataset=module.SnapshotDataset)
+    run_example(module, name, tmp_path, torch=torch, SnapshotDataset=module.SnapshotDataset, collate=module.collate)

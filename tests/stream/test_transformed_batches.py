@@ -1,0 +1,66 @@
+"""What a transform returns is batched as if it had been stored."""
+
+import collections
+
+import numpy as np
+import pytest
+
+import snapshot_io as sio
+from snapshot_io._types import nests
+from snapshot_io._types.batches import rows_of
+from tests.support.elements import assert_same, records
+from tests.support.every_kind import EVERY_KIND, HINTS
+
+Pair = collections.namedtuple("Pair", ["left", "right"])
+
+
+def kinds(batch):
+    return [(path, type(field), getattr(field, "dtype", None)) for path, field in nests.leaves(batch)]
+
+
+def transformed(snap, size, transform, **options):
+    return list(sio.Loader(snap, size, transform=lambda element, rng: transform(element), **options))
+
+
+@pytest.mark.parametrize("size", [1, 2, 4])
+def test_fields_that_are_left_alone_keep_their_types_in_every_batch(path, size):
+    extra = {"sparse": sio.Sparse([[0]], [7], [2]), "ragged": sio.Ragged([1], [0, 1])}
+    elements = [each | extra | {"in": Pair(np.arange(n), {})} for n, each in enumerate(EVERY_KIND)]
+    elements[1] |= {"rare": np.int8(1), "deep": {"a": 1}}
+    snap = sio.write(path, elements, hints=HINTS)
+    for got, expected in zip(transformed(snap, size, dict), snap.batches(size), strict=True):
+        count = len(expected["id"])
+        assert kinds(got) == kinds(expected)
+        assert repr(rows_of(got, count)) == repr(rows_of(expected, count))
+
+
+def test_new_fields_are_batched_as_a_write_would(path):
+    elements = [*EVERY_KIND[:2], EVERY_KIND[2] | {"rare": 1}]
+    stored = sio.write(path, elements, hints=HINTS).to_numpy()
+    numbers = sio.write(path.parent / "numbers", range(3))
+    (batch,) = transformed(numbers, 3, elements.__getitem__, hints=HINTS)
+    assert kinds(batch) == kinds(stored)
+    assert repr(rows_of(batch, 3)) == repr(rows_of(stored, 3))
+
+
+def test_a_field_that_is_padded_becomes_an_array_and_a_hint_keeps_one_varying(path):
+    snap = sio.write(path, records(4))
+
+    def change(element):
+        element["x"] += 1
+        return (np.resize(element["seq"], 3), {"cut": element["seq"][:2], "x": element["x"], "gap": None})
+
+    hints = {(1, "cut"): sio.TensorSpec((None,), "int32"), (1, "gap"): sio.NullableSpec(sio.TensorSpec((), "int8"))}
+    for _ in range(2):
+        padded, others = transformed(snap, 2, change, hints=hints)[1]
+        assert_same([padded, others["x"][:, 0, 0]], [np.int32([[0, 1, 0], [0, 1, 2]]), np.float32([3, 4])])
+        assert (others["cut"].to_list(), others["gap"].values.dtype) == ([[0, 1], [0, 1]], np.int8)
+    with pytest.raises(sio.SpecError, match=r"position 0.*'b'"):
+        transformed(snap, 2, dict, hints={"b": sio.TensorSpec((), "int8")})
+
+
+def test_a_list_that_is_changed_in_place_may_outgrow_its_spec(path):
+    spec = {"items": sio.ListSpec({"a": sio.TensorSpec((), "int8")})}
+    snap = sio.write(path, [{"items": [{"a": 1}]}], spec=spec)
+    (batch,) = transformed(snap, 1, lambda element: element["items"].append({"a": 1000}) or element)
+    assert batch["items"].to_list() == [[{"a": 1}, {"a": 1000}]]
