@@ -30,6 +30,7 @@ if TYPE_CHECKING:
     from snapshot_io._tools.caching import cached
     from snapshot_io._tools.checking import Report, recover, verify
     from snapshot_io._tools.copying import convert, merge
+    from snapshot_io._views.combining import concat, mix, zip
     from snapshot_io._views.snapshot import Snapshot, open
     from snapshot_io._writer.transaction import Part, Transaction, begin
     from snapshot_io._writer.writer import Writer, write
@@ -66,20 +67,24 @@ __all__ = [
     "Writer",
     "begin",
     "cached",
+    "concat",
     "convert",
     "merge",
+    "mix",
     "open",
     "profile",
     "prune",
     "recover",
     "verify",
     "write",
+    "zip",
 ]
 
 # Each is imported on first use, so that a loader's worker, which only reads, doesn't pay for the rest.
 _MODULES = {
     "_formats.table": ("Info",),
     "_profiling.profile": ("Profile", "profile"),
+    "_views.combining": ("concat", "mix", "zip"),
     "_views.snapshot": ("Snapshot", "open"),
     "_stream.loader": ("Loader",),
     "_tools.caching": ("cached",),

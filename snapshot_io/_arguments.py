@@ -1,8 +1,9 @@
 """Checks on the arguments of public functions."""
 
 import functools
+import math
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence, Set
 from typing import Any, ParamSpec, TypeVar
 
 P = ParamSpec("P")
@@ -33,6 +34,19 @@ def integer(name: str, value: Any, low: int | None = None, high: int | None = No
     if high is not None and number > high:
         raise ValueError(f"{name} must be at most {high}, not {number}")
     return number
+
+
+def numbers(name: str, values: Any) -> list[float]:
+    """Finite ones, in a list or the like."""
+    if isinstance(values, str | bytes | Mapping | Set) or not isinstance(values, Iterable):
+        raise TypeError(f"{name} must be a list of numbers, not {values!r}")
+    values = list(values)
+    if any(isinstance(value, bool | str | bytes) or not hasattr(value, "__float__") for value in values):
+        raise TypeError(f"{name} must be a list of numbers, not {values!r}")
+    floats = list(map(float, values))
+    if not all(map(math.isfinite, floats)):
+        raise ValueError(f"{name} must be finite, not {floats}")
+    return floats
 
 
 def flag(name: str, value: Any) -> bool:

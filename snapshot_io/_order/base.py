@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property, partial
+from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -27,6 +28,14 @@ class Spans(NamedTuple):
     picks: "Array | None" = None
 
 
+class Run(NamedTuple):
+    """The positions [start, stop) of an order."""
+
+    order: "Order"
+    start: int
+    stop: int
+
+
 class Mixing(NamedTuple):
     key: int
     window_bytes: int
@@ -46,6 +55,11 @@ class Order(ABC):
 
     def locate_one(self, position: int) -> int:
         return int(self.locate(np.array([position], INT64))[0])
+
+    def runs(self, start: int, stop: int) -> Iterator[Run]:
+        """The same elements, with slices and joins taken apart into the orders that they are made of."""
+        if start < stop:
+            yield Run(self, start, stop)
 
     def segments(self) -> Array:
         """Cuts, from 0 to the length, into segments: neighbours that are together about a block's worth to read."""
@@ -157,6 +171,11 @@ class _Sliced(Derived):
     def locate_one(self, position: int) -> int:
         return self.base.locate_one(self.positions[position])
 
+    def runs(self, start: int, stop: int) -> Iterator[Run]:
+        if self.positions.step != 1:
+            return super().runs(start, stop)
+        return self.base.runs(self.positions.start + start, self.positions.start + stop)
+
     def segments(self) -> Array:
         if self.mixing is not None:
             return super().segments()
@@ -255,6 +274,17 @@ class _Joined(Order):
         self.follows_blocks = parts[0].follows_blocks
         self.digest = parts[0].digest
 
+    def locate_one(self, position: int) -> int:
+        number = int(self._starts.searchsorted(position, "right")) - 1
+        return self._parts[number].locate_one(position - int(self._starts[number]))
+
+    def runs(self, start: int, stop: int) -> Iterator[Run]:
+        for number, first, last in overlaps(self._starts, start, stop):
+            yield from self._parts[number].runs(first, last)
+
+    def plan_stretches(self, starts: Array, stops: Array) -> Iterator["Spans | Array"]:
+        return plan_by_piece(self._starts, starts, stops, self._parts.__getitem__)
+
     def locate(self, positions: Array) -> Array:
         located = np.empty(len(positions), INT64)
         for number, chosen in group_by_piece(self._starts, positions):
@@ -307,6 +337,19 @@ def overlaps(cuts: Cuts, start: int, stop: int) -> Iterator[tuple[int, int, int]
         for number in range(int(cuts.searchsorted(start, "right")) - 1, int(cuts.searchsorted(stop, "left"))):
             first, last = int(cuts[number]), int(cuts[number + 1])
             yield number, max(start, first) - first, min(stop, last) - first
+
+
+def plan_by_piece(cuts: Cuts, starts: Array, stops: Array, piece: Callable[[int], Order]) -> Iterator["Spans | Array"]:
+    """`plan_stretches` for orders that lie end to end. Ranges that follow each other in one are planned together."""
+    firsts, lasts = cuts.searchsorted(starts, "right") - 1, cuts.searchsorted(stops - 1, "right") - 1
+    is_apart = (firsts[1:] != lasts[:-1]) | (firsts != lasts)[1:] | (firsts != lasts)[:-1]
+    for begin, end in pairwise([0, *(np.flatnonzero(is_apart) + 1).tolist(), len(starts)]):
+        if firsts[begin] == lasts[begin]:
+            origin = int(cuts[firsts[begin]])
+            yield from piece(int(firsts[begin])).plan_stretches(starts[begin:end] - origin, stops[begin:end] - origin)
+        else:
+            for number, first, last in overlaps(cuts, int(starts[begin]), int(stops[begin])):
+                yield from piece(number).plan(first, last)
 
 
 def group_by_piece(cuts: Cuts, positions: Array) -> Iterator[tuple[int, Array]]:

@@ -22,6 +22,7 @@ from snapshot_io._order.base import (
 from snapshot_io._order.cuts import Cuts, EvenCuts
 from snapshot_io._order.dealing import Dealt, segment_count, window_length
 from snapshot_io._order.permutation import derive_key, golden_steps, permute, scramble, unpermute
+from snapshot_io._order.spans import joined_spans
 from snapshot_io._types.containers import offsets_of
 from snapshot_io._types.dtypes import INT64, Array
 
@@ -142,8 +143,11 @@ class _Mixed(Derived):
         for window, first, last in overlaps(self._windows, start, stop):
             low, high = int(self._windows[window]), int(self._windows[window + 1])
             picks = self._within(window, range(first, last))
-            stretches = _plain_stretches(self.base, low, high) if 4 * (last - first) >= high - low else None
-            yield self.base.locate(low + picks) if stretches is None else Spans(stretches, picks)
+            spans = joined_spans(self.base.plan(low, high)) if 4 * (last - first) >= high - low else None
+            if spans is None:
+                yield self.base.locate(low + picks)
+            else:
+                yield Spans(spans.stretches, picks if spans.picks is None else spans.picks[picks])
 
     def unmixed(self, start: int, stop: int) -> Order:
         if start == stop:
@@ -175,15 +179,6 @@ class _Mixed(Derived):
     def _picked(self, base: Order, start: int, stop: int) -> Iterator[Order]:
         for window, first, last in overlaps(self._windows, start, stop):
             yield Picked(base, self._windows[window] + np.sort(self._within(window, range(first, last))))
-
-
-def _plain_stretches(order: Order, start: int, stop: int) -> list[tuple[int, int]] | None:
-    stretches = []
-    for group in order.plan(start, stop):
-        if not isinstance(group, Spans) or group.picks is not None:
-            return None
-        stretches += group.stretches
-    return stretches
 
 
 class Uniform(Derived):

@@ -22,10 +22,10 @@ from snapshot_io._types.nests import Path
 from snapshot_io._types.schema import Schema
 from snapshot_io._types.selecting import branches
 from snapshot_io._types.widening import without_gaps
+from snapshot_io._views.examining import Examiner, joint_schema
 from snapshot_io._views.snapshot import Snapshot, view_of
 from snapshot_io._views.snapshot import open as open_snapshot
 from snapshot_io._views.view import View
-from snapshot_io._writer.examining import Examiner
 from snapshot_io._writer.options import DEFAULT, Options, ProgressOption, options_among
 from snapshot_io._writer.progress import Progress
 from snapshot_io._writer.run import Run
@@ -184,7 +184,7 @@ def _join(snapshots: Sequence[Snapshot], target: PathLike, options: Options, may
     if options.hints:
         for view in views:
             options = dataclasses.replace(options, hints=json_fields_in(view.projection.outline) | options.hints)
-    schema = None if is_inferred_anew else _joint_schema(views, options.widen)
+    schema = None if is_inferred_anew else joint_schema(views, options.widen)
     run = Run(storage_at(target, options.storage_options), options)
     try:
         if schema is not None and run.schema is None:
@@ -225,16 +225,6 @@ def _copyable_tables(views: Sequence[View], options: Options) -> list[ListedTabl
             return []
         tables.append(table)
     return tables
-
-
-def _joint_schema(views: Sequence[View], widen: bool) -> Schema | None:
-    joint = None
-    for number, view in enumerate(views):
-        schema = view.projection.schema
-        if schema.fields or view.length():
-            join = partial(Schema.joined, what=view.table.name, widen=widen)
-            joint = Examiner(views[: number + 1]).joining(join, joint, schema) if joint else schema
-    return joint
 
 
 def _copy_elements(views: Sequence[View], run: Run) -> Snapshot:

@@ -8,9 +8,10 @@ import numpy as np
 
 from snapshot_io._types import nests
 from snapshot_io._types.columns import take_column
-from snapshot_io._types.containers import Ragged, VarLen, filled_with, pad_rows, position_in, spread, take_ragged
+from snapshot_io._types.containers import Ragged, VarLen, position_in, spread, take_ragged
 from snapshot_io._types.dtypes import Array
 from snapshot_io._types.nests import ABSENT
+from snapshot_io._types.padding import Padding, filled_with
 
 
 class Nullable:
@@ -73,15 +74,32 @@ class Nullable:
         Raises:
             ValueError: The dtype can't hold `fill`.
         """
+        return self.to_padded(fill)
+
+    def to_padded(self, fill: Any = None, *, length: int | None = None, side: str = "right", dtype: Any = None) -> Any:
+        """Like `filled` with `fill`, and with `length`, `side` and `dtype` as in VarLen.
+
+        Scalars have no axis for `length` to change.
+        """
 
         def fill_gaps(path: nests.Path, dense: Array) -> Array:
             filled = filled_with(dense.shape, fill, dense)
             filled[self.valid] = dense[self.valid]
             return filled
 
-        return nests.map_leaves(fill_gaps, _padded(self.values, fill))
+        return nests.map_leaves(fill_gaps, _padded(self.values, fill, Padding.checked(length, side), dtype))
 
-    to_padded = filled
+    def mask(self, length: int | None = None, side: str = "right") -> Any:
+        """True where, in the first two axes of `to_padded` with this `length` and `side`, there is a value.
+
+        For scalars that is `valid`, and for records it is a nest of arrays.
+        """
+        padding = Padding.checked(length, side)
+
+        def own_mask(path: nests.Path, values: Any) -> Any:
+            return padding.dense_mask(values.shape) if isinstance(values, np.ndarray) else values.mask(length, side)
+
+        return nests.map_leaves(lambda path, mask: (mask.T & self.valid).T, nests.map_leaves(own_mask, self.values))
 
 
 def _flags(name: str, value: Any) -> Array:
@@ -91,11 +109,13 @@ def _flags(name: str, value: Any) -> Array:
     return flags.astype(bool, copy=False)
 
 
-def _padded(batch: Any, fill: Any) -> Any:
+def _padded(batch: Any, fill: Any, padding: Padding, dtype: Any) -> Any:
     """The batch as a nest of arrays."""
 
     def pad(path: nests.Path, values: Any) -> Any:
-        return values if isinstance(values, np.ndarray) else values.to_padded(fill)
+        if isinstance(values, np.ndarray):
+            return padding.dense(values, fill, dtype)
+        return values.to_padded(fill, length=padding.length, side=padding.side, dtype=dtype)
 
     return nests.map_leaves(pad, batch)
 
@@ -131,10 +151,11 @@ class ListBatch(Ragged):
         """The rows as nested Python lists and dicts."""
         return self._lists(as_lists=True)
 
-    def to_padded(self, fill: Any = None) -> Any:
-        """One array in which short rows end in `fill`. For lists of records it is a nest of arrays."""
-        lengths = np.diff(self.row_splits)
-        return nests.map_leaves(lambda path, dense: pad_rows(dense, lengths, fill), _padded(self.values, fill))
+    def to_padded(self, fill: Any = None, *, length: int | None = None, side: str = "right", dtype: Any = None) -> Any:
+        """One array in which `fill` pads the short rows. For lists of records it is a nest of arrays."""
+        padding, lengths = Padding.checked(length, side), np.diff(self.row_splits)
+        items = _padded(self.values, fill, Padding(), dtype)
+        return nests.map_leaves(lambda path, dense: padding.rows(dense, lengths, fill), items)
 
 
 def take_rows(batch: Any, index: Any) -> Any:

@@ -1,22 +1,28 @@
 """The public containers for values that one ndarray can't hold."""
 
 import operator
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from itertools import pairwise
 from typing import Any
 
 import numpy as np
 
 from snapshot_io._errors import Misfit
-from snapshot_io._types.casting import cast_exactly
 from snapshot_io._types.coercion import to_array
 from snapshot_io._types.dtypes import INT64, Array, DType
+from snapshot_io._types.padding import Padding, filled_with, in_dtype
 
 
 def offsets_of(lengths: Any) -> Array:
     offsets = np.zeros(len(lengths) + 1, INT64)
     np.cumsum(lengths, out=offsets[1:])
     return offsets
+
+
+def ranges_joined(starts: Array, stops: Array) -> Array:
+    """The numbers from each start up to its stop, end to end."""
+    offsets = offsets_of(stops - starts)
+    return np.asarray(np.arange(offsets[-1]) + np.repeat(starts - offsets[:-1], stops - starts))
 
 
 def position_in(index: Any, length: int) -> int:
@@ -33,34 +39,6 @@ def _array(name: str, value: Any, dtype: "DType | None" = None) -> Array:
         return to_array(list(value) if isinstance(value, tuple) else value, dtype)[0]
     except Misfit as error:
         raise ValueError(f"{name}: {error}") from None
-
-
-def filled_with(shape: Sequence[int], fill: Any, like: Array) -> Array:
-    if like.dtype == object:
-        padded = np.empty(shape, object)
-        first = like.flat[0] if like.size else b""
-        empty = first[:0] if isinstance(first, str | bytes) else None  # Decimals and the like have no empty value.
-        padded.fill(empty if fill is None else fill)
-        return padded
-    if fill is None:
-        return np.zeros(shape, like.dtype)
-    try:
-        # A float may round, as it does when it is assigned, but -1 must not become 255.
-        exact = like.dtype.kind in "biu"
-        return np.full(shape, cast_exactly(np.asarray(fill), like.dtype) if exact else fill, like.dtype)
-    except Misfit as error:
-        raise ValueError(f"fill: {error}") from None
-
-
-def pad_arrays(arrays: Sequence[Array], fill: Any, like: Array) -> Array:
-    if len({array.ndim for array in arrays}) > 1:
-        raise ValueError("Arrays of different ranks can't be padded to one shape. Use them one by one.")
-    largest = [max(sizes) for sizes in zip(*(array.shape for array in arrays), strict=True)]
-    padded = filled_with((len(arrays), *largest), fill, like)
-    for i, array in enumerate(arrays):
-        corner: Any = (i, *map(slice, array.shape), ...)
-        padded[corner] = array
-    return padded
 
 
 def _same(a: Any, b: Any) -> bool:
@@ -125,23 +103,23 @@ class Ragged:
         values = self.values.to_list() if isinstance(self.values, Ragged) else self.values.tolist()
         return [values[start:stop] for start, stop in pairwise(self.row_splits.tolist())]
 
-    def to_padded(self, fill: Any = None) -> Array:
-        """One array in which short rows end in `fill`, by default zero or the empty string."""
-        values = self.values.to_padded(fill) if isinstance(self.values, Ragged) else self.values
-        return pad_rows(values, np.diff(self.row_splits), fill)
+    def to_padded(
+        self, fill: Any = None, *, length: int | None = None, side: str = "right", dtype: Any = None
+    ) -> Array:
+        """One array in which `fill` pads the short rows. `length`, `side` and `dtype` are as in VarLen."""
+        padding, lengths = Padding.checked(length, side), np.diff(self.row_splits)
+        values = self.values.to_padded(fill, dtype=dtype) if isinstance(self.values, Ragged) else self.values
+        return padding.rows(values, lengths, fill, dtype)
+
+    def mask(self, length: int | None = None, side: str = "right") -> Array:
+        """True where, in the first two axes of `to_padded` with this `length` and `side`, a row has an item."""
+        return Padding.checked(length, side).mask(np.diff(self.row_splits))
 
 
 def take_ragged(ragged: Ragged, rows: Array) -> Ragged:
     items, splits = spread(ragged.row_splits, rows)
     values = take_ragged(ragged.values, items) if isinstance(ragged.values, Ragged) else ragged.values[items]
     return Ragged(values, splits.astype(ragged.row_splits.dtype))
-
-
-def pad_rows(values: Array, lengths: Array, fill: Any) -> Array:
-    width = int(lengths.max(initial=0))
-    padded = filled_with((len(lengths), width, *values.shape[1:]), fill, values)
-    padded[np.arange(width) < lengths[:, None]] = values
-    return padded
 
 
 def spread(offsets: Array, rows: Array) -> tuple[Array, Array]:
@@ -249,13 +227,40 @@ class VarLen:
         """The arrays as nested Python lists; `list(batch)` gives them as arrays."""
         return [item.tolist() if hasattr(item, "tolist") else item for item in self]
 
-    def to_padded(self, fill: Any = None) -> Array:
-        """One array in which `fill`, by default zero or the empty string, pads every axis to its longest."""
+    def to_padded(
+        self, fill: Any = None, *, length: int | None = None, side: str = "right", dtype: Any = None
+    ) -> Array:
+        """One array in which `fill` pads every axis to its longest.
+
+        Args:
+            fill: The padding. By default it is zero or the empty string.
+            length: A size that each array's first axis is padded or cut to.
+            side: The end of that axis at which it is padded or cut: "right" or "left".
+            dtype: Another dtype for the result. Only a floating one may round the values.
+
+        Raises:
+            ValueError: The dtype can't hold `fill` or a value, or the arrays' ranks differ.
+
+        Example:
+            >>> batch = sio.write("a.snap", [[1, 2, 3], [4]]).to_numpy()
+            >>> batch.to_padded(0, length=2, side="left").tolist(), batch.mask(2, "left").tolist()
+            ([[2, 3], [0, 4]], [[True, True], [False, True]])
+        """
+        padding = Padding.checked(length, side)
         if self._holds_vectors():
-            return pad_rows(self.values, self.shapes[:, 0], fill)
+            return padding.rows(self.values, self.shapes[:, 0], fill, dtype)
+        values = in_dtype(self.values, dtype)
         if not len(self):
-            return filled_with((0,) * (1 + self.shapes.shape[1]), fill, self.values)
-        return pad_arrays([np.asarray(item, self.values.dtype) for item in self], fill, self.values)
+            return padding.dense(filled_with((0,) * (1 + self.shapes.shape[1]), fill, values), fill)
+        arrays = [np.asarray(item, values.dtype) for item in VarLen(values, self.shapes, self.offsets)]
+        return padding.arrays(arrays, fill, values)
+
+    def mask(self, length: int | None = None, side: str = "right") -> Array:
+        """True where, in the first two axes of `to_padded` with this `length` and `side`, an array has an item."""
+        padding = Padding.checked(length, side)
+        if not self.shapes.shape[1] or (len(self) and self.shapes.max() < 0):
+            return padding.dense_mask([len(self)])
+        return padding.mask(self.shapes[:, 0])
 
 
 def shaped(flat: Array, shape: list[int]) -> Any:

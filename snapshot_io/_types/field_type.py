@@ -16,6 +16,7 @@ from snapshot_io._types import pools
 from snapshot_io._types.columns import Column, take_column, zero_column
 from snapshot_io._types.dtypes import Array
 from snapshot_io._types.foreign import warn_of_palette
+from snapshot_io._types.padding import Padding
 from snapshot_io._types.specs import TensorSpec
 
 F = TypeVar("F", bound="FieldType")
@@ -197,7 +198,10 @@ class FieldType(ABC):
         """A value as it appears in a batch's `to_list()`."""
         return value
 
-    def to_padded(self, columns: Sequence[Column], fill: Any) -> Array:
+    def to_padded(self, columns: Sequence[Column], fill: Any, padding: Padding, dtype: Any) -> Array:
+        raise TypeError(f"A batch of {self.spec} makes no array. Use to_list().")
+
+    def mask(self, columns: Sequence[Column], padding: Padding) -> Array:
         raise TypeError(f"A batch of {self.spec} makes no array. Use to_list().")
 
     # JSON
@@ -252,9 +256,15 @@ class CompositeBatch:
         """The values as nested Python lists, sparse ones in full. `list(batch)` gives them as they are."""
         return list(map(self._field.to_list, self))
 
-    def to_padded(self, fill: Any = None) -> Array:
-        """One array with `fill`, by default zero or the empty string, wherever there is no value."""
-        return self._field.to_padded(self._columns, fill)
+    def to_padded(
+        self, fill: Any = None, *, length: int | None = None, side: str = "right", dtype: Any = None
+    ) -> Array:
+        """One array with `fill` wherever there is no value. `length`, `side` and `dtype` are as in VarLen."""
+        return self._field.to_padded(self._columns, fill, Padding.checked(length, side), dtype)
+
+    def mask(self, length: int | None = None, side: str = "right") -> Array:
+        """True where, in the first two axes of `to_padded` with this `length` and `side`, there is no padding."""
+        return self._field.mask(self._columns, Padding.checked(length, side))
 
     to_dense = to_padded
 

@@ -6,6 +6,7 @@ from typing import Any
 
 from snapshot_io._errors import Misfit, Problem, SpecError, UnsupportedError
 from snapshot_io._formats.table import StoredTable, Table
+from snapshot_io._order.permutation import derive_key
 from snapshot_io._types import nests
 from snapshot_io._types.columns import Chunk, empty_column
 from snapshot_io._types.field_type import FieldType
@@ -53,13 +54,15 @@ class Projection:
         )
 
     def select(self, paths: Sequence[nests.Path]) -> "Projection":
+        return Projection(self.table, (*self._steps, partial(selected, paths=self.resolved(paths))))
+
+    def resolved(self, paths: Sequence[nests.Path]) -> list[nests.Path]:
         """A path of one key may also be a name such as "meta/id", if no field at the top has that key."""
         names = [path[0] for path in paths if len(path) == 1 and isinstance(path[0], str)]
         all_paths = [path for path, _ in branches(self.outline.root)] if names else []
         # The shortest path wins a name.
         by_name = {nests.path_name(path): path for path in sorted(all_paths, key=len, reverse=True)}
-        paths = [_resolved(path[0], by_name) if len(path) == 1 and path[0] in names else path for path in paths]
-        return Projection(self.table, (*self._steps, partial(selected, paths=paths)))
+        return [_resolved(path[0], by_name) if len(path) == 1 and path[0] in names else path for path in paths]
 
     def flattened(self, paths: dict[str, nests.Path]) -> "Projection":
         """A dict of the leaves at `paths`, under their new names."""
@@ -83,6 +86,10 @@ class Projection:
     def is_whole(self) -> bool:
         whole = self.table.outline
         return self._columns == list(range(len(whole.columns))) and self.outline.spec == whole.spec
+
+    @property
+    def digest(self) -> int:
+        return derive_key(self._columns, self.outline.spec)
 
     def refuse_opaque_fields(self) -> None:
         for path, field in zip(self.outline.paths, self.outline.fields, strict=True):

@@ -1,29 +1,31 @@
 """Snapshot, the public face of a view, and `open`."""
 
 import json
-import operator
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, overload
 
-import numpy as np
-
-from snapshot_io._arguments import choice, integer
+from snapshot_io._arguments import choice, flag, integer, numbers
 from snapshot_io._formats.registry import open_table
 from snapshot_io._formats.table import Info
 from snapshot_io._limits import GIB, MIB
-from snapshot_io._order.base import Order, sliced
+from snapshot_io._order.base import Order
 from snapshot_io._order.permutation import derive_key
 from snapshot_io._order.shuffles import DEFAULT_WINDOW_BYTES, Uniform, shard_of, shuffled
 from snapshot_io._storage.locate import PathLike, storage_at
 from snapshot_io._threads import thread_count
 from snapshot_io._types import nests
-from snapshot_io._types.containers import position_in
-from snapshot_io._types.dtypes import Array
 from snapshot_io._types.originals import with_originals
+from snapshot_io._views.composed import ComposedTable
+from snapshot_io._views.fields import OneField, path_of
+from snapshot_io._views.indices import checked_index, checked_indices, picked, picks_several
 from snapshot_io._views.projection import Projection
 from snapshot_io._views.view import View
 
 _LONGEST_SPEC_SHOWN = 1000
+_LONGEST_ROW = 2**31 - 1  # Positions are int32.
+_FRACTIONS_TOLERANCE = 1e-6
+
+Field = str | int | tuple[str | int, ...]
 
 
 def open(
@@ -73,7 +75,7 @@ def view_of(snapshot: "Snapshot") -> View:
 class Snapshot:
     """An immutable sequence of elements, from `open` or `write`. It can be pickled, forked and shared by threads.
 
-    Slices, `select`, `shuffle` and `shard` give views, which are Snapshots too and read nothing until they are used.
+    Slices, indices, masks, `select`, `shuffle`, `shard`, `split` and `pack` give views, which are Snapshots too.
     Any read raises CorruptSnapshotError or IncompleteSnapshotError if the bytes that it needs are damaged or missing.
 
     Example:
@@ -95,7 +97,7 @@ class Snapshot:
 
     @property
     def info(self) -> Info:
-        """The format, size and other facts of the stored snapshot."""
+        """The format, size and other facts of the stored snapshot, or of all those that a view draws on."""
         return self._view.table.info()
 
     @property
@@ -107,44 +109,54 @@ class Snapshot:
         return self._view.length()
 
     def __repr__(self) -> str:
-        view = self._view
+        """Grain compares this with what a checkpoint saved, so it has no path and doesn't change once it is known."""
+        view, table = self._view, self._view.table
         spec = repr(view.projection.outline.spec)
-        if view.known_order is None and view.table.stated_length is None:
-            return f"<Snapshot {view.table.name!r}: not counted yet, {spec}>"
         if len(spec) >= _LONGEST_SPEC_SHOWN:
             spec = spec[:_LONGEST_SPEC_SHOWN] + "..."
+        if isinstance(table, ComposedTable):
+            return f"<Snapshot {view.fingerprint}: {len(self):,} elements from a {table.kind}, {spec}>"
+        if view.is_as_written and table.stated_length is None:
+            return f"<Snapshot {view.fingerprint}: tensorflow, with no stored count, {spec}>"
         info = self.info
         count = f"{len(self):,}" if view.is_as_written else f"a view of {len(self):,} of {info.num_elements:,}"
         size = format_bytes(info.stored_bytes)
-        return f"<Snapshot {info.path!r}: {count} elements, {info.format}, {info.compression}, {size}, {spec}>"
+        return f"<Snapshot {view.fingerprint}: {count} elements, {info.format}, {info.compression}, {size}, {spec}>"
 
     def __iter__(self) -> Iterator[Any]:
         return self._view.elements()
 
     @overload
-    def __getitem__(self, index: slice) -> "Snapshot": ...
+    def __getitem__(self, index: slice | Sequence[int]) -> "Snapshot": ...
 
     @overload
     def __getitem__(self, index: Any) -> Any: ...
 
     def __getitem__(self, index: Any) -> Any:
-        """The element at an index, or for a slice a view. Raises IndexError if there is no such element."""
+        """The element at an index, or a view: for a slice, a list or array of indices, or a mask of bools.
+
+        Raises IndexError if there is no such element, or if a mask has another length.
+        """
         # This is the path of every random read, so it makes as few calls as it can.
         view = self._view
         order = view.known_order or view.order
         if type(index) is not int or not 0 <= index < order.length:
-            if isinstance(index, slice):
-                return self._in_order(sliced(order, range(order.length)[index]))
-            index = _checked_index(index, order.length)
+            if picks_several(index):
+                return self._in_order(picked(order, index))
+            index = checked_index(index, order.length)
         projection = view.projection
         return projection.element(view.table.read_one(order.locate_one(index), projection.columns))
 
     def __getitems__(self, indices: Iterable[int]) -> list[Any]:
         """The elements at `indices`, read together. PyTorch's DataLoader calls this."""
         view = self._view
-        positions = _checked_indices(indices, view.order.length)
+        positions = checked_indices(indices, view.order.length)
         elements = list(view.projection.elements(view.gather(positions))) if len(positions) else []
         return with_originals(view.projection.schema, elements)
+
+    def _getitems(self, indices: Iterable[int]) -> list[Any]:
+        """The same under the name that Grain looks for."""
+        return self.__getitems__(indices)
 
     def take(self, indices: Iterable[int]) -> Any:
         """Read some elements as one batch.
@@ -161,7 +173,7 @@ class Snapshot:
             array([13, 19, 13])
         """
         view = self._view
-        positions = _checked_indices(indices, view.order.length)
+        positions = checked_indices(indices, view.order.length)
         return view.projection.batch(view.gather(positions)) if len(positions) else view.projection.empty_batch()
 
     def batches(self, size: int, drop_remainder: bool = False) -> Iterator[Any]:
@@ -192,7 +204,7 @@ class Snapshot:
         """
         return self._view.one_batch()
 
-    def select(self, *fields: str | int | tuple[str | int, ...]) -> "Snapshot":
+    def select(self, *fields: Field) -> "Snapshot":
         """A view with only some fields, in the same structure. In the columnar format the others aren't read.
 
         Args:
@@ -208,9 +220,8 @@ class Snapshot:
         """
         if not fields:
             raise ValueError("select() needs at least one field")
-        paths = [field if isinstance(field, tuple) else (field,) for field in fields]
         try:
-            paths = [tuple(key if isinstance(key, str) else operator.index(key) for key in path) for path in paths]
+            paths = list(map(path_of, fields))
         except TypeError:
             raise TypeError(
                 f"Give each field as an argument of its own, such as select('a', 'b'), not {fields}"
@@ -270,28 +281,62 @@ class Snapshot:
         remainder = choice("remainder", remainder, ("spread", "drop", "pad"))
         return self._in_order(shard_of(self._view.order, index, count, remainder))
 
+    def split(self, fractions: Iterable[float], *, key: Field | None = None, seed: int = 0) -> list["Snapshot"]:
+        """A view for each fraction. Each element is in one of them, and stays there if the data grows or is converted.
 
-def _checked_index(index: Any, length: int) -> int:
-    try:
-        return position_in(index, length)
-    except TypeError:
-        advice = "select() picks fields" if isinstance(index, str) else "take() reads several elements"
-        raise TypeError(f"An index must be an integer or a slice, not {type(index).__name__}; {advice}") from None
+        A hash decides, so the sizes are close to the fractions but not exact. The elements keep their order.
 
+        Args:
+            fractions: The share of each view. They add up to 1.
+            key: A field, as in `select`, whose value is hashed, so that equal values end up together. By default the
+                element's position is hashed.
+            seed: Any integer. Another gives an unrelated split.
 
-def _checked_indices(indices: Iterable[int], length: int) -> Array:
-    if not isinstance(indices, Iterable):
-        raise TypeError(f"take() needs a sequence of indices, not {indices!r}. For the first n elements use [:n]")
-    positions = np.asarray(indices if hasattr(indices, "__array__") else list(indices))
-    if positions.shape == (0,):
-        return positions
-    if positions.dtype == object and positions.ndim == 1:
-        positions = np.array([position_in(index, length) for index in positions])
-    if positions.ndim != 1 or positions.dtype.kind not in "iu":
-        raise TypeError(f"indices must be a flat sequence of integers, not {positions.dtype} in {positions.shape}")
-    for extreme in (positions.min(), positions.max()):
-        position_in(extreme, length)  # Raises if it is out of range.
-    return positions.astype(np.int64) % length
+        Raises:
+            ValueError: A fraction is negative, they don't add up to 1, or `key` is not a single field.
+
+        Example:
+            >>> snap = sio.write("a.snap", ({"user": i % 100} for i in range(1000)))
+            >>> train, test = snap.split([0.9, 0.1], key="user")
+            >>> len(train), len(test)
+            (870, 130)
+        """
+        from snapshot_io._views.splitting import split
+
+        shares = numbers("fractions", fractions)
+        if min(shares, default=0) < 0 or abs(sum(shares) - 1) > _FRACTIONS_TOLERANCE:
+            raise ValueError(f"fractions must be between 0 and 1 and add up to 1, as [0.9, 0.1] do, not {shares}")
+        return list(map(Snapshot, split(self._view, shares, key, integer("seed", seed))))
+
+    def pack(self, field: Field, length: int, *, whole: bool = False, fill: Any = 0) -> "Snapshot":
+        """A view in which one field's sequences fill rows of one length, as language models are trained.
+
+        An element is a dict of the field, `segment_ids` and `positions`. The segment ids number the sequences in a row
+        from 1, and are 0 for padding. The positions count from 0 within each segment.
+
+        Args:
+            field: A field, as in `select`, that holds a sequence of numbers, such as token ids.
+            length: The number of items in a row.
+            whole: Whether to keep each sequence in one piece, and pad the rows. Otherwise sequences run on end to
+                end, and only the last row is padded.
+            fill: The value of the padding.
+
+        Raises:
+            SpecError: The field doesn't hold sequences of numbers.
+            ValueError: There is no such field, its dtype can't hold `fill`, or with `whole` a sequence is too long.
+
+        Example:
+            >>> rows = sio.write("a.snap", [{"ids": [1, 2, 3]}, {"ids": [4, 5, 6, 7]}]).pack("ids", 4).to_numpy()
+            >>> rows["ids"].tolist(), rows["segment_ids"].tolist()
+            ([[1, 2, 3, 4], [5, 6, 7, 0]], [[1, 1, 1, 2], [1, 1, 1, 0]])
+        """
+        from snapshot_io._views.packing import EndToEndTable, WholeTable
+        from snapshot_io._views.sequences import Sequences
+
+        length = integer("length", length, 1, _LONGEST_ROW)
+        make = WholeTable if flag("whole", whole) else EndToEndTable
+        table = make(Sequences(OneField(self._view, field, "field")), length, fill)
+        return Snapshot(View(Projection.whole(table), self._view.threads))
 
 
 def format_bytes(size: float) -> str:

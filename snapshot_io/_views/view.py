@@ -1,19 +1,32 @@
 """View: a table, a projection of its fields, and an order of its elements."""
 
-from collections.abc import Generator, Iterator
+from collections.abc import Generator, Iterator, Sequence
 from contextlib import closing
+from functools import cached_property
 from typing import Any
+
+import numpy as np
 
 from snapshot_io._formats.table import Placement, Scannable, Table
 from snapshot_io._order.base import Counted, Order, Stored
+from snapshot_io._order.permutation import derive_key
 from snapshot_io._order.round_robin import RoundRobin
 from snapshot_io._profiling.stages import to_user
 from snapshot_io._threads import thread_count
 from snapshot_io._types.columns import Chunk, join_chunks
 from snapshot_io._types.dtypes import Array
 from snapshot_io._views.batching import in_batches
+from snapshot_io._views.composed import chunks_of
 from snapshot_io._views.fetching import Fetcher
 from snapshot_io._views.projection import Projection
+
+_SAMPLED_POSITIONS = 64
+
+
+def _order_digest(order: Order) -> int:
+    """A sample tells slices and shuffles apart, and the other orders have a digest of their own."""
+    positions = np.linspace(0, order.length - 1, min(order.length, _SAMPLED_POSITIONS)).astype(np.int64)
+    return derive_key(order.digest, order.length, order.locate(positions).tolist())
 
 
 def _written_order(placement: Placement) -> Order:
@@ -48,6 +61,16 @@ class View:
     def is_whole_table(self) -> bool:
         return self.is_as_written and self.projection.is_whole
 
+    @cached_property
+    def fingerprint(self) -> str:
+        """Tells views apart, and stays the same when their data is moved."""
+        order = None if self.is_as_written else _order_digest(self.order)
+        return f"{derive_key(self.table.fingerprint, self.projection.digest, order):016x}"
+
+    def table_columns(self, columns: Sequence[int]) -> list[int]:
+        """The table's numbers for some of this view's columns."""
+        return [self.projection.columns[number] for number in columns]
+
     def length(self) -> int:
         return self.table.length() if self.known_order is None else self.known_order.length
 
@@ -62,7 +85,7 @@ class View:
         columns = self.projection.columns
         if self.is_as_written and isinstance(self.table, Scannable):
             return self.table.scan(columns, self.threads)
-        return Fetcher(self.table, columns, self.threads).chunks(self.order, batch_size)
+        return chunks_of(self.table, self.order, columns, self.threads, batch_size)
 
     def gather(self, positions: Array) -> Chunk:
         """The elements at some positions of this view, of which there is at least one."""

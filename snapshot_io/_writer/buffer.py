@@ -25,7 +25,7 @@ from snapshot_io._types.schema import Schema
 from snapshot_io._types.seen_values import NeedsExamining
 from snapshot_io._types.widening import Clash, convert
 from snapshot_io._types.written_batches import checked_batch
-from snapshot_io._writer.examining import Examiner
+from snapshot_io._views.examining import Examiner
 
 # A block of very many columns grows, so that their headers stay a small part of it.
 _MIN_COLUMN_BYTES = KIB

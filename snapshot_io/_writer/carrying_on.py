@@ -39,7 +39,7 @@ from snapshot_io._types.schema import Schema
 from snapshot_io._types.seen_values import NeedsExamining
 from snapshot_io._types.selecting import changed_at
 from snapshot_io._types.widening import join, without_gaps
-from snapshot_io._writer.examining import Examiner
+from snapshot_io._views.examining import Examiner
 from snapshot_io._writer.options import Options
 
 

@@ -14,10 +14,10 @@ from snapshot_io._store.metadata import drop_block_counts, elements_in, encode_m
 from snapshot_io._store.pending import Pending
 from snapshot_io._store.runs import RunListing
 from snapshot_io._types.schema import Schema
+from snapshot_io._views.examining import Examiner
 from snapshot_io._views.snapshot import Snapshot
 from snapshot_io._views.view import View
 from snapshot_io._writer.carrying_on import bound, find_start, remove_unfinished_shards
-from snapshot_io._writer.examining import Examiner
 from snapshot_io._writer.options import Options
 from snapshot_io._writer.unused_hints import warn_of_unused_hints
 

@@ -12,8 +12,8 @@ from snapshot_io._threads import thread_count
 from snapshot_io._types.field_type import Collecting
 from snapshot_io._types.fitting import Fitter
 from snapshot_io._types.schema import Schema
+from snapshot_io._views.examining import Examiner
 from snapshot_io._writer.buffer import Block, BlockBuffer
-from snapshot_io._writer.examining import Examiner
 from snapshot_io._writer.options import Options
 from snapshot_io._writer.workers import Task, Workers
 

@@ -12,9 +12,10 @@ import torch
 
 from snapshot_io._types import nests
 from snapshot_io._types.batches import rows_of, take_rows
-from snapshot_io._types.containers import filled_with, position_in
+from snapshot_io._types.containers import position_in
 from snapshot_io._types.dtypes import Array
-from snapshot_io.torch._varlen import TensorVarLen, filler_for, span_in
+from snapshot_io._types.padding import Padding, filled_with
+from snapshot_io.torch._varlen import TensorVarLen, filler_for, in_dtype, span_in
 
 
 class TensorNullable:
@@ -74,13 +75,37 @@ class TensorNullable:
             >>> batch.filled(-100), batch.valid
             (tensor([   7, -100]), tensor([ True, False]))
         """
-        return with_lists(self._padded(fill))
+        return self.to_padded(fill)
 
-    to_padded = filled
+    def to_padded(
+        self, fill: Any = None, *, length: int | None = None, side: str = "right", dtype: torch.dtype | None = None
+    ) -> Any:
+        """Like `filled` with `fill`, and with `length`, `side` and `dtype` as in TensorVarLen.
 
-    def _padded(self, fill: Any) -> Any:
+        Scalars have no axis for `length` to change.
+        """
+        return with_lists(self._padded(fill, Padding.checked(length, side), dtype))
+
+    def _padded(self, fill: Any, padding: Padding, dtype: Any) -> Any:
         rows = torch.arange(len(self), device=self.valid.device)
-        return _gathered(self._values, torch.where(self.valid, rows, len(self)), fill)
+        return _gathered(_dense(self._values, fill, padding, dtype), torch.where(self.valid, rows, len(self)), fill)
+
+    def mask(self, length: int | None = None, side: str = "right") -> Any:
+        """True where, in the first two axes of `to_padded` with this `length` and `side`, there is a value.
+
+        For scalars that is `valid`, and for records it is a dict or tuple of tensors.
+        """
+        padding = Padding.checked(length, side)
+
+        def own_mask(path: nests.Path, field: Any) -> Any:
+            is_dense = isinstance(field, torch.Tensor | np.ndarray)
+            return padding.dense_mask(field.shape) if is_dense else field.mask(length, side)
+
+        def where_valid(path: nests.Path, mask: Any) -> torch.Tensor:
+            flags = torch.as_tensor(mask, device=self.valid.device)
+            return flags & (self.valid[:, None] if flags.ndim > 1 else self.valid)
+
+        return nests.map_leaves(where_valid, nests.map_leaves(own_mask, self._values))
 
     def to(self, *arguments: Any, **options: Any) -> "TensorNullable":
         """The batch on another device, or with its values in another dtype.
@@ -141,10 +166,13 @@ class TensorList:
         """The lists with nested Python lists and dicts in place of tensors."""
         return self._lists(as_lists=True)
 
-    def to_padded(self, fill: Any = None) -> Any:
+    def to_padded(
+        self, fill: Any = None, *, length: int | None = None, side: str = "right", dtype: torch.dtype | None = None
+    ) -> Any:
         """One tensor in which `fill`, by default zero, pads every axis to its longest and fills any gaps.
 
-        Strings give nested lists, and records a dict or tuple with the result for each of their fields.
+        Strings give nested lists, and records a dict or tuple with the result for each of their fields. `length`,
+        `side` and `dtype` are as in TensorVarLen.
 
         Raises:
             ValueError: A dtype can't hold `fill`. Only a floating dtype may round it.
@@ -154,12 +182,16 @@ class TensorList:
             >>> batch.to_padded(-1)["id"].tolist()
             [[1, 2], [3, -1]]
         """
-        return with_lists(self._padded(fill))
+        return with_lists(self._padded(fill, Padding.checked(length, side), dtype))
 
-    def _padded(self, fill: Any) -> Any:
-        starts, stops = self.row_splits[:-1, None], self.row_splits[1:, None]
-        places = starts + np.arange((stops - starts).max(initial=0))
-        return _gathered(self._values, torch.from_numpy(np.where(places < stops, places, self.row_splits[-1])), fill)
+    def _padded(self, fill: Any, padding: Padding, dtype: Any) -> Any:
+        places = torch.from_numpy(padding.places(np.diff(self.row_splits)))
+        return _gathered(_dense(self._values, fill, Padding(), dtype), places, fill)
+
+    def mask(self, length: int | None = None, side: str = "right") -> torch.Tensor:
+        """True where, in the first two axes of `to_padded` with this `length` and `side`, a list has an item."""
+        mask = torch.from_numpy(Padding.checked(length, side).mask(np.diff(self.row_splits)))
+        return mask.to(_device_of(self._values))
 
     def to(self, *arguments: Any, **options: Any) -> "TensorList":
         """The batch on another device or in another dtype. `arguments` and `options` go to `torch.Tensor.to`."""
@@ -184,13 +216,41 @@ def _changed(batch: Any, change: Callable[[Any], Any]) -> Any:
     return nests.map_leaves(lambda path, field: change(field) if isinstance(field, kinds) else field, batch)
 
 
-def _gathered(batch: Any, places: torch.Tensor, fill: Any) -> Any:
-    """The padded rows of a batch at `places`, where the place after the last row stands for a row of `fill`."""
+def _device_of(batch: Any) -> torch.device:
+    """That of its tensors, or the CPU if it has none."""
+    for _, field in nests.leaves(batch):
+        if isinstance(field, torch.Tensor):
+            return field.device
+        if isinstance(field, TensorNullable):
+            return field.valid.device
+        if isinstance(field, TensorVarLen | TensorList) and (device := _device_of(field.values)).type != "cpu":
+            return device
+    return torch.device("cpu")
 
-    def padded(path: nests.Path, field: Any) -> Any:
+
+def _dense(batch: Any, fill: Any, padding: Padding, dtype: Any) -> Any:
+    """The batch as a nest of tensors, and of arrays for what no tensor holds. `dtype` is for the tensors."""
+
+    def pad(path: nests.Path, field: Any) -> Any:
         if isinstance(field, TensorNullable | TensorList):
-            return field._padded(fill)  # noqa: SLF001 - They are this module's own.
-        return field if isinstance(field, torch.Tensor | np.ndarray) else field.to_padded(fill)
+            return field._padded(fill, padding, dtype)  # noqa: SLF001 - They are this module's own.
+        if isinstance(field, np.ndarray):
+            return padding.dense(field, fill)
+        if isinstance(field, TensorVarLen):
+            return field.to_padded(fill, length=padding.length, side=padding.side, dtype=dtype)
+        if not isinstance(field, torch.Tensor):
+            return field.to_padded(fill, length=padding.length, side=padding.side)
+        field = in_dtype(field, dtype)
+        if field.ndim < 2 or padding.length is None:
+            return field
+        places = padding.places(np.full(len(field), field.shape[1]))
+        return _gathered(field.flatten(0, 1), torch.from_numpy(places), fill)
+
+    return nests.map_leaves(pad, batch)
+
+
+def _gathered(dense: Any, places: torch.Tensor, fill: Any) -> Any:
+    """The rows of a nest of tensors at `places`, where the place after the last row stands for a row of `fill`."""
 
     def gather(path: nests.Path, rows: Any) -> Any:
         shape = (1, *rows.shape[1:])
@@ -199,4 +259,4 @@ def _gathered(batch: Any, places: torch.Tensor, fill: Any) -> Any:
         filler = filler_for(fill, rows.dtype).to(rows.device).reshape(()).expand(shape)
         return torch.cat([rows, filler])[places.to(rows.device)]
 
-    return nests.map_leaves(gather, nests.map_leaves(padded, batch))
+    return nests.map_leaves(gather, dense)

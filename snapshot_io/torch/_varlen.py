@@ -44,22 +44,37 @@ class TensorVarLen:
         """The tensors as nested Python lists; `list(batch)` gives them as tensors."""
         return [tensor.tolist() for tensor in self]
 
-    def to_padded(self, fill: Any = 0) -> torch.Tensor:
-        """One tensor, of the same dtype, in which `fill` pads every axis to its longest.
+    def to_padded(
+        self, fill: Any = 0, *, length: int | None = None, side: str = "right", dtype: torch.dtype | None = None
+    ) -> torch.Tensor:
+        """One tensor in which `fill` pads every axis to its longest.
+
+        Args:
+            fill: The padding.
+            length: A size that each tensor's first axis is padded or cut to.
+            side: The end of that axis at which it is padded or cut: "right" or "left".
+            dtype: Another dtype for the result.
 
         Raises:
-            ValueError: The dtype can't hold `fill`. Only a floating dtype may round it.
+            ValueError: The dtype can't hold `fill` or a value. Only a floating dtype may round them.
 
         Example:
             >>> snap = sio.write("a.snap", [np.uint8([1, 2]), np.uint8([3])])
             >>> (batch,) = SnapshotDataset(snap, batch_size=2)
-            >>> batch.to(torch.int64).to_padded(-100).tolist()
+            >>> batch.to_padded(-100, dtype=torch.int64).tolist()
             [[1, 2], [3, -100]]
         """
-        filler = filler_for(fill, self.values.dtype).to(self.values.device)
-        places = VarLen(np.arange(len(self.values)), self.shapes, self.offsets).to_padded(len(self.values))
-        padded = torch.cat([self.values, filler])
+        values = in_dtype(self.values, dtype)
+        padded = torch.cat([values, filler_for(fill, values.dtype).to(values.device)])
+        places = self._numbered().to_padded(len(values), length=length, side=side)
         return padded[torch.from_numpy(places).to(padded.device)]
+
+    def mask(self, length: int | None = None, side: str = "right") -> torch.Tensor:
+        """True where, in the first two axes of `to_padded` with this `length` and `side`, a tensor has an item."""
+        return torch.from_numpy(self._numbered().mask(length, side)).to(self.values.device)
+
+    def _numbered(self) -> VarLen:
+        return VarLen(np.arange(len(self.values)), self.shapes, self.offsets)
 
     def to(self, *arguments: Any, **options: Any) -> "TensorVarLen":
         """The batch on another device or in another dtype. `arguments` and `options` go to `torch.Tensor.to`."""
@@ -68,6 +83,26 @@ class TensorVarLen:
     def pin_memory(self) -> "TensorVarLen":
         """The batch in pinned memory. A DataLoader with `pin_memory=True` calls this."""
         return TensorVarLen(self.values.pin_memory(), self.shapes, self.offsets)
+
+
+def in_dtype(values: torch.Tensor, dtype: Any) -> torch.Tensor:
+    """The values in a user's `dtype`, if one was given. Only a floating dtype may round them."""
+    if dtype is None or dtype == values.dtype:
+        return values
+    if not isinstance(dtype, torch.dtype):
+        raise TypeError(f"dtype must be one of torch's, such as torch.int64, not {dtype!r}")
+    if values.is_complex() and not dtype.is_complex:
+        raise ValueError(f"dtype: {dtype} can't hold values of {values.dtype}")
+    cast = values.to(dtype)
+    wide, wide_cast = (own.cpu().to(torch.complex128) for own in (values, cast))
+    if dtype.is_floating_point or dtype.is_complex:
+        is_kept = wide_cast.isfinite() | ~wide.isfinite()
+    else:
+        # The way back hides a change of sign, and floats hide the last digits.
+        is_kept = (wide_cast == wide) & (cast.to(values.dtype) == values).cpu()
+    if not is_kept.all():
+        raise ValueError(f"dtype: {dtype} can't hold all these values of {values.dtype}. Choose a dtype that does")
+    return cast
 
 
 def filler_for(fill: Any, dtype: torch.dtype) -> torch.Tensor:
@@ -81,8 +116,8 @@ def filler_for(fill: Any, dtype: torch.dtype) -> torch.Tensor:
         filler = None
     if filler is None or not _holds(filler, number):
         raise ValueError(
-            f"fill: {dtype} can't hold {number!r}. Choose another fill, or convert the batch to a dtype that holds "
-            "it first, as in batch.to(torch.int64).to_padded(-100)"
+            f"fill: {dtype} can't hold {number!r}. Choose another fill, or a dtype that holds it, as in "
+            "batch.to_padded(-100, dtype=torch.int64)"
         )
     return filler
 

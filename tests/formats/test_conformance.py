@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import snapshot_io as sio
-from snapshot_io._formats.table import Table
+from snapshot_io._formats.table import StoredTable
 from snapshot_io._views.snapshot import view_of
 from snapshot_io._views.view import View
 from tests.support import corpus as tensorflows
@@ -93,8 +93,8 @@ def one_by_one(table, columns):
     return [list(map(exact, table.read_one(position, columns))) for position in range(table.length())]
 
 
-def test_every_table_has_a_case(case_named):
-    assert {type(case_named(name).table()) for name in [*OURS, *THEIRS]} == concrete_subclasses(Table)
+def test_every_stored_table_has_a_case(case_named):
+    assert {type(case_named(name).table()) for name in [*OURS, *THEIRS]} == concrete_subclasses(StoredTable)
 
 
 def test_every_version_of_tensorflow_has_a_quick_case():

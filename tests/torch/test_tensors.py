@@ -33,7 +33,7 @@ def test_integers_are_padded_exactly_or_not_at_all(dtype):
         if not isinstance(fill, complex) and low <= fill <= high and fill == int(fill):
             assert padding(dtype, fill) == fill
         else:
-            with pytest.raises(ValueError, match=rf"fill: torch.{dtype} can't hold .* batch.to\(torch.int64\)"):
+            with pytest.raises(ValueError, match=rf"fill: torch.{dtype} can't hold .* dtype=torch.int64\)"):
                 padding(dtype, fill)
 
 

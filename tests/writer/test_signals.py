@@ -18,8 +18,8 @@ from snapshot_io._formats.registry import FORMATS
 from snapshot_io._limits import MAX_BLOCK_ELEMENTS
 from snapshot_io._types.field_type import Collecting
 from snapshot_io._types.fitting import Fitter
+from snapshot_io._views.examining import Examiner
 from snapshot_io._writer.buffer import BlockBuffer
-from snapshot_io._writer.examining import Examiner
 from tests.support.injection import at_every_line, handling
 
 needs_fork = pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork and POSIX signals")

@@ -16,11 +16,12 @@ from snapshot_io._types.batches import ListBatch
 from snapshot_io._types.casting import describe
 from snapshot_io._types.coercion import to_array
 from snapshot_io._types.columns import Column, as_varlen, common_shape_of, flat_values
-from snapshot_io._types.containers import Ragged, VarLen, offsets_of, pad_arrays
+from snapshot_io._types.containers import Ragged, VarLen, offsets_of
 from snapshot_io._types.dtypes import INT64, Array, DType
 from snapshot_io._types.field_type import Collecting, Collector, FieldType, register
 from snapshot_io._types.foreign_containers import as_ragged
 from snapshot_io._types.kinds.tensor import PREVIEW_VALUES
+from snapshot_io._types.padding import Padding, in_dtype
 from snapshot_io._types.seen_values import SeenValues
 from snapshot_io._types.shaped_type import PartsCollector, ShapedType
 from snapshot_io._types.specs import Shape, TensorSpec, is_fixed, set_shape_and_dtype, shape_fits
@@ -177,10 +178,12 @@ class RaggedType(ShapedType):
     def to_list(self, value: Any) -> Any:
         return value.to_list()
 
-    def to_padded(self, columns: Sequence[Column], fill: Any) -> Array:
-        return pad_arrays(
-            [value.to_padded(fill) for value in self.elements(columns, len(columns[0]))], fill, flat_values(columns[-1])
-        )
+    def to_padded(self, columns: Sequence[Column], fill: Any, padding: Padding, dtype: Any) -> Array:
+        arrays = [value.to_padded(fill, dtype=dtype) for value in self.elements(columns, len(columns[0]))]
+        return padding.arrays(arrays, fill, in_dtype(flat_values(columns[-1])[:1], dtype))
+
+    def mask(self, columns: Sequence[Column], padding: Padding) -> Array:
+        return padding.mask(np.diff(as_varlen(columns[0]).offsets) - 1)
 
     def to_json(self) -> dict[str, Any]:
         spec = self.spec

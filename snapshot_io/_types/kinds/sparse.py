@@ -11,12 +11,13 @@ from snapshot_io._types import dtypes
 from snapshot_io._types.array_collectors import wrong_shape
 from snapshot_io._types.casting import describe
 from snapshot_io._types.coercion import to_array
-from snapshot_io._types.columns import Column, densified, flat_values, shape_fitting
-from snapshot_io._types.containers import Sparse, VarLen, pad_arrays
+from snapshot_io._types.columns import Column, as_varlen, densified, flat_values, shape_fitting, with_values
+from snapshot_io._types.containers import Sparse, VarLen
 from snapshot_io._types.dtypes import INT64, Array, DType
 from snapshot_io._types.field_type import Collecting, Collector, FieldType, register
 from snapshot_io._types.foreign_containers import as_sparse
 from snapshot_io._types.kinds.tensor import preview_array
+from snapshot_io._types.padding import Padding, in_dtype
 from snapshot_io._types.seen_values import SeenValues
 from snapshot_io._types.shaped_type import PartsCollector, ShapedType
 from snapshot_io._types.specs import Shape, TensorSpec, set_shape_and_dtype, shape_fits
@@ -105,10 +106,17 @@ class SparseType(ShapedType):
     def to_list(self, value: Any) -> Any:
         return value.to_dense().tolist()
 
-    def to_padded(self, columns: Sequence[Column], fill: Any) -> Array:
-        return pad_arrays(
-            [value.to_dense(fill) for value in self.elements(columns, len(columns[0]))], fill, flat_values(columns[1])
-        )
+    def to_padded(self, columns: Sequence[Column], fill: Any, padding: Padding, dtype: Any) -> Array:
+        indices, values, shapes = columns
+        items = in_dtype(flat_values(values), dtype)
+        cast = self.elements([indices, with_values(values, items), shapes], len(indices))
+        return padding.arrays([value.to_dense(fill) for value in cast], fill, items)
+
+    def mask(self, columns: Sequence[Column], padding: Padding) -> Array:
+        shapes = as_varlen(columns[2])
+        if len(shapes) and not np.diff(shapes.offsets).all():
+            return padding.dense_mask([len(shapes)])
+        return padding.mask(shapes.values[shapes.offsets[:-1]])
 
     def plain(self, value: Any) -> Any:
         return {"indices": value.indices, "values": value.values, "dense_shape": value.dense_shape}

@@ -5,6 +5,7 @@ It happens only where the choice depends on the values: for 64-bit integers besi
 
 from collections.abc import Callable, Sequence
 from contextlib import closing
+from functools import partial
 from typing import TypeVar
 
 from snapshot_io._types.columns import Column, flat_values
@@ -59,6 +60,17 @@ class Examiner:
                     for values in _values_in(narrow.projection.outline.root, chunk.columns):
                         seen = seen.observing(values)
         return field.with_seen(seen).examined()
+
+
+def joint_schema(views: Sequence[View], widen: bool = True) -> Schema | None:
+    """The schema for the elements of all, or None if none of them has one."""
+    joint = None
+    for number, view in enumerate(views):
+        schema = view.projection.schema
+        if schema.fields or view.length():
+            join = partial(Schema.joined, what=view.table.name, widen=widen)
+            joint = Examiner(views[: number + 1]).joining(join, joint, schema) if joint else schema
+    return joint
 
 
 def _values_in(field: FieldType, columns: Sequence[Column]) -> list[Array]:

@@ -1,0 +1,204 @@
+"""Tables that are made of views, and reading any table in any order.
+
+The Fetcher reads such a table like any other, piece by piece. But where a long run of a view goes straight through its
+sources, each of them is read as a stream, in the way that suits it: a shuffled one window by window, for example.
+"""
+
+import json
+from abc import abstractmethod
+from collections.abc import Generator, Sequence
+from functools import cached_property
+from itertools import groupby, pairwise
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from snapshot_io._formats.table import Blocks, Info, Placement, Range, ReadCosts, Table
+from snapshot_io._limits import MIB
+from snapshot_io._order.base import INDEX_BYTES, Counted, Order, Run, joined, sliced
+from snapshot_io._order.permutation import derive_key
+from snapshot_io._order.spans import joined_spans
+from snapshot_io._types.columns import Chunk
+from snapshot_io._types.containers import offsets_of, ranges_joined
+from snapshot_io._types.dtypes import INT64, Array
+from snapshot_io._views.fetching import Fetcher
+from snapshot_io._views.reads import join, take
+
+if TYPE_CHECKING:
+    from snapshot_io._views.view import View
+
+Chunks = Generator[Chunk, None, None]
+
+_BLOCKS_IN_A_FILE = 1024
+_NAMES_SHOWN = 4
+
+
+class ComposedTable(Table):
+    """`settings` are whatever decides its elements besides the sources."""
+
+    def __init__(self, kind: str, sources: Sequence["View"], *settings: object) -> None:
+        self.kind = kind
+        self.sources = sources
+        self._settings = settings
+        names = [source.table.name for source in sources]
+        self.name = f"{kind}({', '.join(names[:_NAMES_SHOWN] + ['...'] * (len(names) > _NAMES_SHOWN))})"
+        costs = [source.table.costs for source in sources]
+        self.costs = ReadCosts(
+            parallel_reads=max(cost.parallel_reads for cost in costs),
+            task_bytes=max(cost.task_bytes for cost in costs),
+            reads_parts_of_blocks=all(cost.reads_parts_of_blocks for cost in costs),
+            decodes_in_python=all(cost.decodes_in_python for cost in costs),
+            gathers=all(cost.gathers for cost in costs),
+        )
+
+    @cached_property
+    def fingerprint(self) -> str:  # type: ignore[override]
+        return f"{derive_key(self.kind, *self._settings, *(source.fingerprint for source in self.sources)):016x}"
+
+    def stored_tables(self) -> list[Table]:
+        """Those that its elements come from, each once."""
+        tables = [source.table for source in self.sources]
+        nested = [table.stored_tables() if isinstance(table, ComposedTable) else [table] for table in tables]
+        return list({table.fingerprint: table for own in nested for table in own}.values())
+
+    @cached_property
+    def metadata_json(self) -> str:  # type: ignore[override]
+        """As in a merge, the first source to have a key decides its value."""
+        metadata: dict[str, Any] = {}
+        for table in self.stored_tables():
+            for key, value in json.loads(table.metadata_json).items():
+                metadata.setdefault(key, value)
+        return json.dumps(metadata)
+
+    def info(self) -> Info:
+        infos = [table.info() for table in self.stored_tables()]
+
+        def distinct(name: str) -> str:
+            return ", ".join(filter(None, dict.fromkeys(getattr(info, name) for info in infos)))
+
+        return Info(
+            path=distinct("path"),
+            format=distinct("format"),
+            version=max(info.version for info in infos),
+            compression=distinct("compression"),
+            num_elements=sum(info.num_elements for info in infos),
+            num_shards=sum(info.num_shards for info in infos),
+            stored_bytes=sum(info.stored_bytes for info in infos),
+            run_id=distinct("run_id"),
+            created=max((info.created for info in infos if info.created), default=None),
+            graph_hash=distinct("graph_hash"),
+            notes=tuple(dict.fromkeys(note for info in infos for note in info.notes)),
+        )
+
+    @abstractmethod
+    def streams(self, order: Order) -> bool:
+        """Whether `stream` is the way to read a run of this order."""
+
+    @abstractmethod
+    def stream(self, run: Run, columns: Sequence[int], threads: int, batch_size: int) -> Chunks: ...
+
+
+class ComputedTable(ComposedTable):
+    """One whose elements are stored nowhere. Its files and blocks only tell a reader how much to ask for at once."""
+
+    element_bytes: float
+
+    @abstractmethod
+    def read_joined(self, starts: Array, stops: Array, columns: Sequence[int]) -> Chunk:
+        """The elements of some ranges, none of which is empty."""
+
+    def read(self, ranges: Sequence[Range], columns: Sequence[int]) -> list[Chunk]:
+        (chunk,) = self.read_in_pieces(ranges, columns)
+        cuts = offsets_of([stop - start for start, stop in ranges]).tolist()
+        return [chunk.cut(start, stop) for start, stop in pairwise(cuts)]
+
+    def read_in_pieces(self, ranges: Sequence[Range], columns: Sequence[int]) -> list[Chunk]:
+        starts, stops = np.array(ranges, INT64).T
+        return [self.read_joined(starts, stops, columns)]
+
+    def streams(self, order: Order) -> bool:
+        return isinstance(order, Counted)
+
+    @property
+    def block_length(self) -> int:
+        return max(1, int(MIB / (self.element_bytes + INDEX_BYTES)))
+
+    def placement(self) -> Placement:
+        length = self.length()
+        starts = np.append(np.arange(0, length, _BLOCKS_IN_A_FILE * self.block_length), length)
+        return Placement(starts, round(length * self.element_bytes))
+
+    def blocks_in(self, file: int, many_wanted: bool) -> Blocks:
+        most = _BLOCKS_IN_A_FILE * self.block_length
+        length = min(most, self.length() - file * most)
+        starts = np.append(np.arange(0, length, self.block_length), length)
+        return Blocks(starts, (np.diff(starts) * self.element_bytes).take)
+
+
+def chunks_of(table: Table, order: Order, columns: Sequence[int], threads: int, batch_size: int = 1) -> Chunks:
+    """All the elements of an order, in chunks that end where batches do if that costs nothing."""
+    if not isinstance(table, ComposedTable):
+        return Fetcher(table, columns, threads).chunks(order, batch_size)
+    return _chunks_by_run(table, order, columns, threads, batch_size)
+
+
+def _chunks_by_run(table: ComposedTable, order: Order, columns: Sequence[int], threads: int, batch_size: int) -> Chunks:
+    for streams, runs in groupby(order.runs(0, order.length), lambda run: table.streams(run.order)):
+        if streams:
+            for run in runs:
+                yield from table.stream(run, columns, threads, batch_size)
+        else:
+            fetched = joined([part_of(*run) for run in runs])
+            yield from Fetcher(table, columns, threads).chunks(fetched, batch_size)
+
+
+def part_of(order: Order, start: int, stop: int) -> Order:
+    return sliced(order, range(start, stop))
+
+
+def read_ranges(source: "View", starts: Array, stops: Array, columns: Sequence[int]) -> Chunk:
+    """The elements in some ranges of a view, read on this thread. `columns` are its table's."""
+    spans = joined_spans(source.order.plan_stretches(starts, stops))
+    if spans is None:
+        return gather_from(source.table, source.order.locate(ranges_joined(starts, stops)), columns)
+    chunk = join(source.table.read_in_pieces(spans.stretches, columns))
+    return chunk if spans.picks is None else take(chunk, spans.picks)
+
+
+def gather_from(table: Table, positions: Array, columns: Sequence[int]) -> Chunk:
+    """The elements at some positions in storage. Only requests over a network are made on other threads."""
+    if table.costs.gathers:
+        return table.gather(positions, columns)
+    return Fetcher(table, columns, table.costs.parallel_reads).gather(positions)
+
+
+class Tap:
+    """Hands out the elements of a stream of chunks in any amounts, with no copy."""
+
+    def __init__(self, chunks: Chunks) -> None:
+        self._chunks = chunks
+        self._chunk = Chunk(0, [])
+        self._taken = 0
+
+    def ready(self) -> int:
+        """How many elements `take` can give in one piece. The stream must have one more."""
+        while self._taken == self._chunk.size:
+            self._chunk, self._taken = next(self._chunks), 0
+        return self._chunk.size - self._taken
+
+    def take(self, count: int) -> list[Chunk]:
+        pieces = []
+        while count:
+            size = min(count, self.ready())
+            pieces.append(self._chunk.cut(self._taken, self._taken + size))
+            self._taken += size
+            count -= size
+        return pieces
+
+    def close(self) -> None:
+        self._chunks.close()
+
+
+def threads_for_each(threads: int, streams: int) -> int:
+    """Every stream with threads reads ahead, so many streams get fewer."""
+    return max(1, min(threads, 4 * threads // max(1, streams)))

@@ -1,0 +1,138 @@
+"""The table under a concat or a mix: the storage of its sources end to end, read in their joint spec."""
+
+import bisect
+from collections.abc import Iterator, Sequence
+from contextlib import closing
+from functools import cached_property, partial
+from itertools import groupby
+from operator import itemgetter
+from typing import Any
+
+import numpy as np
+
+from snapshot_io._formats.bounded_cache import BoundedCache
+from snapshot_io._formats.table import Blocks, Placement, Range, Table
+from snapshot_io._order.base import Order, Run, group_by_piece
+from snapshot_io._order.chaining import Placed, chained
+from snapshot_io._order.mixture import Mixture
+from snapshot_io._types.columns import Chunk
+from snapshot_io._types.containers import offsets_of
+from snapshot_io._types.conversion import Conversion
+from snapshot_io._types.dtypes import INT64, Array
+from snapshot_io._types.schema import Schema
+from snapshot_io._views.composed import Chunks, ComposedTable, chunks_of, gather_from, part_of
+from snapshot_io._views.reads import join, take
+from snapshot_io._views.view import View
+from snapshot_io._views.weaving import woven
+
+_READERS_KEPT = 4096
+
+
+class _Reader:
+    """Reads some of the joint columns from one source."""
+
+    def __init__(self, source: View, joint: Schema, columns: Sequence[int]) -> None:
+        self.table: Table = source.table
+        self._conversion = Conversion(source.projection.schema, joint, columns)
+        self.columns = source.table_columns(self._conversion.source_columns)
+        self.converted = self._conversion.apply
+
+    def read_one(self, position: int) -> list[Any]:
+        if self._conversion.changes_nothing:
+            return self.table.read_one(position, self.columns)
+        (chunk,) = self.table.read([(position, position + 1)], self.columns)
+        return [column[0] for column in self.converted(chunk).columns]
+
+
+class ConcatTable(ComposedTable):
+    """Its positions cover all of each source's table. `order` leads to just the elements that the sources show."""
+
+    def __init__(self, kind: str, sources: Sequence[View], joint: Schema) -> None:
+        super().__init__(kind, sources)
+        self.outline = joint
+        self._starts: list[int] = offsets_of([source.table.length() for source in sources]).tolist()
+        self.stated_length = self._starts[-1]
+        self.order = chained([self.placed(number, source.order) for number, source in enumerate(sources)])
+        self._readers: BoundedCache[_Reader] = BoundedCache(_READERS_KEPT)
+
+    def placed(self, number: int, order: Order) -> Placed:
+        """An order of one source's table, as one of this table."""
+        return Placed(order, number, self._starts[number])
+
+    def _reader(self, number: int, columns: Sequence[int]) -> _Reader:
+        key = (number, *columns)
+        return self._readers.get(key) or self._readers.put(key, _Reader(self.sources[number], self.outline, columns), 1)
+
+    def placement(self) -> Placement:
+        return self._placement
+
+    @cached_property
+    def _placement(self) -> Placement:
+        own = [source.table.placement() for source in self.sources]
+        files = [placement.file_starts[:-1] + start for placement, start in zip(own, self._starts, strict=False)]
+        return Placement(np.concatenate([*files, self._starts[-1:]]), sum(placement.raw_bytes for placement in own))
+
+    @cached_property
+    def _first_files(self) -> list[int]:
+        return list(offsets_of([len(source.table.placement().file_starts) - 1 for source in self.sources]).tolist())
+
+    def blocks_in(self, file: int, many_wanted: bool) -> Blocks:
+        number = bisect.bisect_right(self._first_files, file) - 1
+        return self.sources[number].table.blocks_in(file - self._first_files[number], many_wanted)
+
+    def _source_at(self, position: int) -> int:
+        return bisect.bisect_right(self._starts, position) - 1
+
+    def read(self, ranges: Sequence[Range], columns: Sequence[int]) -> list[Chunk]:
+        return [join(self.read_in_pieces([own], columns)) for own in ranges]
+
+    def read_in_pieces(self, ranges: Sequence[Range], columns: Sequence[int]) -> list[Chunk]:
+        chunks: list[Chunk] = []
+        for number, parts in groupby(self._parts(ranges), itemgetter(0)):
+            reader = self._reader(number, columns)
+            chunks += map(reader.converted, reader.table.read_in_pieces([own for _, own in parts], reader.columns))
+        return chunks
+
+    def _parts(self, ranges: Sequence[Range]) -> Iterator[tuple[int, Range]]:
+        for start, stop in ranges:
+            while start < stop:
+                number = self._source_at(start)
+                origin, end = self._starts[number], min(stop, self._starts[number + 1])
+                yield number, (start - origin, end - origin)
+                start = end
+
+    def read_one(self, position: int, columns: Sequence[int]) -> list[Any]:
+        number = self._source_at(position)
+        return self._reader(number, columns).read_one(position - self._starts[number])
+
+    def gather(self, positions: Array, columns: Sequence[int]) -> Chunk:
+        chunks, rows, done = [], np.empty(len(positions), INT64), 0
+        for number, chosen in group_by_piece(np.array(self._starts), positions):
+            reader = self._reader(number, columns)
+            own = positions[chosen] - self._starts[number]
+            chunks.append(reader.converted(gather_from(reader.table, own, reader.columns)))
+            rows[chosen] = np.arange(done, done + len(chosen))
+            done += len(chosen)
+        return chunks[0] if len(chunks) == 1 else take(join(chunks), rows)
+
+    def streams(self, order: Order) -> bool:
+        if isinstance(order, Placed):
+            # Stored sources that read alike share one Fetcher, which reads ahead from each into the next.
+            table = self.sources[order.number].table
+            return isinstance(table, ComposedTable) or table.costs != self.costs
+        return isinstance(order, Mixture)
+
+    def stream(self, run: Run, columns: Sequence[int], threads: int, batch_size: int) -> Chunks:
+        order, start, stop = run
+        if isinstance(order, Mixture):
+            return woven(order, start, stop, partial(self._stream_source, columns), threads, batch_size)
+        assert isinstance(order, Placed)
+        return self._stream_source(columns, order, start, stop, threads, batch_size)
+
+    def _stream_source(
+        self, columns: Sequence[int], order: Placed, start: int, stop: int, threads: int, batch_size: int = 1
+    ) -> Chunks:
+        reader = self._reader(order.number, columns)
+        own = part_of(order.base, start, stop)
+        with closing(chunks_of(reader.table, own, reader.columns, threads, batch_size)) as chunks:
+            yield from map(reader.converted, chunks)

@@ -1,0 +1,45 @@
+"""One field of a view, named by a user."""
+
+import operator
+from typing import Any
+
+from snapshot_io._types import nests
+from snapshot_io._types.batches import Nullable
+from snapshot_io._types.field_type import FieldType
+from snapshot_io._types.kinds.record import RecordType
+from snapshot_io._types.widening import without_gaps
+from snapshot_io._views.view import View
+
+
+def path_of(field: Any) -> nests.Path:
+    """Raises TypeError unless `field` is a key, a position or a tuple of them."""
+    path = field if isinstance(field, tuple) else (field,)
+    return tuple(key if isinstance(key, str) else operator.index(key) for key in path)
+
+
+class OneField:
+    """`view` shows only that field, and `inner` is its type where it has a value. `argument` is for messages."""
+
+    def __init__(self, view: View, field: Any, argument: str) -> None:
+        try:
+            path = path_of(field)
+        except TypeError:
+            raise TypeError(f"{argument} must name one field, as 'id' or ('meta', 'id') do, not {field!r}") from None
+        self.view = view.projected(view.projection.select([path]))
+        self.view.projection.refuse_opaque_fields()
+        self.path = view.projection.resolved([path])[0]
+        self.inner: FieldType = without_gaps(self.view.projection.schema.root)
+        self._depth = 0
+        while self._depth < len(self.path) and isinstance(self.inner, RecordType):
+            self.inner = without_gaps(self.inner.fields[0])
+            self._depth += 1
+
+    def value_in(self, batch: Any) -> Any:
+        """The field's own batch, from one of `view`. It is a Nullable if it or a record around it may be missing."""
+        valid = None
+        for depth in range(self._depth + 1):
+            if isinstance(batch, Nullable):
+                batch, valid = batch.values, batch.valid if valid is None else valid & batch.valid
+            if depth < self._depth:
+                (batch,) = nests.checked_children(batch).values()
+        return batch if valid is None else Nullable(batch, valid)

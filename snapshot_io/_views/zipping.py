@@ -1,0 +1,107 @@
+"""The table under a zip: the fields of equally long views, side by side."""
+
+from collections.abc import Sequence
+from itertools import groupby
+from operator import itemgetter
+from typing import Any, NamedTuple
+
+from snapshot_io._formats.bounded_cache import BoundedCache
+from snapshot_io._order.base import Run
+from snapshot_io._types.columns import Chunk
+from snapshot_io._types.dtypes import Array
+from snapshot_io._types.field_type import FieldType
+from snapshot_io._types.kinds.record import RecordType
+from snapshot_io._types.schema import Schema
+from snapshot_io._views.composed import (
+    Chunks,
+    ComputedTable,
+    Tap,
+    chunks_of,
+    gather_from,
+    part_of,
+    read_ranges,
+    threads_for_each,
+)
+from snapshot_io._views.view import View
+
+_SELECTIONS_KEPT = 64
+
+
+class _Selection(NamedTuple):
+    """The sources that have some wanted columns, each with the numbers of those in its table."""
+
+    sources: list[tuple[View, list[int]]]
+    places: list[int]  # Of each wanted column, among those of one source after another.
+
+    def arranged(self, by_source: Sequence[Sequence[Any]]) -> list[Any]:
+        columns = [column for own in by_source for column in own]
+        return [columns[place] for place in self.places]
+
+    def chunk(self, size: int, chunks: Sequence[Chunk]) -> Chunk:
+        return Chunk(size, self.arranged([chunk.columns for chunk in chunks]))
+
+
+class ZipTable(ComputedTable):
+    """`records` are the types of the sources' elements: dicts with no key in common."""
+
+    def __init__(self, sources: Sequence[View], records: Sequence[RecordType]) -> None:
+        super().__init__("zip", sources)
+        self.stated_length = sources[0].length()
+        self.element_bytes = sum(source.order.element_bytes for source in sources)
+        is_declared = all(record.is_declared for record in records)
+        members: dict[str, FieldType] = {}
+        owners: dict[str, list[tuple[int, int]]] = {}
+        for number, record in enumerate(records):
+            members |= (record.declared(False) if record.is_declared and not is_declared else record).members
+            for key, (_, own) in zip(record.keys, record.by_field(range(len(record.columns))), strict=True):
+                owners[key] = [(number, column) for column in own]
+        root = RecordType({}, members, is_declared)
+        self.outline = Schema(root)
+        self._owners = [owner for key in root.keys for owner in owners[key]]  # A source and its column, for each.
+        self._selections: BoundedCache[_Selection] = BoundedCache(_SELECTIONS_KEPT)
+
+    def _selection(self, columns: Sequence[int]) -> _Selection:
+        key = tuple(columns)
+        return self._selections.get(key) or self._selections.put(key, self._select(columns), 1)
+
+    def _select(self, columns: Sequence[int]) -> _Selection:
+        wanted = sorted({self._owners[column] for column in columns})
+        sources = []
+        for number, owners in groupby(wanted, itemgetter(0)):
+            source = self.sources[number]
+            sources.append((source, source.table_columns([column for _, column in owners])))
+        places = {owner: place for place, owner in enumerate(wanted)}
+        return _Selection(sources, [places[self._owners[column]] for column in columns])
+
+    def read_joined(self, starts: Array, stops: Array, columns: Sequence[int]) -> Chunk:
+        selection = self._selection(columns)
+        chunks = [read_ranges(source, starts, stops, own) for source, own in selection.sources]
+        return selection.chunk(int((stops - starts).sum()), chunks)
+
+    def read_one(self, position: int, columns: Sequence[int]) -> list[Any]:
+        selection = self._selection(columns)
+        return selection.arranged(
+            [source.table.read_one(source.order.locate_one(position), own) for source, own in selection.sources]
+        )
+
+    def gather(self, positions: Array, columns: Sequence[int]) -> Chunk:
+        selection = self._selection(columns)
+        chunks = [gather_from(source.table, source.order.locate(positions), own) for source, own in selection.sources]
+        return selection.chunk(len(positions), chunks)
+
+    def stream(self, run: Run, columns: Sequence[int], threads: int, batch_size: int) -> Chunks:
+        selection = self._selection(columns)
+        threads = threads_for_each(threads, len(selection.sources))
+        taps = [
+            Tap(chunks_of(source.table, part_of(source.order, run.start, run.stop), own, threads, batch_size))
+            for source, own in selection.sources
+        ]
+        left = run.stop - run.start
+        try:
+            while left:
+                size = min((tap.ready() for tap in taps), default=min(left, self.block_length))
+                yield selection.chunk(size, [tap.take(size)[0] for tap in taps])
+                left -= size
+        finally:
+            for tap in taps:
+                tap.close()
