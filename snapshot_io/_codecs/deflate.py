@@ -4,7 +4,7 @@ import struct
 import zlib
 from typing import Any
 
-from isal import isal_zlib
+from isal import igzip_lib, isal_zlib
 
 from snapshot_io._errors import Malformed
 from snapshot_io._profiling.stages import timed
@@ -12,12 +12,32 @@ from snapshot_io._profiling.stages import timed
 ERRORS: Any = (zlib.error, isal_zlib.error)
 
 _WINDOW_BITS = {"gzip": 31, "zlib": 15, "raw": -15}
+_ISAL_FLAGS = {"gzip": igzip_lib.DECOMP_GZIP, "zlib": igzip_lib.DECOMP_ZLIB, "raw": igzip_lib.DECOMP_DEFLATE}
 _EMPTY_FINAL_BLOCK = b"\x03\x00"
+
+
+class _QuickInflater:
+    """Like zlib's, but `unconsumed_tail` is all of the input until none of it is left.
+
+    ISA-L's own imitation of zlib grows its output step by step, and waits for the GIL at each step.
+    """
+
+    def __init__(self, wrapping: str) -> None:
+        self._inflater = igzip_lib.IgzipDecompressor(_ISAL_FLAGS[wrapping])
+        self.eof = False
+        self.unconsumed_tail = self.unused_data = b""
+
+    def decompress(self, data: Any, size: int) -> bytes:
+        inflater = self._inflater
+        plain: bytes = inflater.decompress(data if inflater.needs_input else b"", size)
+        self.unconsumed_tail = b"" if inflater.needs_input else data
+        self.eof, self.unused_data = inflater.eof, inflater.unused_data
+        return plain
 
 
 def inflater(wrapping: str, copyable: bool = False) -> Any:
     """ISA-L is the faster, but only zlib can copy its state."""
-    return (zlib if copyable else isal_zlib).decompressobj(_WINDOW_BITS[wrapping])
+    return zlib.decompressobj(_WINDOW_BITS[wrapping]) if copyable else _QuickInflater(wrapping)
 
 
 @timed("codec", lambda result, data, level: len(data))

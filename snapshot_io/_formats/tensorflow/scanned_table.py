@@ -124,12 +124,10 @@ class ScannedTable(StoredTable, Scannable, Salvageable):
             yield from self._scan_on_threads(columns, threads)
 
     def _scan_on_threads(self, columns: Sequence[int], threads: int) -> Generator[Chunk, None, None]:
-        """Threads go to decompression. Decoding is mostly Python, which more threads would only take turns at."""
-        if self.storage.parallel_reads > 1 or self._detected.compression != "none":
-            if threads > 1 and self._detected.stream_compression == "snappy" and len(self._layout.shards) == 1:
-                return run_ahead(self._scan_snappy(columns, threads), 1)
-            return run_ahead(in_background(self._scan(columns, self._watched_cursor), threads), max(1, threads - 1))
-        return run_ahead(self._scan(columns, self._watched_cursor), 1)
+        """One thread reads and decompresses, and the others decode. For snappy, it is the other way round."""
+        if threads > 1 and self._detected.stream_compression == "snappy" and len(self._layout.shards) == 1:
+            return run_ahead(self._scan_snappy(columns, threads), 1)
+        return run_ahead(in_background(self._scan(columns, self._watched_cursor), threads), max(1, threads - 1))
 
     def _scan_snappy(self, columns: Sequence[int], threads: int) -> Iterator[Callable[[], Chunk]]:
         # Not an ExitStack, which fails if an unfinished iterator is closed while Python exits.

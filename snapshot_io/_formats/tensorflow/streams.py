@@ -10,7 +10,7 @@ from snapshot_io._errors import Malformed, SnapshotError, corrupt, incomplete
 from snapshot_io._limits import KIB
 from snapshot_io._profiling.stages import timed
 from snapshot_io._storage.base import Storage
-from snapshot_io._threads import run_ahead
+from snapshot_io._threads import in_background, run_ahead
 
 COMPRESSIONS = ("none", "gzip", "zlib", "snappy")
 
@@ -209,7 +209,8 @@ class SnappyOnThreads(Stream):
 
     def __init__(self, storage: Storage, file: DataFile, threads: int) -> None:
         super().__init__(storage, file, SeekPoint(0, 0))
-        self._groups = run_ahead(self._tasks(), threads)
+        # The reader's own thread has the records to decode, and so counts as one of the threads.
+        self._groups = in_background(run_ahead(self._tasks(), threads - 1), threads)
 
     def _tasks(self) -> Iterator[Callable[[], memoryview]]:
         size = self._storage.task_bytes

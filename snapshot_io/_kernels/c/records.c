@@ -7,7 +7,7 @@
 /* Less than this takes less time than getting the GIL back would. */
 #define LONG_BYTES (64 << 10)
 
-static PyThreadState *release_for(int64_t bytes) { return bytes >= LONG_BYTES ? PyEval_SaveThread() : NULL; }
+static PyThreadState *release_for(uint64_t bytes) { return bytes >= LONG_BYTES ? PyEval_SaveThread() : NULL; }
 
 static void restore(PyThreadState *thread) {
     if (thread) PyEval_RestoreThread(thread);
@@ -43,25 +43,54 @@ static PyObject *find_records(PyObject *Py_UNUSED(module), PyObject *args) {
     return bounds;
 }
 
-/* Record i lies between bounds i and i + 1, inside `data`, and has room for its header and trailer. */
+/* Record i lies between bounds i and i + 1. */
 typedef struct {
     Py_buffer data;
     const int64_t *bounds;
     npy_intp count;
 } Records;
 
-static bool check_bounds(Records *records, PyArrayObject *array) {
-    bool is_sound = PyArray_TYPE(array) == NPY_INT64 && PyArray_ISCARRAY_RO(array) && PyArray_SIZE(array) > 0;
-    const int64_t *bounds = records->bounds = PyArray_DATA(array);
-    records->count = PyArray_SIZE(array) - 1;
-    for (npy_intp i = 0; is_sound && i <= records->count; i++)
-        is_sound = bounds[i] <= records->data.len && bounds[i] >= (i ? bounds[i - 1] + HEADER_BYTES + TRAILER_BYTES : 0);
-    return is_sound;
+typedef struct {
+    const uint8_t *at, *end;
+} Span;
+
+static bool take_bounds(Records *records, PyArrayObject *array) {
+    records->bounds = PyArray_DATA(array), records->count = PyArray_SIZE(array) - 1;
+    return PyArray_TYPE(array) == NPY_INT64 && PyArray_ISCARRAY_RO(array) && records->count > 0;
+}
+
+/* False unless the record lies inside the data, with room for its header and its trailer. */
+static inline bool find_payload(const Records *records, npy_intp number, Span *payload) {
+    int64_t start = records->bounds[number], stop = records->bounds[number + 1];
+    if (start < 0 || stop < start || stop > records->data.len || stop - start < HEADER_BYTES + TRAILER_BYTES)
+        return false;
+    const uint8_t *data = records->data.buf;
+    *payload = (Span){data + start + HEADER_BYTES, data + stop - TRAILER_BYTES};
+    return true;
 }
 
 static bool matches(uint32_t crc, const uint8_t *stored) {
     uint32_t masked = (crc >> 15 | crc << 17) + 0xA282EAD8;
     return !memcmp(&masked, stored, 4);
+}
+
+/* Records that are `step` apart are one component of three elements, and so tend to be equally long. */
+static bool three_are_intact(const Records *records, npy_intp first, npy_intp step) {
+    const uint8_t *payloads[3];
+    size_t sizes[3];
+    for (int k = 0; k < 3; k++) {
+        Span span;
+        if (!find_payload(records, first + k * step < records->count ? first + k * step : first, &span)) return false;
+        payloads[k] = span.at, sizes[k] = span.end - span.at;
+        const uint8_t *header = span.at - HEADER_BYTES;
+        bool is_repeat = k && !memcmp(header, payloads[0] - HEADER_BYTES, HEADER_BYTES);
+        if (!is_repeat && !matches(checksum(0, header, 8), header + 8)) return false;
+    }
+    uint32_t crcs[3] = {0};
+    checksum_three(crcs, payloads, sizes);
+    for (int k = 0; k < 3; k++)
+        if (!matches(crcs[k], payloads[k] + sizes[k])) return false;
+    return true;
 }
 
 /* Whether both CRCs of every record are right. */
@@ -70,32 +99,15 @@ static PyObject *records_are_intact(PyObject *Py_UNUSED(module), PyObject *args)
     PyArrayObject *array;
     Py_ssize_t step;
     if (!PyArg_ParseTuple(args, "y*O!n", &records.data, &PyArray_Type, &array, &step)) return NULL;
-    bool is_intact = check_bounds(&records, array) && step > 0 && step <= MAX(records.count, 1);
-    const uint8_t *data = records.data.buf;
-    PyThreadState *thread = release_for(is_intact ? records.bounds[records.count] - records.bounds[0] : 0);
-    /* Three at a time, and `step` apart: those are the same component of three elements, and so about equally long. */
-    for (npy_intp group = 0; is_intact && group < records.count; group += 3 * step) {
-        for (npy_intp first = group; first < MIN(group + step, records.count); first++) {
-            const uint8_t *payloads[3];
-            size_t sizes[3];
-            uint32_t crcs[3] = {0};
-            for (int k = 0; k < 3; k++) {
-                const int64_t *own = records.bounds + (first + k * step < records.count ? first + k * step : first);
-                is_intact &= matches(checksum(0, data + own[0], 8), data + own[0] + 8);
-                payloads[k] = data + own[0] + HEADER_BYTES, sizes[k] = own[1] - own[0] - HEADER_BYTES - TRAILER_BYTES;
-            }
-            checksum_three(crcs, payloads, sizes);
-            for (int k = 0; k < 3; k++) is_intact &= matches(crcs[k], payloads[k] + sizes[k]);
-        }
-    }
+    bool is_intact = take_bounds(&records, array) && step > 0 && step <= records.count;
+    PyThreadState *thread = release_for(is_intact ? (uint64_t)records.bounds[records.count] - records.bounds[0] : 0);
+    for (npy_intp group = 0; is_intact && group < records.count; group += 3 * step)
+        for (npy_intp first = group; is_intact && first < MIN(group + step, records.count); first++)
+            is_intact = three_are_intact(&records, first, step);
     restore(thread);
     PyBuffer_Release(&records.data);
     return PyBool_FromLong(is_intact);
 }
-
-typedef struct {
-    const uint8_t *at, *end;
-} Span;
 
 /* Read a varint of at most five bytes, after the byte `tag` unless that is 0. The result is -1 if that isn't there. */
 static inline int64_t take(Span *span, uint8_t tag) {
@@ -111,8 +123,8 @@ static inline int64_t take(Span *span, uint8_t tag) {
 /* Parse a record's TensorProto if it is laid out as TensorFlow does it, and give its rank, or else -1.
  * An `item_bytes` of 0 stands for one string. */
 static int parse(const Records *records, npy_intp number, int code, int item_bytes, int64_t *shape, Span *content) {
-    const uint8_t *data = records->data.buf;
-    Span span = {data + records->bounds[number] + HEADER_BYTES, data + records->bounds[number + 1] - TRAILER_BYTES};
+    Span span;
+    if (!find_payload(records, number, &span)) return -1;
     int64_t shape_bytes = take(&span, 0x08) == code ? take(&span, 0x12) : -1, bytes = item_bytes;
     if (shape_bytes < 0 || shape_bytes > span.end - span.at) return -1;
     int rank = 0;
@@ -145,7 +157,8 @@ static PyObject *tensors_in(const Records *records, npy_intp first, npy_intp ste
     PyObject *shapes = contents ? PyArray_SimpleNew(2, dimensions, NPY_INT64) : PyErr_NoMemory(), *values = NULL;
     for (; shapes && done < count; done++) {
         if (parse(records, first + done * step, code, item_bytes, shape, contents + done) != rank) break;
-        memcpy((int64_t *)PyArray_DATA((PyArrayObject *)shapes) + done * rank, shape, rank * sizeof *shape);
+        int64_t *rows = PyArray_DATA((PyArrayObject *)shapes);
+        for (int axis = 0; axis < rank; axis++) rows[done * rank + axis] = shape[axis];
         total += contents[done].end - contents[done].at;
     }
     if (done == count) values = PyArray_SimpleNew(1, item_bytes ? &total : &count, item_bytes ? NPY_UINT8 : NPY_OBJECT);
@@ -171,7 +184,7 @@ static PyObject *cut_tensors(PyObject *Py_UNUSED(module), PyObject *args) {
     unsigned char code, item_bytes;
     if (!PyArg_ParseTuple(args, "y*O!nnbb", &records.data, &PyArray_Type, &array, &first, &step, &code, &item_bytes))
         return NULL;
-    bool is_sound = check_bounds(&records, array) && first >= 0 && first < records.count && step > 0;
+    bool is_sound = take_bounds(&records, array) && first >= 0 && first < records.count && step > 0;
     PyObject *result = is_sound ? tensors_in(&records, first, step, code, item_bytes) : Py_NewRef(Py_None);
     PyBuffer_Release(&records.data);
     return result;
