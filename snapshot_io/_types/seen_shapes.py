@@ -68,6 +68,8 @@ class SeenShapes:
         if not isinstance(column, VarLen):
             return self.joined(SeenShapes.of([column.shape[1:]]))
         shapes = column.shapes
+        if shapes.min(initial=1) > 0:  # One rank, and no empty vector.
+            return self.joined(SeenShapes.of([shape_fitting(shapes) or ()]))
         ranks = (shapes >= 0).sum(axis=1)
         is_empty_vector = (ranks == 1) & (shapes[:, :1] == 0).all(axis=1)
         others, ranks = shapes[~is_empty_vector], ranks[~is_empty_vector]

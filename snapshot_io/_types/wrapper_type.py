@@ -61,7 +61,11 @@ class WrapperType(FieldType):
         """The first column, and the inner values' columns and number."""
         own = flat_values(columns[0])
         count = int(self.counts(own).sum())
-        return own, self.inner.unpooled(map(flat_values, columns[1:]), count), count
+        return own, self.inner_columns(columns, count), count
+
+    def inner_columns(self, columns: Sequence[Any], count: int) -> list[Column]:
+        """Only the flat values of the columns count, so one element's arrays do as well."""
+        return self.inner.unpooled(map(flat_values, columns[1:]), count)
 
     def pooled(self, columns: Sequence[Column], offsets: Array) -> list[Column]:
         inner_pools = map(as_varlen, columns[1:])
@@ -81,7 +85,3 @@ class WrapperType(FieldType):
 
     def with_free_dimensions(self) -> FieldType:
         return self.around(self.inner.with_free_dimensions())
-
-    def element(self, arrays: Sequence[Any]) -> Any:
-        # Only the flat values of the columns count, and one element's arrays are those.
-        return next(iter(self.elements(arrays, 1)))

@@ -183,3 +183,12 @@ def test_stored_integers_of_unknown_range_join_complex_numbers(path):
     integers = sio.write(path.with_name("integers"), [1, 2], format="tensorflow")
     fractions = sio.write(path.with_name("complex"), [0.5j])
     assert list(sio.merge([fractions, integers], path)) == [0.5j, 1, 2]
+
+
+@pytest.mark.parametrize("count", [0, 1, 64, 65])
+def test_dicts_of_any_size_keep_their_keys_and_their_order(path, count):
+    keys = ["value0", "}: __import__('sys').exit() #", "key1", *map(str, range(70, 0, -1))][:count]
+    elements = [{key: row + number for number, key in enumerate(keys)} for row in range(2)]
+    snap = sio.write(path, elements)
+    for read in (list(snap), [snap[0], snap[1]]):
+        assert [list(element.items()) for element in read] == [list(element.items()) for element in elements]

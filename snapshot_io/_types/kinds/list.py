@@ -86,15 +86,22 @@ class ListType(WrapperType):
         return ListType(inner, self.is_declared if is_declared is None else is_declared)
 
     def counts(self, own: Array) -> Array:
-        longest = int(own.max(initial=0))
-        if own.min(initial=0) < 0 or longest > MAX_BLOCK_BYTES:
+        self._check_lengths(int(own.min(initial=0)), int(own.max(initial=0)))
+        return own
+
+    def _check_lengths(self, shortest: int, longest: int) -> None:
+        if shortest < 0 or longest > MAX_BLOCK_BYTES:
             raise pools.inconsistent("a list claims an impossible length")
         # Items that take no space can't be checked against the size of a pool.
         check_hollow_items(self.inner, longest)
-        return own
 
     def collector(self, collecting: Collecting) -> Collector:
         return _Lists(self, collecting)
+
+    def element(self, arrays: Sequence[Any]) -> list[Any]:
+        length = int(arrays[0])
+        self._check_lengths(length, length)
+        return list(self.inner.elements(self.inner_columns(arrays, length), length))
 
     def elements(self, columns: Sequence[Column], count: int) -> Iterable[Any]:
         lengths, inner_columns, num_items = self.unwrapped(columns)

@@ -29,6 +29,7 @@ from snapshot_io._types.scalars import is_missing
 from snapshot_io._types.wrapper_type import WrapperType
 
 IS_NONE, IS_PRESENT, IS_ABSENT = 0, 1, 2
+_GAPS = {IS_NONE: None, IS_ABSENT: ABSENT}
 
 
 @dataclass(frozen=True)
@@ -77,9 +78,12 @@ class NullableType(WrapperType):
         return NullableType(inner, self.is_declared if is_declared is None else is_declared, self.may_be_absent)
 
     def counts(self, own: Array) -> Array:
-        if own.max(initial=0) > (IS_ABSENT if self.may_be_absent else IS_PRESENT):
-            raise pools.inconsistent(f"it has the unknown state {own.max()}")
+        self._check_state(int(own.max(initial=0)))
         return np.asarray(own == IS_PRESENT)
+
+    def _check_state(self, state: int) -> None:
+        if state > (IS_ABSENT if self.may_be_absent else IS_PRESENT):
+            raise pools.inconsistent(f"it has the unknown state {state}")
 
     def only_gaps(self, states: Array) -> list[Column]:
         """The columns of elements of which none has a value."""
@@ -88,14 +92,20 @@ class NullableType(WrapperType):
     def collector(self, collecting: Collecting) -> Collector:
         return _Nullables(self, collecting)
 
+    def element(self, arrays: Sequence[Any]) -> Any:
+        state = int(arrays[0])
+        self._check_state(state)
+        columns = self.inner_columns(arrays, int(state == IS_PRESENT))
+        return next(iter(self.inner.elements(columns, 1))) if state == IS_PRESENT else _GAPS[state]
+
     def elements(self, columns: Sequence[Column], count: int) -> Iterable[Any]:
         """An absent key's value is ABSENT, which its record leaves out."""
         states, inner_columns, present = self.unwrapped(columns)
         values = self.inner.elements(inner_columns, present)
         if present == count:
             return values
-        take, gaps = iter(values).__next__, {IS_NONE: None, IS_ABSENT: ABSENT}
-        return [take() if state == IS_PRESENT else gaps[state] for state in states.tolist()]
+        take = iter(values).__next__
+        return [take() if state == IS_PRESENT else _GAPS[state] for state in states.tolist()]
 
     def batch(self, columns: Sequence[Column]) -> Nullable:
         states, inner_columns, present = self.unwrapped(columns)

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
-from itertools import accumulate, pairwise, repeat
+from itertools import accumulate, pairwise, repeat, starmap
 from operator import itemgetter
 from typing import Any, TypeVar
 
@@ -11,6 +11,7 @@ from snapshot_io._errors import Misfit, UnsupportedError
 from snapshot_io._limits import MAX_DEPTH
 from snapshot_io._types import nests
 from snapshot_io._types.columns import Column
+from snapshot_io._types.dict_makers import dict_maker
 from snapshot_io._types.dtypes import Array
 from snapshot_io._types.field_type import (
     Adder,
@@ -117,39 +118,32 @@ class RecordType(FieldType):
         return [key for key, field in self.members.items() if getattr(field, "may_be_absent", False)]
 
     @cached_property
-    def _build(self) -> Callable[[Sequence[Any]], Any]:
-        """A function from a value for each field, in the order of the columns, to the record."""
+    def _build(self) -> Callable[..., Any]:
+        """A function with an argument for each field, in the order of the columns, that makes the record."""
         if not self.is_dict:
-            make: Callable[[Sequence[Any]], Any] = getattr(self.spec, "_make", tuple)
-            return make
+            return type(self.spec) if nests.is_namedtuple(self.spec) else lambda *values: values
         numbers = {key: number for number, key in enumerate(self.keys)}
-        shown = [(key, numbers[key]) for key in self.members]
-        if self.optional_keys:
-            return lambda values: {key: values[number] for key, number in shown if values[number] is not ABSENT}
-        return lambda values: {key: values[number] for key, number in shown}
+        return dict_maker(list(self.members), [numbers[key] for key in self.members], bool(self.optional_keys))
 
     @cached_property
-    def _has_only_arrays(self) -> bool:
-        return all(field.is_its_column for field in self.fields)
+    def _readers(self) -> list[tuple[Callable[[Sequence[Any]], Any], slice]] | None:
+        """For each field, what makes its value and from which columns. None if the values are just the arrays."""
+        if all(field.is_its_column for field in self.fields):
+            return None
+        return [(field.element, span) for field, span in zip(self.fields, self._spans, strict=True)]
 
     def element(self, arrays: Sequence[Any]) -> Any:
-        if self._has_only_arrays:
-            return self._build(arrays)
-        return self._build([field.element(own) for field, own in self.by_field(arrays)])
+        if (readers := self._readers) is None:
+            return self._build(*arrays)
+        return self._build(*[read(arrays[span]) for read, span in readers])
 
     def elements(self, columns: Sequence[Column], count: int) -> Iterable[Any]:
-        """The loop over the elements runs in C, unless keys have to be left out."""
         values = [field.elements(own, count) for field, own in self.by_field(columns)]
-        if self.is_dict and not self.optional_keys:
-            by_key = dict(zip(self.keys, values, strict=True))
-            values = [by_key[key] for key in self.members]
         rows = zip(*values, strict=True) if values else repeat((), count)
-        if self.is_dict and not self.optional_keys:
-            return map(dict, map(zip, repeat(tuple(self.members)), rows))
-        return rows if type(self.spec) is tuple else map(self._build, rows)
+        return rows if type(self.spec) is tuple else starmap(self._build, rows)
 
     def batch(self, columns: Sequence[Column]) -> Any:
-        return self._build([field.batch(own) for field, own in self.by_field(columns)])
+        return self._build(*[field.batch(own) for field, own in self.by_field(columns)])
 
     def to_json(self) -> dict[str, Any]:
         items = [type_to_json(field, self.is_declared) for field in self.members.values()]

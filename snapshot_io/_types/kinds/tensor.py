@@ -149,7 +149,11 @@ class TensorType(ShapedType):
         return next(iter(self._as_read(value[None])))
 
     def elements(self, columns: Sequence[Column], count: int) -> Iterable[Any]:
-        return self._as_read(columns[0])
+        column = self._as_read(columns[0])
+        if isinstance(column, VarLen) or column.ndim > 1:
+            return column
+        # These give the same items as the array's own iterator, which is slower.
+        return column.tolist() if column.dtype.hasobject else column.flat
 
     def batch(self, columns: Sequence[Column]) -> Any:
         column, shape = self._as_read(columns[0]), self.spec.shape
