@@ -1,6 +1,7 @@
 """Shuffled orders, and parts of them. Like the permutations under them, they must stay the same in every release."""
 
 from collections.abc import Iterator
+from functools import cached_property
 
 import numpy as np
 
@@ -116,15 +117,19 @@ class _SegmentsShuffled(Derived):
 
 
 class _Mixed(Derived):
+    mixing: Mixing
+
     def __init__(self, base: Order, mixing: Mixing) -> None:
         super().__init__(base, base.length)
         self.mixing = mixing
         self._key = mixing.key
-        self._windows: Cuts
-        if base.follows_blocks:
-            self._windows = base.segments()[_window_cuts(base, mixing.window_bytes)]
-        else:
-            self._windows = EvenCuts(base.length, window_length(base, mixing))
+
+    @cached_property
+    def _windows(self) -> Cuts:
+        """Found late, because an order that is only divided further never needs them."""
+        if self.follows_blocks:
+            return np.asarray(self.base.segments()[_window_cuts(self.base, self.mixing.window_bytes)])
+        return EvenCuts(self.length, window_length(self.base, self.mixing))
 
     def _within(self, window: int, positions: "Array | range") -> Array:
         return permute(positions, *self._size_and_key(window))
@@ -170,6 +175,8 @@ class _Mixed(Derived):
 
     def _elements_of(self, base: Order, start: int, stop: int) -> Order:
         """The elements of `base` that the mixing brings to [start, stop), in the order that they have in it."""
+        if stop - start == self.length:
+            return base
         # Only the windows at the two ends can be there in part.
         inner_start = min(stop, int(self._windows[self._windows.searchsorted(start, "left")]))
         inner_stop = max(inner_start, int(self._windows[self._windows.searchsorted(stop, "right") - 1]))
