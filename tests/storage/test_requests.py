@@ -1,16 +1,13 @@
 """How many requests a read takes, and that they overlap."""
 
-import os
-import subprocess
-import sys
 import threading
 
 import pytest
 
 import snapshot_io as sio
 from tests.support.elements import assert_same, noise, shard_files
+from tests.support.isolation import run_isolated
 from tests.support.optional import need
-from tests.support.pages import ROOT
 
 
 def write_shards(path, format, count, element_bytes):
@@ -52,10 +49,5 @@ def test_small_shards_are_fetched_side_by_side(web, path, format):
 @pytest.mark.slow
 def test_hugging_face_cases():
     need("huggingface_hub")
-    command = [sys.executable, "-m", "tests.support.loopback"]
-    if not os.environ.get("CI") and subprocess.run([*command, "true"], cwd=ROOT).returncode:
-        pytest.skip("no network namespace can be made here")
-    command += [sys.executable, "-m", "pytest", "-q", "tests/storage/hugging_face_cases.py"]
-    environment = os.environ | {"HF_HUB_DISABLE_TELEMETRY": "1", "NO_PROXY": "127.0.0.1"}
-    result = subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True)
-    assert result.returncode == 0, result.stdout[-8000:] + result.stderr[-2000:]
+    environment = {"HF_HUB_DISABLE_TELEMETRY": "1", "NO_PROXY": "127.0.0.1"}
+    run_isolated("pytest", "-q", "tests/storage/hugging_face_cases.py", environment=environment)

@@ -8,10 +8,8 @@ import sys
 import time
 from pathlib import Path
 
-import pytest
-
+from tests.support.isolation import run_isolated
 from tests.support.loopback import has_only_loopback
-from tests.support.pages import ROOT
 
 _OFFLINE = {"HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_TELEMETRY": "1", "DO_NOT_TRACK": "1", "WANDB_MODE": "disabled"}
 _ON_CPUS = {"CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo", "USE_TF": "0"}
@@ -20,13 +18,7 @@ _SECONDS = 280
 
 def observe_on_ranks(module, folder, ranks):
     """What `observe` returned on each rank."""
-    isolated = [sys.executable, "-m", "tests.support.loopback"]
-    if not os.environ.get("CI") and subprocess.run([*isolated, "true"], cwd=ROOT).returncode:
-        pytest.skip("no network namespace can be made here")
-    command = [*isolated, sys.executable, "-m", __name__, module, str(folder), str(ranks)]
-    environment = os.environ | _OFFLINE | _ON_CPUS | {"HF_HOME": str(folder / "hf")}
-    result = subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True)
-    assert result.returncode == 0, result.stderr[-8000:]
+    run_isolated(__name__, module, folder, ranks, environment=_OFFLINE | _ON_CPUS | {"HF_HOME": str(folder / "hf")})
     return [json.loads((folder / f"rank-{rank}.json").read_text()) for rank in range(ranks)]
 
 

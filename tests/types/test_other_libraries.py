@@ -1,9 +1,6 @@
 """The values of pandas, Arrow, polars, torch and Pillow are stored exactly or refused."""
 
 import datetime
-import os
-import subprocess
-import sys
 import warnings
 
 import numpy as np
@@ -11,8 +8,8 @@ import pytest
 
 import snapshot_io as sio
 from tests.support.doors import assert_exact, assert_refused
+from tests.support.isolation import run_isolated
 from tests.support.optional import need
-from tests.support.pages import ROOT
 
 BIG = 2**53 + 1
 NOON = datetime.datetime(2020, 1, 1, 12)
@@ -136,9 +133,4 @@ def test_a_palette_image_warns_once(path, wrap, mode, count):
 @pytest.mark.slow
 def test_rays_blocks():
     need("ray.data")
-    isolated = [sys.executable, "-m", "tests.support.loopback"]
-    if not os.environ.get("CI") and subprocess.run([*isolated, "true"], cwd=ROOT).returncode:
-        pytest.skip("no network namespace can be made here")
-    command = [*isolated, sys.executable, "-m", "pytest", "-q", "tests/types/ray_block_cases.py"]
-    result = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
-    assert result.returncode == 0, result.stdout[-8000:] + result.stderr[-2000:]
+    run_isolated("pytest", "-q", "tests/types/ray_block_cases.py")
