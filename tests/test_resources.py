@@ -91,7 +91,8 @@ def test_the_import_is_light(path):
     script = f"""
 import sys, snapshot_io as sio
 list(sio.write({str(path)!r}, range(9)))
-print(sorted(set(sys.modules) & {{"tensorflow", "click", "tqdm", "torch", "fsspec", "ray", "ml_dtypes", "isal"}}))
+heavy = "tensorflow click tqdm torch fsspec ray ml_dtypes isal importlib.metadata"
+print(sorted(set(sys.modules) & set(heavy.split())))
 unfinished = iter(sio.open({str(path)!r}))
 next(unfinished)
 """

@@ -2,8 +2,7 @@
 
 from typing import Any
 
-from crc32c import crc32c
-
+from snapshot_io._crc32c import crc32c
 from snapshot_io._profiling.stages import timed
 
 # Up to this size the checksum takes less time than getting the GIL back would.

@@ -7,8 +7,7 @@ import re
 from collections.abc import Callable
 from pathlib import Path
 
-from crc32c import crc32c
-
+from snapshot_io._crc32c import crc32c
 from snapshot_io._limits import KIB
 from snapshot_io._storage.locks import FileLock, lock_file
 

@@ -5,7 +5,6 @@ No message here repeats what it was given beyond the scheme, since a URL may hol
 
 import os
 import re
-from urllib.parse import unquote
 
 _FILE_PREFIX = "file://"
 _SCHEME = re.compile(r"([A-Za-z][A-Za-z0-9+_-]+):")
@@ -39,6 +38,8 @@ def path_of_file_url(url: str, windows: bool = os.name == "nt") -> str:
 
 def _unescaped(path: str) -> str:
     """`Path.as_uri` writes a space as %20, but in f"file://{path}" a %20 is part of a name."""
+    from urllib.parse import unquote  # It is slow to import, and few paths are URLs.
+
     escaped = _UP_TO_FIRST_ESCAPED_PART.match(path)
     if escaped is None or not os.path.lexists(os.path.expanduser(escaped[0])):
         return unquote(path, errors="surrogateescape")

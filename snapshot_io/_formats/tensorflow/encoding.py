@@ -6,11 +6,11 @@ from itertools import repeat
 from typing import Any
 
 import numpy as np
-from crc32c import crc32c
 
 from snapshot_io._codecs import wire
 from snapshot_io._codecs.checksum import checksum_of
 from snapshot_io._codecs.varints import varint
+from snapshot_io._crc32c import crc32c
 from snapshot_io._formats.tensorflow.field_specs import ValueSpec
 from snapshot_io._formats.tensorflow.records import HEADER_BYTES, TRAILER_BYTES, mask, record_header
 from snapshot_io._formats.tensorflow.refusals import beyond_tensorflow

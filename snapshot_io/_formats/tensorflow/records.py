@@ -4,10 +4,10 @@ import struct
 from typing import Any, NamedTuple
 
 import numpy as np
-from crc32c import crc32c
 
 from snapshot_io import _kernels
 from snapshot_io._codecs.checksum import checksum_of
+from snapshot_io._crc32c import crc32c
 from snapshot_io._errors import Malformed
 from snapshot_io._limits import KIB, MAX_PROTOBUF_BYTES
 from snapshot_io._profiling.stages import timed
