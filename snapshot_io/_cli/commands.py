@@ -11,6 +11,7 @@ from typing import Any
 import click
 
 import snapshot_io as sio
+from snapshot_io import _kernels
 from snapshot_io._cli import arguments
 from snapshot_io._cli.display import (
     plain,
@@ -47,7 +48,7 @@ class _Commands(click.Group):
 
 
 @click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110})
-@click.version_option(sio.__version__, prog_name="snapshot-io")
+@click.version_option(f"{sio.__version__} ({_kernels.DESCRIPTION})", prog_name="snapshot-io")
 def main() -> None:
     """Inspect, check, convert and measure snapshots, ours and TensorFlow's. A path may be an fsspec URL."""
 
@@ -224,9 +225,12 @@ def bench(path: str | None, as_json: bool, **given: Any) -> None:
             bar.report(len(results))
     if as_json:
         stages = profile and {name: stage._asdict() for name, stage in profile.stages.items()}
-        say_json({"results": list(map(dataclasses.asdict, results)), "profile": stages})
+        say_json(
+            {"results": list(map(dataclasses.asdict, results)), "profile": stages, "kernels": _kernels.DESCRIPTION}
+        )
     else:
         say_measurements(results)
+        say(f"\nMeasured with {_kernels.DESCRIPTION}.")
         if profile:
             say(f"\n{profile}")
     if profile and given["trace"]:

@@ -91,12 +91,22 @@ class Bench:
         remove_last()
 
     def _reads(self, name: str, snap: Snapshot, element_bytes: float) -> Iterator[Measurement]:
-        indices = np.random.default_rng(0).integers(len(snap), size=_RANDOM_READS).tolist()
+        random = np.random.default_rng(0)
+
+        # Each repeat draws new indices, so that no cache answers.
+        def take() -> int:
+            draws = random.integers(len(snap), size=(-(-_RANDOM_READS // _BATCH_SIZE), _BATCH_SIZE))
+            return _drain(map(snap.take, draws), _BATCH_SIZE)
+
+        def random_access() -> int:
+            return _drain(map(snap.__getitem__, random.integers(len(snap), size=_RANDOM_READS).tolist()), 1)
+
         operations = {
             "element read": lambda: _drain(snap, 1),
             "batched read": lambda: min(len(snap), _drain(snap.batches(_BATCH_SIZE), _BATCH_SIZE)),
             "shuffled read": lambda: min(len(snap), _drain(snap.shuffle(0).batches(_BATCH_SIZE), _BATCH_SIZE)),
-            "random access": lambda: _drain(map(snap.__getitem__, indices), 1),
+            "random access": random_access,
+            "take": take,
         }
         for operation, run in operations.items():
             rate, peak = self._measure(run)
@@ -132,7 +142,7 @@ def _value_bytes(snap: Snapshot) -> float:
 def _drain(items: Iterable[Any], elements_each: int) -> int:
     count, deadline = 0, time.perf_counter() + _PASS_SECONDS
     for count, _ in enumerate(items, 1):
-        if not count % 16 and time.perf_counter() > deadline:
+        if (elements_each > 1 or not count % 16) and time.perf_counter() > deadline:
             break
     return count * elements_each
 

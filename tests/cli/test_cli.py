@@ -1,4 +1,5 @@
 import json
+import os
 import subprocess
 import sys
 
@@ -6,6 +7,7 @@ import numpy as np
 import pytest
 
 import snapshot_io as sio
+from snapshot_io import _kernels
 from tests.support.command_line import as_json, run
 from tests.support.elements import assert_same, flip, noise, records, shard_files
 
@@ -104,15 +106,29 @@ def test_as_a_module_with_no_progress_bar_in_a_pipe(path):
 
 @pytest.mark.slow
 def test_bench_on_built_in_data_cleans_up(tmp_path):
-    results = as_json("bench", "--scale", 0.002, "--repeats", 1, "--dir", tmp_path)["results"]
-    assert len({(result["data"], result["operation"]) for result in results}) == 25
+    report = as_json("bench", "--scale", 0.002, "--repeats", 1, "--dir", tmp_path)
+    results = report["results"]
+    assert report["kernels"] == _kernels.DESCRIPTION
+    assert len({(result["data"], result["operation"]) for result in results}) == 30
     assert all(result["elements_per_second"] > 0 and result["stored_bytes"] > 0 for result in results)
     assert list(tmp_path.iterdir()) == []
+
+
+def test_the_version_says_which_path_runs():
+    assert run("--version") == f"snapshot-io, version {sio.__version__} ({_kernels.DESCRIPTION})\n"
+
+
+@pytest.mark.slow
+def test_the_environment_chooses_the_python_path():
+    command = [sys.executable, "-m", "snapshot_io", "--version"]
+    output = subprocess.check_output(command, env=os.environ | {"SNAPSHOT_IO_PURE_PYTHON": "1"}, text=True)
+    assert output.endswith("(pure Python, as SNAPSHOT_IO_PURE_PYTHON is set)\n")
 
 
 def test_bench_on_a_snapshot_tries_each_format(path, tmp_path, monkeypatch):
     monkeypatch.setattr("snapshot_io._tools.bench._RANDOM_READS", 20)
     sio.write(path, records(50))
     output = run("bench", path, "--repeats", 1, "--trace", tmp_path / "trace.json")
-    assert all(word in output for word in ("snapshot ", "snappy", "zlib", "zstd", "peak memory", "checksum"))
+    assert all(word in output for word in ("snapshot ", "snappy", "zlib", "zstd", "peak memory", "checksum", " take "))
+    assert f"Measured with {_kernels.DESCRIPTION}." in output
     assert json.loads((tmp_path / "trace.json").read_text())["traceEvents"]
