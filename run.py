@@ -20,8 +20,9 @@ COMMANDS = {"quickstart": ["examples/quickstart.py"], "test": ["-m", "pytest"]}
 def prepared_python() -> Path:
     folder = Path(os.environ.get("SNAPSHOT_IO_VENV") or ROOT / ".venv").absolute()
     python = folder / ("Scripts/python.exe" if os.name == "nt" else "bin/python")
-    # It is installed again when the dependencies change, or the checkout moves.
-    wanted = hashlib.sha256(os.fsencode(ROOT) + (ROOT / "pyproject.toml").read_bytes()).hexdigest()
+    # It is installed again when the dependencies or the extension's sources change, or the checkout moves.
+    inputs = [ROOT / "pyproject.toml", ROOT / "setup.py", *sorted(ROOT.glob("snapshot_io/_kernels/c/*.[ch]"))]
+    wanted = hashlib.sha256(b"".join(os.fsencode(file) + file.read_bytes() for file in inputs)).hexdigest()
     stamp = folder / "snapshot-io-installed"
     if not python.exists() or not stamp.exists() or stamp.read_text() != wanted:
         print(f"Installing snapshot_io and its test dependencies in {folder}", file=sys.stderr, flush=True)
