@@ -15,10 +15,3 @@ def checksum_of(data: Any, previous: int = 0) -> int:
 
 
 checksum = timed("checksum", lambda result, data, previous=0: len(data))(checksum_of)
-
-
-@timed("checksum", lambda result, pieces: sum(map(len, pieces)))
-def running_checksums(pieces: list[Any]) -> list[int]:
-    """For each piece, the checksum of all the pieces up to its end."""
-    value = 0
-    return [value := crc32c(piece, value, 0) for piece in pieces]

@@ -1,7 +1,7 @@
 """Format: how one kind of snapshot is recognised, opened and written, and what it can hold and do."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Generic, NamedTuple, TypeVar
 
 from snapshot_io._errors import UnsupportedOptionError
@@ -38,8 +38,8 @@ class Sink(ABC, Generic[T]):
     shards: list[Shard]
 
     @abstractmethod
-    def encode(self, chunk: Chunk, schema: Schema, first_index: int) -> T:
-        """This is called on any thread, and does no I/O."""
+    def encoder(self, chunk: Chunk, schema: Schema, first_index: int) -> Callable[[], T]:
+        """This is called for each block in turn. Its result runs on any thread, and does no I/O."""
 
     @abstractmethod
     def put(self, block: T, schema: Schema) -> None:
@@ -64,6 +64,7 @@ class Format(ABC):
     deals_to_shards: bool  # Whether `num_shards` says how many shards there are. Otherwise they end at `shard_bytes`.
     shards_hold_schema: bool  # If they don't, an uncommitted run's marker does.
     side_file_names: tuple[str, ...] = ()
+    features: tuple[str, ...] = ()  # The additions to its version that a reader of what it writes has to know.
 
     @abstractmethod
     def recognises(self, record: SnapshotMetadataRecord | None) -> bool: ...

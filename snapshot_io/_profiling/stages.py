@@ -46,6 +46,14 @@ def _measure(stage: str) -> Iterator[list[int]]:
                 listener(event)
 
 
+def report(stage: str, seconds: float, size: int) -> None:
+    """For time that a kernel has measured itself, and that has just passed."""
+    _per_thread.seconds = getattr(_per_thread, "seconds", 0.0) + seconds
+    event = Event(stage, threading.get_ident(), time.perf_counter() - seconds, seconds, seconds, size)
+    for listener in tuple(listeners):
+        listener(event)
+
+
 def timed(stage: str, size: Callable[..., int] | None = None) -> Callable[[Callable[P, T]], Callable[P, T]]:
     """Count a function's time towards `stage`. `size(result, *arguments)` gives the bytes that it handled."""
 

@@ -78,22 +78,38 @@ class DistributedSnapshotMetadata(_message.Message):
     def __init__(self, element_spec: _Optional[bytes] = ..., compression: _Optional[str] = ...) -> None: ...
 
 class Stream(_message.Message):
-    __slots__ = ("codec", "page_bytes", "stored_page_bytes", "running_crc32c")
+    __slots__ = ("codec", "page_bytes", "stored_page_bytes", "running_crc32c", "value_bytes", "parameter", "dictionary")
     class Codec(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
         __slots__ = ()
         RAW: _ClassVar[Stream.Codec]
         ZSTD: _ClassVar[Stream.Codec]
+        PACKED: _ClassVar[Stream.Codec]
+        DELTAS: _ClassVar[Stream.Codec]
+        DECIMALS: _ClassVar[Stream.Codec]
+        EXPONENTS: _ClassVar[Stream.Codec]
+        DIFFERENCES: _ClassVar[Stream.Codec]
     RAW: Stream.Codec
     ZSTD: Stream.Codec
+    PACKED: Stream.Codec
+    DELTAS: Stream.Codec
+    DECIMALS: Stream.Codec
+    EXPONENTS: Stream.Codec
+    DIFFERENCES: Stream.Codec
     CODEC_FIELD_NUMBER: _ClassVar[int]
     PAGE_BYTES_FIELD_NUMBER: _ClassVar[int]
     STORED_PAGE_BYTES_FIELD_NUMBER: _ClassVar[int]
     RUNNING_CRC32C_FIELD_NUMBER: _ClassVar[int]
+    VALUE_BYTES_FIELD_NUMBER: _ClassVar[int]
+    PARAMETER_FIELD_NUMBER: _ClassVar[int]
+    DICTIONARY_FIELD_NUMBER: _ClassVar[int]
     codec: Stream.Codec
     page_bytes: int
     stored_page_bytes: _containers.RepeatedScalarFieldContainer[int]
     running_crc32c: bytes
-    def __init__(self, codec: _Optional[_Union[Stream.Codec, str]] = ..., page_bytes: _Optional[int] = ..., stored_page_bytes: _Optional[_Iterable[int]] = ..., running_crc32c: _Optional[bytes] = ...) -> None: ...
+    value_bytes: int
+    parameter: int
+    dictionary: int
+    def __init__(self, codec: _Optional[_Union[Stream.Codec, str]] = ..., page_bytes: _Optional[int] = ..., stored_page_bytes: _Optional[_Iterable[int]] = ..., running_crc32c: _Optional[bytes] = ..., value_bytes: _Optional[int] = ..., parameter: _Optional[int] = ..., dictionary: _Optional[int] = ...) -> None: ...
 
 class Manifest(_message.Message):
     __slots__ = ("schema", "metadata", "compression", "shards", "build_seconds", "resumable", "features")
@@ -150,7 +166,7 @@ class Shard(_message.Message):
     def __init__(self, name: _Optional[str] = ..., stored_bytes: _Optional[int] = ..., raw_bytes: _Optional[int] = ..., block_elements: _Optional[_Iterable[int]] = ..., num_elements: _Optional[int] = ..., token: _Optional[int] = ..., index_offset: _Optional[int] = ..., index_crc32c: _Optional[int] = ..., index_body_bytes: _Optional[int] = ..., block_stored_bytes: _Optional[_Iterable[int]] = ..., block_raw_bytes: _Optional[_Iterable[int]] = ..., block_crc32c: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class ShardSummary(_message.Message):
-    __slots__ = ("metadata", "compression", "raw_bytes", "schema_1001", "blocks", "version", "schema", "directory", "features")
+    __slots__ = ("metadata", "compression", "raw_bytes", "schema_1001", "blocks", "version", "schema", "directory", "features", "dictionaries")
     class Block(_message.Message):
         __slots__ = ("num_elements", "record_offset", "record_bytes", "tensor_metadata")
         NUM_ELEMENTS_FIELD_NUMBER: _ClassVar[int]
@@ -177,6 +193,13 @@ class ShardSummary(_message.Message):
         header_bytes: _containers.RepeatedScalarFieldContainer[int]
         header_crc32c: _containers.RepeatedScalarFieldContainer[int]
         def __init__(self, num_elements: _Optional[_Iterable[int]] = ..., record_offset: _Optional[_Iterable[int]] = ..., record_bytes: _Optional[_Iterable[int]] = ..., raw_bytes: _Optional[_Iterable[int]] = ..., header_bytes: _Optional[_Iterable[int]] = ..., header_crc32c: _Optional[_Iterable[int]] = ...) -> None: ...
+    class Dictionary(_message.Message):
+        __slots__ = ("id", "frame_offsets")
+        ID_FIELD_NUMBER: _ClassVar[int]
+        FRAME_OFFSETS_FIELD_NUMBER: _ClassVar[int]
+        id: int
+        frame_offsets: _containers.RepeatedScalarFieldContainer[int]
+        def __init__(self, id: _Optional[int] = ..., frame_offsets: _Optional[_Iterable[int]] = ...) -> None: ...
     METADATA_FIELD_NUMBER: _ClassVar[int]
     COMPRESSION_FIELD_NUMBER: _ClassVar[int]
     RAW_BYTES_FIELD_NUMBER: _ClassVar[int]
@@ -186,6 +209,7 @@ class ShardSummary(_message.Message):
     SCHEMA_FIELD_NUMBER: _ClassVar[int]
     DIRECTORY_FIELD_NUMBER: _ClassVar[int]
     FEATURES_FIELD_NUMBER: _ClassVar[int]
+    DICTIONARIES_FIELD_NUMBER: _ClassVar[int]
     metadata: str
     compression: str
     raw_bytes: int
@@ -195,4 +219,5 @@ class ShardSummary(_message.Message):
     schema: str
     directory: ShardSummary.Directory
     features: Features
-    def __init__(self, metadata: _Optional[str] = ..., compression: _Optional[str] = ..., raw_bytes: _Optional[int] = ..., schema_1001: _Optional[str] = ..., blocks: _Optional[_Iterable[_Union[ShardSummary.Block, _Mapping]]] = ..., version: _Optional[int] = ..., schema: _Optional[str] = ..., directory: _Optional[_Union[ShardSummary.Directory, _Mapping]] = ..., features: _Optional[_Union[Features, _Mapping]] = ...) -> None: ...
+    dictionaries: _containers.RepeatedCompositeFieldContainer[ShardSummary.Dictionary]
+    def __init__(self, metadata: _Optional[str] = ..., compression: _Optional[str] = ..., raw_bytes: _Optional[int] = ..., schema_1001: _Optional[str] = ..., blocks: _Optional[_Iterable[_Union[ShardSummary.Block, _Mapping]]] = ..., version: _Optional[int] = ..., schema: _Optional[str] = ..., directory: _Optional[_Union[ShardSummary.Directory, _Mapping]] = ..., features: _Optional[_Union[Features, _Mapping]] = ..., dictionaries: _Optional[_Iterable[_Union[ShardSummary.Dictionary, _Mapping]]] = ...) -> None: ...

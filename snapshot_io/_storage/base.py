@@ -103,6 +103,10 @@ class Storage(ABC):
         """Like `open`, but where asking costs a request the size is taken on trust. A read may raise SizeMismatch."""
         return self.open(name)
 
+    def local_path(self, name: str) -> str | None:
+        """The path by which the operating system opens a file, if reading it there is all that `open` does."""
+        return None
+
     def forget(self, *names: str) -> bool:
         """Drop what is kept of files that look damaged, and say whether reading them again could give other bytes."""
         return False

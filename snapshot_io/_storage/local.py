@@ -160,6 +160,9 @@ class LocalStorage(Storage):
     def open(self, name: str) -> InputFile:
         return _Input(self._path(name))
 
+    def local_path(self, name: str) -> str:
+        return self._path(name)
+
     def read_small(self, name: str, limit: int) -> bytes | None:
         try:
             with _Input(self._path(name), briefly=True) as file:

@@ -5,7 +5,9 @@ from collections.abc import Iterable
 from snapshot_io._errors import UnsupportedError
 from snapshot_io._proto.snapshot_pb2 import Features
 
-KNOWN_FEATURES: frozenset[str] = frozenset()
+# What the columnar blocks of this release may use.
+COLUMNAR_FEATURES = ("light encodings", "dictionaries")
+KNOWN_FEATURES = frozenset(COLUMNAR_FEATURES)
 
 
 class NewerFormatError(UnsupportedError):

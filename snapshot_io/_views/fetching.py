@@ -3,6 +3,7 @@
 from collections.abc import Generator, Iterable, Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import pairwise
 from typing import NamedTuple
 
@@ -42,7 +43,13 @@ class _Step:
 
 class Fetcher:
     def __init__(self, table: Table, columns: Sequence[int], threads: int) -> None:
-        self._planner = ReadPlanner(table, columns, threads)
+        self._table = table
+        self._columns = columns
+        self._threads = threads
+
+    @cached_property
+    def _planner(self) -> ReadPlanner:
+        return ReadPlanner(self._table, self._columns, self._threads)
 
     def chunks(self, order: Order, batch_size: int = 1) -> Generator[Chunk, None, None]:
         """All the elements of an order. Chunks that have to be gathered anyway are made to end where batches do."""
@@ -65,6 +72,8 @@ class Fetcher:
 
     def gather(self, positions: Array) -> Chunk:
         """The elements at some positions in storage, in that order."""
+        if self._table.costs.gathers:
+            return self._table.gather(positions, self._columns)
         wanted, rows = np.unique(positions, return_inverse=True)
         tasks = [reads.read for reads in self._planner.scattered(wanted)]
         threads = self._planner.threads if len(tasks) > 2 else 1

@@ -105,6 +105,8 @@ class Run:
         manifest.shards.extend(shards[len(manifest.shards) :])
         if isinstance(format, GrowingFormat):
             drop_block_counts(manifest.shards)
+            named = manifest.features.to_read
+            named.extend([name for name in format.features if name not in named])
         manifest.ClearField("build_seconds")
         if self.build_started is not None:
             manifest.build_seconds = time.monotonic() - self.build_started

@@ -2,7 +2,6 @@
 
 from collections import deque
 from collections.abc import Callable, Iterable
-from functools import partial
 from typing import Any
 
 from snapshot_io._profiling.stages import from_user
@@ -13,7 +12,7 @@ from snapshot_io._types.field_type import Collecting
 from snapshot_io._types.fitting import Fitter
 from snapshot_io._types.schema import Schema
 from snapshot_io._views.examining import Examiner
-from snapshot_io._writer.buffer import Block, BlockBuffer
+from snapshot_io._writer.buffer import BlockBuffer
 from snapshot_io._writer.options import Options
 from snapshot_io._writer.workers import Task, Workers
 
@@ -44,7 +43,7 @@ class ShardWriter:
         threads = thread_count(options.threads)
         self._max_threads = 0 if threads == 1 else threads
         self._encoders = Workers()
-        self._encoding: deque[Task[tuple[int, Any, Schema]]] = deque()
+        self._encoding: deque[tuple[Task[Any], int, Schema]] = deque()  # With their numbers of elements.
 
     @property
     def encodes_on_this_thread(self) -> bool:
@@ -66,18 +65,17 @@ class ShardWriter:
         if len(self._encoders) < min(self._max_threads, len(self._encoding) + 1):
             self._encoders.add_thread()
         encoding = self._encoding
-        encoding.append(self._encoders.submit(partial(self._encode, block, self._submitted)))
+        encode = self._sink.encoder(block.joined(), block.schema, self._submitted)
+        encoding.append((self._encoders.submit(encode), block.size, block.schema))
         self._submitted += block.size
-        while encoding and (len(encoding) > 2 * self._max_threads or encoding[0].is_done):
+        while encoding and (len(encoding) > 2 * self._max_threads or encoding[0][0].is_done):
             self._put_next()
-
-    def _encode(self, block: Block, first_index: int) -> tuple[int, Any, Schema]:
-        return block.size, self._sink.encode(block.joined(), block.schema, first_index), block.schema
 
     def _put_next(self) -> None:
         if self._encoders:
             self._encoders.refuse_fork()
-        size, block, schema = self._encoding.popleft().result()
+        task, size, schema = self._encoding.popleft()
+        block = task.result()
         self.schema = schema
         self._sink.put(block, schema)
         self._written += size
@@ -97,7 +95,7 @@ class ShardWriter:
         return self._sink.shards
 
     def close(self) -> None:
-        for task in tuple(self._encoding):
+        for task, _, _ in tuple(self._encoding):
             task.cancel()
         self._encoding.clear()
         self._encoders.close()

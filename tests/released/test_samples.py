@@ -18,6 +18,7 @@ from snapshot_io._order.permutation import derive_key
 from snapshot_io._order.shuffles import DEFAULT_WINDOW_BYTES, part, shuffled
 from tests.support.elements import assert_same, ids
 from tests.support.untidy import untidy, untidy_as_read
+from tests.support.varied import ENCODINGS_SAMPLE, EXPECTED, SAMPLE_LENGTH, stored_as, varied
 
 SAMPLES = Path(__file__).parents[1] / "data" / "samples"
 Point = collections.namedtuple("Point", "y x")
@@ -54,6 +55,12 @@ def test_the_sample_of_version_1002_opens_whole():
     assert (snap.info.version, snap.metadata) == (1002, {"sample": True})
     assert_same(snap, untidy_as_read())
     assert sio.verify(SAMPLES / "columnar-1002").ok
+
+
+def test_the_sample_of_every_encoding_opens_whole():
+    assert_same(sio.open(ENCODINGS_SAMPLE), varied(SAMPLE_LENGTH))
+    assert set(stored_as(ENCODINGS_SAMPLE).values()) == set(EXPECTED.values())
+    assert sio.verify(ENCODINGS_SAMPLE).ok
 
 
 def test_the_sample_of_version_1002_still_knows_what_it_can_widen_to(path):

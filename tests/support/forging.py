@@ -26,7 +26,7 @@ def repair_pages(header, body):
                 min(stream.page_bytes, size - n * stream.page_bytes) for n in range(len(stream.running_crc32c) // 4)
             ]
             crc, crcs = 0, []
-            for length in stream.stored_page_bytes if stream.codec == Stream.ZSTD else raw_pages:
+            for length in stream.stored_page_bytes if stream.codec != Stream.RAW else raw_pages:
                 crcs.append(crc := crc32c(body[offset : offset + max(0, length)], crc))
                 offset += max(0, length)
             stream.running_crc32c = struct.pack(f"<{len(crcs)}I", *crcs)

@@ -10,7 +10,7 @@ import numpy as np
 
 from snapshot_io._errors import Malformed
 from snapshot_io._formats.columnar.streams import read_streams
-from snapshot_io._formats.columnar.tensors import StoredTensor
+from snapshot_io._formats.columnar.tensors import Body, StoredTensor
 from snapshot_io._limits import MAX_RANK
 from snapshot_io._profiling.stages import timed
 from snapshot_io._proto.snapshot_pb2 import SnapshotTensorMetadata, TensorMetadata
@@ -31,18 +31,16 @@ _Values = Callable[[StoredTensor, int, int], Array]
 class StoredBlock:
     """A block in a file. Columns are looked into when they are first asked for."""
 
-    def __init__(
-        self, header: SnapshotTensorMetadata, num_elements: int, record_offset: int, record_bytes: int, schema: Schema
-    ) -> None:
+    def __init__(self, header: SnapshotTensorMetadata, num_elements: int, body: Body, schema: Schema) -> None:
         self.num_elements = num_elements
-        self._record = record_offset, record_bytes
+        self._body = body
         self._specs = schema.columns
         self._described = {(tensor.column, tensor.role): tensor for tensor in header.tensor_metadata}
         self._columns: dict[int, _StoredColumn] = {}
 
     def _column(self, number: int) -> "_StoredColumn":
         described = [self._described.get((number, role)) for role in _ROLES]
-        column = self._columns[number] = _StoredColumn(described, self._specs[number], self.num_elements, *self._record)
+        column = self._columns[number] = _StoredColumn(described, self._specs[number], self.num_elements, self._body)
         return column
 
     def stored_ranges(self, start: int, stop: int, columns: Sequence[int]) -> list[tuple[int, int]]:
@@ -76,17 +74,10 @@ def _read_tensor(file: InputFile, tensor: StoredTensor, start: int, stop: int) -
 class _StoredColumn:
     """The items of a column are its numbers or its strings, those of all its elements end to end."""
 
-    def __init__(
-        self,
-        described: list[TensorMetadata | None],
-        spec: TensorSpec,
-        count: int,
-        record_offset: int,
-        record_bytes: int,
-    ) -> None:
+    def __init__(self, described: list[TensorMetadata | None], spec: TensorSpec, count: int, body: Body) -> None:
         is_string = dtypes.is_string(spec.dtype)
         values, self._lengths, self._shapes = (
-            None if tensor is None else StoredTensor(tensor, dtype, record_offset, record_bytes)
+            None if tensor is None else StoredTensor(tensor, dtype, body)
             for tensor, dtype in zip(described, (UINT8 if is_string else spec.dtype, INT64, INT64), strict=True)
         )
         if values is None or is_string != (self._lengths is not None):

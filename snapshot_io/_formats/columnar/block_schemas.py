@@ -7,7 +7,9 @@ from snapshot_io._codecs import wire
 from snapshot_io._errors import Malformed, UnsupportedError
 from snapshot_io._formats.bounded_cache import BoundedCache
 from snapshot_io._formats.columnar.block_decoding import StoredBlock
+from snapshot_io._formats.columnar.dictionaries import FindDictionary
 from snapshot_io._formats.columnar.shard_index import BlockPlace
+from snapshot_io._formats.columnar.tensors import Body
 from snapshot_io._limits import KIB, MIB
 from snapshot_io._proto.snapshot_pb2 import SnapshotTensorMetadata
 from snapshot_io._storage.base import InputFile
@@ -67,17 +69,28 @@ class BlockOpener:
         self._is_all_1001 = is_all_1001
         self._sources: BoundedCache[_Source] = BoundedCache(_CACHE_BYTES)
 
-    def open(self, header: bytes, place: BlockPlace, shard_schema: str) -> Block:
+    def open(self, header: bytes, place: BlockPlace, shard_schema: str, find: FindDictionary) -> Block:
         """`shard_schema` is the JSON for a block of version 1001, which has none itself, or "" if it isn't known."""
         described = wire.parse(SnapshotTensorMetadata, header)
-        text = described.schema
+        text, count = described.schema, place.num_elements
+        body = Body(place.record_offset, place.record_bytes, find)
         if not text and self._is_all_1001:
-            return StoredBlock(described, *place, self.outline)
+            return StoredBlock(described, count, body, self.outline)
         source = self._source(text or shard_schema)
         # The outline's shapes may be the narrower, and then the block is checked against them.
         if source.is_like_target:
-            return StoredBlock(described, *place, self.outline)
-        return ConvertedBlock(StoredBlock(described, *place, source.schema), source)
+            return StoredBlock(described, count, body, self.outline)
+        return ConvertedBlock(StoredBlock(described, count, body, source.schema), source)
+
+    def columns_in(self, text: bytes, columns: Sequence[int]) -> list[int] | None:
+        """The numbers that a block with this schema has for some columns, if they need no conversion."""
+        if not text and self._is_all_1001:
+            return list(columns)
+        try:
+            conversion = self._source(text.decode()).conversion(columns)
+        except (Malformed, UnicodeDecodeError):
+            return None
+        return list(conversion.source_columns) if conversion.changes_nothing else None
 
     def _source(self, text: str) -> _Source:
         if (source := self._sources.get(text)) is not None:

@@ -13,6 +13,7 @@ from snapshot_io._formats.table import StoredTable
 from snapshot_io._limits import MAX_ELEMENT_BYTES
 from snapshot_io._proto.snapshot_pb2 import Shard, SnapshotMetadataRecord
 from snapshot_io._storage.base import Storage
+from snapshot_io._store.features import COLUMNAR_FEATURES
 from snapshot_io._store.metadata import COLUMNAR_VERSION, COLUMNAR_VERSIONS
 from snapshot_io._store.pending import Pending
 from snapshot_io._store.runs import RunListing
@@ -27,6 +28,7 @@ class ColumnarFormat(GrowingFormat):
     max_element_bytes = MAX_ELEMENT_BYTES
     deals_to_shards = False
     shards_hold_schema = True
+    features = COLUMNAR_FEATURES
 
     def recognises(self, record: SnapshotMetadataRecord | None) -> bool:
         return record is not None and record.version in COLUMNAR_VERSIONS

@@ -11,7 +11,7 @@ from snapshot_io._storage.base import InputFile
 
 MAGIC = b"\x89SIOfr\r\n"
 # Blocks of version 1002 have a kind of their own, so that no earlier release reads one under another schema.
-START, BLOCK_1001, INDEX, BLOCK = 1, 2, 3, 4
+START, BLOCK_1001, INDEX, BLOCK, DICTIONARY = 1, 2, 3, 4, 5
 
 _FIELDS = struct.Struct("<8sQIIQIIQI")
 FRAME_BYTES = _FIELDS.size + 4

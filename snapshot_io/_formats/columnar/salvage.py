@@ -7,11 +7,14 @@ from functools import partial
 from typing import NamedTuple
 
 from snapshot_io._codecs.checksum import checksum
+from snapshot_io._codecs.zstd import Codec
 from snapshot_io._errors import Malformed, SnapshotError, UnsupportedError, corrupt, incomplete
 from snapshot_io._formats.columnar.block_schemas import BlockOpener
+from snapshot_io._formats.columnar.dictionaries import codec_from, id_of, no_dictionary, read_dictionary
 from snapshot_io._formats.columnar.frames import (
     BLOCK,
     BLOCK_1001,
+    DICTIONARY,
     FRAME_BYTES,
     INDEX,
     START,
@@ -49,6 +52,12 @@ class _Contents:
     blocks: dict[int, _Found] = field(default_factory=dict)  # By their first element.
     index: ShardIndex | None = None
     schema_1001: str = ""
+    dictionaries: dict[int, Codec] = field(default_factory=dict)
+
+    def find_dictionary(self, id: int) -> Codec:
+        if id not in self.dictionaries:
+            raise no_dictionary()
+        return self.dictionaries[id]
 
 
 def salvage_shard(
@@ -58,7 +67,7 @@ def salvage_shard(
     contents = _find_blocks(storage, name, listed, findings)
     blocks, total = contents.blocks, contents.total
     order = sorted(blocks)
-    tasks = (partial(_salvage_block, storage, name, blocks[first], opener, contents.schema_1001) for first in order)
+    tasks = (partial(_salvage_block, storage, name, blocks[first], opener, contents) for first in order)
     position = 0
     with closing(run_ahead(tasks, threads)) as results:
         for first, (items, problem) in zip(order, results, strict=True):
@@ -82,6 +91,7 @@ def _find_blocks(storage: Storage, name: str, listed: Shard | None, findings: Fi
             _walk(file, listed, where, contents, own)
             if contents.index is not None:
                 _add_copies(file, contents.index, where, contents.blocks, own)
+                _check_listed_dictionaries(file, contents.index, where, contents, own)
             elif not own.problems:
                 own.report(incomplete(where, "was never finished: it has no index"))
     except NewerFormatError as error:
@@ -120,6 +130,8 @@ def _take_frame(offset: int, frame: Frame, header: bytes, where: str, contents: 
     if frame.kind in (BLOCK, BLOCK_1001):
         place = BlockPlace(frame.num_elements, offset + FRAME_BYTES + len(header), frame.body_bytes)
         contents.blocks[frame.first_element] = _Found(place, header, frame.body_crc32c)
+    elif frame.kind == DICTIONARY:
+        contents.dictionaries[id_of(header)] = codec_from(header)
     elif frame.kind == START:
         summary = parse_summary(header, where)
         if is_1001(summary):
@@ -153,8 +165,19 @@ def _add_copies(file: InputFile, index: ShardIndex, where: str, blocks: dict[int
                 findings.report(corrupt(where, error.offset, error))
 
 
+def _check_listed_dictionaries(
+    file: InputFile, index: ShardIndex, where: str, contents: _Contents, findings: Findings
+) -> None:
+    """A reader goes by the index, which therefore has to lead to every dictionary that the walk has found."""
+    for id in list(contents.dictionaries) if not findings.problems else ():
+        try:
+            read_dictionary(file, index.summary, id)
+        except Malformed as error:
+            findings.report(corrupt(where, error.offset, error))
+
+
 def _salvage_block(
-    storage: Storage, name: str, found: _Found, opener: BlockOpener, schema_1001: str
+    storage: Storage, name: str, found: _Found, opener: BlockOpener, contents: _Contents
 ) -> tuple[list[Chunk | Gap], SnapshotError | None]:
     place, header, crc = found
     count, offset, size = place
@@ -165,7 +188,7 @@ def _salvage_block(
         problem = Malformed(f"the checksum of the block's {size} bytes is wrong", offset)
     items: list[Chunk | Gap] = [Gap(count)]
     try:
-        block = opener.open(header, place, schema_1001)
+        block = opener.open(header, place, contents.schema_1001, contents.find_dictionary)
         read = partial(block.read, Loaded(offset, record), columns=range(len(opener.outline.columns)))
         try:
             items = [read(0, count)]

@@ -59,6 +59,10 @@ class ShardIndex(ABC):
     def header(self, file: InputFile, block: int) -> bytes:
         """The copy of a block's header, checked."""
 
+    @abstractmethod
+    def entries(self) -> Array:
+        """For each block, as uint64: its place, and then the offset, size and checksum of one of its two headers."""
+
     def read_body(self, file: InputFile) -> bytes:
         """All the copies that lie apart from the index's own header, checked."""
         body = bytes(file.read(self.body_offset, self.frame.body_bytes))
@@ -96,6 +100,15 @@ class _Index1001(ShardIndex):
     def header(self, file: InputFile, block: int) -> bytes:
         return self.summary.blocks[block].tensor_metadata
 
+    def entries(self) -> Array:
+        rows = []
+        for number, block in enumerate(self.summary.blocks):
+            header = block.tensor_metadata
+            # A forged offset leads to bytes with another checksum.
+            header_offset = max(0, block.record_offset - len(header))
+            rows.append([*self.place(number), header_offset, len(header), checksum(header)])
+        return np.array(rows, np.uint64).reshape(-1, 6)
+
 
 class _Index1002(ShardIndex):
     """The summary has a small directory, and the copies lie end to end in the frame's body."""
@@ -132,6 +145,12 @@ class _Index1002(ShardIndex):
         if len(header) != size or checksum(header) != self._directory.header_crc32c[block]:
             raise Malformed("the checksum of the copy of a block's header is wrong", offset)
         return header
+
+    def entries(self) -> Array:
+        directory = self._directory
+        places = (directory.num_elements, directory.record_offset, directory.record_bytes)
+        headers = (self._header_offsets[:-1], directory.header_bytes, directory.header_crc32c)
+        return np.array([list(column) for column in (*places, *headers)], np.uint64).T
 
 
 def index_from(summary: ShardSummary, offset: int, frame: Frame) -> ShardIndex:

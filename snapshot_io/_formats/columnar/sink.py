@@ -1,14 +1,17 @@
 """Writing columnar shard files."""
 
 import os
+from collections.abc import Callable
+from functools import partial
 
 from snapshot_io._codecs.checksum import checksum
 from snapshot_io._formats.columnar.block_encoding import EncodedBlock, encode_block
-from snapshot_io._formats.columnar.frames import BLOCK, FRAME_BYTES, INDEX, START, Frame
+from snapshot_io._formats.columnar.dictionaries import Dictionary, Lessons
+from snapshot_io._formats.columnar.frames import BLOCK, DICTIONARY, FRAME_BYTES, INDEX, START, Frame
 from snapshot_io._formats.columnar.summaries import new_summary
 from snapshot_io._formats.format import Sink, SinkOptions
 from snapshot_io._limits import MIB
-from snapshot_io._proto.snapshot_pb2 import Shard
+from snapshot_io._proto.snapshot_pb2 import Shard, ShardSummary
 from snapshot_io._storage.base import OutputFile, Storage
 from snapshot_io._store.runs import shard_name
 from snapshot_io._types.columns import Chunk
@@ -25,6 +28,7 @@ class _ShardFile:
         self.index_bytes = 0
         self._summary = new_summary(options.metadata_json, options.compression)
         self._headers: list[bytes] = []
+        self._dictionaries: dict[int, ShardSummary.Dictionary] = {}
 
     def write_start(self, schema: Schema) -> None:
         self._write(START, self._summary_with(schema, b""))
@@ -41,6 +45,20 @@ class _ShardFile:
         return EncodedBlock(0, 0, header, [body] if body else [], len(body), checksum(body))
 
     def write_block(self, block: EncodedBlock) -> None:
+        # A copy of a new dictionary goes on each side of the block, so that no small damage reaches both.
+        new = [dictionary for dictionary in block.dictionaries if dictionary.id not in self._dictionaries]
+        for dictionary in new:
+            self._dictionaries[dictionary.id] = self._summary.dictionaries.add(id=dictionary.id)
+            self._write_dictionary(dictionary)
+        self._write_elements(block)
+        for dictionary in new:
+            self._write_dictionary(dictionary)
+
+    def _write_dictionary(self, dictionary: Dictionary) -> None:
+        self._dictionaries[dictionary.id].frame_offsets.append(self.entry.stored_bytes)
+        self._write(DICTIONARY, EncodedBlock(0, 0, dictionary.stored, [], 0, 0))
+
+    def _write_elements(self, block: EncodedBlock) -> None:
         record_offset = self.entry.stored_bytes + FRAME_BYTES + len(block.header)
         self._write(BLOCK, block)
         directory = self._summary.directory
@@ -81,9 +99,12 @@ class ColumnarSink(Sink[EncodedBlock]):
         self._folder = folder
         self._first_file = first_file
         self._open: _ShardFile | None = None
+        self._lessons = Lessons(options.level)
 
-    def encode(self, chunk: Chunk, schema: Schema, first_index: int) -> EncodedBlock:
-        return encode_block(chunk, schema, self._options.level if self._options.compression == "zstd" else None)
+    def encoder(self, chunk: Chunk, schema: Schema, first_index: int) -> Callable[[], EncodedBlock]:
+        if self._options.compression != "zstd":
+            return partial(encode_block, chunk, schema, None, {})
+        return partial(encode_block, chunk, schema, self._options.level, self._lessons.for_block(chunk, schema))
 
     def put(self, block: EncodedBlock, schema: Schema) -> None:
         shard = self._open or self._start_shard(schema)

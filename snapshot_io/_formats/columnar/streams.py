@@ -1,100 +1,44 @@
 """Streams: bytes cut into pages, so that any range can be checked and decoded without the rest."""
 
-import struct
 from collections.abc import Sequence
 from itertools import accumulate, islice, pairwise
 from typing import Any
 
 from snapshot_io._codecs import zstd
-from snapshot_io._codecs.checksum import checksum, running_checksums
+from snapshot_io._codecs.checksum import checksum
 from snapshot_io._errors import Malformed
-from snapshot_io._limits import KIB, MAX_PAGE_BYTES
+from snapshot_io._formats.columnar.dictionaries import FindDictionary
+from snapshot_io._kernels.encoding import Encoding
+from snapshot_io._kernels.pages import decode_pages
+from snapshot_io._limits import MAX_PAGE_BYTES
 from snapshot_io._proto.snapshot_pb2 import Stream
 from snapshot_io._storage.base import InputFile
-
-_MIN_RAW_PAGE_BYTES = KIB
-_MAX_RAW_PAGE_BYTES = 8 * KIB
-_PAGE_BYTES = 128 * KIB
-# One value needs a page of every plane, so theirs are smaller.
-_PLANE_PAGE_BYTES = 32 * KIB
-_MIN_COMPRESSED_BYTES = 32
-# A smaller saving isn't worth decoding for.
-WORTHWHILE = 0.97
-# A plane is a fraction of its tensor, so it has to save more.
-WORTHWHILE_IN_PLANE = 0.85
-
-
-def raw_page_bytes_for(block_bytes: int) -> int:
-    """A read of part of a block wastes about a page of each stream, so the pages of a small block are small too."""
-    return min(max(block_bytes // 32 // KIB * KIB, _MIN_RAW_PAGE_BYTES), _MAX_RAW_PAGE_BYTES)
-
-
-def _pages(data: memoryview, page_bytes: int) -> list[memoryview]:
-    return [data[at : at + page_bytes] for at in range(0, len(data), page_bytes)]
-
-
-def _compress_each(page_lists: dict[int, list[memoryview]], levels: Sequence[Any]) -> dict[int, list[bytes]]:
-    """The pages of several streams, by stream number, in one call for each level."""
-    compressed: dict[int, list[bytes]] = {}
-    for level in {levels[number] for number in page_lists}:
-        own = {number: pages for number, pages in page_lists.items() if levels[number] == level}
-        frames = iter(zstd.compress_pages([page for pages in own.values() for page in pages], level))
-        compressed |= {number: list(islice(frames, len(pages))) for number, pages in own.items()}
-    return compressed
-
-
-def encode_streams(
-    streams: Sequence[memoryview],
-    levels: Sequence[int | None],
-    doubtful: Sequence[bool],
-    are_planes: bool,
-    raw_page_bytes: int,
-) -> list[tuple[Stream, Any]]:
-    """Each stream's description and stored bytes. It stays raw if its level is None or if it doesn't shrink.
-
-    Of a doubtful stream a few pages are tried first, which spares compressing all of a column of JPEGs.
-    """
-    page_bytes, worthwhile = (_PLANE_PAGE_BYTES, WORTHWHILE_IN_PLANE) if are_planes else (_PAGE_BYTES, WORTHWHILE)
-    paged = {
-        number: _pages(data, page_bytes)
-        for number, data in enumerate(streams)
-        if levels[number] is not None and len(data) >= _MIN_COMPRESSED_BYTES
-    }
-    trials = {number: pages[::8] for number, pages in paged.items() if doubtful[number] and len(pages) > 2}
-    for number, frames in _compress_each(trials, levels).items():
-        if all(len(frame) >= worthwhile * len(page) for page, frame in zip(trials[number], frames, strict=True)):
-            del paged[number]
-    compressed = {
-        number: frames
-        for number, frames in _compress_each(paged, levels).items()
-        if sum(map(len, frames)) < worthwhile * len(streams[number])
-    }
-    return [_describe(data, compressed.get(number), page_bytes, raw_page_bytes) for number, data in enumerate(streams)]
-
-
-def _describe(data: memoryview, frames: list[bytes] | None, page_bytes: int, raw_page_bytes: int) -> tuple[Stream, Any]:
-    pages: list[Any]
-    stored: Any
-    if frames is None:
-        stream = Stream(codec=Stream.RAW, page_bytes=raw_page_bytes)
-        pages, stored = _pages(data, raw_page_bytes), data
-    else:
-        stream = Stream(codec=Stream.ZSTD, page_bytes=page_bytes, stored_page_bytes=map(len, frames))
-        pages, stored = frames, b"".join(frames)
-    stream.running_crc32c = struct.pack(f"<{len(pages)}I", *running_checksums(pages))
-    return stream, stored
 
 
 class StoredStream:
     """A stream of `size` bytes whose stored form starts at `offset` in a file."""
 
-    __slots__ = ("_bounds", "_checksums", "_size", "end", "is_raw", "page_bytes")
+    __slots__ = (
+        "_bounds",
+        "_checksums",
+        "_dictionary",
+        "_find",
+        "_light",
+        "_size",
+        "end",
+        "is_raw",
+        "is_zstd",
+        "page_bytes",
+    )
 
-    def __init__(self, stream: Stream, size: int, offset: int) -> None:
+    def __init__(self, stream: Stream, size: int, offset: int, find: FindDictionary) -> None:
         self._size = size
         self.page_bytes = page_bytes = stream.page_bytes
         self.is_raw = stream.codec == Stream.RAW
-        if not 0 < page_bytes <= MAX_PAGE_BYTES or stream.codec not in (Stream.RAW, Stream.ZSTD):
+        self.is_zstd = stream.codec == Stream.ZSTD
+        self._dictionary, self._find = stream.dictionary, find
+        self._light = Encoding(stream.codec, page_bytes, stream.value_bytes, stream.parameter)
+        if not 0 < page_bytes <= MAX_PAGE_BYTES or not (self.is_raw or self.is_zstd or self._light.is_sound(size)):
             raise Malformed("a stream has an unknown codec or an impossible page size")
         pages, packed = -(-size // page_bytes), stream.running_crc32c
         if len(packed) != 4 * pages or not (self.is_raw or len(stream.stored_page_bytes) == pages):
@@ -125,14 +69,28 @@ class StoredStream:
         return stored
 
     def read(self, file: InputFile, start: int, stop: int) -> memoryview:
-        """Bytes [start, stop), of which there is at least one."""
-        if not self.is_raw:
+        """Bytes [start, stop), of which there is at least one. The view is writable unless the stream is raw."""
+        if self.is_zstd:
             return read_streams(file, [(self, start, stop)])[0]
-        skipped = start % self.page_bytes
-        return memoryview(self.fetch(file, start, stop))[skipped : skipped + stop - start]
+        data, skipped = self.fetch(file, start, stop), start % self.page_bytes
+        if self.is_raw:
+            return memoryview(data)[skipped : skipped + stop - start]
+        first, last = start // self.page_bytes, -(-stop // self.page_bytes)
+        size = min(self._size, last * self.page_bytes) - first * self.page_bytes
+        try:
+            data = decode_pages(data, self._bounds[first : last + 1], size, self._light)
+        except Malformed as error:
+            raise Malformed(str(error), self._bounds[first]) from None
+        wanted = data[skipped : skipped + stop - start]
+        # A few values must not keep their whole pages alive.
+        own: memoryview = (wanted if 2 * len(wanted) > size else wanted.copy()).data
+        return own
+
+    def codec(self) -> zstd.Codec:
+        return self._find(self._dictionary) if self._dictionary else zstd.PLAIN
 
     def frames(self, file: InputFile, start: int, stop: int) -> tuple[list[memoryview], list[int]]:
-        """The compressed pages that hold bytes [start, stop), and their sizes once decompressed."""
+        """The zstd pages that hold bytes [start, stop), and their sizes once decompressed."""
         first, last = start // self.page_bytes, -(-stop // self.page_bytes)
         stored, offset = memoryview(self.fetch(file, start, stop)), self._bounds[first]
         sizes = [self.page_bytes] * (last - first)
@@ -144,19 +102,29 @@ Request = tuple[StoredStream, int, int]
 
 
 def read_streams(file: InputFile, requests: Sequence[Request]) -> list[memoryview]:
-    """A range of each of some streams, decompressed in one go. A view is writable only if nothing else shares it."""
+    """A range of each of some streams, with one call of zstd for each dictionary."""
+    results: dict[int, memoryview] = {}
+    by_codec: dict[zstd.Codec, list[int]] = {}
+    for number, (stream, start, stop) in enumerate(requests):
+        if stream.is_zstd:
+            by_codec.setdefault(stream.codec(), []).append(number)
+        else:
+            results[number] = stream.read(file, start, stop)
+    for codec, numbers in by_codec.items():
+        results.update(zip(numbers, _decompressed(file, codec, [requests[n] for n in numbers]), strict=True))
+    return [results[number] for number in range(len(requests))]
+
+
+def _decompressed(file: InputFile, codec: zstd.Codec, requests: Sequence[Request]) -> list[memoryview]:
     frames, sizes, counts = [], [], []
     for stream, start, stop in requests:
-        own_frames, own_sizes = ([], []) if stream.is_raw else stream.frames(file, start, stop)
+        own_frames, own_sizes = stream.frames(file, start, stop)
         frames += own_frames
         sizes += own_sizes
         counts.append(len(own_frames))
-    pages = iter(zstd.decompress_pages(frames, sizes) if frames else ())
+    pages = iter(codec.decompress_pages(frames, sizes))
     results = []
     for (stream, start, stop), count in zip(requests, counts, strict=True):
-        if stream.is_raw:
-            results.append(stream.read(file, start, stop))
-            continue
         own = list(islice(pages, count))
         if past := stop % stream.page_bytes:
             own[-1] = memoryview(own[-1])[:past]

@@ -2,8 +2,8 @@
 
 from snapshot_io._codecs import wire
 from snapshot_io._errors import Malformed
-from snapshot_io._proto.snapshot_pb2 import ShardSummary
-from snapshot_io._store.features import NewerFormatError, check_readable
+from snapshot_io._proto.snapshot_pb2 import Features, ShardSummary
+from snapshot_io._store.features import COLUMNAR_FEATURES, NewerFormatError, check_readable
 from snapshot_io._store.metadata import COLUMNAR_VERSION
 
 # Readers of version 1001 never ask a shard for its version. Where they expect its schema they find this, whose kind
@@ -13,7 +13,11 @@ _STOP_FOR_1001 = f'{{"declared":false,"spec":{{"kind":"format version {COLUMNAR_
 
 def new_summary(metadata_json: str, compression: str) -> ShardSummary:
     return ShardSummary(
-        version=COLUMNAR_VERSION, schema_1001=_STOP_FOR_1001, metadata=metadata_json, compression=compression
+        version=COLUMNAR_VERSION,
+        features=Features(to_read=COLUMNAR_FEATURES),
+        schema_1001=_STOP_FOR_1001,
+        metadata=metadata_json,
+        compression=compression,
     )
 
 

@@ -11,19 +11,23 @@ import numpy as np
 from snapshot_io._errors import Malformed, SnapshotError, corrupt
 from snapshot_io._formats.bounded_cache import BoundedCache
 from snapshot_io._formats.columnar.block_schemas import Block, BlockOpener
+from snapshot_io._formats.columnar.dictionaries import StoredDictionaries
+from snapshot_io._formats.columnar.gathering import Description, Gathering, can_gather, describe
 from snapshot_io._formats.columnar.salvage import salvage_shard
 from snapshot_io._formats.columnar.shard_index import ShardIndex, index_range, read_index
 from snapshot_io._formats.columnar.summaries import is_1001
 from snapshot_io._formats.listed_table import BlockPart, ListedTable, check_size, parts_between
 from snapshot_io._formats.salvaging import Findings, Gap
-from snapshot_io._formats.table import Blocks, ReadCosts
+from snapshot_io._formats.table import Blocks, Range, ReadCosts
 from snapshot_io._limits import KIB, MAX_BLOCK_ELEMENTS, MIB
 from snapshot_io._proto.snapshot_pb2 import SnapshotMetadataRecord
 from snapshot_io._storage.base import InputFile, Storage
 from snapshot_io._storage.prefetched import Loaded, Prefetched
 from snapshot_io._store.metadata import COLUMNAR_VERSION, elements_of
 from snapshot_io._store.runs import stray_notes, unlisted_files
-from snapshot_io._types.columns import Chunk
+from snapshot_io._types.columns import Chunk, join_chunks
+from snapshot_io._types.containers import offsets_of, spread
+from snapshot_io._types.dtypes import Array
 
 # Fetching this much costs less than another round trip.
 _SMALL_BYTES = 64 * KIB
@@ -37,12 +41,16 @@ class ColumnarTable(ListedTable):
     def __init__(self, storage: Storage, metadata: bytes, record: SnapshotMetadataRecord | None = None) -> None:
         super().__init__(storage, metadata, record)
         self.costs = ReadCosts.of(storage, reads_parts_of_blocks=True, decodes_in_python=False)
+        self.costs = self.costs._replace(gathers=can_gather(self.storage))
         self._is_remote = storage.parallel_reads > 1
         self._opener = BlockOpener(self.outline, is_all_1001=self.record.version < COLUMNAR_VERSION)
         self._indexes: BoundedCache[ShardIndex] = BoundedCache(32 * MIB)
         # The bodies of remote shards' indexes, which spare a request for each block's header.
         self._headers: BoundedCache[InputFile] = BoundedCache(32 * MIB)
         self._blocks: BoundedCache[Block] = BoundedCache(32 * MIB)
+        self._dictionaries = StoredDictionaries(self.storage)
+        self._gathering = Gathering(self._opener, bytes(self._file_starts)) if self.costs.gathers else None
+        self._descriptions: BoundedCache[Description] = BoundedCache(32 * MIB)
 
     def blocks_in(self, file: int, many_wanted: bool) -> Blocks:
         shard = self.shards[file]
@@ -78,6 +86,46 @@ class ColumnarTable(ListedTable):
                 self._headers.put(number, Loaded(index.body_offset, index.read_body(file)), index.frame.body_bytes)
         return self._indexes.put(number, index, 2 * index.frame.header_bytes + 48 * index.num_blocks + 2 * KIB)
 
+    def _describe(self, shard: int) -> Description:
+        if (description := self._descriptions.get(shard)) is not None:
+            return description
+        index = self._indexes.get(shard) or self._from_shard(shard, self._load_index, shard, False)
+        find = self._dictionaries.finder(self.shards[shard], index.summary)
+        description = describe(self.storage, self._names[shard], index, find)
+        return self._descriptions.put(shard, description, 64 * index.num_blocks + KIB)
+
+    def read(self, ranges: Sequence[Range], columns: Sequence[int]) -> list[Chunk]:
+        if self._gathering is None:
+            return super().read(ranges, columns)
+        return [chunk for one in ranges for chunk in self.read_in_pieces([one], columns)]
+
+    def read_in_pieces(self, ranges: Sequence[Range], columns: Sequence[int]) -> list[Chunk]:
+        if self._gathering is None:
+            return super().read_in_pieces(ranges, columns)
+        starts, stops = np.array(ranges, np.int64).T.copy()
+        return [self._gathered(starts, stops, columns)]
+
+    def gather(self, positions: Array, columns: Sequence[int]) -> Chunk:
+        if self._gathering is None:
+            return super().gather(positions, columns)
+        starts = np.ascontiguousarray(positions, np.int64)
+        return self._gathered(starts, starts + 1, columns)
+
+    def _gathered(self, starts: Array, stops: Array, columns: Sequence[int]) -> Chunk:
+        """The kernel reads what it can, and Python the ranges that it hands back."""
+        assert self._gathering is not None
+        result = self._gathering.read(self._describe, starts, stops, columns)
+        if isinstance(result, Chunk):
+            return result
+        odd, plain = np.flatnonzero(result), np.flatnonzero(~result)
+        chunks = super().read_in_pieces(list(zip(starts[odd].tolist(), stops[odd].tolist(), strict=True)), columns)
+        if not len(plain):
+            return join_chunks(chunks)
+        chunks.append(self._gathered(starts[plain], stops[plain], columns))
+        as_read = np.concatenate([odd, plain])
+        rows, _ = spread(offsets_of((stops - starts)[as_read]), as_read.argsort())
+        return join_chunks(chunks).take(rows)
+
     def _read_rows(self, file: InputFile, shard: int, start: int, stop: int, columns: Sequence[int]) -> list[Chunk]:
         if (index := self._indexes.get(shard)) is None:
             if self._is_remote and file.size() <= _SMALL_BYTES:
@@ -107,6 +155,11 @@ class ColumnarTable(ListedTable):
         return chunks
 
     def read_one(self, position: int, columns: Sequence[int]) -> list[Any]:
+        if (
+            self._gathering is not None
+            and (values := self._gathering.read_one(self._describe, position, columns)) is not None
+        ):
+            return values
         shard = bisect.bisect_right(self._file_starts, position) - 1
         return self._from_shard(shard, self._read_row, shard, position - self._file_starts[shard], columns)
 
@@ -126,7 +179,8 @@ class ColumnarTable(ListedTable):
 
     def _open(self, headers: InputFile, index: ShardIndex, part: BlockPart) -> Block:
         header, place = index.header(headers, part.block), index.place(part.block)
-        block = self._opener.open(header, place, index.summary.schema_1001 if is_1001(index.summary) else "")
+        find = self._dictionaries.finder(self.shards[part.shard], index.summary)
+        block = self._opener.open(header, place, index.summary.schema_1001 if is_1001(index.summary) else "", find)
         # Whole blocks are read once and forgotten, which keeps the memory of a streaming read flat.
         if part.stop - part.start < place.num_elements:
             weight = 8 * len(header) + 2 * KIB * len(self.outline.columns) + 24 * place.num_elements

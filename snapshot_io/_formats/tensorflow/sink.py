@@ -41,7 +41,10 @@ class TensorFlowSink(Sink[list[Block]]):
         self._file_number = 0
         self._schema: Schema | None = None  # Of the blocks so far.
 
-    def encode(self, chunk: Chunk, schema: Schema, first_index: int) -> list[Block]:
+    def encoder(self, chunk: Chunk, schema: Schema, first_index: int) -> Callable[[], list[Block]]:
+        return partial(self._encode, chunk, schema, first_index)
+
+    def _encode(self, chunk: Chunk, schema: Schema, first_index: int) -> list[Block]:
         indices = range(first_index, first_index + chunk.size)
         pieces, element_bytes = encode_records(stored_chunk(chunk, schema), stored_schema(schema), indices)
         stride, num_shards = len(pieces) // chunk.size, self._options.num_shards

@@ -24,6 +24,9 @@
 #define MAX(a, b) ((a) > (b) ? (a) : (b))
 
 /* Each file adds its own functions and types to the module, and returns -1 on failure. */
+int add_pages(PyObject *module);
+int add_gather(PyObject *module);
+int add_strings(PyObject *module);
 int add_checksum(PyObject *module);
 int add_collecting(PyObject *module);
 int add_records(PyObject *module);

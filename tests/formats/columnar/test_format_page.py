@@ -3,6 +3,7 @@
 import collections
 import decimal
 import functools
+import hashlib
 import itertools
 import json
 import math
@@ -23,8 +24,10 @@ from snapshot_io._proto import snapshot_pb2 as pb
 from tests.support import strategies
 from tests.support.elements import assert_same, records
 from tests.support.untidy import HINTS, untidy, untidy_as_read
+from tests.support.varied import ENCODINGS_SAMPLE, SAMPLE_LENGTH, varied
 from tests.support.version_1001 import put_1001
 
+FEATURES = {"light encodings", "dictionaries"}
 Frame = collections.namedtuple("Frame", "offset token kind count header body")
 
 
@@ -58,7 +61,61 @@ def frames(data):
         offset += 56 + header_size + body_size
 
 
-def read_tensor(metadata, proto, body, dtype):
+def numbers_in(data, width):
+    return [int.from_bytes(data[at : at + width], "little") for at in range(0, len(data), width)]
+
+
+def signed(value, width):
+    return value - 256**width if value >= 256**width // 2 else value
+
+
+def read_packed(page, stream, n):
+    w, bits, count = stream.value_bytes, page[0], int.from_bytes(page[1:3], "little")
+    at = 3 + w * (2 if stream.codec == 3 else 1)
+    base, *first = numbers_in(page[3:at], w)
+    offsets, low = [0] * n, 0
+    for k in [8] * (bits // 8) + [k for k in (4, 2, 1) if bits & k]:
+        m = n if k == 8 else 8 * math.ceil(n * k / 64)
+        offsets = [offset | (page[at + i % m] >> k * (i // m)) % 2**k << low for i, offset in enumerate(offsets)]
+        at, low = at + m, low + k
+    values = [(base + offset) % 256**w for offset in offsets]
+    if stream.codec == 4:
+        floats = np.array([signed(lane, w) for lane in values]).astype(f"f{w}")
+        values = numbers_in((floats / floats.dtype.type(10.0**stream.parameter)).tobytes(), w)
+    elif stream.codec == 5:
+        values = [lane >> 1 | lane % 2 << 8 * w - 1 for lane in values]
+    positions, exceptions = numbers_in(page[at : at + 2 * count], 2), numbers_in(page[at + 2 * count :], w)
+    for position, exception in zip(positions, exceptions, strict=True):
+        values[position] = exception
+    return list(itertools.accumulate(first + values[1:])) if stream.codec == 3 else values
+
+
+def read_differences(page, stream, n):
+    w, distance = stream.value_bytes, stream.parameter
+    at = math.ceil(n / 16) * w
+    values = [0] * (math.ceil(n / 16) * 16)
+    for word, length in enumerate(half for pair in page[:at] for half in (pair & 15, pair >> 4)):
+        for j, i in itertools.product(range(length), range(8)):
+            values[word // w * 8 + i] |= (page[at + j] >> i & 1) << 8 * (word % w) + j
+        at += length
+    assert at == len(page)
+    values = [-(value + 1) // 2 if value % 2 else value // 2 for value in values[:n]]
+    for i in range(distance, n):
+        values[i] += values[i - distance]
+    return values
+
+
+def read_page(page, stream, size, dictionaries):
+    if stream.codec == 0:
+        return page
+    if stream.codec == 1:
+        return zstandard.ZstdDecompressor(dictionaries[stream.dictionary]).decompress(page)
+    w = stream.value_bytes
+    values = (read_differences if stream.codec == 6 else read_packed)(page, stream, size // w)
+    return b"".join((value % 256**w).to_bytes(w, "little") for value in values)
+
+
+def read_tensor(metadata, proto, dictionaries, body, dtype):
     content, shape = proto.tensor_content, [dim.size for dim in metadata.tensor_shape.dim]
     assert body[metadata.offset : metadata.offset + len(content)] == content
     size = math.prod(shape) if metadata.byte_planes else metadata.tensor_size_bytes
@@ -66,11 +123,12 @@ def read_tensor(metadata, proto, body, dtype):
     for stream in metadata.streams:
         plain, running = b"", 0
         for page, (expected,) in enumerate(struct.iter_unpack("<I", stream.running_crc32c)):
-            length = stream.stored_page_bytes[page] if stream.codec == 1 else min(stream.page_bytes, size - len(plain))
+            page_bytes = min(stream.page_bytes, size - len(plain))
+            length = stream.stored_page_bytes[page] if stream.codec else page_bytes
             stored, content = content[:length], content[length:]
             running = crc32c(stored, running)
             assert running == expected
-            plain += zstandard.decompress(stored) if stream.codec == 1 else stored
+            plain += read_page(stored, stream, page_bytes, dictionaries)
         streams.append(plain)
     data = bytearray(b"".join(streams))
     if metadata.byte_planes:
@@ -189,13 +247,14 @@ def as_type(value, node):
     return collections.namedtuple(node["name"], node["keys"])(*items) if node["kind"] == "namedtuple" else tuple(items)
 
 
-def read_block(spec, header, body, count):
+def read_block(spec, header, body, count, dictionaries):
     described, protos = (
         pb.SnapshotTensorMetadata.FromString(header).tensor_metadata,
         pb.SnapshotRecord.FromString(body).tensor,
     )
     tensors = {
-        (metadata.column, metadata.role): (metadata, proto) for metadata, proto in zip(described, protos, strict=True)
+        (metadata.column, metadata.role): (metadata, proto, dictionaries)
+        for metadata, proto in zip(described, protos, strict=True)
     }
     columns = {}
     for row in range(count):
@@ -215,10 +274,11 @@ def read_snapshot(folder):
     record = pb.SnapshotMetadataRecord.FromString(data)
     assert (record.finalized, record.crc32c) == (True, crc32c(data[:-6]))
     assert record.version in (1001, 1002)
-    assert not record.manifest.features.to_read
+    assert set(record.manifest.features.to_read) <= FEATURES
     whole = json.loads(record.manifest.schema)["spec"]
     for shard in record.manifest.shards:
-        start, *blocks, index = frames((folder / shard.name).read_bytes())
+        start, *others, index = frames((folder / shard.name).read_bytes())
+        blocks = [frame for frame in others if frame.kind != 5]
         assert (start.kind, index.kind, index.offset, index.token) == (1, 3, shard.index_offset, shard.token)
         assert (crc32c(index.header), len(index.body)) == (shard.index_crc32c, shard.index_body_bytes)
         counts = [block.count for block in blocks]
@@ -228,16 +288,28 @@ def read_snapshot(folder):
             assert (sum(counts), list(shard.block_elements)) == (shard.num_elements, [])
         summary = pb.ShardSummary.FromString(index.header)
         (check_index if summary.version == 1002 else check_index_1001)(summary, index.body, blocks)
+        dictionaries = read_dictionaries(summary, [frame for frame in others if frame.kind == 5])
         for block in blocks:
             header = pb.SnapshotTensorMetadata.FromString(block.header)
             schema = header.schema if block.kind == 4 else summary.schema_1001
-            for element in read_block(json.loads(schema)["spec"], block.header, block.body, block.count):
+            for element in read_block(json.loads(schema)["spec"], block.header, block.body, block.count, dictionaries):
                 yield as_type(element, whole)
+
+
+def read_dictionaries(summary, copies):
+    found, offsets = {0: None}, collections.defaultdict(list)
+    for copy in copies:
+        id = int.from_bytes(hashlib.sha256(copy.header).digest()[:8], "little") or 1
+        found[id] = zstandard.ZstdCompressionDict(zstandard.decompress(copy.header))
+        offsets[id].append(copy.offset)
+    assert {entry.id: list(entry.frame_offsets) for entry in summary.dictionaries} == offsets
+    assert all(len(pair) == 2 for pair in offsets.values())
+    return found
 
 
 def check_index(summary, copies, blocks):
     directory = summary.directory
-    assert not summary.features.to_read
+    assert set(summary.features.to_read) <= FEATURES
     assert copies == b"".join(block.header for block in blocks)
     lists = (directory.num_elements, directory.record_offset, directory.record_bytes)
     listed = zip(*lists, directory.header_bytes, directory.header_crc32c, directory.raw_bytes, strict=True)
@@ -264,6 +336,10 @@ def test_the_page_is_enough_to_write_a_reader(dataset, block_bytes, compression)
 def test_it_reads_every_kind_and_blocks_that_are_narrower_than_the_snapshot(path, block_bytes):
     sio.write(path, untidy(), hints=HINTS, block_bytes=block_bytes)
     assert_same(read_snapshot(path), untidy_as_read())
+
+
+def test_it_reads_every_encoding():
+    assert_same(read_snapshot(ENCODINGS_SAMPLE), varied(SAMPLE_LENGTH))
 
 
 def test_it_reads_version_1001_and_both_versions_together(path):

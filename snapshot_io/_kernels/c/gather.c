@@ -1,0 +1,455 @@
+/* Gatherer: plans the read of some ranges of rows, makes the arrays for them, and has them filled. */
+#ifdef _WIN32
+#include "kernels.h"
+int add_gather(PyObject *Py_UNUSED(module)) { return 0; } /* It needs pread. */
+#else
+#include "gather.h"
+
+#define SLOTS (1 << 14)
+#define CACHE_BYTES (32 << 20)
+#define MAX_SCHEMAS 256
+
+typedef struct {
+    PyObject_HEAD
+    PyObject *arguments, *columns_in; /* The first keeps the others alive. */
+    const int64_t *shard_starts;
+    size_t num_shards, num_columns, cached_bytes, hand;
+    Spec *specs;
+    Known *known;
+    Block **cache; /* By a hash of their keys. */
+} Gatherer;
+
+/* Rows [start, stop) go to the result's rows from `to` on. Those of a range count from the snapshot's start. */
+typedef struct {
+    int64_t start, stop, to, range;
+} Rows;
+
+/* The consecutive pieces that lie in one block. */
+typedef struct {
+    size_t source, first, last;
+    uint64_t key;
+    const Entry *entry;
+    Block *block;
+    bool is_new;
+} Visit;
+
+typedef struct {
+    PyArrayObject *values, *shapes, *offsets;
+    int64_t *item_starts; /* In `offsets`, unless every row has `items_per_row`. */
+    size_t items_per_row;
+    uint8_t **strings; /* Where each string's bytes go, and for text where they end. */
+    uint8_t *text;
+} Result;
+
+typedef struct {
+    Job job;
+    Gatherer *self;
+    const Known *known;
+    PyObject *described; /* Keeps the sources alive. */
+    Buffer sources, pieces, visits, wants;
+    size_t num_rows, num_visits;
+} Read;
+
+#define VISITS(read) ((Visit *)(read)->visits.data)
+#define EACH_VISIT(read) (Visit *visit = VISITS(read); visit < VISITS(read) + (read)->num_visits; visit++)
+#define EACH_PIECE(read, visit) \
+    (const Rows *piece = (Rows *)(read)->pieces.data + (visit)->first; piece < (Rows *)(read)->pieces.data + (visit)->last; piece++)
+
+static int by_start(const void *a, const void *b) {
+    int64_t first = *(const int64_t *)a, second = *(const int64_t *)b;
+    return (first > second) - (first < second);
+}
+
+/* For items that begin with their start. */
+static void sort(void *items, size_t count, size_t size) {
+    size_t sorted = 1;
+    while (sorted < count && by_start((char *)items + (sorted - 1) * size, (char *)items + sorted * size) <= 0) sorted++;
+    if (sorted < count) qsort(items, count, size, by_start);
+}
+
+/* The last of `count` ascending numbers, each `stride` apart, that is at most `value`. */
+static size_t place_of(const int64_t *starts, size_t count, size_t stride, int64_t value) {
+    size_t low = 0;
+    for (size_t half; count > 1; count -= half) low += starts[(low + (half = count / 2)) * stride] <= value ? half : 0;
+    return low;
+}
+
+static void let_go(Block *block) {
+    if (block && !--block->users) free_block(block);
+}
+
+static Block **slot_of(Gatherer *self, uint64_t key) { return self->cache + (key + (key >> 32) * 331) % SLOTS; }
+
+static void evict(Gatherer *self, Block **slot) {
+    self->cached_bytes -= *slot ? (*slot)->weight : 0;
+    let_go(*slot);
+    *slot = NULL;
+}
+
+static void remember(Gatherer *self, Block *block) {
+    evict(self, slot_of(self, block->key));
+    while (self->cached_bytes && self->cached_bytes + block->weight > CACHE_BYTES)
+        evict(self, self->cache + self->hand++ % SLOTS);
+    *slot_of(self, block->key) = block;
+    self->cached_bytes += block->weight;
+    block->users++;
+}
+
+static const Known *find_schema(void *context, Job *job, const char *text, size_t size) {
+    Read *read = context;
+    Gatherer *self = read->self;
+    for (const Known *known = read->known; known; known = known->next)
+        if (known->text_bytes == size && !memcmp(known->text, text, size)) return known;
+    take_gil(job);
+    PyObject *columns = PyObject_CallFunction(self->columns_in, "y#", text, size);
+    size_t count = self->num_columns, position = self->known ? self->known->position + 1 : 0;
+    bool is_plain = columns && PyList_Check(columns) && (size_t)PyList_GET_SIZE(columns) == count;
+    Known *known = is_plain && position < MAX_SCHEMAS ? malloc(sizeof(Known) + count * sizeof(size_t) + size) : NULL;
+    if (known) {
+        *known = (Known){self->known, position, size, 0, memcpy(known->columns + count, text, size)};
+        for (size_t k = 0; k < count; k++) {
+            known->columns[k] = (uint32_t)PyLong_AsSize_t(PyList_GET_ITEM(columns, k));
+            known->num_stored = MAX(known->num_stored, known->columns[k] + 1);
+        }
+        read->known = self->known = known;
+    }
+    Py_XDECREF(columns);
+    job->has_raised = PyErr_Occurred();
+    release_gil(job);
+    return known;
+}
+
+static const Source *add_source(Read *read, PyObject *describe, size_t shard) {
+    PyObject *description = PyObject_CallFunction(describe, "n", shard), *path, *entries, *inflate;
+    bool ok = description && PyList_Append(read->described, description) == 0 &&
+              PyArg_ParseTuple(description, "SSO", &path, &entries, &inflate);
+    Py_XDECREF(description);
+    Source *source = ok ? extend(&read->sources, sizeof(Source)) : NULL;
+    if (!source) return NULL;
+    size_t count = PyBytes_GET_SIZE(entries) / sizeof(Entry);
+    *source = (Source){PyBytes_AS_STRING(path), (const Entry *)PyBytes_AS_STRING(entries), count, inflate};
+    return count ? source : NULL;
+}
+
+/* Cuts ranges, which ascend by their starts, into the pieces that lie in one block each. */
+static bool plan(Read *read, PyObject *describe, Rows *ranges, size_t count) {
+    const int64_t *starts = read->self->shard_starts;
+    const Source *source = NULL;
+    Visit *visit = NULL;
+    size_t shard = 0, num_pieces = 0;
+    for (Rows *range = ranges; range < ranges + count; range++) {
+        while (range->start < range->stop) {
+            if (!source || range->start < starts[shard] || range->start >= starts[shard + 1]) {
+                shard = place_of(starts, read->self->num_shards, 1, range->start);
+                if (!(source = add_source(read, describe, shard))) return false;
+                visit = NULL;
+            }
+            uint64_t row = range->start - starts[shard];
+            if (!visit || row - visit->entry->first_row >= visit->entry->rows) {
+                size_t number = place_of((const int64_t *)source->entries, source->num_entries, sizeof(Entry) / 8, row);
+                const Entry *entry = source->entries + number;
+                if (row - entry->first_row >= entry->rows || !(visit = extend(&read->visits, sizeof(Visit)))) return false;
+                uint64_t key = (uint64_t)shard << 32 | number;
+                Block *block = *slot_of(read->self, key);
+                *visit = (Visit){read->sources.size / sizeof(Source) - 1, num_pieces, num_pieces, key, entry, NULL, true};
+                if (block && block->key == key) visit->block = block, visit->is_new = false, block->users++;
+                read->num_visits++;
+            }
+            int64_t first = row - visit->entry->first_row;
+            int64_t size = MIN(range->stop - range->start, (int64_t)visit->entry->rows - first);
+            Rows *piece = extend(&read->pieces, sizeof(Rows));
+            if (!piece) return false;
+            *piece = (Rows){first, first + size, range->to, range->range};
+            visit->last = ++num_pieces;
+            range->start += size, range->to += size;
+        }
+    }
+    return true;
+}
+
+static bool load_blocks(Read *read) {
+    Gatherer *self = read->self;
+    bool ok = true, has_gil = true;
+    read->known = self->known;
+    for EACH_VISIT(read) {
+        if (visit->block || read->job.has_raised) continue;
+        if (has_gil) release_gil(&read->job), has_gil = false;
+        read->job.source = (Source *)read->sources.data + visit->source;
+        visit->block = load_block(&read->job, visit->entry, self->specs, self->num_columns, find_schema, read);
+        if (visit->block) visit->block->key = visit->key, visit->block->users = 1;
+        else ok = false;
+    }
+    if (!has_gil) take_gil(&read->job);
+    for EACH_VISIT(read) {
+        /* Whole blocks are read once and forgotten, which keeps the memory of a scan flat. */
+        const Rows *piece = (Rows *)read->pieces.data + visit->first;
+        bool is_whole = (uint64_t)(piece->stop - piece->start) == visit->entry->rows && visit->entry->rows > 1;
+        if (visit->block && visit->is_new && !is_whole) remember(self, visit->block);
+    }
+    return ok && !read->job.has_raised;
+}
+
+static PyArrayObject *new_array(PyArray_Descr *dtype, int rank, const npy_intp *dims) {
+    Py_INCREF(dtype);
+    return (PyArrayObject *)PyArray_NewFromDescr(&PyArray_Type, dtype, rank, dims, NULL, NULL, 0, NULL);
+}
+
+static size_t first_item(const Result *result, size_t row) {
+    return result->item_starts ? (size_t)result->item_starts[row] : row * result->items_per_row;
+}
+
+static bool make_shapes(Read *read, size_t number, Result *result) {
+    npy_intp dims[] = {read->num_rows, 0}, count = read->num_rows + 1;
+    for EACH_VISIT(read) dims[1] = MAX(dims[1], (npy_intp)visit->block->columns[number].rank);
+    if (!(result->shapes = (PyArrayObject *)PyArray_SimpleNew(2, dims, NPY_INT64))) return false;
+    if (!(result->offsets = (PyArrayObject *)PyArray_SimpleNew(1, &count, NPY_INT64))) return false;
+    int64_t *shapes = PyArray_DATA(result->shapes), *starts = result->item_starts = PyArray_DATA(result->offsets);
+    for EACH_VISIT(read) {
+        const Column *column = visit->block->columns + number;
+        for EACH_PIECE(read, visit) {
+            for (int64_t row = piece->start, to = piece->to; row < piece->stop; row++, to++) {
+                const int64_t *shape = column->shapes + (column->item_offsets ? row * column->rank : 0);
+                for (npy_intp k = 0; k < dims[1]; k++) shapes[to * dims[1] + k] = k < (npy_intp)column->rank ? shape[k] : -1;
+                starts[to + 1] = item_of(column, row + 1) - item_of(column, row);
+            }
+        }
+    }
+    starts[0] = 0;
+    for (size_t row = 0; row < read->num_rows; row++) starts[row + 1] += starts[row];
+    return true;
+}
+
+/* Bytes objects are made empty, and filled in place. Text goes end to end into one buffer, and is decoded later. */
+static bool make_strings(Read *read, size_t number, Result *result, bool is_text) {
+    size_t count = PyArray_SIZE(result->values), total = 0;
+    PyObject **objects = PyArray_DATA(result->values);
+    size_t *lengths = malloc((count + 1) * sizeof(size_t));
+    bool ok = lengths && (result->strings = malloc((count + 1) * sizeof(uint8_t *)));
+    for EACH_VISIT(read) {
+        const Column *column = visit->block->columns + number;
+        for EACH_PIECE(read, visit) {
+            size_t to = first_item(result, piece->to), stop = ok ? item_of(column, piece->stop) : 0;
+            for (size_t item = item_of(column, piece->start); item < stop; item++)
+                total += lengths[to++] = column->string_offsets[item + 1] - column->string_offsets[item];
+        }
+    }
+    if (ok && is_text) ok = (result->strings[0] = result->text = malloc(total + 1));
+    for (size_t k = 0; ok && k < count; k++) {
+        if (is_text) {
+            result->strings[k + 1] = result->strings[k] + lengths[k];
+        } else {
+            Py_XSETREF(objects[k], PyBytes_FromStringAndSize(NULL, lengths[k]));
+            if ((ok = objects[k])) result->strings[k] = (uint8_t *)PyBytes_AS_STRING(objects[k]);
+        }
+    }
+    free(lengths);
+    return ok;
+}
+
+static bool make_result(Read *read, size_t number, bool is_single, Result *result) {
+    const Spec *spec = read->self->specs + number;
+    npy_intp dims[MAX_AXES + 1] = {read->num_rows};
+    int rank = 1;
+    if (is_single) {
+        const Column *column = VISITS(read)->block->columns + number;
+        const int64_t *shape = column->shapes + (column->item_offsets ? ((Rows *)read->pieces.data)->start * column->rank : 0);
+        for (rank = 0; rank < (int)column->rank && shape[rank] >= 0; rank++) dims[rank] = shape[rank];
+    } else if (spec->is_fixed) {
+        memcpy(dims + 1, spec->dims, spec->rank * sizeof *dims);
+        rank += spec->rank;
+        result->items_per_row = PyArray_MultiplyList(dims + 1, spec->rank);
+    } else {
+        if (!make_shapes(read, number, result)) return false;
+        dims[0] = result->item_starts[read->num_rows];
+    }
+    if (!(result->values = new_array(spec->dtype, rank, dims))) return false;
+    return spec->kind == NUMBERS || make_strings(read, number, result, spec->kind == TEXT);
+}
+
+static bool want(Read *read, uint64_t start, uint64_t stop, uint8_t *to) {
+    if (start == stop) return true;
+    Want *added = extend(&read->wants, sizeof(Want));
+    if (added) *added = (Want){start, stop, to};
+    return added;
+}
+
+static bool fill(Read *read, const Visit *visit, size_t number, const Result *result) {
+    const Column *column = visit->block->columns + number;
+    const uint32_t *offsets = column->string_offsets;
+    bool ok = true;
+    read->wants.size = 0;
+    for EACH_PIECE(read, visit) {
+        size_t item = item_of(column, piece->start), stop = item_of(column, piece->stop), to = first_item(result, piece->to);
+        if (!offsets) ok &= want(read, item, stop, (uint8_t *)PyArray_DATA(result->values) + to * column->values.width);
+        else if (result->text) ok &= want(read, offsets[item], offsets[stop], result->strings[to]);
+        else for (; item < stop; item++) ok &= want(read, offsets[item], offsets[item + 1], result->strings[to++]);
+    }
+    size_t count = read->wants.size / sizeof(Want);
+    sort(read->wants.data, count, sizeof(Want));
+    return ok && fetch(&read->job, &column->values, (Want *)read->wants.data, count);
+}
+
+static bool fill_all(Read *read, const Result *results) {
+    Visit *end = VISITS(read) + read->num_visits;
+    bool ok = true;
+    release_gil(&read->job);
+    /* One shard at a time, and in it one column at a time, as zstd takes many pages only of one dictionary. */
+    for (Visit *first = VISITS(read), *last = first; first < end; first = last) {
+        while (last < end && last->source == first->source) last++;
+        read->job.source = (Source *)read->sources.data + first->source;
+        for (size_t number = 0; number < read->self->num_columns; number++)
+            for (Visit *visit = first; ok && visit < last; visit++) ok = fill(read, visit, number, results + number);
+    }
+    ok = ok && finish_fetching(&read->job);
+    take_gil(&read->job);
+    return ok;
+}
+
+static PyObject *finished(const Result *result, bool is_single) {
+    PyObject **objects = PyArray_DATA(result->values);
+    for (size_t k = 0, count = result->text ? PyArray_SIZE(result->values) : 0; k < count; k++) {
+        uint8_t *const *bounds = result->strings + k;
+        Py_XSETREF(objects[k], PyUnicode_DecodeUTF8((const char *)bounds[0], bounds[1] - bounds[0], "surrogatepass"));
+        if (!objects[k]) return NULL;
+    }
+    if (result->shapes) return PyTuple_Pack(3, result->values, result->shapes, result->offsets);
+    Py_INCREF(result->values);
+    return is_single ? PyArray_Return(result->values) : (PyObject *)result->values;
+}
+
+static PyObject *read_columns(Read *read, bool is_single) {
+    size_t count = read->self->num_columns;
+    Result *results = calloc(count + 1, sizeof(Result));
+    bool ok = results;
+    for (size_t k = 0; ok && k < count; k++) ok = make_result(read, k, is_single, results + k);
+    PyObject *columns = ok && fill_all(read, results) ? PyList_New(count) : NULL;
+    for (size_t k = 0; results && k < count; k++) {
+        PyObject *column = columns ? finished(results + k, is_single) : NULL;
+        if (column) PyList_SET_ITEM(columns, k, column);
+        else Py_CLEAR(columns);
+        Py_XDECREF(results[k].values);
+        Py_XDECREF(results[k].shapes);
+        Py_XDECREF(results[k].offsets);
+        free(results[k].strings);
+        free(results[k].text);
+    }
+    free(results);
+    return columns;
+}
+
+/* Which of the ranges Python has to read: those with a block that didn't load, or else all of them. */
+static PyObject *handed_back(Read *read, npy_intp count, bool all) {
+    if (PyErr_Occurred()) {
+        if (!PyErr_ExceptionMatches(PyExc_MemoryError) && !PyErr_ExceptionMatches(PyExc_ValueError)) return NULL;
+        PyErr_Clear();
+        all = true;
+    }
+    PyObject *marks = PyArray_SimpleNew(1, &count, NPY_BOOL);
+    if (!marks) return NULL;
+    uint8_t *is_odd = memset(PyArray_DATA((PyArrayObject *)marks), all, count);
+    for EACH_VISIT(read)
+        for EACH_PIECE(read, visit) is_odd[piece->range] |= !visit->block;
+    return marks;
+}
+
+static PyObject *read_ranges(Gatherer *self, PyObject *describe, Rows *ranges, size_t count, bool is_single, PyObject *report) {
+    Read read = {.job.measures = report != Py_None, .self = self};
+    for (Rows *range = ranges; range < ranges + count; range++) {
+        if (range->start < 0 || range->start >= range->stop || range->stop > self->shard_starts[self->num_shards])
+            return PyErr_Format(PyExc_IndexError, "there are no rows %lld to %lld", (long long)range->start, (long long)range->stop);
+        range->to = read.num_rows, range->range = range - ranges;
+        read.num_rows += range->stop - range->start;
+    }
+    if (!(read.described = PyList_New(0))) return NULL;
+    sort(ranges, count, sizeof(Rows));
+    bool is_planned = count && plan(&read, describe, ranges, count), is_loaded = is_planned && load_blocks(&read);
+    PyObject *result = is_loaded ? read_columns(&read, is_single) : NULL;
+    if (!result) result = handed_back(&read, count, is_loaded || !is_planned);
+    for EACH_VISIT(&read) let_go(visit->block);
+    end_job(&read.job);
+    free(read.sources.data), free(read.pieces.data), free(read.visits.data), free(read.wants.data);
+    Py_DECREF(read.described);
+    for (int stage = 0; result && read.job.measures && stage < STAGES; stage++) {
+        PyObject *done = PyObject_CallFunction(report, "idn", stage, read.job.seconds[stage], read.job.bytes[stage]);
+        if (!done) Py_CLEAR(result);
+        Py_XDECREF(done);
+    }
+    return result;
+}
+
+/* (describe, starts, stops, report), with ranges as int64 buffers: a list of columns, or an array of marks. */
+static PyObject *read_many(PyObject *self, PyObject *args) {
+    PyObject *describe, *report, *result = NULL;
+    Py_buffer starts, stops;
+    if (!PyArg_ParseTuple(args, "Oy*y*O", &describe, &starts, &stops, &report)) return NULL;
+    size_t count = MIN(starts.len, stops.len) / 8;
+    Rows *ranges = calloc(count + 1, sizeof(Rows));
+    for (size_t k = 0; ranges && k < count; k++) {
+        memcpy(&ranges[k].start, (char *)starts.buf + 8 * k, 8);
+        memcpy(&ranges[k].stop, (char *)stops.buf + 8 * k, 8);
+    }
+    result = ranges ? read_ranges((Gatherer *)self, describe, ranges, count, false, report) : PyErr_NoMemory();
+    free(ranges);
+    PyBuffer_Release(&starts);
+    PyBuffer_Release(&stops);
+    return result;
+}
+
+/* (describe, position, report): a list of one row's values, or an array of marks. */
+static PyObject *read_one(PyObject *self, PyObject *args) {
+    PyObject *describe, *report;
+    long long position;
+    if (!PyArg_ParseTuple(args, "OLO", &describe, &position, &report)) return NULL;
+    Rows range = {position, (int64_t)((uint64_t)position + 1), 0, 0};
+    return read_ranges((Gatherer *)self, describe, &range, 1, true, report);
+}
+
+static bool parse_spec(PyObject *tuple, Spec *spec) {
+    PyObject *shape;
+    if (!PyArg_ParseTuple(tuple, "O!niO", &PyArrayDescr_Type, &spec->dtype, &spec->width, &spec->kind, &shape)) return false;
+    spec->rank = shape == Py_None ? -1 : PyArray_IntpFromSequence(shape, spec->dims, MAX_AXES);
+    spec->is_fixed = spec->rank >= 0;
+    for (int k = 0; k < MIN(spec->rank, MAX_AXES); k++) spec->is_fixed &= spec->dims[k] >= 0;
+    return !PyErr_Occurred();
+}
+
+/* (shard_starts as the bytes of int64s, a tuple of (dtype, width, kind, shape), columns_in) */
+static PyObject *new_gatherer(PyTypeObject *type, PyObject *args, PyObject *Py_UNUSED(keywords)) {
+    PyObject *starts, *specs, *columns_in;
+    if (!PyArg_ParseTuple(args, "SO!O", &starts, &PyTuple_Type, &specs, &columns_in)) return NULL;
+    Gatherer *self = (Gatherer *)type->tp_alloc(type, 0);
+    if (!self) return NULL;
+    self->arguments = Py_NewRef(args), self->columns_in = columns_in;
+    self->shard_starts = (const int64_t *)PyBytes_AS_STRING(starts), self->num_shards = PyBytes_GET_SIZE(starts) / 8 - 1;
+    self->num_columns = PyTuple_GET_SIZE(specs);
+    self->specs = calloc(self->num_columns + 1, sizeof(Spec));
+    self->cache = calloc(SLOTS, sizeof(Block *));
+    bool ok = (self->specs && self->cache) || PyErr_NoMemory();
+    for (size_t k = 0; ok && k < self->num_columns; k++) ok = parse_spec(PyTuple_GET_ITEM(specs, k), self->specs + k);
+    if (!ok) Py_CLEAR(self);
+    return (PyObject *)self;
+}
+
+static void free_gatherer(PyObject *object) {
+    Gatherer *self = (Gatherer *)object;
+    for (size_t slot = 0; self->cached_bytes; slot++) evict(self, self->cache + slot);
+    for (Known *known; (known = self->known); free(known)) self->known = known->next;
+    free(self->cache), free(self->specs);
+    Py_XDECREF(self->arguments);
+    Py_TYPE(object)->tp_free(object);
+}
+
+static PyMethodDef methods[] = {{"read", read_many, METH_VARARGS, NULL}, {"read_one", read_one, METH_VARARGS, NULL}, {0}};
+
+static PyTypeObject GathererType = {
+    PyVarObject_HEAD_INIT(NULL, 0)
+    .tp_name = "snapshot_io._kernels._compiled.Gatherer",
+    .tp_basicsize = sizeof(Gatherer),
+    .tp_flags = Py_TPFLAGS_DEFAULT,
+    .tp_new = new_gatherer,
+    .tp_dealloc = free_gatherer,
+    .tp_methods = methods,
+};
+
+int add_gather(PyObject *module) { return PyModule_AddType(module, &GathererType); }
+#endif

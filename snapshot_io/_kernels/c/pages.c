@@ -1,0 +1,239 @@
+/* The light encodings: what their widths share, and their Python interface. */
+#include "pages.h"
+
+#include <math.h>
+
+#ifdef __GNUC__
+#define INLINE static inline __attribute__((always_inline))
+#define ANYWHERE __attribute__((aligned(1), may_alias))
+#else
+#define INLINE static inline
+#define ANYWHERE
+#endif
+
+/* The loader picks the AVX2 copy where the processor has it. Elsewhere the loops use SSE2 or NEON. */
+#if defined(__x86_64__) && defined(__GLIBC__) && (__clang_major__ >= 15 || (!defined(__clang__) && __GNUC__ >= 8))
+#define VECTORISED __attribute__((target_clones("avx2", "default")))
+#else
+#define VECTORISED
+#endif
+
+/* Numbers that may start at any byte. */
+typedef uint8_t Unsigned8;
+typedef uint16_t ANYWHERE Unsigned16;
+typedef uint32_t ANYWHERE Unsigned32;
+typedef uint64_t ANYWHERE Unsigned64;
+
+#define PASTE(a, b) a##b
+#define JOIN(a, b) PASTE(a, b)
+#define ROUND_UP(n, step) (((n) + (step) - 1) / (step) * (step))
+#define EACH_BYTE 0x0101010101010101u
+#define PADDING 64 /* The top bits of a page are packed in whole words, which reach this far past its values. */
+#define TILE 2048  /* The differences that are worked on at a time. */
+
+static const uint8_t zeros[MAX_PACKED_PAGE_BYTES];
+
+INLINE size_t bit_length(uint64_t value) {
+#ifdef __GNUC__
+    return 64 - __builtin_clzll(value | 1) - !value;
+#else
+    size_t bits = 0;
+    for (; value; value >>= 1) bits++;
+    return bits;
+#endif
+}
+
+INLINE double power_of_ten(uint64_t digits) {
+    double power = 1;
+    while (digits--) power *= 10;
+    return power;
+}
+
+INLINE uint8_t *put(uint8_t *at, const void *data, size_t size) { return (uint8_t *)memcpy(at, data, size) + size; }
+
+INLINE size_t part_words(size_t n, size_t bits) { return (n * bits + 63) / 64; }
+
+INLINE size_t packed_bytes(size_t n, size_t bits) {
+    return bits / 8 * n + 8 * (part_words(n, bits & 4) + part_words(n, bits & 2) + part_words(n, bits & 1));
+}
+
+/* The last few bits of the values go into parts of 4, 2 and 1 bits. Shifting a word shifts eight values. */
+INLINE uint8_t *pack_top(uint8_t *restrict top, size_t n, size_t bits, uint8_t *restrict at) {
+    memset(top + n, 0, PADDING);
+    for (size_t part = 4, low = 0; part; low += bits & part, part /= 2) {
+        size_t words = part_words(n, bits & part);
+        uint64_t mask = EACH_BYTE * ((1u << part) - 1);
+        const Unsigned64 *from = (const Unsigned64 *)top;
+        Unsigned64 *to = memset(at, 0, 8 * words);
+        for (size_t shift = 0; shift < 8; shift += part, from += words)
+            for (size_t j = 0; j < words; j++) to[j] |= (from[j] >> low & mask) << shift;
+        at += 8 * words;
+    }
+    return at;
+}
+
+INLINE void unpack_top(const uint8_t *restrict at, size_t n, size_t bits, uint8_t *restrict top) {
+    memset(top, 0, n + PADDING);
+    for (size_t part = 4, low = 0; part; low += bits & part, part /= 2) {
+        size_t words = part_words(n, bits & part);
+        uint64_t mask = EACH_BYTE * ((1u << part) - 1);
+        const Unsigned64 *from = (const Unsigned64 *)at;
+        Unsigned64 *to = (Unsigned64 *)top;
+        for (size_t shift = 0; shift < 8; shift += part, to += words)
+            for (size_t j = 0; j < words; j++) to[j] |= (from[j] >> shift & mask) << low;
+        at += 8 * words;
+    }
+}
+
+/* Swaps bit j of byte i with bit i of byte j, so that eight small bytes make a word that ends in zero bytes. */
+INLINE void transpose_bits(Unsigned64 *words, size_t n) {
+    for (size_t i = 0; i < n; i++) {
+        uint64_t word = words[i], moved = (word ^ word >> 7) & 0x00AA00AA00AA00AAu;
+        word ^= moved ^ moved << 7;
+        moved = (word ^ word >> 14) & 0x0000CCCC0000CCCCu;
+        word ^= moved ^ moved << 14;
+        moved = (word ^ word >> 28) & 0x00000000F0F0F0F0u;
+        words[i] = word ^ moved ^ moved << 28;
+    }
+}
+
+/* Stores a word without the zero bytes at its end, and returns its length. */
+INLINE size_t put_word(uint8_t **at, const uint8_t *word) {
+    size_t length = (bit_length(*(const Unsigned64 *)word) + 7) / 8;
+    memcpy(*at, word, 8);
+    *at += length;
+    return length;
+}
+
+INLINE uint64_t take_word(const uint8_t **at, const uint8_t *end, size_t length) {
+    static const uint64_t masks[9] = {
+        0, 0xFF, 0xFFFF, 0xFFFFFF, 0xFFFFFFFF, 0xFFFFFFFFFF, 0xFFFFFFFFFFFF, 0xFFFFFFFFFFFFFF, 0xFFFFFFFFFFFFFFFF};
+    uint64_t word = 0;
+    if (end - *at >= 8) word = *(const Unsigned64 *)*at & masks[length];
+    else for (size_t k = 0; k < length; k++) word |= (uint64_t)(*at)[k] << 8 * k;
+    *at += length;
+    return word;
+}
+
+INLINE bool lengths_add_up(const uint8_t *pairs, size_t n, size_t expected) {
+    uint32_t total = 0;
+    uint8_t longest = 0;
+    for (size_t i = 0; i < n; i++) {
+        uint8_t first = pairs[i] & 15, second = pairs[i] >> 4, longer = MAX(first, second);
+        total += (uint8_t)(first + second);
+        longest = MAX(longest, longer);
+    }
+    return longest <= 8 && total == expected;
+}
+
+#define BITS 8
+#include "pages_of_width.h"
+#define BITS 16
+#include "pages_of_width.h"
+#define BITS 32
+#define FLOAT float
+#define RINT rintf
+#include "pages_of_width.h"
+#define BITS 64
+#define FLOAT double
+#define RINT rint
+#include "pages_of_width.h"
+
+#define BY_WIDTH(name, width) ((width) == 1 ? name##_8 : (width) == 2 ? name##_16 : (width) == 4 ? name##_32 : name##_64)
+
+bool is_sound(const Encoding *encoding, uint64_t size) {
+    uint64_t codec = encoding->codec, width = encoding->width, page_bytes = encoding->page_bytes;
+    if (codec < PACKED || codec > DIFFERENCES || (width != 1 && width != 2 && width != 4 && width != 8)) return false;
+    if (!page_bytes || page_bytes % width || size % width) return false;
+    if (codec == DIFFERENCES)
+        return page_bytes <= MAX_PAGE_BYTES && encoding->parameter >= 1 && encoding->parameter <= page_bytes / width;
+    if (codec == DECIMALS && (width < 4 || encoding->parameter > (width == 4 ? 10 : 22))) return false;
+    return page_bytes <= MAX_PACKED_PAGE_BYTES;
+}
+
+bool decode_page(const Encoding *encoding, const uint8_t *page, size_t stored, uint8_t *out, size_t size) {
+    size_t width = encoding->width;
+    if (encoding->codec == DIFFERENCES) return BY_WIDTH(sum, width)(encoding, page, stored, out, size / width);
+    return BY_WIDTH(unpack, width)(encoding, page, stored, out, size / width);
+}
+
+static int to_encoding(PyObject *tuple, void *address) {
+    unsigned long long f[6];
+    if (!PyArg_ParseTuple(tuple, "KKKKKK", f, f + 1, f + 2, f + 3, f + 4, f + 5)) return 0;
+    *(Encoding *)address = (Encoding){f[0], f[1], f[2], f[3], f[4], f[5]};
+    return 1;
+}
+
+static bool has_pages(const Encoding *encoding, size_t size, const Py_buffer *sizes) {
+    return is_sound(encoding, size) && (size_t)sizes->len == ROUND_UP(size, encoding->page_bytes) / encoding->page_bytes * 4;
+}
+
+static void release(Py_buffer buffers[3]) {
+    for (int k = 0; k < 3; k++) PyBuffer_Release(buffers + k);
+}
+
+/* (encoding, data, stored, sizes): fills the last two, and says whether there was room. */
+static PyObject *encode_pages(PyObject *Py_UNUSED(module), PyObject *args) {
+    Encoding encoding;
+    Py_buffer buffers[3], *data = buffers, *stored = buffers + 1, *sizes = buffers + 2;
+    if (!PyArg_ParseTuple(args, "O&y*w*w*", to_encoding, &encoding, data, stored, sizes)) return NULL;
+    bool ok = has_pages(&encoding, data->len, sizes);
+    size_t size = data->len, width = encoding.width, filled = 0;
+    Py_BEGIN_ALLOW_THREADS
+    for (size_t start = 0, page = 0; ok && start < size; start += encoding.page_bytes, page++) {
+        size_t own = MIN(encoding.page_bytes, size - start);
+        if (!(ok = stored->len - filled >= 3 * own + 256)) break;
+        filled += ((Unsigned32 *)sizes->buf)[page] = (uint32_t)(
+            encoding.codec == DIFFERENCES ? BY_WIDTH(differ, width) : BY_WIDTH(pack, width)
+        )(&encoding, (const uint8_t *)data->buf + start, own / width, (uint8_t *)stored->buf + filled);
+    }
+    Py_END_ALLOW_THREADS
+    release(buffers);
+    return PyBool_FromLong(ok);
+}
+
+/* (encoding, stored, sizes, data): fills the last, and says whether the pages were well formed. */
+static PyObject *decode_pages(PyObject *Py_UNUSED(module), PyObject *args) {
+    Encoding encoding;
+    Py_buffer buffers[3], *stored = buffers, *sizes = buffers + 1, *data = buffers + 2;
+    if (!PyArg_ParseTuple(args, "O&y*y*w*", to_encoding, &encoding, stored, sizes, data)) return NULL;
+    bool ok = has_pages(&encoding, data->len, sizes);
+    size_t size = data->len, taken = 0;
+    Py_BEGIN_ALLOW_THREADS
+    for (size_t start = 0, page = 0; ok && start < size; start += encoding.page_bytes, page++) {
+        size_t own = ((const Unsigned32 *)sizes->buf)[page];
+        ok = own <= stored->len - taken && decode_page(&encoding, (const uint8_t *)stored->buf + taken, own,
+                                                       (uint8_t *)data->buf + start, MIN(encoding.page_bytes, size - start));
+        taken += own;
+    }
+    Py_END_ALLOW_THREADS
+    release(buffers);
+    return PyBool_FromLong(ok);
+}
+
+/* (crc, stored, sizes, checksums): fills the last with the checksum up to each page's end. */
+static PyObject *running_checksums(PyObject *Py_UNUSED(module), PyObject *args) {
+    unsigned int crc;
+    Py_buffer buffers[3], *stored = buffers, *sizes = buffers + 1, *checksums = buffers + 2;
+    if (!PyArg_ParseTuple(args, "Iy*y*w*", &crc, stored, sizes, checksums)) return NULL;
+    bool ok = sizes->len == checksums->len;
+    Py_BEGIN_ALLOW_THREADS
+    for (size_t page = 0, taken = 0; ok && page < (size_t)sizes->len / 4; page++) {
+        size_t own = ((const Unsigned32 *)sizes->buf)[page];
+        if (!(ok = own <= stored->len - taken)) break;
+        ((Unsigned32 *)checksums->buf)[page] = crc = checksum(crc, (const uint8_t *)stored->buf + taken, own);
+        taken += own;
+    }
+    Py_END_ALLOW_THREADS
+    release(buffers);
+    return PyBool_FromLong(ok);
+}
+
+static PyMethodDef methods[] = {
+    {"encode_pages", encode_pages, METH_VARARGS, NULL},
+    {"decode_pages", decode_pages, METH_VARARGS, NULL},
+    {"running_checksums", running_checksums, METH_VARARGS, NULL},
+    {0},
+};
+
+int add_pages(PyObject *module) { return PyModule_AddFunctions(module, methods); }
