@@ -12,7 +12,19 @@ import tempfile
 import time
 from pathlib import Path
 
-from benchmarks import columns, data, gil, growth, processes, python_path, scale, suites, targets, tensorflow_format
+from benchmarks import (
+    columns,
+    data,
+    gil,
+    growth,
+    processes,
+    python_path,
+    scale,
+    suites,
+    targets,
+    tensorflow_format,
+    views,
+)
 from benchmarks.method import Session
 from snapshot_io import _kernels
 
@@ -25,6 +37,7 @@ PER_WORKLOAD = {
     "take": (suites.take, data.FLAT),
     "index": (suites.index, data.FLAT),
     "epoch": (suites.epoch, data.FLAT),
+    "views": (views.views, data.FLAT),
     "gil": (gil.gil, data.FLAT),
     "disk": (suites.disk, data.FLAT),
     "python-path": (python_path.python_path, data.FLAT),

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from statistics import geometric_mean
 from typing import Any, NamedTuple
 
+from benchmarks import views
 from benchmarks.data import FLAT
 from benchmarks.python_path import PURE, RELEASE
 from benchmarks.suites import OURS, UNCOMPRESSED
@@ -56,6 +57,7 @@ BESIDE_PEERS = [
 BESIDE_OURSELVES = [
     Ratio("Shuffled epoch / sequential", "epoch", "shuffled", "sequential", _each(0.5)),
     Ratio("`select` of a small field / full read", "epoch", "select", "sequential", {}),
+    *(Ratio(f"`{kind}` / its sources", kind, views.VIEW, views.SOURCES, _each(0.8)) for kind in views.KINDS),
     Ratio("Take from 3 GB / from 0.1 GB", "take by size", "3 GB", "0.1 GB", {"embeddings": 0.5}),
     Ratio("Two writer processes / one", "writer processes", "two", "one", {}),
     *(

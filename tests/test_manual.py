@@ -15,7 +15,17 @@ NEEDS = {"tensorflow": "tensorflow", "training": "torchdata", "train_digits": "t
 PAGES = ["README.md"]
 SLOW_PAGES = [
     f"docs/{name}.md"
-    for name in ("writing", "values", "records", "reading", "guarantees", "command-line", "tensorflow", "training")
+    for name in (
+        "writing",
+        "values",
+        "records",
+        "reading",
+        "views",
+        "guarantees",
+        "command-line",
+        "tensorflow",
+        "training",
+    )
 ]
 
 

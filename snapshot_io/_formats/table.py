@@ -18,7 +18,7 @@ Range = tuple[int, int]  # Positions from a start up to, but without, a stop.
 
 @dataclass(frozen=True)
 class Info:
-    """Facts about a stored snapshot, from `Snapshot.info`. Those of a view are its whole snapshot's.
+    """Facts about a stored snapshot, from `Snapshot.info`. Those of a view cover the snapshots that it draws on.
 
     Attributes:
         path: The snapshot's folder or URL, without any secret that the URL held.

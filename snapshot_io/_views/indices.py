@@ -11,9 +11,11 @@ from snapshot_io._order.choices import chosen, masked
 from snapshot_io._types.containers import position_in
 from snapshot_io._types.dtypes import Array
 
+_FLAGS = {bool, np.bool_}
+
 
 class _MaskLengthError(IndexError, ValueError):
-    """numpy raises the first for such a mask, and pandas and polars either."""
+    """It is a wrong index, as in numpy, and a wrong argument like those of the other views."""
 
 
 def picks_several(index: Any) -> bool:
@@ -40,11 +42,12 @@ def picked(order: Order, index: Any) -> Order:
     if np.ma.is_masked(index):
         raise TypeError("The indices or the mask have gaps. Say what those mean first, as in mask.filled(False)")
     values = np.asarray(index)
-    if values.dtype == object and values.ndim == 1:
-        is_flag = [isinstance(value, bool | np.bool_) for value in values]
-        if any(is_flag) and not all(is_flag):
-            raise TypeError(f"A mask may hold only True and False, not {values[is_flag.index(False)]!r}")
-        values = values.astype(bool) if any(is_flag) else values
+    if values.ndim == 1 and (values.dtype == object or isinstance(index, list)):
+        # Otherwise True would pass for the index 1.
+        types = set(map(type, index if isinstance(index, list) else values))
+        if types & _FLAGS and (others := sorted(kind.__name__ for kind in types - _FLAGS)):
+            raise TypeError(f"A mask may hold only True and False, but this also has values of type {others[0]}")
+        values = values.astype(bool) if types & _FLAGS else values
     if values.dtype != bool:
         return chosen(order, checked_indices(values, order.length))
     if values.shape != (order.length,):

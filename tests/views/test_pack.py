@@ -1,0 +1,145 @@
+"""pack, end to end and with whole sequences."""
+
+import pickle
+
+import numpy as np
+import pytest
+
+import snapshot_io as sio
+from snapshot_io._order.bins import fill_bins
+from tests.support.plain import plain
+from tests.support.view_model import check_whole_pack, packed_end_to_end
+
+
+def sequences_of(lengths):
+    ends = np.cumsum(lengths).tolist()
+    return [list(range(end - length + 1, end + 1)) for end, length in zip(ends, lengths, strict=True)]
+
+
+def written(path, sequences, **options):
+    return sio.write(path, ({"seq": np.array(own, np.int32), "other": 1} for own in sequences), **options)
+
+
+def assert_holds(view, rows):
+    assert len(view) == len(rows)
+    assert plain(list(view)) == plain(list(view[::-1]))[::-1] == rows
+    assert [plain(view[i]) for i in range(0, len(rows), 1 + len(rows) // 9)] == rows[:: 1 + len(rows) // 9]
+    assert plain(list(view[1:-1])) == rows[1:-1]
+    assert plain(list(view.select("positions")[2:])) == [{"positions": row["positions"]} for row in rows[2:]]
+
+
+@pytest.mark.parametrize(
+    "lengths",
+    [
+        [8, 8, 8],
+        [3, 3, 3],
+        [0, 0, 5, 0, 3, 0, 0, 1, 0],
+        [0, 0],
+        [100, 1, 30],
+        [1] * 600,
+        [5] + [0] * 600 + [6],
+        np.random.default_rng(0).integers(0, 12, 700).tolist(),
+    ],
+)
+def test_sequences_run_on_end_to_end(path, format, lengths):
+    sequences = sequences_of(lengths)
+    view = written(path, sequences, format=format, block_bytes=600).pack("seq", 8, fill=-1)
+    assert view.spec == dict.fromkeys(["seq", "segment_ids", "positions"], sio.TensorSpec((8,), "int32"))
+    assert_holds(view, packed_end_to_end(sequences, 8, -1))
+
+
+@pytest.mark.parametrize("lengths", [[0, 0], [8, 8], [0, 8, 1, 0, 7], np.random.default_rng(0).integers(0, 9, 700)])
+def test_whole_sequences(path, format, lengths):
+    sequences = sequences_of(lengths)
+    view = written(path, sequences, format=format, block_bytes=600).pack("seq", 8, whole=True, fill=-1)
+    rows = plain(list(view))
+    check_whole_pack(rows, sequences, 8, -1)
+    assert_holds(view, rows)
+
+
+@pytest.mark.parametrize(("shortest", "longest"), [(1, 8), (16, 128), (64, 128), (100, 170), (16, 512)])
+def test_the_bins_are_nearly_full(shortest, longest):
+    lengths = np.random.default_rng(0).integers(shortest, longest + 1, 5000)
+    members, cuts = fill_bins([lengths], 512)
+    assert sorted(members) == list(range(5000))
+    assert np.add.reduceat(lengths[members], cuts[:-1]).max() <= 512
+    assert lengths.sum() / (512 * (len(cuts) - 1)) >= 0.95
+    in_pieces = fill_bins(np.array_split(lengths, 77), 512)
+    assert (in_pieces[0].tolist(), in_pieces[1].tolist()) == (members.tolist(), cuts.tolist())
+
+
+def test_the_bins_are_pinned(path):
+    lengths = [3, 9, 4, 1, 6, 6, 2, 10, 5, 4, 4, 7]
+    view = written(path, [[number] * length for number, length in enumerate(lengths)]).pack("seq", 12, whole=True)
+    assert [list(dict.fromkeys(row["seq"][row["segment_ids"] > 0].tolist())) for row in view] == [
+        [0, 1],
+        [2, 9, 10],
+        [3],
+        [4, 5],
+        [6, 7],
+        [8, 11],
+    ]
+    members, cuts = fill_bins([np.arange(20_000) * 7919 % 61 + 20], 200)
+    assert [len(cuts) - 1, *members[cuts[1000] : cuts[1001]].tolist()] == [5020, 3521, 3582, 3858, 3919, 3980, 4041]
+
+
+@pytest.mark.parametrize("whole", [False, True])
+def test_gaps_count_as_empty(path, whole):
+    snap = sio.write(
+        path, [{"a": {"seq": [1, 2]}}, {"a": {"seq": None}}, {"a": {}}, {"a": None}, {"a": {"seq": [3, 4]}}]
+    )
+    assert plain(list(snap.pack(("a", "seq"), 4, whole=whole))) == [
+        {"a/seq": [1, 2, 3, 4], "segment_ids": [1, 1, 2, 2], "positions": [0, 1, 0, 1]}
+    ]
+
+
+@pytest.mark.parametrize("whole", [False, True])
+def test_items_with_axes_of_their_own(path, whole):
+    snap = sio.write(path, [{"frames": np.full((n, 2), n, np.float16)} for n in (1, 2)])
+    (row,) = snap.pack("frames", 4, whole=whole, fill=-0.5)
+    assert (row["frames"].dtype, row["frames"].tolist()) == (np.float16, [[1, 1], [2, 2], [2, 2], [-0.5, -0.5]])
+
+
+def test_a_plain_pack_keeps_nothing_for_each_element(path, tmp_path):
+    many = sio.mix([written(path, [[1], [2, 3]])], [1], length=200_000).pack("seq", 100)
+    assert len(many) == 3000
+    assert len(pickle.dumps(many)) < 20_000
+    endless = sio.mix([written(tmp_path / "even", [[1, 2, 3]])], [1], length=10**13).pack("seq", 4)
+    assert (len(endless), endless[-1]["seq"].tolist()) == (3 * 10**13 // 4, [3, 1, 2, 3])
+
+
+def test_a_plain_pack_is_counted_once_and_only_when_needed(path):
+    snap = written(path, sequences_of([1, 2, 3]))
+    with sio.profile() as making:
+        view = snap.pack("seq", 4)
+    copy = pickle.loads(pickle.dumps(view))
+    with sio.profile() as counting:
+        assert len(copy) == len(view) == 2
+    assert making.stages["storage"].calls == counting.stages["storage"].calls == 0
+
+
+@pytest.mark.parametrize(
+    ("arguments", "options", "error", "message"),
+    [
+        (("nope", 4), {}, ValueError, "no field 'nope'"),
+        ((["seq"], 4), {}, TypeError, "must name one field"),
+        (("id", 4), {}, sio.SpecError, "field 'id' is TensorSpec"),
+        (("words", 4), {}, sio.SpecError, "number arrays"),
+        (("image", 4), {}, sio.SpecError, "only the first axis"),
+        (("positions", 4), {}, ValueError, "adds a field named 'positions'"),
+        (("seq", 0), {}, ValueError, "length"),
+        (("seq", 4.0), {}, TypeError, "length"),
+        (("seq", 4), {"fill": -1}, ValueError, "fill"),
+        (("seq", 4), {"fill": "x"}, ValueError, "fill"),
+        (("seq", 4), {"fill": [0, 1]}, ValueError, "single number"),
+        (("seq", 4), {"whole": "yes"}, TypeError, "whole"),
+        (("seq", 2), {"whole": True}, ValueError, "In element 1, field 'seq' has 3 items"),
+    ],
+)
+def test_wrong_arguments(path, arguments, options, error, message):
+    elements = [
+        {"id": n, "seq": np.ones(n, np.uint8), "words": ["w"] * n, "image": np.ones((n, n)), "positions": [0] * n}
+        for n in (1, 3)
+    ]
+    with pytest.raises(error, match=message):
+        sio.write(path, elements).pack(*arguments, **options)
