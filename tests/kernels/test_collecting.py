@@ -15,7 +15,6 @@ import ml_dtypes
 import numpy as np
 import pytest
 from hypothesis import given, settings
-from snapshot_io._writer.examining import Examiner
 
 import snapshot_io as sio
 from snapshot_io import _kernels
@@ -28,6 +27,7 @@ from snapshot_io._types.containers import VarLen
 from snapshot_io._types.field_type import Collecting, type_of, type_to_json
 from snapshot_io._types.fitting import Fitter
 from snapshot_io._types.schema import Schema
+from snapshot_io._views.examining import Examiner
 from snapshot_io._writer.buffer import BlockBuffer
 from tests.support.elements import exact
 from tests.support.injection import at_every_line
