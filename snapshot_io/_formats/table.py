@@ -129,6 +129,10 @@ class Table(ABC):
         ranges = list(zip(starts.tolist(), (lasts + 1).tolist(), strict=True))
         return join_chunks(self.read_in_pieces(ranges, columns)).take(rows)
 
+    def item_counts(self, positions: Array, column: int) -> "Array | None":
+        """The sizes of some elements' arrays, in a column that is a field. None if reading them costs no more."""
+        return None
+
     def read_one(self, position: int, columns: Sequence[int]) -> list[Any]:
         """One element's value in each column."""
         (chunk,) = self.read([(position, position + 1)], columns)

@@ -10,7 +10,7 @@ import numpy as np
 
 from snapshot_io._limits import MIB
 from snapshot_io._order.cuts import Cuts
-from snapshot_io._types.containers import offsets_of
+from snapshot_io._types.containers import equal_groups, offsets_of
 from snapshot_io._types.dtypes import INT64, Array
 
 # What an element costs in index arrays while it is shuffled or gathered.
@@ -354,8 +354,4 @@ def plan_by_piece(cuts: Cuts, starts: Array, stops: Array, piece: Callable[[int]
 
 def group_by_piece(cuts: Cuts, positions: Array) -> Iterator[tuple[int, Array]]:
     """Each piece between `cuts` that holds some of `positions`: its number, and which of them it holds."""
-    pieces = cuts.searchsorted(positions, "right") - 1
-    order = np.argsort(pieces, kind="stable")
-    for chosen in np.split(order, np.flatnonzero(np.diff(pieces[order])) + 1):
-        if len(chosen):
-            yield int(pieces[chosen[0]]), chosen
+    return equal_groups(cuts.searchsorted(positions, "right") - 1)

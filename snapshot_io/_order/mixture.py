@@ -39,6 +39,11 @@ class Mixture(Order):
         for source, chosen, turns in self.schedule.deal(positions + self.first):
             yield source, chosen, turns - self._skipped[source]
 
+    def deal_range(self, start: int, stop: int) -> list[tuple[int, int, Array]]:
+        """Each strand that gives some of a range: its number, its own first position, and its places in the range."""
+        dealt = self.schedule.deal_range(start + self.first, stop + self.first)
+        return [(source, first - self._skipped[source], places) for source, first, places in dealt]
+
     def locate(self, positions: Array) -> Array:
         located = np.empty(len(positions), INT64)
         for source, chosen, own in self._deal(positions):

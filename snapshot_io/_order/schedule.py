@@ -8,11 +8,13 @@ is always within (1 + 1 + 1/2 + 1/3 + 1/5 + ...) / 2 = 1.68 of its weight, howev
 
 import heapq
 import math
+import struct
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
+from snapshot_io._kernels import compiled
 from snapshot_io._types.dtypes import INT64, Array
 
 # Up to here a float64 tells every turn from the next, with room to spare.
@@ -54,6 +56,7 @@ class Schedule:
             heapq.heappush(heap, (low + high, self.num_sources + len(self.forks)))
             self.forks.append(_Fork(low / (low + high) if low else 0.0, light, heavy))
         self._root = heap[0][1]
+        self._packed_forks = b"".join(struct.pack("<dqq", *fork) for fork in self.forks)
         self._above = {side: self.num_sources + n for n, fork in enumerate(self.forks) for side in fork[1:]}
 
     def counts(self, lengths: Array) -> Array:
@@ -96,6 +99,14 @@ class Schedule:
             light, heavy = np.flatnonzero(is_light), np.flatnonzero(~is_light)
             pending.append((fork.light, chosen[light], light_turns[light]))
             pending.append((fork.heavy, chosen[heavy], (turns - light_turns)[heavy]))
+
+    def deal_range(self, start: int, stop: int) -> list[tuple[int, int, Array]]:
+        """Each source that gives some of a range: its number, its own count before it, and its places within it."""
+        if compiled is None:
+            return [(source, int(turns[0]), chosen) for source, chosen, turns in self.deal(np.arange(start, stop))]
+        places, nodes = compiled.deal_range(self._packed_forks, start, stop - start)
+        sources = enumerate(nodes[:, : self.num_sources].T.tolist())
+        return [(source, first, places[begin : begin + count]) for source, (first, begin, count) in sources if count]
 
     def deal_one(self, position: int) -> tuple[int, int]:
         node, turn = self._root, position

@@ -25,6 +25,14 @@ def ranges_joined(starts: Array, stops: Array) -> Array:
     return np.asarray(np.arange(offsets[-1]) + np.repeat(starts - offsets[:-1], stops - starts))
 
 
+def equal_groups(numbers: Array) -> Iterator[tuple[int, Array]]:
+    """Each of the numbers once, from the smallest on, with its ascending positions among them."""
+    order = np.argsort(numbers, kind="stable")
+    cuts = np.flatnonzero(np.diff(numbers[order])) + 1
+    for start, stop in pairwise([0, *cuts.tolist(), len(order)] if len(order) else []):
+        yield int(numbers[order[start]]), order[start:stop]
+
+
 def position_in(index: Any, length: int) -> int:
     position = operator.index(index)
     if not -length <= position < length:

@@ -18,7 +18,7 @@ from snapshot_io._limits import MIB
 from snapshot_io._order.base import INDEX_BYTES, Counted, Order, Run, joined, sliced
 from snapshot_io._order.permutation import derive_key
 from snapshot_io._order.spans import joined_spans
-from snapshot_io._types.columns import Chunk
+from snapshot_io._types.columns import Chunk, as_varlen
 from snapshot_io._types.containers import offsets_of, ranges_joined
 from snapshot_io._types.dtypes import INT64, Array
 from snapshot_io._views.fetching import Fetcher
@@ -156,12 +156,18 @@ def part_of(order: Order, start: int, stop: int) -> Order:
     return sliced(order, range(start, stop))
 
 
-def read_ranges(source: "View", starts: Array, stops: Array, columns: Sequence[int]) -> Chunk:
-    """The elements in some ranges of a view, read on this thread. `columns` are its table's."""
-    spans = joined_spans(source.order.plan_stretches(starts, stops))
+def is_cheap_in_pieces(table: Table, order: Order) -> bool:
+    """Whether reading an order range by range costs no more than reading it as a stream."""
+    is_stored_here = table.costs.gathers and not isinstance(table, ComposedTable)
+    return is_stored_here and all(isinstance(run.order, Counted) for run in order.runs(0, order.length))
+
+
+def read_ranges(table: Table, order: Order, starts: Array, stops: Array, columns: Sequence[int]) -> Chunk:
+    """The elements in some ranges of an order, read on this thread."""
+    spans = joined_spans(order.plan_stretches(starts, stops))
     if spans is None:
-        return gather_from(source.table, source.order.locate(ranges_joined(starts, stops)), columns)
-    chunk = join(source.table.read_in_pieces(spans.stretches, columns))
+        return gather_from(table, order.locate(ranges_joined(starts, stops)), columns)
+    chunk = join(table.read_in_pieces(spans.stretches, columns))
     return chunk if spans.picks is None else take(chunk, spans.picks)
 
 
@@ -170,6 +176,13 @@ def gather_from(table: Table, positions: Array, columns: Sequence[int]) -> Chunk
     if table.costs.gathers:
         return table.gather(positions, columns)
     return Fetcher(table, columns, table.costs.parallel_reads).gather(positions)
+
+
+def count_items(table: Table, positions: Array, column: int) -> Array:
+    """The size of the array at each of some positions in storage, in a column that is a field."""
+    if (counts := table.item_counts(positions, column)) is not None:
+        return counts
+    return np.diff(as_varlen(gather_from(table, positions, [column]).columns[0]).offsets)
 
 
 class Tap:

@@ -20,10 +20,19 @@ from snapshot_io._types.containers import offsets_of
 from snapshot_io._types.conversion import Conversion
 from snapshot_io._types.dtypes import INT64, Array
 from snapshot_io._types.schema import Schema
-from snapshot_io._views.composed import Chunks, ComposedTable, chunks_of, gather_from, part_of
-from snapshot_io._views.reads import join, take
+from snapshot_io._views.composed import (
+    Chunks,
+    ComposedTable,
+    chunks_of,
+    count_items,
+    gather_from,
+    is_cheap_in_pieces,
+    part_of,
+    read_ranges,
+)
+from snapshot_io._views.reads import join
 from snapshot_io._views.view import View
-from snapshot_io._views.weaving import woven
+from snapshot_io._views.weaving import Strand, weave, woven
 
 _READERS_KEPT = 4096
 
@@ -36,6 +45,13 @@ class _Reader:
         self._conversion = Conversion(source.projection.schema, joint, columns)
         self.columns = source.table_columns(self._conversion.source_columns)
         self.converted = self._conversion.apply
+
+    def stream(self, order: Order, start: int, stop: int, threads: int, batch_size: int = 1) -> Chunks:
+        with closing(chunks_of(self.table, part_of(order, start, stop), self.columns, threads, batch_size)) as chunks:
+            yield from map(self.converted, chunks)
+
+    def read(self, order: Order, start: int, stop: int) -> Chunk:
+        return self.converted(read_ranges(self.table, order, np.array([start]), np.array([stop]), self.columns))
 
     def read_one(self, position: int) -> list[Any]:
         if self._conversion.changes_nothing:
@@ -50,7 +66,8 @@ class ConcatTable(ComposedTable):
     def __init__(self, kind: str, sources: Sequence[View], joint: Schema) -> None:
         super().__init__(kind, sources)
         self.outline = joint
-        self._starts: list[int] = offsets_of([source.table.length() for source in sources]).tolist()
+        self._cuts = offsets_of([source.table.length() for source in sources])
+        self._starts: list[int] = self._cuts.tolist()
         self.stated_length = self._starts[-1]
         self.order = chained([self.placed(number, source.order) for number, source in enumerate(sources)])
         self._readers: BoundedCache[_Reader] = BoundedCache(_READERS_KEPT)
@@ -106,14 +123,21 @@ class ConcatTable(ComposedTable):
         return self._reader(number, columns).read_one(position - self._starts[number])
 
     def gather(self, positions: Array, columns: Sequence[int]) -> Chunk:
-        chunks, rows, done = [], np.empty(len(positions), INT64), 0
-        for number, chosen in group_by_piece(np.array(self._starts), positions):
+        chunks, places = [], []
+        for number, chosen in group_by_piece(self._cuts, positions):
             reader = self._reader(number, columns)
             own = positions[chosen] - self._starts[number]
             chunks.append(reader.converted(gather_from(reader.table, own, reader.columns)))
-            rows[chosen] = np.arange(done, done + len(chosen))
-            done += len(chosen)
-        return chunks[0] if len(chunks) == 1 else take(join(chunks), rows)
+            places.append(chosen)
+        return weave(chunks, places)
+
+    def item_counts(self, positions: Array, column: int) -> Array:
+        counts = np.empty(len(positions), INT64)
+        for number, chosen in group_by_piece(self._cuts, positions):
+            reader = self._reader(number, [column])
+            (own,) = reader.columns
+            counts[chosen] = count_items(reader.table, positions[chosen] - self._starts[number], own)
+        return counts
 
     def streams(self, order: Order) -> bool:
         if isinstance(order, Placed):
@@ -123,16 +147,19 @@ class ConcatTable(ComposedTable):
         return isinstance(order, Mixture)
 
     def stream(self, run: Run, columns: Sequence[int], threads: int, batch_size: int) -> Chunks:
-        order, start, stop = run
+        order = run.order
         if isinstance(order, Mixture):
-            return woven(order, start, stop, partial(self._stream_source, columns), threads, batch_size)
+            return woven(
+                order,
+                run,
+                {own.number: self._strand(own, columns) for own in order.strands if own.length},
+                threads,
+                batch_size,
+            )
         assert isinstance(order, Placed)
-        return self._stream_source(columns, order, start, stop, threads, batch_size)
+        return self._reader(order.number, columns).stream(order.base, run.start, run.stop, threads, batch_size)
 
-    def _stream_source(
-        self, columns: Sequence[int], order: Placed, start: int, stop: int, threads: int, batch_size: int = 1
-    ) -> Chunks:
+    def _strand(self, order: Placed, columns: Sequence[int]) -> Strand:
         reader = self._reader(order.number, columns)
-        own = part_of(order.base, start, stop)
-        with closing(chunks_of(reader.table, own, reader.columns, threads, batch_size)) as chunks:
-            yield from map(reader.converted, chunks)
+        is_cheap = is_cheap_in_pieces(reader.table, order.base)
+        return Strand(partial(reader.stream, order.base), partial(reader.read, order.base) if is_cheap else None)

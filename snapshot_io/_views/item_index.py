@@ -1,6 +1,5 @@
 """Finding an item among sequences that lie end to end, with nothing kept for each sequence."""
 
-from contextlib import closing
 from functools import cached_property
 from typing import Any
 
@@ -8,7 +7,7 @@ import numpy as np
 
 from snapshot_io._formats.bounded_cache import BoundedCache
 from snapshot_io._limits import MIB
-from snapshot_io._types.containers import offsets_of
+from snapshot_io._types.containers import offsets_of, ranges_joined
 from snapshot_io._types.dtypes import INT64, Array
 from snapshot_io._views.sequences import Sequences
 
@@ -43,13 +42,12 @@ class ItemIndex:
         step = self._stretch_length
         before = np.empty(-(-self._sequences.view.length() // step) + 1, INT64)
         done = total = 0
-        with closing(self._sequences.all_lengths()) as all_lengths:
-            for lengths in all_lengths:
-                offsets = total + offsets_of(lengths)
-                own = offsets[-done % step : -1 : step]
-                first = -(-done // step)
-                before[first : first + len(own)] = own
-                done, total = done + len(lengths), int(offsets[-1])
+        for lengths in self._sequences.all_lengths():
+            offsets = total + offsets_of(lengths)
+            own = offsets[-done % step : -1 : step]
+            first = -(-done // step)
+            before[first : first + len(own)] = own
+            done, total = done + len(lengths), int(offsets[-1])
         before[-1] = total
         return before
 
@@ -70,7 +68,7 @@ class ItemIndex:
         if unknown := [number for number in stretches if number not in known]:
             starts = np.array(unknown) * self._stretch_length
             stops = np.minimum(starts + self._stretch_length, self._sequences.view.length())
-            by_stretch = np.split(self._sequences.lengths(starts, stops), np.cumsum(stops - starts)[:-1])
+            by_stretch = np.split(self._sequences.lengths(ranges_joined(starts, stops)), np.cumsum(stops - starts)[:-1])
             for number, lengths in zip(unknown, by_stretch, strict=True):
                 offsets = self._items_before[number] + offsets_of(lengths)[:-1]
                 known[number] = self._offsets.put(number, offsets, offsets.nbytes)

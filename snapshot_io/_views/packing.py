@@ -143,16 +143,15 @@ class WholeTable(PackTable):
 
     def _checked_lengths(self) -> Iterator[Array]:
         done = 0
-        with closing(self._sequences.all_lengths()) as all_lengths:
-            for lengths in all_lengths:
-                if len(too_long := np.flatnonzero(lengths > self._row_length)):
-                    raise ValueError(
-                        f"In element {done + too_long[0]}, field {self._key!r} has {lengths[too_long[0]]} items, which "
-                        f"don't fit whole into {self._row_length}. Raise the length, leave such elements out with "
-                        "snap[mask], or let them be split with whole=False"
-                    )
-                done += len(lengths)
-                yield lengths
+        for lengths in self._sequences.all_lengths():
+            if len(too_long := np.flatnonzero(lengths > self._row_length)):
+                raise ValueError(
+                    f"In element {done + too_long[0]}, field {self._key!r} has {lengths[too_long[0]]} items, which "
+                    f"don't fit whole into {self._row_length}. Raise the length, leave such elements out with "
+                    "snap[mask], or let them be split with whole=False"
+                )
+            done += len(lengths)
+            yield lengths
 
     def length(self) -> int:
         return len(self._cuts) - 1

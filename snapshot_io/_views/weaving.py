@@ -1,40 +1,70 @@
-"""Reading a long run of a mix: each source is a stream, and their elements are copied into turn."""
+"""Reading a long run of a mix: some elements of each source, which are then copied into turn."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import closing
+from functools import partial
+from typing import NamedTuple
 
-import numpy as np
-
-from snapshot_io._limits import MIB
-from snapshot_io._order.base import INDEX_BYTES
-from snapshot_io._order.chaining import Placed
+from snapshot_io._limits import KIB, MIB
+from snapshot_io._order.base import Run
 from snapshot_io._order.mixture import Mixture
-from snapshot_io._types.dtypes import INT64
+from snapshot_io._profiling.stages import timed
+from snapshot_io._threads import run_ahead
+from snapshot_io._types.columns import Chunk
+from snapshot_io._types.interleaving import interleaved
 from snapshot_io._views.composed import Chunks, Tap, threads_for_each
-from snapshot_io._views.reads import join, take
+
+# A chunk is small enough for the processor's cache, unless that would leave too little for each source.
+_CHUNK_BYTES = MIB
+_BYTES_FOR_A_SOURCE = 128 * KIB
+_MAX_CHUNK_BYTES = 8 * MIB
+
+weave = timed("decode")(interleaved)
 
 
-def woven(
-    mixture: Mixture,
-    start: int,
-    stop: int,
-    stream: Callable[[Placed, int, int, int], Chunks],
-    threads: int,
-    batch_size: int,
-) -> Chunks:
-    """`stream` reads a range of one strand, on some number of threads."""
-    ranges = mixture.ranges(start, stop)
-    threads = threads_for_each(threads, sum(first < last for first, last in ranges))
-    taps = [Tap(stream(strand, *own, threads)) for strand, own in zip(mixture.strands, ranges, strict=True)]
-    step = max(1, int(MIB / (mixture.element_bytes + INDEX_BYTES)))
+class Strand(NamedTuple):
+    """The two ways to read a range of one source's elements."""
+
+    stream: Callable[[int, int, int], Chunks]  # On some number of threads.
+    read: Callable[[int, int], Chunk] | None  # Only where that is as cheap in small pieces.
+
+
+def woven(mixture: Mixture, run: Run, strands: Mapping[int, Strand], threads: int, batch_size: int) -> Chunks:
+    ranges = mixture.ranges(run.start, run.stop)
+    used = [number for number, (first, last) in enumerate(ranges) if first < last]
+    streamed = [number for number in used if strands[number].read is None]
+    own_threads = threads_for_each(threads, len(streamed))
+    taps = {number: Tap(strands[number].stream(*ranges[number], own_threads)) for number in streamed}
+    chunk_bytes = min(max(_CHUNK_BYTES, len(used) * _BYTES_FOR_A_SOURCE), _MAX_CHUNK_BYTES)
+    step = _chunk_length(chunk_bytes / max(8, mixture.element_bytes), batch_size)
+
+    def make_chunk(start: int, stop: int, taken: dict[int, list[Chunk]]) -> Chunk:
+        chunks, places = [], []
+        for number, first, own in mixture.deal_range(start, stop):
+            read = strands[number].read
+            done = 0
+            for chunk in taken[number] if read is None else [read(first, first + len(own))]:
+                chunks.append(chunk)
+                places.append(own[done : done + chunk.size])
+                done += chunk.size
+        return weave(chunks, places)
+
+    def tasks() -> Iterator[Callable[[], Chunk]]:
+        for start in range(run.start, run.stop, step):
+            stop = min(start + step, run.stop)
+            own = mixture.ranges(start, stop) if taps else []
+            yield partial(make_chunk, start, stop, {n: tap.take(own[n][1] - own[n][0]) for n, tap in taps.items()})
+
     try:
-        for first in range(start, stop, step):
-            positions = np.arange(first, min(first + step, stop)) + mixture.first
-            pieces, rows, done = [], np.empty(len(positions), INT64), 0
-            for source, chosen, _ in mixture.schedule.deal(positions):
-                pieces += taps[source].take(len(chosen))
-                rows[chosen] = np.arange(done, done + len(chosen))
-                done += len(chosen)
-            yield take(join(pieces), rows)
+        with closing(run_ahead(tasks(), threads if len(taps) < len(used) else 1, lambda _: chunk_bytes)) as chunks:
+            yield from chunks
     finally:
-        for tap in taps:
+        for tap in taps.values():
             tap.close()
+
+
+def _chunk_length(wanted: float, batch_size: int) -> int:
+    """Whole batches need no second copy. A batch that is very large may be meant as "everything"."""
+    if batch_size > 16 * wanted:
+        return max(1, int(wanted))
+    return max(1, round(wanted / batch_size)) * batch_size

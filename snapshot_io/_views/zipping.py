@@ -6,7 +6,7 @@ from operator import itemgetter
 from typing import Any, NamedTuple
 
 from snapshot_io._formats.bounded_cache import BoundedCache
-from snapshot_io._order.base import Run
+from snapshot_io._order.base import Order, Run
 from snapshot_io._types.columns import Chunk
 from snapshot_io._types.dtypes import Array
 from snapshot_io._types.field_type import FieldType
@@ -17,7 +17,9 @@ from snapshot_io._views.composed import (
     ComputedTable,
     Tap,
     chunks_of,
+    count_items,
     gather_from,
+    is_cheap_in_pieces,
     part_of,
     read_ranges,
     threads_for_each,
@@ -75,7 +77,7 @@ class ZipTable(ComputedTable):
 
     def read_joined(self, starts: Array, stops: Array, columns: Sequence[int]) -> Chunk:
         selection = self._selection(columns)
-        chunks = [read_ranges(source, starts, stops, own) for source, own in selection.sources]
+        chunks = [read_ranges(source.table, source.order, starts, stops, own) for source, own in selection.sources]
         return selection.chunk(int((stops - starts).sum()), chunks)
 
     def read_one(self, position: int, columns: Sequence[int]) -> list[Any]:
@@ -88,6 +90,13 @@ class ZipTable(ComputedTable):
         selection = self._selection(columns)
         chunks = [gather_from(source.table, source.order.locate(positions), own) for source, own in selection.sources]
         return selection.chunk(len(positions), chunks)
+
+    def item_counts(self, positions: Array, column: int) -> Array:
+        ((source, (own,)),) = self._selection([column]).sources
+        return count_items(source.table, source.order.locate(positions), own)
+
+    def streams(self, order: Order) -> bool:
+        return super().streams(order) and not all(is_cheap_in_pieces(own.table, own.order) for own in self.sources)
 
     def stream(self, run: Run, columns: Sequence[int], threads: int, batch_size: int) -> Chunks:
         selection = self._selection(columns)

@@ -143,3 +143,14 @@ def test_wrong_arguments(path, arguments, options, error, message):
     ]
     with pytest.raises(error, match=message):
         sio.write(path, elements).pack(*arguments, **options)
+
+
+@pytest.mark.parametrize("whole", [False, True])
+def test_blocks_and_sources_of_narrower_types(path, tmp_path, whole):
+    parts = [[np.uint8([1, 2])] * 3, [[], []], [np.int32([300]), np.int32([4, 5, 6])]]
+    for part in parts:
+        appended = sio.write(path, [{"seq": own} for own in part], mode="append")
+    joined = sio.concat(sio.write(tmp_path / str(n), [{"seq": own} for own in part]) for n, part in enumerate(parts))
+    expected = written(tmp_path / "plain", [own for part in parts for own in part]).pack("seq", 4, whole=whole)
+    for snap in (appended, joined):
+        assert_holds(snap.pack("seq", 4, whole=whole), plain(list(expected)))

@@ -66,6 +66,13 @@ class StoredBlock:
     def read_one(self, file: InputFile, row: int, columns: Sequence[int]) -> list[Any]:
         return [(self._columns.get(n) or self._column(n)).read_one(file, row) for n in columns]
 
+    def ranges_of_shapes(self, column: int) -> list[tuple[int, int]]:
+        """The file ranges that `item_counts` needs."""
+        return (self._columns.get(column) or self._column(column)).ranges_of_shapes()
+
+    def item_counts(self, file: InputFile, rows: Array, column: int) -> Array:
+        return (self._columns.get(column) or self._column(column)).item_counts(file, rows)
+
 
 def _read_tensor(file: InputFile, tensor: StoredTensor, start: int, stop: int) -> Array:
     return tensor.read(file, start, stop)
@@ -133,6 +140,17 @@ class _StoredColumn:
         if self._shape:
             return self.read(values, row, row + 1)[0]
         return self._read_strings(values, row, row + 1)[0]
+
+    def ranges_of_shapes(self) -> list[tuple[int, int]]:
+        if self._shapes is None or self._rows is not None:
+            return []
+        return [stream.stored_range(first, last) for stream, first, last in self._shapes.requests(0, self._shapes.size)]
+
+    def item_counts(self, file: InputFile, rows: Array) -> Array:
+        if self._shapes is None:
+            return np.full(len(rows), self._items_per_row)
+        offsets = (self._rows or self._load_rows(partial(_read_tensor, file), self._shapes)).offsets
+        return np.asarray(offsets[rows + 1] - offsets[rows])
 
     def _read_items(self, values: _Values, start: int, stop: int) -> Array:
         if self._lengths is None:

@@ -15,6 +15,7 @@ from snapshot_io._proto.snapshot_pb2 import SnapshotTensorMetadata
 from snapshot_io._storage.base import InputFile
 from snapshot_io._types.columns import Chunk
 from snapshot_io._types.conversion import Conversion
+from snapshot_io._types.dtypes import Array
 from snapshot_io._types.schema import Schema
 
 _CACHE_BYTES = 32 * MIB
@@ -56,6 +57,19 @@ class ConvertedBlock:
         if conversion.changes_nothing:
             return self._block.read_one(file, row, conversion.source_columns)
         return [column[0] for column in self.read(file, row, row + 1, columns).columns]
+
+    def ranges_of_shapes(self, column: int) -> list[tuple[int, int]]:
+        return self._block.ranges_of_shapes(self._own_column(column))
+
+    def item_counts(self, file: InputFile, rows: Array, column: int) -> Array:
+        return self._block.item_counts(file, rows, self._own_column(column))
+
+    def _own_column(self, column: int) -> int:
+        """A field that is one column was one before it widened, with the same number of items."""
+        own = self._source.conversion([column]).source_columns
+        if len(own) != 1:
+            raise Malformed("a block's spec doesn't fit the snapshot's")
+        return own[0]
 
 
 Block: TypeAlias = StoredBlock | ConvertedBlock

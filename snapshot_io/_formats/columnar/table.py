@@ -26,13 +26,20 @@ from snapshot_io._storage.prefetched import Loaded, Prefetched
 from snapshot_io._store.metadata import COLUMNAR_VERSION, elements_of
 from snapshot_io._store.runs import stray_notes, unlisted_files
 from snapshot_io._types.columns import Chunk, join_chunks
-from snapshot_io._types.containers import offsets_of, spread
+from snapshot_io._types.containers import equal_groups, offsets_of, spread
 from snapshot_io._types.dtypes import Array
 
 # Fetching this much costs less than another round trip.
 _SMALL_BYTES = 64 * KIB
 # Part of a block takes several requests, one after another. Whole blocks take one, which is worth this much waste.
 _MAX_FETCHED_FOR_WANTED = 4
+_FEW_ELEMENTS = 512
+_FEW_PLACES = 32
+_APART = 16
+
+
+def _are_few_and_scattered(positions: Array) -> bool:
+    return len(positions) <= _FEW_ELEMENTS and bool((np.diff(np.sort(positions)) > _APART).sum() > _FEW_PLACES)
 
 
 class ColumnarTable(ListedTable):
@@ -176,6 +183,35 @@ class ColumnarTable(ListedTable):
             return block.read_one(file, row, columns)
         except Malformed as error:
             raise self._located(error, index, shard, number) from None
+
+    def item_counts(self, positions: Array, column: int) -> "Array | None":
+        # The kernel reads a few scattered elements in less time than it takes to open their blocks here.
+        if self._gathering is not None and _are_few_and_scattered(positions):
+            return None
+        counts = np.empty(len(positions), np.int64)
+        for shard, chosen in equal_groups(np.searchsorted(self._file_starts, positions, "right") - 1):
+            self.blocks_in(shard, many_wanted=len(chosen) > _FEW_ELEMENTS)
+            rows = positions[chosen] - self._file_starts[shard]
+            counts[chosen] = self._from_shard(shard, self._count_items, shard, rows, column)
+        return counts
+
+    def _count_items(self, file: InputFile, shard: int, rows: Array, column: int) -> Array:
+        index = self._indexes.get(shard) or self._load_index(file, shard, many_wanted=False)
+        groups = dict(equal_groups(index.starts.searchsorted(rows, "right") - 1))
+        counts, blocks, ranges, number = np.empty(len(rows), np.int64), {}, [], next(iter(groups))
+        try:
+            unopened = [number for number in groups if self._blocks.get((shard, number)) is None]
+            headers = self._headers.get(shard) or Prefetched(file, index.header_ranges(unopened))
+            for number, chosen in groups.items():
+                part = BlockPart(shard, number, 0, len(chosen))
+                blocks[number] = self._blocks.get((shard, number)) or self._open(headers, index, part)
+                ranges += blocks[number].ranges_of_shapes(column)
+            file = Prefetched(file, ranges)
+            for number, chosen in groups.items():
+                counts[chosen] = blocks[number].item_counts(file, rows[chosen] - index.start_list[number], column)
+        except Malformed as error:
+            raise self._located(error, index, shard, number) from None
+        return counts
 
     def _open(self, headers: InputFile, index: ShardIndex, part: BlockPart) -> Block:
         header, place = index.header(headers, part.block), index.place(part.block)

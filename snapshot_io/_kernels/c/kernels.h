@@ -31,6 +31,7 @@ int add_checksum(PyObject *module);
 int add_collecting(PyObject *module);
 int add_records(PyObject *module);
 int add_permutation(PyObject *module);
+int add_weaving(PyObject *module);
 
 /* The CRC32C of `data`, where `crc` is that of the bytes before it. */
 uint32_t checksum(uint32_t crc, const uint8_t *data, size_t size);
