@@ -153,6 +153,6 @@ def _from_large_numbers(value: Any, dtype: DType) -> Array:
             array = np.array(exact, dtype)
         if all(a == b or (a != a and b != b) for a, b in zip(array.tolist(), exact, strict=True)):
             return array.reshape(boxed.shape)
-    except (ArithmeticError, TypeError, ValueError):
+    except (ArithmeticError, TypeError, ValueError, DeprecationWarning):  # numpy 1 warns of an overflow.
         pass
     raise Misfit(f"expected {expectation(dtype)}, got {describe(value)}, which it can't hold exactly")
