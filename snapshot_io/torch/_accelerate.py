@@ -195,7 +195,7 @@ def _check_division(dataset: object, stream: Stream, loader: Any) -> None:
     if processes == 1 or divider.dataset is not dataset:
         return
     if stream.yields_elements:
-        _check_elements(loader)
+        _check_elements(stream, loader, divider)
         return
     if divider is loader:
         _check_sendable(stream, loader)
@@ -211,13 +211,16 @@ def _check_division(dataset: object, stream: Stream, loader: Any) -> None:
         )
 
 
-def _check_elements(loader: Any) -> None:
+def _check_elements(stream: Stream, loader: Any, divider: Any) -> None:
     if loader.batch_size is None:
         raise ValueError("Accelerate divides batches, so give the DataLoader or its SnapshotDataset a batch_size.")
-    if loader.num_workers > 1:
-        raise ValueError(
-            "Accelerate would drop or repeat the last elements of each of this loader's workers. Use at most one "
-            f"worker for single elements, or let the dataset make the batches. {_ONE_BATCH}"
+    batches_in_step = 1 if divider.split_batches else _processes_of(loader)
+    if loader.num_workers > 1 and stream.length(ALONE) % (loader.num_workers * batches_in_step * loader.batch_size):
+        warnings.warn(
+            "The single elements of a SnapshotDataset don't fill whole steps in each of this loader's workers, so "
+            "Accelerate drops or repeats the last few of each. Use at most one worker, or give the batch size to the "
+            "dataset.",
+            stacklevel=2,
         )
 
 

@@ -1,4 +1,4 @@
-"""Run a module's `observe(folder)` on gloo ranks, in a network namespace that has only loopback."""
+"""Run a module's `observe(folder)` on several ranks, in a network namespace that has only loopback."""
 
 import importlib
 import json
@@ -13,6 +13,7 @@ from tests.support.loopback import has_only_loopback
 
 _OFFLINE = {"HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_TELEMETRY": "1", "DO_NOT_TRACK": "1", "WANDB_MODE": "disabled"}
 _ON_CPUS = {"CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo", "USE_TF": "0"}
+_ON_CPUS |= {"JAX_PLATFORMS": "cpu"}
 _SECONDS = 280
 
 

@@ -6,7 +6,7 @@ import pytest
 
 from tests.support.optional import need
 from tests.support.ranks import observe_on_ranks
-from tests.torch.programs.common import COUNT, STEPS, flat, plain_epoch, result_of, write_data
+from tests.torch.programs.common import COUNT, STEPS, flat, plain_epoch, result_of, text_of, write_data
 
 pytestmark = [
     pytest.mark.slow,
@@ -179,3 +179,30 @@ def test_the_trainer_goes_on_from_a_loaded_state(two, folder, mode):
     rest, *following = passes(result_of(two, f"trainer loaded {mode}"))
     assert sorted(flat(rest)) == rest_of_saved_epoch(folder)
     assert following == [expected(folder, mode, 0, epoch) for epoch in (2, 3)]
+
+
+@pytest.mark.parametrize("name", ["texts left out", "texts shard"])
+def test_text_and_varying_lengths_reach_each_rank(two, name):
+    rows = [row for batch in flat(result_of(two, name)) for row in zip(*batch, strict=True)]
+    assert sorted(rows) == [tuple(text_of(number).values()) for number in range(COUNT)]
+
+
+def test_a_dispatcher_is_refused_what_it_cannot_send_and_takes_it_once_it_is_padded(two):
+    assert all("field 'text'" in rank["texts dispatch"]["error"] for rank in two)
+    epochs = passes(result["epochs"] for result in result_of(two, "texts padded for dispatch"))
+    assert [sorted(flat(epoch)) for epoch in epochs] == [list(range(COUNT))] * 3
+
+
+@pytest.mark.parametrize("name", ["batches", "elements"])
+def test_the_trainer_with_text_and_varying_lengths(two, name):
+    """Its model checks the texts and tokens."""
+    epochs, resumed = (passes(result_of(two, f"trainer of {name}{how}")) for how in ("", " resumed"))
+    assert [sorted(flat(epoch)) for epoch in epochs] == [list(range(COUNT))] * 3
+    assert epochs[0] != epochs[1] != epochs[2]
+    assert flat(resumed) == flat(epochs)[18:]
+
+
+def test_single_elements_from_workers_get_a_warning_unless_they_fill_their_steps(two):
+    assert ["at most one worker" in warning for warning in two[0]["elements from workers"]["warnings"]] == [True]
+    epochs = passes(result["epochs"] for result in result_of(two, "even elements from workers"))
+    assert [sorted(flat(epoch)) for epoch in epochs] == [list(range(COUNT))]

@@ -1,13 +1,16 @@
 import copy
 from operator import itemgetter
 
+import numpy as np
 import torch
 from accelerate import Accelerator, DataLoaderConfiguration, PartialState
 from accelerate.utils import broadcast_object_list
 from torch.utils.data import DataLoader
 from transformers import Trainer, TrainerCallback, TrainingArguments
 
-from tests.torch.programs.common import batches, dataset, report, state_after
+import snapshot_io as sio
+from snapshot_io.torch import collate
+from tests.torch.programs.common import batches, dataset, report, state_after, text_of
 
 ONE_BATCH = {"batch_size": 1, "collate_fn": itemgetter(0)}
 
@@ -68,13 +71,36 @@ def left_out(folder):
     return batches(DataLoader(dataset(folder), batch_size=None))
 
 
+def texts(folder, prepared=True, **options):
+    data = dataset(folder, name="texts")
+    loader = prepare(data, **options) if prepared else DataLoader(data, batch_size=None)
+    return [[batch["id"].tolist(), batch["text"], batch["tokens"].to_list()] for batch in loader]
+
+
+def to_fixed_length(element, rng):
+    return {"id": element["id"], "tokens": np.resize(element["tokens"], 5)}
+
+
+def padded_batch(batches):
+    (batch,) = batches
+    return {"id": batch["id"], "text": batch["text"], "tokens": batch["tokens"].to_padded(-1)}
+
+
+def padded_elements(elements):
+    return padded_batch([collate(elements, hints={"tokens": sio.TensorSpec((None,), "int64")})])
+
+
 class Model(torch.nn.Module):
     def __init__(self):
         super().__init__()
         self.weight = torch.nn.Parameter(torch.ones(1))
         self.seen = []
 
-    def forward(self, id):
+    def forward(self, id, text=None, tokens=None):
+        if text is not None:
+            rows = [row[row >= 0].tolist() for row in tokens]
+            got = [{"id": i, "text": t, "tokens": r} for i, t, r in zip(id.tolist(), text, rows, strict=True)]
+            assert got == [text_of(number) for number in id.tolist()]
         self.seen[-1].append(id.tolist())
         return {"loss": (self.weight * id).mean()}
 
@@ -84,7 +110,7 @@ class MarkEpochs(TrainerCallback):
         model.seen.append([])
 
 
-def trained(folder, name, dispatch=None, workers=0, resume=None, state=None):
+def trained(folder, name, dispatch=None, workers=0, resume=None, state=None, collator=None):
     arguments = TrainingArguments(
         folder / name,
         use_cpu=True,
@@ -93,14 +119,16 @@ def trained(folder, name, dispatch=None, workers=0, resume=None, state=None):
         disable_tqdm=True,
         num_train_epochs=3,
         save_steps=18,
-        per_device_train_batch_size=1,
+        per_device_train_batch_size=2 if collator is padded_elements else 1,
         dataloader_num_workers=workers,
         accelerator_config={"dispatch_batches": dispatch},
     )
-    model, data = Model(), dataset(folder)
+    model = Model()
+    data = dataset(folder, None if collator is padded_elements else 4, "texts" if collator else "data")
     if state is not None:
         data.load_state_dict(state)
-    trainer = Trainer(model, arguments, data_collator=itemgetter(0), train_dataset=data, callbacks=[MarkEpochs])
+    collator = collator or itemgetter(0)
+    trainer = Trainer(model, arguments, data_collator=collator, train_dataset=data, callbacks=[MarkEpochs])
     trainer.train(resume_from_checkpoint=resume and str(folder / name / resume))
     PartialState().wait_for_everyone()
     return model.seen
@@ -133,6 +161,16 @@ def observe(folder):
             spawned = {"num_workers": 1, "persistent_workers": True, "multiprocessing_context": "spawn"}
             run(f"spawned {mode}", epochs, dispatch=dispatch, **spawned)
             run(f"trainer loaded {mode}", trained, "loaded", dispatch, state=state_after(folder, epoch=1, steps=5))
+    if state.num_processes > 1:
+        run("texts left out", texts, prepared=False)
+        run("texts shard", texts, dispatch=False)
+        run("texts dispatch", texts)
+        run("texts padded for dispatch", epochs, data_options={"name": "texts", "transform": to_fixed_length})
+        for name, collator in [("batches", padded_batch), ("elements", padded_elements)]:
+            run(f"trainer of {name}", trained, name, False, collator=collator)
+            run(f"trainer of {name} resumed", trained, name, False, collator=collator, resume="checkpoint-18")
+        for name, size in [("elements from workers", 2), ("even elements from workers", 5)]:
+            run(name, epochs, count=1, data_options={"batch_size": None}, batch_size=size, num_workers=2)
     run("own state within", own_state, 5)
     run("own state after", own_state, None)
     run("skipped twice", loaded_state, skip=2)

@@ -9,12 +9,17 @@ STEPS = 13
 
 def write_data(folder):
     sio.write(folder / "data", ({"id": i} for i in range(COUNT)), block_bytes=80)
+    sio.write(folder / "texts", map(text_of, range(COUNT)), block_bytes=400)
 
 
-def dataset(folder, batch_size=4, **options):
+def text_of(number):
+    return {"id": number, "text": f"text {number}", "tokens": [number] * (1 + number % 5)}
+
+
+def dataset(folder, batch_size=4, name="data", **options):
     from snapshot_io.torch import SnapshotDataset
 
-    return SnapshotDataset(sio.open(folder / "data"), batch_size, shuffle=True, **options)
+    return SnapshotDataset(sio.open(folder / name), batch_size, shuffle=True, **options)
 
 
 def batches(loader, most=None):

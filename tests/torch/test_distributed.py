@@ -1,0 +1,42 @@
+"""Plain PyTorch on two gloo ranks, for real."""
+
+import pytest
+
+from tests.support.optional import need
+from tests.support.ranks import observe_on_ranks
+from tests.torch.programs.common import flat, plain_epoch, write_data
+
+pytestmark = pytest.mark.slow
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    need("torchdata")
+    folder = tmp_path_factory.mktemp("distributed")
+    write_data(folder)
+    return folder
+
+
+@pytest.fixture(scope="module")
+def ranks(folder):
+    return observe_on_ranks("tests.torch.programs.distributed", folder, 2)
+
+
+def test_each_epoch_has_its_own_order_and_every_row_once(ranks, folder):
+    from tests.torch.programs.distributed import rows_of
+
+    first, second = (flat(flat(rank["epochs"][epoch] for rank in ranks)) for epoch in range(2))
+    assert sorted(first) == sorted(second) == sorted(rows_of(folder).to_numpy()["tokens"].tolist())
+    assert first != second
+
+
+def test_one_ranks_state_resumes_both_to_the_same_weights(ranks):
+    for rank in ranks:
+        whole, resumed, stopped = rank["weights"]
+        assert rank["resumed"] == [rank["epochs"][0][3:], rank["epochs"][1]]
+        assert whole == resumed == ranks[0]["weights"][0] != stopped
+
+
+def test_ranks_that_share_a_model_get_the_same_batches(ranks, folder):
+    assert [rank["tensor parallel"] for rank in ranks] == [plain_epoch(folder, 0)] * 2
+    assert [rank["data parallel"] for rank in ranks] == [plain_epoch(folder, 0, rank=r, ranks=2) for r in range(2)]
