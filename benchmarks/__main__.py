@@ -17,9 +17,11 @@ from benchmarks import (
     data,
     gil,
     growth,
+    loaders,
     processes,
     python_path,
     scale,
+    shuffling,
     suites,
     targets,
     tensorflow_format,
@@ -50,6 +52,9 @@ ON_THEIR_OWN = {
     "large-take": growth.large_take,
     "growth": growth.growth,
     "scale": scale.scale,
+    "loaders": loaders.loaders,
+    "shuffle-quality": shuffling.shuffle_quality,
+    "first-batch": shuffling.first_batch,
     "imports": growth.imports,
 }
 SUITES = [*PER_WORKLOAD, *ON_THEIR_OWN]
@@ -58,7 +63,7 @@ GROUPS = {
     "tensorflow": [name for name in SUITES if name.startswith("tensorflow")],
     "all-but-tensorflow": [name for name in SUITES if not name.startswith("tensorflow")],
 }
-PACKAGES = "numpy zstandard pyarrow vortex-data pylance array-record tensorflow-cpu"
+PACKAGES = "numpy zstandard pyarrow vortex-data pylance array-record tensorflow-cpu grain litdata datasets"
 
 
 def describe_machine() -> dict[str, object]:

@@ -7,6 +7,7 @@ from typing import Any
 
 from benchmarks import targets
 from benchmarks.data import NAMES
+from benchmarks.shuffling import FIRST_BATCH, QUALITY
 from benchmarks.suites import OURS
 
 ROOT = Path(__file__).parents[1]
@@ -93,6 +94,47 @@ def _ten_terabytes(results: Results) -> Iterator[str]:
         yield _table(["", *(f"version {version}" for version in versions)], rows)
 
 
+def _loaders(results: Results) -> Iterator[str]:
+    measured = [(ratio, cells) for ratio in targets.BESIDE_LOADERS if (cells := ratio.cells(results))]
+    if measured:
+        yield "### Beside other loaders\n\nThousands of stored elements a second, in a shuffled epoch.\n"
+    for ratio, cells in measured:
+        rates = results[ratio.measure].values()
+        rows = [[who, *(_number(each[who] / 1e3) for each in rates)] for who in next(iter(rates)) if who != ratio.below]
+        shown = [f"{_bold_if(cell < ratio.targets[t], cell)} ({ratio.targets[t]:g})" for t, cell in cells.items()]
+        yield _table([ratio.measure, *cells], [*rows, [f"Ratio to {ratio.below} (target)", *shown]])
+
+
+def _shuffle_quality(results: Results) -> Iterator[str]:
+    if shuffles := results.get(QUALITY):
+        yield (
+            "### Shuffle quality\n\nOne epoch of 1 GB that is sorted into 1,000 classes, in batches of 256, read as "
+            f"from an object store. The default's\ntarget is {targets.LEAST_CLASSES} classes.\n"
+        )
+        keys = list(next(iter(shuffles.values())))
+        rows = [[name, *(_number(of[key]) if key in of else "" for key in keys)] for name, of in shuffles.items()]
+        classes = next(iter(shuffles.values()))[keys[0]]
+        rows[0][1] = _bold_if(classes < targets.LEAST_CLASSES, classes)
+        yield _table(["shuffle", *keys], rows)
+
+
+def _first_batch(results: Results) -> Iterator[str]:
+    if snapshots := results.get(FIRST_BATCH):
+        yield (
+            "### The first batch\n\nOpening a snapshot and taking one rank's first shuffled batch, in a fresh process. "
+            f"The shards are links to one real one.\nThe targets are {targets.FIRST_BATCH_GROWTH} times the cost on 8 "
+            f"ranks, {targets.FIRST_BATCH_SECONDS} s and {targets.FIRST_BATCH_MB} MB.\n"
+        )
+        columns = []
+        for figures in snapshots.values():
+            *times, peak = figures.values()
+            most = min(targets.FIRST_BATCH_GROWTH * times[0], targets.FIRST_BATCH_SECONDS)
+            columns.append(
+                [*(_bold_if(each > most, each) for each in times), _bold_if(peak > targets.FIRST_BATCH_MB, peak)]
+            )
+        yield _table(["", *snapshots], [list(row) for row in zip(figures, *columns, strict=True)])
+
+
 def _imports(results: Results) -> Iterator[str]:
     if "import in seconds" in results:
         imports, rows = results["import in seconds"]["import"], []
@@ -114,7 +156,17 @@ def tables(report: dict[str, Any]) -> str:
         *_ratios(results, "Beside TensorFlow, in its format", targets.BESIDE_TENSORFLOW),
         *_ratios(results, "Beside ourselves", targets.BESIDE_OURSELVES),
     ]
-    for section in (_columns, _gil, _contenders, _growth, _ten_terabytes, _imports):
+    for section in (
+        _columns,
+        _gil,
+        _contenders,
+        _growth,
+        _ten_terabytes,
+        _loaders,
+        _shuffle_quality,
+        _first_batch,
+        _imports,
+    ):
         parts += section(results)
     return "\n".join(parts)
 

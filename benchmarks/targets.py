@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 from benchmarks import views
 from benchmarks.data import FLAT
+from benchmarks.loaders import BEST, MEASURES
 from benchmarks.python_path import PURE, RELEASE
 from benchmarks.suites import OURS, UNCOMPRESSED
 from benchmarks.tensorflow_format import COMPRESSIONS, INFLATING, OWN_FILES
@@ -13,6 +14,9 @@ from benchmarks.tensorflow_format import COMPRESSIONS, INFLATING, OWN_FILES
 MEAN = "geometric mean"
 # Ten times the data, and the import.
 PEAK_GROWTH, PEAK_MIB, IMPORT = 1.1, 256, 2
+
+# A shuffle's classes in a batch, and the first batch: its cost beside that on 8 ranks, and its cost on 10 TB.
+LEAST_CLASSES, FIRST_BATCH_GROWTH, FIRST_BATCH_SECONDS, FIRST_BATCH_MB = 150, 3, 1, 300
 
 
 class Ratio(NamedTuple):
@@ -65,6 +69,10 @@ BESIDE_OURSELVES = [
         for operation in ("write", "scan", "take", "snap[i]")
     ),
 ]
+BESIDE_LOADERS = [
+    Ratio(f"{measure.capitalize()} / {BEST}", measure, OURS, BEST, {"tokens": 3, "mixed and packed": 3, "jpegs": 1})
+    for measure in MEASURES.values()
+]
 OTHER_COLUMNS = [
     Ratio("Arrow's size / ours", "column size in bytes", "Arrow", OURS, {}),
     Ratio("Raw size / ours", "column size in bytes", "raw", OURS, {}),
@@ -88,7 +96,7 @@ BESIDE_TENSORFLOW = list(_tensorflow())
 
 def summary(results: dict[str, Any]) -> Iterator[str]:
     """A line for each ratio that was measured."""
-    for ratio in [*BESIDE_PEERS, *BESIDE_OURSELVES, *OTHER_COLUMNS, *BESIDE_TENSORFLOW]:
+    for ratio in [*BESIDE_PEERS, *BESIDE_OURSELVES, *BESIDE_LOADERS, *OTHER_COLUMNS, *BESIDE_TENSORFLOW]:
         cells = []
         for name, value in ratio.cells(results).items():
             target = ratio.targets.get(name)
