@@ -11,7 +11,12 @@ import snapshot_io as sio
 from tests.support.optional import need
 from tests.support.pages import ROOT, run_page
 
-NEEDS = {"tensorflow": "tensorflow", "training": "torchdata", "train_digits": "torchdata"}
+NEEDS = {
+    "tensorflow": "tensorflow",
+    "frameworks": "torchdata jax grain",
+    "train_classifier": "torchdata",
+    "train_language_model": "jax",
+}
 PAGES = ["README.md"]
 SLOW_PAGES = [
     f"docs/{name}.md"
@@ -25,13 +30,14 @@ SLOW_PAGES = [
         "command-line",
         "tensorflow",
         "training",
+        "frameworks",
     )
 ]
 
 
 def need_for(name):
-    for word, module in NEEDS.items():
-        if word in name:
+    for word, modules in NEEDS.items():
+        for module in modules.split() if word in name else ():
             need(module)
 
 
@@ -50,7 +56,10 @@ def test_no_page_with_code_is_left_out():
 @pytest.mark.parametrize("example", sorted(path.name for path in ROOT.glob("examples/*.py")))
 def test_example(example, tmp_path):
     need_for(example)
-    assert subprocess.check_output([sys.executable, ROOT / "examples" / example], cwd=tmp_path)
+    output = subprocess.check_output([sys.executable, ROOT / "examples" / example], cwd=tmp_path, text=True)
+    assert output
+    if example.startswith("train"):
+        assert "Resuming at step 75," in output and "the same weights" in output
 
 
 def test_links_lead_somewhere_and_the_api_page_is_complete():

@@ -107,6 +107,12 @@ VIEWS = {
     "shuffled uniform": lambda s, window: s.shuffle(5, uniform=True).shuffle(6, window_bytes=window),
     "slice": lambda s, window: s[11:150],
     "stride": lambda s, window: s[::3],
+    "indices": lambda s, window: s.shuffle(1, window_bytes=window)[np.arange(150) ** 2 % 100],
+    "mask of a shuffle": lambda s, window: s.shuffle(2, window_bytes=window)[np.arange(COUNT) % 3 > 0],
+    "split": lambda s, window: s.split([0.7, 0.3])[0],
+    "concat": lambda s, window: sio.concat([s[:90].shuffle(7, window_bytes=window), s[50:120]]),
+    "mix that repeats": lambda s, window: sio.mix([s[:20], s[20:].shuffle(8, window_bytes=window)], [1, 2], length=160),
+    "slice of a mix": lambda s, window: sio.mix([s[:70], s[70:]], [1, 2]).shuffle(9, window_bytes=window)[5:],
 }
 LAYOUT = st.tuples(st.integers(1, 4), st.sampled_from([1, 2, 8, 64]))
 
@@ -150,6 +156,38 @@ def test_so_it_does_after_any_history(snap, stops, last, data):
 def test_so_it_does_in_tensorflows_files(dealt, name, shuffle):
     view, options = VIEWS[name](dealt, 1_500_000), {"shuffle": shuffle, "window_bytes": 1_000_000}
     assert_any_history_gives_each_position_once_with_its_own_draw(view, [((3, 8), 2)], (2, 8), **options)
+
+
+@pytest.mark.parametrize("shuffle", [True, "uniform"])
+def test_packed_and_zipped_views_resume_too(path, shuffle):
+    texts = sio.write(path, ({"id": np.full(1 + i % 7, i)} for i in range(100)))
+    packed = sio.mix([texts[:40], texts[40:]], [2, 3]).pack("id", 4)
+    view = sio.zip(packed, sio.write(path.parent / "numbers", ({"number": i} for i in range(len(packed)))))
+    stopped = [loader_of(view, shuffle=shuffle, rank=rank, world_size=2) for rank in range(2)]
+    batches = [batch for loader in stopped for batch in islice(loader, 2)]
+    batches += resumed(stopped[1], view, 5, shuffle=shuffle)
+    seen = flat(zip(batch["number"].tolist(), batch["id"].tolist(), strict=True) for batch in batches)
+    assert sorted(seen) == list(enumerate(packed.to_numpy()["id"].tolist()))
+
+
+def test_a_state_fits_the_same_view_of_moved_data_and_no_view_that_differs_a_little(path):
+    def views(snap):
+        numbers, halves = np.arange(1000), [snap[:500], snap[500:]]
+        return [
+            *(snap[np.where(numbers == changed, 0, numbers)] for changed in (1, 2)),
+            *(snap[numbers != dropped] for dropped in (1, 2)),
+            *(sio.mix(halves, [1, 1], length=1002, seed=seed) for seed in (0, 1)),
+            *(sio.concat([snap[:1], snap[[middle]], snap[2:]]) for middle in (1, 2)),
+            *(snap.pack("seq", 4, fill=fill) for fill in (0, 1)),
+        ]
+
+    states = [loader_of(view).state_dict() for view in views(sio.write(path, records(1000)))]
+    for number, view in enumerate(views(sio.open(path.rename(path.parent / "moved")))):
+        loader = loader_of(view)
+        loader.load_state_dict(states[number])
+        for state in states[:number] + states[number + 1 :]:
+            with pytest.raises(ValueError, match="another view"):
+                loader.load_state_dict(state)
 
 
 def test_the_generator_differs_by_seed_and_epoch_and_stays_the_same_in_every_release(snap):
