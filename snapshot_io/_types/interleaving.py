@@ -11,7 +11,7 @@ from snapshot_io._types.dtypes import INT64, Array
 
 
 def interleaved(chunks: Sequence[Chunk], places: Sequence[Array]) -> Chunk:
-    """`places` has the ascending positions in the result of each chunk's elements. Together they cover it."""
+    """`places` has the positions in the result of each chunk's elements. Those of a single chunk must ascend."""
     if len(chunks) == 1:
         return chunks[0]
     size = sum(chunk.size for chunk in chunks)

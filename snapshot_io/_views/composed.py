@@ -18,6 +18,8 @@ from snapshot_io._limits import MIB
 from snapshot_io._order.base import INDEX_BYTES, Counted, Order, Run, joined, sliced
 from snapshot_io._order.permutation import derive_key
 from snapshot_io._order.spans import joined_spans
+from snapshot_io._profiling.stages import timed
+from snapshot_io._types.interleaving import interleaved
 from snapshot_io._types.columns import Chunk, as_varlen
 from snapshot_io._types.containers import offsets_of, ranges_joined
 from snapshot_io._types.dtypes import INT64, Array
@@ -31,6 +33,8 @@ Chunks = Generator[Chunk, None, None]
 
 _BLOCKS_IN_A_FILE = 1024
 _NAMES_SHOWN = 4
+
+weave = timed("decode")(interleaved)
 
 
 class ComposedTable(Table):
@@ -167,8 +171,16 @@ def read_ranges(table: Table, order: Order, starts: Array, stops: Array, columns
     spans = joined_spans(order.plan_stretches(starts, stops))
     if spans is None:
         return gather_from(table, order.locate(ranges_joined(starts, stops)), columns)
-    chunk = join(table.read_in_pieces(spans.stretches, columns))
-    return chunk if spans.picks is None else take(chunk, spans.picks)
+    chunks = table.read_in_pieces(spans.stretches, columns)
+    if spans.picks is None:
+        return join(chunks)
+    cuts = offsets_of([chunk.size for chunk in chunks])
+    if len(chunks) == 1 or len(spans.picks) < cuts[-1]:
+        return take(join(chunks), spans.picks)
+    # Each row is picked once, as in a mix, so it can be copied straight to its place.
+    places = np.empty_like(spans.picks)
+    places[spans.picks] = np.arange(len(places))
+    return weave(chunks, np.split(places, cuts[1:-1]))
 
 
 def gather_from(table: Table, positions: Array, columns: Sequence[int]) -> Chunk:

@@ -32,7 +32,8 @@ from snapshot_io._views.composed import (
 )
 from snapshot_io._views.reads import join
 from snapshot_io._views.view import View
-from snapshot_io._views.weaving import Strand, weave, woven
+from snapshot_io._views.weaving import Strand, woven
+from snapshot_io._views.composed import weave
 
 _READERS_KEPT = 4096
 

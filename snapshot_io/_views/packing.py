@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import closing
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -18,6 +19,7 @@ from snapshot_io._types.schema import Schema
 from snapshot_io._types.specs import TensorSpec, fixed_bytes
 from snapshot_io._views.composed import Chunks, ComputedTable, Tap, part_of
 from snapshot_io._views.item_index import ItemIndex
+from snapshot_io._views.packed_rows import PackedRows
 from snapshot_io._views.reads import join
 from snapshot_io._views.sequences import Items, Sequences
 
@@ -42,44 +44,16 @@ class PackTable(ComputedTable):
         self._keys = sorted(spec)
         self.element_bytes = sum(fixed_bytes(column) or 0 for column in self.outline.columns)
         self.stated_length = None
+        # Only one of the three fields has to be read.
+        self.costs = self.costs._replace(task_bytes=2 * self.costs.task_bytes)
 
     def gather(self, positions: Array, columns: Sequence[int]) -> Chunk:
         return self.read_joined(positions, positions + 1, columns)
 
     def _rows(self, values: Array, starts: Array, filled: Array, columns: Sequence[int]) -> Chunk:
-        """Rows that have `filled` items each, and then padding.
-
-        `starts` is where each sequence begins among the `values`, which are the rows' items end to end.
-        """
-        count, width = len(filled), self._row_length
-        ends = offsets_of(filled)
-        rows = ends.searchsorted(starts, "right") - 1
-        short = np.flatnonzero(filled < width)
-        padding_starts = short * width + filled[short]
-        # The pieces of the rows, which are sequences, parts of them, or padding.
-        cuts = np.unique(
-            np.concatenate([np.arange(count + 1) * width, starts + rows * width - ends[rows], padding_starts])
-        )
-        sizes = np.diff(cuts)
-        piece_rows, offsets = np.divmod(cuts[:-1], width)
-        ids = (np.arange(len(sizes)) - np.flatnonzero(offsets == 0)[piece_rows] + 1).astype(_INT32)
-        ids[cuts.searchsorted(padding_starts)] = 0
-        is_item = np.arange(width) < filled[:, None] if len(short) else None
-
-        def column(key: str) -> Array:
-            if key == "segment_ids":
-                return ids.repeat(sizes).reshape(count, width)
-            if key == "positions":
-                positions = offsets.astype(_INT32).repeat(sizes).reshape(count, width)
-                np.subtract(np.arange(width, dtype=_INT32), positions, out=positions)
-                return positions if is_item is None else np.multiply(positions, is_item, out=positions)
-            if is_item is None:
-                return values.reshape(count, width, *values.shape[1:])
-            padded = np.full((count, width, *values.shape[1:]), self._fill)
-            padded[is_item] = values
-            return padded
-
-        return Chunk(count, [column(self._keys[number]) for number in columns])
+        rows = PackedRows(values, starts, filled, self._row_length)
+        makers = {self._key: partial(rows.items, self._fill), "segment_ids": rows.segment_ids, "positions": rows.positions}
+        return Chunk(len(filled), [makers[self._keys[number]]() for number in columns])
 
 
 class EndToEndTable(PackTable):

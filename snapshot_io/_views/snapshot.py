@@ -156,7 +156,7 @@ class Snapshot:
 
     def _getitems(self, indices: Iterable[int]) -> list[Any]:
         """The same under the name that Grain looks for."""
-        return self.__getitems__(indices)
+        return list(self.__getitems__(indices))
 
     def take(self, indices: Iterable[int]) -> Any:
         """Read some elements as one batch.

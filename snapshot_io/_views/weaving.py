@@ -12,14 +12,12 @@ from snapshot_io._profiling.stages import timed
 from snapshot_io._threads import run_ahead
 from snapshot_io._types.columns import Chunk
 from snapshot_io._types.interleaving import interleaved
-from snapshot_io._views.composed import Chunks, Tap, threads_for_each
+from snapshot_io._views.composed import Chunks, Tap, threads_for_each, weave
 
 # A chunk is small enough for the processor's cache, unless that would leave too little for each source.
 _CHUNK_BYTES = MIB
 _BYTES_FOR_A_SOURCE = 128 * KIB
 _MAX_CHUNK_BYTES = 8 * MIB
-
-weave = timed("decode")(interleaved)
 
 
 class Strand(NamedTuple):

@@ -1,4 +1,4 @@
-"""The kernels that deal out a mix's turns and copy its rows, against their Python twins."""
+"""The kernels that deal out a mix's turns, copy its rows and number a pack's items, against their Python twins."""
 
 import struct
 
@@ -9,6 +9,7 @@ from snapshot_io import _kernels
 from snapshot_io._order import schedule
 from snapshot_io._types import interleaving
 from snapshot_io._types.columns import Chunk, stack
+from snapshot_io._views import packed_rows
 from tests.support.elements import exact
 
 pytestmark = pytest.mark.skipif(_kernels.compiled is None, reason="needs the compiled kernels")
@@ -37,6 +38,15 @@ def test_interleaving(monkeypatch, is_compiled, dtype, shapes):
     chunks = [Chunk(len(own), [stack([arrays[n] for n in own])]) for own in places]
     (column,) = interleaving.interleaved(chunks, places).columns
     assert [exact(np.asarray(value, dtype)) for value in column] == list(map(exact, arrays))
+
+
+def test_ramps(monkeypatch):
+    runs = np.array([[5, 0, 9, 2], [0, 1, 1, 1], [2, 3, 0, 1]])
+    with pytest.raises(ValueError, match="size"):
+        packed_rows.ramps(*-runs)
+    compiled = packed_rows.ramps(*runs)
+    monkeypatch.setattr(packed_rows, "compiled", None)
+    assert exact(compiled) == exact(packed_rows.ramps(*runs)) == exact(np.int32([5, 5, 0, 1, 2, 2]))
 
 
 def test_nothing_is_copied_outside_an_array():

@@ -1,8 +1,9 @@
-/* The two loops of a mix: whose turn it is (_order/schedule.py), and copying rows into turn (_views/weaving.py). */
+/* The loops of mixes and packs: whose turn it is (_order/schedule.py), copying rows into turn (_types/interleaving.py),
+   and numbering the items of a row (_views/packed_rows.py). */
 #include "kernels.h"
 
 /* Getting the GIL back can take longer than a short copy does. */
-#define BYTES_WORTH_THE_GIL (64 * 1024)
+#define BYTES_WORTH_THE_GIL (384 * 1024)
 
 typedef struct {
     double share;
@@ -122,8 +123,32 @@ static PyObject *scatter(PyObject *Py_UNUSED(module), PyObject *args) {
     Py_RETURN_TRUE;
 }
 
+/* ramps(firsts, steps, sizes): int32 runs end to end, each of which starts at its first value and rises by its step. */
+static PyObject *ramps(PyObject *Py_UNUSED(module), PyObject *args) {
+    PyArrayObject *arrays[3];
+    if (!PyArg_ParseTuple(args, "O!O!O!", &PyArray_Type, arrays, &PyArray_Type, arrays + 1, &PyArray_Type, arrays + 2))
+        return NULL;
+    for (int k = 0; k < 3; k++)
+        if (!is_int64_vector(arrays[k]) || PyArray_SIZE(arrays[k]) != PyArray_SIZE(arrays[0]))
+            return PyErr_Format(PyExc_TypeError, "expected three equally long vectors of int64");
+    const int64_t *firsts = PyArray_DATA(arrays[0]), *steps = PyArray_DATA(arrays[1]), *sizes = PyArray_DATA(arrays[2]);
+    npy_intp count = PyArray_SIZE(arrays[0]), total = 0;
+    for (npy_intp run = 0; run < count; run++) {
+        if (sizes[run] < 0 || sizes[run] > NPY_MAX_INTP - total) return PyErr_Format(PyExc_ValueError, "a size is wrong");
+        total += sizes[run];
+    }
+    PyArrayObject *result = (PyArrayObject *)PyArray_SimpleNew(1, &total, NPY_INT32);
+    uint32_t *next = result ? PyArray_DATA(result) : NULL;
+    for (npy_intp run = 0; result && run < count; next += sizes[run++]) {
+        uint32_t value = (uint32_t)firsts[run], step = (uint32_t)steps[run];
+        for (int64_t i = 0, size = sizes[run]; i < size; i++, value += step) next[i] = value;
+    }
+    return (PyObject *)result;
+}
+
 static PyMethodDef methods[] = {
     {"deal_range", deal_range, METH_VARARGS, NULL},
+    {"ramps", ramps, METH_VARARGS, NULL},
     {"scatter", scatter, METH_VARARGS, NULL},
     {0},
 };
