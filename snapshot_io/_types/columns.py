@@ -143,6 +143,15 @@ def row_sizes(column: Column) -> Array:
     return np.diff(offsets_of(lengths + STRING_OVERHEAD)[rows.offsets])
 
 
+def estimated_bytes(column: Column) -> int:
+    """The size of a column's values. That of strings is judged by a few of them."""
+    values = flat_values(column)
+    if values.dtype != object:
+        return int(values.nbytes)
+    step = len(values) // 32 + 1
+    return sum(map(len, values[::step])) * step
+
+
 def concatenate(pieces: Sequence[Any]) -> Column:
     if all(type(piece) is np.ndarray and piece.shape[1:] == pieces[0].shape[1:] for piece in pieces):
         return np.concatenate(pieces)

@@ -19,10 +19,11 @@ from snapshot_io._order.base import INDEX_BYTES, Counted, Order, Run, joined, sl
 from snapshot_io._order.permutation import derive_key
 from snapshot_io._order.spans import joined_spans
 from snapshot_io._profiling.stages import timed
-from snapshot_io._types.interleaving import interleaved
 from snapshot_io._types.columns import Chunk, as_varlen
 from snapshot_io._types.containers import offsets_of, ranges_joined
 from snapshot_io._types.dtypes import INT64, Array
+from snapshot_io._types.interleaving import interleaved
+from snapshot_io._types.specs import fixed_bytes
 from snapshot_io._views.fetching import Fetcher
 from snapshot_io._views.reads import join, take
 
@@ -160,10 +161,12 @@ def part_of(order: Order, start: int, stop: int) -> Order:
     return sliced(order, range(start, stop))
 
 
-def is_cheap_in_pieces(table: Table, order: Order) -> bool:
-    """Whether reading an order range by range costs no more than reading it as a stream."""
-    is_stored_here = table.costs.gathers and not isinstance(table, ComposedTable)
-    return is_stored_here and all(isinstance(run.order, Counted) for run in order.runs(0, order.length))
+def is_cheap_in_pieces(table: Table, order: Order, columns: Sequence[int]) -> bool:
+    """Whether reading an order range by range costs no more than a stream, and the size of a range is known."""
+    if not table.costs.gathers or isinstance(table, ComposedTable):
+        return False
+    is_even = all(fixed_bytes(table.outline.columns[number]) is not None for number in columns)
+    return is_even and all(isinstance(run.order, Counted) for run in order.runs(0, order.length))
 
 
 def read_ranges(table: Table, order: Order, starts: Array, stops: Array, columns: Sequence[int]) -> Chunk:
@@ -195,35 +198,3 @@ def count_items(table: Table, positions: Array, column: int) -> Array:
     if (counts := table.item_counts(positions, column)) is not None:
         return counts
     return np.diff(as_varlen(gather_from(table, positions, [column]).columns[0]).offsets)
-
-
-class Tap:
-    """Hands out the elements of a stream of chunks in any amounts, with no copy."""
-
-    def __init__(self, chunks: Chunks) -> None:
-        self._chunks = chunks
-        self._chunk = Chunk(0, [])
-        self._taken = 0
-
-    def ready(self) -> int:
-        """How many elements `take` can give in one piece. The stream must have one more."""
-        while self._taken == self._chunk.size:
-            self._chunk, self._taken = next(self._chunks), 0
-        return self._chunk.size - self._taken
-
-    def take(self, count: int) -> list[Chunk]:
-        pieces = []
-        while count:
-            size = min(count, self.ready())
-            pieces.append(self._chunk.cut(self._taken, self._taken + size))
-            self._taken += size
-            count -= size
-        return pieces
-
-    def close(self) -> None:
-        self._chunks.close()
-
-
-def threads_for_each(threads: int, streams: int) -> int:
-    """Every stream with threads reads ahead, so many streams get fewer."""
-    return max(1, min(threads, 4 * threads // max(1, streams)))

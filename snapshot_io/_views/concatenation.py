@@ -29,11 +29,11 @@ from snapshot_io._views.composed import (
     is_cheap_in_pieces,
     part_of,
     read_ranges,
+    weave,
 )
 from snapshot_io._views.reads import join
 from snapshot_io._views.view import View
 from snapshot_io._views.weaving import Strand, woven
-from snapshot_io._views.composed import weave
 
 _READERS_KEPT = 4096
 
@@ -162,5 +162,5 @@ class ConcatTable(ComposedTable):
 
     def _strand(self, order: Placed, columns: Sequence[int]) -> Strand:
         reader = self._reader(order.number, columns)
-        is_cheap = is_cheap_in_pieces(reader.table, order.base)
+        is_cheap = is_cheap_in_pieces(reader.table, order.base, reader.columns)
         return Strand(partial(reader.stream, order.base), partial(reader.read, order.base) if is_cheap else None)

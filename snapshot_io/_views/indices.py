@@ -19,14 +19,12 @@ class _MaskLengthError(IndexError, ValueError):
 
 
 def picks_several(index: Any) -> bool:
-    if isinstance(index, str | bytes | bytearray | tuple):
-        return False
-    if isinstance(index, slice | Sequence):
-        return True
     try:
-        # PyTorch lets a tensor of one value stand for an integer, whatever its shape.
+        # This goes first because PyTorch lets a tensor of one value stand for an integer, whatever its shape.
         operator.index(index)
     except TypeError:
+        if isinstance(index, slice | Sequence):
+            return not isinstance(index, str | bytes | bytearray | tuple)
         return hasattr(index, "__array__") and np.ndim(index) > 0
     return False
 

@@ -6,7 +6,7 @@ import numpy as np
 
 from snapshot_io._kernels import compiled
 from snapshot_io._types.containers import offsets_of
-from snapshot_io._types.dtypes import INT64, Array
+from snapshot_io._types.dtypes import Array
 
 
 class PackedRows:

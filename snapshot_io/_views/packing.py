@@ -1,6 +1,6 @@
 """The tables under a pack: rows of one length, filled with sequences."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing
 from functools import partial
 from typing import Any
@@ -17,11 +17,12 @@ from snapshot_io._types.dtypes import INT64, Array
 from snapshot_io._types.padding import filled_with
 from snapshot_io._types.schema import Schema
 from snapshot_io._types.specs import TensorSpec, fixed_bytes
-from snapshot_io._views.composed import Chunks, ComputedTable, Tap, part_of
+from snapshot_io._views.composed import Chunks, ComputedTable, part_of
 from snapshot_io._views.item_index import ItemIndex
 from snapshot_io._views.packed_rows import PackedRows
 from snapshot_io._views.reads import join
 from snapshot_io._views.sequences import Items, Sequences
+from snapshot_io._views.taps import Tap
 
 _INT32 = np.dtype(np.int32)
 _ADDED_KEYS = ("segment_ids", "positions")
@@ -52,7 +53,11 @@ class PackTable(ComputedTable):
 
     def _rows(self, values: Array, starts: Array, filled: Array, columns: Sequence[int]) -> Chunk:
         rows = PackedRows(values, starts, filled, self._row_length)
-        makers = {self._key: partial(rows.items, self._fill), "segment_ids": rows.segment_ids, "positions": rows.positions}
+        makers: dict[str, Callable[[], Array]] = {
+            self._key: partial(rows.items, self._fill),
+            "segment_ids": rows.segment_ids,
+            "positions": rows.positions,
+        }
         return Chunk(len(filled), [makers[self._keys[number]]() for number in columns])
 
 

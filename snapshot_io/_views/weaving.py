@@ -8,11 +8,10 @@ from typing import NamedTuple
 from snapshot_io._limits import KIB, MIB
 from snapshot_io._order.base import Run
 from snapshot_io._order.mixture import Mixture
-from snapshot_io._profiling.stages import timed
 from snapshot_io._threads import run_ahead
 from snapshot_io._types.columns import Chunk
-from snapshot_io._types.interleaving import interleaved
-from snapshot_io._views.composed import Chunks, Tap, threads_for_each, weave
+from snapshot_io._views.composed import Chunks, weave
+from snapshot_io._views.taps import Tap, threads_for_each
 
 # A chunk is small enough for the processor's cache, unless that would leave too little for each source.
 _CHUNK_BYTES = MIB
@@ -48,10 +47,11 @@ def woven(mixture: Mixture, run: Run, strands: Mapping[int, Strand], threads: in
         return weave(chunks, places)
 
     def tasks() -> Iterator[Callable[[], Chunk]]:
-        for start in range(run.start, run.stop, step):
-            stop = min(start + step, run.stop)
-            own = mixture.ranges(start, stop) if taps else []
-            yield partial(make_chunk, start, stop, {n: tap.take(own[n][1] - own[n][0]) for n, tap in taps.items()})
+        start = run.start
+        while start < run.stop:
+            stop, taken = _take_turns(mixture, start, min(start + step - (start - run.start) % step, run.stop), taps)
+            yield partial(make_chunk, start, stop, taken)
+            start = stop
 
     try:
         with closing(run_ahead(tasks(), threads if len(taps) < len(used) else 1, lambda _: chunk_bytes)) as chunks:
@@ -59,6 +59,17 @@ def woven(mixture: Mixture, run: Run, strands: Mapping[int, Strand], threads: in
     finally:
         for tap in taps.values():
             tap.close()
+
+
+def _take_turns(mixture: Mixture, start: int, stop: int, taps: Mapping[int, Tap]) -> tuple[int, dict[int, list[Chunk]]]:
+    """What the taps give to a range, and its end, which is earlier where elements are far larger than the average."""
+    ranges = mixture.ranges(start, stop) if taps else []
+    for number, tap in taps.items():
+        first, last = ranges[number]
+        if (count := tap.fill(last - first, _MAX_CHUNK_BYTES)) < last - first:
+            stop = mixture.position_of(number, first + count)
+            ranges = mixture.ranges(start, stop)
+    return stop, {number: tap.take(ranges[number][1] - ranges[number][0]) for number, tap in taps.items()}
 
 
 def _chunk_length(wanted: float, batch_size: int) -> int:

@@ -6,7 +6,8 @@ from operator import itemgetter
 from typing import Any, NamedTuple
 
 from snapshot_io._formats.bounded_cache import BoundedCache
-from snapshot_io._order.base import Order, Run
+from snapshot_io._formats.table import Blocks, Placement
+from snapshot_io._order.base import Counted, Order, Run
 from snapshot_io._types.columns import Chunk
 from snapshot_io._types.dtypes import Array
 from snapshot_io._types.field_type import FieldType
@@ -15,15 +16,14 @@ from snapshot_io._types.schema import Schema
 from snapshot_io._views.composed import (
     Chunks,
     ComputedTable,
-    Tap,
     chunks_of,
     count_items,
     gather_from,
     is_cheap_in_pieces,
     part_of,
     read_ranges,
-    threads_for_each,
 )
+from snapshot_io._views.taps import Tap, threads_for_each
 from snapshot_io._views.view import View
 
 _SELECTIONS_KEPT = 64
@@ -61,6 +61,21 @@ class ZipTable(ComputedTable):
         self.outline = Schema(root)
         self._owners = [owner for key in root.keys for owner in owners[key]]  # A source and its column, for each.
         self._selections: BoundedCache[_Selection] = BoundedCache(_SELECTIONS_KEPT)
+        largest = max(sources, key=lambda source: source.order.element_bytes)
+        # The blocks of a source that is read as it is stored say how large its elements are, and where reads best end.
+        self._leader = largest if isinstance(largest.order, Counted) else None
+
+    def placement(self) -> Placement:
+        if self._leader is None:
+            return super().placement()
+        return Placement(self._leader.table.placement().file_starts, round(self.length() * self.element_bytes))
+
+    def blocks_in(self, file: int, many_wanted: bool) -> Blocks:
+        if self._leader is None:
+            return super().blocks_in(file, many_wanted)
+        starts, raw_bytes = self._leader.table.blocks_in(file, many_wanted)
+        others = self.element_bytes - self._leader.order.element_bytes
+        return Blocks(starts, lambda numbers: raw_bytes(numbers) + (starts[numbers + 1] - starts[numbers]) * others)
 
     def _selection(self, columns: Sequence[int]) -> _Selection:
         key = tuple(columns)
@@ -96,7 +111,8 @@ class ZipTable(ComputedTable):
         return count_items(source.table, source.order.locate(positions), own)
 
     def streams(self, order: Order) -> bool:
-        return super().streams(order) and not all(is_cheap_in_pieces(own.table, own.order) for own in self.sources)
+        is_cheap = all(is_cheap_in_pieces(own.table, own.order, own.projection.columns) for own in self.sources)
+        return super().streams(order) and not is_cheap
 
     def stream(self, run: Run, columns: Sequence[int], threads: int, batch_size: int) -> Chunks:
         selection = self._selection(columns)

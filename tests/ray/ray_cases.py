@@ -53,6 +53,13 @@ def test_there_and_back(path, format):
     assert_same(write_snapshot(dataset, path.with_name("copy")), elements)
 
 
+def test_views_of_several_snapshots(path):
+    snap = sio.write(path, records(40), block_bytes=1000)
+    mixed = sio.mix([snap.split([0.5, 0.5])[0], sio.concat([snap[[3, 1]], snap])], [1, 2], length=90)
+    view = sio.zip(mixed.pack("seq", 4)[:30], mixed.select("id")[:30])
+    assert_same(write_snapshot(read_snapshot(view, override_num_blocks=3), path.with_name("copy")), view)
+
+
 def test_other_structures_and_dtypes(path):
     sio.write(path, [({"b": ml_dtypes.bfloat16(1.5)}, ["a", "b"], sio.Ragged([1, 2], [0, 0, 2]))])
     (row,) = read_snapshot(path).take_all()

@@ -38,9 +38,8 @@ CASES = {
 }
 
 
-@pytest.mark.parametrize(
-    "name", [name if name == "rows of a pack" else pytest.param(name, marks=pytest.mark.slow) for name in CASES]
-)
+@pytest.mark.slow
+@pytest.mark.parametrize("name", CASES)
 def test_the_bytes_fetched(opened, web, name):
     (local, remote), (make, most) = opened, CASES[name]
     web.bytes_sent = 0

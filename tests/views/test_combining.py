@@ -44,6 +44,7 @@ def test_concat_joins_specs_as_an_append_does(write, path, parts):
     assert_holds(view, appended)
 
 
+@pytest.mark.slow
 def test_concat_looks_at_values_where_only_they_tell(write, path):
     small, large = (sio.open(write_native(path / str(n), [np.int64(n)])) for n in (3, 2**60 + 1))
     assert sio.concat([small, write([0.5])]).to_numpy().tolist() == [3, 0.5]
@@ -61,6 +62,7 @@ def test_every_kind_of_field(write):
     assert plain(list(zipped)) == plain(list(zipped[::-1]))[::-1] == [plain(zipped[i]) for i in range(3)] == expected
 
 
+@pytest.mark.slow
 def test_concat_in_a_loop_does_not_nest(write):
     one = view = write([7])
     for _ in range(300):
@@ -68,6 +70,7 @@ def test_concat_in_a_loop_does_not_nest(write):
     assert (len(view), view[0]) == (301, 7)
 
 
+@pytest.mark.slow
 def test_a_shard_of_a_concat_is_a_slice_of_it(write):
     first = write(noise(300), block_bytes=5000).shuffle(0, window_bytes=20_000)
     view = sio.concat([first, first[:100]])
@@ -93,6 +96,7 @@ def test_metadata_and_info_are_those_of_all_the_sources(write):
     assert view.info.stored_bytes == first.info.stored_bytes + second.info.stored_bytes
 
 
+@pytest.mark.slow
 def test_views_can_be_written_converted_and_merged(write, path, format):
     snap = write(records(30))
     views = [sio.concat([snap, snap[[3]]]), sio.zip(snap.select("x"), snap.select("id")), snap.pack("seq", 4)]

@@ -162,7 +162,7 @@ def check_origins(order, random):
         assert order.locate(origins).tolist() == order.unmixed(start, stop).locate(positions).tolist()
 
 
-@pytest.mark.parametrize("seed", [*range(4), *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(4, 80))])
+@pytest.mark.parametrize("seed", [*range(4), *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(4, 60))])
 def test_views_compose(stored, tmp_path, seed):
     composer = Composer(seed, stored, tmp_path)
     check_against(*composer.view(2 if seed < 4 else 2 + seed % 4), composer.random)

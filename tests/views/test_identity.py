@@ -43,6 +43,7 @@ def test_repr_tells_views_apart_and_survives_a_move(folder, tmp_path):
     assert list(map(repr, views_of(shutil.move(folder, tmp_path / "there")))) == before
 
 
+@pytest.mark.slow
 def test_a_loader_refuses_the_state_of_any_other_view(folder):
     loaders = [sio.Loader(view, 4) for view in views_of(folder)]
     states = [loader.state_dict() for loader in loaders]

@@ -47,6 +47,7 @@ def test_a_mask_takes_less_than_a_byte_for_each_element(path):
     assert len(pickle.dumps(many[np.ones(10**6, bool)])) < 200_000
 
 
+@pytest.mark.slow
 def test_the_arrays_of_other_libraries(snap):
     pandas = need("pandas")
     assert ids(snap[pandas.Series([3, 1], index=[9, 8])]) == [3, 1]

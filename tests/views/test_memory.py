@@ -73,3 +73,14 @@ def test_a_shuffle_of_the_large_elements_holds_a_few_windows_and_keeps_its_order
     view = make(sorted_by_size)
     assert peak_while_reading(view)[1] < 4 * 32 * MIB
     assert [element[0] for element in view] == [view[i][0] for i in range(len(view))]
+
+
+@pytest.mark.slow
+def test_views_of_views_are_bounded_where_a_few_elements_are_far_larger_than_the_rest(path, tmp_path):
+    snap = sio.write(path, ({"data": bytes(MIB * (i >= 50_000))} for i in range(50_250)), threads=2)
+    numbers = sio.write(tmp_path / "numbers", ({"id": i} for i in range(len(snap))), threads=2)
+    zipped = sio.zip(numbers, snap)
+    for view in (zipped, zipped[50_000:].shuffle(0), sio.mix([snap, numbers], [1, 1]), sio.concat([numbers, snap])):
+        size, peak = peak_while_reading(element.get("data", b"") for element in view)
+        assert size == 250 * MIB
+        assert peak < 4 * 32 * MIB

@@ -47,6 +47,7 @@ def test_every_prefix_is_within_two_elements_of_the_weights(weights, start):
 
 
 @pytest.mark.parametrize("length", [None, 0, 17, 40_000])
+@pytest.mark.slow
 def test_each_source_comes_in_its_own_order(sources, length):
     turns = sio.mix(sources, [5, 2, 0.004], length=length).to_numpy().tolist()
     check_mix(turns, list(map(len, sources)), [5, 2, 0.004], length)
@@ -58,6 +59,7 @@ def test_it_ends_where_an_element_is_missing(sources):
 
 
 @pytest.mark.parametrize("size", [10, 2000])
+@pytest.mark.slow
 def test_a_source_that_runs_out_starts_again_in_a_new_order(sources, size):
     def laps(seed):
         return sio.mix([sources[1][:size]], [1], length=4 * size, seed=seed).to_numpy()[:, 1].reshape(4, size).tolist()
@@ -78,12 +80,14 @@ def test_a_source_that_runs_out_starts_again_in_a_new_order(sources, size):
         lambda mix: mix.shard(1, 3).shuffle(3, uniform=True),
     ],
 )
+@pytest.mark.slow
 def test_every_batch_of_a_shuffle_or_a_shard_has_the_proportions(sources, arranged):
     mix = sio.mix([sources[0].shuffle(0), *sources[1:]], [0.6, 0.3, 0.1], length=40_000)
     for batch in arranged(mix).batches(500, drop_remainder=True):
         assert np.bincount(batch[:, 0]) / 500 == pytest.approx([0.6, 0.3, 0.1], abs=0.09)
 
 
+@pytest.mark.slow
 def test_nothing_is_kept_for_each_element(sources):
     tracemalloc.start()
     mix = sio.mix(sources, [3, 1, 1e-3], length=10**13)

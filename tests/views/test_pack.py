@@ -38,7 +38,7 @@ def assert_holds(view, rows):
         [100, 1, 30],
         [1] * 600,
         [5] + [0] * 600 + [6],
-        np.random.default_rng(0).integers(0, 12, 700).tolist(),
+        pytest.param(np.random.default_rng(0).integers(0, 12, 700).tolist(), marks=pytest.mark.slow),
     ],
 )
 def test_sequences_run_on_end_to_end(path, format, lengths):
@@ -49,6 +49,7 @@ def test_sequences_run_on_end_to_end(path, format, lengths):
 
 
 @pytest.mark.parametrize("lengths", [[0, 0], [8, 8], [0, 8, 1, 0, 7], np.random.default_rng(0).integers(0, 9, 700)])
+@pytest.mark.slow
 def test_whole_sequences(path, format, lengths):
     sequences = sequences_of(lengths)
     view = written(path, sequences, format=format, block_bytes=600).pack("seq", 8, whole=True, fill=-1)
@@ -58,6 +59,7 @@ def test_whole_sequences(path, format, lengths):
 
 
 @pytest.mark.parametrize(("shortest", "longest"), [(1, 8), (16, 128), (64, 128), (100, 170), (16, 512)])
+@pytest.mark.slow
 def test_the_bins_are_nearly_full(shortest, longest):
     lengths = np.random.default_rng(0).integers(shortest, longest + 1, 5000)
     members, cuts = fill_bins([lengths], 512)
@@ -100,6 +102,7 @@ def test_items_with_axes_of_their_own(path, whole):
     assert (row["frames"].dtype, row["frames"].tolist()) == (np.float16, [[1, 1], [2, 2], [2, 2], [-0.5, -0.5]])
 
 
+@pytest.mark.slow
 def test_a_plain_pack_keeps_nothing_for_each_element(path, tmp_path):
     many = sio.mix([written(path, [[1], [2, 3]])], [1], length=200_000).pack("seq", 100)
     assert len(many) == 3000
@@ -116,6 +119,15 @@ def test_a_plain_pack_is_counted_once_and_only_when_needed(path):
     with sio.profile() as counting:
         assert len(copy) == len(view) == 2
     assert making.stages["storage"].calls == counting.stages["storage"].calls == 0
+
+
+@pytest.fixture(scope="module")
+def many_fields(tmp_path_factory):
+    elements = [
+        {"id": n, "seq": np.ones(n, np.uint8), "words": ["w"] * n, "image": np.ones((n, n)), "positions": [0] * n}
+        for n in (1, 3)
+    ]
+    return sio.write(tmp_path_factory.mktemp("pack") / "s", elements)
 
 
 @pytest.mark.parametrize(
@@ -136,16 +148,13 @@ def test_a_plain_pack_is_counted_once_and_only_when_needed(path):
         (("seq", 2), {"whole": True}, ValueError, "In element 1, field 'seq' has 3 items"),
     ],
 )
-def test_wrong_arguments(path, arguments, options, error, message):
-    elements = [
-        {"id": n, "seq": np.ones(n, np.uint8), "words": ["w"] * n, "image": np.ones((n, n)), "positions": [0] * n}
-        for n in (1, 3)
-    ]
+def test_wrong_arguments(many_fields, arguments, options, error, message):
     with pytest.raises(error, match=message):
-        sio.write(path, elements).pack(*arguments, **options)
+        many_fields.pack(*arguments, **options)
 
 
 @pytest.mark.parametrize("whole", [False, True])
+@pytest.mark.slow
 def test_blocks_and_sources_of_narrower_types(path, tmp_path, whole):
     parts = [[np.uint8([1, 2])] * 3, [[], []], [np.int32([300]), np.int32([4, 5, 6])]]
     for part in parts:

@@ -32,6 +32,7 @@ def sides(path):
 
 
 @pytest.mark.parametrize("key", [None, "id"])
+@pytest.mark.slow
 def test_the_parts_hold_every_element_once_and_in_order(path, key):
     with sio.Writer(path) as writer:
         writer.write_batch({"id": np.arange(70_000)})
@@ -45,6 +46,7 @@ def test_the_parts_hold_every_element_once_and_in_order(path, key):
 
 
 @pytest.mark.parametrize("key", [None, "key"])
+@pytest.mark.slow
 def test_no_element_changes_sides_when_the_data_grows_or_is_converted(path, tmp_path, key):
     elements = keyed(np.arange(40, dtype=np.int8) - 20)
     before = sides_in(sio.write(path, elements), key=key)
@@ -100,12 +102,14 @@ def test_the_hash_of_positions_is_pinned(path):
     ]
 
 
+@pytest.mark.slow
 def test_json_values_and_gaps_hash_like_plain_ones(sides):
     expected = sides([3]) + sides(["a"]) + sides([0.5]) + sides([None])
     assert sides([3, "a", 0.5, None], hints={"key": sio.JsonSpec()}) == expected
     assert sides([[1, 2], [3], None]) == sides([[1, 2]]) + sides([3]) + sides([None])
 
 
+@pytest.mark.slow
 def test_a_nested_key_in_a_record_with_gaps(path, sides):
     expected = sides(["a", "b", None, None])
     elements = [{"id": 0, "m": {"u": "a"}}, {"id": 1, "m": {"u": "b"}}, {"id": 2, "m": {}}, {"id": 3, "m": None}]
