@@ -157,6 +157,13 @@ def _chunks_by_run(table: ComposedTable, order: Order, columns: Sequence[int], t
             yield from Fetcher(table, columns, threads).chunks(fetched, batch_size)
 
 
+def chunk_length(wanted: float, batch_size: int) -> int:
+    """Whole batches need no second copy. A batch that is very large may be meant as "everything"."""
+    if batch_size > 16 * wanted:
+        return max(1, int(wanted))
+    return max(1, round(wanted / batch_size)) * batch_size
+
+
 def part_of(order: Order, start: int, stop: int) -> Order:
     return sliced(order, range(start, stop))
 

@@ -1,58 +1,57 @@
 """The three arrays of some packed rows."""
 
-from itertools import pairwise
+from typing import NamedTuple
 
 import numpy as np
+from numpy.lib.stride_tricks import as_strided
 
 from snapshot_io._kernels import compiled
-from snapshot_io._types.containers import offsets_of
+from snapshot_io._types.containers import offsets_of, ranges_joined
 from snapshot_io._types.dtypes import Array
 
 
-class PackedRows:
-    """Rows of `width` places, which hold `filled` items each and then padding.
+class PackedRows(NamedTuple):
+    """Rows of `width` places, each of which holds a stretch of `values` and then padding."""
 
-    `values` has the rows' items end to end, and `starts` says where among them each sequence begins.
-    """
+    values: Array
+    cuts: Array  # Where each sequence begins among the values, and where the last one ends. No two are equal.
+    begins: Array  # Where each row's stretch begins.
+    filled: Array  # Its length, which is never 0.
+    width: int
 
-    def __init__(self, values: Array, starts: Array, filled: Array, width: int) -> None:
-        self._values = values
-        self._starts = starts
-        self._filled = filled
-        self._shape = (len(filled), width)
-        self._pieces = self._find_pieces()
+    def take(self, rows: "Array | slice") -> "PackedRows":
+        return self._replace(begins=self.begins[rows], filled=self.filled[rows])
 
     def items(self, fill: Array) -> Array:
-        shape = (*self._shape, *self._values.shape[1:])
-        if len(self._values) == shape[0] * shape[1]:
-            return self._values.reshape(shape)
-        padded = np.full(shape, fill)
-        for row, (start, stop) in zip(padded, pairwise(offsets_of(self._filled).tolist()), strict=True):
-            row[: stop - start] = self._values[start:stop]
-        return padded
+        values, _, begins, filled, width = self
+        shape = (len(begins), width, *values.shape[1:])
+        is_full = bool(filled.min() == width)
+        if is_full and len(values) == len(begins) * width and (np.diff(begins) == width).all():
+            return values.reshape(shape)
+        last = len(values) - width  # The last place at which a whole row can begin.
+        if last < 0:
+            rows = np.empty(shape, values.dtype)
+        else:
+            stretches = as_strided(values, (last + 1, *shape[1:]), (values.strides[0], *values.strides))
+            rows = stretches[np.minimum(begins, last)]
+        for row in np.flatnonzero(begins > last).tolist():
+            rows[row, : filled[row]] = values[begins[row] : begins[row] + filled[row]]
+        if not is_full:
+            short = np.flatnonzero(filled < width)
+            padding = ranges_joined(short * width + filled[short], (short + 1) * width)
+            rows = np.ascontiguousarray(rows)
+            rows.reshape(-1, *shape[2:])[padding] = fill
+        return rows
 
-    def segment_ids(self) -> Array:
-        ids, sizes = self._pieces
-        return ramps(ids, np.zeros_like(ids), sizes).reshape(self._shape)
-
-    def positions(self) -> Array:
-        ids, sizes = self._pieces
-        return ramps(np.zeros_like(ids), np.minimum(ids, 1), sizes).reshape(self._shape)
-
-    def _find_pieces(self) -> tuple[Array, Array]:
-        """The segment id and the size of each sequence, part of one, or stretch of padding."""
-        count, width = self._shape
-        row_starts = offsets_of(self._filled)
-        rows = row_starts.searchsorted(self._starts, "right") - 1
-        short = np.flatnonzero(self._filled < width)
-        padding = short * width + self._filled[short]
-        cuts = np.concatenate([np.arange(count + 1) * width, self._starts - row_starts[rows] + rows * width, padding])
-        cuts.sort(kind="stable")
-        cuts = cuts[np.append(True, cuts[1:] > cuts[:-1])]
-        row_of_each, places = np.divmod(cuts[:-1], width)
-        ids = np.arange(len(places)) - np.flatnonzero(places == 0)[row_of_each] + 1
-        ids[cuts.searchsorted(padding)] = 0
-        return ids, np.diff(cuts)
+    def pieces(self) -> tuple[Array, Array]:
+        """The segment id and the size of each row's sequences or parts of them, and then of its padding, if only 0."""
+        firsts = self.cuts.searchsorted(self.begins, "right") - 1
+        ends = self.cuts.searchsorted(self.begins + self.filled, "left")
+        numbers = ranges_joined(firsts, ends + 1)
+        rows = np.arange(len(firsts)).repeat(ends + 1 - firsts)
+        places = np.maximum(np.minimum(self.cuts[numbers] - self.begins[rows], self.filled[rows]), 0)
+        sizes = np.diff(np.append(rows * self.width + places, len(firsts) * self.width))
+        return (numbers - firsts[rows] + 1) * (numbers < ends[rows]), sizes
 
 
 def ramps(firsts: Array, steps: Array, sizes: Array) -> Array:

@@ -1,15 +1,18 @@
 """The tables under a pack: rows of one length, filled with sequences."""
 
-from collections.abc import Callable, Iterator, Sequence
+from abc import abstractmethod
+from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import closing
 from functools import partial
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
 
-from snapshot_io._order.base import Run
+from snapshot_io._order.base import GATHER_BYTES, Order, Run, Spans
 from snapshot_io._order.bins import fill_bins
 from snapshot_io._order.choices import Chosen
+from snapshot_io._threads import run_ahead
 from snapshot_io._types import nests
 from snapshot_io._types.columns import Chunk
 from snapshot_io._types.containers import offsets_of, ranges_joined
@@ -17,9 +20,9 @@ from snapshot_io._types.dtypes import INT64, Array
 from snapshot_io._types.padding import filled_with
 from snapshot_io._types.schema import Schema
 from snapshot_io._types.specs import TensorSpec, fixed_bytes
-from snapshot_io._views.composed import Chunks, ComputedTable, part_of
+from snapshot_io._views.composed import Chunks, ComputedTable, chunk_length, part_of
 from snapshot_io._views.item_index import ItemIndex
-from snapshot_io._views.packed_rows import PackedRows
+from snapshot_io._views.packed_rows import PackedRows, ramps
 from snapshot_io._views.reads import join
 from snapshot_io._views.sequences import Items, Sequences
 from snapshot_io._views.taps import Tap
@@ -45,20 +48,67 @@ class PackTable(ComputedTable):
         self._keys = sorted(spec)
         self.element_bytes = sum(fixed_bytes(column) or 0 for column in self.outline.columns)
         self.stated_length = None
-        # Only one of the three fields has to be read.
-        self.costs = self.costs._replace(task_bytes=2 * self.costs.task_bytes)
+
+    @abstractmethod
+    def _load(self, starts: Array, stops: Array) -> PackedRows:
+        """The rows of some ranges."""
+
+    @abstractmethod
+    def _load_in_order(self, start: int, stop: int, threads: int, step: int) -> Generator[PackedRows, None, None]:
+        """The rows of one range, about `step` at a time."""
+
+    def read_joined(self, starts: Array, stops: Array, columns: Sequence[int]) -> Chunk:
+        return self._chunk(self._load(starts, stops), columns)
 
     def gather(self, positions: Array, columns: Sequence[int]) -> Chunk:
         return self.read_joined(positions, positions + 1, columns)
 
-    def _rows(self, values: Array, starts: Array, filled: Array, columns: Sequence[int]) -> Chunk:
-        rows = PackedRows(values, starts, filled, self._row_length)
-        makers: dict[str, Callable[[], Array]] = {
-            self._key: partial(rows.items, self._fill),
-            "segment_ids": rows.segment_ids,
-            "positions": rows.positions,
-        }
-        return Chunk(len(filled), [makers[self._keys[number]]() for number in columns])
+    def streams(self, order: Order) -> bool:
+        # A shuffle's window then holds only the items, and the other two fields are made batch by batch.
+        return super().streams(order) or (self.costs.gathers and order.mixing is not None)
+
+    def stream(self, run: Run, columns: Sequence[int], threads: int, batch_size: int) -> Chunks:
+        step = chunk_length(self.block_length, batch_size)
+        if super().streams(run.order):
+            loads = self._load_in_order(run.start, run.stop, threads, step)
+        else:
+            loads = run_ahead(self._tasks(run, step), min(threads, 2), lambda task: GATHER_BYTES)
+        done = 0
+        with closing(loads):
+            for rows in loads:
+                count = len(rows.begins)
+                for start, stop in pairwise([0, *range(-done % step or step, count, step), count]):
+                    yield self._chunk(rows.take(slice(start, stop)), columns)
+                done += count
+
+    def _tasks(self, run: Run, step: int) -> Iterator[Callable[[], PackedRows]]:
+        for group in run.order.plan(run.start, run.stop):
+            if isinstance(group, Spans):
+                yield partial(self._load_spans, group)
+            else:
+                for positions in np.split(group, range(step, len(group), step)):
+                    yield partial(self._load, positions, positions + 1)
+
+    def _load_spans(self, spans: Spans) -> PackedRows:
+        rows = self._load(*np.array(spans.stretches, INT64).T)
+        return rows if spans.picks is None else rows.take(spans.picks)
+
+    def _rows(self, values: Array, offsets: Array, begins: Array, filled: Array) -> PackedRows:
+        """`offsets` are those of the sequences among the values, of which some may be empty."""
+        cuts = offsets[np.append(True, offsets[1:] > offsets[:-1])]
+        return PackedRows(values, cuts, begins, filled, self._row_length)
+
+    def _chunk(self, rows: PackedRows, columns: Sequence[int]) -> Chunk:
+        keys, made = [self._keys[number] for number in columns], {}
+        if self._key in keys:
+            made[self._key] = rows.items(self._fill)
+        if set(keys) - {self._key}:
+            ids, sizes = rows.pieces()
+            zeros = np.zeros_like(ids)
+            for key, firsts, steps in [("segment_ids", ids, zeros), ("positions", zeros, np.minimum(ids, 1))]:
+                if key in keys:
+                    made[key] = ramps(firsts, steps, sizes).reshape(-1, self._row_length)
+        return Chunk(len(rows.begins), [made[key] for key in keys])
 
 
 class EndToEndTable(PackTable):
@@ -81,35 +131,33 @@ class EndToEndTable(PackTable):
         count = len(starts)
         return found[:count], found[count:] + 1, skipped[:count], end_items - first_items
 
-    def read_joined(self, starts: Array, stops: Array, columns: Sequence[int]) -> Chunk:
-        firsts, ends, skipped, wanted = self._find(starts, stops)
+    def _load(self, starts: Array, stops: Array) -> PackedRows:
+        firsts, ends, skipped, _ = self._find(starts, stops)
         values, lengths = self._sequences.read(firsts, ends)
-        offsets = offsets_of(lengths)
-        begins = offsets[offsets_of(ends - firsts)[:-1]] + skipped
-        kept = np.concatenate([values[a:b] for a, b in zip(begins.tolist(), (begins + wanted).tolist(), strict=True)])
-        range_of_each = np.arange(len(starts)).repeat(ends - firsts)
-        sequence_starts = np.maximum(offsets[:-1] - begins[range_of_each], 0) + offsets_of(wanted)[range_of_each]
-        return self._rows(kept, sequence_starts, self._items_in(ranges_joined(starts, stops)), columns)
+        offsets, rows = offsets_of(lengths), ranges_joined(starts, stops)
+        shifts = offsets[offsets_of(ends - firsts)[:-1]] + skipped - starts * self._row_length
+        return self._rows(
+            values, offsets, rows * self._row_length + shifts.repeat(stops - starts), self._items_in(rows)
+        )
 
-    def stream(self, run: Run, columns: Sequence[int], threads: int, batch_size: int) -> Chunks:
-        first, end, skip, left = (int(own[0]) for own in self._find(np.array([run.start]), np.array([run.stop])))
-        held: list[Array] = []  # Items that don't fill a row yet.
-        held_starts: list[Array] = []
-        count, row = 0, run.start
+    def _load_in_order(self, start: int, stop: int, threads: int, step: int) -> Generator[PackedRows, None, None]:
+        first, end, skip, left = (int(own[0]) for own in self._find(np.array([start]), np.array([stop])))
+        held: list[Items] = []  # The first `skip` of their items are in earlier rows.
+        count, row = -skip, start
         with closing(self._sequences.chunks(part_of(self._sequences.view.order, first, end), threads)) as chunks:
             for chunk in chunks:
-                values, lengths = self._sequences.items_in(chunk)
-                held.append(values[skip : skip + left - count])
-                held_starts.append(np.maximum(offsets_of(lengths)[:-1] - skip, 0) + count)
-                count, skip = count + len(held[-1]), 0
-                ready = count if count == left else count // self._row_length * self._row_length
-                if not ready:
+                held.append(self._sequences.items_in(chunk))
+                count += len(held[-1].values)
+                ready = stop - row if count >= left else count // self._row_length // step * step
+                if ready <= 0:
                     continue
-                values, starts = np.concatenate(held), np.concatenate(held_starts)
-                rows = np.arange(row, row - (-ready // self._row_length))
-                held, held_starts = [values[ready:].copy()], [starts[starts >= ready] - ready]
-                count, left, row = count - ready, left - ready, row + len(rows)
-                yield self._rows(values[:ready], starts[starts < ready], self._items_in(rows), columns)
+                values = np.concatenate([items.values for items in held])
+                offsets = offsets_of(np.concatenate([items.lengths for items in held]))
+                rows, used = np.arange(ready), ready * self._row_length
+                yield self._rows(values, offsets, skip + rows * self._row_length, self._items_in(row + rows))
+                rest = np.maximum(offsets - skip - used, 0)
+                held = [Items(values[skip + used :], np.diff(rest[max(0, rest.searchsorted(1) - 1) :]))]
+                count, left, row, skip = count - used, left - used, row + ready, 0
 
 
 class WholeTable(PackTable):
@@ -135,19 +183,20 @@ class WholeTable(PackTable):
     def length(self) -> int:
         return len(self._cuts) - 1
 
-    def _bins(self, items: Items, counts: Array, columns: Sequence[int]) -> Chunk:
+    def _bins(self, items: Items, counts: Array) -> PackedRows:
         """`counts` has the number of sequences in each."""
         offsets = offsets_of(items.lengths)
-        return self._rows(items.values, offsets[:-1], np.diff(offsets[offsets_of(counts)]), columns)
+        bounds = offsets[offsets_of(counts)]
+        return self._rows(items.values, offsets, bounds[:-1], np.diff(bounds))
 
-    def read_joined(self, starts: Array, stops: Array, columns: Sequence[int]) -> Chunk:
+    def _load(self, starts: Array, stops: Array) -> PackedRows:
         members = self._members[ranges_joined(self._cuts[starts], self._cuts[stops])].astype(INT64)
         rows = ranges_joined(starts, stops)
-        return self._bins(self._sequences.gather(members), self._cuts[rows + 1] - self._cuts[rows], columns)
+        return self._bins(self._sequences.gather(members), self._cuts[rows + 1] - self._cuts[rows])
 
-    def stream(self, run: Run, columns: Sequence[int], threads: int, batch_size: int) -> Chunks:
-        members = Chosen(self._sequences.view.order, self._members[self._cuts[run.start] : self._cuts[run.stop]])
+    def _load_in_order(self, start: int, stop: int, threads: int, step: int) -> Generator[PackedRows, None, None]:
+        members = Chosen(self._sequences.view.order, self._members[self._cuts[start] : self._cuts[stop]])
         with closing(Tap(self._sequences.chunks(members, threads))) as tap:
-            for first in range(run.start, run.stop, self.block_length):
-                counts = np.diff(self._cuts[first : min(first + self.block_length, run.stop) + 1])
-                yield self._bins(self._sequences.items_in(join(tap.take(int(counts.sum())))), counts, columns)
+            for first in range(start, stop, step):
+                counts = np.diff(self._cuts[first : min(first + step, stop) + 1])
+                yield self._bins(self._sequences.items_in(join(tap.take(int(counts.sum())))), counts)

@@ -10,7 +10,7 @@ from snapshot_io._order.base import Run
 from snapshot_io._order.mixture import Mixture
 from snapshot_io._threads import run_ahead
 from snapshot_io._types.columns import Chunk
-from snapshot_io._views.composed import Chunks, weave
+from snapshot_io._views.composed import Chunks, chunk_length, weave
 from snapshot_io._views.taps import Tap, threads_for_each
 
 # A chunk is small enough for the processor's cache, unless that would leave too little for each source.
@@ -33,7 +33,7 @@ def woven(mixture: Mixture, run: Run, strands: Mapping[int, Strand], threads: in
     own_threads = threads_for_each(threads, len(streamed))
     taps = {number: Tap(strands[number].stream(*ranges[number], own_threads)) for number in streamed}
     chunk_bytes = min(max(_CHUNK_BYTES, len(used) * _BYTES_FOR_A_SOURCE), _MAX_CHUNK_BYTES)
-    step = _chunk_length(chunk_bytes / max(8, mixture.element_bytes), batch_size)
+    step = chunk_length(chunk_bytes / max(8, mixture.element_bytes), batch_size)
 
     def make_chunk(start: int, stop: int, taken: dict[int, list[Chunk]]) -> Chunk:
         chunks, places = [], []
@@ -70,10 +70,3 @@ def _take_turns(mixture: Mixture, start: int, stop: int, taps: Mapping[int, Tap]
             stop = mixture.position_of(number, first + count)
             ranges = mixture.ranges(start, stop)
     return stop, {number: tap.take(ranges[number][1] - ranges[number][0]) for number, tap in taps.items()}
-
-
-def _chunk_length(wanted: float, batch_size: int) -> int:
-    """Whole batches need no second copy. A batch that is very large may be meant as "everything"."""
-    if batch_size > 16 * wanted:
-        return max(1, int(wanted))
-    return max(1, round(wanted / batch_size)) * batch_size

@@ -24,6 +24,8 @@ def assert_holds(view, rows):
     assert len(view) == len(rows)
     assert plain(list(view)) == plain(list(view[::-1]))[::-1] == rows
     assert [plain(view[i]) for i in range(0, len(rows), 1 + len(rows) // 9)] == rows[:: 1 + len(rows) // 9]
+    shuffled = view.shuffle(0, window_bytes=3000)
+    assert plain(list(shuffled)) == plain(shuffled.__getitems__(range(len(rows))))
     assert plain(list(view[1:-1])) == rows[1:-1]
     assert plain(list(view.select("positions")[2:])) == [{"positions": row["positions"]} for row in rows[2:]]
 
@@ -163,3 +165,24 @@ def test_blocks_and_sources_of_narrower_types(path, tmp_path, whole):
     expected = written(tmp_path / "plain", [own for part in parts for own in part]).pack("seq", 4, whole=whole)
     for snap in (appended, joined):
         assert_holds(snap.pack("seq", 4, whole=whole), plain(list(expected)))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("whole", [False, True])
+def test_many_chunks_and_windows(path, whole):
+    lengths = np.random.default_rng(0).integers(0, 900, 3000)
+    lengths[[700, 2999]] = 1000 if whole else 300_000
+    sequences = sequences_of(lengths.tolist())
+    view = written(path, sequences, block_bytes=200_000).pack("seq", 1000, whole=whole)
+    rows = {key: np.concatenate([batch[key] for batch in view.batches(7)]) for key in view.spec}
+    is_item = rows["segment_ids"] > 0
+    items = rows["seq"][is_item]
+    assert np.array_equal(np.sort(items) if whole else items, np.arange(1, lengths.sum() + 1))
+    first_items = np.isin(rows["seq"], [own[0] for own in sequences if own]) | (np.arange(1000) == 0)
+    assert np.array_equal(rows["segment_ids"], first_items.cumsum(axis=1) * is_item)
+    assert np.array_equal(rows["positions"] == 0, first_items | ~is_item)
+    for part in (view[301:], view.shuffle(0, window_bytes=2**22)[5:]):
+        got = part.to_numpy()
+        places = np.argsort(rows["seq"][:, 0])
+        places = places[rows["seq"][places, 0].searchsorted(got["seq"][:, 0])]
+        assert len(set(places)) == len(part) and all(np.array_equal(got[key], rows[key][places]) for key in rows)
