@@ -44,10 +44,6 @@ class Mixture(Order):
         dealt = self.schedule.deal_range(start + self.first, stop + self.first)
         return [(source, first - self._skipped[source], places) for source, first, places in dealt]
 
-    def position_of(self, source: int, position_in_strand: int) -> int:
-        turns = np.array([position_in_strand + self._skipped[source]])
-        return int(self.schedule.positions_of(source, turns)[0]) - self.first
-
     def locate(self, positions: Array) -> Array:
         located = np.empty(len(positions), INT64)
         for source, chosen, own in self._deal(positions):

@@ -60,6 +60,9 @@ class ComposedTable(Table):
     def fingerprint(self) -> str:  # type: ignore[override]
         return f"{derive_key(self.kind, *self._settings, *(source.fingerprint for source in self.sources)):016x}"
 
+    def has_one_size(self, columns: Sequence[int]) -> bool:
+        return all(fixed_bytes(self.outline.columns[number]) is not None for number in columns)
+
     def stored_tables(self) -> list[Table]:
         """Those that its elements come from, each once."""
         tables = [source.table for source in self.sources]
@@ -168,12 +171,10 @@ def part_of(order: Order, start: int, stop: int) -> Order:
     return sliced(order, range(start, stop))
 
 
-def is_cheap_in_pieces(table: Table, order: Order, columns: Sequence[int]) -> bool:
-    """Whether reading an order range by range costs no more than a stream, and the size of a range is known."""
-    if not table.costs.gathers or isinstance(table, ComposedTable):
-        return False
-    is_even = all(fixed_bytes(table.outline.columns[number]) is not None for number in columns)
-    return is_even and all(isinstance(run.order, Counted) for run in order.runs(0, order.length))
+def is_cheap_in_pieces(table: Table, order: Order) -> bool:
+    """Whether reading an order range by range costs no more than reading it as a stream."""
+    is_stored_here = table.costs.gathers and not isinstance(table, ComposedTable)
+    return is_stored_here and all(isinstance(run.order, Counted) for run in order.runs(0, order.length))
 
 
 def read_ranges(table: Table, order: Order, starts: Array, stops: Array, columns: Sequence[int]) -> Chunk:

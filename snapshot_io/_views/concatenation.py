@@ -31,7 +31,7 @@ from snapshot_io._views.composed import (
     read_ranges,
     weave,
 )
-from snapshot_io._views.reads import join
+from snapshot_io._views.reads import ReadPlanner, join
 from snapshot_io._views.view import View
 from snapshot_io._views.weaving import Strand, woven
 
@@ -150,17 +150,13 @@ class ConcatTable(ComposedTable):
     def stream(self, run: Run, columns: Sequence[int], threads: int, batch_size: int) -> Chunks:
         order = run.order
         if isinstance(order, Mixture):
-            return woven(
-                order,
-                run,
-                {own.number: self._strand(own, columns) for own in order.strands if own.length},
-                threads,
-                batch_size,
-            )
+            strands = {own.number: self._strand(own, columns) for own in order.strands if own.length}
+            bytes_at = None if self.has_one_size(columns) else ReadPlanner(self, columns, threads).bytes_at
+            return woven(run, strands, bytes_at, threads, batch_size)
         assert isinstance(order, Placed)
         return self._reader(order.number, columns).stream(order.base, run.start, run.stop, threads, batch_size)
 
     def _strand(self, order: Placed, columns: Sequence[int]) -> Strand:
         reader = self._reader(order.number, columns)
-        is_cheap = is_cheap_in_pieces(reader.table, order.base, reader.columns)
+        is_cheap = is_cheap_in_pieces(reader.table, order.base)
         return Strand(partial(reader.stream, order.base), partial(reader.read, order.base) if is_cheap else None)

@@ -111,7 +111,8 @@ class ZipTable(ComputedTable):
         return count_items(source.table, source.order.locate(positions), own)
 
     def streams(self, order: Order) -> bool:
-        is_cheap = all(is_cheap_in_pieces(own.table, own.order, own.projection.columns) for own in self.sources)
+        knows_sizes = self._leader is not None or self.has_one_size(range(len(self.outline.columns)))
+        is_cheap = knows_sizes and all(is_cheap_in_pieces(source.table, source.order) for source in self.sources)
         return super().streams(order) and not is_cheap
 
     def stream(self, run: Run, columns: Sequence[int], threads: int, batch_size: int) -> Chunks:
