@@ -5,9 +5,9 @@ from itertools import accumulate, pairwise
 from typing import Any
 
 import numpy as np
-from crc32c import crc32c
 
 from snapshot_io import _kernels
+from snapshot_io._crc32c import crc32c
 from snapshot_io._kernels import differences, packing
 from snapshot_io._kernels.encoding import UNSIGNED, Array, Encoding, malformed_page
 from snapshot_io._limits import KIB
