@@ -27,10 +27,11 @@ def lanes_of(values: Array, codec: int, digits: int) -> "tuple[Array, Array | No
     if codec != Stream.DECIMALS:
         return values, None
     floats = values.view(f"<f{width}")
+    # Adding this rounds to an integer, which is then in the sum's last bits. Any larger value fails the check.
+    rounder = np.array(3 << (np.finfo(floats.dtype).nmant - 1), floats.dtype)
     with np.errstate(all="ignore"):
-        scaled = np.rint(floats * floats.dtype.type(10.0**digits))
-        scaled[~(np.abs(scaled) < 2.0 ** (8 * width - 1))] = 0
-    lanes = scaled.astype(SIGNED[width]).view(values.dtype)
+        lanes = (floats * floats.dtype.type(10.0**digits) + rounder).view(values.dtype)
+    lanes -= rounder.view(values.dtype)
     is_odd = _from_decimals(lanes, digits) != values
     # Another value's lane, so that they don't widen the range.
     usual = np.where(is_odd.all(axis=1), values.dtype.type(0), lanes[np.arange(len(lanes)), is_odd.argmin(axis=1)])

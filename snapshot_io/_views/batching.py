@@ -12,8 +12,8 @@ from snapshot_io._types.columns import Chunk, concatenate, densified
 from snapshot_io._types.specs import TensorSpec, fixed_bytes
 
 
-class _PartialBatch:
-    """Columns of fixed shape are copied into place as they come, while they are still in the processor's cache."""
+class Joiner:
+    """Joins chunks of up to `size` elements in all. Columns of fixed shape are copied as they come, while still cached."""
 
     def __init__(self, size: int, specs: Sequence[TensorSpec]) -> None:
         self.filled = 0
@@ -23,6 +23,9 @@ class _PartialBatch:
 
     @timed("decode")
     def add(self, chunk: Chunk) -> None:
+        if chunk.size == self._size:
+            self.filled, self._columns = chunk.size, list(chunk.columns)
+            return
         if not self.filled:
             self._columns = [self._room_for(spec) for spec in self._specs]
         for target, column in zip(self._columns, chunk.columns, strict=True):
@@ -49,7 +52,7 @@ class _PartialBatch:
 def in_batches(
     chunks: Generator[Chunk, None, None], size: int, specs: Sequence[TensorSpec], drop_remainder: bool
 ) -> Generator[Chunk, None, None]:
-    partial = _PartialBatch(size, specs)
+    partial = Joiner(size, specs)
     with closing(chunks):
         for chunk in chunks:
             start = 0

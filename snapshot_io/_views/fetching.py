@@ -3,38 +3,41 @@
 from collections.abc import Generator, Iterable, Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
 
 from snapshot_io._formats.table import Table
-from snapshot_io._limits import MIB
+from snapshot_io._limits import KIB, MIB
 from snapshot_io._order.base import GATHER_BYTES, Order, Spans
 from snapshot_io._threads import run_ahead
 from snapshot_io._types.columns import Chunk
 from snapshot_io._types.containers import offsets_of
 from snapshot_io._types.dtypes import Array
+from snapshot_io._views.batching import Joiner
 from snapshot_io._views.reads import ReadPlanner, Reads, join, take
 
 # Orders size their groups by the average element. One that is this much larger than planned is read in several passes.
 _TOLERATED_EXCESS = 1.5
+# Few elements of this size share a page, so nothing is gained by reading many of them in their stored order.
+_LARGE_ELEMENT_BYTES = 2 * KIB
 
 
 class _Picks(NamedTuple):
-    """The rows to take from the chunks that are held, and the average size of one."""
+    """How many elements are held, which of their rows to take, and the average size of one."""
 
+    num_held: int
     rows: Array
     element_bytes: float
 
 
 @dataclass(frozen=True)
 class _Step:
-    """A task, and what to do with its chunks: pass them on, hold them, or hold them and pick from all that are held."""
+    """A task. Its chunks are passed on, or with `picks` held until all that those are taken from have come."""
 
     reads: Reads
-    hold: bool = False
     picks: _Picks | None = None
 
     def __call__(self) -> tuple["_Step", list[Chunk]]:
@@ -54,21 +57,23 @@ class Fetcher:
     def chunks(self, order: Order, batch_size: int = 1) -> Generator[Chunk, None, None]:
         """All the elements of an order. Chunks that have to be gathered anyway are made to end where batches do."""
         room = max(GATHER_BYTES, order.mixing.window_bytes if order.mixing else 0)
-        steps = self._steps(order.plan(0, order.length), room)
-        held: list[Chunk] = []
+        steps = self._steps(order.plan(0, order.length), room, batch_size)
+        threads, specs = self._planner.threads, [self._table.outline.columns[number] for number in self._columns]
+        held: Joiner | None = None
         done = 0
-        with closing(run_ahead(steps, self._planner.threads, lambda step: step.reads.size)) as results:
+        with closing(run_ahead(steps, threads, lambda step: step.reads.size)) as results:
             for step, chunks in results:
-                if not step.hold:
+                if (picks := step.picks) is None:
                     done += sum(chunk.size for chunk in chunks)
                     yield from chunks
                     continue
-                held += chunks
-                if step.picks is not None:
-                    window, held = join(held), []
-                    yield from _picked(window, step.picks, -done % batch_size, batch_size)
-                    done += len(step.picks.rows)
-                    del window
+                held = held or Joiner(picks.num_held, specs)
+                while chunks:
+                    held.add(chunks.pop(0))
+                if held.filled == picks.num_held:
+                    yield from _picked(held.finish(), picks, -done % batch_size, batch_size, threads)
+                    done += len(picks.rows)
+                    held = None
 
     def gather(self, positions: Array) -> Chunk:
         """The elements at some positions in storage, in that order."""
@@ -80,27 +85,37 @@ class Fetcher:
         chunk = join([chunk for chunks in run_ahead(tasks, threads) for chunk in chunks])
         return chunk if np.array_equal(rows, np.arange(chunk.size)) else take(chunk, rows)
 
-    def _steps(self, plan: Iterable["Spans | Array"], room: int) -> Iterator[_Step]:
+    def _steps(self, plan: Iterable["Spans | Array"], room: int, batch_size: int) -> Iterator[_Step]:
+        done = 0
         for group in plan:
             if not isinstance(group, Spans):
                 yield from self._in_passes(group, room)
+                done += len(group)
             elif group.picks is None:
-                yield from map(_Step, self._planner.contiguous(group.stretches))
+                start, stop = group.stretches[0]
+                batches = range(start - done % batch_size, stop, batch_size)
+                yield from map(_Step, self._planner.contiguous(group.stretches, batches=batches))
+                done += sum(stop - start for start, stop in group.stretches)
             else:
                 yield from self._window(group.stretches, group.picks, room)
+                done += len(group.picks)
 
     def _window(self, stretches: list[tuple[int, int]], rows: Array, room: int) -> Iterator[_Step]:
         stretches, rows = _with_neighbours_joined(stretches, rows)
         tasks = list(self._planner.contiguous(stretches, to_join=True))
         size = sum(task.size for task in tasks)
         if size <= _TOLERATED_EXCESS * room:
-            return _held(tasks, _Picks(rows, size / sum(stop - start for start, stop in stretches)))
+            count = sum(stop - start for start, stop in stretches)
+            return _held(tasks, _Picks(count, rows, size / count))
         positions = np.concatenate([np.arange(start, stop) for start, stop in stretches])
         return self._in_passes(positions[rows], room)
 
     def _in_passes(self, positions: Array, room: int) -> Iterator[_Step]:
         """Each pass gathers as many of the next elements as fit in `room` bytes."""
         sizes = self._planner.bytes_at(positions)
+        if self._table.costs.gathers and sizes.mean() >= _LARGE_ELEMENT_BYTES:
+            yield from map(_Step, self._planner.gathered(positions, sizes))
+            return
         cuts = []
         if sizes.sum() > _TOLERATED_EXCESS * room:
             pass_of_each = (sizes.cumsum() - sizes) // room
@@ -108,7 +123,8 @@ class Fetcher:
         for start, stop in pairwise([0, *cuts, len(positions)]):
             wanted, firsts, rows = np.unique(positions[start:stop], return_index=True, return_inverse=True)
             own_sizes = sizes[start:stop]
-            yield from _held(self._planner.scattered(wanted, own_sizes[firsts]), _Picks(rows, own_sizes.mean()))
+            tasks = self._planner.scattered(wanted, own_sizes[firsts])
+            yield from _held(tasks, _Picks(len(wanted), rows, own_sizes.mean()))
 
 
 def _with_neighbours_joined(stretches: list[tuple[int, int]], rows: Array) -> tuple[list[tuple[int, int]], Array]:
@@ -126,14 +142,14 @@ def _with_neighbours_joined(stretches: list[tuple[int, int]], rows: Array) -> tu
 
 
 def _held(tasks: list[Reads], picks: _Picks) -> Iterator[_Step]:
-    for task in tasks[:-1]:
-        yield _Step(task, hold=True)
-    yield _Step(tasks[-1], hold=True, picks=picks)
+    return (_Step(task, picks) for task in tasks)
 
 
-def _picked(window: Chunk, picks: _Picks, to_end_of_batch: int, batch_size: int) -> Iterator[Chunk]:
+def _picked(window: Chunk, picks: _Picks, to_end_of_batch: int, batch_size: int, threads: int) -> Iterator[Chunk]:
     """The picked rows, in chunks of whole batches and about 1 MiB, after one that completes the present batch."""
     step = max(1, int(MIB / picks.element_bytes) // batch_size) * batch_size
-    cuts = range(to_end_of_batch or step, len(picks.rows), step)
-    for start, stop in pairwise([0, *cuts, len(picks.rows)]):
-        yield take(window, picks.rows[start:stop])
+    cuts = [0, *range(to_end_of_batch or step, len(picks.rows), step), len(picks.rows)]
+    tasks = (partial(take, window, picks.rows[start:stop]) for start, stop in pairwise(cuts))
+    # Picking strings and short arrays of varying length holds the GIL.
+    is_parallel = len(cuts) > 3 and all(isinstance(c, np.ndarray) and c.dtype != object for c in window.columns)
+    return run_ahead(tasks, threads if is_parallel else 1, lambda task: step * picks.element_bytes)

@@ -28,6 +28,8 @@ _MAX_SHORT_READS = 16
 _LEAST_SHARE = 1 / 32
 # From this many scattered elements of a file on, one request for all its blocks' headers beats one for each.
 _MANY_ELEMENTS = 4
+# What the kernel holds for each element that it gathers.
+_SCATTERED_READ_BYTES = 96
 
 join = timed("decode")(join_chunks)
 take = timed("decode")(Chunk.take)
@@ -59,6 +61,34 @@ class _BlocksTask:
 
     def __call__(self) -> Blocks:
         return self.table.blocks_in(self.file, self.wanted >= _MANY_ELEMENTS)
+
+
+def _runs_of(sizes: Array, size: int) -> Iterator[tuple[int, int, float]]:
+    """Runs of consecutive items of about `size` in all: the first, the one after the last, and their own size."""
+    firsts = np.flatnonzero(np.diff((sizes.cumsum() - sizes) // size, prepend=-1))
+    return zip(
+        firsts.tolist(), [*firsts[1:].tolist(), len(sizes)], np.add.reduceat(sizes, firsts).tolist(), strict=True
+    )
+
+
+def _ending_with(batches: range, reads: Iterable[_Stretch], max_bytes: int) -> Iterator[_Stretch]:
+    """The same elements, with each read's last, incomplete batch moved to the next. That spares a copy to join it."""
+    rest = None
+    for read in reads:
+        cut = max(read.start, read.stop - (read.stop - batches.start) % batches.step)
+        size_after = read.size * (read.stop - cut) / (read.stop - read.start)
+        if rest is not None:
+            read = _Stretch(rest.start, read.stop, rest.size + read.size)
+        if read.size >= max_bytes or cut == read.stop:
+            yield read
+            rest = None
+        elif (cut - batches.start) % batches.step or cut == read.start:
+            rest = read
+        else:
+            yield _Stretch(read.start, cut, read.size - size_after)
+            rest = _Stretch(cut, read.stop, size_after)
+    if rest is not None:
+        yield rest
 
 
 class ReadPlanner:
@@ -111,13 +141,24 @@ class ReadPlanner:
             sizes[chosen] = self._element_bytes(blocks, distinct)[repeats]
         return sizes
 
-    def contiguous(self, stretches: Sequence[tuple[int, int]], to_join: bool = False) -> Iterator[Reads]:
-        """Tasks that read these stretches, one after another. Chunks that are `to_join` later may be small."""
+    def contiguous(
+        self, stretches: Sequence[tuple[int, int]], to_join: bool = False, batches: range = range(0)
+    ) -> Iterator[Reads]:
+        """Tasks that read these stretches, one after another. Chunks that are `to_join` later may be small.
+
+        For a single stretch, `batches` has the positions at which batches end. Chunks end there too if that is free.
+        """
+        if to_join and self._table.costs.gathers and len(stretches) > _MAX_SHORT_READS:
+            yield from self._grouped(stretches)
+            return
         num_reads = sum(stop - start for start, stop in stretches) * self._average_bytes // self._task_bytes
         reads_per_task = 1 if self._is_remote else min(max(1, num_reads // (4 * self.threads)), _MAX_LONG_READS)
         group: list[_Stretch] = []
         size = 0.0
-        for read in self._long_reads(stretches):
+        reads = self._long_reads(stretches)
+        if batches.step > 1 and self._table.costs.gathers and len(stretches) == 1:
+            reads = _ending_with(batches, reads, _MAX_LONG_READS * self._task_bytes)
+        for read in reads:
             if group and size + read.size > reads_per_task * self._task_bytes:
                 yield Reads(partial(self._read_stretches, group, to_join), size)
                 group, size = [], 0.0
@@ -128,6 +169,35 @@ class ReadPlanner:
                 group, size = [], 0.0
         if group:
             yield Reads(partial(self._read_stretches, group, to_join), size)
+
+    def _grouped(self, stretches: Sequence[tuple[int, int]]) -> Iterator[Reads]:
+        """For many stretches of a table that finds their pages by itself, so that only their sizes matter here."""
+        sizes = self._bytes_between(*np.array(stretches).T)
+        # Two windows are read at a time. One that is read in a single task needn't be copied together.
+        for first, last, size in _runs_of(sizes, int(sizes.sum()) // max(1, self.threads // 2) + 1):
+            yield Reads(partial(self._table.read_in_pieces, stretches[first:last], self._columns), size)
+
+    def _bytes_between(self, starts: Array, stops: Array) -> Array:
+        if self._fixed_bytes is not None:
+            return np.asarray((stops - starts) * (self._fixed_bytes + INDEX_BYTES))
+        files, sizes, starts = self._placement.file_starts, np.zeros(len(starts)), starts.copy()
+        # Each round takes every unfinished stretch to the end of a block.
+        while len(unfinished := np.flatnonzero(starts < stops)):
+            positions = starts[unfinished]
+            for chosen, blocks, numbers in self._blocks_at(positions):
+                own, origin = unfinished[chosen], files[files.searchsorted(positions[chosen[0]], "right") - 1]
+                ends = np.minimum(stops[own], origin + blocks.starts[numbers + 1])
+                sizes[own] += (ends - starts[own]) * self._element_bytes(blocks, numbers)
+                starts[own] = ends
+        return sizes
+
+    def gathered(self, positions: Array, sizes: Array) -> list[Reads]:
+        """Tasks that read elements of these sizes in the order given, from a table that gathers."""
+        runs = _runs_of(sizes + _SCATTERED_READ_BYTES, self._task_bytes)
+        return [Reads(partial(self._gather, positions[first:last]), size) for first, last, size in runs]
+
+    def _gather(self, positions: Array) -> list[Chunk]:
+        return [self._table.gather(positions, self._columns)]
 
     def _long_reads(self, stretches: Sequence[tuple[int, int]]) -> Iterator[_Stretch]:
         """Each ends with a block, so that none is decoded twice, and lies in one file, so that requests overlap."""
@@ -177,6 +247,8 @@ class ReadPlanner:
     def scattered(self, wanted: Array, sizes: "Array | None" = None) -> list[Reads]:
         """Tasks that read the elements at ascending positions, which have these sizes or else the average."""
         average = self._placement.element_bytes
+        if self._table.costs.gathers:
+            return self.gathered(wanted, np.full(len(wanted), average) if sizes is None else sizes)
         blocks_of_wanted = np.empty(len(wanted), INT64)
         in_other_file = np.zeros(len(wanted), bool)
         for chosen, _, numbers in self._blocks_at(wanted):

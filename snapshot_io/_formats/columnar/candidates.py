@@ -13,9 +13,11 @@ from snapshot_io._types.dtypes import Array, DType
 from snapshot_io._types.specs import Shape
 
 _SAMPLE_VALUES = 512
+# The search for parameters would cost more than a smaller tensor does.
+_MIN_STUDIED_VALUES = 128
 _MAX_ROW_BYTES = 32 * KIB
 # The first row of a page has nothing above it to differ from.
-_ROWS_PER_PAGE = 32
+_ROWS_PER_PAGE = 64
 _MAX_SMOOTH_PAGE_BYTES = 256 * KIB
 _BITS_PER_DIGIT = math.log2(10)
 _POWERS = {width: (10.0 ** np.arange(digits + 1)).astype(f"f{width}")[:, None] for width, digits in MAX_DIGITS.items()}
@@ -35,6 +37,9 @@ def light_encodings(data: Array, dtype: DType, element_shape: Shape, page_bytes:
     if width not in UNSIGNED:
         return
     values = data.view(UNSIGNED[width])
+    if len(values) < _MIN_STUDIED_VALUES:
+        yield Encoding(Stream.PACKED if _holds_integers(dtype) else Stream.EXPONENTS, page_bytes, width)
+        return
     # Pairs of neighbours, for their steps. An odd stride falls on every place within the elements.
     stride = len(values) // _SAMPLE_VALUES | 1
     pairs = np.column_stack([values[:-1:stride], values[1::stride]])
@@ -71,9 +76,13 @@ def _is_smooth(values: Array, distance: int) -> bool:
     return 3 * int(np.count_nonzero(near <= far)) > 2 * len(here)
 
 
+def _holds_integers(dtype: DType) -> bool:
+    return dtype.kind in "biumM" or "int" in dtype.name
+
+
 def _packings(pairs: Array, dtype: DType) -> Iterator[tuple[int, int]]:
     """Codecs, each with its number of digits."""
-    if dtype.kind in "biumM" or "int" in dtype.name:
+    if _holds_integers(dtype):
         yield Stream.PACKED, 0
         steps = (pairs[:, 1] - pairs[:, 0]).view(SIGNED[pairs.itemsize])
         if 4 * min(np.count_nonzero(steps < 0), np.count_nonzero(steps > 0)) < np.count_nonzero(steps):
@@ -91,7 +100,7 @@ def _digits_of(values: Array) -> int | None:
     with np.errstate(all="ignore"):
         scaled = np.rint(floats * powers)
         # With as many digits as a float has, every float is a decimal.
-        is_decimal = (scaled / powers == floats) & (np.abs(scaled) < 2.0 ** (7 * width - 4))
+        is_decimal = (scaled / powers == floats) & (np.abs(scaled) < 2.0 ** (np.finfo(floats.dtype).nmant - 1))
     others = 1 - is_decimal.mean(axis=1)
     digits = int((np.arange(len(powers)) * _BITS_PER_DIGIT + others * (16 + 8 * width)).argmin())
     return digits if others[digits] < 0.6 else None

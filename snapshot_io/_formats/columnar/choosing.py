@@ -4,11 +4,12 @@ A cost is a share of the tensor's raw size, so raw pages cost 1.
 """
 
 from collections.abc import Sequence
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
 from snapshot_io._codecs import zstd
 from snapshot_io._formats.columnar import dictionaries
 from snapshot_io._formats.columnar.candidates import light_encodings, sample_of
+from snapshot_io._formats.columnar.column_tensors import Tensor
 from snapshot_io._formats.columnar.dictionaries import Dictionary, Lesson
 from snapshot_io._kernels.encoding import Encoding
 from snapshot_io._kernels.pages import encode_pages
@@ -16,7 +17,6 @@ from snapshot_io._limits import KIB
 from snapshot_io._proto.snapshot_pb2 import Stream
 from snapshot_io._types import dtypes
 from snapshot_io._types.dtypes import Array
-from snapshot_io._types.specs import Shape
 
 # A smaller saving isn't worth decoding for.
 WORTHWHILE = 0.97
@@ -36,17 +36,7 @@ _ZSTD_EFFORT = 0.15
 _THOROUGH_LEVEL = 4
 
 _MIN_ENCODED_BYTES = 64
-# Under this, zstd is quick enough, and weighing the other ways would cost more than the tensor does.
-_MIN_WEIGHED_BYTES = 2 * KIB
-_MAX_RAW_PAGE_BYTES = 4 * KIB
 _MAX_ZSTD_PAGE_BYTES = 128 * KIB
-
-
-class Tensor(NamedTuple):
-    array: Array
-    num_elements: int
-    holds: Literal["numbers", "strings", "sizes"]
-    element_shape: Shape = None
 
 
 class Plan(NamedTuple):
@@ -55,42 +45,43 @@ class Plan(NamedTuple):
     levels: Sequence[int | None] = (None,)  # For each stream. None leaves it raw.
     in_planes: bool = False
     dictionary: Dictionary | None = None
+    share: float = 1  # Of the sample's size, which this left.
 
 
 def usual_page_bytes(block_bytes: int) -> int:
     """A read of part of a block wastes about a page of each stream, so the pages of a small block are small too."""
-    return min(max(block_bytes // 32 // KIB * KIB, KIB), 8 * KIB)
+    return min(max(block_bytes // 32 // KIB * KIB, KIB), 4 * KIB)
 
 
 def choose(tensor: Tensor, level: int | None, page_bytes: int, lesson: Lesson | None) -> Plan:
-    raw, size = Plan(min(page_bytes, _MAX_RAW_PAGE_BYTES)), tensor.array.nbytes
+    raw, size = Plan(page_bytes), tensor.array.nbytes
     if level is None or size < _MIN_ENCODED_BYTES:
         return raw
     if tensor.holds == "sizes":
         # Any read of a block starts with all of these.
         return raw._replace(encoding=Encoding(Stream.PACKED, 8 * KIB, tensor.array.itemsize), levels=[level])
-    if size < _MIN_WEIGHED_BYTES:
-        return raw._replace(encoding=Encoding(Stream.ZSTD, _MIN_WEIGHED_BYTES), levels=[level])
     data, haste = dtypes.as_bytes(tensor.array), 1 if level < _THOROUGH_LEVEL else 0.1
     best, cost = raw, 1.0
     if tensor.holds == "numbers":
         for encoding in light_encodings(data, tensor.array.dtype, tensor.element_shape, page_bytes):
-            sample = sample_of(data, encoding.page_bytes, 32 * KIB)
-            own_cost = len(encode_pages(sample, encoding)[0]) / len(sample) + haste * _effort(encoding)
-            if own_cost < cost:
-                best, cost = raw._replace(encoding=encoding, levels=[level]), own_cost
+            sample = sample_of(data, encoding.page_bytes, 128 * KIB)
+            share = len(encode_pages(sample, encoding)[0]) / len(sample)
+            if (own_cost := share + haste * _effort(encoding)) < cost:
+                best, cost = raw._replace(encoding=encoding, levels=[level], share=share), own_cost
     if cost < 2 * _EFFORT[Stream.PACKED] * haste:
         return best
     share, levels = _try_zstd(data, tensor.array.itemsize, level)
     if share + haste * (0.01 + min(_ZSTD_EFFORT, share / 2)) >= cost:
         return best
-    return _with_zstd(raw._replace(levels=levels, in_planes=len(levels) > 1), tensor, level, page_bytes, lesson)
+    return _with_zstd(
+        raw._replace(levels=levels, in_planes=len(levels) > 1, share=share), tensor, level, page_bytes, lesson
+    )
 
 
 def _effort(encoding: Encoding) -> float:
     # Each value then waits for a near one, so the loop doesn't vectorise.
     is_serial = encoding.codec == Stream.DIFFERENCES and encoding.parameter < 16
-    return _EFFORT[encoding.codec] + is_serial * 0.06 / encoding.width
+    return _EFFORT[encoding.codec] + is_serial * 0.12 / encoding.width
 
 
 def _try_zstd(data: Array, width: int, level: int) -> tuple[float, list[int | None]]:
@@ -98,8 +89,8 @@ def _try_zstd(data: Array, width: int, level: int) -> tuple[float, list[int | No
 
     Planes suit measurements and counters; whole values suit data in which the same few recur.
     """
-    sample = sample_of(data, 4 * KIB, 16 * KIB).tobytes()
-    planes = [sample[byte::width] for byte in range(width)] if width > 1 else []
+    sample = sample_of(data, 4 * KIB, 32 * KIB).tobytes()
+    planes = [sample[byte::width] for byte in range(width)] if 1 < width <= len(sample) // 64 else []
     whole, *sizes = map(len, zstd.PLAIN.compress_pages([sample, *planes], min(level, 3)))
     count = len(sample) // width
     is_packed = [size < _WORTHWHILE_IN_PLANE * count for size in sizes]
@@ -114,10 +105,10 @@ def _with_zstd(plan: Plan, tensor: Tensor, level: int, page_bytes: int, lesson: 
     stream_bytes = tensor.array.nbytes // len(plan.levels)
     for_elements = min(_MAX_ZSTD_PAGE_BYTES, stream_bytes // tensor.num_elements // 2 // KIB * KIB)
     if level >= _THOROUGH_LEVEL:
-        return plan._replace(encoding=Encoding(Stream.ZSTD, 16 * page_bytes))
+        return plan._replace(encoding=Encoding(Stream.ZSTD, 32 * page_bytes))
     # Each shard has two copies of a dictionary, which a small tensor wouldn't pay for.
     wants_dictionary = not plan.in_planes and for_elements <= 4 * dictionaries.PAGE_BYTES and stream_bytes >= 64 * KIB
     if wants_dictionary and lesson is not None and (dictionary := lesson.dictionary()) is not None:
         encoding = Encoding(Stream.ZSTD, max(for_elements, dictionaries.PAGE_BYTES))
-        return plan._replace(encoding=encoding, dictionary=dictionary)
-    return plan._replace(encoding=Encoding(Stream.ZSTD, max(for_elements, page_bytes * (1 if plan.in_planes else 2))))
+        return plan._replace(encoding=encoding, levels=[dictionary.level], dictionary=dictionary)
+    return plan._replace(encoding=Encoding(Stream.ZSTD, max(for_elements, page_bytes * (2 if plan.in_planes else 4))))

@@ -14,9 +14,8 @@ from snapshot_io._limits import KIB, MAX_PAGE_BYTES, MIB
 from snapshot_io._proto.snapshot_pb2 import Shard, ShardSummary
 from snapshot_io._storage.base import InputFile, Storage
 from snapshot_io._types import dtypes
-from snapshot_io._types.columns import Chunk, Column, flat_values
+from snapshot_io._types.columns import Column, estimated_bytes, flat_values
 from snapshot_io._types.dtypes import DType
-from snapshot_io._types.schema import Schema
 
 # From an id to its dictionary. It raises Malformed if the shard has no sound copy of that.
 FindDictionary = Callable[[int], zstd.Codec]
@@ -24,11 +23,11 @@ FindDictionary = Callable[[int], zstd.Codec]
 PAGE_BYTES = 4 * KIB
 _DICTIONARY_BYTES = 32 * KIB
 _MIN_SAMPLE_BYTES = 128 * KIB
-_MAX_SAMPLE_BYTES = 512 * KIB
-# Data drifts, so after this many blocks the dictionaries are trained anew.
-_BLOCKS_PER_LESSON = 256
+_MAX_SAMPLE_BYTES = 256 * KIB
 # What a dictionary has to leave of the size of pages that it was not trained on.
 _WORTHWHILE = 0.95
+# At level 1, pages may be this much larger for decoding 1.6 times as fast.
+_WORTH_THE_SPEED = 1.5
 # A decompressor for each of a few threads comes with a dictionary.
 _WEIGHT = 256 * KIB
 
@@ -37,6 +36,7 @@ class Dictionary(NamedTuple):
     id: int
     stored: bytes  # As one zstd frame.
     codec: zstd.Codec
+    level: int  # The one that its codec compresses at.
 
 
 def id_of(stored: bytes) -> int:
@@ -106,46 +106,37 @@ class Lesson:
         pages = [sample[at : at + PAGE_BYTES] for at in range(0, len(sample), PAGE_BYTES)]
         held_out = pages[::16]
         del pages[::16]
-        trained = zstd.train_dictionary(pages, min(_DICTIONARY_BYTES, len(sample) // 16), level)
+        trained = zstd.train_dictionary(pages, min(_DICTIONARY_BYTES, len(sample) // 8), level)
         if trained is None:
             return None
-        codec = zstd.Codec(trained)
-        codec.prepare_to_compress(level)
-        with_it, without = (sum(map(len, c.compress_pages(held_out, level))) for c in (codec, zstd.PLAIN))
-        if with_it > _WORTHWHILE * without:
-            return None
         stored = bytes(zstd.PLAIN.compress_pages([trained], 3)[0])
-        return Dictionary(id_of(stored), stored, codec)
+        usual, quick = (
+            Dictionary(id_of(stored), stored, zstd.Codec(trained).prepare_to_compress(own), own)
+            for own in (level, min(level, zstd.MATCHES_ONLY))
+        )
+        size = _size_of(held_out, usual.codec, level)
+        if size > _WORTHWHILE * _size_of(held_out, zstd.PLAIN, level):
+            return None
+        is_worth_it = level == 1 and _size_of(held_out, quick.codec, quick.level) <= _WORTH_THE_SPEED * size
+        return quick if is_worth_it else usual
 
 
-class Lessons:
-    """Picks the samples as the blocks go by in order, so that what is stored doesn't depend on the threads."""
+def _size_of(pages: list[bytes], codec: zstd.Codec, level: int) -> int:
+    return sum(map(len, codec.compress_pages(pages, level)))
 
-    def __init__(self, level: int) -> None:
-        self._level = level
-        self._num_blocks = self._num_columns = 0
-        self._lessons: dict[int, Lesson] = {}
 
-    def for_block(self, chunk: Chunk, schema: Schema) -> dict[int, Lesson]:
-        """By the numbers of the columns."""
-        if self._num_blocks % _BLOCKS_PER_LESSON == 0 or len(chunk.columns) != self._num_columns:
-            self._lessons, self._num_columns = {}, len(chunk.columns)
-        self._num_blocks += 1
-        for number, (column, spec) in enumerate(zip(chunk.columns, schema.columns, strict=True)):
-            if number not in self._lessons and len(sample := _sample_of(column, spec.dtype)) >= _MIN_SAMPLE_BYTES:
-                self._lessons[number] = Lesson(sample, self._level)
-        return dict(self._lessons)
+def lesson_from(column: Column, dtype: DType, level: int) -> Lesson | None:
+    sample = _sample_of(column, dtype)
+    return Lesson(sample, level) if len(sample) >= _MIN_SAMPLE_BYTES else None
 
 
 def _sample_of(column: Column, dtype: DType) -> bytes:
     """The column's first bytes, or none if it looks too small for a dictionary."""
+    if estimated_bytes(column) < _MIN_SAMPLE_BYTES:
+        return b""
     values = flat_values(column)
     if not dtypes.is_string(dtype):
-        is_large = values.nbytes >= _MIN_SAMPLE_BYTES
-        return values[: _MAX_SAMPLE_BYTES // values.itemsize].tobytes() if is_large else b""
-    step = len(values) // 32 + 1
-    if sum(map(len, values[::step])) * step < _MIN_SAMPLE_BYTES:
-        return b""
+        return values[: _MAX_SAMPLE_BYTES // values.itemsize].tobytes()
     sample = bytearray()
     for value in values:
         start = value[:_MAX_SAMPLE_BYTES]

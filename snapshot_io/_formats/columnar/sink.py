@@ -5,8 +5,9 @@ from collections.abc import Callable
 from functools import partial
 
 from snapshot_io._codecs.checksum import checksum
+from snapshot_io._formats.columnar.advice import Advisers
 from snapshot_io._formats.columnar.block_encoding import EncodedBlock, encode_block
-from snapshot_io._formats.columnar.dictionaries import Dictionary, Lessons
+from snapshot_io._formats.columnar.dictionaries import Dictionary
 from snapshot_io._formats.columnar.frames import BLOCK, DICTIONARY, FRAME_BYTES, INDEX, START, Frame
 from snapshot_io._formats.columnar.summaries import new_summary
 from snapshot_io._formats.format import Sink, SinkOptions
@@ -99,12 +100,12 @@ class ColumnarSink(Sink[EncodedBlock]):
         self._folder = folder
         self._first_file = first_file
         self._open: _ShardFile | None = None
-        self._lessons = Lessons(options.level)
+        self._advisers = Advisers(options.level)
 
     def encoder(self, chunk: Chunk, schema: Schema, first_index: int) -> Callable[[], EncodedBlock]:
         if self._options.compression != "zstd":
-            return partial(encode_block, chunk, schema, None, {})
-        return partial(encode_block, chunk, schema, self._options.level, self._lessons.for_block(chunk, schema))
+            return partial(encode_block, chunk, schema, None, [None] * len(chunk.columns))
+        return partial(encode_block, chunk, schema, self._options.level, self._advisers.for_block(chunk, schema))
 
     def put(self, block: EncodedBlock, schema: Schema) -> None:
         shard = self._open or self._start_shard(schema)

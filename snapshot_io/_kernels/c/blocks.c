@@ -239,8 +239,7 @@ Block *load_block(Job *job, const Entry *entry, const Spec *specs, size_t count,
     if (!block) return NULL;
     block->weight = sizeof(Block) + count * sizeof(Column);
     if (load_columns(job, block, entry, specs, count, find, context)) return block;
-    /* Pages that still wait would be copied into memory that is now gone. */
-    job->frames.size = job->segments.size = job->sizes.size = job->copies.size = job->waiting_bytes = 0;
+    forget_waiting(job); /* They would be copied into memory that is now gone. */
     free_block(block);
     return NULL;
 }

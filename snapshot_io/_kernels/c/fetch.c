@@ -110,10 +110,11 @@ bool finish_fetching(Job *job) {
     if (!count) return true;
     Py_buffer *views = malloc(count * sizeof *views);
     take_gil(job);
+    double start = now(job);
     PyObject *pages = PyObject_CallFunction(job->inflate, "y#y#y#K", job->frames.data, job->frames.size,
                                             job->segments.data, job->segments.size, job->sizes.data, job->sizes.size,
-                                            (unsigned long long)job->dictionary);
-    bool ok = views && pages && pages != Py_None;
+                                            job->dictionary);
+    bool ok = views && pages && pages != Py_None && count_time(job, CODEC, start, job->waiting_bytes);
     while (ok && held < count) {
         PyObject *page = PySequence_GetItem(pages, held);
         ok = page && PyObject_GetBuffer(page, views + held, PyBUF_SIMPLE) == 0;
@@ -133,7 +134,7 @@ bool finish_fetching(Job *job) {
     Py_XDECREF(pages);
     release_gil(job);
     free(views);
-    job->frames.size = job->segments.size = job->sizes.size = job->copies.size = job->waiting_bytes = 0;
+    forget_waiting(job);
     return ok;
 }
 

@@ -167,7 +167,7 @@ static bool plan(Read *read, PyObject *describe, Rows *ranges, size_t count) {
     return true;
 }
 
-static bool load_blocks(Read *read) {
+static bool load_blocks(Read *read, bool remembers) {
     Gatherer *self = read->self;
     bool ok = true, has_gil = true;
     read->known = self->known;
@@ -181,10 +181,7 @@ static bool load_blocks(Read *read) {
     }
     if (!has_gil) take_gil(&read->job);
     for EACH_VISIT(read) {
-        /* Whole blocks are read once and forgotten, which keeps the memory of a scan flat. */
-        const Rows *piece = (Rows *)read->pieces.data + visit->first;
-        bool is_whole = (uint64_t)(piece->stop - piece->start) == visit->entry->rows && visit->entry->rows > 1;
-        if (visit->block && visit->is_new && !is_whole) remember(self, visit->block);
+        if (visit->block && visit->is_new && remembers) remember(self, visit->block);
     }
     return ok && !read->job.has_raised;
 }
@@ -362,7 +359,9 @@ static PyObject *read_ranges(Gatherer *self, PyObject *describe, Rows *ranges, s
     }
     if (!(read.described = PyList_New(0))) return NULL;
     sort(ranges, count, sizeof(Rows));
-    bool is_planned = count && plan(&read, describe, ranges, count), is_loaded = is_planned && load_blocks(&read);
+    /* One long range is part of a scan. Forgetting its blocks keeps the memory of that flat. */
+    bool is_planned = count && plan(&read, describe, ranges, count);
+    bool is_loaded = is_planned && load_blocks(&read, count > 1 || read.num_rows == 1);
     PyObject *result = is_loaded ? read_columns(&read, is_single) : NULL;
     if (!result) result = handed_back(&read, count, is_loaded || !is_planned);
     for EACH_VISIT(&read) let_go(visit->block);

@@ -93,7 +93,7 @@ typedef struct {
     Buffer stored, page;
     /* The zstd pages that wait to be decompressed together, and what to copy from them. */
     Buffer frames, segments, sizes, copies;
-    uint64_t dictionary, waiting_bytes;
+    unsigned long long dictionary, waiting_bytes;
     PyObject *inflate;
     double seconds[STAGES];
     size_t bytes[STAGES];
@@ -101,6 +101,10 @@ typedef struct {
 
 static inline void release_gil(Job *job) { job->thread = PyEval_SaveThread(); }
 static inline void take_gil(Job *job) { PyEval_RestoreThread(job->thread); }
+
+static inline void forget_waiting(Job *job) {
+    job->frames.size = job->segments.size = job->sizes.size = job->copies.size = job->waiting_bytes = 0;
+}
 
 static inline size_t item_of(const Column *column, size_t row) {
     return column->item_offsets ? column->item_offsets[row] : row * column->items_per_row;

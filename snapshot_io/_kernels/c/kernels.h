@@ -23,6 +23,12 @@
 #define MIN(a, b) ((a) < (b) ? (a) : (b))
 #define MAX(a, b) ((a) > (b) ? (a) : (b))
 
+/* Getting the GIL back from a busy thread takes longer than the work on fewer bytes does. */
+static inline PyThreadState *release_for(uint64_t bytes) { return bytes >= (64 << 10) ? PyEval_SaveThread() : NULL; }
+static inline void regain(PyThreadState *thread) {
+    if (thread) PyEval_RestoreThread(thread);
+}
+
 /* Each file adds its own functions and types to the module, and returns -1 on failure. */
 int add_pages(PyObject *module);
 int add_gather(PyObject *module);

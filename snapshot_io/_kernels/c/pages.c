@@ -1,8 +1,6 @@
 /* The light encodings: what their widths share, and their Python interface. */
 #include "pages.h"
 
-#include <math.h>
-
 #ifdef __GNUC__
 #define INLINE static inline __attribute__((always_inline))
 #define ANYWHERE __attribute__((aligned(1), may_alias))
@@ -132,11 +130,11 @@ INLINE bool lengths_add_up(const uint8_t *pairs, size_t n, size_t expected) {
 #include "pages_of_width.h"
 #define BITS 32
 #define FLOAT float
-#define RINT rintf
+#define MANTISSA 23
 #include "pages_of_width.h"
 #define BITS 64
 #define FLOAT double
-#define RINT rint
+#define MANTISSA 52
 #include "pages_of_width.h"
 
 #define BY_WIDTH(name, width) ((width) == 1 ? name##_8 : (width) == 2 ? name##_16 : (width) == 4 ? name##_32 : name##_64)
@@ -179,7 +177,7 @@ static PyObject *encode_pages(PyObject *Py_UNUSED(module), PyObject *args) {
     if (!PyArg_ParseTuple(args, "O&y*w*w*", to_encoding, &encoding, data, stored, sizes)) return NULL;
     bool ok = has_pages(&encoding, data->len, sizes);
     size_t size = data->len, width = encoding.width, filled = 0;
-    Py_BEGIN_ALLOW_THREADS
+    PyThreadState *thread = release_for(size);
     for (size_t start = 0, page = 0; ok && start < size; start += encoding.page_bytes, page++) {
         size_t own = MIN(encoding.page_bytes, size - start);
         if (!(ok = stored->len - filled >= 3 * own + 256)) break;
@@ -187,7 +185,7 @@ static PyObject *encode_pages(PyObject *Py_UNUSED(module), PyObject *args) {
             encoding.codec == DIFFERENCES ? BY_WIDTH(differ, width) : BY_WIDTH(pack, width)
         )(&encoding, (const uint8_t *)data->buf + start, own / width, (uint8_t *)stored->buf + filled);
     }
-    Py_END_ALLOW_THREADS
+    regain(thread);
     release(buffers);
     return PyBool_FromLong(ok);
 }
@@ -199,14 +197,14 @@ static PyObject *decode_pages(PyObject *Py_UNUSED(module), PyObject *args) {
     if (!PyArg_ParseTuple(args, "O&y*y*w*", to_encoding, &encoding, stored, sizes, data)) return NULL;
     bool ok = has_pages(&encoding, data->len, sizes);
     size_t size = data->len, taken = 0;
-    Py_BEGIN_ALLOW_THREADS
+    PyThreadState *thread = release_for(size);
     for (size_t start = 0, page = 0; ok && start < size; start += encoding.page_bytes, page++) {
         size_t own = ((const Unsigned32 *)sizes->buf)[page];
         ok = own <= stored->len - taken && decode_page(&encoding, (const uint8_t *)stored->buf + taken, own,
                                                        (uint8_t *)data->buf + start, MIN(encoding.page_bytes, size - start));
         taken += own;
     }
-    Py_END_ALLOW_THREADS
+    regain(thread);
     release(buffers);
     return PyBool_FromLong(ok);
 }
@@ -217,14 +215,14 @@ static PyObject *running_checksums(PyObject *Py_UNUSED(module), PyObject *args) 
     Py_buffer buffers[3], *stored = buffers, *sizes = buffers + 1, *checksums = buffers + 2;
     if (!PyArg_ParseTuple(args, "Iy*y*w*", &crc, stored, sizes, checksums)) return NULL;
     bool ok = sizes->len == checksums->len;
-    Py_BEGIN_ALLOW_THREADS
+    PyThreadState *thread = release_for(stored->len / 4);
     for (size_t page = 0, taken = 0; ok && page < (size_t)sizes->len / 4; page++) {
         size_t own = ((const Unsigned32 *)sizes->buf)[page];
         if (!(ok = own <= stored->len - taken)) break;
         ((Unsigned32 *)checksums->buf)[page] = crc = checksum(crc, (const uint8_t *)stored->buf + taken, own);
         taken += own;
     }
-    Py_END_ALLOW_THREADS
+    regain(thread);
     release(buffers);
     return PyBool_FromLong(ok);
 }

@@ -27,10 +27,12 @@ INLINE T OWN(from_decimal)(T integer, FLOAT scale) {
 
 /* Marks the values that are no decimals, and gives them another's integer so that they don't widen the range. */
 INLINE void OWN(to_decimals)(const T *restrict in, size_t n, FLOAT scale, T *restrict lanes, uint8_t *restrict odd) {
+    /* Adding this rounds to an integer, which is then in the sum's last bits. Any larger value fails the check. */
+    const union { FLOAT number; T bits; } rounder = {(FLOAT)((T)3 << (MANTISSA - 1))};
     for (size_t i = 0; i < n; i++) {
-        union { T bits; FLOAT number; } value = {.bits = in[i]};
-        FLOAT scaled = RINT(value.number * scale), limit = (FLOAT)((T)1 << (BITS - 1));
-        lanes[i] = (T)(SIGNED)((scaled < limit) & (scaled > -limit) ? scaled : 0);
+        union { T bits; FLOAT number; } value = {in[i]};
+        value.number = value.number * scale + rounder.number;
+        lanes[i] = value.bits - rounder.bits;
         odd[i] = OWN(from_decimal)(lanes[i], scale) != in[i];
     }
     const uint8_t *first = memchr(odd, 0, n);
@@ -191,4 +193,4 @@ VECTORISED static bool OWN(sum)(const Encoding *encoding, const uint8_t *page, s
 
 #undef BITS
 #undef FLOAT
-#undef RINT
+#undef MANTISSA

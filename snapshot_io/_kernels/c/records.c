@@ -4,14 +4,6 @@
 #define HEADER_BYTES 12
 #define TRAILER_BYTES 4
 #define MAX_RANK 30
-/* Less than this takes less time than getting the GIL back would. */
-#define LONG_BYTES (64 << 10)
-
-static PyThreadState *release_for(uint64_t bytes) { return bytes >= LONG_BYTES ? PyEval_SaveThread() : NULL; }
-
-static void restore(PyThreadState *thread) {
-    if (thread) PyEval_RestoreThread(thread);
-}
 
 /* Count the bounds of the whole records at the start of `data`, and store the first `room` of them. */
 static npy_intp walk(const Py_buffer *data, int64_t overhead, int64_t *bounds, npy_intp room) {
@@ -37,7 +29,7 @@ static PyObject *find_records(PyObject *Py_UNUSED(module), PyObject *args) {
     if (bounds) {
         PyThreadState *thread = release_for(count * 64); /* Only a cache line of each record is read. */
         walk(&data, overhead, PyArray_DATA((PyArrayObject *)bounds), count);
-        restore(thread);
+        regain(thread);
     }
     PyBuffer_Release(&data);
     return bounds;
@@ -104,7 +96,7 @@ static PyObject *records_are_intact(PyObject *Py_UNUSED(module), PyObject *args)
     for (npy_intp group = 0; is_intact && group < records.count; group += 3 * step)
         for (npy_intp first = group; is_intact && first < MIN(group + step, records.count); first++)
             is_intact = three_are_intact(&records, first, step);
-    restore(thread);
+    regain(thread);
     PyBuffer_Release(&records.data);
     return PyBool_FromLong(is_intact);
 }
@@ -170,7 +162,7 @@ static PyObject *tensors_in(const Records *records, npy_intp first, npy_intp ste
         if (item_bytes) place = (char *)memcpy(place, start, size) + size;
         else if (!(((PyObject **)place)[i] = PyBytes_FromStringAndSize(start, size))) Py_CLEAR(values);
     }
-    restore(thread);
+    regain(thread);
     PyMem_Free(contents);
     if (values) return Py_BuildValue("NN", shapes, values);
     Py_XDECREF(shapes);

@@ -24,9 +24,9 @@ static PyObject *join_strings(PyObject *Py_UNUSED(module), PyObject *list) {
     }
     if (!(joined = PyArray_SimpleNew(1, &total, NPY_UINT8))) goto done;
     char *to = PyArray_DATA((PyArrayObject *)joined);
-    Py_BEGIN_ALLOW_THREADS
+    PyThreadState *thread = release_for(total);
     for (npy_intp k = 0; k < count; to += sizes[k++]) memcpy(to, starts[k], sizes[k]);
-    Py_END_ALLOW_THREADS
+    regain(thread);
     result = PyTuple_Pack(2, lengths, joined);
 done:
     PyMem_Free(starts);
