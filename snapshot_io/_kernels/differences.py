@@ -4,11 +4,14 @@ Each value becomes its difference from the one a fixed distance before it, such 
 at a time then take only as many bits as the largest of them needs.
 """
 
+import operator
+
 import numpy as np
 
 from snapshot_io._kernels.encoding import SIGNED, UNSIGNED, Array, Encoding, malformed_page, stretches
 
 _MASKS = np.array([256**length - 1 for length in range(9)], np.uint64)
+_WORDS_AT_A_TIME = 16_384
 _STEPS = [
     (np.uint64(shift), np.uint64(mask))
     for shift, mask in ((7, 0x00AA00AA00AA00AA), (14, 0x0000CCCC0000CCCC), (28, 0x00000000F0F0F0F0))
@@ -22,8 +25,7 @@ def _transpose_bits(words: Array) -> None:
         np.right_shift(words, shift, out=moved)
         moved ^= words
         moved &= mask
-        words ^= moved
-        moved <<= shift
+        moved *= (np.uint64(1) << shift) + np.uint64(1)  # Both bits of each pair that differs.
         words ^= moved
 
 
@@ -49,38 +51,58 @@ def encode(values: Array, encoding: Encoding) -> list[bytes]:
     return [b"".join([pair, kept[start:stop]]) for pair, start, stop in zip(pairs, [0, *ends], ends, strict=False)]
 
 
-def decode(stored: Array, bounds: list[int], count: int, encoding: Encoding) -> Array:
-    """The pages between consecutive `bounds`, each of `count` values."""
-    width, distance, dtype = encoding.width, encoding.parameter, UNSIGNED[encoding.width]
+def decode(stored: Array, bounds: list[int], values: Array, encoding: Encoding) -> None:
+    """Fill the rows of `values` from the pages between consecutive `bounds`."""
+    (pages, count), width = values.shape, encoding.width
+    head = (count + 15) // 16 * width
+    if min(map(operator.sub, bounds[1:], bounds)) < head:
+        raise malformed_page()
     cuts = np.array(bounds) - bounds[0]
-    pages, head = len(bounds) - 1, (count + 15) // 16 * width
-    if (cuts[1:] - cuts[:-1]).min() < head:
-        raise malformed_page()
-    # The last word is read as eight bytes too.
-    stored = np.concatenate([stored[bounds[0] : bounds[-1]], np.zeros(8, np.uint8)])
-    pairs = stretches(stored, cuts[:-1], head).astype("<u2")
+    # Each word is read with the bytes before it, which a shift then drops. The first may have too few before it.
+    stored = np.concatenate([np.zeros(8, np.uint8), stored[bounds[0] : bounds[-1]]])
+    pairs = stretches(stored, cuts[:-1] + 8, head).astype("<u2")
     lengths = ((pairs | pairs << 4) & 0x0F0F).view(np.uint8)
-    places = np.empty(lengths.shape, np.intp)
-    places[:, 0], places[:, 1:] = cuts[:-1] + head, lengths[:, :-1]
-    places.cumsum(axis=1, out=places)
-    if lengths.max() > 8 or (places[:, -1] + lengths[:, -1] != cuts[1:]).any():
+    ends = lengths.astype(np.intp)
+    ends[:, 0] += cuts[:-1] + head
+    ends.cumsum(axis=1, out=ends)
+    if lengths.max() > 8 or ends[:, -1].tolist() != cuts[1:].tolist():
         raise malformed_page()
-    words = np.ndarray(len(stored) - 7, "V8", stored, strides=1)[places].view(np.uint64)
-    words &= _MASKS.take(lengths)
+    words = _words_at(stored, ends)
+    words >>= (64 - 8 * lengths).astype(np.uint64)
     _transpose_bits(words)
     groups = np.ascontiguousarray(words.view(np.uint8).reshape(-1, width, 8).transpose(0, 2, 1))
-    values = groups.reshape(pages, -1).view(dtype)
-    signs = np.negative(values & 1)
-    _halve(values)
-    values ^= signs
-    values = values[:, :count]
-    if count <= 64 * distance:
-        for start in range(distance, count, distance):
-            values[:, start : start + distance] += values[:, start - distance : min(start, count - distance)]
-    else:
+    steps = groups.reshape(pages, -1).view(values.dtype)
+    signs = np.negative(steps & 1)
+    _halve(steps)
+    np.bitwise_xor(steps[:, :count], signs[:, :count], out=values)
+    _add_up_rows(values, encoding.parameter)
+
+
+def _words_at(data: Array, starts: Array) -> Array:
+    """numpy picks only aligned words quickly, so the word at every byte is copied, a cache's worth at a time."""
+    everywhere = np.ndarray(len(data) - 7, np.uint64, data, strides=1)
+    words, step = np.empty(starts.shape, np.uint64), max(1, _WORDS_AT_A_TIME // starts.shape[1])
+    for first in range(0, len(starts), step):
+        own = starts[first : first + step]
+        everywhere[own[0, 0] : own[-1, -1] + 1].copy().take(own - own[0, 0], out=words[first : first + step], mode="clip")
+    return words
+
+
+def _add_up_rows(values: Array, distance: int) -> None:
+    """A running sum over the rows of each page. numpy's own is slow across long rows, so those go eight at a time."""
+    pages, count = values.shape
+    if distance < 16:
         for first in range(distance):
-            values[:, first::distance].cumsum(axis=1, dtype=dtype, out=values[:, first::distance])
-    return values
+            values[:, first::distance].cumsum(axis=1, dtype=values.dtype, out=values[:, first::distance])
+        return
+    done = count - count % (8 * distance)
+    eights = values[:, :done].reshape(pages, done // (8 * distance), 8, distance)
+    for row in range(1, 8 if done else 0):
+        eights[:, :, row] += eights[:, :, row - 1]
+    for eight in range(1, eights.shape[1]):
+        eights[:, eight] += eights[:, eight - 1, -1:]
+    for start in range(max(done, distance), count, distance):
+        values[:, start : start + distance] += values[:, start - distance : min(start, count - distance)]
 
 
 def _halve(values: Array) -> None:

@@ -4,13 +4,17 @@ What is packed is a value's lane: the value itself, its step from the one before
 the sign moved to the end. Both functions take pages of one length, as the rows of a matrix.
 """
 
+from collections import Counter
+from functools import lru_cache
+
 import numpy as np
 
 from snapshot_io._kernels.encoding import SIGNED, UNSIGNED, Array, Encoding, bit_lengths, malformed_page, stretches
 from snapshot_io._proto.snapshot_pb2 import Stream
 
 _PARTS = (4, 2, 1)
-_EACH_BYTE = 0x0101010101010101
+_SHIFTS = {part: np.arange(0, 8, part, dtype=np.uint64)[:, None] for part in _PARTS}
+_MASKS = {part: np.uint64(0x0101010101010101 * (2**part - 1)) for part in _PARTS}
 _POSITION = np.dtype("<u2")
 
 
@@ -32,17 +36,17 @@ def lanes_of(values: Array, codec: int, digits: int) -> "tuple[Array, Array | No
     with np.errstate(all="ignore"):
         lanes = (floats * floats.dtype.type(10.0**digits) + rounder).view(values.dtype)
     lanes -= rounder.view(values.dtype)
-    is_odd = _from_decimals(lanes, digits) != values
+    is_odd = _from_decimals(lanes, digits, np.empty_like(lanes)) != values
     # Another value's lane, so that they don't widen the range.
     usual = np.where(is_odd.all(axis=1), values.dtype.type(0), lanes[np.arange(len(lanes)), is_odd.argmin(axis=1)])
     np.copyto(lanes, usual[:, None], where=is_odd)
     return lanes, is_odd
 
 
-def _from_decimals(lanes: Array, digits: int) -> Array:
+def _from_decimals(lanes: Array, digits: int, out: Array) -> Array:
     floats = lanes.view(SIGNED[lanes.itemsize]).astype(f"<f{lanes.itemsize}")
-    floats /= floats.dtype.type(10.0**digits)
-    return floats.view(lanes.dtype)
+    np.divide(floats, floats.dtype.type(10.0**digits), out=out.view(floats.dtype))
+    return out
 
 
 def _part_bytes(count: int, bits: "int | Array") -> "int | Array":
@@ -108,7 +112,7 @@ def _pack(offsets: Array, bits: int, heads: Array) -> Array:
         top = top.view(np.uint64)
         for part in (part for part in _PARTS if bits & part):
             size = int(_part_bytes(count, part))
-            fields = (top[:, : size // part] & np.uint64(_EACH_BYTE * (2**part - 1))).reshape(pages, 8 // part, -1)
+            fields = (top[:, : size // part] & _MASKS[part]).reshape(pages, 8 // part, -1)
             fields <<= _SHIFTS[part]
             packed[:, at : at + size] = np.bitwise_or.reduce(fields, axis=1).view(np.uint8)
             top >>= np.uint64(part)
@@ -116,81 +120,80 @@ def _pack(offsets: Array, bits: int, heads: Array) -> Array:
     return packed
 
 
-_SHIFTS = {part: np.arange(0, 8, part, dtype=np.uint64)[:, None] for part in _PARTS}
-_MASKS = {part: np.uint64(_EACH_BYTE * (2**part - 1)) for part in _PARTS}
-
-
-def decode(stored: Array, bounds: list[int], count: int, encoding: Encoding) -> Array:
-    """The pages between consecutive `bounds`, each of `count` values."""
+def decode(stored: Array, bounds: list[int], values: Array, encoding: Encoding) -> None:
+    """Fill the rows of `values` from the pages between consecutive `bounds`."""
     codec, _, width, digits, _, _ = encoding
-    dtype, data = UNSIGNED[width], stored.data
-    head = 3 + width * (2 if codec == Stream.DELTAS else 1)
-    sizes: dict[int, int] = {}
-    by_bits: dict[int, list[int]] = {}
-    odd_pages, odd_counts, positions, exceptions = [], [], [], []
-    for page in range(len(bounds) - 1):
-        start, stop = bounds[page], bounds[page + 1]
-        if stop - start < head or (bits := data[start]) > 8 * width:
-            raise malformed_page()
-        if bits not in sizes:
-            sizes[bits], by_bits[bits] = head + int(_packed_bytes(count, bits)), []
-        by_bits[bits].append(page)
-        odd, end = data[start + 1] | data[start + 2] << 8, start + sizes[bits]
-        if stop != end + odd * (2 + width):
-            raise malformed_page()
-        if odd:
-            odd_pages.append(page * count)
-            odd_counts.append(odd)
-            positions.append(data[end : end + 2 * odd])
-            exceptions.append(data[end + 2 * odd : stop])
-    starts = np.array(bounds[:-1])
-    heads = stretches(stored, starts + 3, head - 3).view(dtype)
-    if len(by_bits) == 1:
-        values = _unpack(stretches(stored, starts + head, sizes[bits] - head), bits, count, dtype)
-    else:
-        values = np.empty((len(starts), count), dtype)
-        for bits, pages in by_bits.items():
-            values[pages] = _unpack(stretches(stored, starts[pages] + head, sizes[bits] - head), bits, count, dtype)
-    values += heads[:, :1]
+    count, head = values.shape[1], 3 + width * (2 if codec == Stream.DELTAS else 1)
+    cuts, sizes = np.array(bounds), _sizes_by_bits(count, width)
+    starts = cuts[:-1] + head
+    if (starts > cuts[1:]).any():
+        raise malformed_page()
+    heads = stretches(stored, cuts[:-1], head)
+    all_bits, odd_counts = heads[:, 0], heads[:, 1:3].view(_POSITION)[:, 0].astype(int)
+    ends = starts + sizes[all_bits]
+    if (ends + odd_counts * (2 + width)).tolist() != bounds[1:]:
+        raise malformed_page()
+    usual, *others = (bits for bits, _ in Counter(all_bits.tolist()).most_common())
+    # Most pages have the same number of bits. One of those stands in for the others at first, which spares a copy.
+    usual_starts = np.where(all_bits == usual, starts, starts[all_bits == usual][0]) if others else starts
+    _unpack(stretches(stored, usual_starts, int(sizes[usual])), usual, values)
+    for bits in others:
+        pages = np.flatnonzero(all_bits == bits)
+        values[pages] = _unpack(stretches(stored, starts[pages], int(sizes[bits])), bits, values[pages])
+    firsts = heads[:, 3:].copy().view(values.dtype)
+    values += firsts[:, :1]
     if codec == Stream.EXPONENTS:
         signs = values << (8 * width - 1)
         values >>= 1
         values |= signs
     elif codec == Stream.DECIMALS:
-        values = _from_decimals(values, digits)
-    if odd_pages:
-        within = np.frombuffer(b"".join(positions), _POSITION)
-        places = np.repeat(odd_pages, odd_counts) + within
-        if within.max() >= count or (places[1:] <= places[:-1]).any():
-            raise malformed_page()
-        values.reshape(-1)[places] = np.frombuffer(b"".join(exceptions), dtype)
+        _from_decimals(values, digits, values)
+    if odd_counts.any():
+        _put_exceptions(stored, ends, odd_counts, values)
     if codec == Stream.DELTAS:
-        values[:, 0] = heads[:, 1]
-        values.cumsum(axis=1, dtype=dtype, out=values)
-    return values
+        values[:, 0] = firsts[:, 1]
+        values.cumsum(axis=1, dtype=values.dtype, out=values)
 
 
-def _unpack(packed: Array, bits: int, count: int, dtype: "np.dtype[np.unsignedinteger]") -> Array:
-    pages, at = len(packed), bits // 8 * count
+@lru_cache(256)
+def _sizes_by_bits(count: int, width: int) -> Array:
+    """With too many bits, no page has the right size."""
+    bits = np.arange(256)
+    return np.where(bits <= 8 * width, _packed_bytes(count, bits), 2**40)
+
+
+def _put_exceptions(stored: Array, starts: Array, counts: Array, values: Array) -> None:
+    pages = np.arange(len(counts)).repeat(counts)
+    numbers = np.arange(len(pages)) - (counts.cumsum() - counts)[pages]
+    within = stretches(stored, starts[pages] + 2 * numbers, 2).view(_POSITION)[:, 0]
+    places = pages * values.shape[1] + within
+    if within.max() >= values.shape[1] or (places[1:] <= places[:-1]).any():
+        raise malformed_page()
+    exceptions = stretches(stored, (starts + 2 * counts)[pages] + values.itemsize * numbers, values.itemsize)
+    values.reshape(-1)[places] = exceptions.view(values.dtype)[:, 0]
+
+
+def _unpack(packed: Array, bits: int, values: Array) -> Array:
+    count = values.shape[1]
+    at = bits // 8 * count
     planes = [packed[:, start : start + count] for start in range(0, at, count)]
     top, low = None, 0
     for part in _PARTS:
         if bits & part:
             size = int(_part_bytes(count, part))
-            fields = packed[:, None, at : at + size].view(np.uint64) >> _SHIFTS[part]
+            words = np.ascontiguousarray(packed[:, at : at + size]).view(np.uint64)
+            # With the shifts outermost, each is one long loop.
+            fields = words.reshape(-1) >> _SHIFTS[part]
             fields &= _MASKS[part]
-            if top is None:
-                top = fields.reshape(pages, -1).view(np.uint8)[:, :count]
-            else:
+            if low:
                 fields <<= np.uint64(low)
-                top |= fields.reshape(pages, -1).view(np.uint8)[:, :count]
+            own = fields.view(f"V{size}").T.copy().view(np.uint8)[:, :count]
+            top = own if top is None else np.bitwise_or(top, own, out=top)
             at, low = at + size, low + part
     if top is not None:
         planes.append(top)
-    if not planes:
-        return np.zeros((pages, count), dtype)
     # Widening places the first plane and zeroes the others in one vectorised pass.
-    values: Array = planes[0].astype(dtype)
+    values[:] = planes[0] if planes else 0
     for number in range(1, len(planes)):
-        values.view(np.uint8)[:, number :: dtype.itemsize] = planes[number]
+        values.view(np.uint8)[:, number :: values.itemsize] = planes[number]
     return values

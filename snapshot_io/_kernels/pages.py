@@ -1,6 +1,6 @@
 """Encoding and decoding runs of pages in the light encodings, by the extension or by its twins."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from itertools import accumulate, pairwise
 from typing import Any
 
@@ -10,20 +10,23 @@ from snapshot_io import _kernels
 from snapshot_io._crc32c import crc32c
 from snapshot_io._kernels import differences, packing
 from snapshot_io._kernels.encoding import UNSIGNED, Array, Encoding, malformed_page
-from snapshot_io._limits import KIB
+from snapshot_io._limits import MIB
 from snapshot_io._profiling.stages import timed
 from snapshot_io._proto.snapshot_pb2 import Stream
 
-# The twins make several passes, which are quickest over what the processor's cache holds.
-_TWIN_STEP_BYTES = 512 * KIB
+# Each of numpy's calls hands the GIL to another thread and waits for it, so the twins take a whole block at a time.
+_TWIN_STEP_BYTES = 2 * MIB
 
 
-def _runs(size: int, page_bytes: int) -> list[tuple[int, int, int]]:
-    """Runs of equally long pages: the first, the one after the last, and their length in bytes."""
-    whole, rest = divmod(size, page_bytes)
-    cuts = [*range(0, whole, max(1, _TWIN_STEP_BYTES // page_bytes)), whole]
-    runs = [(first, last, page_bytes) for first, last in pairwise(cuts)]
-    return [*runs, (whole, whole + 1, rest)] if rest else runs
+def _runs(data: Array, encoding: Encoding) -> Iterator[tuple[int, int, Array]]:
+    """Runs of equally long pages: the first, the one after the last, and their values, with a row for each page."""
+    values, per_page = data.view(UNSIGNED[encoding.width]), encoding.page_bytes // encoding.width
+    whole, step = len(values) // per_page, _TWIN_STEP_BYTES // encoding.page_bytes
+    for first in range(0, whole, step):
+        last = min(first + step, whole)
+        yield first, last, values[first * per_page : last * per_page].reshape(-1, per_page)
+    if len(values) % per_page:
+        yield whole, whole + 1, values[None, whole * per_page :]
 
 
 @timed("codec", lambda result, data, encoding: len(data))
@@ -36,31 +39,23 @@ def encode_pages(data: Array, encoding: Encoding) -> tuple[Any, Array]:
         if _kernels.compiled.encode_pages(encoding, data, stored, sizes):
             return stored[: int(sizes.sum())].data, sizes
     twin = differences if encoding.codec == Stream.DIFFERENCES else packing
-    pages: list[bytes] = []
-    for first, last, page_bytes in _runs(len(data), encoding.page_bytes):
-        run = data[first * encoding.page_bytes :][: (last - first) * page_bytes]
-        pages += twin.encode(run.view(UNSIGNED[encoding.width]).reshape(last - first, -1), encoding)
+    pages = [page for _, _, values in _runs(data, encoding) for page in twin.encode(values, encoding)]
     return b"".join(pages), np.fromiter(map(len, pages), np.uint32, len(pages))
 
 
 @timed("codec", lambda result, *arguments: len(result))
 def decode_pages(stored: Any, bounds: Sequence[int], size: int, encoding: Encoding) -> Array:
     """The `size` bytes in the pages between `bounds`, the first of which is where `stored` starts."""
+    data = np.empty(size, np.uint8)
     if _kernels.compiled is not None:
-        data = np.empty(size, np.uint8)
         if not _kernels.compiled.decode_pages(encoding, stored, np.diff(bounds).astype(np.uint32), data):
             raise malformed_page()
         return data
     twin = differences if encoding.codec == Stream.DIFFERENCES else packing
     stored, bounds = np.frombuffer(stored, np.uint8), [bound - bounds[0] for bound in bounds]
-    if len(bounds) == 2:
-        page: Array = twin.decode(stored, bounds, size // encoding.width, encoding)
-        return page[0].view(np.uint8)  # type: ignore[no-any-return]
-    values = np.empty(size // encoding.width, UNSIGNED[encoding.width])
-    for first, last, page_bytes in _runs(size, encoding.page_bytes):
-        run = twin.decode(stored, bounds[first : last + 1], page_bytes // encoding.width, encoding)
-        values[first * encoding.page_bytes // encoding.width :][: run.size].reshape(run.shape)[:] = run
-    return values.view(np.uint8)
+    for first, last, values in _runs(data, encoding):
+        twin.decode(stored, bounds[first : last + 1], values, encoding)
+    return data
 
 
 @timed("checksum", lambda result, stored, *arguments: len(stored))

@@ -13,7 +13,7 @@ from snapshot_io._types.specs import TensorSpec, fixed_bytes
 
 
 class Joiner:
-    """Joins chunks of up to `size` elements in all. Columns of fixed shape are copied as they come, while still cached."""
+    """Joins up to `size` elements. Columns of fixed shape are copied as they come, while they are still cached."""
 
     def __init__(self, size: int, specs: Sequence[TensorSpec]) -> None:
         self.filled = 0

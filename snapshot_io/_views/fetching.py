@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from snapshot_io import _kernels
 from snapshot_io._formats.table import Table
 from snapshot_io._limits import KIB, MIB
 from snapshot_io._order.base import GATHER_BYTES, Order, Spans
@@ -23,6 +24,7 @@ from snapshot_io._views.reads import ReadPlanner, Reads, join, take
 _TOLERATED_EXCESS = 1.5
 # Few elements of this size share a page, so nothing is gained by reading many of them in their stored order.
 _LARGE_ELEMENT_BYTES = 2 * KIB
+_ELEMENTS_WORTH_A_THREAD = 64
 
 
 class _Picks(NamedTuple):
@@ -78,12 +80,21 @@ class Fetcher:
     def gather(self, positions: Array) -> Chunk:
         """The elements at some positions in storage, in that order."""
         if self._table.costs.gathers:
-            return self._table.gather(positions, self._columns)
+            return self._gather_in_parts(positions)
         wanted, rows = np.unique(positions, return_inverse=True)
         tasks = [reads.read for reads in self._planner.scattered(wanted)]
-        threads = self._planner.threads if len(tasks) > 2 else 1
+        # Without the kernels, short reads are mostly Python, and threads would only take turns at the GIL.
+        is_parallel = len(tasks) > 2 and (_kernels.compiled is not None or self._table.costs.parallel_reads > 1)
+        threads = self._planner.threads if is_parallel else 1
         chunk = join([chunk for chunks in run_ahead(tasks, threads) for chunk in chunks])
         return chunk if np.array_equal(rows, np.arange(chunk.size)) else take(chunk, rows)
+
+    def _gather_in_parts(self, positions: Array) -> Chunk:
+        count = min(self._threads, len(positions) // _ELEMENTS_WORTH_A_THREAD)
+        if count < 2 or self._planner.threads < 2 or self._table.placement().element_bytes < _LARGE_ELEMENT_BYTES:
+            return self._table.gather(positions, self._columns)
+        tasks = [partial(self._table.gather, part, self._columns) for part in np.array_split(positions, count)]
+        return join(list(run_ahead(tasks, count)))
 
     def _steps(self, plan: Iterable["Spans | Array"], room: int, batch_size: int) -> Iterator[_Step]:
         done = 0
