@@ -8,7 +8,7 @@ import operator
 
 import numpy as np
 
-from snapshot_io._kernels.encoding import SIGNED, UNSIGNED, Array, Encoding, malformed_page, stretches
+from snapshot_io._kernels.encoding import SIGNED, Array, Encoding, malformed_page, stretches
 
 _MASKS = np.array([256**length - 1 for length in range(9)], np.uint64)
 _WORDS_AT_A_TIME = 16_384
@@ -84,7 +84,9 @@ def _words_at(data: Array, starts: Array) -> Array:
     words, step = np.empty(starts.shape, np.uint64), max(1, _WORDS_AT_A_TIME // starts.shape[1])
     for first in range(0, len(starts), step):
         own = starts[first : first + step]
-        everywhere[own[0, 0] : own[-1, -1] + 1].copy().take(own - own[0, 0], out=words[first : first + step], mode="clip")
+        everywhere[own[0, 0] : own[-1, -1] + 1].copy().take(
+            own - own[0, 0], out=words[first : first + step], mode="clip"
+        )
     return words
 
 

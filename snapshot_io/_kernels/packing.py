@@ -9,7 +9,7 @@ from functools import lru_cache
 
 import numpy as np
 
-from snapshot_io._kernels.encoding import SIGNED, UNSIGNED, Array, Encoding, bit_lengths, malformed_page, stretches
+from snapshot_io._kernels.encoding import SIGNED, Array, Encoding, bit_lengths, malformed_page, stretches
 from snapshot_io._proto.snapshot_pb2 import Stream
 
 _PARTS = (4, 2, 1)

@@ -52,7 +52,9 @@ def large(tmp_path_factory):
 def test_it_reads_any_elements_by_itself(dataset, block_bytes, compression, choices):
     spec, elements = dataset
     with tempfile.TemporaryDirectory() as folder:
-        snap = sio.write(folder, elements, spec=spec, block_bytes=block_bytes, shard_bytes=3000, compression=compression)
+        snap = sio.write(
+            folder, elements, spec=spec, block_bytes=block_bytes, shard_bytes=3000, compression=compression
+        )
         if elements:
             with python_may_not_read():
                 check_every_way(snap, elements, choices.draw(st.lists(st.integers(0, len(elements) - 1), min_size=1)))

@@ -106,8 +106,10 @@ def _with_zstd(plan: Plan, tensor: Tensor, level: int, page_bytes: int, lesson: 
     for_elements = min(_MAX_ZSTD_PAGE_BYTES, stream_bytes // tensor.num_elements // 2 // KIB * KIB)
     if level >= _THOROUGH_LEVEL:
         return plan._replace(encoding=Encoding(Stream.ZSTD, 32 * page_bytes))
-    # Each shard has two copies of a dictionary, which a small tensor wouldn't pay for.
-    wants_dictionary = not plan.in_planes and for_elements <= 4 * dictionaries.PAGE_BYTES and stream_bytes >= 64 * KIB
+    # Each shard has two copies of a dictionary, which a tensor that is small once compressed wouldn't pay for.
+    wants_dictionary = (
+        not plan.in_planes and for_elements <= 4 * dictionaries.PAGE_BYTES and plan.share * stream_bytes >= 16 * KIB
+    )
     if wants_dictionary and lesson is not None and (dictionary := lesson.dictionary()) is not None:
         encoding = Encoding(Stream.ZSTD, max(for_elements, dictionaries.PAGE_BYTES))
         return plan._replace(encoding=encoding, levels=[dictionary.level], dictionary=dictionary)
