@@ -5,7 +5,7 @@
 #define GROUP 128
 
 typedef struct {
-    uint64_t length, height, width, keys[ROUNDS];
+    unsigned long long length, height, width, keys[ROUNDS];
     int low_bits;
 } Network;
 
@@ -32,78 +32,47 @@ static uint64_t walk(const Network *network, uint64_t position) {
 }
 
 /* One round for many positions at a time, since the look-ups for a single one each wait for the last. */
-static void walk_group(const Network *network, uint32_t *const tables[ROUNDS], uint64_t *positions, size_t count) {
+static void walk_group(const Network n, const uint32_t *tables, size_t inputs, uint64_t *positions, size_t count) {
     uint32_t highs[GROUP], lows[GROUP];
-    const uint64_t length = network->length;
-    const uint32_t height = (uint32_t)network->height, low_mask = (uint32_t)network->width - 1;
-    const int low_bits = network->low_bits;
-    for (size_t i = 0; i < count; i++) {
-        highs[i] = (uint32_t)(positions[i] >> low_bits);
-        lows[i] = (uint32_t)positions[i] & low_mask;
-    }
-    for (int round = 0; round < ROUNDS; round += 2) {
-        const uint32_t *added = tables[round], *flipped = tables[round + 1];
+    for (size_t i = 0; i < count; i++) highs[i] = positions[i] >> n.low_bits, lows[i] = positions[i] & (n.width - 1);
+    for (const uint32_t *table = tables; table < tables + ROUNDS * inputs; table += 2 * inputs) {
         for (size_t i = 0; i < count; i++) {
-            int32_t past = (int32_t)(highs[i] + added[lows[i]] - height);
-            highs[i] = (uint32_t)past + (past < 0 ? height : 0);
+            int32_t past = (int32_t)(highs[i] + table[lows[i]] - (uint32_t)n.height);
+            highs[i] = (uint32_t)past + (past < 0 ? (uint32_t)n.height : 0);
         }
-        for (size_t i = 0; i < count; i++) lows[i] ^= flipped[highs[i]];
+        for (size_t i = 0; i < count; i++) lows[i] ^= table[inputs + highs[i]];
     }
-    uint64_t any_outside = 0;
     for (size_t i = 0; i < count; i++) {
-        positions[i] = (uint64_t)highs[i] << low_bits | lows[i];
-        any_outside |= length - 1 - positions[i];
+        uint64_t place = (uint64_t)highs[i] << n.low_bits | lows[i];
+        positions[i] = place < n.length ? place : walk(&n, place);
     }
-    for (size_t i = 0; any_outside >> 63 && i < count; i++)
-        if (positions[i] >= length) positions[i] = walk(network, positions[i]);
-}
-
-/* False, with nothing changed, if a position is out of range. */
-static bool permute_all(const Network *network, uint64_t *positions, size_t count) {
-    uint64_t any_outside = 0;
-    for (size_t i = 0; i < count; i++) any_outside |= positions[i] | (network->length - 1 - positions[i]);
-    if (any_outside >> 63) return false;
-    /* With enough positions, it pays to work out each round's value for every input first. */
-    size_t entries = network->height + network->width;
-    uint32_t *memory = count > entries && entries < INT32_MAX ? malloc(ROUNDS / 2 * entries * sizeof *memory) : NULL;
-    if (!memory) {
-        for (size_t i = 0; i < count; i++) positions[i] = walk(network, positions[i]);
-        return true;
-    }
-    uint32_t *tables[ROUNDS], *next = memory;
-    for (int round = 0; round < ROUNDS; round++) {
-        tables[round] = next;
-        uint64_t inputs = round % 2 ? network->height : network->width;
-        for (uint64_t input = 0; input < inputs; input++) *next++ = (uint32_t)round_value(network, round, input);
-    }
-    for (size_t i = 0; i < count; i += GROUP) walk_group(network, tables, positions + i, MIN(GROUP, count - i));
-    free(memory);
-    return true;
 }
 
 /* permute_in_place(positions, length, low_bits, keys) */
 static PyObject *permute_in_place(PyObject *Py_UNUSED(module), PyObject *args) {
-    PyArrayObject *positions;
-    long long length;
-    int low_bits;
-    unsigned long long k[ROUNDS];
-    if (!PyArg_ParseTuple(args, "O!Li(KKKKKK)", &PyArray_Type, &positions, &length, &low_bits, &k[0], &k[1], &k[2],
-                          &k[3], &k[4], &k[5]))
+    PyArrayObject *array;
+    Network n;
+    if (!PyArg_ParseTuple(args, "O!Ki(KKKKKK)", &PyArray_Type, &array, &n.length, &n.low_bits, n.keys, n.keys + 1,
+                          n.keys + 2, n.keys + 3, n.keys + 4, n.keys + 5))
         return NULL;
-    if (!PyArray_ISCARRAY(positions) || !PyArray_EquivTypenums(PyArray_TYPE(positions), NPY_INT64))
-        return PyErr_Format(PyExc_TypeError, "positions must be a writable, contiguous array of int64");
-    if (length < 1 || low_bits < 0 || low_bits > 31 || (length - 1) >> low_bits >> 32)
-        return PyErr_Format(PyExc_ValueError, "no network has %d low bits for %lld", low_bits, length);
-    Network network = {.length = (uint64_t)length, .width = (uint64_t)1 << low_bits, .low_bits = low_bits};
-    network.height = ((network.length - 1) >> low_bits) + 1;
-    for (int round = 0; round < ROUNDS; round++) network.keys[round] = k[round];
+    if (!PyArray_ISCARRAY(array) || !PyArray_EquivTypenums(PyArray_TYPE(array), NPY_INT64) ||
+        (unsigned)n.low_bits > 31 || (n.length - 1) >> n.low_bits >> 32)
+        return PyErr_Format(PyExc_ValueError, "expected a writable array of int64, and low bits that suit the length");
+    n.width = 1ull << n.low_bits, n.height = ((n.length - 1) >> n.low_bits) + 1;
+    uint64_t *positions = PyArray_DATA(array), outside = 0;
+    size_t count = (size_t)PyArray_SIZE(array), inputs = MAX(n.height, n.width);
+    for (size_t i = 0; i < count; i++) outside |= positions[i] | (n.length - 1 - positions[i]);
+    if (outside >> 63) return PyErr_Format(PyExc_IndexError, "a position is out of range");
 
-    size_t count = (size_t)PyArray_SIZE(positions);
-    /* Getting the GIL back can take longer than a short call does. */
     PyThreadState *thread = count > 50000 ? PyEval_SaveThread() : NULL;
-    bool in_range = permute_all(&network, PyArray_DATA(positions), count);
+    /* With enough positions, it pays to work out each round's value for every input first. */
+    uint32_t *tables = count > 2 * inputs && inputs < INT32_MAX ? malloc(ROUNDS * inputs * sizeof *tables) : NULL;
+    for (size_t i = 0; tables && i < ROUNDS * inputs; i++) tables[i] = round_value(&n, i / inputs, i % inputs);
+    for (size_t i = 0; tables && i < count; i += GROUP)
+        walk_group(n, tables, inputs, positions + i, MIN(GROUP, count - i));
+    for (size_t i = 0; !tables && i < count; i++) positions[i] = walk(&n, positions[i]);
+    free(tables);
     if (thread) PyEval_RestoreThread(thread);
-    if (!in_range) return PyErr_Format(PyExc_IndexError, "a position is not in range(%lld)", length);
     Py_RETURN_NONE;
 }
 
