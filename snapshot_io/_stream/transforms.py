@@ -1,5 +1,6 @@
 """Running a user's transform on the elements of a pass, and batching what it returns."""
 
+import hashlib
 import threading
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing
@@ -8,6 +9,7 @@ from itertools import islice
 from typing import Any
 
 import numpy as np
+from numpy.random.bit_generator import ISpawnableSeedSequence
 
 from snapshot_io._threads import run_ahead
 from snapshot_io._types.batches import take_rows
@@ -19,6 +21,22 @@ from snapshot_io._views.snapshot import Snapshot
 from snapshot_io._views.view import View
 
 Transform = Callable[[Any, np.random.Generator], Any]
+
+
+class _Seed(ISpawnableSeedSequence):
+    """Numpy's own SeedSequence takes longer to make than many a transform takes to run."""
+
+    def __init__(self, name: bytes) -> None:
+        self._name = name
+        self._children = 0
+
+    def generate_state(self, n_words: int, dtype: Any = np.uint32) -> Any:
+        size = np.dtype(dtype).itemsize
+        return np.frombuffer(hashlib.shake_128(self._name).digest(n_words * size), f"<u{size}").astype(dtype)
+
+    def spawn(self, n_children: int) -> list["_Seed"]:
+        self._children += n_children
+        return [_Seed(b"%s %d" % (self._name, n)) for n in range(self._children - n_children, self._children)]
 
 
 class TransformedPass:
@@ -33,9 +51,9 @@ class TransformedPass:
 
     def element(self, element: Any, position: int) -> Any:
         # PCG64 is named, because numpy may change its default.
-        words = np.array([self._key, position], "<u8").view("<u4")
+        rng = np.random.Generator(np.random.PCG64(_Seed(b"%d %d" % (self._key, position))))  # type: ignore[arg-type]
         try:
-            result = self._transform(element, np.random.Generator(np.random.PCG64(words)))
+            result = self._transform(element, rng)
         except Exception as error:
             raise _with_position(error, position) from error
         if result is None and element is not None:

@@ -3,9 +3,11 @@
 Saved states rely on this arithmetic, so its results must stay the same in every release. stream.py defines the words.
 """
 
+from collections.abc import Iterator
+
 import numpy as np
 
-from snapshot_io._order.base import Derived, Order, joined, sliced
+from snapshot_io._order.base import GATHER_BYTES, Derived, Order, joined, sliced
 from snapshot_io._stream.epochs import Division, Lane, Leg, Share, Stage, Steps, dealt_to
 from snapshot_io._types.dtypes import Array
 
@@ -22,6 +24,14 @@ class _Turns(Derived):
     def locate(self, positions: Array) -> Array:
         turns, within = np.divmod(positions, self._size)
         return self.base.locate((turns * self._players + self._player) * self._size + within)
+
+    def plan(self, start: int, stop: int) -> Iterator[Array]:
+        """The groups grow from one run, because a group's first element waits for the random reads of all of them."""
+        count = self._size
+        while start < stop:
+            count = min(count, stop - start, self._elements_in(GATHER_BYTES))
+            yield self.locate(np.arange(start, start + count))
+            start, count = start + count, 2 * count
 
 
 class InTurns(Division):

@@ -31,6 +31,10 @@ def dealt(tmp_path_factory):
     return sio.open(write_native(tmp_path_factory.mktemp("dealt") / "s", elements, num_shards=3)).select("id")
 
 
+def one_quick(first, *others):
+    return [first, *(pytest.param(other, marks=pytest.mark.slow) for other in others)]
+
+
 def loader_of(snap, batch_size=8, **options):
     return sio.Loader(snap, batch_size, **{"shuffle": True, "seed": 1, "window_bytes": 3000} | options)
 
@@ -76,7 +80,7 @@ def test_an_epoch_that_is_set_during_a_pass_is_the_next_one(snap):
 
 
 @pytest.mark.parametrize("shuffle", [False, True, "uniform"])
-@pytest.mark.parametrize("steps", [0, 1, 25, 26, None])
+@pytest.mark.parametrize("steps", one_quick(25, 0, 1, 26, None))
 def test_a_state_gives_the_rest_of_the_run_with_the_same_draws(snap, shuffle, steps):
     options = {"shuffle": shuffle, "transform": draw, "threads": 3}
     whole = loader_of(snap, **options)
@@ -99,12 +103,12 @@ def test_a_state_takes_a_used_loader_back(snap):
 
 
 VIEWS = {
-    "all": lambda s, window: s,
     "shuffled": lambda s, window: s.shuffle(3, window_bytes=window),
     "reversed slice of a shuffle": lambda s, window: s.shuffle(3, window_bytes=2 * window)[190:7:-1],
     "padded shard": lambda s, window: s.shuffle(4, window_bytes=window).shard(1, 2, remainder="pad"),
     "slice of a uniform": lambda s, window: s.shuffle(5, uniform=True)[3:],
     "shuffled uniform": lambda s, window: s.shuffle(5, uniform=True).shuffle(6, window_bytes=window),
+    "all": lambda s, window: s,
     "slice": lambda s, window: s[11:150],
     "stride": lambda s, window: s[::3],
     "indices": lambda s, window: s.shuffle(1, window_bytes=window)[np.arange(150) ** 2 % 100],
@@ -136,7 +140,7 @@ def assert_any_history_gives_each_position_once_with_its_own_draw(view, stops, l
     assert len({drawn for _, drawn in seen}) == len(view)
 
 
-@pytest.mark.parametrize("name", VIEWS)
+@pytest.mark.parametrize("name", one_quick(*VIEWS))
 def test_an_elements_generator_depends_on_its_position_alone(snap, name):
     assert_any_history_gives_each_position_once_with_its_own_draw(VIEWS[name](snap, 2500), [((2, 16), 1)], (1, 64))
 
@@ -193,7 +197,20 @@ def test_a_state_fits_the_same_view_of_moved_data_and_no_view_that_differs_a_lit
 def test_the_generator_differs_by_seed_and_epoch_and_stays_the_same_in_every_release(snap):
     loader = sio.Loader(snap[:2], 2, transform=lambda element, rng: rng.bit_generator.random_raw() % 1000)
     other = sio.Loader(snap[:2], 2, seed=1, transform=lambda element, rng: rng.bit_generator.random_raw() % 1000)
-    assert [batch.tolist() for each in (loader, loader, other) for batch in each] == [[9, 427], [620, 643], [737, 388]]
+    assert [batch.tolist() for each in (loader, loader, other) for batch in each] == [
+        [417, 165],
+        [457, 538],
+        [156, 973],
+    ]
+
+
+@pytest.mark.skipif(not hasattr(np.random.Generator, "spawn"), reason="needs numpy 1.25")
+def test_the_generator_can_spawn_others(snap):
+    def spawning(element, rng):
+        return [each.integers(2**62) for each in [rng, *rng.spawn(2), *rng.spawn(1)]]
+
+    (first,), (again,) = (sio.Loader(snap[:3], 3, transform=spawning) for _ in range(2))
+    assert (len(set(first.ravel())), first.tolist()) == (12, again.tolist())
 
 
 def steps_of(snap, ranks, total, state=None, steps=None):
@@ -206,7 +223,7 @@ def steps_of(snap, ranks, total, state=None, steps=None):
     return [sorted(flat(step)) for step in zip(*batches, strict=True)], loaders[0].state_dict()
 
 
-@pytest.mark.parametrize("length", [0, 5, 48, 49, 53, 54, 59])
+@pytest.mark.parametrize("length", one_quick(49, 0, 5, 48, 53, 54, 59))
 def test_uniform_steps_are_the_same_for_any_ranks_also_after_a_resume(snap, length):
     whole, _ = steps_of(snap[:length], 1, 12)
     assert sorted(number for number, _ in flat(whole)) == list(range(length))
@@ -248,7 +265,7 @@ class NeedsTwoArguments(Exception):
         super().__init__(a, b)
 
 
-@pytest.mark.parametrize("threads", [1, 3])
+@pytest.mark.parametrize("threads", one_quick(3, 1))
 @pytest.mark.parametrize(
     ("error", "caught"),
     [(KeyError("x"), KeyError), (StopIteration(), RuntimeError), (NeedsTwoArguments(1, 2), RuntimeError)],
