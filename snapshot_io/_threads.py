@@ -4,7 +4,7 @@ import os
 import sys
 import threading
 from collections import deque
-from collections.abc import Callable, Generator, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import partial
 from typing import Any, Generic, TypeVar
@@ -118,6 +118,17 @@ def run_ahead(
         queue.close()
         if close_upcoming is not None:
             close_upcoming()
+
+
+def run_together(tasks: Sequence[Callable[[], T]]) -> list[T]:
+    """The results of a few short tasks. This thread runs the first, which is quicker than waking one more."""
+    queue: TaskQueue[T] = TaskQueue(len(tasks))
+    try:
+        for task in tasks[1:]:
+            queue.push(task)
+        return [tasks[0](), *(queue.pop() for _ in tasks[1:])]
+    finally:
+        queue.close()
 
 
 def in_background(items: Iterator[T], threads: int) -> Generator[T, None, None]:

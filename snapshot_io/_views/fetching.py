@@ -13,7 +13,7 @@ from snapshot_io import _kernels
 from snapshot_io._formats.table import Table
 from snapshot_io._limits import KIB, MIB
 from snapshot_io._order.base import GATHER_BYTES, Order, Spans
-from snapshot_io._threads import run_ahead
+from snapshot_io._threads import run_ahead, run_together
 from snapshot_io._types.columns import Chunk
 from snapshot_io._types.containers import offsets_of
 from snapshot_io._types.dtypes import Array
@@ -91,10 +91,11 @@ class Fetcher:
 
     def _gather_in_parts(self, positions: Array) -> Chunk:
         count = min(self._threads, len(positions) // _ELEMENTS_WORTH_A_THREAD)
-        if count < 2 or self._planner.threads < 2 or self._table.placement().element_bytes < _LARGE_ELEMENT_BYTES:
+        if count < 2 or self._table.placement().element_bytes < _LARGE_ELEMENT_BYTES:
             return self._table.gather(positions, self._columns)
-        tasks = [partial(self._table.gather, part, self._columns) for part in np.array_split(positions, count)]
-        return join(list(run_ahead(tasks, count)))
+        cuts = [number * len(positions) // count for number in range(count + 1)]
+        tasks = [partial(self._table.gather, positions[start:stop], self._columns) for start, stop in pairwise(cuts)]
+        return join(run_together(tasks))
 
     def _steps(self, plan: Iterable["Spans | Array"], room: int, batch_size: int) -> Iterator[_Step]:
         done = 0

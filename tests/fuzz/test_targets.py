@@ -4,6 +4,8 @@ import random
 
 import pytest
 
+from snapshot_io import _kernels
+from tests.fuzz.kernel_targets import RECORDS, VALUES, KernelTargets
 from tests.fuzz.targets import Targets
 
 pytestmark = pytest.mark.slow
@@ -18,3 +20,11 @@ def test_mutations_behind_right_checksums_raise_only_snapshot_errors(tmp_path):
             verdicts.append(targets.run(bytes(data)))
     # Some mutations get past every check, so they do reach the parsers.
     assert set(verdicts) == {True, False}
+
+
+@pytest.mark.skipif(not hasattr(_kernels.compiled, "Gatherer"), reason="the extension is not in use")
+def test_the_kernels_take_their_seeds_and_refuse_them_cut_short(tmp_path):
+    targets = KernelTargets(tmp_path)
+    seeds = targets.seeds()
+    assert all(map(targets.run, seeds))
+    assert not any(targets.run(seed[:-1]) for seed in seeds if seed[0] not in (VALUES, RECORDS))

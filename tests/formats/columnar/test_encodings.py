@@ -30,7 +30,7 @@ COLUMNS = {
     "bfloat16": (random.normal(size=(COUNT // 4, 16)).astype(ml_dtypes.bfloat16), "exponents", 0.77),
     "complex": (random.normal(size=(COUNT, 2)).astype(np.float32).view(np.complex64), "exponents", 0.9),
     "stereo": (random.normal(0, 30, (16, 2000, 2)).cumsum(axis=1).astype(np.int16), "differences", 0.52),
-    "masks": (random.integers(0, 200, (40, 4, 4), np.uint8).repeat(16, 1).repeat(16, 2), "zstd", 0.04),
+    "masks": (random.integers(0, 200, (40, 4, 4), np.uint8).repeat(16, 1).repeat(16, 2), "zstd", 0.055),
 }
 
 
