@@ -6,7 +6,6 @@ from typing import Any
 from snapshot_io._formats.columnar import shard_files
 from snapshot_io._formats.columnar.sink import ColumnarSink
 from snapshot_io._formats.columnar.table import ColumnarTable
-from snapshot_io._formats.columnar.unlisted import UnlistedShards
 from snapshot_io._formats.format import GrowingFormat, Levels, Sink, SinkOptions
 from snapshot_io._formats.salvaging import Salvageable
 from snapshot_io._formats.table import StoredTable
@@ -39,6 +38,8 @@ class ColumnarFormat(GrowingFormat):
     def open_runs(self, storage: Storage, runs: dict[str, RunListing], pending: Pending | None) -> Salvageable | None:
         if pending is not None and pending.format != self.name:
             return None
+        from snapshot_io._formats.columnar.unlisted import UnlistedShards  # Only a recovery pays for the import.
+
         names = [name for run in runs.values() for name in run.sizes]
         descriptions = {name: shard_files.describe(storage, name) for name in names}
         if not any(description.schemas for description in descriptions.values()):

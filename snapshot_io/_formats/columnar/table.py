@@ -13,7 +13,6 @@ from snapshot_io._formats.bounded_cache import BoundedCache
 from snapshot_io._formats.columnar.block_schemas import Block, BlockOpener
 from snapshot_io._formats.columnar.dictionaries import StoredDictionaries
 from snapshot_io._formats.columnar.gathering import Description, Gathering, can_gather, describe
-from snapshot_io._formats.columnar.salvage import salvage_shard
 from snapshot_io._formats.columnar.shard_index import ShardIndex, index_range, read_index
 from snapshot_io._formats.columnar.summaries import is_1001
 from snapshot_io._formats.listed_table import BlockPart, ListedTable, check_size, parts_between
@@ -228,6 +227,8 @@ class ColumnarTable(ListedTable):
         return corrupt(self.storage.describe(self._names[shard]), offset, error)
 
     def salvage(self, findings: Findings, threads: int) -> Iterator[Chunk | Gap]:
+        from snapshot_io._formats.columnar.salvage import salvage_shard  # Only a check pays for the import.
+
         findings.notes += stray_notes(self.storage, unlisted_files(self.storage, self._names))
         for shard in self.shards:
             yield from salvage_shard(self.storage, shard.name, shard, self._opener, findings, threads)
