@@ -20,7 +20,7 @@ from benchmarks.suites import OURS
 TASKS = {"tokens": "tokens", "packed": "mixed and packed", "jpegs": "jpegs"}
 MEASURES = {1: "loader, one process", 2: "loader, two processes"}
 BEST = "the best peer"
-_THREADS, _JPEGS = 2, 1500
+_THREADS, _JPEGS = 2, 1024
 # A peer that mixes at random ends a little early, and none packs its last few rows.
 _LEAST_PACKED = 0.9
 
@@ -35,24 +35,24 @@ def _run(name: str, task: str, path: Path, rank: Rank) -> None:
     drain(getattr(LOADERS[name], task)(path, rank))
 
 
-def _facts(task: str, batches: Any) -> list[int]:
+def _facts(task: str, batches: Any) -> np.ndarray:
     """A number for each element, or for each token that was packed."""
     if task == "packed":
-        return np.concatenate([batch["ids"][batch["segment_ids"] > 0] for batch in batches]).tolist()
+        return np.concatenate([batch["ids"][batch["segment_ids"] > 0] for batch in batches])
     pairs = (pair for batch in batches for pair in zip(*batch, strict=True))
     if task == "tokens":
-        return [zlib.crc32(text, zlib.crc32(np.asarray(ids, np.int32).tobytes())) for ids, text in pairs]
-    return [int(image.sum()) + 2**40 * int(label) for image, label in pairs]
+        return np.array([zlib.crc32(text, zlib.crc32(np.asarray(ids, np.int32).tobytes())) for ids, text in pairs])
+    return np.array([int(image.sum()) + 2**40 * int(label) for image, label in pairs])
 
 
-def _observe(name: str, task: str, path: Path, rank: Rank) -> list[int]:
+def _observe(name: str, task: str, path: Path, rank: Rank) -> np.ndarray:
     facts = _facts(task, getattr(LOADERS[name], task)(path, rank))
     gc.collect()
     gc.freeze()  # Otherwise a timed run pays for a sweep over every library that is loaded.
     return facts
 
 
-def _expected(task: str, sources: dict[str, list[data.Element]]) -> Any:
+def _expected(task: str, sources: dict[str, list[data.Element]]) -> np.ndarray:
     if task == "packed":
         return np.concatenate([element["ids"] for element in sources["tokens"]])
     if task == "tokens":
@@ -60,14 +60,14 @@ def _expected(task: str, sources: dict[str, list[data.Element]]) -> Any:
     return _facts(task, (([decoded(e["jpeg"], np.random.default_rng(0))], [e["label"]]) for e in sources["jpegs"]))
 
 
-def _check(name: str, task: str, got: list[int], expected: Any) -> None:
+def _check(name: str, task: str, got: np.ndarray, expected: np.ndarray) -> None:
     if task == "packed":
         stored = np.bincount(expected)
         is_right = (np.bincount(got, minlength=len(stored)) <= stored).all()
         is_right &= len(got) >= _LEAST_PACKED * len(expected) - 100 * ROW_LENGTH
         is_right &= name != OURS or len(got) >= len(expected) - 10 * ROW_LENGTH
     else:
-        is_right = sorted(got) == sorted(expected) and got != expected
+        is_right = np.array_equal(np.sort(got), np.sort(expected)) and not np.array_equal(got, expected)
     if not is_right:
         raise AssertionError(f"{name} gave a wrong or unshuffled epoch of {task}")
 
@@ -96,7 +96,7 @@ def loaders(session: Session) -> None:
                 for name in LOADERS:
                     arguments = name, task, session.path(name)
                     shares = _on_ranks(pools[:count], _observe, *arguments)
-                    _check(name, task, [fact for share in shares for fact in share], expected)
+                    _check(name, task, np.concatenate(shares), expected)
                     runs[name] = partial(_on_ranks, pools[:count], _run, *arguments)
                 session.race(measure, title, len(jpegs if task == "jpegs" else tokens), runs)
                 rates = session.results[measure][title]

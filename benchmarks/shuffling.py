@@ -22,6 +22,7 @@ SHUFFLES: dict[str, dict[str, Any]] = {"The default": {}, "`segment_bytes=2**20`
 STARTS = {"8 ranks": [8], "4,096 ranks": [4096], "From 64 ranks to 63": [64, 63]}
 SNAPSHOTS = {"100 GB": ("columnar", 10**11), "100 GB, TensorFlow format": ("tensorflow", 10**11)}
 SNAPSHOTS |= {"10 TB": ("columnar", 10**13)}
+_MOST_STARTS = 3
 _ELEMENT_BYTES, _ELEMENTS_IN_SHARD = 1000, 256_000
 
 _MEASURE = """
@@ -114,7 +115,7 @@ def first_batch(session: Session) -> None:
         figures, peaks = {}, []
         for name, (*earlier, ranks) in STARTS.items():
             state = _start(path, *earlier)[2] if earlier else None
-            runs = [_start(path, ranks, state) for _ in range(session.repeats)]
+            runs = [_start(path, ranks, state) for _ in range(min(session.repeats, _MOST_STARTS))]
             figures[f"{name}, s of CPU"] = statistics.median(run[0] for run in runs)
             peaks.append(statistics.median(run[1] for run in runs))
         session.record(FIRST_BATCH, title, figures | {"The highest peak, MB": max(peaks)})
