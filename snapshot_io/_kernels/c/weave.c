@@ -2,9 +2,6 @@
    and numbering the items of a row (_views/packed_rows.py). */
 #include "kernels.h"
 
-/* Getting the GIL back can take longer than a short copy does. */
-#define BYTES_WORTH_THE_GIL (384 * 1024)
-
 typedef struct {
     double share;
     int64_t light, heavy;
@@ -110,7 +107,7 @@ static PyObject *scatter(PyObject *Py_UNUSED(module), PyObject *args) {
     char *to = PyArray_DATA(target);
     const char *from = PyArray_DATA(values);
     const int64_t *at = PyArray_DATA(places);
-    PyThreadState *thread = PyArray_NBYTES(values) > BYTES_WORTH_THE_GIL ? PyEval_SaveThread() : NULL;
+    PyThreadState *thread = release_for((uint64_t)PyArray_NBYTES(values));
     bool in_range;
     if (offsets) in_range = copy_runs(to, room, at, from, num_rows, PyArray_DATA(offsets), count, size);
     /* A copy of a known size is a single move. */
@@ -118,7 +115,7 @@ static PyObject *scatter(PyObject *Py_UNUSED(module), PyObject *args) {
     else if (size == 4) in_range = copy_rows(to, room, at, from, count, 4);
     else if (size == 1) in_range = copy_rows(to, room, at, from, count, 1);
     else in_range = copy_rows(to, room, at, from, count, size);
-    if (thread) PyEval_RestoreThread(thread);
+    regain(thread);
     if (!in_range) return PyErr_Format(PyExc_IndexError, "a row lies outside its array");
     Py_RETURN_TRUE;
 }
