@@ -6,7 +6,7 @@
 import io
 import os
 import pickle
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -43,7 +43,7 @@ def _joined(sequences: list[np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
 
 
 def _packed(batches: Iterable[tuple[np.ndarray, np.ndarray]]) -> Iterator[dict[str, np.ndarray]]:
-    """Packing for the peers, a batch of values and lengths at a time. It is much quicker than Grain's own."""
+    """Packing for the peers, a batch of values and lengths at a time."""
     rest = np.empty((2, 0), np.int32)
     for values, lengths in batches:
         starts = (lengths.cumsum() - lengths).astype(np.int32)
@@ -91,27 +91,30 @@ class Grain:
         import grain
 
         source = grain.sources.ArrayRecordDataSource(str(path), {"index_storage_option": "in_memory"})
-        return grain.MapDataset.source(source).seed(0).shuffle()[rank.number :: rank.total].map(pickle.loads)
+        return grain.MapDataset.source(source).seed(0).shuffle()[rank.number :: rank.total]
 
-    def _read(self, dataset: Any, threads: int) -> Iterable[Any]:
+    def _batches(self, records: Any, size: int, make: Callable[[list[Element]], Any], rank: Rank) -> Iterable[Any]:
+        """Unpickling in the batch's function spares a step of the pipeline for each element."""
         import grain
 
-        return dataset.to_iter_dataset(grain.ReadOptions(num_threads=threads, prefetch_buffer_size=2 * threads))
+        batches = records.batch(size, batch_fn=lambda some: make(list(map(pickle.loads, some))))
+        threads = rank.threads if rank.threads > 1 else 0
+        return batches.to_iter_dataset(grain.ReadOptions(num_threads=threads, prefetch_buffer_size=2 * threads))
 
     def tokens(self, path: Path, rank: Rank) -> Iterable[Any]:
-        batches = self._shuffled(path / "tokens", rank).batch(SEQUENCES, batch_fn=_columns)
-        return self._read(batches, threads=0)
+        return self._batches(self._shuffled(path / "tokens", rank), SEQUENCES, _columns, rank)
 
     def packed(self, path: Path, rank: Rank) -> Iterable[Any]:
         import grain
 
         mixed = grain.MapDataset.mix([self._shuffled(path / name, rank) for name in ("large", "small")], WEIGHTS)
-        batches = mixed.batch(SEQUENCES, batch_fn=lambda elements: _joined([each["ids"] for each in elements]))
-        return _packed(self._read(batches, threads=0))
+        return _packed(self._batches(mixed, SEQUENCES, lambda some: _joined([each["ids"] for each in some]), rank))
 
     def jpegs(self, path: Path, rank: Rank) -> Iterable[Any]:
-        images = self._shuffled(path / "jpegs", rank).random_map(lambda e, rng: (decoded(e["jpeg"], rng), e["label"]))
-        return self._read(images.batch(IMAGES, batch_fn=_stacked), threads=rank.threads if rank.threads > 1 else 0)
+        rng, records = np.random.default_rng(0), self._shuffled(path / "jpegs", rank)
+        return self._batches(
+            records, IMAGES, lambda some: _stacked([(decoded(e["jpeg"], rng), e["label"]) for e in some]), rank
+        )
 
 
 def _columns(elements: list[Element]) -> Any:
@@ -134,7 +137,8 @@ class LitData:
         from litdata import StreamingDataset
         from litdata.utilities.env import _DistributedEnv
 
-        dataset = StreamingDataset(str(path), shuffle=True, drop_last=False)
+        # By default, a rank whose share begins inside a chunk decodes each element many times.
+        dataset = StreamingDataset(str(path), shuffle=True, drop_last=False, batch_decode="all")
         dataset.distributed_env = _DistributedEnv(rank.total, rank.number, 1)
         return dataset
 

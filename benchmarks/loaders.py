@@ -3,6 +3,7 @@
 import contextlib
 import gc
 import multiprocessing
+import time
 import zlib
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
@@ -23,6 +24,8 @@ BEST = "the best peer"
 _THREADS, _JPEGS = 2, 1024
 # A peer that mixes at random ends a little early, and none packs its last few rows.
 _LEAST_PACKED = 0.9
+# A peer that takes this many times as long as the best one is timed only once.
+_HOPELESS = 4
 
 
 def _write(name: str, path: Path, sources: dict[str, list[data.Element]]) -> None:
@@ -92,12 +95,17 @@ def loaders(session: Session) -> None:
         for task, title in TASKS.items():
             expected = _expected(task, sources)
             for count, measure in MEASURES.items():
-                runs = {}
+                runs, seconds, elements = {}, {}, len(jpegs if task == "jpegs" else tokens)
                 for name in LOADERS:
                     arguments = name, task, session.path(name)
                     shares = _on_ranks(pools[:count], _observe, *arguments)
                     _check(name, task, np.concatenate(shares), expected)
                     runs[name] = partial(_on_ranks, pools[:count], _run, *arguments)
-                session.race(measure, title, len(jpegs if task == "jpegs" else tokens), runs)
+                    start = time.perf_counter()
+                    runs[name]()
+                    seconds[name] = time.perf_counter() - start
+                session.record(measure, title, {name: elements / seconds[name] for name in LOADERS})
+                limit = _HOPELESS * min(seconds[name] for name in LOADERS if name != OURS)
+                session.race(measure, title, elements, {n: runs[n] for n in runs if n == OURS or seconds[n] < limit})
                 rates = session.results[measure][title]
                 session.record(measure, title, {BEST: max(rates[name] for name in LOADERS if name != OURS)})

@@ -122,7 +122,8 @@ def _first_batch(results: Results) -> Iterator[str]:
     if snapshots := results.get(FIRST_BATCH):
         yield (
             "### The first batch\n\nOpening a snapshot and taking one rank's first shuffled batch, in a fresh process. "
-            f"The shards are links to one real one.\nMedians of 3. The targets are {targets.FIRST_BATCH_GROWTH} times the cost on 8 "
+            "The shards are links to one real one.\nMedians of 3. "
+            f"The targets are {targets.FIRST_BATCH_GROWTH} times the cost on 8 "
             f"ranks, {targets.FIRST_BATCH_SECONDS} s and {targets.FIRST_BATCH_MB} MB.\n"
         )
         columns = []
