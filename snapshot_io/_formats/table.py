@@ -8,10 +8,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from snapshot_io._limits import KIB
 from snapshot_io._storage.base import Storage
 from snapshot_io._types.columns import Chunk, join_chunks
 from snapshot_io._types.dtypes import Array
 from snapshot_io._types.schema import Schema
+
+# Wanted elements that are further apart than this are read separately.
+MAX_SKIPPED_BYTES = 128 * KIB
 
 Range = tuple[int, int]  # Positions from a start up to, but without, a stop.
 
@@ -124,10 +128,18 @@ class Table(ABC):
     def gather(self, positions: Array, columns: Sequence[int]) -> Chunk:
         """The elements at some positions, in that order. There is at least one, and they may repeat."""
         wanted, rows = np.unique(positions, return_inverse=True)
-        is_apart = np.diff(wanted) > 1
-        starts, lasts = wanted[np.append(True, is_apart)], wanted[np.append(is_apart, True)]
-        ranges = list(zip(starts.tolist(), (lasts + 1).tolist(), strict=True))
-        return join_chunks(self.read_in_pieces(ranges, columns)).take(rows)
+        places = wanted * max(1.0, self.placement().element_bytes)
+        is_apart = (np.diff(places) > MAX_SKIPPED_BYTES) | (np.diff(places // self.costs.task_bytes) > 0)
+        return self.read_around(np.split(wanted, np.flatnonzero(is_apart) + 1), columns).take(rows)
+
+    def read_around(self, groups: Sequence[Array], columns: Sequence[int]) -> Chunk:
+        """The elements at some groups of ascending positions, with one read from each group's first to its last."""
+        chunks = []
+        for rows in groups:
+            # One at a time, so that only the wanted rows of each range are held.
+            (chunk,) = self.read([(int(rows[0]), int(rows[-1]) + 1)], columns)
+            chunks.append(chunk if chunk.size == len(rows) else chunk.take(rows - rows[0]))
+        return join_chunks(chunks)
 
     def item_counts(self, positions: Array, column: int) -> "Array | None":
         """The sizes of some elements' arrays, in a column that is a field. None if reading them costs no more."""

@@ -10,8 +10,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from snapshot_io._formats.table import Blocks, Table
-from snapshot_io._limits import KIB
+from snapshot_io._formats.table import MAX_SKIPPED_BYTES, Blocks, Table
+from snapshot_io._limits import MIB
 from snapshot_io._order.base import INDEX_BYTES, group_by_piece, overlaps
 from snapshot_io._profiling.stages import timed
 from snapshot_io._threads import run_ahead
@@ -19,8 +19,6 @@ from snapshot_io._types.columns import Chunk, join_chunks
 from snapshot_io._types.dtypes import INT64, Array
 from snapshot_io._types.specs import fixed_bytes
 
-# Wanted elements that are further apart than this are read separately.
-_MAX_SKIPPED_BYTES = 128 * KIB
 # Every handover to a thread costs, so a task on a local disk makes several reads.
 _MAX_LONG_READS = 4
 _MAX_SHORT_READS = 16
@@ -28,6 +26,8 @@ _MAX_SHORT_READS = 16
 _LEAST_SHARE = 1 / 32
 # From this many scattered elements of a file on, one request for all its blocks' headers beats one for each.
 _MANY_ELEMENTS = 4
+# But not unless they touch this share of its blocks, since the headers hold the tables of all their pages.
+_MANY_BLOCKS = 1 / 16
 # What the kernel holds for each element that it gathers.
 _SCATTERED_READ_BYTES = 96
 
@@ -53,14 +53,19 @@ _Piece = tuple[int, int, int]  # A file, and a range of its elements.
 
 @dataclass(frozen=True)
 class _BlocksTask:
-    """Finds the blocks of a file, of which `wanted` elements are about to be read."""
+    """Finds the blocks of a file, of which `wanted` elements are about to be read, from so many `places`."""
 
     table: Table
     file: int
     wanted: int
+    places: int
 
     def __call__(self) -> Blocks:
-        return self.table.blocks_in(self.file, self.wanted >= _MANY_ELEMENTS)
+        placement = self.table.placement()
+        blocks_per_element = placement.element_bytes / MIB
+        touched = max(self.places, self.wanted * blocks_per_element)
+        in_file = int(placement.file_starts[self.file + 1] - placement.file_starts[self.file]) * blocks_per_element
+        return self.table.blocks_in(self.file, self.wanted >= _MANY_ELEMENTS and touched >= _MANY_BLOCKS * in_file)
 
 
 def _runs_of(sizes: Array, size: int) -> Iterator[tuple[int, int, float]]:
@@ -110,9 +115,9 @@ class ReadPlanner:
         mostly_python = table.costs.decodes_in_python or 8 * self._average_bytes < average
         self.threads = 1 if mostly_python and not self._is_remote else threads
 
-    def _blocks_in(self, wanted: Iterable[tuple[int, int]]) -> Generator[Blocks, None, None]:
-        """The blocks of some files, each with a count of wanted elements. Remote ones are fetched several at once."""
-        tasks = (_BlocksTask(self._table, file, count) for file, count in wanted)
+    def _blocks_in(self, wanted: Iterable[tuple[int, int, int]]) -> Generator[Blocks, None, None]:
+        """The blocks of some files, each with its wanted elements and places. Remote ones are fetched together."""
+        tasks = (_BlocksTask(self._table, *counts) for counts in wanted)
         threads = self.threads if self._is_remote else 1
         return run_ahead(tasks, threads, lambda task: task.wanted * self._average_bytes)
 
@@ -120,7 +125,7 @@ class ReadPlanner:
         """For each file that holds some of the positions: which of them, its blocks, and the block of each."""
         files = self._placement.file_starts
         groups = list(group_by_piece(files, positions))
-        with closing(self._blocks_in((file, len(chosen)) for file, chosen in groups)) as found:
+        with closing(self._blocks_in((file, len(chosen), len(chosen)) for file, chosen in groups)) as found:
             for (file, chosen), blocks in zip(groups, found, strict=True):
                 yield chosen, blocks, blocks.starts.searchsorted(positions[chosen] - files[file], "right") - 1
 
@@ -213,7 +218,7 @@ class ReadPlanner:
     def _with_blocks(self, pieces: Iterable[_Piece]) -> Generator[tuple[_Piece, Blocks], None, None]:
         """For the pieces of one long stretch, whose files are looked into as it goes."""
         pieces, ahead = tee(pieces)
-        with closing(self._blocks_in((file, stop - start) for file, start, stop in ahead)) as found:
+        with closing(self._blocks_in((file, stop - start, 1) for file, start, stop in ahead)) as found:
             yield from zip(pieces, found, strict=True)
 
     def _all_with_blocks(self, pieces: Iterable[_Piece]) -> Generator[tuple[_Piece, Blocks], None, None]:
@@ -222,7 +227,8 @@ class ReadPlanner:
         wanted: Counter[int] = Counter()
         for file, start, stop in pieces:
             wanted[file] += stop - start
-        found = dict(zip(wanted, self._blocks_in(wanted.items()), strict=True))
+        places = Counter(file for file, _, _ in pieces)
+        found = dict(zip(wanted, self._blocks_in((file, wanted[file], places[file]) for file in wanted), strict=True))
         for piece in pieces:
             yield piece, found[piece[0]]
 
@@ -262,7 +268,7 @@ class ReadPlanner:
             apart &= (block_steps > 1) | in_other_task
         apart |= in_other_file[1:]
         if self._table.costs.reads_parts_of_blocks:
-            apart |= (np.diff(wanted) - 1) * average > _MAX_SKIPPED_BYTES
+            apart |= (np.diff(wanted) - 1) * average > MAX_SKIPPED_BYTES
         cuts = np.concatenate([[0], np.flatnonzero(apart) + 1, [len(wanted)]])
         read_sizes = np.diff(cuts) * average if sizes is None else np.add.reduceat(sizes, cuts[:-1])
         # Where a read is a round trip, each gets a task of its own.
@@ -284,9 +290,4 @@ class ReadPlanner:
         return tasks
 
     def _read_rows(self, reads: list[Array]) -> list[Chunk]:
-        chunks = []
-        for rows in reads:
-            # One at a time, so that only the wanted rows of each range are held.
-            (chunk,) = self._table.read([(int(rows[0]), int(rows[-1]) + 1)], self._columns)
-            chunks.append(chunk if chunk.size == len(rows) else take(chunk, rows - rows[0]))
-        return [join(chunks)]
+        return [self._table.read_around(reads, self._columns)]

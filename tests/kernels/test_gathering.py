@@ -85,8 +85,8 @@ def test_python_reads_only_the_blocks_that_need_converting(path):
     values = [*range(40), *np.arange(40, 100) + 0.5]
     snap = sio.write(path, values, block_bytes=80)
     with mock.patch.object(StoredBlock, "read", autospec=True, side_effect=StoredBlock.read) as read:
-        assert snap.take([99, 3, 50, 3, 77]).tolist() == [99.5, 3, 50.5, 3, 77.5]
-    assert [call.args[2:4] for call in read.call_args_list] == [(3, 4), (3, 4)]
+        assert snap.take([99, 3, 50, 6, 3, 77]).tolist() == [99.5, 3, 50.5, 6, 3, 77.5]
+    assert [call.args[2:4] for call in read.call_args_list] == [(3, 7)]
 
 
 @pytest.mark.parametrize("block_bytes", [1, 2000])

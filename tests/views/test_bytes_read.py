@@ -45,3 +45,16 @@ def test_the_bytes_fetched(opened, web, name):
     web.bytes_sent = 0
     assert_same(make(remote), make(local))
     assert web.bytes_sent < most * local.info.stored_bytes
+
+
+@pytest.mark.slow
+def test_a_few_elements_of_a_large_shard_fetch_only_their_own_blocks_tables_of_pages(web, path):
+    noise = np.random.default_rng(0).integers(0, 256, (120, 1024, 1000), np.uint8)
+    with sio.Writer(path) as writer:
+        for batch in noise:
+            writer.write_batch(batch)
+    remote = sio.open(f"{web.url}/{path.name}")
+    web.bytes_sent, indices = 0, [5, 30_000, 60_000, 90_000, 120_000]
+    assert np.array_equal(remote.take(indices), noise.reshape(-1, 1000)[indices])
+    # The tables of all the blocks take 120 kB.
+    assert web.bytes_sent < 60_000

@@ -124,7 +124,10 @@ class ColumnarTable(ListedTable):
         if isinstance(result, Chunk):
             return result
         odd, plain = np.flatnonzero(result), np.flatnonzero(~result)
-        chunks = super().read_in_pieces(list(zip(starts[odd].tolist(), stops[odd].tolist(), strict=True)), columns)
+        if len(odd) > 1 and (stops - starts).max() == 1:
+            chunks = [super().gather(starts[odd], columns)]
+        else:
+            chunks = super().read_in_pieces(list(zip(starts[odd].tolist(), stops[odd].tolist(), strict=True)), columns)
         if not len(plain):
             return join_chunks(chunks)
         chunks.append(self._gathered(starts[plain], stops[plain], columns))
