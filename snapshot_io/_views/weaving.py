@@ -17,8 +17,8 @@ from snapshot_io._types.dtypes import INT64, Array
 from snapshot_io._views.composed import Chunks, chunk_length, weave
 from snapshot_io._views.taps import Tap, threads_for_each
 
-# A chunk is small enough for the processor's cache, unless that would leave too little for each source.
-_CHUNK_BYTES = MIB
+# Each chunk makes a read of every source, so it is larger where there are many.
+_CHUNK_BYTES = 3 * MIB
 _BYTES_FOR_A_SOURCE = 128 * KIB
 _MAX_CHUNK_BYTES = 8 * MIB
 _SAMPLES_IN_A_CHUNK = 64
@@ -67,6 +67,8 @@ def woven(run: Run, strands: Mapping[int, Strand], bytes_at: BytesAt | None, thr
     taps = {number: Tap(strands[number].stream(*ranges[number], own_threads)) for number in streamed}
     chunk_bytes = min(max(_CHUNK_BYTES, len(used) * _BYTES_FOR_A_SOURCE), _MAX_CHUNK_BYTES)
     step = chunk_length(chunk_bytes / max(8, mixture.element_bytes), batch_size)
+    # Once glibc has freed a block this large, it keeps the memory of a few chunks instead of faulting it in for each.
+    np.empty(2 * _MAX_CHUNK_BYTES, np.uint8)
 
     def tasks() -> Iterator[_Task]:
         for start, stop, size in _chunk_ranges(run, step, bytes_at):
