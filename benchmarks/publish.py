@@ -124,12 +124,14 @@ def _first_batch(results: Results) -> Iterator[str]:
             "### The first batch\n\nOpening a snapshot and taking one rank's first shuffled batch, in a fresh process. "
             "The shards are links to one real one.\nMedians of 3. "
             f"The targets are {targets.FIRST_BATCH_GROWTH} times the cost on 8 "
-            f"ranks, {targets.FIRST_BATCH_SECONDS} s and {targets.FIRST_BATCH_MB} MB.\n"
+            f"ranks, and on 10 TB {targets.FIRST_BATCH_SECONDS} s and {targets.FIRST_BATCH_MB} MB.\n"
         )
         columns = []
-        for figures in snapshots.values():
+        for title, figures in snapshots.items():
             *times, peak = figures.values()
-            most = min(targets.FIRST_BATCH_GROWTH * times[0], targets.FIRST_BATCH_SECONDS)
+            most = targets.FIRST_BATCH_GROWTH * times[0]
+            if title == "10 TB":
+                most = min(most, targets.FIRST_BATCH_SECONDS)
             columns.append(
                 [*(_bold_if(each > most, each) for each in times), _bold_if(peak > targets.FIRST_BATCH_MB, peak)]
             )

@@ -4,7 +4,7 @@ from collections.abc import Generator, Iterable, Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass
 from functools import cached_property, partial
-from itertools import pairwise
+from itertools import islice, pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -25,6 +25,7 @@ _TOLERATED_EXCESS = 1.5
 # Few elements of this size share a page, so nothing is gained by reading many of them in their stored order.
 _LARGE_ELEMENT_BYTES = 2 * KIB
 _ELEMENTS_WORTH_A_THREAD = 64
+_MANY_FILES = 100
 
 
 class _Picks(NamedTuple):
@@ -63,7 +64,7 @@ class Fetcher:
         threads, specs = self._planner.threads, [self._table.outline.columns[number] for number in self._columns]
         held: Joiner | None = None
         done = 0
-        with closing(run_ahead(steps, threads, lambda step: step.reads.size)) as results:
+        with closing(self._results(steps, threads, order)) as results:
             for step, chunks in results:
                 if (picks := step.picks) is None:
                     done += sum(chunk.size for chunk in chunks)
@@ -76,6 +77,15 @@ class Fetcher:
                     yield from _picked(held.finish(), picks, -done % batch_size, batch_size, threads)
                     done += len(picks.rows)
                     held = None
+
+    def _results(
+        self, steps: Iterator[_Step], threads: int, order: Order
+    ) -> Generator[tuple[_Step, list[Chunk]], None, None]:
+        if order.mixing and self._table.costs.gathers and len(self._table.placement().file_starts) > _MANY_FILES:
+            # The first window opens hundreds of files in Python, so reading the next beside it would only delay it.
+            for step in islice(steps, 1):
+                yield step()
+        yield from run_ahead(steps, threads, lambda step: step.reads.size)
 
     def gather(self, positions: Array) -> Chunk:
         """The elements at some positions in storage, in that order."""

@@ -347,3 +347,11 @@ def test_a_forked_process_counts_its_own_epochs(snap):
     child.start()
     child.join()
     assert (child.exitcode, loader.epoch) == (0, 0)
+
+
+@pytest.mark.slow
+def test_a_shuffle_of_very_many_shards_has_one_order_on_any_threads(path):
+    snap = sio.write(path, ({"id": i} for i in range(240)), block_bytes=16, shard_bytes=16)
+    one, three = (flat(read(loader_of(snap, threads=threads))) for threads in (1, 3))
+    assert snap.info.num_shards > 100
+    assert one == three != sorted(one) == list(range(240))
