@@ -30,13 +30,15 @@ if TYPE_CHECKING:
     from snapshot_io._tools.caching import cached
     from snapshot_io._tools.checking import Report, recover, verify
     from snapshot_io._tools.copying import convert, merge
-    from snapshot_io._views.combining import concat, mix, zip
+    from snapshot_io._views.combining import concat, mix
+    from snapshot_io._views.combining import zip as zip
     from snapshot_io._views.snapshot import Snapshot, open
     from snapshot_io._writer.transaction import Part, Transaction, begin
     from snapshot_io._writer.writer import Writer, write
 
 __version__ = "0.1.0"
 
+# `zip` is left out, or it would hide Python's own in a program that imports *.
 __all__ = [
     "CompositeBatch",
     "CorruptSnapshotError",
@@ -77,7 +79,6 @@ __all__ = [
     "recover",
     "verify",
     "write",
-    "zip",
 ]
 
 # Each is imported on first use, so that a loader's worker, which only reads, doesn't pay for the rest.
@@ -111,4 +112,4 @@ if not TYPE_CHECKING:
 
 
 def __dir__() -> list[str]:
-    return __all__
+    return [*__all__, "zip"]

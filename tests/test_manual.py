@@ -66,7 +66,7 @@ def test_links_lead_somewhere_and_the_api_page_is_complete():
     for page in [ROOT / "README.md", *ROOT.glob("docs/*.md")]:
         for target in re.findall(r"\]\((?!https?:)([^)#]+)", page.read_text()):
             assert (page.parent / target).exists(), f"{page.name} links to {target}"
-    assert [name for name in sio.__all__ if f"`{name}" not in (ROOT / "docs/api.md").read_text()] == []
+    assert [name for name in dir(sio) if f"`{name}" not in (ROOT / "docs/api.md").read_text()] == []
 
 
 def test_the_benchmark_page_shows_the_recorded_results():

@@ -10,6 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from snapshot_io import _kernels
+from snapshot_io._allocator import keep_freed_buffers
 from snapshot_io._formats.table import Table
 from snapshot_io._limits import KIB, MIB
 from snapshot_io._order.base import GATHER_BYTES, Order, Spans
@@ -59,6 +60,7 @@ class Fetcher:
 
     def chunks(self, order: Order, batch_size: int = 1) -> Generator[Chunk, None, None]:
         """All the elements of an order. Chunks that have to be gathered anyway are made to end where batches do."""
+        keep_freed_buffers()
         room = max(GATHER_BYTES, order.mixing.window_bytes if order.mixing else 0)
         steps = self._steps(order.plan(0, order.length), room, batch_size)
         threads, specs = self._planner.threads, [self._table.outline.columns[number] for number in self._columns]

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from snapshot_io._allocator import keep_freed_buffers
 from snapshot_io._limits import KIB, MIB
 from snapshot_io._order.base import Run
 from snapshot_io._order.mixture import Mixture
@@ -67,8 +68,7 @@ def woven(run: Run, strands: Mapping[int, Strand], bytes_at: BytesAt | None, thr
     taps = {number: Tap(strands[number].stream(*ranges[number], own_threads)) for number in streamed}
     chunk_bytes = min(max(_CHUNK_BYTES, len(used) * _BYTES_FOR_A_SOURCE), _MAX_CHUNK_BYTES)
     step = chunk_length(chunk_bytes / max(8, mixture.element_bytes), batch_size)
-    # Once glibc has freed a block this large, it keeps the memory of a few chunks instead of faulting it in for each.
-    np.empty(2 * _MAX_CHUNK_BYTES, np.uint8)
+    keep_freed_buffers(2 * _MAX_CHUNK_BYTES)
 
     def tasks() -> Iterator[_Task]:
         for start, stop, size in _chunk_ranges(run, step, bytes_at):

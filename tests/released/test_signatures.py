@@ -1,5 +1,6 @@
 """Every call that commit b34acd6 accepted is still accepted, with the same defaults."""
 
+import builtins
 import importlib
 
 import pytest
@@ -72,3 +73,7 @@ def test_the_command_line():
     for name, promised in PROMISED["command line"].items():
         assert len(present[name]["arguments"]) == len(promised["arguments"])
         assert present[name]["flags"].items() >= promised["flags"].items()
+
+
+def test_importing_everything_hides_no_more_builtins_than_it_did():
+    assert set(sio.__all__) & set(dir(builtins)) == {"open"}

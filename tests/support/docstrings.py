@@ -26,9 +26,9 @@ PASS_KEYWORDS_ON = {"read_snapshot", "TensorList.to", "TensorNullable.to", "Tens
 
 
 def public_objects(module):
-    """By name: the functions and classes in `__all__`, and the classes' public methods and properties."""
+    """By name: the public functions and classes, and the classes' public methods and properties."""
     found = {}
-    for name in module.__all__:
+    for name in module.__dir__() if "__dir__" in vars(module) else module.__all__:
         value = found[name] = getattr(module, name)
         own_classes = [cls for cls in getattr(value, "__mro__", ()) if cls.__module__.startswith("snapshot_io")]
         for member in {member for cls in own_classes for member in vars(cls) if not member.startswith("_")}:

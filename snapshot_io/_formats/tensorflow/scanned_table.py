@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from snapshot_io._allocator import keep_freed_buffers
 from snapshot_io._errors import CorruptSnapshotError, Malformed, SnapshotError, corrupt, incomplete, refuse_lfs_pointer
 from snapshot_io._formats.salvaging import Findings, Gap, Salvageable
 from snapshot_io._formats.table import Blocks, Info, Placement, Range, ReadCosts, Scannable, StoredTable, Table
@@ -27,7 +28,6 @@ from snapshot_io._formats.tensorflow.positions import POSITION_NOTE, Positions
 from snapshot_io._formats.tensorflow.salvage import in_turn, salvage_stream
 from snapshot_io._formats.tensorflow.seeking import FileIndex, Seeker
 from snapshot_io._formats.tensorflow.streams import DataFile, SnappyOnThreads, open_stream
-from snapshot_io._limits import MIB
 from snapshot_io._storage.base import Storage
 from snapshot_io._store.metadata import METADATA_NAME, created_at
 from snapshot_io._store.runs import stray_notes
@@ -126,9 +126,7 @@ class ScannedTable(StoredTable, Scannable, Salvageable):
 
     def _scan_on_threads(self, columns: Sequence[int], threads: int) -> Generator[Chunk, None, None]:
         """One thread reads and decompresses, and the others decode. For snappy, it is the other way round."""
-        # glibc keeps as much freed memory as twice the largest block that it has unmapped. Until it has seen one like
-        # this, which is never touched, it gives back the buffers of each piece, and the next piece faults them in anew.
-        np.empty(8 * MIB, np.uint8)
+        keep_freed_buffers()
         if threads > 1 and self._detected.stream_compression == "snappy" and len(self._layout.shards) == 1:
             return run_ahead(self._scan_snappy(columns, threads), 1)
         return run_ahead(in_background(self._scan(columns, self._watched_cursor), threads), max(1, threads - 1))
