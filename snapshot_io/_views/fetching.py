@@ -23,8 +23,10 @@ from snapshot_io._views.reads import ReadPlanner, Reads, join, take
 
 # Orders size their groups by the average element. One that is this much larger than planned is read in several passes.
 _TOLERATED_EXCESS = 1.5
-# Few elements of this size share a page, so nothing is gained by reading many of them in their stored order.
+# Large beside the usual pages, and beside those of version 1001 or of a high level of zstd.
 _LARGE_ELEMENT_BYTES = 2 * KIB
+_HUGE_ELEMENT_BYTES = 32 * KIB
+_SPARSE = 32
 _ELEMENTS_WORTH_A_THREAD = 64
 _MANY_FILES = 100
 
@@ -137,7 +139,9 @@ class Fetcher:
     def _in_passes(self, positions: Array, room: int) -> Iterator[_Step]:
         """Each pass gathers as many of the next elements as fit in `room` bytes."""
         sizes = self._planner.bytes_at(positions)
-        if self._table.costs.gathers and sizes.mean() >= _LARGE_ELEMENT_BYTES:
+        # Reading in stored order pays only where wanted elements share pages.
+        is_sparse = _SPARSE * len(positions) <= self._table.length()
+        if self._table.costs.gathers and sizes.mean() >= (_LARGE_ELEMENT_BYTES if is_sparse else _HUGE_ELEMENT_BYTES):
             yield from map(_Step, self._planner.gathered(positions, sizes))
             return
         cuts = []

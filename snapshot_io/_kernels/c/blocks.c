@@ -1,9 +1,9 @@
-/* From a block's header to where each row's values are. A forged header can have a right checksum, so all is checked. */
+/* From a block's header to where each row's values are. All is checked, as a forgery can have right checksums. */
 #ifndef _WIN32
 #include "gather.h"
 
 #define MAX_HEADER_BYTES (64 << 20)
-#define MAX_STREAMS 16
+#define MAX_PLANES 16
 /* The protobuf tags of snapshot.proto: a field's number, and whether it is a number, 8 bytes or a run of bytes. */
 #define NUMBER(field) ((field) << 3)
 #define FIXED64(field) ((field) << 3 | 1)
@@ -117,7 +117,7 @@ static int64_t product_of(const int64_t *dims, size_t rank) {
 }
 
 static bool parse_tensor(Block *block, Bytes bytes, const Entry *entry, size_t width, Tensor *tensor, Shape *shape) {
-    Bytes streams[MAX_STREAMS];
+    Bytes streams[MAX_PLANES];
     uint64_t total = 0, offset = 0;
     *tensor = (Tensor){.width = width};
     shape->rank = 0;
@@ -125,9 +125,9 @@ static bool parse_tensor(Block *block, Bytes bytes, const Entry *entry, size_t w
         if (field.tag == NUMBER(3)) total = field.value;
         else if (field.tag == NUMBER(2003)) offset = field.value;
         else if (field.tag == NUMBER(2004)) tensor->in_planes = field.value;
-        else if (field.tag == RUN(2005) && tensor->num_streams < MAX_STREAMS) streams[tensor->num_streams++] = field.run;
-        else if (field.tag == RUN(2) ? !parse_shape(field.run, shape) : field.tag != NUMBER(2001) && field.tag != NUMBER(2002))
-            return false;
+        else if (field.tag == NUMBER(2001) || field.tag == NUMBER(2002)) continue;
+        else if (field.tag == RUN(2005) && tensor->num_streams < MAX_PLANES) streams[tensor->num_streams++] = field.run;
+        else if (field.tag != RUN(2) || !parse_shape(field.run, shape)) return false;
     }
     int64_t count = product_of(shape->dims, shape->rank);
     if (count < 0 || total != count * width || total > MAX_TENSOR_BYTES || offset > entry->record_bytes) return false;
@@ -168,7 +168,8 @@ static bool fits(const Spec *spec, const int64_t *shapes, size_t count, size_t r
     return true;
 }
 
-static bool load_column(Job *job, Block *block, const Bytes roles[], const Entry *entry, const Spec *spec, Column *column) {
+static bool load_column(Job *job, Block *block, const Bytes roles[], const Entry *entry, const Spec *spec,
+                        Column *column) {
     Tensor items, table;
     Shape shape;
     if (!roles[VALUES].at || (spec->kind != NUMBERS) != (roles[LENGTHS].at != NULL)) return false;
@@ -183,7 +184,8 @@ static bool load_column(Job *job, Block *block, const Bytes roles[], const Entry
         free(lengths);
         if (!column->string_offsets) return false;
     }
-    if (roles[SHAPES].at && (!parse_tensor(block, roles[SHAPES], entry, 8, &table, &shape) || shape.rank != 2)) return false;
+    if (roles[SHAPES].at && (!parse_tensor(block, roles[SHAPES], entry, 8, &table, &shape) || shape.rank != 2))
+        return false;
     if (!shape.rank || (uint64_t)shape.dims[0] != entry->rows) return false;
     size_t count = roles[SHAPES].at ? entry->rows : 1;
     if ((column->rank = roles[SHAPES].at ? (size_t)shape.dims[1] : shape.rank - 1) >= MAX_AXES) return false;

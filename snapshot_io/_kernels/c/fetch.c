@@ -138,6 +138,10 @@ bool finish_fetching(Job *job) {
     return ok;
 }
 
+static bool covers(const Want *want, size_t scale, uint64_t start, uint64_t stop) {
+    return want->start * scale <= start && stop <= want->stop * scale;
+}
+
 /* A value is `scale` bytes of the stream. They go to every `stride`th byte of its place, from byte `plane` on. */
 static bool fetch_stream(Job *job, const Stream *stream, const Want *want, const Want *end, size_t scale, size_t stride,
                          size_t plane) {
@@ -149,8 +153,10 @@ static bool fetch_stream(Job *job, const Stream *stream, const Want *want, const
             continue;
         }
         size_t limit = first + MAX(1, RUN_BYTES / page_bytes);
-        for (const Want *next = want; next < end && last < limit && next->start * scale < (last + 1) * page_bytes; next++)
+        for (const Want *next = want; next < end && last < limit; next++) {
+            if (next->start * scale >= (last + 1) * page_bytes) break;
             if (next->stop * scale > last * page_bytes) last = MIN(limit, (next->stop * scale - 1) / page_bytes + 1);
+        }
         size_t origin = bound(stream, first), size = bound(stream, last) - origin;
         uint8_t *stored;
         if (codec == ZSTD) {
@@ -158,7 +164,7 @@ static bool fetch_stream(Job *job, const Stream *stream, const Want *want, const
             if ((is_full || job->dictionary != stream->dictionary) && !finish_fetching(job)) return false;
             job->dictionary = stream->dictionary, job->inflate = job->source->inflate;
             stored = extend(&job->frames, size);
-        } else if (codec == RAW && stride == 1 && want->start * scale <= origin && origin + size <= want->stop * scale) {
+        } else if (codec == RAW && stride == 1 && covers(want, scale, origin, origin + size)) {
             stored = want->to + (origin - want->start * scale);
         } else {
             stored = scratch(&job->stored, size);
@@ -174,7 +180,7 @@ static bool fetch_stream(Job *job, const Stream *stream, const Want *want, const
                 if (!append(&job->segments, segment, sizeof segment) || !append(&job->sizes, &own, 8)) return false;
                 job->waiting_bytes += own;
             } else if (codec != RAW) {
-                bool is_wanted_whole = stride == 1 && want->start * scale <= start && stop <= want->stop * scale;
+                bool is_wanted_whole = stride == 1 && covers(want, scale, start, stop);
                 uint8_t *to = is_wanted_whole ? want->to + (start - want->start * scale) : scratch(&job->page, own);
                 double begun = now(job);
                 if (!to || !decode_page(&stream->encoding, page, stored_bytes, to, own)) return false;

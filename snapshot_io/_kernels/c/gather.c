@@ -52,8 +52,8 @@ typedef struct {
 
 #define VISITS(read) ((Visit *)(read)->visits.data)
 #define EACH_VISIT(read) (Visit *visit = VISITS(read); visit < VISITS(read) + (read)->num_visits; visit++)
-#define EACH_PIECE(read, visit) \
-    (const Rows *piece = (Rows *)(read)->pieces.data + (visit)->first; piece < (Rows *)(read)->pieces.data + (visit)->last; piece++)
+#define PIECES(read) ((const Rows *)(read)->pieces.data)
+#define EACH_PIECE(read, at) (const Rows *piece = PIECES(read) + at->first; piece < PIECES(read) + at->last; piece++)
 
 static int by_start(const void *a, const void *b) {
     int64_t first = *(const int64_t *)a, second = *(const int64_t *)b;
@@ -61,9 +61,9 @@ static int by_start(const void *a, const void *b) {
 }
 
 /* For items that begin with their start. */
-static void sort(void *items, size_t count, size_t size) {
+static void sort(uint8_t *items, size_t count, size_t size) {
     size_t sorted = 1;
-    while (sorted < count && by_start((char *)items + (sorted - 1) * size, (char *)items + sorted * size) <= 0) sorted++;
+    while (sorted < count && by_start(items + (sorted - 1) * size, items + sorted * size) <= 0) sorted++;
     if (sorted < count) qsort(items, count, size, by_start);
 }
 
@@ -148,10 +148,11 @@ static bool plan(Read *read, PyObject *describe, Rows *ranges, size_t count) {
             if (!visit || row - visit->entry->first_row >= visit->entry->rows) {
                 size_t number = place_of((const int64_t *)source->entries, source->num_entries, sizeof(Entry) / 8, row);
                 const Entry *entry = source->entries + number;
-                if (row - entry->first_row >= entry->rows || !(visit = extend(&read->visits, sizeof(Visit)))) return false;
+                if (row - entry->first_row >= entry->rows) return false;
+                if (!(visit = extend(&read->visits, sizeof(Visit)))) return false;
                 uint64_t key = (uint64_t)shard << 32 | number;
                 Block *block = *slot_of(read->self, key);
-                *visit = (Visit){read->sources.size / sizeof(Source) - 1, num_pieces, num_pieces, key, entry, NULL, true};
+                *visit = (Visit){source - (Source *)read->sources.data, num_pieces, num_pieces, key, entry, NULL, true};
                 if (block && block->key == key) visit->block = block, visit->is_new = false, block->users++;
                 read->num_visits++;
             }
@@ -206,7 +207,8 @@ static bool make_shapes(Read *read, size_t number, Result *result) {
         for EACH_PIECE(read, visit) {
             for (int64_t row = piece->start, to = piece->to; row < piece->stop; row++, to++) {
                 const int64_t *shape = column->shapes + (column->item_offsets ? row * column->rank : 0);
-                for (npy_intp k = 0; k < dims[1]; k++) shapes[to * dims[1] + k] = k < (npy_intp)column->rank ? shape[k] : -1;
+                for (npy_intp k = 0; k < dims[1]; k++)
+                    shapes[to * dims[1] + k] = k < (npy_intp)column->rank ? shape[k] : -1;
                 starts[to + 1] = item_of(column, row + 1) - item_of(column, row);
             }
         }
@@ -249,7 +251,7 @@ static bool make_result(Read *read, size_t number, bool is_single, Result *resul
     int rank = 1;
     if (is_single) {
         const Column *column = VISITS(read)->block->columns + number;
-        const int64_t *shape = column->shapes + (column->item_offsets ? ((Rows *)read->pieces.data)->start * column->rank : 0);
+        const int64_t *shape = column->shapes + (column->item_offsets ? PIECES(read)->start * column->rank : 0);
         for (rank = 0; rank < (int)column->rank && shape[rank] >= 0; rank++) dims[rank] = shape[rank];
     } else if (spec->is_fixed) {
         memcpy(dims + 1, spec->dims, spec->rank * sizeof *dims);
@@ -276,7 +278,8 @@ static bool fill(Read *read, const Visit *visit, size_t number, const Result *re
     bool ok = true;
     read->wants.size = 0;
     for EACH_PIECE(read, visit) {
-        size_t item = item_of(column, piece->start), stop = item_of(column, piece->stop), to = first_item(result, piece->to);
+        size_t item = item_of(column, piece->start), stop = item_of(column, piece->stop);
+        size_t to = first_item(result, piece->to);
         if (!offsets) ok &= want(read, item, stop, (uint8_t *)PyArray_DATA(result->values) + to * column->values.width);
         else if (result->text) ok &= want(read, offsets[item], offsets[stop], result->strings[to]);
         else for (; item < stop; item++) ok &= want(read, offsets[item], offsets[item + 1], result->strings[to++]);
@@ -349,16 +352,17 @@ static PyObject *handed_back(Read *read, npy_intp count, bool all) {
     return marks;
 }
 
-static PyObject *read_ranges(Gatherer *self, PyObject *describe, Rows *ranges, size_t count, bool is_single, PyObject *report) {
+static PyObject *read_ranges(Gatherer *self, PyObject *describe, Rows *ranges, size_t count, bool is_single,
+                             PyObject *report) {
     Read read = {.job.measures = report != Py_None, .self = self};
     for (Rows *range = ranges; range < ranges + count; range++) {
         if (range->start < 0 || range->start >= range->stop || range->stop > self->shard_starts[self->num_shards])
-            return PyErr_Format(PyExc_IndexError, "there are no rows %lld to %lld", (long long)range->start, (long long)range->stop);
+            return PyErr_Format(PyExc_IndexError, "a range of rows is empty or reaches outside the snapshot");
         range->to = read.num_rows, range->range = range - ranges;
         read.num_rows += range->stop - range->start;
     }
     if (!(read.described = PyList_New(0))) return NULL;
-    sort(ranges, count, sizeof(Rows));
+    sort((uint8_t *)ranges, count, sizeof(Rows));
     /* One long range is part of a scan. Forgetting its blocks keeps the memory of that flat. */
     bool is_planned = count && plan(&read, describe, ranges, count);
     bool is_loaded = is_planned && load_blocks(&read, count > 1 || read.num_rows == 1);
@@ -405,7 +409,8 @@ static PyObject *read_one(PyObject *self, PyObject *args) {
 
 static bool parse_spec(PyObject *tuple, Spec *spec) {
     PyObject *shape;
-    if (!PyArg_ParseTuple(tuple, "O!niO", &PyArrayDescr_Type, &spec->dtype, &spec->width, &spec->kind, &shape)) return false;
+    if (!PyArg_ParseTuple(tuple, "O!niO", &PyArrayDescr_Type, &spec->dtype, &spec->width, &spec->kind, &shape))
+        return false;
     spec->rank = shape == Py_None ? -1 : PyArray_IntpFromSequence(shape, spec->dims, MAX_AXES);
     spec->is_fixed = spec->rank >= 0;
     for (int k = 0; k < MIN(spec->rank, MAX_AXES); k++) spec->is_fixed &= spec->dims[k] >= 0;
@@ -419,7 +424,8 @@ static PyObject *new_gatherer(PyTypeObject *type, PyObject *args, PyObject *Py_U
     Gatherer *self = (Gatherer *)type->tp_alloc(type, 0);
     if (!self) return NULL;
     self->arguments = Py_NewRef(args), self->columns_in = columns_in;
-    self->shard_starts = (const int64_t *)PyBytes_AS_STRING(starts), self->num_shards = PyBytes_GET_SIZE(starts) / 8 - 1;
+    self->shard_starts = (const int64_t *)PyBytes_AS_STRING(starts);
+    self->num_shards = PyBytes_GET_SIZE(starts) / 8 - 1;
     self->num_columns = PyTuple_GET_SIZE(specs);
     self->specs = calloc(self->num_columns + 1, sizeof(Spec));
     self->cache = calloc(SLOTS, sizeof(Block *));
@@ -438,7 +444,8 @@ static void free_gatherer(PyObject *object) {
     Py_TYPE(object)->tp_free(object);
 }
 
-static PyMethodDef methods[] = {{"read", read_many, METH_VARARGS, NULL}, {"read_one", read_one, METH_VARARGS, NULL}, {0}};
+static PyMethodDef methods[] = {
+    {"read", read_many, METH_VARARGS, NULL}, {"read_one", read_one, METH_VARARGS, NULL}, {0}};
 
 static PyTypeObject GathererType = {
     PyVarObject_HEAD_INIT(NULL, 0)

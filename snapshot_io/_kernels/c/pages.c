@@ -137,7 +137,7 @@ INLINE bool lengths_add_up(const uint8_t *pairs, size_t n, size_t expected) {
 #define MANTISSA 52
 #include "pages_of_width.h"
 
-#define BY_WIDTH(name, width) ((width) == 1 ? name##_8 : (width) == 2 ? name##_16 : (width) == 4 ? name##_32 : name##_64)
+#define BY_WIDTH(name, w) ((w) == 1 ? name##_8 : (w) == 2 ? name##_16 : (w) == 4 ? name##_32 : name##_64)
 
 bool is_sound(const Encoding *encoding, uint64_t size) {
     uint64_t codec = encoding->codec, width = encoding->width, page_bytes = encoding->page_bytes;
@@ -163,7 +163,8 @@ static int to_encoding(PyObject *tuple, void *address) {
 }
 
 static bool has_pages(const Encoding *encoding, size_t size, const Py_buffer *sizes) {
-    return is_sound(encoding, size) && (size_t)sizes->len == ROUND_UP(size, encoding->page_bytes) / encoding->page_bytes * 4;
+    return is_sound(encoding, size) &&
+           (size_t)sizes->len == ROUND_UP(size, encoding->page_bytes) / encoding->page_bytes * 4;
 }
 
 static void release(Py_buffer buffers[3]) {
@@ -199,9 +200,9 @@ static PyObject *decode_pages(PyObject *Py_UNUSED(module), PyObject *args) {
     size_t size = data->len, taken = 0;
     PyThreadState *thread = release_for(size);
     for (size_t start = 0, page = 0; ok && start < size; start += encoding.page_bytes, page++) {
-        size_t own = ((const Unsigned32 *)sizes->buf)[page];
-        ok = own <= stored->len - taken && decode_page(&encoding, (const uint8_t *)stored->buf + taken, own,
-                                                       (uint8_t *)data->buf + start, MIN(encoding.page_bytes, size - start));
+        size_t own = ((const Unsigned32 *)sizes->buf)[page], plain = MIN(encoding.page_bytes, size - start);
+        ok = own <= stored->len - taken &&
+             decode_page(&encoding, (const uint8_t *)stored->buf + taken, own, (uint8_t *)data->buf + start, plain);
         taken += own;
     }
     regain(thread);

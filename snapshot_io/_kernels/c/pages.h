@@ -1,4 +1,4 @@
-/* The light encodings. _kernels/packing.py and _kernels/differences.py are their twins, and docs/format.md has the layouts. */
+/* The light encodings. packing.py and differences.py are their twins, and docs/format.md has the layouts. */
 #ifndef SNAPSHOT_IO_PAGES_H
 #define SNAPSHOT_IO_PAGES_H
 

@@ -94,7 +94,8 @@ VECTORISED static size_t OWN(pack)(const Encoding *encoding, const uint8_t *data
     return at - page;
 }
 
-VECTORISED static bool OWN(unpack)(const Encoding *encoding, const uint8_t *page, size_t stored, uint8_t *data, size_t n) {
+VECTORISED static bool OWN(unpack)(const Encoding *encoding, const uint8_t *page, size_t stored, uint8_t *data,
+                                   size_t n) {
     size_t head = 3 + WIDTH * (encoding->codec == DELTAS ? 2 : 1);
     if (stored < head) return false;
     size_t bits = page[0], count = *(const Unsigned16 *)(page + 1);

@@ -7,10 +7,13 @@ typedef struct {
     int64_t light, heavy;
 } Fork;
 
-static inline int64_t light_turns(const Fork *fork, int64_t turns) { return (int64_t)((double)turns * fork->share + 0.5); }
+static inline int64_t light_turns(const Fork *fork, int64_t turns) {
+    return (int64_t)((double)turns * fork->share + 0.5);
+}
 
 static bool is_int64_vector(PyArrayObject *array) {
-    return PyArray_ISCARRAY_RO(array) && PyArray_NDIM(array) == 1 && PyArray_EquivTypenums(PyArray_TYPE(array), NPY_INT64);
+    return PyArray_ISCARRAY_RO(array) && PyArray_NDIM(array) == 1 &&
+           PyArray_EquivTypenums(PyArray_TYPE(array), NPY_INT64);
 }
 
 /* Splits the places of a node's turns [first, first + count) between its sides, down to the sources. They stay in one
@@ -35,7 +38,7 @@ static void split_places(const Fork *forks, int64_t num_sources, int64_t *firsts
     }
 }
 
-/* deal_range(forks, start, count) -> (places, nodes), where nodes has rows of each one's first turn, begin and count. */
+/* deal_range(forks, start, count) -> (places, nodes), with a row of each node's first turn, begin and count. */
 static PyObject *deal_range(PyObject *Py_UNUSED(module), PyObject *args) {
     const char *packed;
     Py_ssize_t size;
@@ -69,7 +72,8 @@ static PyObject *deal_range(PyObject *Py_UNUSED(module), PyObject *args) {
     return result;
 }
 
-static inline bool copy_rows(char *target, size_t room, const int64_t *places, const char *rows, size_t count, size_t size) {
+static inline bool copy_rows(char *target, size_t room, const int64_t *places, const char *rows, size_t count,
+                             size_t size) {
     for (size_t i = 0; i < count; i++) {
         if ((size_t)places[i] >= room) return false;
         memcpy(target + (size_t)places[i] * size, rows + i * size, size);
@@ -87,8 +91,8 @@ static bool copy_runs(char *target, size_t room, const int64_t *places, const ch
     return true;
 }
 
-/* scatter(target, places, values, offsets) copies row i of `values` to row places[i] of `target`. With offsets, it is the
-   rows from offsets[i] up to offsets[i + 1] that go there. It returns False for arrays that it doesn't take. */
+/* scatter(target, places, values, offsets) copies row i of `values` to row places[i] of `target`. With offsets, the
+   rows from offsets[i] up to offsets[i + 1] go there. It returns False for arrays that it doesn't take. */
 static PyObject *scatter(PyObject *Py_UNUSED(module), PyObject *args) {
     PyArrayObject *target, *places, *values, *offsets = NULL;
     if (!PyArg_ParseTuple(args, "O!O!O!|O!", &PyArray_Type, &target, &PyArray_Type, &places, &PyArray_Type, &values,
@@ -131,7 +135,8 @@ static PyObject *ramps(PyObject *Py_UNUSED(module), PyObject *args) {
     const int64_t *firsts = PyArray_DATA(arrays[0]), *steps = PyArray_DATA(arrays[1]), *sizes = PyArray_DATA(arrays[2]);
     npy_intp count = PyArray_SIZE(arrays[0]), total = 0;
     for (npy_intp run = 0; run < count; run++) {
-        if (sizes[run] < 0 || sizes[run] > NPY_MAX_INTP - total) return PyErr_Format(PyExc_ValueError, "a size is wrong");
+        if (sizes[run] < 0 || sizes[run] > NPY_MAX_INTP - total)
+            return PyErr_Format(PyExc_ValueError, "a size is wrong");
         total += sizes[run];
     }
     PyArrayObject *result = (PyArrayObject *)PyArray_SimpleNew(1, &total, NPY_INT32);
