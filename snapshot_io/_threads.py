@@ -7,7 +7,6 @@ from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import partial
-from types import GeneratorType
 from typing import Any, Generic, TypeVar
 
 from snapshot_io._arguments import integer
@@ -135,7 +134,6 @@ def run_together(tasks: Sequence[Callable[[], T]]) -> list[T]:
 def in_background(items: Iterator[T], threads: int) -> Generator[T, None, None]:
     """The items, none of which is None, produced a little ahead by one other thread."""
     queue: TaskQueue[T | None] = TaskQueue(threads, one_at_a_time=True)
-    generator = items if isinstance(items, GeneratorType) else None
     try:
         while True:
             while not queue.full:
@@ -145,6 +143,3 @@ def in_background(items: Iterator[T], threads: int) -> Generator[T, None, None]:
             yield item
     finally:
         queue.close()
-        # It may have threads of its own. It still runs only if the garbage collector closes us from inside it.
-        if generator is not None and not generator.gi_running:
-            generator.close()

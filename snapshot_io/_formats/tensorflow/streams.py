@@ -210,7 +210,9 @@ class SnappyOnThreads(Stream):
     def __init__(self, storage: Storage, file: DataFile, threads: int) -> None:
         super().__init__(storage, file, SeekPoint(0, 0))
         # The reader's own thread has the records to decode, and so counts as one of the threads.
-        self._groups = in_background(run_ahead(self._tasks(), threads - 1), threads)
+        self._groups = run_ahead(self._tasks(), threads - 1)
+        if threads == 2:  # With one thread, that would run nothing ahead.
+            self._groups = in_background(self._groups, threads)
 
     def _tasks(self) -> Iterator[Callable[[], memoryview]]:
         size = self._storage.task_bytes
