@@ -184,17 +184,18 @@ def test_a_writer_that_met_a_full_disk_publishes_nothing_even_if_the_error_is_sw
 
 
 def test_no_block_is_kept_after_one_that_failed_on_its_thread(path, monkeypatch):
-    encode = ColumnarSink.encode
+    encoder = ColumnarSink.encoder
+
+    def fail():
+        time.sleep(0.05)
+        raise MemoryError
 
     def failing(sink, chunk, schema, first_index):
-        if first_index == 5:
-            time.sleep(0.05)
-            raise MemoryError
-        return encode(sink, chunk, schema, first_index)
+        return fail if first_index == 5 else encoder(sink, chunk, schema, first_index)
 
     options = {"mode": "resume", "block_bytes": 1, "shard_bytes": 1, "threads": 4}
     with monkeypatch.context() as patch, pytest.raises(MemoryError):
-        patch.setattr(ColumnarSink, "encode", failing)
+        patch.setattr(ColumnarSink, "encoder", failing)
         sio.write(path, range(50), **options)
     assert list(sio.Writer(path, **options).close()) == [0, 1, 2, 3, 4]
 
