@@ -12,8 +12,8 @@ class Pieces(list[Any]):
     def truncate(self, count: int) -> None:
         del self[count:]
 
-    def drain(self) -> bytes:
-        joined = b"".join(self)
+    def drain(self) -> bytearray:
+        joined = bytearray().join(self)
         self.clear()
         return joined
 
