@@ -1,5 +1,21 @@
 """The exceptions that the package raises."""
 
+from typing import NamedTuple
+
+
+class Refusal(NamedTuple):
+    """Why the writer didn't take an element, for a caller that knows where the element came from."""
+
+    element: int
+    field: str  # Such as "field 'a'", or empty.
+    reason: str
+    remedy: str = ""  # A sentence.
+    needs_json: bool = False  # Whether that remedy is a JsonSpec.
+
+    def told(self, place: str) -> str:
+        where = f"{place}, {self.field}" if self.field else place
+        return f"{where}: {self.reason}. {self.remedy}".rstrip()
+
 
 class Problem(str):
     """An error's message in its parts: what is wrong and where, and then what to do.
@@ -10,6 +26,7 @@ class Problem(str):
     what: str
     advice: str
     command_advice: str
+    refusal: Refusal | None = None
 
     def __new__(cls, what: str, advice: str = "", command_advice: str = "") -> "Problem":
         problem = super().__new__(cls, f"{what} {advice}" if advice else what)
@@ -31,6 +48,10 @@ class SnapshotError(Exception):
 
 class SnapshotNotFoundError(SnapshotError, FileNotFoundError):
     """There is no snapshot at the path."""
+
+
+class UnclearSourceError(SnapshotNotFoundError, ValueError):
+    """A source is no snapshot, and it isn't clear what to import from it."""
 
 
 class SnapshotExistsError(SnapshotError, FileExistsError):

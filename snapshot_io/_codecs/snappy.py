@@ -1,10 +1,11 @@
 """Raw snappy, and TensorFlow's framing of it: each block follows its compressed length as a big-endian u32."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import cramjam
+import numpy as np
 
-from snapshot_io._codecs.varints import read_varint, varint
 from snapshot_io._errors import Malformed
 from snapshot_io._profiling.stages import timed
 
@@ -25,14 +26,33 @@ def compress_framed(data: Any) -> bytes:
     return b"".join(piece for block in blocks for piece in (len(block).to_bytes(LENGTH_BYTES, "big"), block))
 
 
-@timed("codec", lambda result, block: len(result))
-def decompress_raw(block: Any) -> memoryview:
+def plain_size(blocks: Sequence[Any]) -> int:
+    """The bytes that some raw blocks claim to hold, if they can."""
     try:
-        if _snappy.decompress_raw_len(block) > MAX_RATIO * len(block):
-            raise Malformed("a snappy block claims more bytes than it can hold")
-        return memoryview(_snappy.decompress_raw(block))
+        sizes: list[int] = list(map(_snappy.decompress_raw_len, blocks))
     except _ERRORS as error:
         raise Malformed(f"a snappy block can't be decoded ({error})") from None
+    if any(size > MAX_RATIO * len(block) for size, block in zip(sizes, blocks, strict=True)):
+        raise Malformed("a snappy block claims more bytes than it can hold")
+    return sum(sizes)
+
+
+@timed("codec", lambda result, blocks, target: len(target))
+def decompress_into(blocks: Sequence[Any], target: memoryview) -> None:
+    """`target` has the blocks' `plain_size`."""
+    done = 0
+    try:
+        for block in blocks:
+            done += _snappy.decompress_raw_into(block, target[done:])
+    except _ERRORS as error:
+        raise Malformed(f"a snappy block can't be decoded ({error})") from None
+
+
+def decompress_raw(*blocks: Any) -> memoryview:
+    """What the blocks hold, end to end."""
+    plain = np.empty(plain_size(blocks), np.uint8).data
+    decompress_into(blocks, plain)
+    return plain
 
 
 def whole_blocks(stored: Any) -> tuple[list[memoryview], int]:
@@ -44,17 +64,8 @@ def whole_blocks(stored: Any) -> tuple[list[memoryview], int]:
     return blocks, start
 
 
-def decompress_together(blocks: list[memoryview]) -> memoryview:
-    """Several raw blocks in one call: none refers to another, so their commands can follow one size."""
-    if len(blocks) == 1:
-        return decompress_raw(blocks[0])
-    heads = [read_varint(block, 0) for block in blocks]
-    commands = [block[start:] for block, (_, start) in zip(blocks, heads, strict=True)]
-    return decompress_raw(b"".join([varint(sum(size for size, _ in heads)), *commands]))
-
-
-def decompress_framed(stored: Any) -> bytes:
+def decompress_framed(stored: Any) -> memoryview:
     blocks, size = whole_blocks(stored)
     if size != len(stored):
         raise Malformed("a snappy block is cut short")
-    return decompress_together(blocks).tobytes()
+    return decompress_raw(*blocks)

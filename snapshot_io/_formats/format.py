@@ -45,6 +45,9 @@ class Sink(ABC, Generic[T]):
     def put(self, block: T, schema: Schema) -> None:
         """Write the next block. `schema` fits all the elements up to and with it."""
 
+    def sync_early(self) -> None:
+        """A hint that another thread may start to make durable what has been put."""
+
     @abstractmethod
     def finish_shards(self, schema: Schema, at_least_one: bool) -> None: ...
 

@@ -4,7 +4,7 @@ import datetime
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Generator, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
@@ -83,10 +83,20 @@ class ReadCosts(NamedTuple):
     reads_parts_of_blocks: bool  # Whether a few elements or columns cost less to read than their whole block.
     decodes_in_python: bool  # Whether a read is mostly Python, with no codec that threads could share.
     gathers: bool = False  # Whether `gather` costs so little for each element that it needs no planning.
+    defers_strings: bool = False  # Whether `read_to_pick` makes no object of a string before that is taken.
 
     @classmethod
     def of(cls, storage: Storage, *, reads_parts_of_blocks: bool, decodes_in_python: bool) -> "ReadCosts":
         return cls(storage.parallel_reads, storage.task_bytes, reads_parts_of_blocks, decodes_in_python)
+
+
+class Pickable(Protocol):
+    """Some elements in memory, such as a chunk."""
+
+    @property
+    def size(self) -> int: ...
+
+    def take(self, rows: Array) -> Chunk: ...
 
 
 class Table(ABC):
@@ -124,6 +134,10 @@ class Table(ABC):
     def read_in_pieces(self, ranges: Sequence[Range], columns: Sequence[int]) -> list[Chunk]:
         """The same elements in any number of chunks, which spares a copy for a caller that joins them anyway."""
         return self.read(ranges, columns)
+
+    def read_to_pick(self, ranges: Sequence[Range], columns: Sequence[int]) -> Pickable:
+        """The same elements again, for a caller that only takes rows from them."""
+        return join_chunks(self.read_in_pieces(ranges, columns))
 
     def gather(self, positions: Array, columns: Sequence[int]) -> Chunk:
         """The elements at some positions, in that order. There is at least one, and they may repeat."""

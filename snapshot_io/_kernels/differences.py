@@ -5,6 +5,7 @@ at a time then take only as many bits as the largest of them needs.
 """
 
 import operator
+from itertools import pairwise
 
 import numpy as np
 
@@ -91,20 +92,21 @@ def _words_at(data: Array, starts: Array) -> Array:
 
 
 def _add_up_rows(values: Array, distance: int) -> None:
-    """A running sum over the rows of each page. numpy's own is slow across long rows, so those go eight at a time."""
-    pages, count = values.shape
+    """A running sum over the rows of each page. numpy's own is slow across long rows."""
+    count = values.shape[1]
     if distance < 16:
         for first in range(distance):
             values[:, first::distance].cumsum(axis=1, dtype=values.dtype, out=values[:, first::distance])
         return
-    done = count - count % (8 * distance)
-    eights = values[:, :done].reshape(pages, done // (8 * distance), 8, distance)
-    for row in range(1, 8 if done else 0):
-        eights[:, :, row] += eights[:, :, row - 1]
-    for eight in range(1, eights.shape[1]):
-        eights[:, eight] += eights[:, eight - 1, -1:]
-    for start in range(max(done, distance), count, distance):
-        values[:, start : start + distance] += values[:, start - distance : min(start, count - distance)]
+    whole = count - count % distance
+    rows = values[:, :whole].view(f"V{distance * values.itemsize}")
+    # With the same row of all pages side by side, each sum is one long loop.
+    by_row = rows.T.copy()
+    for above, own in pairwise(by_row.view(values.dtype)):
+        own += above
+    rows[:] = by_row.T
+    if whole:
+        values[:, whole:] += values[:, whole - distance : count - distance]
 
 
 def _halve(values: Array) -> None:

@@ -29,12 +29,14 @@ class Encoding(NamedTuple):
     def is_sound(self, size: int) -> bool:
         """Whether this is a light encoding that can hold `size` bytes."""
         codec, page_bytes, width, parameter, _, _ = self
-        if not Stream.PACKED <= codec <= Stream.DIFFERENCES or width not in UNSIGNED:
+        if not Stream.PACKED <= codec <= Stream.PHRASES or width not in UNSIGNED:
             return False
         if not page_bytes or page_bytes % width or size % width:
             return False
         if codec == Stream.DIFFERENCES:
             return page_bytes <= MAX_PAGE_BYTES and 1 <= parameter <= page_bytes // width
+        if codec == Stream.PHRASES and width != 1:
+            return False
         if codec == Stream.DECIMALS and parameter > MAX_DIGITS.get(width, -1):
             return False
         return page_bytes <= MAX_PACKED_PAGE_BYTES

@@ -4,7 +4,7 @@ What is packed is a value's lane: the value itself, its step from the one before
 the sign moved to the end. Both functions take pages of one length, as the rows of a matrix.
 """
 
-from collections import Counter
+import operator
 from functools import lru_cache
 
 import numpy as np
@@ -124,16 +124,16 @@ def decode(stored: Array, bounds: list[int], values: Array, encoding: Encoding) 
     """Fill the rows of `values` from the pages between consecutive `bounds`."""
     codec, _, width, digits, _, _ = encoding
     count, head = values.shape[1], 3 + width * (2 if codec == Stream.DELTAS else 1)
-    cuts, sizes = np.array(bounds), _sizes_by_bits(count, width)
-    starts = cuts[:-1] + head
-    if (starts > cuts[1:]).any():
+    if min(map(operator.sub, bounds[1:], bounds)) < head:
         raise malformed_page()
-    heads = stretches(stored, cuts[:-1], head)
+    cuts, sizes = np.array(bounds[:-1]), _sizes_by_bits(count, width)
+    heads, starts = stretches(stored, cuts, head), cuts + head
     all_bits, odd_counts = heads[:, 0], heads[:, 1:3].view(_POSITION)[:, 0].astype(int)
     ends = starts + sizes[all_bits]
     if (ends + odd_counts * (2 + width)).tolist() != bounds[1:]:
         raise malformed_page()
-    usual, *others = (bits for bits, _ in Counter(all_bits.tolist()).most_common())
+    listed_bits = all_bits.tobytes()
+    *others, usual = sorted(set(listed_bits), key=listed_bits.count)
     # Most pages have the same number of bits. One of those stands in for the others at first, which spares a copy.
     usual_starts = np.where(all_bits == usual, starts, starts[all_bits == usual][0]) if others else starts
     _unpack(stretches(stored, usual_starts, int(sizes[usual])), usual, values)
@@ -148,7 +148,7 @@ def decode(stored: Array, bounds: list[int], values: Array, encoding: Encoding) 
         values |= signs
     elif codec == Stream.DECIMALS:
         _from_decimals(values, digits, values)
-    if odd_counts.any():
+    if np.count_nonzero(odd_counts):
         _put_exceptions(stored, ends, odd_counts, values)
     if codec == Stream.DELTAS:
         values[:, 0] = firsts[:, 1]

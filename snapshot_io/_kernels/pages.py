@@ -8,7 +8,7 @@ import numpy as np
 
 from snapshot_io import _kernels
 from snapshot_io._crc32c import crc32c
-from snapshot_io._kernels import differences, packing
+from snapshot_io._kernels import differences, packing, phrases
 from snapshot_io._kernels.encoding import UNSIGNED, Array, Encoding, malformed_page
 from snapshot_io._limits import MIB
 from snapshot_io._profiling.stages import timed
@@ -29,32 +29,42 @@ def _runs(data: Array, encoding: Encoding) -> Iterator[tuple[int, int, Array]]:
         yield whole, whole + 1, values[None, whole * per_page :]
 
 
-@timed("codec", lambda result, data, encoding: len(data))
-def encode_pages(data: Array, encoding: Encoding) -> tuple[Any, Array]:
-    """The stored bytes of the pages of some uint8 `data`, and the size of each as uint32."""
+def _twin_for(encoding: Encoding, table: "Array | None") -> tuple[Any, Any]:
+    """A module with `encode` and `decode`, and the last argument of those."""
+    if encoding.codec == Stream.PHRASES:
+        return phrases, table
+    return differences if encoding.codec == Stream.DIFFERENCES else packing, encoding
+
+
+@timed("codec", lambda result, data, *arguments: len(data))
+def encode_pages(data: Array, encoding: Encoding, successors: "Array | None" = None) -> tuple[Any, Array]:
+    """The stored bytes of the pages of some uint8 `data`, and the size of each as uint32. Phrases need their table."""
     if _kernels.compiled is not None:
         sizes = np.empty(-(-len(data) // encoding.page_bytes), np.uint32)
         # Even a page of nothing but exceptions fits. Memory that isn't written to costs nothing.
         stored = np.empty(3 * len(data) + 256 * len(sizes), np.uint8)
-        if _kernels.compiled.encode_pages(encoding, data, stored, sizes):
+        if _kernels.compiled.encode_pages(encoding, data, stored, sizes, successors):
             return stored[: int(sizes.sum())].data, sizes
-    twin = differences if encoding.codec == Stream.DIFFERENCES else packing
-    pages = [page for _, _, values in _runs(data, encoding) for page in twin.encode(values, encoding)]
+    twin, guide = _twin_for(encoding, successors)
+    pages = [page for _, _, values in _runs(data, encoding) for page in twin.encode(values, guide)]
     return b"".join(pages), np.fromiter(map(len, pages), np.uint32, len(pages))
 
 
 @timed("codec", lambda result, *arguments: len(result))
-def decode_pages(stored: Any, bounds: Sequence[int], size: int, encoding: Encoding) -> Array:
+def decode_pages(
+    stored: Any, bounds: Sequence[int], size: int, encoding: Encoding, spellings: "Array | None" = None
+) -> Array:
     """The `size` bytes in the pages between `bounds`, the first of which is where `stored` starts."""
     data = np.empty(size, np.uint8)
     if _kernels.compiled is not None:
-        if not _kernels.compiled.decode_pages(encoding, stored, np.diff(bounds).astype(np.uint32), data):
+        if not _kernels.compiled.decode_pages(encoding, stored, np.diff(bounds).astype(np.uint32), data, spellings):
             raise malformed_page()
         return data
-    twin = differences if encoding.codec == Stream.DIFFERENCES else packing
-    stored, bounds = np.frombuffer(stored, np.uint8), [bound - bounds[0] for bound in bounds]
+    twin, guide = _twin_for(encoding, spellings)
+    stored, origin = np.frombuffer(stored, np.uint8), bounds[0]
+    bounds = [bound - origin for bound in bounds]
     for first, last, values in _runs(data, encoding):
-        twin.decode(stored, bounds[first : last + 1], values, encoding)
+        twin.decode(stored, bounds[first : last + 1], values, guide)
     return data
 
 

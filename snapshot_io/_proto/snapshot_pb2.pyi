@@ -88,6 +88,7 @@ class Stream(_message.Message):
         DECIMALS: _ClassVar[Stream.Codec]
         EXPONENTS: _ClassVar[Stream.Codec]
         DIFFERENCES: _ClassVar[Stream.Codec]
+        PHRASES: _ClassVar[Stream.Codec]
     RAW: Stream.Codec
     ZSTD: Stream.Codec
     PACKED: Stream.Codec
@@ -95,6 +96,7 @@ class Stream(_message.Message):
     DECIMALS: Stream.Codec
     EXPONENTS: Stream.Codec
     DIFFERENCES: Stream.Codec
+    PHRASES: Stream.Codec
     CODEC_FIELD_NUMBER: _ClassVar[int]
     PAGE_BYTES_FIELD_NUMBER: _ClassVar[int]
     STORED_PAGE_BYTES_FIELD_NUMBER: _ClassVar[int]
@@ -112,7 +114,7 @@ class Stream(_message.Message):
     def __init__(self, codec: _Optional[_Union[Stream.Codec, str]] = ..., page_bytes: _Optional[int] = ..., stored_page_bytes: _Optional[_Iterable[int]] = ..., running_crc32c: _Optional[bytes] = ..., value_bytes: _Optional[int] = ..., parameter: _Optional[int] = ..., dictionary: _Optional[int] = ...) -> None: ...
 
 class Manifest(_message.Message):
-    __slots__ = ("schema", "metadata", "compression", "shards", "build_seconds", "resumable", "features")
+    __slots__ = ("schema", "metadata", "compression", "shards", "build_seconds", "resumable", "features", "arrow_columns")
     SCHEMA_FIELD_NUMBER: _ClassVar[int]
     METADATA_FIELD_NUMBER: _ClassVar[int]
     COMPRESSION_FIELD_NUMBER: _ClassVar[int]
@@ -120,6 +122,7 @@ class Manifest(_message.Message):
     BUILD_SECONDS_FIELD_NUMBER: _ClassVar[int]
     RESUMABLE_FIELD_NUMBER: _ClassVar[int]
     FEATURES_FIELD_NUMBER: _ClassVar[int]
+    ARROW_COLUMNS_FIELD_NUMBER: _ClassVar[int]
     schema: str
     metadata: str
     compression: str
@@ -127,7 +130,8 @@ class Manifest(_message.Message):
     build_seconds: float
     resumable: bool
     features: Features
-    def __init__(self, schema: _Optional[str] = ..., metadata: _Optional[str] = ..., compression: _Optional[str] = ..., shards: _Optional[_Iterable[_Union[Shard, _Mapping]]] = ..., build_seconds: _Optional[float] = ..., resumable: bool = ..., features: _Optional[_Union[Features, _Mapping]] = ...) -> None: ...
+    arrow_columns: str
+    def __init__(self, schema: _Optional[str] = ..., metadata: _Optional[str] = ..., compression: _Optional[str] = ..., shards: _Optional[_Iterable[_Union[Shard, _Mapping]]] = ..., build_seconds: _Optional[float] = ..., resumable: bool = ..., features: _Optional[_Union[Features, _Mapping]] = ..., arrow_columns: _Optional[str] = ...) -> None: ...
 
 class Features(_message.Message):
     __slots__ = ("to_read", "to_change")

@@ -1,10 +1,11 @@
 """The few calls that a place to keep snapshots has to offer."""
 
 import os
+import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
-from typing import Any, NamedTuple
+from typing import Any, BinaryIO, NamedTuple
 
 from snapshot_io._errors import SnapshotError, SnapshotExistsError
 
@@ -15,6 +16,10 @@ class WriterBusyError(SnapshotExistsError):
 
 class SizeMismatch(Exception):
     """A file from `open_listed` has turned out to have another size."""
+
+
+class NoRangesError(OSError):
+    """The server can only send whole files."""
 
 
 class FileChanged(Exception):
@@ -57,6 +62,9 @@ class InputFile(ABC):
 class OutputFile(ABC):
     @abstractmethod
     def write(self, pieces: Iterable[Any]) -> None: ...
+
+    def sync_early(self) -> None:  # noqa: B027
+        """A hint that another thread may start on the work of `finish`."""
 
     def park(self) -> None:  # noqa: B027
         """A hint to hold no file handle until the next call."""
@@ -103,6 +111,10 @@ class Storage(ABC):
         """Like `open`, but where asking costs a request the size is taken on trust. A read may raise SizeMismatch."""
         return self.open(name)
 
+    def open_to_stream(self, name: str, size: int) -> InputFile:
+        """Like `open_listed`, for one reader whose reads mostly follow each other."""
+        return self.open_listed(name, size)
+
     def local_path(self, name: str) -> str | None:
         """The path by which the operating system opens a file, if reading it there is all that `open` does."""
         return None
@@ -131,8 +143,23 @@ class Storage(ABC):
     @abstractmethod
     def is_file(self, name: str = "") -> bool: ...
 
+    def file_entry(self, name: str) -> Entry | None:
+        """None if there is no such file. Where the store doesn't tell when it was modified, that is now."""
+        if not self.is_file(name):
+            return None
+        with self.open(name) as file:
+            return Entry(False, file.size(), time.time())
+
+    def download(self, name: str, target: BinaryIO) -> None:
+        """Fetch a whole file in one request. It is for a storage whose reads raise NoRangesError."""
+        raise NotImplementedError
+
     @abstractmethod
     def create(self, name: str) -> OutputFile: ...
+
+    @abstractmethod
+    def create_whole(self, overwrite: bool) -> OutputFile:
+        """The root itself, as a file that appears in one step with `finish`. That may raise FileExistsError."""
 
     @abstractmethod
     def publish(self, files: dict[str, bytes]) -> None:
@@ -166,6 +193,11 @@ class Storage(ABC):
     def for_version(self, fingerprint: str) -> "Storage":
         """The storage to read one version of a snapshot through; a cache tells versions apart by this."""
         return self
+
+
+def partial_name() -> str:
+    """For a file that is still being written. It is hidden, so that readers of its folder pass it over."""
+    return f".{os.urandom(6).hex()}.partial"
 
 
 def stays_inside(name: str) -> bool:

@@ -1,7 +1,7 @@
 """Asking an fsspec file system about files, in a way that is fresh and hides no failure."""
 
 import time
-from typing import Any
+from typing import Any, BinaryIO
 
 import fsspec
 
@@ -28,6 +28,12 @@ class Client:
     def size(self, path: str) -> int:
         """Of a file. For anything else this raises one of `failures.NO_FILE`."""
         return int(self._file_info(path)["size"])
+
+    def entry(self, path: str) -> Entry:
+        return Entry(False, self.size(path), _modified(self._file_info(path)))
+
+    def download(self, path: str, target: BinaryIO) -> None:
+        raise NotImplementedError
 
     def _file_info(self, path: str) -> dict[str, Any]:
         # `info` may be answered from a listing of the parent.

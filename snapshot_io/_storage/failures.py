@@ -9,6 +9,7 @@ import zipfile
 from collections.abc import Iterator
 from enum import Enum, auto
 
+from snapshot_io._storage.base import NoRangesError
 from snapshot_io._storage.urls import secrets_in, without_secrets
 
 NO_FILE = (FileNotFoundError, IsADirectoryError, NotADirectoryError)
@@ -32,6 +33,10 @@ _FTP_DENIAL = re.compile("^53|permission|denied|privileges", re.IGNORECASE)
 
 class Unusable(OSError):
     """A failure that another attempt would only repeat. Its message says what to do."""
+
+
+class WholeFilesOnly(Unusable):
+    """The server can't send a part of a file."""
 
 
 class Settled(Exception):
@@ -135,7 +140,7 @@ def _reason(error: BaseException) -> str:
 def _kind_and_message(error: Exception, attempts: int) -> tuple[type[Exception], str]:
     verdict = judge(error)
     if isinstance(error, Unusable):
-        return OSError, str(error)
+        return NoRangesError if isinstance(error, WholeFilesOnly) else OSError, str(error)
     if verdict is Verdict.ABSENT:
         return next((kind for kind in NO_FILE if isinstance(error, kind)), FileNotFoundError), str(error)
     if verdict is Verdict.TAKEN:

@@ -27,6 +27,9 @@ class FtpClient(Client):
                 raise IsADirectoryError(path) from None
             raise
 
+    def entry(self, path: str) -> Entry:
+        return Entry(False, self.size(path), time.time())
+
     def _ask_size(self, path: str) -> int:
         self._ftp.voidcmd("TYPE I")
         if (size := self._ftp.size(path)) is None:

@@ -6,7 +6,7 @@ import re
 import time
 from collections.abc import Awaitable, Iterable
 from html.parser import HTMLParser
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, BinaryIO, NamedTuple, TypeVar
 from urllib.parse import unquote, urljoin, urlsplit
 
 from fsspec.asyn import sync
@@ -14,13 +14,14 @@ from fsspec.asyn import sync
 from snapshot_io._limits import KIB, MIB
 from snapshot_io._storage.base import Entry
 from snapshot_io._storage.client import Client, Span
-from snapshot_io._storage.failures import Unusable, Verdict, http_status, judge
+from snapshot_io._storage.failures import Unusable, Verdict, WholeFilesOnly, http_status, judge
 
 T = TypeVar("T")
 
 _MARKUP = re.compile(rb"(\xef\xbb\xbf)?\s*<(!doctype|!--|\?xml|html|head|body|title|h1)", re.IGNORECASE)
 _INDEX_TITLE = re.compile(rb"<title>\s*(index of|directory listing)", re.IGNORECASE)
 _TEXT_TYPES = ("text/html", "text/plain", "text/xml", "application/xml", "application/json")
+_JSON_ENDINGS = (".jsonl", ".ndjson")  # Servers give these any type of text.
 _SAMPLE_BYTES = KIB
 _MAX_INDEX_BYTES = 256 * MIB
 
@@ -50,7 +51,7 @@ def _not_the_file() -> ConnectionError:
 
 
 def _no_ranges() -> Unusable:
-    return Unusable(
+    return WholeFilesOnly(
         "the server ignores Range headers, so it can't send a part of a file. "
         "Use a server that supports them, or download the snapshot's folder."
     )
@@ -60,7 +61,8 @@ def _refuse_page(url: str, reply: _Reply, text_is_suspect: bool) -> None:
     response, path = reply.response, unquote(urlsplit(url).path)
     if response.url.path == path.rstrip("/") + "/" or (_MARKUP.match(reply.body) and _INDEX_TITLE.search(reply.body)):
         raise IsADirectoryError(url)
-    is_text = text_is_suspect and reply.body and response.content_type in _TEXT_TYPES
+    is_json = path.lower().endswith(_JSON_ENDINGS) and response.content_type != "text/html"
+    is_text = text_is_suspect and reply.body and response.content_type in _TEXT_TYPES and not is_json
     if (is_text or _MARKUP.match(reply.body)) and response.content_type != mimetypes.guess_type(path)[0]:
         raise _not_the_file()
 
@@ -81,7 +83,19 @@ class HttpClient(Client):
     def entries(self, path: str) -> dict[str, Entry]:
         return dict(sync(self.filesystem.loop, self._entries, _below(path, "")))
 
-    async def _request(self, method: str, url: str, limit: int, span: Span | None = None) -> _Reply:
+    def entry(self, path: str) -> Entry:
+        return Entry(False, self.size(path), time.time())
+
+    def download(self, path: str, target: BinaryIO) -> None:
+        target.seek(0)
+        target.truncate()
+        reply = sync(self.filesystem.loop, self._request, "GET", path, _SAMPLE_BYTES, None, target)
+        _refuse_page(path, reply, text_is_suspect=True)
+
+    async def _request(
+        self, method: str, url: str, limit: int, span: Span | None = None, target: BinaryIO | None = None
+    ) -> _Reply:
+        """The reply has the first `limit` bytes of the body, and `target` gets all of it."""
         options = {"allow_redirects": True} | self.filesystem.kwargs
         headers = {**options.pop("headers", {}), "Accept-Encoding": "identity"}
         if span is not None:
@@ -93,14 +107,19 @@ class HttpClient(Client):
                 raise ConnectionError(f"the server answered with the status {response.status}")
             encoding = response.headers.get("Content-Encoding") or "identity"
             if span is not None and encoding != "identity" and response.content_type != "text/html":
-                raise Unusable(
+                raise WholeFilesOnly(
                     f"the server sends it with Content-Encoding: {encoding}, which changes its offsets. "
                     "Have the server send the snapshot's files as they are."
                 )
             try:
-                return _Reply(response, await response.content.readexactly(limit))
+                start = await response.content.readexactly(limit)
             except asyncio.IncompleteReadError as end:
-                return _Reply(response, end.partial)
+                start = end.partial
+            if target is not None:
+                target.write(start)
+                async for piece in response.content.iter_chunked(MIB):
+                    target.write(piece)
+            return _Reply(response, start)
 
     async def _size(self, url: str) -> int:
         # Only a body shows whether the reply is an error page, so this is no HEAD.

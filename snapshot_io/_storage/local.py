@@ -9,7 +9,8 @@ from typing import Any
 from snapshot_io._errors import IncompleteSnapshotError, missing
 from snapshot_io._limits import GIB, KIB, MIB
 from snapshot_io._profiling.stages import timed
-from snapshot_io._storage.base import Entry, FileChanged, InputFile, OutputFile, Storage, WriterBusyError
+from snapshot_io._storage.background_sync import BackgroundSync, can_sync_early
+from snapshot_io._storage.base import Entry, FileChanged, InputFile, OutputFile, Storage, WriterBusyError, partial_name
 from snapshot_io._storage.locks import FileLock, NoLocksError, lock_file, locks_are_on
 from snapshot_io._storage.system import system
 from snapshot_io._storage.unlocked import all_writers_lock, new_mark_name, turn_to_commit
@@ -19,6 +20,7 @@ STAGED_SUFFIX = ".staged"
 
 _BINARY = getattr(os, "O_BINARY", 0)
 _LOCK_ATTEMPTS = 100
+_EARLY_SYNC_BYTES = 4 * MIB
 
 
 class _Input(InputFile):
@@ -63,6 +65,8 @@ class _Output(OutputFile):
         self._path = path
         _make_folders(os.path.dirname(path))
         self._descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL | _BINARY, 0o666)
+        self._unsynced_bytes = 0
+        self._early_sync: BackgroundSync | None = None
 
     @timed("storage", lambda result, self, pieces: sum(map(len, pieces)))
     def write(self, pieces: Iterable[Any]) -> None:
@@ -79,12 +83,28 @@ class _Output(OutputFile):
 
     def _write_all(self, data: Any) -> None:
         rest = memoryview(data)
+        self._unsynced_bytes += len(rest)
         try:
             while rest:
                 rest = rest[os.write(self._descriptor, rest) :]
         except OSError as error:
             error.filename = self._path
             raise
+
+    def sync_early(self) -> None:
+        if self._unsynced_bytes < _EARLY_SYNC_BYTES or not (self._early_sync is None or self._early_sync.is_done):
+            return
+        self._await_early_sync()
+        self._unpark()
+        self._unsynced_bytes = 0
+        if can_sync_early(self._descriptor):
+            self._early_sync = BackgroundSync(self._descriptor)
+
+    def _await_early_sync(self) -> None:
+        if self._early_sync is not None:
+            self._early_sync.wait()
+            if (error := self._early_sync.error) is not None:
+                raise OSError(error.errno, error.strerror, self._path)
 
     def park(self) -> None:
         descriptor, self._descriptor = self._descriptor, -1
@@ -99,12 +119,47 @@ class _Output(OutputFile):
     def finish(self) -> None:
         self._unpark()
         _sync(self._descriptor)
+        self._await_early_sync()
         self.park()
         _sync_folder(os.path.dirname(self._path))
 
     def discard(self) -> None:
         with contextlib.suppress(OSError):
             self.park()
+        if self._early_sync is not None:
+            self._early_sync.wait()
+
+
+class _WholeOutput(_Output):
+    def __init__(self, path: str, overwrite: bool) -> None:
+        try:
+            super().__init__(os.path.join(os.path.dirname(path), partial_name()))
+        except OSError as error:
+            error.filename = path
+            raise
+        self._final_path, self._overwrite = path, overwrite
+
+    def finish(self) -> None:
+        super().finish()
+        if self._overwrite or not self._link():
+            system.patiently(os.replace, self._path, self._final_path)
+        self.discard()
+        _sync_folder(os.path.dirname(self._path))
+
+    def _link(self) -> bool:
+        """Unlike a rename, this can't replace a file that has come meanwhile. Not every file system has links."""
+        try:
+            os.link(self._path, self._final_path)
+        except OSError:
+            if os.path.lexists(self._final_path):
+                raise FileExistsError(errno.EEXIST, "There is already such a file", self._final_path) from None
+            return False
+        return True
+
+    def discard(self) -> None:
+        super().discard()
+        with contextlib.suppress(OSError):
+            os.unlink(self._path)
 
 
 def _sync(descriptor: int) -> None:
@@ -188,6 +243,9 @@ class LocalStorage(Storage):
 
     def create(self, name: str) -> OutputFile:
         return _Output(self._path(name))
+
+    def create_whole(self, overwrite: bool) -> OutputFile:
+        return _WholeOutput(self.root, overwrite)
 
     def swap(self, name: str, expected: bytes | None, data: bytes, beside: dict[str, bytes]) -> None:
         _make_folders(self.root)

@@ -42,6 +42,12 @@ def storage_at(
     return RemoteStorage(text, storage_options or {}, cache)
 
 
+def local_path_of(path: PathLike) -> str | None:
+    """With its links left as they are. None for a URL of anything but this machine's files."""
+    text = os.fsdecode(path)
+    return None if _start_of_url(text) else os.path.expanduser(_local_path(text))
+
+
 def _start_of_url(text: str) -> str | None:
     """Such as "s3://", or None for what is on this machine."""
     match = _URL.match(text)

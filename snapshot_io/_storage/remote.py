@@ -2,20 +2,22 @@
 
 import contextlib
 import copy
+import os
+import posixpath
 import time
 from collections.abc import Callable, Iterable
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any, BinaryIO, TypeVar
 
 from snapshot_io._errors import missing
 from snapshot_io._limits import MIB
 from snapshot_io._profiling.stages import timed
-from snapshot_io._storage.base import Entry, InputFile, OutputFile, SizeMismatch, Storage
+from snapshot_io._storage.base import Entry, InputFile, OutputFile, SizeMismatch, Storage, partial_name
 from snapshot_io._storage.client import Client
 from snapshot_io._storage.connection import Connection
 from snapshot_io._storage.download_cache import DownloadCache
 from snapshot_io._storage.downloads import Download, download_start
-from snapshot_io._storage.failures import NO_FILE, Verdict, explained, judge
+from snapshot_io._storage.failures import NO_FILE, Unusable, Verdict, explained, judge
 from snapshot_io._storage.swapping import Swap
 from snapshot_io._storage.urls import ShownUrl, shown_url, split_query
 
@@ -23,6 +25,7 @@ T = TypeVar("T")
 
 _RETRY_DELAYS = (0.1, 0.3, 0.9, 2.7)
 _UPLOAD_PART_BYTES = 16 * MIB
+_MAX_UPLOAD_PARTS = 9000  # S3 takes 10,000.
 
 
 def _with_retries(request: Callable[[], T], url: str, where: str, retry: bool = True, opening: bool = False) -> T:
@@ -70,6 +73,25 @@ class _ListedInput(_Input):
         return self._storage.read_ranges(self._name, ranges, self.size())
 
 
+class _MemberInput(_Input):
+    """A file in an archive stays open, since each new start would decompress all that lies before the offset."""
+
+    _stream: Any = None
+
+    def read_many(self, ranges: list[tuple[int, int]]) -> list[Any]:
+        return [self._storage.request(self._name, partial(self._read, *span)) for span in ranges]
+
+    def _read(self, offset: int, size: int, filesystem: Any, path: str) -> bytes:
+        # A stream that has failed is not used again.
+        stream, self._stream = self._stream or filesystem.open(path, "rb"), None
+        stream.seek(offset)
+        data: bytes = stream.read(size)
+        if len(data) < min(size, self.size() - offset):
+            raise Unusable("its archive is cut short. Copy it again.")
+        self._stream = stream
+        return data
+
+
 class _Output(OutputFile):
     """Spools to a local temporary file, so that an upload that fails can be made again."""
 
@@ -99,6 +121,45 @@ class _Output(OutputFile):
     def discard(self) -> None:
         with contextlib.suppress(OSError):
             self._spool.close()
+
+
+class _WholeOutput(_Output):
+    def __init__(self, storage: "RemoteStorage", overwrite: bool) -> None:
+        super().__init__(storage, "")
+        self._overwrite = overwrite
+
+    def finish(self) -> None:
+        if not self._overwrite and self._storage.is_file():
+            raise FileExistsError(f"There is already a file at {self._storage.root}.")
+        super().finish()
+
+    def _upload(self, filesystem: Any, path: str) -> None:
+        if filesystem.async_impl:
+            self._upload_object(filesystem, path)
+            return
+        partial_path = posixpath.join(posixpath.dirname(path), partial_name())
+        try:
+            super()._upload(filesystem, partial_path)
+            filesystem.mv(partial_path, path)
+        except BaseException:
+            with contextlib.suppress(Exception):
+                filesystem.rm_file(partial_path)
+            raise
+
+    def _upload_object(self, filesystem: Any, path: str) -> None:
+        """An object appears when its file is closed, which a `with` block would do after a failure too."""
+        size = self._spool.seek(0, os.SEEK_END)
+        self._spool.seek(0)
+        target = filesystem.open(path, "wb", block_size=max(_UPLOAD_PART_BYTES, size // _MAX_UPLOAD_PARTS))
+        try:
+            while part := self._spool.read(_UPLOAD_PART_BYTES):
+                target.write(part)
+        except BaseException:
+            with contextlib.suppress(Exception):
+                target.discard()
+            target.closed = True
+            raise
+        target.close()
 
 
 def _make_parent(filesystem: Any, path: str) -> None:
@@ -186,6 +247,10 @@ class RemoteStorage(Storage):
     def open_listed(self, name: str, size: int) -> InputFile:
         return _ListedInput(self, name, {name: size})
 
+    def open_to_stream(self, name: str, size: int) -> InputFile:
+        is_in_archive = self.root.startswith(("zip://", "tar://"))
+        return _MemberInput(self, name, {name: size}) if is_in_archive else self.open_listed(name, size)
+
     def forget(self, *names: str) -> bool:
         for name in names:
             self._sizes.pop(name, None)
@@ -243,9 +308,21 @@ class RemoteStorage(Storage):
             return False
         return True
 
+    def file_entry(self, name: str) -> Entry | None:
+        try:
+            return self._ask(name, lambda client, path: client.entry(path))
+        except NO_FILE:
+            return None
+
+    def download(self, name: str, target: BinaryIO) -> None:
+        self._ask(name, lambda client, path: client.download(path, target))
+
     def create(self, name: str) -> OutputFile:
         self._sizes.pop(name, None)
         return _Output(self, name)
+
+    def create_whole(self, overwrite: bool) -> OutputFile:
+        return _WholeOutput(self, overwrite)
 
     @timed("storage", lambda result, self, files: sum(map(len, files.values())))
     def publish(self, files: dict[str, bytes]) -> None:

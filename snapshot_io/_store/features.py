@@ -6,7 +6,7 @@ from snapshot_io._errors import UnsupportedError
 from snapshot_io._proto.snapshot_pb2 import Features
 
 # What the columnar blocks of this release may use.
-COLUMNAR_FEATURES = ("light encodings", "dictionaries")
+COLUMNAR_FEATURES = ("light encodings", "dictionaries", "phrases")
 KNOWN_FEATURES = frozenset(COLUMNAR_FEATURES)
 
 

@@ -16,13 +16,15 @@ class Pending(NamedTuple):
     appends: bool
     metadata: str
     schema: str  # In the TensorFlow format, whose shards don't describe themselves; otherwise "".
+    source: str = ""  # What a conversion reads, so that its resume can tell whether that is still the same.
 
     def can_carry_on(self, metadata: bytes | None) -> bool:
         """Whether a resume may take the run over. Its shards describe themselves, and no commit has come since."""
         return not self.schema and self.replaces == fingerprint_of(metadata)
 
     def write(self, storage: Storage, run_id: str) -> None:
-        storage.publish({f"{run_id}/{PENDING_NAME}": json.dumps(self._asdict()).encode()})
+        fields = {name: value for name, value in self._asdict().items() if name != "source" or value}
+        storage.publish({f"{run_id}/{PENDING_NAME}": json.dumps(fields).encode()})
 
 
 def read_pending(storage: Storage, run_id: str) -> Pending | None:
@@ -30,7 +32,7 @@ def read_pending(storage: Storage, run_id: str) -> Pending | None:
         pending = Pending(**json.loads(storage.read_small(f"{run_id}/{PENDING_NAME}", MAX_METADATA_BYTES) or b""))
     except (ValueError, TypeError, RecursionError):
         return None
-    return pending if list(map(type, pending)) == [str, str, str, bool, str, str] else None
+    return pending if list(map(type, pending)) == [str, str, str, bool, str, str, str] else None
 
 
 def our_runs(storage: Storage) -> list[str]:

@@ -22,10 +22,32 @@ def combined(chunked: Any) -> Any:
 
     if chunked.num_chunks == 1:
         return chunked.chunk(0)
+    if not chunked.num_chunks:
+        return pa.nulls(0, chunked.type)  # Arrow's own way fails for a type with an extension inside.
+    if (wide := _with_wide_indices(chunked.type)) != chunked.type:
+        chunked = chunked.cast(wide)
     # The offsets of the others end at 2 GiB.
     large = {pa.string(): pa.large_string(), pa.binary(): pa.large_binary()}
     is_small = not isinstance(chunked.type, pa.BaseExtensionType) and chunked.type in large
     return (chunked.cast(large[chunked.type]) if is_small else chunked).combine_chunks()
+
+
+def _with_wide_indices(kind: Any) -> Any:
+    """The dictionaries of several chunks may together have more values than the indices of each can count."""
+    import pyarrow as pa
+
+    if pa.types.is_dictionary(kind) and kind.index_type.bit_width < 32:
+        return pa.dictionary(pa.int32(), kind.value_type, kind.ordered)
+    if isinstance(kind, pa.BaseExtensionType) or not kind.num_fields:
+        return kind
+    members = [kind.field(n).with_type(_with_wide_indices(kind.field(n).type)) for n in range(kind.num_fields)]
+    if pa.types.is_struct(kind):
+        return pa.struct(members)
+    if pa.types.is_map(kind):
+        return pa.map_(*members[0].type, keys_sorted=kind.keys_sorted)
+    if pa.types.is_list(kind) or pa.types.is_fixed_size_list(kind):
+        return pa.list_(members[0], getattr(kind, "list_size", -1))
+    return pa.large_list(members[0]) if pa.types.is_large_list(kind) else kind
 
 
 def without_nulls(array: Any) -> Any:
@@ -49,10 +71,26 @@ def decoded(array: Any) -> Any:
         chunks = [decoded(chunk) for chunk in array.chunks]
         return pa.chunked_array(chunks, chunks[0].type if chunks else array.type.value_type)
     if pa.types.is_dictionary(array.type):
-        return decoded(array.dictionary_decode())
-    from pyarrow.compute import run_end_decode
+        values, indices = decoded(array.dictionary), array.indices
+    else:
+        # Arrow's own decoding has no kernel for many types of values.
+        rows = np.arange(array.offset, array.offset + len(array))
+        values, indices = decoded(array.values), np.searchsorted(np.asarray(array.run_ends), rows, "right")
+    # Arrow can't take from views of strings, which polars' categories are.
+    plain = {"string_view": pa.large_string(), "binary_view": pa.large_binary()}.get(str(values.type))
+    return (values if plain is None else values.cast(plain)).take(indices)
 
-    return decoded(run_end_decode(array))
+
+def lengths_and_items(array: Any) -> tuple[Any, Any]:
+    """Of lists or maps, none of which is null."""
+    import pyarrow as pa
+
+    if pa.types.is_map(array.type):
+        offsets = np.asarray(array.offsets) if len(array) else np.zeros(1, int)
+        return np.diff(offsets).astype(np.int64), array.values[offsets[0] : offsets[-1]]
+    if pa.types.is_fixed_size_list(array.type):
+        return np.full(len(array), array.type.list_size, np.int64), array.flatten()
+    return np.asarray(array.value_lengths()).astype(np.int64), array.flatten()
 
 
 def has_nulls(array: Any) -> bool:

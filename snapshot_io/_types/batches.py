@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from snapshot_io._types import nests
-from snapshot_io._types.columns import take_column
+from snapshot_io._types.columns import take_column, with_objects
 from snapshot_io._types.containers import Ragged, VarLen, position_in, spread, take_ragged
 from snapshot_io._types.dtypes import Array
 from snapshot_io._types.nests import ABSENT
@@ -179,6 +179,7 @@ def rows_of(batch: Any, count: int, as_lists: bool = False) -> list[Any]:
     if members is None:
         if batch is None:
             return [None] * count
+        batch = with_objects(batch)
         convert = getattr(batch, "to_list", None) or getattr(batch, "tolist", None)
         return list(convert() if as_lists and convert else batch)
     columns = [_members_with_absences(member, count, as_lists) for member in members.values()]

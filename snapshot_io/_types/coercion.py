@@ -100,6 +100,8 @@ def _as_strings(array: Array, dtype: "DType | None") -> tuple[Array, DType]:
             raise Misfit(f"expected {expected}, got {describe(next(i for i in items if type(i) is kind))}")
     if dtype.kind == "S" and kinds != {bytes}:
         items = list(map(bytes, items))
+    elif array.dtype == object and type(array) is np.ndarray and dtypes.is_string(dtype):
+        return array.copy(), dtype
     strings = np.empty(len(items), dtypes.in_memory(dtype))
     strings[:] = items
     return strings.reshape(array.shape), dtype

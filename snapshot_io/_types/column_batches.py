@@ -10,6 +10,7 @@ from snapshot_io._types.batches import ListBatch, Nullable, rows_of, take_rows
 from snapshot_io._types.casting import STRING_TYPES
 from snapshot_io._types.containers import VarLen, offsets_of
 from snapshot_io._types.dtypes import INT64, Array
+from snapshot_io._types.joined_strings import JoinedStrings
 
 
 class ForeignColumn:
@@ -69,6 +70,9 @@ def _spread(present: Any, valid: Array) -> Any:
         if isinstance(field, list):
             take = iter(field).__next__
             return [take() if is_valid else None for is_valid in valid.tolist()]
+        if isinstance(field, JoinedStrings):
+            lengths = _spread(field.lengths().reshape(field.shape), valid)
+            return JoinedStrings.of_lengths(field.joined(), lengths.reshape(-1), field.is_text).reshape(lengths.shape)
         array = np.zeros_like(field, shape=(len(valid), *field.shape[1:]))
         array[valid] = field
         return array
@@ -82,7 +86,7 @@ def in_lists(items: Any, lengths: Array) -> Any:
     offsets = offsets_of(lengths)
     if isinstance(items, list):
         return list(ListBatch(items, offsets))
-    if type(items) is np.ndarray or getattr(items, "is_zoned", None) is not None:
+    if type(items) in (np.ndarray, JoinedStrings) or getattr(items, "is_zoned", None) is not None:
         inner_shapes = np.broadcast_to(np.array(items.shape[1:], INT64), (len(lengths), items.ndim - 1))
         return VarLen(items.reshape(-1), np.column_stack([lengths, inner_shapes]))
     if isinstance(items, VarLen):
@@ -98,7 +102,7 @@ def in_shape(items: Any, shape: tuple[int, ...]) -> Any:
     """The batch of `shape[0]` values that all have the shape `shape[1:]`."""
     for axis in range(len(shape) - 1, 0, -1):
         count = int(np.prod(shape[:axis]))
-        if isinstance(items, np.ndarray):
+        if isinstance(items, np.ndarray | JoinedStrings):
             items = items.reshape(count, shape[axis], *items.shape[1:])
         else:
             items = in_lists(items, np.full(count, shape[axis]))

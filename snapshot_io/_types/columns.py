@@ -7,9 +7,11 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
+from snapshot_io import _kernels
 from snapshot_io._types import dtypes
 from snapshot_io._types.containers import VarLen, offsets_of, spread
 from snapshot_io._types.dtypes import INT64, Array, DType
+from snapshot_io._types.joined_strings import JoinedStrings, concatenated
 from snapshot_io._types.specs import Shape, TensorSpec, is_fixed
 
 Column: TypeAlias = "Array | VarLen"
@@ -77,6 +79,12 @@ def flat_values(column: Column) -> Array:
     return column.values if isinstance(column, VarLen) else column.reshape(-1)
 
 
+def with_objects(column: Any) -> Any:
+    """A column or a batch's field, with an object for each string if those are still joined."""
+    values = column.values if isinstance(column, VarLen) else column
+    return with_values(column, np.asarray(values)) if isinstance(values, JoinedStrings) else column
+
+
 def as_varlen(column: Column) -> VarLen:
     if isinstance(column, VarLen):
         return column
@@ -139,6 +147,8 @@ def row_sizes(column: Column) -> Array:
     rows = as_varlen(column)
     if rows.values.dtype != object:
         return np.diff(rows.offsets) * rows.values.itemsize
+    if isinstance(strings := rows.values, JoinedStrings):
+        return np.diff(strings.bounds[rows.offsets] + STRING_OVERHEAD * rows.offsets)
     lengths = np.fromiter(map(len, rows.values), INT64, len(rows.values))
     return np.diff(offsets_of(lengths + STRING_OVERHEAD)[rows.offsets])
 
@@ -148,30 +158,38 @@ def estimated_bytes(column: Column) -> int:
     values = flat_values(column)
     if values.dtype != object:
         return int(values.nbytes)
+    if isinstance(values, JoinedStrings):
+        return len(values.joined())
     step = len(values) // 32 + 1
     return sum(map(len, values[::step])) * step
 
 
 def concatenate(pieces: Sequence[Any]) -> Column:
-    if all(type(piece) is np.ndarray and piece.shape[1:] == pieces[0].shape[1:] for piece in pieces):
-        return np.concatenate(pieces)
+    if all(type(piece) in (np.ndarray, JoinedStrings) and piece.shape[1:] == pieces[0].shape[1:] for piece in pieces):
+        return concatenated(pieces)
     varying: list[VarLen] = []
     # Like arrays are joined first, since a rare key leaves long runs of empty ones.
     for shape, run in groupby(pieces, lambda piece: None if isinstance(piece, VarLen) else piece.shape[1:]):
         like = list(run)
-        varying += map(as_varlen, like if shape is None or len(like) == 1 else [np.concatenate(like)])
+        varying += map(as_varlen, like if shape is None or len(like) == 1 else [concatenated(like)])
     shapes = np.full((sum(map(len, varying)), max(piece.shapes.shape[1] for piece in varying)), -1, INT64)
     row = 0
     for piece in varying:
         shapes[row : row + len(piece), : piece.shapes.shape[1]] = piece.shapes
         row += len(piece)
-    return VarLen(np.concatenate([piece.values for piece in varying]), shapes)
+    return VarLen(concatenated([piece.values for piece in varying]), shapes)
 
 
 def take_column(column: Column, rows: Array) -> Column:
     if not isinstance(column, VarLen):
         return column.take(rows, axis=0)
     values, shapes = column.values, column.shapes.take(rows, axis=0)
+    if _kernels.compiled is not None and values.dtype != object:
+        starts, stops = column.offsets[rows], column.offsets[rows + 1]
+        offsets = offsets_of(stops - starts)
+        taken = np.empty(offsets[-1], values.dtype)
+        if _kernels.compiled.scatter(taken, offsets[:-1], values, starts, stops):
+            return VarLen(taken, shapes, offsets)
     if values.dtype == object or len(values) <= _LONG_ROW * len(column):
         items, offsets = spread(column.offsets, rows)
         return VarLen(values.take(items), shapes, offsets)

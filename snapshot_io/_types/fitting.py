@@ -19,6 +19,7 @@ from snapshot_io._types.columns import concatenate, densified
 from snapshot_io._types.containers import Ragged, VarLen
 from snapshot_io._types.dtypes import INT64, UINT8
 from snapshot_io._types.field_type import Collecting, FieldType, Typed, all_kinds
+from snapshot_io._types.joined_strings import JoinedStrings
 from snapshot_io._types.kinds.json import JsonSpec, JsonType
 from snapshot_io._types.kinds.list import ListType, check_hollow_items, items_of
 from snapshot_io._types.kinds.none import NONE, UNKNOWN
@@ -29,6 +30,7 @@ from snapshot_io._types.marked_arrays import JsonValues
 from snapshot_io._types.nests import Path
 from snapshot_io._types.scalars import is_missing, is_zoned
 from snapshot_io._types.seen_shapes import SeenShapes
+from snapshot_io._types.tabular.rows import TypedRows
 from snapshot_io._types.widening import Clash, all_in_state, convert, join, only_decides, without_gaps
 from snapshot_io._types.wrapper_type import WrapperType
 
@@ -203,6 +205,10 @@ class Fitter:
         """Take a batch apart without going through its elements, as far as its containers allow."""
         if not count:
             return Typed(UNKNOWN, [])
+        if isinstance(batch, TypedRows):
+            if not known.is_declared and not self._has_hints_inside(path):
+                return batch.typed
+            batch = batch.typed.field.batch(batch.columns_of_objects())
         if not known.is_declared and (hint := self._declared(known, path)) is not None:
             # The containers give a type of their own, which the hint has to hold.
             own = self._columns(batch, count, hint, path, depth)
@@ -228,7 +234,8 @@ class Fitter:
                 return self._columns(member, count, known_member, member_path, depth + 1)
 
             return self._record(batch, members, count, inner, path, fit)
-        if isinstance(batch, np.ndarray | VarLen) and (typed := self._array_columns(batch, inner)) is not None:
+        is_column = isinstance(batch, np.ndarray | VarLen | JoinedStrings)
+        if is_column and (typed := self._array_columns(batch, inner)) is not None:
             return _with_zone(typed, is_zoned(batch.values if isinstance(batch, VarLen) else batch))
         return self.rows(rows_of(batch, count), known, path, depth)
 

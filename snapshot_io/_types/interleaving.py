@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from snapshot_io._allocator import RECYCLER
 from snapshot_io._kernels import compiled
 from snapshot_io._types.columns import Chunk, Column, as_varlen, concatenate, take_column
 from snapshot_io._types.containers import VarLen
@@ -26,10 +27,11 @@ def _column(pieces: Sequence[Column], places: Sequence[Array], size: int) -> Col
     varying = list(map(as_varlen, pieces))
     if compiled is not None and len({piece.shapes.shape[1] for piece in varying}) == 1:
         column = VarLen(varying[0].values, _rows([piece.shapes for piece in varying], places, size))
-        column.values = np.empty(column.offsets[-1], column.values.dtype)
+        column.values = RECYCLER.empty((int(column.offsets[-1]),), column.values.dtype)
         pairs = zip(varying, places, strict=True)
         if all(
-            compiled.scatter(column.values, column.offsets[own], piece.values, piece.offsets) for piece, own in pairs
+            compiled.scatter(column.values, column.offsets[own], piece.values, piece.offsets[:-1], piece.offsets[1:])
+            for piece, own in pairs
         ):
             return column
     rows = np.empty(size, INT64)
@@ -38,7 +40,7 @@ def _column(pieces: Sequence[Column], places: Sequence[Array], size: int) -> Col
 
 
 def _rows(arrays: Sequence[Array], places: Sequence[Array], size: int) -> Array:
-    target = np.empty((size, *arrays[0].shape[1:]), arrays[0].dtype)
+    target = RECYCLER.empty((size, *arrays[0].shape[1:]), arrays[0].dtype)
     for array, own in zip(arrays, places, strict=True):
         if compiled is None or not compiled.scatter(target, own, array):
             target[own] = array

@@ -4,13 +4,16 @@ from collections.abc import Mapping
 from typing import Any
 
 from snapshot_io._types.tables import is_table
+from snapshot_io._types.tabular.frames import has_rows
 
 
 def check_iterable(elements: Any) -> None:
+    if has_rows(elements):
+        return
     if is_table(elements):
         advice = (
-            "Iterating over a table gives its columns or their names. Pass its rows: to_dict('records') in pandas, "
-            "to_pylist() in Arrow, or iter_rows(named=True) in polars. Or give Writer.write_batch a dict of its columns"
+            "Iterating over it gives its columns or their names. Pass its rows, or make it a frame of pandas or polars "
+            "or a table with Arrow's stream, as collect() or compute() does"
         )
     elif _is_like_a_dict(elements):
         advice = "Iterating over it gives its keys. For a dict of whole arrays use Writer.write_batch"

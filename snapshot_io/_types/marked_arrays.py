@@ -1,4 +1,4 @@
-"""Arrays that remember what another library's column said of its values, which numpy's dtypes can't."""
+"""Arrays that remember something of their values which numpy's dtypes can't, for other libraries' columns."""
 
 from typing import Any
 
@@ -28,6 +28,16 @@ class _NaiveTimes(Times):
 
 class JsonValues(np.ndarray[Any, Any]):
     """The values of a field that had a JsonSpec before it became an Arrow column."""
+
+
+class UncutStrings(np.ndarray[Any, Any]):
+    """The numbers of strings that still lie end to end. `stored` has their bytes, and the bounds of each."""
+
+    stored: tuple[Array, Array]
+
+    def __array_finalize__(self, source: Any) -> None:
+        if isinstance(source, UncutStrings):
+            self.stored = source.stored
 
 
 def with_zone(array: Array, is_zoned: bool | None) -> Array:

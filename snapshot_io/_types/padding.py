@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from snapshot_io import _kernels
 from snapshot_io._arguments import choice, integer
 from snapshot_io._errors import Misfit
 from snapshot_io._types import dtypes
@@ -56,6 +57,20 @@ def _exactly_in(values: Array, dtype: Any) -> Array:
         ) from None
 
 
+def _copied_by_kernel(target: Array, places: Array, values: Array, starts: Array, counts: Array) -> bool:
+    return _kernels.compiled is not None and _kernels.compiled.scatter(target, places, values, starts, starts + counts)
+
+
+def _runs_of(values: Array, starts: Array, counts: Array) -> Array:
+    """The `counts[i]` items from each `starts[i]` on, end to end."""
+    places = counts.cumsum() - counts
+    runs = np.empty((counts.sum(), *values.shape[1:]), values.dtype)
+    if _copied_by_kernel(runs, places, values, starts, counts):
+        return runs
+    taken: Array = values.take(np.arange(len(runs)) + (starts - places).repeat(counts), axis=0)
+    return taken
+
+
 class Padding(NamedTuple):
     """How the first axis of each element gets one length. With no `length` that is the longest one's."""
 
@@ -71,8 +86,11 @@ class Padding(NamedTuple):
 
     def mask(self, lengths: Array) -> Array:
         """Where rows of these lengths have their items."""
-        places = np.arange(self.width(lengths))
-        return np.asarray((places if self.side == "right" else places[::-1]) < lengths[:, None])
+        width = self.width(lengths)
+        narrow = np.min_scalar_type(width)  # Comparing those is several times as quick.
+        places = np.arange(width, dtype=narrow)
+        places = places if self.side == "right" else places[::-1].copy()
+        return np.asarray(places < lengths.astype(np.int64).clip(0, width).astype(narrow)[:, None])
 
     def places(self, lengths: Array) -> Array:
         """For each place in the padded rows: the number of its item, or for padding the number of all the items."""
@@ -83,11 +101,18 @@ class Padding(NamedTuple):
 
     def rows(self, values: Array, lengths: Array, fill: Any, dtype: Any = None) -> Array:
         """`values` has the items of all the rows along its first axis."""
-        mask = self.mask(lengths)
-        kept = values if mask.shape[1] >= lengths.max(initial=0) else values[self.places(lengths)[mask]]
+        lengths = lengths.astype(np.int64, copy=False)
+        width, kept = self.width(lengths), values
+        if width < lengths.max(initial=0):
+            counts = np.minimum(lengths, width)
+            kept = _runs_of(values, lengths.cumsum() - (lengths if self.side == "right" else counts), counts)
+            lengths = counts
         kept = in_dtype(kept, dtype)
-        padded = filled_with((*mask.shape, *values.shape[1:]), fill, values if dtype is None else kept)
-        padded[mask] = kept
+        items = filled_with((len(lengths) * width, *values.shape[1:]), fill, values if dtype is None else kept)
+        padded = items.reshape(len(lengths), width, *values.shape[1:])
+        places = np.arange(len(lengths)) * width + (0 if self.side == "right" else width - lengths)
+        if not _copied_by_kernel(items, places, kept, lengths.cumsum() - lengths, lengths):
+            padded[self.mask(lengths)] = kept
         return padded
 
     def arrays(self, arrays: Sequence[Array], fill: Any, like: Array) -> Array:

@@ -70,10 +70,11 @@ class Schema:
         pairs = zip(self.types, other.types, strict=True)
         return self.with_types([a.with_shapes_of(b) if isinstance(a, ShapedType) else a for a, b in pairs])
 
-    def joined(self, other: "Schema", what: str, widen: bool = True) -> "Schema":
+    def joined(self, other: "Schema", what: str, widen: bool = True, advice: str = "") -> "Schema":
         """The schema for our elements and those of `other`. Raises SpecError, which calls the other `what`.
 
         Without `widen`, and between two declared schemas, only dimensions may differ. It is declared if both are.
+        `advice` replaces the usual one for fields that clash.
         """
         ours, theirs = self.root, other.root
         both_declared = self.declared and other.declared
@@ -87,7 +88,7 @@ class Schema:
             problem = f"{what} has another spec, in {nests.field_name(error.path)}: {error}."
             if not isinstance(error, Clash):
                 raise SpecError(problem) from None
-            advice = f"The field has to be written differently. {Clash.advice(error.remedy, error.path)}"
+            advice = advice or f"The field has to be written differently. {Clash.advice(error.remedy, error.path)}"
             raise SpecError(Problem(problem, advice, "Leave that field out first, with convert --field.")) from None
         return self.with_root(joined.declared(True) if both_declared else joined)
 

@@ -68,7 +68,8 @@ def _nested(kind: Any) -> Misfit:
 
 def _from_pandas(column: Any) -> Array:
     dtype = column.dtype
-    if isinstance(dtype, np.dtype) or is_from("pandas.arrays", column, "NumpyExtensionArray", "PandasArray"):
+    # By name, since some releases of pandas warn of any look at the older one.
+    if isinstance(dtype, np.dtype) or type(column).__name__ in ("NumpyExtensionArray", "PandasArray"):
         return np.asarray(column)
     if getattr(dtype, "tz", None) is not None:
         return np.asarray(column, dtype.base)  # These are the UTC instants.

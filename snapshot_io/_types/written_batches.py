@@ -15,6 +15,7 @@ from snapshot_io._types.containers import Ragged, VarLen
 from snapshot_io._types.field_type import CompositeBatch
 from snapshot_io._types.foreign_columns import foreign_batch
 from snapshot_io._types.foreign_containers import as_ragged, as_sparse, sparse_rows
+from snapshot_io._types.joined_strings import JoinedStrings
 from snapshot_io._types.marked_arrays import JsonValues, with_zone
 from snapshot_io._types.scalars import is_zoned
 
@@ -53,7 +54,7 @@ def _as_rows(value: Any, depth: int) -> Any:
         return Nullable(_checked(value.values, len(value), depth)[0], value.valid, value.absent)
     if isinstance(value, ListBatch):
         return ListBatch(_checked(value.values, int(value.row_splits[-1]), depth + 1)[0], value.row_splits)
-    if isinstance(value, VarLen | Ragged | CompositeBatch | list | ForeignColumn | JsonValues):
+    if isinstance(value, VarLen | Ragged | CompositeBatch | list | ForeignColumn | JsonValues | JoinedStrings):
         return value
     try:
         array = value if type(value) is np.ndarray else with_zone(to_array(value)[0], is_zoned(value))

@@ -4,8 +4,7 @@ from collections.abc import Generator, Sequence
 from contextlib import closing
 from typing import Any
 
-import numpy as np
-
+from snapshot_io._allocator import RECYCLER
 from snapshot_io._limits import GIB
 from snapshot_io._profiling.stages import timed
 from snapshot_io._types.columns import Chunk, concatenate, densified
@@ -39,7 +38,7 @@ class Joiner:
         # A size that is meant as "everything" must not be allocated.
         if 0 < self._size * (fixed_bytes(spec) or 0) <= GIB // 4:
             shape: Any = spec.shape
-            return np.empty((self._size, *shape), spec.dtype)
+            return RECYCLER.empty((self._size, *shape), spec.dtype)
         return []
 
     @timed("decode")

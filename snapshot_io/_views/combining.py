@@ -140,7 +140,8 @@ def _sources_in(view: View) -> Sequence[View]:
 
 
 def _concat_table(kind: str, views: Sequence[View]) -> ConcatTable:
-    return ConcatTable(kind, views, joint_schema(views) or views[0].projection.schema)
+    advice = "Leave that field out of one of them with select(), or write it differently."
+    return ConcatTable(kind, views, joint_schema(views, advice=advice) or views[0].projection.schema)
 
 
 def _record_of(number: int, view: View) -> RecordType:

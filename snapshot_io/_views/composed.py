@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from snapshot_io._allocator import RECYCLER
 from snapshot_io._formats.table import Blocks, Info, Placement, Range, ReadCosts, Table
 from snapshot_io._limits import MIB
 from snapshot_io._order.base import INDEX_BYTES, Counted, Order, Run, joined, sliced
@@ -154,7 +155,8 @@ def _chunks_by_run(table: ComposedTable, order: Order, columns: Sequence[int], t
     for streams, runs in groupby(order.runs(0, order.length), lambda run: table.streams(run.order)):
         if streams:
             for run in runs:
-                yield from table.stream(run, columns, threads, batch_size)
+                with RECYCLER:
+                    yield from table.stream(run, columns, threads, batch_size)
         else:
             fetched = joined([part_of(*run) for run in runs])
             yield from Fetcher(table, columns, threads).chunks(fetched, batch_size)

@@ -62,13 +62,13 @@ class Examiner:
         return field.with_seen(seen).examined()
 
 
-def joint_schema(views: Sequence[View], widen: bool = True) -> Schema | None:
+def joint_schema(views: Sequence[View], widen: bool = True, advice: str = "") -> Schema | None:
     """The schema for the elements of all, or None if none of them has one."""
     joint = None
     for number, view in enumerate(views):
         schema = view.projection.schema
         if schema.fields or view.length():
-            join = partial(Schema.joined, what=view.table.name, widen=widen)
+            join = partial(Schema.joined, what=view.table.name, widen=widen, advice=advice)
             joint = Examiner(views[: number + 1]).joining(join, joint, schema) if joint else schema
     return joint
 

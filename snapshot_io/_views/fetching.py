@@ -5,21 +5,24 @@ from contextlib import closing
 from dataclasses import dataclass
 from functools import cached_property, partial
 from itertools import islice, pairwise
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from snapshot_io import _kernels
-from snapshot_io._allocator import keep_freed_buffers
-from snapshot_io._formats.table import Table
+from snapshot_io._allocator import RECYCLER, keep_freed_buffers
+from snapshot_io._formats.table import Pickable, Table
 from snapshot_io._limits import KIB, MIB
-from snapshot_io._order.base import GATHER_BYTES, Order, Spans
+from snapshot_io._order.base import GATHER_BYTES, Order, Spans, group_by_piece
+from snapshot_io._profiling.stages import timed
 from snapshot_io._threads import run_ahead, run_together
 from snapshot_io._types.columns import Chunk
 from snapshot_io._types.containers import offsets_of
 from snapshot_io._types.dtypes import Array
+from snapshot_io._types.interleaving import interleaved
+from snapshot_io._types.specs import TensorSpec, fixed_bytes
 from snapshot_io._views.batching import Joiner
-from snapshot_io._views.reads import ReadPlanner, Reads, join, take
+from snapshot_io._views.reads import Part, ReadPlanner, Reads, join, take
 
 # Orders size their groups by the average element. One that is this much larger than planned is read in several passes.
 _TOLERATED_EXCESS = 1.5
@@ -43,11 +46,40 @@ class _Picks(NamedTuple):
 class _Step:
     """A task. Its chunks are passed on, or with `picks` held until all that those are taken from have come."""
 
-    reads: Reads
+    reads: Reads | Part
     picks: _Picks | None = None
 
-    def __call__(self) -> tuple["_Step", list[Chunk]]:
-        return self, self.reads.read()
+    def __call__(self) -> tuple["_Step", list[Any]]:
+        return self, [self.reads.read()] if isinstance(self.reads, Part) else self.reads.read()
+
+
+class _Window:
+    """The elements that rows are picked from, as they come in."""
+
+    def __init__(self, size: int, specs: Sequence[TensorSpec]) -> None:
+        self.filled = 0
+        self.picks_with_the_gil = any(fixed_bytes(spec) is None for spec in specs)
+        self._size = size
+        self._joiner = Joiner(size, specs)
+        self._parts: list[Pickable] = []
+
+    def add(self, part: Any, as_it_is: bool) -> None:
+        self.filled += part.size
+        if as_it_is:
+            self._parts.append(part)
+            return
+        self._joiner.add(part)
+        if self.filled == self._size:
+            self._parts.append(self._joiner.finish())
+
+    @timed("decode")
+    def take(self, rows: Array) -> Chunk:
+        if len(self._parts) == 1:
+            return self._parts[0].take(rows)
+        cuts = offsets_of([part.size for part in self._parts])
+        places = dict(group_by_piece(cuts, rows))
+        chunks = [self._parts[number].take(rows[own] - cuts[number]) for number, own in places.items()]
+        return interleaved(chunks, list(places.values()))
 
 
 class Fetcher:
@@ -66,25 +98,25 @@ class Fetcher:
         room = max(GATHER_BYTES, order.mixing.window_bytes if order.mixing else 0)
         steps = self._steps(order.plan(0, order.length), room, batch_size)
         threads, specs = self._planner.threads, [self._table.outline.columns[number] for number in self._columns]
-        held: Joiner | None = None
+        held: _Window | None = None
         done = 0
-        with closing(self._results(steps, threads, order)) as results:
+        with RECYCLER, closing(self._results(steps, threads, order)) as results:
             for step, chunks in results:
                 if (picks := step.picks) is None:
                     done += sum(chunk.size for chunk in chunks)
                     yield from chunks
                     continue
-                held = held or Joiner(picks.num_held, specs)
+                held = held or _Window(picks.num_held, specs)
                 while chunks:
-                    held.add(chunks.pop(0))
+                    held.add(chunks.pop(0), as_it_is=isinstance(step.reads, Part))
                 if held.filled == picks.num_held:
-                    yield from _picked(held.finish(), picks, -done % batch_size, batch_size, threads)
+                    yield from _picked(held, picks, -done % batch_size, batch_size, threads)
                     done += len(picks.rows)
                     held = None
 
     def _results(
         self, steps: Iterator[_Step], threads: int, order: Order
-    ) -> Generator[tuple[_Step, list[Chunk]], None, None]:
+    ) -> Generator[tuple[_Step, list[Any]], None, None]:
         if order.mixing and self._table.costs.gathers and len(self._table.placement().file_starts) > _MANY_FILES:
             # The first window opens hundreds of files in Python, so reading the next beside it would only delay it.
             for step in islice(steps, 1):
@@ -128,7 +160,8 @@ class Fetcher:
 
     def _window(self, stretches: list[tuple[int, int]], rows: Array, room: int) -> Iterator[_Step]:
         stretches, rows = _with_neighbours_joined(stretches, rows)
-        tasks = list(self._planner.contiguous(stretches, to_join=True))
+        tasks: Sequence[Reads | Part] | None = self._planner.to_pick(stretches)
+        tasks = tasks or list(self._planner.contiguous(stretches, to_join=True))
         size = sum(task.size for task in tasks)
         if size <= _TOLERATED_EXCESS * room:
             count = sum(stop - start for start, stop in stretches)
@@ -169,15 +202,14 @@ def _with_neighbours_joined(stretches: list[tuple[int, int]], rows: Array) -> tu
     return list(zip(starts[firsts].tolist(), stops[lasts].tolist(), strict=True)), rows + shifts.repeat(sizes)[rows]
 
 
-def _held(tasks: list[Reads], picks: _Picks) -> Iterator[_Step]:
+def _held(tasks: Sequence[Reads | Part], picks: _Picks) -> Iterator[_Step]:
     return (_Step(task, picks) for task in tasks)
 
 
-def _picked(window: Chunk, picks: _Picks, to_end_of_batch: int, batch_size: int, threads: int) -> Iterator[Chunk]:
+def _picked(window: _Window, picks: _Picks, to_end_of_batch: int, batch_size: int, threads: int) -> Iterator[Chunk]:
     """The picked rows, in chunks of whole batches and about 1 MiB, after one that completes the present batch."""
     step = max(1, int(MIB / picks.element_bytes) // batch_size) * batch_size
     cuts = [0, *range(to_end_of_batch or step, len(picks.rows), step), len(picks.rows)]
-    tasks = (partial(take, window, picks.rows[start:stop]) for start, stop in pairwise(cuts))
-    # Picking strings and short arrays of varying length holds the GIL.
-    is_parallel = len(cuts) > 3 and all(isinstance(c, np.ndarray) and c.dtype != object for c in window.columns)
+    tasks = (partial(window.take, picks.rows[start:stop]) for start, stop in pairwise(cuts))
+    is_parallel = len(cuts) > 3 and not window.picks_with_the_gil
     return run_ahead(tasks, threads if is_parallel else 1, lambda task: step * picks.element_bytes)

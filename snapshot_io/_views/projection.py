@@ -88,6 +88,11 @@ class Projection:
         return self._columns == list(range(len(whole.columns))) and self.outline.spec == whole.spec
 
     @property
+    def keeps_names(self) -> bool:
+        """Whether each field has the name that it has in the table."""
+        return all(getattr(step, "func", None) is selected for step in self._steps)
+
+    @property
     def digest(self) -> int:
         return derive_key(self._columns, self.outline.spec)
 

@@ -10,11 +10,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from snapshot_io._formats.table import MAX_SKIPPED_BYTES, Blocks, Table
+from snapshot_io._formats.table import MAX_SKIPPED_BYTES, Blocks, Pickable, Table
 from snapshot_io._limits import MIB
 from snapshot_io._order.base import INDEX_BYTES, group_by_piece, overlaps
 from snapshot_io._profiling.stages import timed
 from snapshot_io._threads import run_ahead
+from snapshot_io._types import dtypes
 from snapshot_io._types.columns import Chunk, join_chunks
 from snapshot_io._types.dtypes import INT64, Array
 from snapshot_io._types.specs import fixed_bytes
@@ -39,6 +40,13 @@ class Reads(NamedTuple):
     """One task, and about how many bytes its result holds."""
 
     read: Callable[[], list[Chunk]]
+    size: float
+
+
+class Part(NamedTuple):
+    """A task that reads part of a window, which is picked from as it is."""
+
+    read: Callable[[], Pickable]
     size: float
 
 
@@ -154,7 +162,8 @@ class ReadPlanner:
         For a single stretch, `batches` has the positions at which batches end. Chunks end there too if that is free.
         """
         if to_join and self._table.costs.gathers and len(stretches) > _MAX_SHORT_READS:
-            yield from self._grouped(stretches)
+            for own, own_size in self._groups(stretches):
+                yield Reads(partial(self._table.read_in_pieces, own, self._columns), own_size)
             return
         num_reads = sum(stop - start for start, stop in stretches) * self._average_bytes // self._task_bytes
         reads_per_task = 1 if self._is_remote else min(max(1, num_reads // (4 * self.threads)), _MAX_LONG_READS)
@@ -175,12 +184,21 @@ class ReadPlanner:
         if group:
             yield Reads(partial(self._read_stretches, group, to_join), size)
 
-    def _grouped(self, stretches: Sequence[tuple[int, int]]) -> Iterator[Reads]:
+    def _groups(self, stretches: Sequence[tuple[int, int]]) -> Iterator[tuple[Sequence[tuple[int, int]], float]]:
         """For many stretches of a table that finds their pages by itself, so that only their sizes matter here."""
         sizes = self._bytes_between(*np.array(stretches).T)
         # Two windows are read at a time. One that is read in a single task needn't be copied together.
         for first, last, size in _runs_of(sizes, int(sizes.sum()) // max(1, self.threads // 2) + 1):
-            yield Reads(partial(self._table.read_in_pieces, stretches[first:last], self._columns), size)
+            yield stretches[first:last], size
+
+    def to_pick(self, stretches: Sequence[tuple[int, int]]) -> list[Part] | None:
+        """Tasks that read a window with its strings uncut. None if it has none, or if the table can't do that."""
+        has_strings = any(dtypes.is_string(self._table.outline.columns[number].dtype) for number in self._columns)
+        if not (has_strings and self._table.costs.defers_strings and len(stretches) > _MAX_SHORT_READS):
+            return None
+        return [
+            Part(partial(self._table.read_to_pick, own, self._columns), size) for own, size in self._groups(stretches)
+        ]
 
     def _bytes_between(self, starts: Array, stops: Array) -> Array:
         if self._fixed_bytes is not None:

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from snapshot_io import _kernels
-from snapshot_io._errors import Misfit, SnapshotError, SpecError, UnsupportedError, problem_of, too_large
+from snapshot_io._errors import Misfit, Refusal, SnapshotError, SpecError, UnsupportedError, problem_of, too_large
 from snapshot_io._formats.format import Format
 from snapshot_io._kernels.collecting import Tally
 from snapshot_io._limits import KIB, MAX_BLOCK_ELEMENTS, MIB
@@ -21,9 +21,12 @@ from snapshot_io._types.dtypes import INT64, Array
 from snapshot_io._types.field_type import Collector, FieldType, Typed
 from snapshot_io._types.fitting import Fitter
 from snapshot_io._types.kinds.none import UNKNOWN
+from snapshot_io._types.kinds.tensor import TensorType
 from snapshot_io._types.schema import Schema
 from snapshot_io._types.seen_values import NeedsExamining
-from snapshot_io._types.widening import Clash, convert
+from snapshot_io._types.tabular.origins import OriginTally
+from snapshot_io._types.tabular.rows import TableRows
+from snapshot_io._types.widening import Clash, convert, without_gaps
 from snapshot_io._types.written_batches import checked_batch
 from snapshot_io._views.examining import Examiner
 
@@ -111,6 +114,7 @@ class BlockBuffer:
         fitter: Fitter,
         examiner: Examiner,
     ) -> None:
+        self.origins = OriginTally()
         self._block_bytes = block_bytes
         self._format = format
         self._max_element_bytes = format.max_element_bytes
@@ -131,6 +135,14 @@ class BlockBuffer:
     def has_full_block(self) -> bool:
         return self._block.is_full or bool(self._ended)
 
+    @property
+    def has_spec(self) -> bool:
+        return self._block.layout.schema.root is not UNKNOWN
+
+    @property
+    def holds_bare_arrays(self) -> bool:
+        return isinstance(without_gaps(self._block.layout.schema.root), TensorType)
+
     def add(self, element: Any, run_step: RunStep = _at_once) -> bool:
         """Add an element, and say whether that has filled a block."""
         if self._is_adding:  # The last call was cut short.
@@ -145,7 +157,7 @@ class BlockBuffer:
         except UnsupportedError as error:
             block.forget_unfinished_element()
             self._is_adding = False
-            raise self._located(error) from None
+            raise self.located(error) from None
         except Misfit as error:
             misfit = error.detached()
         else:
@@ -204,15 +216,25 @@ class BlockBuffer:
             return self._mark_full(block)
         return False
 
-    def add_batch(self, batch: Any, run_step: RunStep = _at_once) -> None:
-        """Add all of a batch's elements, or none."""
+    def add_batch(self, batch: Any, run_step: RunStep = _at_once, widen: bool = False) -> None:
+        """Add all of a batch's elements, or none. With `widen`, a table's rows may widen the spec in any case."""
+        if isinstance(batch, TableRows):
+            self._add_checked(batch.batch, batch.count, run_step, widen)
+            self.origins.note(batch.origins, batch.count)
+            return
         try:
             batch, count = checked_batch(batch)
         except (Misfit, UnsupportedError) as error:
-            raise self._located(error) from None
+            raise self.located(error) from None
+        self._add_checked(batch, count, run_step, widen=False)
+
+    def _add_checked(self, batch: Any, count: int, run_step: RunStep, widen: bool) -> None:
+        def fit(fitter: Fitter, known: FieldType) -> tuple[Typed, FieldType]:
+            return (fitter.widening() if widen else fitter).batch(batch, count, known)
+
         if not count:
             return
-        layout, field, chunk, offsets = self._fitted(lambda f, known: f.batch(batch, count, known), count, run_step)
+        layout, field, chunk, offsets = self._fitted(fit, count, run_step)
         block, size = self._block, int(offsets[-1])
         if block.bytes + size < layout.full_at and block.count + count < MAX_BLOCK_ELEMENTS:
             block.layout = layout
@@ -271,7 +293,7 @@ class BlockBuffer:
                 self._format.check_schema(schema)
                 layout = self._layout_of(schema)
         except (Misfit, UnsupportedError) as error:
-            raise self._located(error, self._widening_would_fit(fit, error)) from None
+            raise self.located(error, self._widening_would_fit(fit, error)) from None
         return layout, own.field, Chunk(count, own.columns), offsets_of(sizes)
 
     @timed("encode")
@@ -330,16 +352,15 @@ class BlockBuffer:
     def _layout_of(self, schema: Schema) -> _Layout:
         return _Layout(schema, schema.root.collector(self._fitter.collecting), self._block_bytes)
 
-    def _located(self, error: Exception, widening_would_fit: bool = False) -> SnapshotError:
+    def located(self, error: Exception, widening_would_fit: bool = False) -> SnapshotError:
         path = getattr(error, "path", ())
-        where = f"Element {self.num_elements + getattr(error, 'row', 0)}"
-        if path:
-            where += f", {nests.field_name(path)}"
-        problem = problem_of(error)
-        what = f"{where}: {problem.what.rstrip('.')}."
+        problem, remedy = problem_of(error), getattr(error, "remedy", "")
+        element = self.num_elements + getattr(error, "row", 0)
+        refusal = Refusal(element, nests.field_name(path) if path else "", problem.what.rstrip("."))
         if widening_would_fit:
-            what += " With widen=True, the spec would widen to take it."
-        elif remedy := getattr(error, "remedy", ""):
-            what += f" {Clash.advice(remedy, path)}"
-        message = problem.restated(what)
+            refusal = refusal._replace(remedy="With widen=True, the spec would widen to take it.")
+        elif remedy:
+            refusal = refusal._replace(remedy=Clash.advice(remedy, path), needs_json=remedy == "json")
+        message = problem.restated(refusal.told(f"Element {element}"))
+        message.refusal = refusal
         return SpecError(message) if isinstance(error, Misfit) else UnsupportedError(message)

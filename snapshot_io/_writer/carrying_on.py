@@ -49,12 +49,14 @@ class Start:
 
     options: Options
     schema: Schema | None = None  # Of the stored elements.
+    appended_to: Schema | None = None  # Of those among them that are committed.
     shards: list[Shard] = dataclasses.field(default_factory=list)
     record: SnapshotMetadataRecord = dataclasses.field(default_factory=SnapshotMetadataRecord)  # What is added to.
     graph_hash: str = ""
     appends: bool = False
     resumed_run: str | None = None
     first_file: int = 0  # The number of finished shards in that run.
+    source: str = ""  # As that run's marker has it.
 
 
 def find_start(storage: Storage, options: Options, metadata: bytes | None) -> Start:
@@ -75,8 +77,10 @@ def find_start(storage: Storage, options: Options, metadata: bytes | None) -> St
         start.appends, start.record, start.graph_hash = True, table.record, table.record.graph_hash
         _inherit(start, table.record.manifest.compression, table.metadata_json)
         _take_over(start, table.shards, table.outline)
+        start.appended_to = start.schema
     if interrupted is not None:
         start.resumed_run, pending = interrupted
+        start.source = pending.source
         _inherit(start, pending.compression, pending.metadata)
         shards, schema = _finished_shards(storage, format, start.resumed_run)
         start.first_file = len(shards)

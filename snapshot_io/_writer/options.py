@@ -36,6 +36,7 @@ class Options:
     sink: SinkOptions
     schema: Schema | None
     hints: dict[Path, FieldType]
+    users_hints: frozenset[Path]  # An importer or a copy may add others to `hints`, which can't be mistyped.
     widen: bool
     round_floats: bool
     block_bytes: int | None
@@ -102,7 +103,8 @@ def check_options(
         mode=mode,
         sink=SinkOptions(*_compression(chosen, compression, level), shard_bytes, num_shards, _metadata_json(metadata)),
         schema=None if spec is None else Schema.declare(spec),
-        hints=_hints(hints, spec),
+        hints=(hinted := _hints(hints, spec)),
+        users_hints=frozenset(hinted),
         widen=flag("widen", widen),
         round_floats=flag("round_floats", round_floats),
         block_bytes=block_bytes,

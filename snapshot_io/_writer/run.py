@@ -1,7 +1,8 @@
 """Run: one write's folder of shards, with what it starts from and the metadata that commits it."""
 
+import dataclasses
 import time
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 from snapshot_io._errors import Problem, SnapshotError, SnapshotExistsError
 from snapshot_io._formats.format import GrowingFormat
@@ -12,8 +13,11 @@ from snapshot_io._store.commit import Commit
 from snapshot_io._store.discovery import pipeline_folders
 from snapshot_io._store.metadata import drop_block_counts, elements_in, encode_metadata, fingerprint_of, read_metadata
 from snapshot_io._store.pending import Pending
-from snapshot_io._store.runs import RunListing
+from snapshot_io._store.runs import RunListing, remove_run
+from snapshot_io._types.field_type import FieldType
+from snapshot_io._types.nests import Path
 from snapshot_io._types.schema import Schema
+from snapshot_io._types.tabular.origins import OriginTally, origins_for, origins_from_json
 from snapshot_io._views.examining import Examiner
 from snapshot_io._views.snapshot import Snapshot
 from snapshot_io._views.view import View
@@ -38,8 +42,13 @@ class Run:
             _refuse_existing(storage, options.mode, self._commit.previous)
             start = find_start(storage, options, self._commit.previous)
             self.options, self.schema, self.shards = start.options, start.schema, start.shards
-            self.graph_hash, self.first_file, self._appends = start.graph_hash, start.first_file, start.appends
-            self._inherited = start.record
+            self.graph_hash, self.first_file, self.appends = start.graph_hash, start.first_file, start.appends
+            self._inherited, self.source = start.record, start.source
+            self.found_schema, self.appended_to = start.schema, start.appended_to
+            self.origins = OriginTally()
+            if start.schema is not None and start.record.num_elements:
+                stored = origins_from_json(start.record.manifest.arrow_columns)
+                self.origins.note(origins_for(start.schema.root, stored), start.record.num_elements)
             self.schema = bound(self.schema, options, self.examiner, storage)
             if start.resumed_run is not None:
                 remove_unfinished_shards(storage, start.resumed_run, start.first_file)
@@ -62,8 +71,28 @@ class Run:
         """The elements that the run carries on from, if some of their values have not been observed."""
         if self.schema is None or not self.shards or self.schema.root.examined() is self.schema.root:
             return []
-        table = table_from(self.storage, self._metadata_for(self.shards, self.schema))
-        return [View.whole(table, self.options.threads)]
+        return [self.stored()]
+
+    def stored(self) -> View:
+        """The elements that the run carries on from, of which there are some."""
+        assert self.schema is not None
+        return View.whole(table_from(self.storage, self._metadata_for(self.shards, self.schema)), self.options.threads)
+
+    def bind(self, schema: Schema | None, hints: dict[Path, FieldType]) -> None:
+        """Take another spec or other hints, before anything is written."""
+        self.options = dataclasses.replace(self.options, schema=schema, hints=hints)
+        self.schema = bound(self.found_schema, self.options, self.examiner, self.storage)
+
+    def anew(self, options: Options) -> "Run":
+        """Drop this run with all its shards, and begin another with the same aim."""
+        self.abandon()
+        mode = "append" if self.appends else "create" if self._commit.previous is None else "overwrite"
+        run = Run(self.storage, dataclasses.replace(options, mode=mode))
+        run.options, run.resumable = dataclasses.replace(run.options, mode=options.mode), self.resumable
+        if self.appends:  # The marker says where in the snapshot the source starts.
+            run.source = self.source
+        remove_run(self.storage, self.id)
+        return run
 
     def examiner(self) -> Examiner:
         return Examiner(self.stored_views())
@@ -73,13 +102,16 @@ class Run:
             format=self.options.format.name,
             compression=self.options.sink.compression,
             replaces=fingerprint_of(self._commit.previous),
-            appends=self._appends,
+            appends=self.appends,
             metadata=self.options.sink.metadata_json,
             schema=schema.to_json() if schema else "",
+            source=self.source,
         )
         self._commit.mark_pending(pending)
 
-    def commit(self, new_shards: Sequence[Shard], schema: Schema | None) -> Snapshot:
+    def commit(
+        self, new_shards: Sequence[Shard], schema: Schema | None, unmet_hints: Collection[Path] = ()
+    ) -> Snapshot:
         """Publish the shards taken over and `new_shards`, all of which are durable, and clear up."""
         shards = [*self.shards, *new_shards]
         metadata = self._metadata_for(shards, self.options.format.stored_schema(schema or Schema(None)))
@@ -88,7 +120,7 @@ class Run:
         table = table_from(self.storage, metadata)
         self._commit.release()
         if self.options.hints and schema is not None and shards:
-            warn_of_unused_hints(self.options.hints, schema)
+            warn_of_unused_hints(self.options.hints, schema, unmet_hints)
         return Snapshot(View.whole(table, self.options.threads))
 
     def _metadata_for(self, shards: list[Shard], schema: Schema) -> bytes:
@@ -100,6 +132,7 @@ class Run:
         manifest = record.manifest
         manifest.schema = schema.to_json()
         manifest.metadata = sink.metadata_json
+        manifest.arrow_columns = self.origins.to_json(elements_in(shards))
         manifest.compression = sink.compression
         manifest.resumable = self.options.mode == "resume"
         manifest.shards.extend(shards[len(manifest.shards) :])
@@ -122,7 +155,7 @@ class Run:
 
     def _previous_files(self) -> list[str]:
         previous = self._commit.previous
-        if self._appends:
+        if self.appends:
             return []
         try:
             return [] if previous is None else table_from(self.storage, previous).files()

@@ -17,12 +17,15 @@ from typing import Any, NoReturn
 
 from snapshot_io._errors import SnapshotError
 from snapshot_io._profiling.stages import from_user
+from snapshot_io._types.libraries import is_from
 from snapshot_io._types.schema import Schema
-from snapshot_io._views.snapshot import Snapshot
+from snapshot_io._views.origins import origins_of
+from snapshot_io._views.snapshot import Snapshot, view_of
 from snapshot_io._writer.progress import Progress
 from snapshot_io._writer.run import Run
 from snapshot_io._writer.shard_writer import ShardWriter
 from snapshot_io._writer.steps import Steps
+from snapshot_io._writer.tables import PIECE_BYTES, WHOLE_BYTES, TableBatches, column_as_table, is_table
 
 
 def _release(process: int, steps: Steps, shards: ShardWriter, progress: Progress, run: Run) -> None:
@@ -106,7 +109,10 @@ class RunWriter:
 
     def write_all(self, elements: Iterable[Any]) -> None:
         """Write `elements`, but for a resume only those that are not stored yet."""
-        self._in_turn("write_all", partial(self._write_all, elements))
+        self._in_turn("write_all", partial(self._write_all, column_as_table(elements)))
+
+    def write_more(self, elements: Iterable[Any]) -> None:
+        self._in_turn("write_more", partial(self._write_more, elements))
 
     def checkpoint(self) -> None:
         self._run.options.format.growing("resume from a checkpoint")
@@ -177,24 +183,59 @@ class RunWriter:
 
     def _write_batch(self, batch: Any) -> None:
         self._steps.refuse_if_over()
+        if is_table(batch):
+            self._write_table(batch)
+            return
         self._buffer.add_batch(batch, self._step)
         self._store_full_blocks()
+
+    def _write_table(self, table: Any) -> None:
+        """Rows that were stored can't be taken back, so an error after the first piece ends the write."""
+        first, decides_spec = self.num_elements, not self._buffer.has_spec
+        batches = TableBatches(table, self._buffer, WHOLE_BYTES)
+        has_several = batches.has_several()
+        try:
+            for batch in batches:
+                self._buffer.add_batch(batch, self._step, widen=decides_spec)
+                self._store_full_blocks()
+        except BaseException as error:
+            if has_several and self.num_elements > first:
+                self._steps.fail(error)
+                self._give_up()
+            raise
 
     def _write_all(self, elements: Iterable[Any]) -> None:
         self._steps.refuse_if_over()
         stored = self.num_elements if self._run.options.mode == "resume" else 0
-        if self._run.options.progress is True and isinstance(elements, Sized):
+        is_query = is_from("duckdb", elements, "DuckDBPyRelation")  # Its len() would run it once more.
+        if self._run.options.progress is True and isinstance(elements, Sized) and not is_query:
             try:
                 self.progress.expect(len(elements) + self.num_elements - stored)
             except TypeError:  # A tf.data.Dataset of unknown length.
                 self.progress.expect(None)
-        remaining = iter(elements)
-        if (skipped := sum(1 for _ in islice(remaining, stored))) < stored:
+        if is_table(elements):
+            decides_spec, batches = not self._buffer.has_spec, TableBatches(elements, self._buffer, PIECE_BYTES, stored)
+            for batch in from_user(batches):
+                self._buffer.add_batch(batch, self._step, widen=decides_spec)
+                self._store_full_blocks()
+            self._check_all_were_passed(batches.skipped, stored)
+            return
+        first, remaining = self.num_elements, iter(elements)
+        self._check_all_were_passed(sum(1 for _ in islice(remaining, stored)), stored)
+        self._write_more(from_user(remaining))
+        if type(elements) is Snapshot:
+            self._buffer.origins.note(origins_of(view_of(elements)), self.num_elements - first)
+
+    def _check_all_were_passed(self, skipped: int, stored: int) -> None:
+        if skipped < stored:
             raise ValueError(
                 f"{self._run.storage.root} already holds {stored} elements, but only {skipped} were passed. "
                 "To resume with write(), pass them all again; to pass only the rest, use a Writer."
             )
-        remaining = iter(from_user(remaining))
+
+    def _write_more(self, elements: Iterable[Any]) -> None:
+        self._steps.refuse_if_over()
+        remaining = iter(elements)
         while self._buffer.add_until_full(remaining, self._step):
             self._store_full_blocks()
 
@@ -222,7 +263,8 @@ class RunWriter:
     def _close(self) -> None:
         def commit() -> None:
             shards = self._shards.finish_shards(at_least_one=not self._run.shards)
-            self._snapshot = self._run.commit(shards, self._shards.schema)
+            self._run.origins.note(*self._buffer.origins.noted)
+            self._snapshot = self._run.commit(shards, self._shards.schema, self._shards.unmet_hints)
             self._steps.are_allowed = False
 
         if self._snapshot is None:

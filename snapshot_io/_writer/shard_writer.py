@@ -14,6 +14,8 @@ from snapshot_io._types.schema import Schema
 from snapshot_io._views.examining import Examiner
 from snapshot_io._writer.buffer import BlockBuffer
 from snapshot_io._writer.options import Options
+from snapshot_io._writer.tables import batches_in
+from snapshot_io._writer.unused_hints import has_key, hints_new_to
 from snapshot_io._writer.workers import Task, Workers
 
 
@@ -34,6 +36,7 @@ class ShardWriter:
         on_block: Callable[[int, Schema], None] = lambda written, schema: None,
     ) -> None:
         self.schema = schema  # It fits every element that has reached the sink.
+        self.unmet_hints = hints_new_to(schema, options.users_hints)  # No element so far has had these keys.
         self._on_block = on_block
         self._submitted = self._written = first_index
         format = options.format
@@ -54,6 +57,12 @@ class ShardWriter:
         while self.buffer.add_until_full(remaining):
             self.submit_blocks()
 
+    def write_batch(self, batch: Any) -> None:
+        decides_spec = not self.buffer.has_spec
+        for piece in batches_in(batch, self.buffer):
+            self.buffer.add_batch(piece, widen=decides_spec)
+            self.submit_blocks()
+
     def submit_blocks(self) -> None:
         while self.buffer.has_full_block:
             self.submit_block()
@@ -64,8 +73,9 @@ class ShardWriter:
             return
         if len(self._encoders) < min(self._max_threads, len(self._encoding) + 1):
             self._encoders.add_thread()
-        encoding = self._encoding
-        encode = self._sink.encoder(block.joined(), block.schema, self._submitted)
+        encoding, chunk = self._encoding, block.joined()
+        self.unmet_hints -= {path for path in self.unmet_hints if has_key(block.schema.root, chunk.columns, path)}
+        encode = self._sink.encoder(chunk, block.schema, self._submitted)
         encoding.append((self._encoders.submit(encode), block.size, block.schema))
         self._submitted += block.size
         while encoding and (len(encoding) > 2 * self._max_threads or encoding[0][0].is_done):
@@ -78,6 +88,8 @@ class ShardWriter:
         block = task.result()
         self.schema = schema
         self._sink.put(block, schema)
+        if self._max_threads:
+            self._sink.sync_early()
         self._written += size
         self._on_block(self._written, schema)
 

@@ -14,17 +14,23 @@ from snapshot_io._proto.snapshot_pb2 import Shard
 from snapshot_io._storage.locate import PathLike, storage_at
 from snapshot_io._store.runs import RunListing
 from snapshot_io._types.iterables import check_iterable
+from snapshot_io._types.nests import Path
 from snapshot_io._types.schema import Schema
+from snapshot_io._types.tabular.origins import Origins
 from snapshot_io._views.snapshot import Snapshot
 from snapshot_io._writer.options import DEFAULT, Options, ProgressOption, options_among
 from snapshot_io._writer.run import Run
 from snapshot_io._writer.shard_writer import ShardWriter
+from snapshot_io._writer.tables import column_as_table, is_table
+from snapshot_io._writer.unused_hints import hints_new_to
 
 
 class _Receipt(NamedTuple):
     run_id: str
     shards: tuple[bytes, ...]  # Their manifest entries, serialized.
     schema: Schema | None
+    origins: tuple[Origins, int]
+    unmet_hints: frozenset[Path]
 
 
 @dataclass(frozen=True)
@@ -129,7 +135,7 @@ class Transaction:
         """Write one part. Every call has files of its own, so a worker that has failed can simply try again.
 
         Args:
-            elements: Any iterable of elements.
+            elements: Any iterable of elements, or a table as `write` takes it.
             batched: Whether it yields batches, as `Writer.write_batch` takes them, in place of elements.
 
         Raises:
@@ -141,22 +147,25 @@ class Transaction:
             Part(num_elements=8)
         """
         check_iterable(elements)
+        elements = elements if batched else column_as_table(elements)
         # Folder 0 is for single writers, which is what a resume looks for.
         folder = 10**8 + int.from_bytes(os.urandom(7), "little")
         writer = ShardWriter(
             self._storage, self._run_id, self._options, self._schema, examiner=self._examiner, folder=folder
         )
         try:
-            if batched:
+            if is_table(elements):
+                writer.write_batch(elements)
+            elif batched:
                 for batch in elements:
-                    writer.buffer.add_batch(batch)
-                    writer.submit_blocks()
+                    writer.write_batch(batch)
             else:
                 writer.write_all(elements)
             shards = tuple(shard.SerializeToString() for shard in writer.finish_shards())
         finally:
             writer.close()
-        return Part(writer.buffer.num_elements, _Receipt(self._run_id, shards, writer.schema))
+        receipt = _Receipt(self._run_id, shards, writer.schema, writer.buffer.origins.noted, writer.unmet_hints)
+        return Part(writer.buffer.num_elements, receipt)
 
     def commit(self, parts: Iterable[Part]) -> Snapshot:
         """Publish the snapshot and return it. The files of any part that is left out are removed.
@@ -180,6 +189,8 @@ class Transaction:
             raise ValueError("Only the process that began a transaction can commit it, and only once.")
         schema = run.schema
         shards: list[Shard] = []
+        origins = []
+        unmet_hints = hints_new_to(schema, self._options.users_hints)
         for number, part in enumerate(parts):
             if (receipt := _receipt_for(part, run.id)) is None:
                 raise ValueError(f"Part {number} is not what write_part of this transaction returned: {part!r}")
@@ -187,6 +198,8 @@ class Transaction:
                 join = partial(Schema.joined, what=f"Part {number}", widen=self._options.widen)
                 schema = self._examiner.joining(join, schema, receipt.schema) if schema else receipt.schema
             shards += map(Shard.FromString, receipt.shards)
+            origins.append(receipt.origins)
+            unmet_hints &= receipt.unmet_hints
         if len({shard.name for shard in shards}) < len(shards):
             raise ValueError("A part was passed twice, which would repeat its elements.")
         sizes = RunListing(run.storage, run.id).sizes
@@ -199,8 +212,10 @@ class Transaction:
         if not shards and not run.shards:
             writer = ShardWriter(run.storage, run.id, self._options, schema, examiner=self._examiner)
             shards = writer.finish_shards(at_least_one=True)
+        for noted in origins:
+            run.origins.note(*noted)
         try:
-            return run.commit(shards, schema)
+            return run.commit(shards, schema, unmet_hints)
         finally:
             self.abort()
 

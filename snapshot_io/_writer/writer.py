@@ -38,8 +38,9 @@ def write(
 
     Args:
         path: The folder to make, or an fsspec URL.
-        elements: Any iterable. An element is an array, a scalar or None, or dicts, tuples and lists of those. For a
-            resume, pass all of them again: those that are already stored are skipped.
+        elements: Any iterable. An element is an array, a scalar or None, or dicts, tuples and lists of those. It may
+            also be a pandas frame, or any table with `__arrow_c_stream__`, whose rows become dicts. For a resume, pass
+            all of them again: those that are already stored are skipped.
         format: "columnar", or "tensorflow" for files that `tf.data.Dataset.load` reads.
         compression: For the columnar format "zstd", the default, or "none". For TensorFlow's "none", the default,
             "gzip", "zlib" or "snappy".
@@ -171,6 +172,8 @@ class Writer:
 
         Args:
             batch: The structure of an element, with a leading axis on each field, as `Snapshot.batches` yields it.
+                Or a table, as `write` takes it. One of over 32 MiB is added in pieces, and an error in any but the
+                first of those ends the write.
 
         Raises:
             SpecError: An element doesn't fit the spec. The writer goes on without the batch.

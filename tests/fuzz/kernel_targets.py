@@ -2,6 +2,7 @@
 
 import contextlib
 import struct
+from types import SimpleNamespace
 from unittest import mock
 
 import numpy as np
@@ -12,27 +13,37 @@ import snapshot_io as sio
 from snapshot_io import _kernels
 from snapshot_io._codecs import zstd
 from snapshot_io._errors import Malformed
+from snapshot_io._formats.columnar import advice, choosing
 from snapshot_io._formats.columnar.block_schemas import BlockOpener
+from snapshot_io._formats.columnar.dictionaries import dictionary_from
 from snapshot_io._formats.columnar.frames import BLOCK
 from snapshot_io._formats.columnar.gathering import Description, Gathering
+from snapshot_io._formats.columnar.lessons import Lesson
 from snapshot_io._formats.columnar.shard_index import BlockPlace
 from snapshot_io._formats.tensorflow.records import Framing, check_records
 from snapshot_io._kernels.encoding import Encoding
 from snapshot_io._kernels.pages import decode_pages, encode_pages
-from snapshot_io._proto.snapshot_pb2 import SnapshotTensorMetadata
+from snapshot_io._proto.snapshot_pb2 import SnapshotTensorMetadata, Stream
 from snapshot_io._storage.prefetched import Loaded
 from snapshot_io._types.columns import Chunk
 from snapshot_io._views.snapshot import view_of
 from tests.fuzz.targets import with_record_checksums
 from tests.support.elements import exact, shard_files
 from tests.support.forging import frames_in, repair_pages
-from tests.support.varied import varied
+from tests.support.varied import prose, varied, way_of
 
 ROWS = 40
 PAGES, VALUES, RECORDS, FIRST_BLOCK = range(4)
 ENCODING = struct.Struct("<BBHHHQB")
 # A forged tensor can claim a GiB of zeros in a few bytes, which is slow and no finding.
 MOST_BYTES = 1 << 20
+PHRASES = Lesson("".join(prose(600)).encode(), 1).dictionary(Stream.PHRASES)
+SPELLINGS = dictionary_from(PHRASES.stored).spellings
+ANY_DICTIONARY = SimpleNamespace(codec=zstd.PLAIN, spellings=SPELLINGS)
+
+
+def inflate_plainly(data, segments, sizes, dictionary):
+    return zstd.PLAIN.decompress_segments(data, segments, sizes)
 
 
 def in_python(function, *arguments):
@@ -61,7 +72,7 @@ def decode_a_page(data):
     encoding, size, page = with_encoding(data)
     if not (0 < size <= encoding.page_bytes and encoding.is_sound(size)):
         return False
-    arguments = np.frombuffer(page, np.uint8).copy(), [0, len(page)], size, encoding
+    arguments = np.frombuffer(page, np.uint8).copy(), [0, len(page)], size, encoding, SPELLINGS
     result = outcome(decode_pages, *arguments)
     assert result == in_python(outcome, decode_pages, *arguments)
     return result is not None
@@ -72,10 +83,10 @@ def encode_values(data):
     if not (values and encoding.is_sound(len(values))) or len(values) > 40 * encoding.page_bytes:
         return False
     values = np.frombuffer(values, np.uint8).copy()
-    stored, sizes = encode_pages(values, encoding)
-    assert bytes(stored) == in_python(encode_pages, values, encoding)[0]
+    stored, sizes = encode_pages(values, encoding, PHRASES.successors)
+    assert bytes(stored) == in_python(encode_pages, values, encoding, PHRASES.successors)[0]
     bounds = [0, *sizes.cumsum().tolist()]
-    assert bytes(decode_pages(np.array(stored), bounds, len(values), encoding)) == bytes(values)
+    assert bytes(decode_pages(np.array(stored), bounds, len(values), encoding, SPELLINGS)) == bytes(values)
     return True
 
 
@@ -99,6 +110,7 @@ class BlockTarget:
         ((_, header, body),) = (found for found in frames_in(self._file) if found[0].kind == BLOCK)
         header = SnapshotTensorMetadata.FromString(header)
         header.ClearField("schema")  # Python parses that, and the other fuzzer reaches it.
+        self.values = header.tensor_metadata[-1]
         self.seed = struct.pack("<H", header.ByteSize()) + header.SerializeToString() + body
 
     def __call__(self, data):
@@ -114,7 +126,7 @@ class BlockTarget:
                 header = parsed.SerializeToString()
         self._file.write_bytes(header + body)
         entries = struct.pack("7Q", 0, ROWS, len(header), len(body), 0, len(header), crc32c(header))
-        description = Description(bytes(self._file), entries, lambda *pages: zstd.PLAIN.decompress_segments(*pages[:3]))
+        description = Description(bytes(self._file), entries, inflate_plainly, lambda id: SPELLINGS)
         opener, columns = BlockOpener(self._outline, is_all_1001=True), range(len(self._outline.columns))
         gathering = Gathering(opener, struct.pack("2q", 0, ROWS))
         starts, stops = np.array([[7, 0, ROWS - 1, 7], [9, ROWS, ROWS, 8]])
@@ -122,9 +134,11 @@ class BlockTarget:
         chunk = gathering.read(lambda shard: description, starts, stops, columns)
         if not isinstance(chunk, Chunk):
             return False
-        block = opener.open(header, BlockPlace(ROWS, len(header), len(body)), "", lambda id: zstd.PLAIN)
+        block = opener.open(header, BlockPlace(ROWS, len(header), len(body)), "", lambda id: ANY_DICTIONARY)
         twin = in_python(block.read, Loaded(len(header), body), 0, ROWS, columns)
         rows = [7, 8, *range(ROWS), ROWS - 1, 7]
+        uncut = gathering.read_uncut(lambda shard: description, starts, stops, columns, None).take(np.arange(len(rows)))
+        assert [list(map(exact, own)) for own in uncut.columns] == [list(map(exact, own)) for own in chunk.columns]
         for ours, theirs, value in zip(chunk.columns, twin.columns, one, strict=True):
             assert [exact(row) for row in (*ours, value)] == [exact(theirs[row]) for row in (*rows, 5)]
         return True
@@ -138,18 +152,25 @@ class KernelTargets:
         columns["strings"] = [np.array([b"ab" * row, b""] * (row % 3), object).reshape(-1, 2) for row in range(ROWS)]
         columns["ranks"] = [np.full((2,) * (row % 3), row) for row in range(ROWS)]
         self._blocks = [BlockTarget(folder / key, values) for key, values in columns.items()]
+        # A block as small as this would get no dictionary of its own.
+        with (
+            mock.patch.object(advice, "lesson_from", lambda *arguments: Lesson("".join(prose(600)).encode(), 1)),
+            mock.patch.object(choosing, "_WORTH_A_DICTIONARY", 0),
+        ):
+            self._blocks.append(BlockTarget(folder / "prose", [text[:40] for text in prose(ROWS)]))
+        assert way_of(self._blocks[-1].values) == "phrases"
         self._targets = [decode_a_page, encode_values, scan_records, *self._blocks]
 
     def seeds(self):
         seeds = [bytes([FIRST_BLOCK + number]) + block.seed for number, block in enumerate(self._blocks)]
         seeds.append(bytes([RECORDS, 1]) + (struct.pack("<Q4x", 3) + b"abc\0\0\0\0") * 9)
-        for codec in range(2, 7):
-            for width in (4, 8) if codec == 4 else (1, 2, 4, 8):
+        for codec in range(2, 8):
+            for width in {4: (4, 8), 7: (1,)}.get(codec, (1, 2, 4, 8)):
                 values = (
                     np.append(np.arange(70) % 11, 200).astype(f"{'f' if codec == 4 else 'u'}{width}").view(np.uint8)
                 )
                 start = ENCODING.pack(codec, width, 1024, 2, len(values), 0, 4)
-                stored, _ = encode_pages(values, with_encoding(start)[0])
+                stored, _ = encode_pages(values, with_encoding(start)[0], PHRASES.successors)
                 seeds += [bytes([PAGES]) + start + bytes(stored), bytes([VALUES]) + start + bytes(values)]
         return seeds
 

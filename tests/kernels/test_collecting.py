@@ -8,7 +8,6 @@ import gc
 import itertools
 import signal
 import sys
-import tracemalloc
 from unittest import mock
 
 import ml_dtypes
@@ -31,6 +30,7 @@ from snapshot_io._views.examining import Examiner
 from snapshot_io._writer.buffer import BlockBuffer
 from tests.support.elements import exact
 from tests.support.injection import at_every_line
+from tests.support.memory import kept_bytes, tracing
 from tests.support.record_strategies import random_records, randoms
 
 pytestmark = pytest.mark.skipif(_kernels.compiled is None, reason="needs the compiled kernels")
@@ -340,14 +340,11 @@ def test_no_reference_and_no_memory_is_kept():
         gc.collect()
         (getattr(sys, "_clear_internal_caches", None) or sys._clear_type_cache)()
         alive = sum(isinstance(found, ArrayCollector) for found in gc.get_objects())
-        return list(map(sys.getrefcount, watched)), alive, tracemalloc.get_traced_memory()[0]
+        return list(map(sys.getrefcount, watched)), alive, kept_bytes()
 
-    tracemalloc.start()
-    try:
+    with tracing():
         *before, memory_before = after_writes()
         *after, memory_after = after_writes()
-    finally:
-        tracemalloc.stop()
     assert after == before
     assert memory_after - memory_before < 8000  # The smallest object, left once for each element, makes 17,920.
 

@@ -3,7 +3,6 @@
 import gc
 import sys
 import tempfile
-import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from unittest import mock
@@ -16,19 +15,21 @@ from hypothesis import strategies as st
 import snapshot_io as sio
 from snapshot_io import _kernels
 from snapshot_io._formats.columnar.block_decoding import StoredBlock
+from snapshot_io._formats.columnar.gathering import Description
 from snapshot_io._views.snapshot import view_of
 from tests.support import strategies
 from tests.support.elements import assert_same, exact, records, row_of
 from tests.support.forging import forge_block
+from tests.support.memory import kept_bytes, tracing
 from tests.support.untidy import HINTS, untidy, untidy_as_read
-from tests.support.varied import varied
+from tests.support.varied import stored_as, varied
 from tests.support.version_1001 import put_1001
 
 pytestmark = pytest.mark.skipif(not hasattr(_kernels.compiled, "Gatherer"), reason="the extension is not in use")
 
 
 def python_may_not_read():
-    return mock.patch.multiple(StoredBlock, read=None, read_one=None)
+    return mock.patch.multiple(StoredBlock, read=None, read_one=None, take=None)
 
 
 def check_every_way(snap, expected, indices):
@@ -68,6 +69,14 @@ def test_it_reads_every_encoding_by_itself(large):
         check_every_way(snap, elements, np.random.default_rng(0).integers(3000, size=300).tolist())
 
 
+def test_it_reads_an_empty_row_of_byte_planes(path):
+    elements = [{"widened": element["widened"][:number]} for number, element in enumerate(varied(600))]
+    snap = sio.write(path, elements)
+    assert stored_as(path) == {"widened": "planes"}
+    with python_may_not_read():
+        assert_same([snap[0]], elements[:1])
+
+
 def test_it_reads_version_1001_by_itself(path):
     with python_may_not_read():
         check_every_way(sio.open(put_1001(path, "thirty")), records(30), [29, 3, 3, 17])
@@ -87,6 +96,13 @@ def test_python_reads_only_the_blocks_that_need_converting(path):
     with mock.patch.object(StoredBlock, "read", autospec=True, side_effect=StoredBlock.read) as read:
         assert snap.take([99, 3, 50, 6, 3, 77]).tolist() == [99.5, 3, 50.5, 6, 3, 77.5]
     assert [call.args[2:4] for call in read.call_args_list] == [(3, 7)]
+
+
+@pytest.mark.parametrize("count", [0, 2])
+def test_ranges_that_reach_no_block_are_handed_back(count):
+    gatherer = _kernels.compiled.Gatherer(np.int64([0, 5]).tobytes(), (), None, np.empty)
+    starts, without_blocks = np.arange(count, dtype=np.int64), Description(b"", b"", None, None)
+    assert gatherer.read(lambda shard: without_blocks, starts, starts + 1, None, 0).tolist() == [True] * count
 
 
 @pytest.mark.parametrize("block_bytes", [1, 2000])
@@ -119,14 +135,12 @@ def test_reads_leak_nothing(large):
         for index in range(0, 3000, 100):
             snap[index], snap.take([index, 5])
         gc.collect()
-        return tracemalloc.get_traced_memory()[0], sys.getrefcount(np.dtype(np.float32))
+        return kept_bytes(), sys.getrefcount(np.dtype(np.float32))
 
-    tracemalloc.start()
-    try:
+    with tracing():
         before, after = [read() for _ in range(3)][1:]
-    finally:
-        tracemalloc.stop()
-    assert (after[0] - before[0] < 1000, after[1]) == (True, before[1])
+    assert after[0] - before[0] < 30 * 16  # The smallest object, left once by each call of either kind.
+    assert after[1] == before[1]
 
 
 def outcomes(path):

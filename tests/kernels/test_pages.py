@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 
 from snapshot_io import _kernels
 from snapshot_io._errors import Malformed
+from snapshot_io._kernels import phrases
 from snapshot_io._kernels.encoding import MAX_DIGITS, Encoding
 from snapshot_io._kernels.pages import decode_pages, encode_pages, running_checksums
 from snapshot_io._proto.snapshot_pb2 import Stream
@@ -114,12 +115,13 @@ def test_outliers_become_exceptions_where_that_is_smaller():
 
 @needs_kernels
 @given(
-    st.builds(Encoding, st.integers(0, 8), *[st.sampled_from([0, 1, 2, 3, 4, 8, 11, 23, 2**14, 2**14 + 8, 2**21])] * 3)
+    st.builds(Encoding, st.integers(0, 9), *[st.sampled_from([0, 1, 2, 3, 4, 8, 11, 23, 2**14, 2**14 + 8, 2**21])] * 3)
 )
 def test_the_extension_takes_just_the_sound_encodings(encoding):
     data = np.zeros(64, np.uint8)
     sizes = np.empty(-(-64 // max(1, encoding.page_bytes)), np.uint32)
-    assert _kernels.compiled.encode_pages(encoding, data, np.empty(20_000, np.uint8), sizes) == encoding.is_sound(64)
+    stored, successors = np.empty(20_000, np.uint8), phrases.successors_of_bytes()
+    assert _kernels.compiled.encode_pages(encoding, data, stored, sizes, successors) == encoding.is_sound(64)
 
 
 @needs_kernels

@@ -2,7 +2,6 @@
 
 import gc
 import sys
-import tracemalloc
 from unittest import mock
 
 import ml_dtypes
@@ -23,6 +22,7 @@ from snapshot_io._types import dtypes
 from snapshot_io._types.containers import VarLen
 from snapshot_io._types.schema import Schema
 from tests.support.elements import exact
+from tests.support.memory import kept_bytes, tracing
 from tests.support.record_strategies import randoms
 
 pytestmark = pytest.mark.skipif(_kernels.compiled is None, reason="needs the compiled kernels")
@@ -181,11 +181,8 @@ def test_no_reference_and_no_memory_is_kept():
                 kernels.cut_tensors(data, bounds, 0, 2, 7, 0) and kernels.cut_tensors(data, bounds, 1, 2, 4, 1) is None
             )
         gc.collect(0)
-        return sys.getrefcount(data), sys.getrefcount(bounds), tracemalloc.get_traced_memory()[0]
+        return sys.getrefcount(data), sys.getrefcount(bounds), kept_bytes()
 
-    tracemalloc.start()
-    try:
+    with tracing():
         before, after = after_calls(), after_calls()
-    finally:
-        tracemalloc.stop()
     assert after[:2] == before[:2] and after[2] - before[2] < 300 * 8

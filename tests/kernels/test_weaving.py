@@ -51,11 +51,14 @@ def test_ramps(monkeypatch):
 
 def test_nothing_is_copied_outside_an_array():
     scatter, target, values = _kernels.compiled.scatter, np.zeros(4), np.ones(2)
-    for places, *offsets in [([0, 4],), ([-1, 0],), ([3], [0, 2]), ([0], [0, 3]), ([0], [2, 1]), ([-1], [0, 1])]:
+    runs = [([3], [0], [2]), ([0], [0], [3]), ([0], [2], [1]), ([-1], [0], [1])]
+    for places, *bounds in [([0, 4],), ([-1, 0],), *runs]:
         with pytest.raises(IndexError):
-            scatter(target, np.array(places), values, *map(np.array, offsets))
+            scatter(target, np.array(places), values, *map(np.array, bounds))
     for other in (np.ones(2, "f4"), np.ones((2, 1)), np.ones(3), np.ones(4)[::2]):
         assert scatter(target, np.arange(2), other) is False
+    for bounds in ([np.arange(2)], [np.arange(2), np.arange(1)], [np.arange(1), np.arange(1)]):
+        assert scatter(target, np.arange(2), values, *bounds) is False
 
 
 @pytest.mark.parametrize("fork", [(0.5, 0, 2), (0.5, -1, 0), (2.0, 0, 1), (np.nan, 0, 1)])

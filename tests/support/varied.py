@@ -13,6 +13,7 @@ from tests.support.elements import shard_files
 from tests.support.forging import frames_in
 
 ENCODINGS_SAMPLE = Path(__file__).parents[1] / "data" / "samples" / "columnar-1002-encodings"
+PHRASES_SAMPLE = ENCODINGS_SAMPLE.with_name("columnar-1002-phrases")
 SAMPLE_LENGTH = 600
 EXPECTED = {
     "hashed": "raw",
@@ -69,13 +70,21 @@ def varied(count):
     ]
 
 
+def prose(count, name="prose"):
+    """Sentences of words that are as unevenly common as those of a language."""
+    letters = "eeeettaaooinshrdlucmfwypgé"
+    words = ["".join(letters[n % 26] for n in row[1 : 3 + row[0] % 7]) for row in noise(name, "u1", 4096, 9).tolist()]
+    picks = noise("which", "u2", count, 120) % 4096 >> noise("how common", "u1", count, 120) % 12
+    return [" ".join(words[pick] for pick in row[: number * 7 % 121]) for number, row in enumerate(picks.tolist())]
+
+
 def way_of(tensor):
     stream = tensor.streams[0]
     return (
         "planes"
         if tensor.byte_planes
         else "dictionary"
-        if stream.dictionary
+        if stream.dictionary and stream.codec == Stream.ZSTD
         else Stream.Codec.Name(stream.codec).lower()
     )
 

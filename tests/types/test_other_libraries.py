@@ -93,18 +93,8 @@ def test_exact_or_refused(path, library, number):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    ("library", "maker"),
-    [
-        ("pandas", "DataFrame"),
-        ("pyarrow", "table"),
-        ("pyarrow", "record_batch"),
-        ("polars", "DataFrame"),
-        ("polars", "LazyFrame"),
-    ],
-)
-def test_a_table_is_not_taken_for_its_columns(path, library, maker):
-    table = getattr(need(library), maker)({"a": [1, 2], "b": [3, 4]})
+def test_a_lazy_frame_is_not_taken_for_its_columns(path):
+    table = need("polars").LazyFrame({"a": [1, 2], "b": [3, 4]})
     with pytest.raises(TypeError, match="Pass its rows"):
         sio.write(path, table)
     with sio.begin(path) as transaction:

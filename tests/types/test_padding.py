@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import snapshot_io as sio
-from tests.support.padding import NUMPY_CASES, PADDED_CASES, assert_pads
+from tests.support.padding import NUMPY_CASES, PADDED_CASES, assert_pads, padded
 
 CASES = PADDED_CASES | NUMPY_CASES
 
@@ -16,6 +16,28 @@ def test_length_side_and_dtype(path, name):
     assert_pads(snap.to_numpy(), rows, fill, np.dtype(np.int16))
     empty = snap.take([])
     assert empty.to_padded(0, length=4).shape[:2] == empty.mask(4).shape == (0, 4)
+
+
+@pytest.mark.parametrize("length", [None, 255, 256, 65_535, 65_536])
+@pytest.mark.parametrize("side", ["right", "left"])
+@pytest.mark.parametrize("splits_dtype", [np.int32, np.int64])
+def test_long_rows_that_lie_apart_in_memory(length, side, splits_dtype):
+    splits = np.cumsum([0, 255, 0, 256, 65_537, 3]).astype(splits_dtype)
+    for values in (np.arange(splits[-1]), np.arange(2 * splits[-1])[::2]):
+        ragged = sio.Ragged(values, splits)
+        got = ragged.to_padded(-1, length=length, side=side)
+        assert got.tolist() == padded(ragged.to_list(), -1, length, side)
+        assert np.array_equal(ragged.mask(length, side), got != -1)
+
+
+@pytest.mark.parametrize("length", [2, 300])
+@pytest.mark.parametrize("side", ["right", "left"])
+@pytest.mark.parametrize("shapes_dtype", [np.int8, np.uint8, np.uint64])
+def test_shapes_of_any_integer_dtype(length, side, shapes_dtype):
+    varlen = sio.VarLen(np.arange(5), np.array([[2], [3]], shapes_dtype))
+    got = varlen.to_padded(-1, length=length, side=side)
+    assert got.tolist() == padded([[0, 1], [2, 3, 4]], -1, length, side)
+    assert np.array_equal(varlen.mask(length, side), got != -1)
 
 
 def test_a_record_with_gaps_gives_a_record_of_arrays(path):

@@ -136,3 +136,10 @@ def test_damage_is_reported_with_its_file(write, tmp_path):
 def test_wrong_arguments(write, call, error, message):
     with pytest.raises(error, match=message):
         call(write)
+
+
+def test_fields_that_clash_come_with_advice_that_a_view_can_follow(write):
+    words, numbers = write([{"id": 1, "label": "cat"}]), write([{"id": 2, "label": 0}])
+    with pytest.raises(sio.SpecError, match=r"'label'.*select\(\)"):
+        sio.mix([words, numbers], [1, 1])
+    assert list(sio.concat([words.select("id"), numbers])) == [{"id": 1}, {"id": 2, "label": 0}]

@@ -170,6 +170,28 @@ def test_a_hint_that_reaches_no_field_warns_once_the_snapshot_is_safe(path, fiel
         assert list(sio.write(path, [{"meta": {"id": 1}}], hints={field: sio.JsonSpec()})) == [{"meta": {"id": 1}}]
 
 
+@pytest.mark.parametrize("hint", [sio.JsonSpec(), sio.NullableSpec(FLOAT32)])
+@pytest.mark.parametrize("field", ["scor", ("turns", "scor")])
+@pytest.mark.parametrize("in_parts", [False, True])
+def test_a_hint_for_a_key_that_is_always_absent_warns(tmp_path, hint, field, in_parts):
+    def write(name, elements, **options):
+        options |= {"hints": {field: hint}, "block_bytes": 1}
+        if not in_parts:
+            return sio.write(tmp_path / name, elements, **options)
+        with sio.begin(tmp_path / name, **options) as transaction:
+            return transaction.commit([transaction.write_part([element]) for element in elements])
+
+    usual, rare = (
+        {"score": 1, "turns": [{"score": 2}]},
+        {"score": 1, "scor": None, "turns": [{"score": 2, "scor": None}]},
+    )
+    with pytest.warns(UserWarning, match=r"scor'.*no element had.*'turns/score'"):
+        assert list(write("mistyped", [usual] * 3)) == [usual] * 3
+    assert list(write("right", [usual, rare, usual])) == [usual, rare, usual]
+    assert len(write("right", [usual], mode="append")) == 4
+    assert list(sio.convert(sio.open(tmp_path / "right")[:1], tmp_path / "copy")) == [usual]
+
+
 def test_floats_round_only_on_request_and_only_into_a_dtype_that_was_given(path):
     elements = [{"given": 0.1, "inferred": np.float32(1)}, {"given": 0.2, "inferred": 0.1}]
     snap = sio.write(path, elements, hints={"given": FLOAT32}, round_floats=True)

@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 
 from snapshot_io._formats.columnar.choosing import Plan, choose, usual_page_bytes
 from snapshot_io._formats.columnar.column_tensors import Tensor, tensors_of
-from snapshot_io._formats.columnar.dictionaries import Lesson, lesson_from
+from snapshot_io._formats.columnar.lessons import Lesson, lesson_from
 from snapshot_io._formats.columnar.tensor_encoding import encode_tensor
-from snapshot_io._proto.snapshot_pb2 import TensorMetadata
+from snapshot_io._proto.snapshot_pb2 import Stream, TensorMetadata
 from snapshot_io._types.columns import Chunk, Column, estimated_bytes
 from snapshot_io._types.dtypes import DType
 from snapshot_io._types.schema import Schema
@@ -18,6 +18,10 @@ from snapshot_io._types.schema import Schema
 # Data drifts, so choices are made anew, and dictionaries trained anew, after this many blocks.
 _BLOCKS_PER_CHOICE = 16
 _BLOCKS_PER_LESSON = 256
+# How much more than its sample a tensor may take. zstd's sample is one frame, and not small pages.
+_TOLERATED_GROWTH = 1.2
+_TOLERATED_GROWTH_WITH_ZSTD_DICTIONARY = 1.6
+_TOLERATED_SHARE = 0.03
 
 
 class _Advice(NamedTuple):
@@ -32,7 +36,7 @@ class Adviser:
     def __init__(self, column: Column, dtype: DType, block_bytes: int, level: int, lesson: Lesson | None) -> None:
         self.dtype = dtype
         self.lesson = lesson
-        self._level = level
+        self.level = level
         self._page_bytes = usual_page_bytes(block_bytes)
         self._source: Column | _Advice = column
         self._lock = threading.Lock()
@@ -41,7 +45,7 @@ class Adviser:
         with self._lock:
             if not isinstance(self._source, _Advice):
                 *_, (_, tensor) = tensors_of(self._source, self.dtype)
-                plan = choose(tensor, self._level, self._page_bytes, self.lesson)
+                plan = choose(tensor, self.level, self._page_bytes, self.lesson)
                 self._source = _Advice(plan, tensor.array.nbytes, tensor.element_shape)
             return self._source
 
@@ -51,9 +55,11 @@ class Adviser:
         size = tensor.array.nbytes
         if shape == tensor.element_shape and size <= 2 * advised_bytes and advised_bytes <= 2 * size:
             metadata, content = encode_tensor(tensor.array, plan)
-            if sum(map(len, content)) <= (plan.share * (1.6 if plan.dictionary else 1.2) + 0.03) * size:
+            has_zstd_dictionary = plan.dictionary is not None and plan.encoding.codec == Stream.ZSTD
+            growth = _TOLERATED_GROWTH_WITH_ZSTD_DICTIONARY if has_zstd_dictionary else _TOLERATED_GROWTH
+            if sum(map(len, content)) <= (plan.share * growth + _TOLERATED_SHARE) * size:
                 return plan, metadata, content
-        plan = choose(tensor, self._level, page_bytes, self.lesson)
+        plan = choose(tensor, self.level, page_bytes, self.lesson)
         return plan, *encode_tensor(tensor.array, plan)
 
 

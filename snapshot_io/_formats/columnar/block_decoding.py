@@ -11,21 +11,27 @@ import numpy as np
 from snapshot_io._errors import Malformed
 from snapshot_io._formats.columnar.streams import read_streams
 from snapshot_io._formats.columnar.tensors import Body, StoredTensor
-from snapshot_io._limits import MAX_RANK
+from snapshot_io._limits import KIB, MAX_RANK
 from snapshot_io._profiling.stages import timed
 from snapshot_io._proto.snapshot_pb2 import SnapshotTensorMetadata, TensorMetadata
 from snapshot_io._storage.base import InputFile
 from snapshot_io._types import dtypes
-from snapshot_io._types.columns import Chunk, Column, common_shape_of, object_array
-from snapshot_io._types.containers import VarLen, offsets_of, shaped
+from snapshot_io._types.columns import Chunk, Column, common_shape_of, flat_values, object_array
+from snapshot_io._types.containers import VarLen, offsets_of, ranges_joined, shaped
 from snapshot_io._types.dtypes import INT64, UINT8, Array
 from snapshot_io._types.schema import Schema
 from snapshot_io._types.specs import TensorSpec, shape_fits
 
 _ROLES = (TensorMetadata.VALUES, TensorMetadata.LENGTHS, TensorMetadata.SHAPES)
+# Decoding this many stored bytes costs about as much as finding one more row's pages.
+_WORTH_SKIPPING = 8 * KIB
 
 # Gives the values [start, stop) of a tensor.
 _Values = Callable[[StoredTensor, int, int], Array]
+
+
+def bytes_in(chunk: Chunk, *arguments: Any) -> int:
+    return sum(flat_values(column).nbytes for column in chunk.columns)
 
 
 class StoredBlock:
@@ -47,7 +53,7 @@ class StoredBlock:
         """The file ranges that `read` needs, as far as they are known before it reads any."""
         return [r for n in columns for r in (self._columns.get(n) or self._column(n)).stored_ranges(start, stop)]
 
-    @timed("decode", lambda result, *arguments: sum(getattr(c, "values", c).nbytes for c in result.columns))
+    @timed("decode", bytes_in)
     def read(self, file: InputFile, start: int, stop: int, columns: Sequence[int]) -> Chunk:
         stored = [self._columns.get(n) or self._column(n) for n in columns]
         # What is known beforehand is decompressed in one call. For a whole block that is everything.
@@ -62,6 +68,19 @@ class StoredBlock:
             return arrays[tensor][first - known[tensor][0] : last - known[tensor][0]]
 
         return Chunk(stop - start, [column.read(values, start, stop) for column in stored])
+
+    def take(self, file: InputFile, rows: Array, columns: Sequence[int]) -> Chunk:
+        """Some rows that ascend and don't repeat."""
+        start, stop = int(rows[0]), int(rows[-1]) + 1
+        skipped_bytes = (stop - start - len(rows)) * self._body.size / self.num_elements
+        if skipped_bytes > len(rows) * _WORTH_SKIPPING:
+            return self._take_apart(file, rows, columns)
+        chunk = self.read(file, start, stop, columns)
+        return chunk.take(rows - start) if chunk.size > len(rows) else chunk
+
+    @timed("decode", bytes_in)
+    def _take_apart(self, file: InputFile, rows: Array, columns: Sequence[int]) -> Chunk:
+        return Chunk(len(rows), [(self._columns.get(n) or self._column(n)).take(file, rows) for n in columns])
 
     def read_one(self, file: InputFile, row: int, columns: Sequence[int]) -> list[Any]:
         return [(self._columns.get(n) or self._column(n)).read_one(file, row) for n in columns]
@@ -128,6 +147,20 @@ class _StoredColumn:
         items = self._read_items(values, int(offsets[0]), int(offsets[-1]))
         return VarLen(items, rows.shapes[start:stop].copy(), offsets - offsets[0])
 
+    def take(self, file: InputFile, rows: Array) -> Column:
+        if self._shapes is None:
+            items = self._take_items(file, rows * self._items_per_row, (rows + 1) * self._items_per_row)
+            return items.reshape(len(rows), *self._shape)
+        table = self._rows or self._load_rows(partial(_read_tensor, file), self._shapes)
+        return VarLen(self._take_items(file, table.offsets[rows], table.offsets[rows + 1]), table.shapes[rows])
+
+    def _take_items(self, file: InputFile, starts: Array, stops: Array) -> Array:
+        if self._lengths is None:
+            return self._values.read_ranges(file, starts, stops)
+        offsets, items = self._offsets_of_strings(partial(_read_tensor, file)), ranges_joined(starts, stops)
+        data = self._values.read_ranges(file, offsets[starts], offsets[stops])
+        return object_array(self._cut(data, offsets_of(offsets[items + 1] - offsets[items]).tolist()))
+
     def read_one(self, file: InputFile, row: int) -> Any:
         if len(self.tensors) == 1:
             items = self._values.read(file, row * self._items_per_row, (row + 1) * self._items_per_row)
@@ -158,11 +191,17 @@ class _StoredColumn:
         return object_array(self._read_strings(values, start, stop))
 
     def _read_strings(self, values: _Values, start: int, stop: int) -> list[Any]:
+        bounds = self._offsets_of_strings(values)[start : stop + 1].tolist()
+        return self._cut(values(self._values, bounds[0], bounds[-1]), bounds)
+
+    def _offsets_of_strings(self, values: _Values) -> Array:
         if self._string_offsets is None:
             self._string_offsets = _checked_offsets(values(self._items, 0, self._items.size), self._values.size)
-        bounds = self._string_offsets[start : stop + 1].tolist()
-        data = values(self._values, bounds[0], bounds[-1]).data
-        first = bounds[0]
+        return self._string_offsets
+
+    def _cut(self, joined: Array, bounds: list[int]) -> list[Any]:
+        """The first of the bounds is where `joined` starts."""
+        data, first = joined.data, bounds[0]
         strings = [data[a - first : b - first].tobytes() for a, b in pairwise(bounds)]
         return dtypes.decode_texts(strings) if self._is_text else strings
 

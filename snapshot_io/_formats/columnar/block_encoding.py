@@ -8,7 +8,7 @@ from snapshot_io._codecs.checksum import checksum
 from snapshot_io._formats.columnar.advice import Adviser
 from snapshot_io._formats.columnar.choosing import choose, usual_page_bytes
 from snapshot_io._formats.columnar.column_tensors import tensors_of
-from snapshot_io._formats.columnar.dictionaries import Dictionary
+from snapshot_io._formats.columnar.lessons import Learned
 from snapshot_io._formats.columnar.tensor_encoding import encode_tensor
 from snapshot_io._profiling.stages import timed
 from snapshot_io._proto.snapshot_pb2 import SnapshotTensorMetadata, TensorMetadata
@@ -24,11 +24,12 @@ class EncodedBlock(NamedTuple):
     record: list[Any]  # The pieces of the SnapshotRecord.
     record_bytes: int
     record_crc32c: int
-    dictionaries: tuple[Dictionary, ...] = ()
+    dictionaries: tuple[Learned, ...] = ()
 
 
 @timed("encode", lambda result, *arguments: result.raw_bytes)
-def encode_block(chunk: Chunk, schema: Schema, level: int | None, advisers: Sequence["Adviser | None"]) -> EncodedBlock:
+def encode_block(chunk: Chunk, schema: Schema, advisers: Sequence[Adviser] | None) -> EncodedBlock:
+    """Without advisers, nothing is compressed."""
     tensors = [
         (number, role, tensor)
         for number, (column, spec) in enumerate(zip(chunk.columns, schema.columns, strict=True))
@@ -37,14 +38,14 @@ def encode_block(chunk: Chunk, schema: Schema, level: int | None, advisers: Sequ
     raw_bytes = sum(tensor.array.nbytes for _, _, tensor in tensors)
     page_bytes = usual_page_bytes(raw_bytes)
     described, record = [], []
-    dictionaries: dict[int, Dictionary] = {}
+    dictionaries: dict[int, Learned] = {}
     offset = crc = 0
     for number, role, tensor in tensors:
         array = tensor.array
-        if (adviser := advisers[number]) is not None and role == TensorMetadata.VALUES:
-            plan, metadata, content = adviser.encode(tensor, page_bytes)
+        if advisers is not None and role == TensorMetadata.VALUES:
+            plan, metadata, content = advisers[number].encode(tensor, page_bytes)
         else:
-            plan = choose(tensor, level, page_bytes, None)
+            plan = choose(tensor, None if advisers is None else advisers[number].level, page_bytes, None)
             metadata, content = encode_tensor(array, plan)
         if plan.dictionary is not None and metadata.streams[0].dictionary:
             dictionaries[plan.dictionary.id] = plan.dictionary

@@ -52,6 +52,10 @@ class ConvertedBlock:
         conversion = self._source.conversion(columns)
         return conversion.apply(self._block.read(file, start, stop, conversion.source_columns))
 
+    def take(self, file: InputFile, rows: Array, columns: Sequence[int]) -> Chunk:
+        conversion = self._source.conversion(columns)
+        return conversion.apply(self._block.take(file, rows, conversion.source_columns))
+
     def read_one(self, file: InputFile, row: int, columns: Sequence[int]) -> list[Any]:
         conversion = self._source.conversion(columns)
         if conversion.changes_nothing:

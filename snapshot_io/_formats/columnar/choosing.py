@@ -6,11 +6,12 @@ A cost is a share of the tensor's raw size, so raw pages cost 1.
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from snapshot_io import _kernels
 from snapshot_io._codecs import zstd
-from snapshot_io._formats.columnar import dictionaries
+from snapshot_io._formats.columnar import lessons
 from snapshot_io._formats.columnar.candidates import light_encodings, sample_of
 from snapshot_io._formats.columnar.column_tensors import Tensor
-from snapshot_io._formats.columnar.dictionaries import Dictionary, Lesson
+from snapshot_io._formats.columnar.lessons import Learned, Lesson
 from snapshot_io._kernels.encoding import Encoding
 from snapshot_io._kernels.pages import encode_pages
 from snapshot_io._limits import KIB
@@ -35,6 +36,11 @@ _ZSTD_EFFORT = 0.15
 # From this level on, the user wants small files more than quick reads.
 _THOROUGH_LEVEL = 4
 
+# Each shard has two copies of a dictionary, which a tensor that is smaller than this once compressed wouldn't pay for.
+_WORTH_A_DICTIONARY = 16 * KIB
+# Phrases rarely leave less of a text than the first of these, and aren't worth it if they leave more than the second.
+_PHRASE_SHARES = (0.25, 0.75)
+
 _MIN_ENCODED_BYTES = 64
 _MAX_ZSTD_PAGE_BYTES = 128 * KIB
 
@@ -44,7 +50,7 @@ class Plan(NamedTuple):
     encoding: Encoding = Encoding(Stream.RAW, 0)
     levels: Sequence[int | None] = (None,)  # For each stream. None leaves it raw.
     in_planes: bool = False
-    dictionary: Dictionary | None = None
+    dictionary: Learned | None = None
     share: float = 1  # Of the sample's size, which this left.
 
 
@@ -73,6 +79,10 @@ def choose(tensor: Tensor, level: int | None, page_bytes: int, lesson: Lesson | 
     share, levels = _try_zstd(data, tensor.array.itemsize, level)
     if share + haste * (0.01 + min(_ZSTD_EFFORT, share / 2)) >= cost:
         return best
+    # Without the kernel, zstd decodes quicker than phrases do.
+    wants_phrases = tensor.holds == "strings" and level == 1 and _kernels.compiled is not None
+    if wants_phrases and lesson is not None and (plan := _with_phrases(raw, data, share, lesson)) is not None:
+        return plan
     return _with_zstd(
         raw._replace(levels=levels, in_planes=len(levels) > 1, share=share), tensor, level, page_bytes, lesson
     )
@@ -100,17 +110,31 @@ def _try_zstd(data: Array, width: int, level: int) -> tuple[float, list[int | No
     return in_planes / len(sample), [level if packed else None for packed in is_packed]
 
 
+def _with_phrases(plan: Plan, data: Array, zstd_share: float, lesson: Lesson) -> Plan | None:
+    """They decode about four times as fast as zstd, but know only what the lesson had, and no long repeats."""
+    least, most = _PHRASE_SHARES[0], min(_PHRASE_SHARES[1], lessons.WORTH_THE_SPEED * zstd_share)
+    if most < least or zstd_share * len(data) < _WORTH_A_DICTIONARY:
+        return None
+    if (dictionary := lesson.dictionary(Stream.PHRASES)) is None:
+        return None
+    sample = sample_of(data, lessons.PAGE_BYTES, 128 * KIB)
+    share = len(encode_pages(sample, lessons.IN_PHRASES, dictionary.successors)[0]) / len(sample)
+    plan = plan._replace(encoding=lessons.IN_PHRASES, levels=[1], dictionary=dictionary, share=share)
+    return plan if share <= most else None
+
+
 def _with_zstd(plan: Plan, tensor: Tensor, level: int, page_bytes: int, lesson: Lesson | None) -> Plan:
     """Pages grow with the elements, of which a read wants at least one."""
     stream_bytes = tensor.array.nbytes // len(plan.levels)
     for_elements = min(_MAX_ZSTD_PAGE_BYTES, stream_bytes // tensor.num_elements // 2 // KIB * KIB)
     if level >= _THOROUGH_LEVEL:
         return plan._replace(encoding=Encoding(Stream.ZSTD, 32 * page_bytes))
-    # Each shard has two copies of a dictionary, which a tensor that is small once compressed wouldn't pay for.
     wants_dictionary = (
-        not plan.in_planes and for_elements <= 4 * dictionaries.PAGE_BYTES and plan.share * stream_bytes >= 16 * KIB
+        not plan.in_planes
+        and for_elements <= 4 * lessons.PAGE_BYTES
+        and plan.share * stream_bytes >= _WORTH_A_DICTIONARY
     )
-    if wants_dictionary and lesson is not None and (dictionary := lesson.dictionary()) is not None:
-        encoding = Encoding(Stream.ZSTD, max(for_elements, dictionaries.PAGE_BYTES))
+    if wants_dictionary and lesson is not None and (dictionary := lesson.dictionary(Stream.ZSTD)) is not None:
+        encoding = Encoding(Stream.ZSTD, max(for_elements, lessons.PAGE_BYTES))
         return plan._replace(encoding=encoding, levels=[dictionary.level], dictionary=dictionary)
     return plan._replace(encoding=Encoding(Stream.ZSTD, max(for_elements, page_bytes * (2 if plan.in_planes else 4))))

@@ -11,6 +11,7 @@ from snapshot_io._types import dtypes
 from snapshot_io._types.columns import Column, common_shape_of, encoded_strings
 from snapshot_io._types.containers import VarLen
 from snapshot_io._types.dtypes import INT64, UINT8, Array, DType
+from snapshot_io._types.joined_strings import JoinedStrings
 from snapshot_io._types.specs import Shape
 
 
@@ -38,6 +39,8 @@ def tensors_of(column: Column, dtype: DType) -> Iterator[tuple[Any, Tensor]]:
 
 def _joined_strings(values: Array, dtype: DType) -> tuple[Array, Array]:
     """The strings' lengths in bytes, and those bytes end to end."""
+    if isinstance(values, JoinedStrings):
+        return values.lengths(), values.joined()
     if _kernels.compiled is not None and (joined := _kernels.compiled.join_strings(values.reshape(-1).tolist())):
         return joined[0], joined[1]
     strings = encoded_strings(values, dtype)

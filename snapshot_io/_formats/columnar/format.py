@@ -4,7 +4,6 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from snapshot_io._formats.columnar import shard_files
-from snapshot_io._formats.columnar.sink import ColumnarSink
 from snapshot_io._formats.columnar.table import ColumnarTable
 from snapshot_io._formats.format import GrowingFormat, Levels, Sink, SinkOptions
 from snapshot_io._formats.salvaging import Salvageable
@@ -47,6 +46,8 @@ class ColumnarFormat(GrowingFormat):
         return UnlistedShards(storage, descriptions)
 
     def sink(self, storage: Storage, run_id: str, options: SinkOptions, folder: int, first_file: int) -> Sink[Any]:
+        from snapshot_io._formats.columnar.sink import ColumnarSink  # Only a write pays for the import.
+
         return ColumnarSink(storage, run_id, options, folder, first_file)
 
     def dtype_codes(self, schema: Schema) -> list[int]:

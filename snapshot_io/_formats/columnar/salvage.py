@@ -7,10 +7,15 @@ from functools import partial
 from typing import NamedTuple
 
 from snapshot_io._codecs.checksum import checksum
-from snapshot_io._codecs.zstd import Codec
 from snapshot_io._errors import Malformed, SnapshotError, UnsupportedError, corrupt, incomplete
 from snapshot_io._formats.columnar.block_schemas import BlockOpener
-from snapshot_io._formats.columnar.dictionaries import codec_from, id_of, no_dictionary, read_dictionary
+from snapshot_io._formats.columnar.dictionaries import (
+    Dictionary,
+    dictionary_from,
+    id_of,
+    no_dictionary,
+    read_dictionary,
+)
 from snapshot_io._formats.columnar.frames import (
     BLOCK,
     BLOCK_1001,
@@ -52,9 +57,9 @@ class _Contents:
     blocks: dict[int, _Found] = field(default_factory=dict)  # By their first element.
     index: ShardIndex | None = None
     schema_1001: str = ""
-    dictionaries: dict[int, Codec] = field(default_factory=dict)
+    dictionaries: dict[int, Dictionary] = field(default_factory=dict)
 
-    def find_dictionary(self, id: int) -> Codec:
+    def find_dictionary(self, id: int) -> Dictionary:
         if id not in self.dictionaries:
             raise no_dictionary()
         return self.dictionaries[id]
@@ -131,7 +136,7 @@ def _take_frame(offset: int, frame: Frame, header: bytes, where: str, contents: 
         place = BlockPlace(frame.num_elements, offset + FRAME_BYTES + len(header), frame.body_bytes)
         contents.blocks[frame.first_element] = _Found(place, header, frame.body_crc32c)
     elif frame.kind == DICTIONARY:
-        contents.dictionaries[id_of(header)] = codec_from(header)
+        contents.dictionaries[id_of(header)] = dictionary_from(header)
     elif frame.kind == START:
         summary = parse_summary(header, where)
         if is_1001(summary):

@@ -7,8 +7,8 @@ from functools import partial
 from snapshot_io._codecs.checksum import checksum
 from snapshot_io._formats.columnar.advice import Advisers
 from snapshot_io._formats.columnar.block_encoding import EncodedBlock, encode_block
-from snapshot_io._formats.columnar.dictionaries import Dictionary
 from snapshot_io._formats.columnar.frames import BLOCK, DICTIONARY, FRAME_BYTES, INDEX, START, Frame
+from snapshot_io._formats.columnar.lessons import Learned
 from snapshot_io._formats.columnar.summaries import new_summary
 from snapshot_io._formats.format import Sink, SinkOptions
 from snapshot_io._limits import MIB
@@ -55,7 +55,7 @@ class _ShardFile:
         for dictionary in new:
             self._write_dictionary(dictionary)
 
-    def _write_dictionary(self, dictionary: Dictionary) -> None:
+    def _write_dictionary(self, dictionary: Learned) -> None:
         self._dictionaries[dictionary.id].frame_offsets.append(self.entry.stored_bytes)
         self._write(DICTIONARY, EncodedBlock(0, 0, dictionary.stored, [], 0, 0))
 
@@ -103,15 +103,18 @@ class ColumnarSink(Sink[EncodedBlock]):
         self._advisers = Advisers(options.level)
 
     def encoder(self, chunk: Chunk, schema: Schema, first_index: int) -> Callable[[], EncodedBlock]:
-        if self._options.compression != "zstd":
-            return partial(encode_block, chunk, schema, None, [None] * len(chunk.columns))
-        return partial(encode_block, chunk, schema, self._options.level, self._advisers.for_block(chunk, schema))
+        advisers = self._advisers.for_block(chunk, schema) if self._options.compression == "zstd" else None
+        return partial(encode_block, chunk, schema, advisers)
 
     def put(self, block: EncodedBlock, schema: Schema) -> None:
         shard = self._open or self._start_shard(schema)
         shard.write_block(block)
         if shard.entry.stored_bytes >= self._options.shard_bytes or shard.index_bytes >= _MAX_INDEX_BYTES:
             self.finish_shards(schema, at_least_one=False)
+
+    def sync_early(self) -> None:
+        if self._open is not None:
+            self._open.file.sync_early()
 
     def _start_shard(self, schema: Schema) -> _ShardFile:
         name = shard_name(self._run_id, self._folder, self._first_file + len(self.shards))

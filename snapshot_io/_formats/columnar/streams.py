@@ -8,7 +8,8 @@ from snapshot_io._codecs import zstd
 from snapshot_io._codecs.checksum import checksum
 from snapshot_io._errors import Malformed
 from snapshot_io._formats.columnar.dictionaries import FindDictionary
-from snapshot_io._kernels.encoding import Encoding
+from snapshot_io._formats.table import Range
+from snapshot_io._kernels.encoding import Array, Encoding
 from snapshot_io._kernels.pages import decode_pages
 from snapshot_io._limits import MAX_PAGE_BYTES
 from snapshot_io._proto.snapshot_pb2 import Stream
@@ -77,17 +78,47 @@ class StoredStream:
             return memoryview(data)[skipped : skipped + stop - start]
         first, last = start // self.page_bytes, -(-stop // self.page_bytes)
         size = min(self._size, last * self.page_bytes) - first * self.page_bytes
-        try:
-            data = decode_pages(data, self._bounds[first : last + 1], size, self._light)
-        except Malformed as error:
-            raise Malformed(str(error), self._bounds[first]) from None
+        data = self._decoded(data, self._bounds[first : last + 1], size)
         wanted = data[skipped : skipped + stop - start]
         # A few values must not keep their whole pages alive.
         own: memoryview = (wanted if 2 * len(wanted) > size else wanted.copy()).data
         return own
 
+    def read_ranges(self, file: InputFile, ranges: Sequence[Range]) -> memoryview:
+        """Some ranges of bytes end to end. They ascend, and none is empty. All their pages are decoded in one call."""
+        runs: list[list[int]] = []  # The ranges of the pages that follow each other.
+        places, skipped = [], 0
+        for start, stop in ranges:
+            first, end = start - start % self.page_bytes, min(self._size, stop + -stop % self.page_bytes)
+            done = runs[-1][1] if runs else 0
+            if runs and first <= done:
+                runs[-1][1] = end
+            else:
+                runs.append([first, end])
+                skipped += first - done
+            places.append(slice(start - skipped, stop - skipped))
+        pages = self._whole_pages(file, runs)
+        return memoryview(bytearray().join([pages[place] for place in places]))
+
+    def _whole_pages(self, file: InputFile, runs: list[list[int]]) -> memoryview:
+        if self.is_raw or self.is_zstd:
+            return memoryview(b"".join(read_streams(file, [(self, start, stop) for start, stop in runs])))
+        stored = b"".join([self.fetch(file, start, stop) for start, stop in runs])
+        pages = [page // self.page_bytes for start, stop in runs for page in range(start, stop, self.page_bytes)]
+        sizes = [self._bounds[page + 1] - self._bounds[page] for page in pages]
+        bounds = list(accumulate(sizes, initial=self._bounds[pages[0]]))
+        decoded: memoryview = self._decoded(stored, bounds, sum(stop - start for start, stop in runs)).data
+        return decoded
+
+    def _decoded(self, stored: Any, bounds: Sequence[int], size: int) -> Array:
+        dictionary = self._find(self._dictionary) if self._light.codec == Stream.PHRASES else None
+        try:
+            return decode_pages(stored, bounds, size, self._light, dictionary.spellings if dictionary else None)
+        except Malformed as error:
+            raise Malformed(str(error), bounds[0]) from None
+
     def codec(self) -> zstd.Codec:
-        return self._find(self._dictionary) if self._dictionary else zstd.PLAIN
+        return self._find(self._dictionary).codec if self._dictionary else zstd.PLAIN
 
     def frames(self, file: InputFile, start: int, stop: int) -> tuple[list[memoryview], list[int]]:
         """The zstd pages that hold bytes [start, stop), and their sizes once decompressed."""

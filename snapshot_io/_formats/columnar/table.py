@@ -17,7 +17,7 @@ from snapshot_io._formats.columnar.shard_index import ShardIndex, index_range, r
 from snapshot_io._formats.columnar.summaries import is_1001
 from snapshot_io._formats.listed_table import BlockPart, ListedTable, check_size, parts_between
 from snapshot_io._formats.salvaging import Findings, Gap
-from snapshot_io._formats.table import Blocks, Range, ReadCosts
+from snapshot_io._formats.table import Blocks, Pickable, Range, ReadCosts
 from snapshot_io._limits import KIB, MAX_BLOCK_ELEMENTS, MIB
 from snapshot_io._proto.snapshot_pb2 import SnapshotMetadataRecord
 from snapshot_io._storage.base import InputFile, Storage
@@ -25,7 +25,7 @@ from snapshot_io._storage.prefetched import Loaded, Prefetched
 from snapshot_io._store.metadata import COLUMNAR_VERSION, elements_of
 from snapshot_io._store.runs import stray_notes, unlisted_files
 from snapshot_io._types.columns import Chunk, join_chunks
-from snapshot_io._types.containers import equal_groups, offsets_of, spread
+from snapshot_io._types.containers import equal_groups, offsets_of, ranges_joined, spread
 from snapshot_io._types.dtypes import Array
 
 # Fetching this much costs less than another round trip.
@@ -33,12 +33,6 @@ _SMALL_BYTES = 64 * KIB
 # Part of a block takes several requests, one after another. Whole blocks take one, which is worth this much waste.
 _MAX_FETCHED_FOR_WANTED = 4
 _FEW_ELEMENTS = 512
-_FEW_PLACES = 32
-_APART = 16
-
-
-def _are_few_and_scattered(positions: Array) -> bool:
-    return len(positions) <= _FEW_ELEMENTS and bool((np.diff(np.sort(positions)) > _APART).sum() > _FEW_PLACES)
 
 
 class ColumnarTable(ListedTable):
@@ -47,7 +41,7 @@ class ColumnarTable(ListedTable):
     def __init__(self, storage: Storage, metadata: bytes, record: SnapshotMetadataRecord | None = None) -> None:
         super().__init__(storage, metadata, record)
         self.costs = ReadCosts.of(storage, reads_parts_of_blocks=True, decodes_in_python=False)
-        self.costs = self.costs._replace(gathers=can_gather(self.storage))
+        self.costs = self.costs._replace(gathers=can_gather(self.storage), defers_strings=can_gather(self.storage))
         self._is_remote = storage.parallel_reads > 1
         self._opener = BlockOpener(self.outline, is_all_1001=self.record.version < COLUMNAR_VERSION)
         self._indexes: BoundedCache[ShardIndex] = BoundedCache(32 * MIB)
@@ -111,6 +105,17 @@ class ColumnarTable(ListedTable):
         starts, stops = np.array(ranges, np.int64).T.copy()
         return [self._gathered(starts, stops, columns)]
 
+    def read_to_pick(self, ranges: Sequence[Range], columns: Sequence[int]) -> Pickable:
+        if self._gathering is None:
+            return super().read_to_pick(ranges, columns)
+        starts, stops = np.array(ranges, np.int64).T.copy()
+
+        def read_again(rows: Array) -> Chunk:
+            return self.gather(ranges_joined(starts, stops)[rows], columns)
+
+        uncut = self._gathering.read_uncut(self._describe, starts, stops, columns, read_again)
+        return uncut or super().read_to_pick(ranges, columns)
+
     def gather(self, positions: Array, columns: Sequence[int]) -> Chunk:
         if self._gathering is None:
             return super().gather(positions, columns)
@@ -163,6 +168,27 @@ class ColumnarTable(ListedTable):
             raise self._located(error, index, shard, part.block) from None
         return chunks
 
+    def read_around(self, groups: Sequence[Array], columns: Sequence[int]) -> Chunk:
+        if self._is_remote:
+            return super().read_around(groups, columns)
+        chunks, positions = [], np.concatenate(groups)
+        for shard, chosen in equal_groups(np.searchsorted(self._file_starts, positions, "right") - 1):
+            rows = positions[chosen] - self._file_starts[shard]
+            chunks += self._from_shard(shard, self._take_rows, shard, rows, columns)
+        return join_chunks(chunks)
+
+    def _take_rows(self, file: InputFile, shard: int, rows: Array, columns: Sequence[int]) -> list[Chunk]:
+        index = self._indexes.get(shard) or self._load_index(file, shard, many_wanted=False)
+        chunks = []
+        for number, chosen in equal_groups(index.starts.searchsorted(rows, "right") - 1):
+            try:
+                part = BlockPart(shard, number, 0, len(chosen))
+                block = self._blocks.get((shard, number)) or self._open(file, index, part)
+                chunks.append(block.take(file, rows[chosen] - index.start_list[number], columns))
+            except Malformed as error:
+                raise self._located(error, index, shard, number) from None
+        return chunks
+
     def read_one(self, position: int, columns: Sequence[int]) -> list[Any]:
         if (
             self._gathering is not None
@@ -187,9 +213,10 @@ class ColumnarTable(ListedTable):
             raise self._located(error, index, shard, number) from None
 
     def item_counts(self, positions: Array, column: int) -> "Array | None":
-        # The kernel reads a few scattered elements in less time than it takes to open their blocks here.
-        if self._gathering is not None and _are_few_and_scattered(positions):
-            return None
+        if self._gathering is not None and len(positions):
+            found = self._gathering.item_counts(self._describe, np.ascontiguousarray(positions, np.int64), column)
+            if found is not None:
+                return found
         counts = np.empty(len(positions), np.int64)
         for shard, chosen in equal_groups(np.searchsorted(self._file_starts, positions, "right") - 1):
             self.blocks_in(shard, many_wanted=len(chosen) > _FEW_ELEMENTS)

@@ -59,7 +59,7 @@ def _encode_stream(data: Array, plan: Plan, level: int | None, described: Stream
 
 def _encode_run(data: Array, plan: Plan, level: int) -> _Pages:
     if plan.encoding.codec != Stream.ZSTD:
-        return encode_pages(data, plan.encoding)
+        return encode_pages(data, plan.encoding, plan.dictionary.successors if plan.dictionary else None)
     view, step = data.data, plan.encoding.page_bytes
     codec = plan.dictionary.codec if plan.dictionary else zstd.PLAIN
     frames = codec.compress_pages([view[at : at + step] for at in range(0, len(view), step)], level)

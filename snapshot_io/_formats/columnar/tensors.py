@@ -67,3 +67,9 @@ class StoredTensor:
         if self._in_planes or start == stop:
             return self.assemble(read_streams(file, self.requests(start, stop)))
         return self.assemble([self._streams[0].read(file, start * self._width, stop * self._width)])
+
+    def read_ranges(self, file: InputFile, starts: Array, stops: Array) -> Array:
+        """The values of some ascending ranges, end to end."""
+        scale = 1 if self._in_planes else self._width
+        ranges = [(a * scale, b * scale) for a, b in zip(starts.tolist(), stops.tolist(), strict=True) if a < b]
+        return self.assemble([stream.read_ranges(file, ranges) for stream in self._streams if ranges])

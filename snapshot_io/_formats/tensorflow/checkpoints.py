@@ -41,7 +41,7 @@ class RepeatWatch:
         firsts: dict[str, bytes] = {}
 
         def look(piece: Piece) -> None:
-            start, stop = int(piece.bounds[0]), int(piece.bounds[-1])
+            data, start, stop = bytes(piece.data), int(piece.bounds[0]), int(piece.bounds[-1])
             own_start = start
             if not firsts:
                 firsts[file.name] = self._first_element(file)
@@ -49,14 +49,14 @@ class RepeatWatch:
                 if following is not None:
                     firsts[following.name] = self._first_element(following)
             for name, element in firsts.items():
-                if element and piece.data.find(element, own_start if name == file.name else start, stop) >= 0:
+                if element and data.find(element, own_start if name == file.name else start, stop) >= 0:
                     self._repeated.add(name)
 
         return look
 
     def _first_element(self, file: DataFile) -> bytes:
         piece = self._open_cursor(file).take(1)
-        return b"" if piece is None else piece.data[piece.bounds[0] : piece.bounds[-1]]
+        return b"" if piece is None else bytes(piece.data[piece.bounds[0] : piece.bounds[-1]])
 
     def doubt(self) -> str | None:
         """Why elements may be stored twice, going by what has been read so far."""

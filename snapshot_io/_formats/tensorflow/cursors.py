@@ -7,7 +7,7 @@ import numpy as np
 
 from snapshot_io._errors import Malformed, SnapshotError, corrupt, incomplete
 from snapshot_io._formats.tensorflow.decoding import Decoder
-from snapshot_io._formats.tensorflow.records import Framing
+from snapshot_io._formats.tensorflow.records import Data, Framing
 from snapshot_io._formats.tensorflow.streams import DataFile, Stream
 from snapshot_io._limits import KIB, MIB
 from snapshot_io._round_robin import phases, positions_in_phase
@@ -23,7 +23,7 @@ _PARK_BELOW_BYTES = 64 * KIB
 class Piece(NamedTuple):
     """Whole elements, not yet checked. `data` starts at `plain_offset` in its stream."""
 
-    data: bytes
+    data: Data
     bounds: Array
     plain_offset: int
     located: Callable[[Malformed, int], SnapshotError]
@@ -48,7 +48,7 @@ class FileCursor:
         self.stream = stream
         self.taken = 0
         self._framing = framing
-        self._data = b""
+        self._data: Data = b""
         self._bounds = np.zeros(1, INT64)  # Of the whole records in `_data` that haven't been taken.
         self._ended = False
 
@@ -72,7 +72,7 @@ class FileCursor:
             self._ended = not len(pieces[-1])
             if self._after_read is not None:
                 self._after_read(self.stream)
-        self._data = b"".join([piece for piece in pieces if len(piece)])
+        self._data = self.stream.join([piece for piece in pieces if len(piece)])
         self._bounds = self._framing.find_records(self._data)
 
     def take(self, most: int) -> Piece | None:

@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import accumulate, pairwise
 from operator import add, itemgetter
 from typing import Any, NamedTuple
@@ -13,7 +13,7 @@ from snapshot_io import _kernels
 from snapshot_io._codecs import snappy, wire
 from snapshot_io._codecs.varints import varint
 from snapshot_io._errors import Malformed
-from snapshot_io._formats.tensorflow.records import HEADER_BYTES, TRAILER_BYTES, Framing, check_records
+from snapshot_io._formats.tensorflow.records import HEADER_BYTES, TRAILER_BYTES, Data, Framing, check_records
 from snapshot_io._formats.tensorflow.tensors import decode_tensor, element_shape, from_content
 from snapshot_io._formats.tensorflow.variants import decode_variant
 from snapshot_io._profiling.stages import timed
@@ -85,15 +85,15 @@ class Decoder:
         self._heads: list[dict[int, _Head]] = [{} for _ in outline.fields]
 
     @timed("decode", lambda result, self, data, bounds, columns: int(bounds[-1] - bounds[0]))
-    def decode(self, data: bytes, bounds: Array, columns: Sequence[int]) -> Chunk:
+    def decode(self, data: Data, bounds: Array, columns: Sequence[int]) -> Chunk:
         """The whole elements, at least one, whose records lie between `bounds`."""
         step = self.framing.records_per_element
         count, fields = (len(bounds) - 1) // step, dict.fromkeys(self._owners[column] for column in columns)
         if self.framing.checksummed:
             check_records(data, bounds, step)
-            decoded = {field: self._from_records(field, data, bounds) for field in fields}
+            decoded = self._from_records(fields, data, bounds)
         else:
-            edges = bounds.tolist()
+            data, edges = bytes(data), bounds.tolist()
             elements = [
                 self._from_one_record(fields, data, edges[at : at + step + 1]) for at in range(0, count * step, step)
             ]
@@ -144,13 +144,23 @@ class Decoder:
         except Malformed as error:
             raise Malformed(str(error), start - HEADER_BYTES) from None
 
-    def _from_records(self, field: int, data: bytes, bounds: Array) -> list[Column]:
+    def _from_records(self, fields: Iterable[int], data: Data, bounds: Array) -> dict[int, list[Column]]:
+        decoded, step = {}, self.framing.records_per_element
+        for field in fields:
+            spec, first = self.outline.fields[field], self._first_components[field]
+            if isinstance(spec, TensorSpec) and (column := _cut_by_kernel(spec, data, bounds, first, step)) is not None:
+                decoded[field] = [column]
+            else:
+                data = bytes(data)  # A view is copied for the first such field only.
+                decoded[field] = self._cut_in_python(field, data, bounds)
+        return decoded
+
+    def _cut_in_python(self, field: int, data: bytes, bounds: Array) -> list[Column]:
         component, step = self._first_components[field], self.framing.records_per_element
         spec = self.outline.fields[field]
-        if isinstance(spec, TensorSpec) and (column := _cut_by_kernel(spec, data, bounds, component, step)) is not None:
-            return [column]
         starts, stops = bounds[component:-1:step] + HEADER_BYTES, bounds[component + 1 :: step] - TRAILER_BYTES
         if isinstance(spec, TensorSpec):
+            column: Column | None
             if dtypes.is_string(spec.dtype):
                 column = _single_strings(data, starts, stops) if shape_fits((), spec.shape) else None
             elif (column := self._of_one_shape(field, data, starts, stops)) is None:
@@ -197,7 +207,7 @@ class Decoder:
         return from_shapes(np.frombuffer(bytearray().join(contents), self.outline.fields[field].dtype), shapes)
 
 
-def _cut_by_kernel(spec: TensorSpec, data: bytes, bounds: Array, first: int, step: int) -> "Column | None":
+def _cut_by_kernel(spec: TensorSpec, data: Data, bounds: Array, first: int, step: int) -> "Column | None":
     """The tensors in every `step`th record, if they are numbers or single strings in TensorFlow's usual form."""
     if _kernels.compiled is None or spec.dtype.kind in "mM" or spec.dtype in dtypes.BOXES:
         return None

@@ -102,7 +102,7 @@ def _detect_in(storage: Storage, file: DataFile, encoding: Encoding, schema: Sch
                 return None
             if encoding.version == 2:
                 check_records(piece.data, piece.bounds)
-            protos = trial.components(piece.data, piece.bounds.tolist())
+            protos = trial.components(bytes(piece.data), piece.bounds.tolist())
             codes = tuple(proto.dtype for proto in protos)
             if codes and all(codes) and (codes == trial.codes or not trial.codes):
                 return Detected(compression, trial._replace(codes=codes), _outline(codes, protos), False)

@@ -15,6 +15,7 @@ from snapshot_io._formats.table import Blocks, Placement, ReadCosts
 from snapshot_io._formats.tensorflow.dataset_spec import encode_spec, loadable
 from snapshot_io._formats.tensorflow.decoding import Decoder, Encoding
 from snapshot_io._formats.tensorflow.ownership import FoundShard
+from snapshot_io._formats.tensorflow.records import Data
 from snapshot_io._formats.tensorflow.salvage import in_turn, salvage_stream
 from snapshot_io._formats.tensorflow.shard_files import wrapper_for
 from snapshot_io._formats.tensorflow.streams import COMPRESSIONS
@@ -73,7 +74,7 @@ class IndexedTable(ListedTable):
 
     def _read_blocks(
         self, file: InputFile, parts: list[BlockPart], columns: Sequence[int], shift: int = 0
-    ) -> tuple[Chunk, bytes]:
+    ) -> tuple[Chunk, Data]:
         """The elements, and the records of the whole blocks. Consecutive blocks decompress and decode as one."""
         shard, blocks = self.shards[parts[0].shard], slice(parts[0].block, parts[-1].block + 1)
         offsets = self._offsets[parts[0].shard][blocks.start : blocks.stop + 1].tolist()
@@ -94,7 +95,7 @@ class IndexedTable(ListedTable):
         except Malformed as error:
             raise corrupt(self.storage.describe(shard.name), offsets[0], error) from None
 
-    def _decompress(self, stored: bytes, size: int) -> bytes:
+    def _decompress(self, stored: bytes, size: int) -> Data:
         if self._compression == "none":
             return bytes(stored)
         return (
@@ -142,7 +143,7 @@ class IndexedTable(ListedTable):
                     if file.read(offset, len(expected)) != expected:
                         findings.report(corrupt(where, offset, f"the {self._compression} header or trailer is wrong"))
 
-    def _try_block(self, part: BlockPart, shift: int = 0) -> tuple[Chunk, bytes] | SnapshotError:
+    def _try_block(self, part: BlockPart, shift: int = 0) -> tuple[Chunk, Data] | SnapshotError:
         try:
             with self.storage.open(self._names[part.shard]) as file:
                 return self._read_blocks(file, [part], range(len(self.outline.columns)), shift)

@@ -1,7 +1,7 @@
 """Record framing: TFRecords in version 2, and a bare length before each record in versions 0 and 1."""
 
 import struct
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -12,6 +12,8 @@ from snapshot_io._errors import Malformed
 from snapshot_io._limits import KIB, MAX_PROTOBUF_BYTES
 from snapshot_io._profiling.stages import timed
 from snapshot_io._types.dtypes import INT64, Array
+
+Data: TypeAlias = bytes | memoryview
 
 HEADER_BYTES = 12
 TRAILER_BYTES = 4
@@ -39,8 +41,9 @@ def record_header(length: int) -> bytes:
     return encoded + int(mask(crc32c(encoded))).to_bytes(4, "little")
 
 
-def header_is_intact(data: bytes, start: int) -> bool:
-    return len(data) >= start + HEADER_BYTES and data.startswith(record_header(_read_length(data, start)[0]), start)
+def header_is_intact(data: Data, start: int) -> bool:
+    header = data[start : start + HEADER_BYTES]
+    return len(header) == HEADER_BYTES and header == record_header(_read_length(header)[0])
 
 
 def payload_is_intact(data: bytes, start: int, stop: int) -> bool:
@@ -74,7 +77,7 @@ def _at_every_byte(data: Any, dtype: str) -> Array:
 
 
 @timed("checksum", lambda result, data, bounds, *others: int(bounds[-1] - bounds[0]))
-def check_records(data: bytes, bounds: Array, period: int = 1) -> None:
+def check_records(data: Data, bounds: Array, period: int = 1) -> None:
     """Check both CRCs of each of the TFRecords that lie between `bounds`.
 
     It is quickest if those that are `period` apart have about the same length.
@@ -109,7 +112,7 @@ class Framing(NamedTuple):
         return HEADER_BYTES + TRAILER_BYTES if self.checksummed else 8
 
     @timed("decode")
-    def find_records(self, data: bytes) -> Array:
+    def find_records(self, data: Data) -> Array:
         """The bounds of the whole records at the start of `data`, going by their lengths alone."""
         if _kernels.compiled is not None:
             bounds: Array = _kernels.compiled.find_records(data, self.checksummed)
@@ -127,7 +130,7 @@ class Framing(NamedTuple):
             matched = int(wrong[0]) // self.records_per_element if len(wrong) else len(guesses)
         return np.concatenate([guesses[:matched].reshape(-1), self._walk(data, matched * stride, len(data))])
 
-    def _walk(self, data: bytes, position: int, most: int) -> list[int]:
+    def _walk(self, data: Data, position: int, most: int) -> list[int]:
         bounds, end, overhead = [position], len(data), self.overhead
         try:
             for _ in range(most):
@@ -139,7 +142,7 @@ class Framing(NamedTuple):
             pass
         return bounds
 
-    def end_of_record(self, data: bytes, start: int) -> int:
+    def end_of_record(self, data: Data, start: int) -> int:
         """Where the record at `start` ends, or its header if `data` doesn't hold that yet."""
         header_bytes = HEADER_BYTES if self.checksummed else 8
         if len(data) < start + header_bytes:

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from snapshot_io._allocator import keep_freed_buffers
+from snapshot_io._allocator import RECYCLER, keep_freed_buffers
 from snapshot_io._errors import CorruptSnapshotError, Malformed, SnapshotError, corrupt, incomplete, refuse_lfs_pointer
 from snapshot_io._formats.salvaging import Findings, Gap, Salvageable
 from snapshot_io._formats.table import Blocks, Info, Placement, Range, ReadCosts, Scannable, StoredTable, Table
@@ -27,7 +27,8 @@ from snapshot_io._formats.tensorflow.layouts import Layout
 from snapshot_io._formats.tensorflow.positions import POSITION_NOTE, Positions
 from snapshot_io._formats.tensorflow.salvage import in_turn, salvage_stream
 from snapshot_io._formats.tensorflow.seeking import FileIndex, Seeker
-from snapshot_io._formats.tensorflow.streams import DataFile, SnappyOnThreads, open_stream
+from snapshot_io._formats.tensorflow.streams import DataFile, open_stream
+from snapshot_io._formats.tensorflow.streams_ahead import StreamAhead, open_ahead
 from snapshot_io._storage.base import Storage
 from snapshot_io._store.metadata import METADATA_NAME, created_at
 from snapshot_io._store.runs import stray_notes
@@ -121,25 +122,27 @@ class ScannedTable(StoredTable, Scannable, Salvageable):
         return FileCursor(stream, self._decoder.framing, after_take=self._repeats.watcher(file))
 
     def scan(self, columns: Sequence[int], threads: int) -> Generator[Chunk, None, None]:
-        with self.storage.forgetting_on_damage(self._names):
+        keep_freed_buffers()
+        with self.storage.forgetting_on_damage(self._names), RECYCLER:
             yield from self._scan_on_threads(columns, threads)
 
     def _scan_on_threads(self, columns: Sequence[int], threads: int) -> Generator[Chunk, None, None]:
-        """One thread reads and decompresses, and the others decode. For snappy, it is the other way round."""
-        keep_freed_buffers()
-        if threads > 1 and self._detected.stream_compression == "snappy" and len(self._layout.shards) == 1:
-            return run_ahead(self._scan_snappy(columns, threads), 1)
-        return run_ahead(in_background(self._scan(columns, self._watched_cursor), threads), max(1, threads - 1))
+        compression = self._detected.stream_compression
+        if threads == 1 or compression == "none" or len(self._layout.shards) > 1:
+            # One thread reads and decompresses, and the others decode.
+            return run_ahead(in_background(self._scan(columns, self._watched_cursor), threads), max(1, threads - 1))
+        # Snappy blocks keep all the threads busy, and the reader's own decodes. Inflating takes only one.
+        return run_ahead(self._scan_ahead(columns, threads), 1 if compression == "snappy" else threads - 1)
 
-    def _scan_snappy(self, columns: Sequence[int], threads: int) -> Iterator[Callable[[], Chunk]]:
+    def _scan_ahead(self, columns: Sequence[int], threads: int) -> Iterator[Callable[[], Chunk]]:
         # Not an ExitStack, which fails if an unfinished iterator is closed while Python exits.
-        stream: SnappyOnThreads | None = None
+        stream: StreamAhead | None = None
 
         def cursor(file: DataFile) -> FileCursor:
             nonlocal stream
             if stream is not None:
                 stream.close()
-            stream = SnappyOnThreads(self.storage, file, threads)
+            stream = open_ahead(self.storage, file, self._detected.stream_compression, threads)
             return FileCursor(stream, self._decoder.framing, after_take=self._repeats.watcher(file))
 
         try:

@@ -74,5 +74,5 @@ class ShardFile:
         if self._compression == "none":
             return stored
         if self._compression == "snappy":
-            return snappy.decompress_framed(stored)
+            return bytes(snappy.decompress_framed(stored))
         return deflate.decompress_block(stored, size)

@@ -1,16 +1,14 @@
 """A data file's bytes after decompression, read piece by piece. No file stays open between pieces."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
-from functools import partial
 from typing import Any, NamedTuple
 
 from snapshot_io._codecs import deflate, snappy
 from snapshot_io._errors import Malformed, SnapshotError, corrupt, incomplete
+from snapshot_io._formats.tensorflow.records import Data
 from snapshot_io._limits import KIB
 from snapshot_io._profiling.stages import timed
 from snapshot_io._storage.base import Storage
-from snapshot_io._threads import in_background, run_ahead
 
 COMPRESSIONS = ("none", "gzip", "zlib", "snappy")
 
@@ -47,6 +45,10 @@ class Stream(ABC):
 
     @abstractmethod
     def _read(self, size: int) -> Any: ...
+
+    def join(self, pieces: list[Any]) -> Data:
+        """Some bytes that `read` has given, in their order, as one."""
+        return b"".join(pieces)
 
     def seek_point(self) -> SeekPoint | None:
         """A point from which another stream can go on, if this is one."""
@@ -202,44 +204,6 @@ class _Snappy(Stream):
     def park(self) -> None:
         self._stored_offset -= len(self._input)
         self._input, self._block = memoryview(b""), None
-
-
-class SnappyOnThreads(Stream):
-    """For reading a file through: snappy blocks don't depend on each other, so they are decompressed ahead."""
-
-    def __init__(self, storage: Storage, file: DataFile, threads: int) -> None:
-        super().__init__(storage, file, SeekPoint(0, 0))
-        # The reader's own thread has the records to decode, and so counts as one of the threads.
-        self._groups = run_ahead(self._tasks(), threads - 1)
-        if threads == 2:  # With one thread, that would run nothing ahead.
-            self._groups = in_background(self._groups, threads)
-
-    def _tasks(self) -> Iterator[Callable[[], memoryview]]:
-        size = self._storage.task_bytes
-        while (start := self._stored_offset) < self.file.size:
-            stored = self._fetch(size)
-            blocks, used = snappy.whole_blocks(stored)
-            if not blocks:
-                # TensorFlow gives a tensor that is larger than its buffer a block of its own.
-                used = snappy.LENGTH_BYTES + int.from_bytes(stored[: snappy.LENGTH_BYTES], "big")
-                if start + used > self.file.size:
-                    raise self.cut_off(f"the snappy block at offset {start}")
-                self._stored_offset = start
-                blocks, _ = snappy.whole_blocks(self._fetch(used))
-            self._stored_offset = start + used
-            yield partial(self._decompress, blocks, start)
-
-    def _decompress(self, blocks: list[memoryview], offset: int) -> memoryview:
-        try:
-            return snappy.decompress_together(blocks)
-        except Malformed as error:
-            raise corrupt(self.where, offset, f"in the {len(blocks)} blocks from there, {error}") from None
-
-    def _read(self, size: int) -> Any:
-        return next(filter(len, self._groups), b"")
-
-    def close(self) -> None:
-        self._groups.close()
 
 
 def open_stream(

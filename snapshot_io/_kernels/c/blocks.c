@@ -66,7 +66,7 @@ static bool take_field(Bytes *bytes, Field *field) {
 static bool parse_stream(Block *block, Bytes bytes, uint64_t size, uint64_t *offset, Stream *stream) {
     *stream = (Stream){.offset = *offset, .size = size};
     Encoding *encoding = &stream->encoding;
-    Bytes sizes = {0}, checksums = {0};
+    Bytes sizes = {0}, checksums = {bytes.end, bytes.end};
     for (Field field; take_field(&bytes, &field);) {
         if (field.tag == NUMBER(1)) encoding->codec = field.value;
         else if (field.tag == NUMBER(2)) encoding->page_bytes = field.value;

@@ -138,6 +138,17 @@ bool finish_fetching(Job *job) {
     return ok;
 }
 
+static const void *spellings_of(Job *job, unsigned long long dictionary) {
+    if (!job->spellings || job->phrases != dictionary) {
+        take_gil(job);
+        Py_XSETREF(job->spellings, PyObject_CallFunction(job->source->find_spellings, "K", job->phrases = dictionary));
+        job->has_raised = PyErr_Occurred();
+        if (!table_in(job->spellings, SPELLINGS_BYTES)) Py_CLEAR(job->spellings);
+        release_gil(job);
+    }
+    return job->spellings ? PyArray_DATA((PyArrayObject *)job->spellings) : NULL;
+}
+
 static bool covers(const Want *want, size_t scale, uint64_t start, uint64_t stop) {
     return want->start * scale <= start && stop <= want->stop * scale;
 }
@@ -145,7 +156,9 @@ static bool covers(const Want *want, size_t scale, uint64_t start, uint64_t stop
 /* A value is `scale` bytes of the stream. They go to every `stride`th byte of its place, from byte `plane` on. */
 static bool fetch_stream(Job *job, const Stream *stream, const Want *want, const Want *end, size_t scale, size_t stride,
                          size_t plane) {
-    size_t page_bytes = stream->encoding.page_bytes, codec = stream->encoding.codec;
+    Encoding encoding = stream->encoding;
+    size_t page_bytes = encoding.page_bytes, codec = encoding.codec;
+    if (codec == PHRASES && !(encoding.table = spellings_of(job, stream->dictionary))) return false;
     for (size_t first = 0, last; want < end; first = last) {
         last = first = MAX(first, want->start * scale / page_bytes);
         if (want->stop * scale <= first * page_bytes) {
@@ -183,7 +196,7 @@ static bool fetch_stream(Job *job, const Stream *stream, const Want *want, const
                 bool is_wanted_whole = stride == 1 && covers(want, scale, start, stop);
                 uint8_t *to = is_wanted_whole ? want->to + (start - want->start * scale) : scratch(&job->page, own);
                 double begun = now(job);
-                if (!to || !decode_page(&stream->encoding, page, stored_bytes, to, own)) return false;
+                if (!to || !decode_page(&encoding, page, stored_bytes, to, own)) return false;
                 count_time(job, CODEC, begun, own);
                 page = to;
             }
@@ -202,7 +215,8 @@ static bool fetch_stream(Job *job, const Stream *stream, const Want *want, const
 
 bool fetch(Job *job, const Tensor *tensor, const Want *wants, size_t count) {
     size_t width = tensor->width;
-    if (!tensor->in_planes) return !count || fetch_stream(job, tensor->streams, wants, wants + count, width, 1, 0);
+    if (!count) return true; /* `wants` may then be NULL. */
+    if (!tensor->in_planes) return fetch_stream(job, tensor->streams, wants, wants + count, width, 1, 0);
     if (tensor->num_streams < width)
         for (size_t k = 0; k < count; k++) memset(wants[k].to, 0, (wants[k].stop - wants[k].start) * width);
     for (size_t plane = 0; plane < tensor->num_streams; plane++)
@@ -212,6 +226,7 @@ bool fetch(Job *job, const Tensor *tensor, const Want *wants, size_t count) {
 
 void end_job(Job *job) {
     if (job->opened) close(job->descriptor);
+    Py_XDECREF(job->spellings);
     Buffer *buffers[] = {&job->stored, &job->page, &job->frames, &job->segments, &job->sizes, &job->copies};
     for (size_t k = 0; k < sizeof buffers / sizeof *buffers; k++) free(buffers[k]->data);
 }

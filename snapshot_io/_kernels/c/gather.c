@@ -7,11 +7,13 @@ int add_gather(PyObject *Py_UNUSED(module)) { return 0; } /* It needs pread. */
 
 #define SLOTS (1 << 14)
 #define CACHE_BYTES (32 << 20)
+#define CACHE_BYTES_IN_A_SHUFFLE (2 << 20)
 #define MAX_SCHEMAS 256
+#define RECYCLED_BYTES (256 << 10)
 
 typedef struct {
     PyObject_HEAD
-    PyObject *arguments, *columns_in; /* The first keeps the others alive. */
+    PyObject *arguments, *columns_in, *empty; /* The first keeps the others alive. */
     const int64_t *shard_starts;
     size_t num_shards, num_columns, cached_bytes, hand;
     Spec *specs;
@@ -34,12 +36,15 @@ typedef struct {
 } Visit;
 
 typedef struct {
-    PyArrayObject *values, *shapes, *offsets;
+    PyArrayObject *values, *shapes, *offsets, *text;
     int64_t *item_starts; /* In `offsets`, unless every row has `items_per_row`. */
     size_t items_per_row;
-    uint8_t **strings; /* Where each string's bytes go, and for text where they end. */
-    uint8_t *text;
+    uint8_t **strings; /* Where each string's bytes go, and in `text` where they end. */
 } Result;
+
+/* What a call returns: the columns of some rows, those with their strings uncut, only the offsets of the first one's
+   items, or the values of one row. */
+enum { COLUMNS, UNCUT, OFFSETS, ONE_ROW };
 
 typedef struct {
     Job job;
@@ -48,7 +53,10 @@ typedef struct {
     PyObject *described; /* Keeps the sources alive. */
     Buffer sources, pieces, visits, wants;
     size_t num_rows, num_visits;
+    int wanted;
 } Read;
+
+static PyArray_Descr *uint8, *int64;
 
 #define VISITS(read) ((Visit *)(read)->visits.data)
 #define EACH_VISIT(read) (Visit *visit = VISITS(read); visit < VISITS(read) + (read)->num_visits; visit++)
@@ -120,14 +128,14 @@ static const Known *find_schema(void *context, Job *job, const char *text, size_
 }
 
 static const Source *add_source(Read *read, PyObject *describe, size_t shard) {
-    PyObject *description = PyObject_CallFunction(describe, "n", shard), *path, *entries, *inflate;
+    PyObject *description = PyObject_CallFunction(describe, "n", shard), *path, *entries, *inflate, *find;
     bool ok = description && PyList_Append(read->described, description) == 0 &&
-              PyArg_ParseTuple(description, "SSO", &path, &entries, &inflate);
+              PyArg_ParseTuple(description, "SSOO", &path, &entries, &inflate, &find);
     Py_XDECREF(description);
     Source *source = ok ? extend(&read->sources, sizeof(Source)) : NULL;
     if (!source) return NULL;
     size_t count = PyBytes_GET_SIZE(entries) / sizeof(Entry);
-    *source = (Source){PyBytes_AS_STRING(path), (const Entry *)PyBytes_AS_STRING(entries), count, inflate};
+    *source = (Source){PyBytes_AS_STRING(path), (const Entry *)PyBytes_AS_STRING(entries), count, inflate, find};
     return count ? source : NULL;
 }
 
@@ -168,7 +176,8 @@ static bool plan(Read *read, PyObject *describe, Rows *ranges, size_t count) {
     return true;
 }
 
-static bool load_blocks(Read *read, bool remembers) {
+/* New blocks are remembered while the cache holds less than `room`. */
+static bool load_blocks(Read *read, size_t room) {
     Gatherer *self = read->self;
     bool ok = true, has_gil = true;
     read->known = self->known;
@@ -182,14 +191,15 @@ static bool load_blocks(Read *read, bool remembers) {
     }
     if (!has_gil) take_gil(&read->job);
     for EACH_VISIT(read) {
-        if (visit->block && visit->is_new && remembers) remember(self, visit->block);
+        if (visit->block && visit->is_new && self->cached_bytes < room) remember(self, visit->block);
     }
     return ok && !read->job.has_raised;
 }
 
-static PyArrayObject *new_array(PyArray_Descr *dtype, int rank, const npy_intp *dims) {
-    Py_INCREF(dtype);
-    return (PyArrayObject *)PyArray_NewFromDescr(&PyArray_Type, dtype, rank, dims, NULL, NULL, 0, NULL);
+static void *new_array(const Read *read, PyArray_Descr *dtype, size_t width, int rank, npy_intp *dims) {
+    if (PyArray_OverflowMultiplyList(dims, rank) >= RECYCLED_BYTES / (npy_intp)width)
+        return PyObject_CallFunction(read->self->empty, "NO", PyArray_IntTupleFromIntp(rank, dims), dtype);
+    return PyArray_NewFromDescr(&PyArray_Type, (PyArray_Descr *)Py_NewRef(dtype), rank, dims, NULL, NULL, 0, NULL);
 }
 
 static size_t first_item(const Result *result, size_t row) {
@@ -218,11 +228,13 @@ static bool make_shapes(Read *read, size_t number, Result *result) {
     return true;
 }
 
-/* Bytes objects are made empty, and filled in place. Text goes end to end into one buffer, and is decoded later. */
-static bool make_strings(Read *read, size_t number, Result *result, bool is_text) {
-    size_t count = PyArray_SIZE(result->values), total = 0;
+/* Bytes objects are made empty, and filled in place. Strings that are `joined` go end to end into one array, and
+   their places in `values` get their lengths instead. */
+static bool make_strings(Read *read, size_t number, Result *result, bool joined) {
+    size_t count = PyArray_SIZE(result->values);
+    npy_intp total = 0;
     PyObject **objects = PyArray_DATA(result->values);
-    size_t *lengths = malloc((count + 1) * sizeof(size_t));
+    int64_t *lengths = joined ? PyArray_DATA(result->values) : malloc((count + 1) * sizeof(int64_t));
     bool ok = lengths && (result->strings = malloc((count + 1) * sizeof(uint8_t *)));
     for EACH_VISIT(read) {
         const Column *column = visit->block->columns + number;
@@ -232,24 +244,25 @@ static bool make_strings(Read *read, size_t number, Result *result, bool is_text
                 total += lengths[to++] = column->string_offsets[item + 1] - column->string_offsets[item];
         }
     }
-    if (ok && is_text) ok = (result->strings[0] = result->text = malloc(total + 1));
+    if (ok && joined && (ok = (result->text = new_array(read, uint8, 1, 1, &total))))
+        result->strings[0] = PyArray_DATA(result->text);
     for (size_t k = 0; ok && k < count; k++) {
-        if (is_text) {
+        if (joined) {
             result->strings[k + 1] = result->strings[k] + lengths[k];
         } else {
             Py_XSETREF(objects[k], PyBytes_FromStringAndSize(NULL, lengths[k]));
             if ((ok = objects[k])) result->strings[k] = (uint8_t *)PyBytes_AS_STRING(objects[k]);
         }
     }
-    free(lengths);
+    if (!joined) free(lengths);
     return ok;
 }
 
-static bool make_result(Read *read, size_t number, bool is_single, Result *result) {
+static bool make_result(Read *read, size_t number, Result *result) {
     const Spec *spec = read->self->specs + number;
     npy_intp dims[MAX_AXES + 1] = {read->num_rows};
     int rank = 1;
-    if (is_single) {
+    if (read->wanted == ONE_ROW) {
         const Column *column = VISITS(read)->block->columns + number;
         const int64_t *shape = column->shapes + (column->item_offsets ? PIECES(read)->start * column->rank : 0);
         for (rank = 0; rank < (int)column->rank && shape[rank] >= 0; rank++) dims[rank] = shape[rank];
@@ -261,8 +274,9 @@ static bool make_result(Read *read, size_t number, bool is_single, Result *resul
         if (!make_shapes(read, number, result)) return false;
         dims[0] = result->item_starts[read->num_rows];
     }
-    if (!(result->values = new_array(spec->dtype, rank, dims))) return false;
-    return spec->kind == NUMBERS || make_strings(read, number, result, spec->kind == TEXT);
+    bool joined = spec->kind == TEXT || (spec->kind == BYTES && read->wanted == UNCUT);
+    if (!(result->values = new_array(read, joined ? int64 : spec->dtype, spec->width, rank, dims))) return false;
+    return spec->kind == NUMBERS || make_strings(read, number, result, joined);
 }
 
 static bool want(Read *read, uint64_t start, uint64_t stop, uint8_t *to) {
@@ -305,36 +319,44 @@ static bool fill_all(Read *read, const Result *results) {
     return ok;
 }
 
-static PyObject *finished(const Result *result, bool is_single) {
-    PyObject **objects = PyArray_DATA(result->values);
-    for (size_t k = 0, count = result->text ? PyArray_SIZE(result->values) : 0; k < count; k++) {
-        uint8_t *const *bounds = result->strings + k;
-        Py_XSETREF(objects[k], PyUnicode_DecodeUTF8((const char *)bounds[0], bounds[1] - bounds[0], "surrogatepass"));
-        if (!objects[k]) return NULL;
-    }
-    if (result->shapes) return PyTuple_Pack(3, result->values, result->shapes, result->offsets);
-    Py_INCREF(result->values);
-    return is_single ? PyArray_Return(result->values) : (PyObject *)result->values;
+/* An array, or a tuple of values, shapes and offsets. Uncut strings are a list: their lengths so, and their bytes. */
+static PyObject *finished(Result *result, int wanted) {
+    if (result->text && wanted != UNCUT)
+        Py_SETREF(result->values, (PyArrayObject *)cut_strings(result->text, NULL, result->values, true));
+    if (!result->values) return NULL;
+    PyObject *column = result->shapes ? PyTuple_Pack(3, result->values, result->shapes, result->offsets)
+                                      : Py_NewRef(result->values);
+    if (result->text && wanted == UNCUT) return Py_BuildValue("[NO]", column, result->text);
+    return wanted == ONE_ROW ? PyArray_Return((PyArrayObject *)column) : column;
 }
 
-static PyObject *read_columns(Read *read, bool is_single) {
+static PyObject *read_columns(Read *read) {
     size_t count = read->self->num_columns;
     Result *results = calloc(count + 1, sizeof(Result));
     bool ok = results;
-    for (size_t k = 0; ok && k < count; k++) ok = make_result(read, k, is_single, results + k);
+    for (size_t k = 0; ok && k < count; k++) ok = make_result(read, k, results + k);
     PyObject *columns = ok && fill_all(read, results) ? PyList_New(count) : NULL;
     for (size_t k = 0; results && k < count; k++) {
-        PyObject *column = columns ? finished(results + k, is_single) : NULL;
+        PyObject *column = columns ? finished(results + k, read->wanted) : NULL;
         if (column) PyList_SET_ITEM(columns, k, column);
         else Py_CLEAR(columns);
         Py_XDECREF(results[k].values);
         Py_XDECREF(results[k].shapes);
         Py_XDECREF(results[k].offsets);
+        Py_XDECREF(results[k].text);
         free(results[k].strings);
-        free(results[k].text);
     }
     free(results);
     return columns;
+}
+
+static PyObject *read_offsets(Read *read) {
+    Result result = {0};
+    bool ok = read->self->num_columns && make_shapes(read, 0, &result);
+    PyObject *offsets = ok ? Py_BuildValue("[O]", result.offsets) : NULL;
+    Py_XDECREF(result.shapes);
+    Py_XDECREF(result.offsets);
+    return offsets;
 }
 
 /* Which of the ranges Python has to read: those with a block that didn't load, or else all of them. */
@@ -352,21 +374,27 @@ static PyObject *handed_back(Read *read, npy_intp count, bool all) {
     return marks;
 }
 
-static PyObject *read_ranges(Gatherer *self, PyObject *describe, Rows *ranges, size_t count, bool is_single,
+static PyObject *read_ranges(Gatherer *self, PyObject *describe, Rows *ranges, size_t count, int wanted,
                              PyObject *report) {
-    Read read = {.job.measures = report != Py_None, .self = self};
+    Read read = {.job.measures = report != Py_None, .self = self, .wanted = wanted};
     for (Rows *range = ranges; range < ranges + count; range++) {
         if (range->start < 0 || range->start >= range->stop || range->stop > self->shard_starts[self->num_shards])
             return PyErr_Format(PyExc_IndexError, "a range of rows is empty or reaches outside the snapshot");
         range->to = read.num_rows, range->range = range - ranges;
         read.num_rows += range->stop - range->start;
     }
-    if (!(read.described = PyList_New(0))) return NULL;
+    /* C allows no arithmetic on NULL, so the buffers that loops walk get memory even if they stay empty. */
+    if (!extend(&read.visits, 0) || !extend(&read.pieces, 0) || !(read.described = PyList_New(0))) {
+        free(read.visits.data), free(read.pieces.data);
+        return PyErr_NoMemory();
+    }
     sort((uint8_t *)ranges, count, sizeof(Rows));
-    /* One long range is part of a scan. Forgetting its blocks keeps the memory of that flat. */
+    /* One long range is part of a scan, and several are a shuffle's window. Their memory must stay flat. */
+    size_t room = read.num_rows == count && wanted != OFFSETS ? SIZE_MAX : count > 1 ? CACHE_BYTES_IN_A_SHUFFLE : 0;
     bool is_planned = count && plan(&read, describe, ranges, count);
-    bool is_loaded = is_planned && load_blocks(&read, count > 1 || read.num_rows == 1);
-    PyObject *result = is_loaded ? read_columns(&read, is_single) : NULL;
+    bool is_loaded = is_planned && load_blocks(&read, room);
+    PyObject *result = NULL;
+    if (is_loaded) result = wanted == OFFSETS ? read_offsets(&read) : read_columns(&read);
     if (!result) result = handed_back(&read, count, is_loaded || !is_planned);
     for EACH_VISIT(&read) let_go(visit->block);
     end_job(&read.job);
@@ -380,18 +408,19 @@ static PyObject *read_ranges(Gatherer *self, PyObject *describe, Rows *ranges, s
     return result;
 }
 
-/* (describe, starts, stops, report), with ranges as int64 buffers: a list of columns, or an array of marks. */
+/* (describe, starts, stops, report, wanted), with ranges as int64 buffers: a list, or an array of marks. */
 static PyObject *read_many(PyObject *self, PyObject *args) {
     PyObject *describe, *report, *result = NULL;
     Py_buffer starts, stops;
-    if (!PyArg_ParseTuple(args, "Oy*y*O", &describe, &starts, &stops, &report)) return NULL;
+    int wanted;
+    if (!PyArg_ParseTuple(args, "Oy*y*Oi", &describe, &starts, &stops, &report, &wanted)) return NULL;
     size_t count = MIN(starts.len, stops.len) / 8;
     Rows *ranges = calloc(count + 1, sizeof(Rows));
     for (size_t k = 0; ranges && k < count; k++) {
         memcpy(&ranges[k].start, (char *)starts.buf + 8 * k, 8);
         memcpy(&ranges[k].stop, (char *)stops.buf + 8 * k, 8);
     }
-    result = ranges ? read_ranges((Gatherer *)self, describe, ranges, count, false, report) : PyErr_NoMemory();
+    result = ranges ? read_ranges((Gatherer *)self, describe, ranges, count, wanted, report) : PyErr_NoMemory();
     free(ranges);
     PyBuffer_Release(&starts);
     PyBuffer_Release(&stops);
@@ -404,7 +433,7 @@ static PyObject *read_one(PyObject *self, PyObject *args) {
     long long position;
     if (!PyArg_ParseTuple(args, "OLO", &describe, &position, &report)) return NULL;
     Rows range = {position, (int64_t)((uint64_t)position + 1), 0, 0};
-    return read_ranges((Gatherer *)self, describe, &range, 1, true, report);
+    return read_ranges((Gatherer *)self, describe, &range, 1, ONE_ROW, report);
 }
 
 static bool parse_spec(PyObject *tuple, Spec *spec) {
@@ -417,13 +446,13 @@ static bool parse_spec(PyObject *tuple, Spec *spec) {
     return !PyErr_Occurred();
 }
 
-/* (shard_starts as the bytes of int64s, a tuple of (dtype, width, kind, shape), columns_in) */
+/* (shard_starts as the bytes of int64s, a tuple of (dtype, width, kind, shape), columns_in, np.empty or the like) */
 static PyObject *new_gatherer(PyTypeObject *type, PyObject *args, PyObject *Py_UNUSED(keywords)) {
-    PyObject *starts, *specs, *columns_in;
-    if (!PyArg_ParseTuple(args, "SO!O", &starts, &PyTuple_Type, &specs, &columns_in)) return NULL;
+    PyObject *starts, *specs, *columns_in, *empty;
+    if (!PyArg_ParseTuple(args, "SO!OO", &starts, &PyTuple_Type, &specs, &columns_in, &empty)) return NULL;
     Gatherer *self = (Gatherer *)type->tp_alloc(type, 0);
     if (!self) return NULL;
-    self->arguments = Py_NewRef(args), self->columns_in = columns_in;
+    self->arguments = Py_NewRef(args), self->columns_in = columns_in, self->empty = empty;
     self->shard_starts = (const int64_t *)PyBytes_AS_STRING(starts);
     self->num_shards = PyBytes_GET_SIZE(starts) / 8 - 1;
     self->num_columns = PyTuple_GET_SIZE(specs);
@@ -457,5 +486,8 @@ static PyTypeObject GathererType = {
     .tp_methods = methods,
 };
 
-int add_gather(PyObject *module) { return PyModule_AddType(module, &GathererType); }
+int add_gather(PyObject *module) {
+    uint8 = PyArray_DescrFromType(NPY_UINT8), int64 = PyArray_DescrFromType(NPY_INT64);
+    return PyModule_AddType(module, &GathererType);
+}
 #endif

@@ -34,12 +34,12 @@ typedef struct {
     uint64_t first_row, rows, record_offset, record_bytes, header_offset, header_bytes, header_crc;
 } Entry;
 
-/* A shard. Python's description of it keeps all three alive. */
+/* A shard. Python's description of it keeps all of this alive. */
 typedef struct {
     const char *path;
     const Entry *entries;
     size_t num_entries;
-    PyObject *inflate;
+    PyObject *inflate, *find_spellings;
 } Source;
 
 typedef struct {
@@ -95,6 +95,9 @@ typedef struct {
     Buffer frames, segments, sizes, copies;
     unsigned long long dictionary, waiting_bytes;
     PyObject *inflate;
+    /* The table of the phrases that were last decoded, and the id of their dictionary. */
+    PyObject *spellings;
+    unsigned long long phrases;
     double seconds[STAGES];
     size_t bytes[STAGES];
 } Job;
@@ -115,10 +118,11 @@ void *extend(Buffer *buffer, size_t size);
 bool read_checked(Job *job, uint64_t offset, size_t size, uint8_t *to, uint32_t crc);
 bool fetch(Job *job, const Tensor *tensor, const Want *wants, size_t count); /* The wants ascend by their starts. */
 bool finish_fetching(Job *job);
-void end_job(Job *job);
 
 typedef const Known *FindSchema(void *context, Job *job, const char *text, size_t size);
 Block *load_block(Job *job, const Entry *entry, const Spec *specs, size_t count, FindSchema *find, void *context);
 void free_block(Block *block);
+
+void end_job(Job *job); /* This needs the GIL. */
 
 #endif

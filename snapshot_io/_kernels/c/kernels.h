@@ -29,6 +29,11 @@ static inline void regain(PyThreadState *thread) {
     if (thread) PyEval_RestoreThread(thread);
 }
 
+static inline bool is_int64_vector(PyArrayObject *array) {
+    return PyArray_ISCARRAY_RO(array) && PyArray_NDIM(array) == 1 &&
+           PyArray_EquivTypenums(PyArray_TYPE(array), NPY_INT64);
+}
+
 /* Each file adds its own functions and types to the module, and returns -1 on failure. */
 int add_pages(PyObject *module);
 int add_gather(PyObject *module);
@@ -38,6 +43,9 @@ int add_collecting(PyObject *module);
 int add_records(PyObject *module);
 int add_permutation(PyObject *module);
 int add_weaving(PyObject *module);
+
+/* An object array of bytes or str in the shape of `lengths`, from `starts` in `data`, or without those end to end. */
+PyObject *cut_strings(PyArrayObject *data, const int64_t *starts, PyArrayObject *lengths, bool is_text);
 
 /* The CRC32C of `data`, where `crc` is that of the bytes before it. */
 uint32_t checksum(uint32_t crc, const uint8_t *data, size_t size);

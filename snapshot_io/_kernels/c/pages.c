@@ -28,6 +28,7 @@ typedef uint64_t ANYWHERE Unsigned64;
 #define EACH_BYTE 0x0101010101010101u
 #define PADDING 64 /* The top bits of a page are packed in whole words, which reach this far past its values. */
 #define TILE 2048  /* The differences that are worked on at a time. */
+#define STRETCH 256
 
 static const uint8_t zeros[MAX_PACKED_PAGE_BYTES];
 
@@ -137,12 +138,63 @@ INLINE bool lengths_add_up(const uint8_t *pairs, size_t n, size_t expected) {
 #define MANTISSA 52
 #include "pages_of_width.h"
 
+/* Each look-up waits for the one before, so a page is cut into stretches, whose look-ups take turns. */
+static size_t encode_phrases(const Encoding *encoding, const uint8_t *text, size_t n, uint8_t *out) {
+    const uint16_t *successors = encoding->table;
+    uint16_t codes[MAX_PACKED_PAGE_BYTES + 9];
+    size_t count = 0;
+    for (size_t at = 0; at < n; at += STRETCH) codes[at] = text[at];
+    for (size_t first = 1; first < STRETCH; first++)
+        for (size_t at = first; at < n; at += STRETCH) codes[at] = successors[text[at] * CODES + codes[at - 1] % CODES];
+    /* A code is kept if a new phrase starts after it. */
+    for (size_t k = 0; k < 9; k++) codes[n + k] = k ? CODES - 1 : 0;
+    for (size_t at = 0; at < n; at += 8) {
+        uint16_t own[9];
+        for (int k = 0; k < 9; k++) own[k] = codes[at + k];
+        for (int k = 0; k < 8; count += own[++k] < 256) codes[count] = own[k];
+    }
+    codes[count] = CODES - 1;
+    for (size_t k = 0; k < count; k += 2) *(Unsigned32 *)(out + k / 2 * 3) = codes[k] | (uint32_t)codes[k + 1] << 12;
+    return (count + 1) / 2 * 3;
+}
+
+static inline size_t code_at(const uint8_t *page, size_t k) {
+    return (*(const Unsigned16 *)(page + k * 3 / 2) >> k % 2 * 4) % CODES;
+}
+
+/* Whole rows of the table are copied while there is room, and the next phrase overwrites what was too much. Eight are
+   loaded before any is stored, since a load can have to wait until the places of all earlier stores are known. */
+static bool decode_phrases(const uint8_t (*rows)[16], const uint8_t *page, size_t stored, uint8_t *out, size_t size) {
+    size_t at = 0, filled = 0;
+    for (; at + 12 <= stored && filled + 8 * 16 <= size; at += 12) {
+        struct { uint8_t bytes[16]; } own[8];
+        size_t lengths[8];
+        for (int k = 0; k < 8; k++) {
+            const uint8_t *row = rows[code_at(page + at, k)];
+            memcpy(own + k, row, 16), lengths[k] = row[15] % 16;
+        }
+        for (int k = 0; k < 8; filled += lengths[k++]) memcpy(out + filled, own + k, 16);
+    }
+    uint8_t last[9 * 16]; /* Has the room that `out` lacks. */
+    size_t rest = 0;
+    for (size_t k = at / 3 * 2; k < stored / 3 * 2; rest += rows[code_at(page, k++)][15] % 16) {
+        if (rest > 8 * 16) return false;
+        memcpy(last + rest, rows[code_at(page, k)], 16);
+    }
+    return filled + rest == size && stored % 3 == 0 && memcpy(out + filled, last, rest);
+}
+
+const void *table_in(PyObject *array, size_t size) {
+    bool ok = array && PyArray_Check(array) && PyArray_ISCARRAY_RO((PyArrayObject *)array);
+    return ok && (size_t)PyArray_NBYTES((PyArrayObject *)array) == size ? PyArray_DATA((PyArrayObject *)array) : NULL;
+}
+
 #define BY_WIDTH(name, w) ((w) == 1 ? name##_8 : (w) == 2 ? name##_16 : (w) == 4 ? name##_32 : name##_64)
 
 bool is_sound(const Encoding *encoding, uint64_t size) {
     uint64_t codec = encoding->codec, width = encoding->width, page_bytes = encoding->page_bytes;
-    if (codec < PACKED || codec > DIFFERENCES || (width != 1 && width != 2 && width != 4 && width != 8)) return false;
-    if (!page_bytes || page_bytes % width || size % width) return false;
+    if (codec < PACKED || codec > PHRASES || (width != 1 && width != 2 && width != 4 && width != 8)) return false;
+    if (!page_bytes || page_bytes % width || size % width || (codec == PHRASES && width != 1)) return false;
     if (codec == DIFFERENCES)
         return page_bytes <= MAX_PAGE_BYTES && encoding->parameter >= 1 && encoding->parameter <= page_bytes / width;
     if (codec == DECIMALS && (width < 4 || encoding->parameter > (width == 4 ? 10 : 22))) return false;
@@ -151,6 +203,7 @@ bool is_sound(const Encoding *encoding, uint64_t size) {
 
 bool decode_page(const Encoding *encoding, const uint8_t *page, size_t stored, uint8_t *out, size_t size) {
     size_t width = encoding->width;
+    if (encoding->codec == PHRASES) return decode_phrases(encoding->table, page, stored, out, size);
     if (encoding->codec == DIFFERENCES) return BY_WIDTH(sum, width)(encoding, page, stored, out, size / width);
     return BY_WIDTH(unpack, width)(encoding, page, stored, out, size / width);
 }
@@ -158,12 +211,12 @@ bool decode_page(const Encoding *encoding, const uint8_t *page, size_t stored, u
 static int to_encoding(PyObject *tuple, void *address) {
     unsigned long long f[6];
     if (!PyArg_ParseTuple(tuple, "KKKKKK", f, f + 1, f + 2, f + 3, f + 4, f + 5)) return 0;
-    *(Encoding *)address = (Encoding){f[0], f[1], f[2], f[3], f[4], f[5]};
+    *(Encoding *)address = (Encoding){f[0], f[1], f[2], f[3], f[4], f[5], NULL};
     return 1;
 }
 
 static bool has_pages(const Encoding *encoding, size_t size, const Py_buffer *sizes) {
-    return is_sound(encoding, size) &&
+    return is_sound(encoding, size) && (encoding->codec != PHRASES || encoding->table) &&
            (size_t)sizes->len == ROUND_UP(size, encoding->page_bytes) / encoding->page_bytes * 4;
 }
 
@@ -171,11 +224,13 @@ static void release(Py_buffer buffers[3]) {
     for (int k = 0; k < 3; k++) PyBuffer_Release(buffers + k);
 }
 
-/* (encoding, data, stored, sizes): fills the last two, and says whether there was room. */
+/* (encoding, data, stored, sizes, table): fills `stored` and `sizes`, and says whether there was room. */
 static PyObject *encode_pages(PyObject *Py_UNUSED(module), PyObject *args) {
     Encoding encoding;
     Py_buffer buffers[3], *data = buffers, *stored = buffers + 1, *sizes = buffers + 2;
-    if (!PyArg_ParseTuple(args, "O&y*w*w*", to_encoding, &encoding, data, stored, sizes)) return NULL;
+    PyObject *table = NULL;
+    if (!PyArg_ParseTuple(args, "O&y*w*w*|O", to_encoding, &encoding, data, stored, sizes, &table)) return NULL;
+    encoding.table = table_in(table, 2 * 256 * CODES);
     bool ok = has_pages(&encoding, data->len, sizes);
     size_t size = data->len, width = encoding.width, filled = 0;
     PyThreadState *thread = release_for(size);
@@ -183,6 +238,7 @@ static PyObject *encode_pages(PyObject *Py_UNUSED(module), PyObject *args) {
         size_t own = MIN(encoding.page_bytes, size - start);
         if (!(ok = stored->len - filled >= 3 * own + 256)) break;
         filled += ((Unsigned32 *)sizes->buf)[page] = (uint32_t)(
+            encoding.codec == PHRASES ? encode_phrases :
             encoding.codec == DIFFERENCES ? BY_WIDTH(differ, width) : BY_WIDTH(pack, width)
         )(&encoding, (const uint8_t *)data->buf + start, own / width, (uint8_t *)stored->buf + filled);
     }
@@ -191,11 +247,13 @@ static PyObject *encode_pages(PyObject *Py_UNUSED(module), PyObject *args) {
     return PyBool_FromLong(ok);
 }
 
-/* (encoding, stored, sizes, data): fills the last, and says whether the pages were well formed. */
+/* (encoding, stored, sizes, data, table): fills `data`, and says whether the pages were well formed. */
 static PyObject *decode_pages(PyObject *Py_UNUSED(module), PyObject *args) {
     Encoding encoding;
     Py_buffer buffers[3], *stored = buffers, *sizes = buffers + 1, *data = buffers + 2;
-    if (!PyArg_ParseTuple(args, "O&y*y*w*", to_encoding, &encoding, stored, sizes, data)) return NULL;
+    PyObject *table = NULL;
+    if (!PyArg_ParseTuple(args, "O&y*y*w*|O", to_encoding, &encoding, stored, sizes, data, &table)) return NULL;
+    encoding.table = table_in(table, SPELLINGS_BYTES);
     bool ok = has_pages(&encoding, data->len, sizes);
     size_t size = data->len, taken = 0;
     PyThreadState *thread = release_for(size);

@@ -64,7 +64,7 @@ static PyObject *permute_in_place(PyObject *Py_UNUSED(module), PyObject *args) {
     for (size_t i = 0; i < count; i++) outside |= positions[i] | (n.length - 1 - positions[i]);
     if (outside >> 63) return PyErr_Format(PyExc_IndexError, "a position is out of range");
 
-    PyThreadState *thread = count > 50000 ? PyEval_SaveThread() : NULL;
+    PyThreadState *thread = release_for(count);
     /* With enough positions, it pays to work out each round's value for every input first. */
     uint32_t *tables = count > 2 * inputs && inputs < INT32_MAX ? malloc(ROUNDS * inputs * sizeof *tables) : NULL;
     for (size_t i = 0; tables && i < ROUNDS * inputs; i++) tables[i] = round_value(&n, i / inputs, i % inputs);
@@ -72,7 +72,7 @@ static PyObject *permute_in_place(PyObject *Py_UNUSED(module), PyObject *args) {
         walk_group(n, tables, inputs, positions + i, MIN(GROUP, count - i));
     for (size_t i = 0; !tables && i < count; i++) positions[i] = walk(&n, positions[i]);
     free(tables);
-    if (thread) PyEval_RestoreThread(thread);
+    regain(thread);
     Py_RETURN_NONE;
 }
 

@@ -24,13 +24,11 @@ static PyObject *find_records(PyObject *Py_UNUSED(module), PyObject *args) {
     int checksummed;
     if (!PyArg_ParseTuple(args, "y*p", &data, &checksummed)) return NULL;
     int64_t overhead = checksummed ? HEADER_BYTES + TRAILER_BYTES : 8;
+    PyThreadState *thread = release_for(data.len); /* The first walk is slow: it waits for memory at each record. */
     npy_intp count = walk(&data, overhead, NULL, 0);
+    regain(thread);
     PyObject *bounds = PyArray_ZEROS(1, &count, NPY_INT64, 0);
-    if (bounds) {
-        PyThreadState *thread = release_for(count * 64); /* Only a cache line of each record is read. */
-        walk(&data, overhead, PyArray_DATA((PyArrayObject *)bounds), count);
-        regain(thread);
-    }
+    if (bounds) walk(&data, overhead, PyArray_DATA((PyArrayObject *)bounds), count);
     PyBuffer_Release(&data);
     return bounds;
 }
@@ -155,12 +153,13 @@ static PyObject *tensors_in(const Records *records, npy_intp first, npy_intp ste
     }
     if (done == count) values = PyArray_SimpleNew(1, item_bytes ? &total : &count, item_bytes ? NPY_UINT8 : NPY_OBJECT);
     char *place = values ? PyArray_DATA((PyArrayObject *)values) : NULL;
-    PyThreadState *thread = release_for(values && item_bytes ? total : 0);
+    PyObject **strings = item_bytes ? NULL : (PyObject **)place; /* Made with the GIL, and filled without it. */
+    for (npy_intp i = 0; strings && values && i < count; i++)
+        if (!(strings[i] = PyBytes_FromStringAndSize(NULL, contents[i].end - contents[i].at))) Py_CLEAR(values);
+    PyThreadState *thread = release_for(values ? total : 0);
     for (npy_intp i = 0; values && i < count; i++) {
-        const char *start = (const char *)contents[i].at;
         Py_ssize_t size = contents[i].end - contents[i].at;
-        if (item_bytes) place = (char *)memcpy(place, start, size) + size;
-        else if (!(((PyObject **)place)[i] = PyBytes_FromStringAndSize(start, size))) Py_CLEAR(values);
+        place = (char *)memcpy(strings ? PyBytes_AS_STRING(strings[i]) : place, contents[i].at, size) + size;
     }
     regain(thread);
     PyMem_Free(contents);

@@ -1,4 +1,4 @@
-/* Joining a column's strings. gather.c cuts them apart again. */
+/* Joining a column's strings, and cutting them apart again. */
 #include "kernels.h"
 
 /* (a list of bytes or of str): their lengths in bytes and their bytes end to end, or None for anything unusual. */
@@ -36,6 +36,37 @@ done:
     return result || PyErr_Occurred() ? result : Py_NewRef(Py_None);
 }
 
-static PyMethodDef methods[] = {{"join_strings", join_strings, METH_O, NULL}, {0}};
+PyObject *cut_strings(PyArrayObject *data, const int64_t *starts, PyArrayObject *lengths, bool is_text) {
+    PyObject *result = PyArray_SimpleNew(PyArray_NDIM(lengths), PyArray_DIMS(lengths), NPY_OBJECT);
+    const size_t *sizes = PyArray_DATA(lengths), size = PyArray_NBYTES(data), count = PyArray_SIZE(lengths);
+    for (size_t k = 0, start = 0; result && k < count; start += sizes[k++]) {
+        PyObject **place = (PyObject **)PyArray_DATA((PyArrayObject *)result) + k;
+        if (starts) start = starts[k];
+        if (start > size || sizes[k] > size - start) {
+            PyErr_SetString(PyExc_IndexError, "a string lies outside its array");
+        } else {
+            const char *bytes = PyArray_BYTES(data) + start;
+            Py_XSETREF(*place, is_text ? PyUnicode_DecodeUTF8(bytes, sizes[k], "surrogatepass")
+                                       : PyBytes_FromStringAndSize(bytes, sizes[k]));
+        }
+        if (PyErr_Occurred()) Py_CLEAR(result);
+    }
+    return result;
+}
+
+/* (data, starts, lengths, is_text) */
+static PyObject *cut_at(PyObject *Py_UNUSED(module), PyObject *args) {
+    PyArrayObject *data, *starts, *lengths;
+    int is_text;
+    PyTypeObject *array = &PyArray_Type;
+    if (!PyArg_ParseTuple(args, "O!O!O!p", array, &data, array, &starts, array, &lengths, &is_text)) return NULL;
+    if (!PyArray_ISCARRAY_RO(data) || !is_int64_vector(starts) || !is_int64_vector(lengths) ||
+        PyArray_SIZE(starts) != PyArray_SIZE(lengths))
+        return PyErr_Format(PyExc_TypeError, "expected contiguous bytes, and two equally long vectors of int64");
+    return cut_strings(data, PyArray_DATA(starts), lengths, is_text);
+}
+
+static PyMethodDef methods[] = {
+    {"join_strings", join_strings, METH_O, NULL}, {"cut_strings", cut_at, METH_VARARGS, NULL}, {0}};
 
 int add_strings(PyObject *module) { return PyModule_AddFunctions(module, methods); }

@@ -11,11 +11,6 @@ static inline int64_t light_turns(const Fork *fork, int64_t turns) {
     return (int64_t)((double)turns * fork->share + 0.5);
 }
 
-static bool is_int64_vector(PyArrayObject *array) {
-    return PyArray_ISCARRAY_RO(array) && PyArray_NDIM(array) == 1 &&
-           PyArray_EquivTypenums(PyArray_TYPE(array), NPY_INT64);
-}
-
 /* Splits the places of a node's turns [first, first + count) between its sides, down to the sources. They stay in one
    array, where each node's lie together from begins[node] on. `spare` has room for as many. */
 static void split_places(const Fork *forks, int64_t num_sources, int64_t *firsts, int64_t *begins, int64_t *counts,
@@ -63,7 +58,9 @@ static PyObject *deal_range(PyObject *Py_UNUSED(module), PyObject *args) {
         int64_t *own = PyArray_DATA(places), *firsts = PyArray_DATA(nodes), *counts = firsts + 2 * shape[1];
         for (int64_t i = 0; i < count; i++) own[i] = i;
         firsts[root] = start, counts[root] = count;
+        PyThreadState *thread = release_for(8 * (uint64_t)count);
         split_places(forks, num_sources, firsts, firsts + shape[1], counts, own, (int64_t *)(forks + num_sources - 1));
+        regain(thread);
         result = PyTuple_Pack(2, places, nodes);
     }
     free(forks);
@@ -82,38 +79,40 @@ static inline bool copy_rows(char *target, size_t room, const int64_t *places, c
 }
 
 static bool copy_runs(char *target, size_t room, const int64_t *places, const char *items, size_t num_items,
-                      const int64_t *offsets, size_t count, size_t size) {
+                      const int64_t *starts, const int64_t *stops, size_t count, size_t size) {
     for (size_t i = 0; i < count; i++) {
-        size_t place = (size_t)places[i], start = (size_t)offsets[i], stop = (size_t)offsets[i + 1];
+        size_t place = (size_t)places[i], start = (size_t)starts[i], stop = (size_t)stops[i];
         if (start > stop || stop > num_items || place > room || stop - start > room - place) return false;
         memcpy(target + place * size, items + start * size, (stop - start) * size);
     }
     return true;
 }
 
-/* scatter(target, places, values, offsets) copies row i of `values` to row places[i] of `target`. With offsets, the
-   rows from offsets[i] up to offsets[i + 1] go there. It returns False for arrays that it doesn't take. */
+/* scatter(target, places, values, starts, stops) copies row i of `values` to row places[i] of `target`. With the last
+   two, the rows from starts[i] up to stops[i] go there. It returns False for arrays that it doesn't take. */
 static PyObject *scatter(PyObject *Py_UNUSED(module), PyObject *args) {
-    PyArrayObject *target, *places, *values, *offsets = NULL;
-    if (!PyArg_ParseTuple(args, "O!O!O!|O!", &PyArray_Type, &target, &PyArray_Type, &places, &PyArray_Type, &values,
-                          &PyArray_Type, &offsets))
+    PyArrayObject *target, *places, *values, *starts = NULL, *stops = NULL;
+    if (!PyArg_ParseTuple(args, "O!O!O!|O!O!", &PyArray_Type, &target, &PyArray_Type, &places, &PyArray_Type, &values,
+                          &PyArray_Type, &starts, &PyArray_Type, &stops))
         return NULL;
     const int rank = PyArray_NDIM(target);
     bool is_usual = PyArray_ISCARRAY(target) && PyArray_IS_C_CONTIGUOUS(values) && is_int64_vector(places) &&
-                    (!offsets || is_int64_vector(offsets)) && rank && rank == PyArray_NDIM(values) &&
+                    (!starts || (stops && is_int64_vector(starts) && is_int64_vector(stops) &&
+                                 PyArray_SIZE(starts) == PyArray_SIZE(stops))) &&
+                    rank && rank == PyArray_NDIM(values) &&
                     PyArray_CompareLists(PyArray_DIMS(target) + 1, PyArray_DIMS(values) + 1, rank - 1) &&
                     PyArray_EquivArrTypes(target, values) && !PyDataType_REFCHK(PyArray_DESCR(target));
-    if (!is_usual || PyArray_DIM(places, 0) != (offsets ? PyArray_DIM(offsets, 0) - 1 : PyArray_DIM(values, 0)))
-        Py_RETURN_FALSE;
+    if (!is_usual || PyArray_DIM(places, 0) != PyArray_DIM(starts ? starts : values, 0)) Py_RETURN_FALSE;
     const size_t room = (size_t)PyArray_DIM(target, 0), count = (size_t)PyArray_DIM(places, 0);
     if (!PyArray_NBYTES(values)) Py_RETURN_TRUE;
     const size_t num_rows = (size_t)PyArray_DIM(values, 0), size = (size_t)PyArray_NBYTES(values) / num_rows;
     char *to = PyArray_DATA(target);
     const char *from = PyArray_DATA(values);
     const int64_t *at = PyArray_DATA(places);
-    PyThreadState *thread = release_for((uint64_t)PyArray_NBYTES(values));
+    PyThreadState *thread = release_for((uint64_t)MIN(PyArray_NBYTES(values), PyArray_NBYTES(target)));
     bool in_range;
-    if (offsets) in_range = copy_runs(to, room, at, from, num_rows, PyArray_DATA(offsets), count, size);
+    if (starts)
+        in_range = copy_runs(to, room, at, from, num_rows, PyArray_DATA(starts), PyArray_DATA(stops), count, size);
     /* A copy of a known size is a single move. */
     else if (size == 8) in_range = copy_rows(to, room, at, from, count, 8);
     else if (size == 4) in_range = copy_rows(to, room, at, from, count, 4);

@@ -2,7 +2,7 @@
 
 from collections.abc import Hashable, Iterable, Sequence
 from functools import cached_property
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -18,12 +18,14 @@ from snapshot_io._types.columns import (
     densified,
     flat_values,
     object_array,
+    with_objects,
     with_values,
     zero_column,
 )
 from snapshot_io._types.containers import VarLen
 from snapshot_io._types.dtypes import BYTES, INT64, Array, DType
 from snapshot_io._types.field_type import Adder, Collecting, Collector, FieldType, Typed, register
+from snapshot_io._types.joined_strings import JoinedStrings
 from snapshot_io._types.scalars import is_zoned
 from snapshot_io._types.seen_shapes import SeenShapes
 from snapshot_io._types.seen_values import SeenValues
@@ -94,7 +96,8 @@ class TensorType(ShapedType):
 
     @classmethod
     def infer_from_batch(cls, rows: Column) -> "TensorType":
-        values, dtype = to_array(flat_values(rows))
+        values = flat_values(rows)
+        values, dtype = (values, values.spec_dtype) if isinstance(values, JoinedStrings) else to_array(values)
         seen = SeenValues.about_to_see(values, dtype, is_guess=_says_no_dtype(values))
         return cls.having(SeenShapes(()).observing(rows), seen)
 
@@ -107,13 +110,13 @@ class TensorType(ShapedType):
         return _Datetimes(self, arrays) if spec.dtype.kind == "M" else _Tensors(self, arrays)
 
     def collect(self, rows: Any, collecting: Collecting) -> Typed:
-        if isinstance(rows, np.ndarray | VarLen) and len(rows) and not self._box:
+        if isinstance(rows, np.ndarray | VarLen | JoinedStrings) and len(rows) and not self._box:
             try:
-                column = self._whole_column(rows, collecting)
+                column = self._whole_column(cast(Column, rows), collecting)
                 return Typed(self.observing([column]), [column])
             except Misfit:
                 pass  # Row by row finds the element to name.
-        return super().collect(rows, collecting)
+        return super().collect(with_objects(rows), collecting)
 
     def _whole_column(self, rows: Column, collecting: Collecting) -> Column:
         expected, shape = self.admitted_shape, common_shape_of(rows)
@@ -121,6 +124,9 @@ class TensorType(ShapedType):
             raise wrong_shape(expected, shape)
         if self.is_blank:
             raise Misfit("only a collector takes empty values")
+        if isinstance(strings := flat_values(rows), JoinedStrings) and strings.spec_dtype == self.spec.dtype:
+            return rows
+        rows = with_objects(rows)
         convert = to_rounded_array if collecting.round_floats and self.is_declared else to_array
         if not isinstance(rows, VarLen):
             return np.array(convert(rows, self.spec.dtype)[0], order="C")

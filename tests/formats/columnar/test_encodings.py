@@ -84,7 +84,7 @@ def test_the_stored_blocks_dont_depend_on_the_threads(tmp_path):
 def test_each_shard_has_the_dictionaries_that_it_needs(path, tmp_path):
     texts = [element["text"] for element in varied(2400)]
     sio.write(path, texts, block_bytes=200_000, shard_bytes=1)
-    assert read_record(path).manifest.features.to_read == ["light encodings", "dictionaries"]
+    assert read_record(path).manifest.features.to_read == ["light encodings", "dictionaries", "phrases"]
     files = shard_files(path)
     assert [[frame.kind for frame, *_ in frames_in(file)] for file in files[:3]] == [[1, 5, 4, 5, 3]] * 3
     assert list(sio.merge([path, path], tmp_path / "merged")) == texts * 2

@@ -24,10 +24,10 @@ from snapshot_io._proto import snapshot_pb2 as pb
 from tests.support import strategies
 from tests.support.elements import assert_same, records
 from tests.support.untidy import HINTS, untidy, untidy_as_read
-from tests.support.varied import ENCODINGS_SAMPLE, SAMPLE_LENGTH, varied
+from tests.support.varied import ENCODINGS_SAMPLE, PHRASES_SAMPLE, SAMPLE_LENGTH, prose, varied
 from tests.support.version_1001 import put_1001
 
-FEATURES = {"light encodings", "dictionaries"}
+FEATURES = {"light encodings", "dictionaries", "phrases"}
 Frame = collections.namedtuple("Frame", "offset token kind count header body")
 
 
@@ -105,11 +105,24 @@ def read_differences(page, stream, n):
     return values
 
 
+def read_phrases(page, dictionary):
+    count = len(dictionary) // 3
+    phrases = [bytes([byte]) for byte in range(256)]
+    for parent, byte in zip(struct.unpack_from(f"<{count}H", dictionary), dictionary[2 * count :], strict=True):
+        phrases.append(phrases[parent] + bytes([byte]))
+    phrases += [b""] * (4096 - len(phrases))
+    pairs = [int.from_bytes(page[at : at + 3], "little") for at in range(0, len(page), 3)]
+    return b"".join(phrases[pair % 4096] + phrases[pair // 4096] for pair in pairs)
+
+
 def read_page(page, stream, size, dictionaries):
     if stream.codec == 0:
         return page
     if stream.codec == 1:
-        return zstandard.ZstdDecompressor(dictionaries[stream.dictionary]).decompress(page)
+        content = dictionaries[stream.dictionary]
+        return zstandard.ZstdDecompressor(content and zstandard.ZstdCompressionDict(content)).decompress(page)
+    if stream.codec == 7:
+        return read_phrases(page, dictionaries[stream.dictionary])
     w = stream.value_bytes
     values = (read_differences if stream.codec == 6 else read_packed)(page, stream, size // w)
     return b"".join((value % 256**w).to_bytes(w, "little") for value in values)
@@ -300,7 +313,7 @@ def read_dictionaries(summary, copies):
     found, offsets = {0: None}, collections.defaultdict(list)
     for copy in copies:
         id = int.from_bytes(hashlib.sha256(copy.header).digest()[:8], "little") or 1
-        found[id] = zstandard.ZstdCompressionDict(zstandard.decompress(copy.header))
+        found[id] = zstandard.decompress(copy.header)
         offsets[id].append(copy.offset)
     assert {entry.id: list(entry.frame_offsets) for entry in summary.dictionaries} == offsets
     assert all(len(pair) == 2 for pair in offsets.values())
@@ -340,6 +353,7 @@ def test_it_reads_every_kind_and_blocks_that_are_narrower_than_the_snapshot(path
 
 def test_it_reads_every_encoding():
     assert_same(read_snapshot(ENCODINGS_SAMPLE), varied(SAMPLE_LENGTH))
+    assert_same(read_snapshot(PHRASES_SAMPLE), prose(SAMPLE_LENGTH))
 
 
 def test_it_reads_version_1001_and_both_versions_together(path):

@@ -1,0 +1,104 @@
+"""Files that other threads decompress give the same records, and the same errors, wherever their blocks end."""
+
+import gzip
+import zlib
+from contextlib import closing
+from itertools import pairwise
+
+import cramjam
+import numpy as np
+import pytest
+
+import snapshot_io as sio
+from snapshot_io._codecs.varints import varint
+from snapshot_io._formats.tensorflow.cursors import FileCursor
+from snapshot_io._formats.tensorflow.records import Framing, record_header
+from snapshot_io._formats.tensorflow.streams import DataFile
+from snapshot_io._formats.tensorflow.streams_ahead import _ROOM_BYTES, open_ahead
+from snapshot_io._storage.local import LocalStorage
+
+TASK_BYTES = 4096
+
+
+def records_of(*sizes):
+    """The cursor doesn't check payloads, so their checksums are left at zero."""
+    random = np.random.default_rng(0)
+    return [record_header(size) + random.bytes(size) + bytes(4) for size in sizes]
+
+
+def framed(block):
+    return len(block).to_bytes(4, "big") + block
+
+
+def in_blocks(plain, cuts):
+    edges = pairwise([0, *cuts, len(plain)])
+    return b"".join(framed(bytes(cramjam.snappy.compress_raw(plain[start:stop]))) for start, stop in edges)
+
+
+def read_into(found, folder, stored, compression):
+    """The records are views, so they would show a later piece that overwrote them."""
+    (folder / "file").write_bytes(stored)
+    storage = LocalStorage(str(folder))
+    storage.task_bytes = TASK_BYTES
+    with closing(open_ahead(storage, DataFile("file", len(stored)), compression, threads=2)) as stream:
+        cursor = FileCursor(stream, Framing(True, 1))
+        cursor.fill(TASK_BYTES)
+        while (piece := cursor.take(1000)) is not None:
+            assert piece.plain_offset + piece.bounds[0] == sum(map(len, found))
+            found += [memoryview(piece.data)[start:stop] for start, stop in pairwise(piece.bounds)]
+            cursor.fill(TASK_BYTES)
+    return found
+
+
+@pytest.mark.parametrize("block_bytes", [7, 1000, TASK_BYTES, 20_000])
+def test_snappy_blocks_may_end_anywhere_in_a_record(tmp_path, block_bytes):
+    records = records_of(0, 1, *range(5, 3000, 211), 9000, 3)
+    plain = b"".join(records)
+    stored = in_blocks(plain, range(block_bytes, len(plain), block_bytes))
+    assert read_into([], tmp_path, stored, "snappy") == records
+
+
+@pytest.mark.parametrize("before_the_cut", [_ROOM_BYTES - 1, _ROOM_BYTES, _ROOM_BYTES + 1])
+def test_the_start_of_a_record_may_fill_the_room_before_the_next_blocks_or_overflow_it(tmp_path, before_the_cut):
+    records = records_of(100, _ROOM_BYTES + 10_000, 100)
+    stored = in_blocks(b"".join(records), [len(records[0]) + before_the_cut])
+    assert read_into([], tmp_path, stored, "snappy") == records
+
+
+def test_snappy_blocks_that_hold_nothing_are_passed_over(tmp_path):
+    records = records_of(5000, 5000)
+    stored = in_blocks(b"".join(records), [0, *[6000] * TASK_BYTES, 10_032])
+    assert read_into([], tmp_path, stored, "snappy") == records
+
+
+@pytest.mark.parametrize(
+    ("damaged", "reason"),
+    [
+        (framed(varint(2**31) + b"\x00a"), "claims more bytes than it can hold"),
+        (framed(b"\xff" * 9), "can't be decoded"),
+        (framed(b""), "can't be decoded"),
+        # Each is wrong, though together they hold as many bytes as they claim.
+        (framed(b"\x02\x00a") + framed(b"\x01\x04bc"), "can't be decoded"),
+    ],
+)
+def test_a_damaged_snappy_block_is_located_after_the_records_before_it(tmp_path, damaged, reason):
+    records, found = records_of(5000, 5000), []
+    sound = in_blocks(b"".join(records), [len(records[0])])
+    with pytest.raises(sio.CorruptSnapshotError, match=rf"offset {len(sound)}\b.*{reason}"):
+        read_into(found, tmp_path, sound + damaged, "snappy")
+    assert found == records
+
+
+@pytest.mark.parametrize(
+    ("compression", "compress"),
+    [("gzip", gzip.compress), ("zlib", zlib.compress), ("snappy", lambda plain: in_blocks(plain, [3000, 30_000]))],
+)
+def test_a_file_that_is_cut_says_so(tmp_path, compression, compress):
+    records = records_of(*range(0, 9000, 700))
+    plain = b"".join(records)
+    assert read_into([], tmp_path, compress(plain), compression) == records
+    for stored in (compress(plain)[:-1], compress(plain[:-1])):
+        found = []
+        with pytest.raises(sio.IncompleteSnapshotError, match=f"ends at offset {len(stored)}, in the middle of"):
+            read_into(found, tmp_path, stored, compression)
+        assert found and found == records[: len(found)]
