@@ -24,6 +24,7 @@ from snapshot_io._types.specs import TensorSpec
 
 if TYPE_CHECKING:
     from snapshot_io._formats.table import Info
+    from snapshot_io._interchange.exporting import export
     from snapshot_io._profiling.profile import Profile, profile
     from snapshot_io._store.pruning import Leftover, prune
     from snapshot_io._stream.loader import Loader
@@ -71,6 +72,7 @@ __all__ = [
     "cached",
     "concat",
     "convert",
+    "export",
     "merge",
     "mix",
     "open",
@@ -84,6 +86,7 @@ __all__ = [
 # Each is imported on first use, so that a loader's worker, which only reads, doesn't pay for the rest.
 _MODULES = {
     "_formats.table": ("Info",),
+    "_interchange.exporting": ("export",),
     "_profiling.profile": ("Profile", "profile"),
     "_views.combining": ("concat", "mix", "zip"),
     "_views.snapshot": ("Snapshot", "open"),

@@ -9,11 +9,15 @@ from typing import Any, TypeVar
 import click
 
 from snapshot_io._formats.registry import FORMATS
+from snapshot_io._interchange.registry import FILE_FORMATS
+from snapshot_io._types.kinds.json import JsonSpec
 from snapshot_io._writer.options import all_compressions
 
 F = TypeVar("F", bound=Callable[..., Any])
 
 _SIZE = re.compile(r"\s*([0-9][0-9_]*(?:\.[0-9]+)?)\s*(?:([kmgt])(i?))?b?\s*", re.IGNORECASE)
+_UNESCAPED_SLASH = re.compile(r"(?<!\\)/")
+_MODE_FLAGS = ("overwrite", "append", "resume")
 
 
 def _size(context: click.Context, parameter: click.Parameter, text: str | None) -> int | None:
@@ -49,6 +53,11 @@ def _structure(context: click.Context, parameter: click.Parameter, text: str | N
     return dict.fromkeys(names, 0)
 
 
+def _json_fields(context: click.Context, parameter: click.Parameter, names: tuple[str, ...]) -> dict[Any, Any] | None:
+    paths = [tuple(key.replace("\\/", "/") for key in _UNESCAPED_SLASH.split(name)) for name in names]
+    return dict.fromkeys(paths, JsonSpec()) or None
+
+
 def _all(*options: Callable[[Any], Any]) -> Callable[[F], F]:
     def decorate(command: F) -> F:
         for option in reversed(options):
@@ -62,9 +71,29 @@ common = _all(
     click.option("--json", "as_json", is_flag=True, help="Print JSON, for scripts."),
     click.option("--storage-options", metavar="JSON", callback=_json_object, help="fsspec options for URLs."),
 )
+fields = click.option("--field", "names", multiple=True, metavar="NAME", help="Only this field; may be repeated.")
 threads = click.option("--threads", type=click.IntRange(1), help="Default: the cores available.")
 structure = click.option(
     "--keys", "structure", metavar="A,B", callback=_structure, help="The dict keys of a snapshot that stores none."
+)
+source_options = click.option(
+    "--source-storage-options", metavar="JSON", callback=_json_object, help="fsspec options for the source alone."
+)
+importing = _all(
+    click.option(
+        "--source-format", type=click.Choice(list(FILE_FORMATS), case_sensitive=False), help="Default: as it looks."
+    ),
+    click.option("--split", metavar="NAME", help="The split to take, such as train."),
+    click.option(
+        "--json-field",
+        "hints",
+        multiple=True,
+        metavar="NAME",
+        callback=_json_fields,
+        help="Store this field as JSON; a/b is a nested one, and a\\/b has a slash. May be repeated.",
+    ),
+    click.option("--append", is_flag=True, help="Add to a snapshot that is at the target."),
+    click.option("--resume", is_flag=True, help="Carry on where the same command was interrupted."),
 )
 writing = _all(
     click.option("--format", type=click.Choice(list(FORMATS), case_sensitive=False), help="Default: columnar."),
@@ -77,6 +106,7 @@ writing = _all(
     click.option("--num-shards", type=click.IntRange(1), help="Shards of the TensorFlow format."),
     click.option("--overwrite", is_flag=True, help="Replace a snapshot that is at the target."),
     threads,
+    source_options,
 )
 
 
@@ -85,5 +115,13 @@ def shows_progress() -> bool:
 
 
 def write_options(given: dict[str, Any]) -> dict[str, Any]:
-    options = {name: value for name, value in given.items() if value is not None and name != "overwrite"}
-    return options | {"mode": "overwrite" if given["overwrite"] else "create", "progress": shows_progress()}
+    modes = [flag for flag in _MODE_FLAGS if given.get(flag)]
+    if len(modes) > 1:
+        raise click.UsageError(f"--{modes[0]} and --{modes[1]} exclude each other. Give only one.")
+    options = {name: value for name, value in given.items() if value is not None and name not in _MODE_FLAGS}
+    return options | {"mode": modes[0] if modes else "create", "progress": shows_progress()}
+
+
+def source_storage_options(given: dict[str, Any]) -> Any:
+    own = given["source_storage_options"]
+    return given["storage_options"] if own is None else own

@@ -1,42 +1,43 @@
-"""The commands. Exit status: 0 for success, 1 for a bad snapshot or a failure of the disk, 2 for bad usage."""
+"""The commands. Exit status: 0 for success, 1 for bad data or a failed disk, 2 for bad usage, 130 for Ctrl-C."""
 
 import contextlib
 import dataclasses
-import json
-import os
 import sys
-from itertools import islice
+import warnings
 from typing import Any
 
 import click
 
 import snapshot_io as sio
 from snapshot_io import _kernels
-from snapshot_io._cli import arguments
-from snapshot_io._cli.display import (
-    plain,
-    previews,
-    say,
-    say_json,
-    say_measurements,
-    say_table,
-)
-from snapshot_io._cli.fields import describe_fields, table_row
-from snapshot_io._errors import RECOVERY_ADVICE, UnsupportedOptionError, problem_of
+from snapshot_io._cli import arguments, showing
+from snapshot_io._cli.display import OutputClosed, say, say_json, say_measurements, say_table
+from snapshot_io._cli.showing import open_fields, say_info
+from snapshot_io._errors import RECOVERY_ADVICE, Problem, UnsupportedOptionError, problem_of
+from snapshot_io._interchange.registry import EXPORTED
 from snapshot_io._store import pruning
 from snapshot_io._tools.bench import Bench
 from snapshot_io._tools.workloads import WORKLOADS
-from snapshot_io._views.snapshot import format_bytes, view_of
+from snapshot_io._views.snapshot import format_bytes
 from snapshot_io._writer.progress import Progress
+
+_INTERRUPTED = 130  # What a shell reports for a program that Ctrl-C has ended.
+
+
+def _show_warning(message: Warning | str, *origin: Any, **more: Any) -> None:
+    say(f"Warning: {message}", error=True)
 
 
 class _Commands(click.Group):
     def invoke(self, ctx: click.Context) -> Any:
         try:
-            return super().invoke(ctx)
-        except BrokenPipeError:
-            # The reader, such as `head`, has had enough.
-            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+            with warnings.catch_warnings():
+                warnings.showwarning = _show_warning
+                return super().invoke(ctx)
+        except KeyboardInterrupt:
+            say("\nInterrupted.", error=True)
+            ctx.exit(_INTERRUPTED)
+        except OutputClosed:
             return None
         except (sio.SnapshotError, OSError, ValueError, ImportError) as error:
             problem = problem_of(error)
@@ -50,66 +51,12 @@ class _Commands(click.Group):
 @click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110})
 @click.version_option(f"{sio.__version__} ({_kernels.DESCRIPTION})", prog_name="snapshot-io")
 def main() -> None:
-    """Inspect, check, convert and measure snapshots, ours and TensorFlow's. A path may be an fsspec URL."""
+    """Inspect, check, convert, export and measure snapshots, ours and TensorFlow's. A path may be an fsspec URL."""
 
 
-fields = click.option("--field", "names", multiple=True, metavar="NAME", help="Only this field; may be repeated.")
-
-
-def _open(path: str, names: tuple[str, ...] = (), **options: Any) -> sio.Snapshot:
-    snap = sio.open(path, **options)
-    return snap.select(*names) if names else snap
-
-
-def _say_info(snap: sio.Snapshot, as_json: bool) -> None:
-    facts, described = snap.info, describe_fields(snap.spec)
-    if as_json:
-        created = facts.created and facts.created.isoformat()
-        say_json(dataclasses.asdict(facts) | {"created": created, "fields": described, "metadata": snap.metadata})
-        return
-    rows = {
-        "path": facts.path,
-        "format": f"{facts.format}, version {facts.version}",
-        "compression": facts.compression,
-        "elements": f"{facts.num_elements:,}",
-        "shards": f"{facts.num_shards:,}",
-        "size": format_bytes(facts.stored_bytes),
-        "run id": facts.run_id,
-        "created": facts.created and f"{facts.created:%Y-%m-%d %H:%M:%S} UTC",
-        "graph hash": facts.graph_hash,
-        "metadata": snap.metadata and json.dumps(snap.metadata, ensure_ascii=False),
-    }
-    say_table(row for row in rows.items() if row[1])
-    say("")
-    say_table([("field", "kind", "dtype", "shape"), *map(table_row, described)])
-    for note in facts.notes:
-        say(f"\n{note}")
-
-
-@main.command()
-@click.argument("path")
-@arguments.structure
-@arguments.common
-def info(path: str, as_json: bool, **options: Any) -> None:
-    """Show a snapshot's format, size and fields."""
-    _say_info(sio.open(path, **options), as_json)
-
-
-@main.command()
-@click.argument("path")
-@click.option("-n", "--count", type=click.IntRange(0), default=5, show_default=True, help="Elements to show.")
-@fields
-@arguments.structure
-@arguments.common
-def head(path: str, count: int, as_json: bool, **options: Any) -> None:
-    """Show the first elements."""
-    snap = _open(path, **options)
-    elements, schema = list(islice(snap, count)), view_of(snap).projection.outline
-    if as_json:
-        click.echo(json.dumps([plain(schema.root.plain(element)) for element in elements]))
-        return
-    rows = [(number, *line) for number, element in enumerate(elements) for line in previews(schema.root, element)]
-    say_table([("element", "field", "value"), *rows])
+main.add_command(showing.info)
+main.add_command(showing.head)
+main.add_command(showing.cat)
 
 
 def _say_report(report: sio.Report, as_json: bool) -> None:
@@ -145,18 +92,53 @@ def recover(source: str, target: str, as_json: bool, **options: Any) -> None:
 
 
 @main.command()
-@click.argument("source")
+@click.argument("sources", nargs=-1, required=True)
 @click.argument("target")
-@fields
+@arguments.importing
+@arguments.fields
 @arguments.structure
 @arguments.writing
 @arguments.common
-def convert(source: str, target: str, names: tuple[str, ...], structure: Any, as_json: bool, **options: Any) -> None:
-    """Write a snapshot anew, in another format or compression."""
-    snap = _open(
-        source, names, structure=structure, threads=options["threads"], storage_options=options["storage_options"]
-    )
-    _say_info(sio.convert(snap, target, **arguments.write_options(options)), as_json)
+def convert(sources: tuple[str, ...], target: str, names: tuple[str, ...], as_json: bool, **given: Any) -> None:
+    """Make a snapshot from other files, or from a snapshot.
+
+    A source is a file, a folder or a quoted pattern of TFRecord, TFDS, Parquet, Arrow, JSON Lines or webdataset tars,
+    or a snapshot. With - it is standard input.
+    """
+    options = arguments.write_options(given)
+    if not names:
+        say_info(sio.convert(sources, target, **options), as_json)
+        return
+    reading = {"threads": given["threads"], "storage_options": arguments.source_storage_options(given)}
+    reading["structure"] = options.pop("structure", None)
+    try:
+        snaps = [open_fields(source, names, **reading) for source in sources]
+    except sio.SnapshotNotFoundError as error:
+        advice = "--field picks from a snapshot, so convert other files without it first."
+        raise sio.SnapshotNotFoundError(Problem(problem_of(error).what, advice)) from None
+    say_info(sio.convert(snaps, target, **options), as_json)
+
+
+@main.command()
+@click.argument("source")
+@click.argument("target")
+@click.option("--format", type=click.Choice(EXPORTED, case_sensitive=False), help="Default: as the target is named.")
+@click.option("--overwrite", is_flag=True, help="Replace a file that is at the target.")
+@click.option("--round-floats", is_flag=True, help="Let float64 values round into a TFRecord's float32.")
+@arguments.fields
+@arguments.structure
+@arguments.source_options
+@arguments.common
+def export(source: str, target: str, names: tuple[str, ...], structure: Any, as_json: bool, **given: Any) -> None:
+    """Write a snapshot as one Parquet, JSON Lines or TFRecord file."""
+    if target == "-":
+        raise click.UsageError("An export goes to a file. For JSON Lines on standard output, use `snapshot-io cat`.")
+    snap = open_fields(source, names, structure=structure, storage_options=arguments.source_storage_options(given))
+    sio.export(snap, target, **arguments.write_options(given))
+    if as_json:
+        say_json({"num_elements": len(snap)})
+    else:
+        say(f"Exported {len(snap):,} element{'' if len(snap) == 1 else 's'}.")
 
 
 @main.command()
@@ -166,7 +148,7 @@ def convert(source: str, target: str, names: tuple[str, ...], structure: Any, as
 @arguments.common
 def merge(sources: tuple[str, ...], target: str, as_json: bool, **options: Any) -> None:
     """Join snapshots end to end, without recompressing where that is possible."""
-    _say_info(sio.merge(sources, target, **arguments.write_options(options)), as_json)
+    say_info(sio.merge(sources, target, **arguments.write_options(options)), as_json)
 
 
 @main.command()

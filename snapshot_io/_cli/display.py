@@ -1,34 +1,75 @@
 """Showing values to people and to scripts."""
 
-import base64
+import contextlib
 import json
 import math
+import os
+import sys
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import click
 import numpy as np
 
+from snapshot_io._interchange.jsonl_exporter import bytes_as_json
 from snapshot_io._tools.bench import Measurement
 from snapshot_io._types import dtypes, nests
 from snapshot_io._types.field_type import FieldType
 from snapshot_io._types.kinds.record import RecordType
+from snapshot_io._views.previewing import escaped, shortened
 from snapshot_io._views.snapshot import format_bytes
 
 _PREVIEW_CHARACTERS = 100
+_PIECE_CHARACTERS = 8192
 
 
-def escaped(text: str) -> str:
-    """Stored text could otherwise send commands to the terminal."""
-    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
+class OutputClosed(Exception):
+    """The reader of the output, such as `head`, has had enough. Any other broken pipe is a failure."""
+
+
+def stream(data: str | bytes, error: bool = False) -> None:
+    """For output that is all that a command is for, so that it should stop with its reader."""
+    try:
+        click.echo(data, nl=False, err=error)
+    except BrokenPipeError:
+        # Or the flush at exit would report it.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), (sys.stderr if error else sys.stdout).fileno())
+        raise OutputClosed from None
+
+
+def _echo(line: str, err: bool = False) -> None:
+    """Without a reader, the command still goes on to its end and its exit status."""
+    with contextlib.suppress(OutputClosed):
+        stream(line + "\n", err)
+
+
+def escaped_json(lines: str) -> str:
+    """The same values, with JSON's escapes for whatever a terminal might act on."""
+    return "".join(c if c.isprintable() or c == "\n" else json.dumps(c)[1:-1] for c in lines)
 
 
 def say(text: object, error: bool = False) -> None:
-    click.echo("\n".join(map(escaped, str(text).split("\n"))), err=error)
+    _echo("\n".join(map(escaped, str(text).split("\n"))), err=error)
+
+
+def say_as_it_comes(texts: Iterable[str]) -> None:
+    """Prints texts that are already escaped, a few at a time, since a write for each would be slow.
+
+    If the very first few can't be made, nothing is printed, so that an error isn't preceded by a heading.
+    """
+    held: list[str] = []
+    size = 0
+    for text in texts:
+        held.append(text)
+        size += len(text)
+        if size >= _PIECE_CHARACTERS:
+            stream("".join(held))
+            held, size = [], 0
+    stream("".join(held))
 
 
 def say_json(value: Any) -> None:
-    click.echo(json.dumps(value, indent=2, default=str))
+    _echo(json.dumps(value, indent=2, default=str))
 
 
 def say_table(rows: Iterable[Sequence[object]], right_from: int | None = None) -> None:
@@ -39,7 +80,7 @@ def say_table(rows: Iterable[Sequence[object]], right_from: int | None = None) -
             cell.rjust(width) if right_from is not None and number >= right_from else cell.ljust(width)
             for number, (cell, width) in enumerate(zip(row, widths, strict=True))
         ]
-        click.echo("  ".join(aligned).rstrip())
+        _echo("  ".join(aligned).rstrip())
 
 
 def previews(field: FieldType, value: Any, path: nests.Path = ()) -> Iterator[tuple[str, str]]:
@@ -48,10 +89,7 @@ def previews(field: FieldType, value: Any, path: nests.Path = ()) -> Iterator[tu
         for key, member in nests.checked_children(value).items():
             yield from previews(field.members[key], member, (*path, key))
         return
-    text = field.preview(value)
-    if len(text) > _PREVIEW_CHARACTERS:
-        text = text[: _PREVIEW_CHARACTERS - 3] + "..."
-    yield nests.path_name(path), text
+    yield nests.path_name(path), shortened(field.preview(value), _PREVIEW_CHARACTERS)
 
 
 def plain(value: Any) -> Any:
@@ -62,10 +100,7 @@ def plain(value: Any) -> Any:
     if isinstance(value, list):
         return [plain(item) for item in value]
     if isinstance(value, bytes):
-        try:
-            return value.decode()
-        except UnicodeDecodeError:
-            return {"base64": base64.b64encode(value).decode()}
+        return bytes_as_json(value)
     if isinstance(value, np.ndarray | np.generic):
         array = np.asarray(value)
         return plain((array.astype(str) if array.dtype.kind in "mM" else dtypes.in_numpy_dtype(array)).tolist())

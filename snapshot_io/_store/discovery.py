@@ -2,10 +2,12 @@
 
 import contextlib
 import re
+import shlex
 from typing import NoReturn
 
 from snapshot_io._errors import IncompleteSnapshotError, SnapshotError, SnapshotNotFoundError
-from snapshot_io._storage.base import Storage
+from snapshot_io._storage.base import Entry, Storage
+from snapshot_io._store.foreign import IMPORTED, foreign_problem, import_problem, kind_by_name
 from snapshot_io._store.metadata import (
     METADATA_NAME,
     OUR_RUN,
@@ -21,6 +23,11 @@ TENSORFLOW_RUN = re.compile(r"[0-9a-f]{12,20}|custom")
 _PIPELINE_FOLDER = re.compile(r"[0-9a-f]{12,20}|custom-.+")
 _ARCHIVES = (".zip", ".tar", ".tar.gz", ".tgz", ".tar.zst", ".tar.xz", ".7z")
 _MAX_FOLDERS_SEARCHED = 200
+_MAX_DEPTH_SEARCHED = 4
+
+
+class WrongLevelError(SnapshotNotFoundError):
+    """The path is a part of a snapshot, or the root of several of TensorFlow's."""
 
 
 def find_metadata(storage: Storage) -> tuple[Storage, bytes]:
@@ -32,7 +39,7 @@ def find_metadata(storage: Storage) -> tuple[Storage, bytes]:
         return pipelines[0]
     if pipelines:
         listed = "".join(f"\n  {_summary(*pipeline)}" for pipeline in pipelines)
-        raise SnapshotNotFoundError(f"{storage.root} holds {len(pipelines)} snapshots. Pass the path of one:{listed}")
+        raise WrongLevelError(f"{storage.root} holds {len(pipelines)} snapshots. Pass the path of one:{listed}")
     _explain_absence(storage)
 
 
@@ -87,7 +94,9 @@ def _explain_absence(storage: Storage) -> NoReturn:
         raise never_finalized(storage)
     is_file = storage.is_file()
     if is_file and path.lower().endswith(_ARCHIVES):
-        raise SnapshotNotFoundError(f"{path} is an archive. Unpack it, and pass the folder that holds {METADATA_NAME}.")
+        what = f"{path} is an archive. Unpack it, and pass the folder that holds {METADATA_NAME}."
+        is_tar = kind_by_name(path) == "webdataset"
+        raise SnapshotNotFoundError(import_problem(f"{what} Or is it a webdataset?", path) if is_tar else what)
     above = storage
     with contextlib.suppress(PermissionError):
         for _ in range(3 if is_file or entries else 0):
@@ -95,7 +104,7 @@ def _explain_absence(storage: Storage) -> NoReturn:
                 break
             above = step[0]
             if above.is_file(METADATA_NAME):
-                raise SnapshotNotFoundError(f"{path} is inside a snapshot. Pass the snapshot's folder: {above.root}")
+                raise WrongLevelError(f"{path} is inside a snapshot. Pass the snapshot's folder: {above.root}")
     inside = []
     folders = sorted(name for name, entry in entries.items() if entry.is_folder and not is_litter(name))
     for name in folders[:_MAX_FOLDERS_SEARCHED]:
@@ -105,8 +114,32 @@ def _explain_absence(storage: Storage) -> NoReturn:
     if inside:
         listed = "".join(f"\n  {name}" for name in inside[:20])
         raise SnapshotNotFoundError(f"{path} is not a snapshot, but it holds some. Pass one of these paths:{listed}")
+    names = (
+        [path.partition("::")[0].replace("\\", "/").rpartition("/")[2]] if is_file else _some_names(storage, entries)
+    )
+    if (problem := foreign_problem(path, names, is_file)) is not None:
+        raise SnapshotNotFoundError(problem)
     if is_file:
         what = "it is a file"
     else:
         what = f"it has no {METADATA_NAME}" if entries else "it is empty or doesn't exist"
-    raise SnapshotNotFoundError(f"There is no snapshot at {path}: {what}. Pass the folder that holds {METADATA_NAME}.")
+    what = f"There is no snapshot at {path}: {what}. Pass the folder that holds {METADATA_NAME}."
+    if is_file or entries or "*" in path:
+        what += f" For {IMPORTED}, run `snapshot-io convert {shlex.quote(path)} data.snap` first."
+    raise SnapshotNotFoundError(what)
+
+
+def _some_names(storage: Storage, entries: dict[str, Entry]) -> list[str]:
+    """Of a folder's files, and of those on one way down from it."""
+    names: list[str] = []
+    for _ in range(_MAX_DEPTH_SEARCHED):
+        visible = sorted(name for name in entries if not is_litter(name))
+        names += [name for name in visible if not entries[name].is_folder]
+        if (folder := next((name for name in visible if entries[name].is_folder), None)) is None:
+            break
+        storage = storage.child(folder)
+        try:
+            entries = storage.list()
+        except PermissionError:
+            break
+    return names

@@ -127,6 +127,7 @@ def recover(
     threads: int | None = None,
     progress: ProgressOption = False,
     storage_options: dict[str, Any] | None = None,
+    source_storage_options: dict[str, Any] | None = None,
 ) -> Report:
     """Copy every intact element of a damaged or unfinished snapshot to a new one, and report on the source.
 
@@ -151,6 +152,7 @@ def recover(
         threads: How many threads compress. The default is the number of cores, at most 8, and 1 starts none.
         progress: True for a progress bar, or a function that is called with the number of elements so far.
         storage_options: Arguments for a URL's file system, such as `{"anon": True}`.
+        source_storage_options: The same for the source alone. By default `storage_options` serves both.
 
     Raises:
         SnapshotNotFoundError: There is no snapshot at the source.
@@ -163,7 +165,8 @@ def recover(
         []
     """
     options = options_among(locals())
-    storage, target_storage = storage_at(source, storage_options), storage_at(target, storage_options)
+    storage = storage_at(source, storage_options if source_storage_options is None else source_storage_options)
+    target_storage = storage_at(target, storage_options)
     findings = Findings()
     damaged = open_damaged(storage, findings)
     if damaged is None:

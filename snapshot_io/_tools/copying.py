@@ -1,18 +1,30 @@
-"""convert and merge: new snapshots from the elements of others."""
+"""convert and merge: new snapshots from the elements of others, or from the files of other formats."""
 
 import dataclasses
-from collections.abc import Iterable, Mapping, Sequence
+import json
+import os
+from collections.abc import Iterable, Iterator, Mapping, Sequence, Set
 from contextlib import closing
 from functools import partial
 from typing import Any
 
-from snapshot_io._arguments import listing_its_options
-from snapshot_io._errors import SpecError
+from snapshot_io._arguments import choice, listing_its_options
+from snapshot_io._errors import Problem, SnapshotNotFoundError, SpecError
 from snapshot_io._formats.format import GrowingFormat
 from snapshot_io._formats.listed_table import ListedTable
+from snapshot_io._interchange.exporting import exported_format, file_name_of
+from snapshot_io._interchange.importer import Batch, Elements, Pieces
+from snapshot_io._interchange.importing import import_files
+from snapshot_io._interchange.labels import warn_of_other_labels
+from snapshot_io._interchange.listing import natural_key
+from snapshot_io._interchange.registry import FILE_FORMATS
+from snapshot_io._interchange.resuming import settle_start
 from snapshot_io._proto.snapshot_pb2 import Shard
+from snapshot_io._storage.base import Storage
 from snapshot_io._storage.locate import PathLike, storage_at
+from snapshot_io._store.discovery import WrongLevelError
 from snapshot_io._store.features import check_changeable
+from snapshot_io._store.foreign import kind_by_name
 from snapshot_io._store.metadata import elements_of
 from snapshot_io._store.runs import shard_name
 from snapshot_io._types.columns import Chunk
@@ -23,6 +35,7 @@ from snapshot_io._types.schema import Schema
 from snapshot_io._types.selecting import branches
 from snapshot_io._types.widening import without_gaps
 from snapshot_io._views.examining import Examiner, joint_schema
+from snapshot_io._views.origins import origins_of
 from snapshot_io._views.snapshot import Snapshot, view_of
 from snapshot_io._views.snapshot import open as open_snapshot
 from snapshot_io._views.view import View
@@ -34,9 +47,11 @@ from snapshot_io._writer.run_writer import RunWriter
 
 @listing_its_options
 def convert(
-    source: "PathLike | Snapshot",
+    source: "PathLike | Snapshot | Iterable[PathLike | Snapshot]",
     target: PathLike,
     *,
+    source_format: str | None = None,
+    split: str | None = None,
     structure: Any = None,
     format: str = "columnar",
     compression: str | None = DEFAULT,
@@ -53,12 +68,17 @@ def convert(
     threads: int | None = None,
     progress: ProgressOption = False,
     storage_options: dict[str, Any] | None = None,
+    source_storage_options: dict[str, Any] | None = None,
 ) -> Snapshot:
-    """Write a snapshot, or a view of one, anew: in another format, compression or order. Return the new one.
+    """Make a snapshot from files of another format, or from a snapshot or a view. Return the new one.
 
     Args:
-        source: A Snapshot, or the path or URL of one.
+        source: A Snapshot; the path or URL of a snapshot, a file or a folder; a pattern such as "data/*.jsonl"; "-"
+            for standard input; or a list of those. The files of a folder or a pattern are taken in natural order.
         target: The folder to make, or an fsspec URL.
+        source_format: "tfrecord", "tfds", "parquet", "arrow", "jsonl" or "webdataset". By default it is told from the
+            files' content and names. With "files", each file becomes an element.
+        split: The split to take, such as "train": of a TFDS or Hugging Face dataset, or of files named for theirs.
         structure: For a path, names for the components of a TensorFlow snapshot that stores none, as in `open`.
         format: "columnar", or "tensorflow" for files that `tf.data.Dataset.load` reads.
         compression: For the columnar format "zstd", the default, or "none". For TensorFlow's "none", the default,
@@ -70,7 +90,8 @@ def convert(
         widen: Whether an inferred spec widens to take an element that doesn't fit it, such as a first None or a first
             fraction.
         round_floats: Whether floats may round into a narrower float type that `spec` or `hints` gives.
-        mode: "create" refuses an existing target, "overwrite" replaces it, and "append" adds to it.
+        mode: "create" refuses an existing target, "overwrite" replaces it, and "append" adds to it. "resume" carries
+            on an interrupted conversion of the same source.
         shard_bytes: The size at which a columnar shard file ends. The default is 256 MiB.
         block_bytes: The size of the blocks that are compressed together. The default is 1 MiB.
         num_shards: In the TensorFlow format, the number of shard files that elements are dealt to in turn.
@@ -78,21 +99,91 @@ def convert(
         threads: How many threads compress. The default is the number of cores, at most 8, and 1 starts none.
         progress: True for a progress bar, or a function that is called with the number of elements so far.
         storage_options: Arguments for a URL's file system, such as `{"anon": True}`.
+        source_storage_options: The same for the source alone. By default `storage_options` serves both.
 
     Raises:
-        SnapshotExistsError: There is already a snapshot at the target.
-        UnsupportedError: The format can't hold one of the fields.
-        CorruptSnapshotError: The source is damaged. `recover` copies what is intact.
+        SnapshotNotFoundError: There is nothing at the source, or it isn't clear what to import from it.
+        SnapshotExistsError: There is already a snapshot at the target, or a resume has been given another source.
+        SpecError: An element doesn't fit the spec. For a file, the message names the line or the offset.
+        UnsupportedError: The format can't hold one of the fields, or a file passes a limit.
+        CorruptSnapshotError: The source is damaged. From a snapshot, `recover` copies what is intact.
 
     Example:
         >>> snap = sio.write("a.snap", range(10))
         >>> sio.convert(snap[:5], "for_tf", format="tensorflow").info.format
         'tensorflow'
+        >>> sio.export(snap, "a.jsonl")
+        >>> len(sio.convert("a.jsonl", "b.snap"))
+        10
     """
     options = options_among(locals())
-    if isinstance(source, Snapshot) and structure is not None:
+    reading = _for_sources(options, source_storage_options)
+    sources = _as_list(source)
+    if source_format is not None:
+        source_format = choice("source_format", source_format, list(FILE_FORMATS))
+    if split is not None and not isinstance(split, str):
+        raise TypeError(f"split must be the name of one, such as 'train', not {split!r}")
+    if structure is not None and any(isinstance(source, Snapshot) for source in sources):
         raise ValueError("structure= is for a path. Pass it to open() instead.")
-    return _join([_opened(source, options, structure)], target, options, may_copy_files=False)
+    storage = storage_at(target, storage_options)
+    _refuse_name_of_an_export(target, storage)
+    if source_format is None and (first := _snapshot_at(sources[0], reading, structure)) is not None:
+        if split is not None:
+            raise ValueError("A snapshot has no named splits, so leave the split out. Snapshot.split makes some.")
+        snapshots = [first, *(_opened(source, reading, structure) for source in sources[1:])]
+        return _join(snapshots, target, options, may_copy_files=False)
+    if any(isinstance(source, Snapshot) for source in sources):
+        raise ValueError("A Snapshot has no source_format, and can't be one source among files of another format.")
+    if structure is not None:
+        raise ValueError("A structure names the components of a TensorFlow snapshot, which this source isn't.")
+    return import_files(sources, storage, options, source_format, split, reading.storage_options)
+
+
+def _as_list(source: Any) -> list[Any]:
+    if isinstance(source, str | bytes | os.PathLike | Snapshot) or not isinstance(source, Iterable):
+        return [source]
+    if hasattr(source, "read") or hasattr(source, "columns") or isinstance(source, Mapping):
+        raise TypeError(f"source must be a path or a list of paths, not {type(source).__name__}. For data use write().")
+    # A set, and what Path.glob yields, come in an order that differs between runs.
+    sources = list(source)
+    if isinstance(source, Set | Iterator) and all(isinstance(item, str | os.PathLike) for item in sources):
+        sources.sort(key=lambda item: natural_key(os.fsdecode(item)))
+    if not sources:
+        raise ValueError("convert() needs at least one source, and the list is empty")
+    return sources
+
+
+def _for_sources(options: Options, storage_options: dict[str, Any] | None) -> Options:
+    return options if storage_options is None else dataclasses.replace(options, storage_options=storage_options)
+
+
+def _refuse_name_of_an_export(target: PathLike, storage: Storage) -> None:
+    format = exported_format(file_name_of(target, storage))
+    if format is None or os.fsdecode(target).endswith(("/", os.sep)) or storage.list():
+        return
+    what = f"convert makes a snapshot, but {storage.root} is named like a {format.title} file."
+    other = "For a snapshot of that name, end it with a slash."
+    raise ValueError(
+        Problem(what, f"To write such a file, use `export`. {other}", f"Use `snapshot-io export` for that. {other}")
+    )
+
+
+def _snapshot_at(source: "PathLike | Snapshot", options: Options, structure: Any) -> Snapshot | None:
+    """None if the source should be imported."""
+    try:
+        return _opened(source, options, structure)
+    except WrongLevelError:
+        assert not isinstance(source, Snapshot)
+        if kind_by_name(os.path.basename(os.fsdecode(source))) is None:
+            raise
+    except SnapshotNotFoundError:
+        pass
+    except OSError:
+        # A server may answer anything when it is asked for what lies below a file, as with a signed URL.
+        assert not isinstance(source, Snapshot)
+        if not storage_at(source, options.storage_options).is_file():
+            raise
+    return None
 
 
 @listing_its_options
@@ -115,6 +206,7 @@ def merge(
     threads: int | None = None,
     progress: ProgressOption = False,
     storage_options: dict[str, Any] | None = None,
+    source_storage_options: dict[str, Any] | None = None,
 ) -> Snapshot:
     """Join snapshots end to end, and return the result.
 
@@ -141,6 +233,7 @@ def merge(
         threads: How many threads compress. The default is the number of cores, at most 8, and 1 starts none.
         progress: True for a progress bar, or a function that is called with the number of elements so far.
         storage_options: Arguments for a URL's file system, such as `{"anon": True}`.
+        source_storage_options: The same for the sources alone. By default `storage_options` serves all.
 
     Raises:
         SnapshotExistsError: There is already a snapshot at the target.
@@ -155,7 +248,11 @@ def merge(
     options = options_among(locals())
     if isinstance(sources, str | bytes | Snapshot) or not isinstance(sources, Iterable):
         raise TypeError("sources must be a list of paths or snapshots")
-    snapshots = [_opened(source, options) for source in sources]
+    if options.mode == "resume":
+        raise ValueError(
+            'merge() has no mode="resume", which is for write() and convert(). Pass the list to convert().'
+        )
+    snapshots = [_opened(source, _for_sources(options, source_storage_options)) for source in sources]
     if not snapshots:
         raise ValueError("merge() needs at least one source")
     return _join(snapshots, target, options, may_copy_files=True)
@@ -168,11 +265,10 @@ def _opened(source: "PathLike | Snapshot", options: Options, structure: Any = No
 
 
 def _join(snapshots: Sequence[Snapshot], target: PathLike, options: Options, may_copy_files: bool) -> Snapshot:
-    if options.mode == "resume":
-        raise ValueError('mode="resume" is for write() and the Writer. Use "create", "overwrite" or "append" here.')
-    if not options.metadata_given and options.mode != "append":
-        # The first source to have a key decides its value.
-        metadata = {key: value for snapshot in reversed(snapshots) for key, value in snapshot.metadata.items()}
+    # The first source to have a key decides its value.
+    metadata = {key: value for snapshot in reversed(snapshots) for key, value in snapshot.metadata.items()}
+    is_metadata_inherited = not options.metadata_given
+    if is_metadata_inherited and options.mode not in ("append", "resume"):
         options = options.with_metadata(metadata)
     views = list(map(view_of, snapshots))
     tables = _copyable_tables(views, options) if may_copy_files else []
@@ -187,12 +283,20 @@ def _join(snapshots: Sequence[Snapshot], target: PathLike, options: Options, may
     schema = None if is_inferred_anew else joint_schema(views, options.widen)
     run = Run(storage_at(target, options.storage_options), options)
     try:
+        skip = 0
+        if not may_copy_files:
+            source_id = " ".join(view.fingerprint for view in views)
+            skip = settle_start(run, source_id, {} if options.mode == "append" else metadata, partial(_pieces, views))
+        if is_metadata_inherited:
+            warn_of_other_labels(json.loads(run.options.sink.metadata_json), (each.metadata for each in snapshots))
         if schema is not None and run.schema is None:
             run.schema = schema
         elif schema is not None and run.schema is not None:
             join = partial(_target_joined, widen=options.widen)
             run.schema = Examiner([*run.stored_views(), *views]).joining(join, run.schema, schema)
-        return _copy_files(tables, run) if tables else _copy_elements(views, run)
+        for view in views:
+            run.origins.note(origins_of(view), view.length())
+        return _copy_files(tables, run) if tables else _copy_elements(views, run, skip)
     finally:
         run.abandon()
 
@@ -227,14 +331,28 @@ def _copyable_tables(views: Sequence[View], options: Options) -> list[ListedTabl
     return tables
 
 
-def _copy_elements(views: Sequence[View], run: Run) -> Snapshot:
+def _copy_elements(views: Sequence[View], run: Run, skip: int) -> Snapshot:
     with RunWriter(run) as writer:
-        writer.progress.expect(writer.num_elements + sum(view.length() for view in views))
+        writer.progress.expect(writer.num_elements - skip + sum(view.length() for view in views))
         for view in views:
+            if skip:
+                view, skip = view_of(Snapshot(view)[skip:]), max(0, skip - view.length())
             with closing(view.chunks()) as chunks:
                 for chunk in chunks:
                     write_chunk(writer, view.projection.schema, chunk)
     return writer.close()
+
+
+def _pieces(views: Sequence[View]) -> Pieces:
+    nowhere: Any = None  # Only the errors of an import name a file.
+    for view in views:
+        schema = view.projection.schema
+        with closing(view.chunks()) as chunks:
+            for chunk in chunks:
+                if chunk.columns:
+                    yield Batch(schema.root.batch(chunk.columns), nowhere, str)
+                else:
+                    yield Elements([schema.spec] * chunk.size, nowhere, str)
 
 
 def write_chunk(writer: RunWriter, schema: Schema, chunk: Chunk) -> None:

@@ -14,6 +14,7 @@ from snapshot_io._order.shuffles import DEFAULT_WINDOW_BYTES, Uniform, shard_of,
 from snapshot_io._storage.locate import PathLike, storage_at
 from snapshot_io._threads import thread_count
 from snapshot_io._types import nests
+from snapshot_io._types.libraries import need_pyarrow
 from snapshot_io._types.originals import with_originals
 from snapshot_io._views.composed import ComposedTable
 from snapshot_io._views.fields import OneField, path_of
@@ -123,6 +124,12 @@ class Snapshot:
         size = format_bytes(info.stored_bytes)
         return f"<Snapshot {view.fingerprint}: {count} elements, {info.format}, {info.compression}, {size}, {spec}>"
 
+    def _repr_html_(self) -> str:
+        """Notebooks call this to show the fields and the first elements."""
+        from snapshot_io._views.notebook import html_of
+
+        return html_of(self._view)
+
     def __iter__(self) -> Iterator[Any]:
         return self._view.elements()
 
@@ -203,6 +210,32 @@ class Snapshot:
             {'id': array([1, 2])}
         """
         return self._view.one_batch()
+
+    def to_arrow(self) -> Any:
+        """Read all the elements as a `pyarrow.Table`, which has to fit in memory.
+
+        Each key of a dict, or member of a tuple, is a column, and any other element is the one column "value". A
+        column that came from Arrow has the type that it came with. An array is nested lists, a level for each axis.
+
+        Raises:
+            ImportError: pyarrow is not installed. The `arrow` extra has it.
+            UnsupportedError: Arrow can't hold a value, such as text with a lone surrogate.
+
+        Example:
+            >>> sio.write("a.snap", [{"id": 1}, {"id": 2}]).to_arrow().to_pydict()  # doctest: +SKIP
+            {'id': [1, 2]}
+        """
+        need_pyarrow("to_arrow()")
+        from snapshot_io._views.arrow_table import to_table
+
+        return to_table(self._view)
+
+    def __arrow_c_stream__(self, requested_schema: Any = None) -> Any:
+        """The rows of `to_arrow` as a new stream in bounded memory, for pyarrow, polars, DuckDB and others."""
+        need_pyarrow("Reading a snapshot as an Arrow stream")
+        from snapshot_io._views.arrow_stream import c_stream
+
+        return c_stream(self._view, requested_schema)
 
     def select(self, *fields: Field) -> "Snapshot":
         """A view with only some fields, in the same structure. In the columnar format the others aren't read.

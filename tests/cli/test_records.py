@@ -22,7 +22,8 @@ def chat(path):
 
 
 def test_info_lists_the_fields_inside(chat):
-    assert run("info", chat).split("\n\n")[1].splitlines() == [
+    lines = run("info", chat).split("\n\n")[1].splitlines()
+    assert [line[: lines[0].index("size")].rstrip() for line in lines] == [
         "field                kind                     dtype  shape",
         "args                 json",
         "id                   tensor                   int64  ()",

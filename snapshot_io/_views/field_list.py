@@ -1,4 +1,4 @@
-"""The fields of a spec, as `info` lists them."""
+"""The fields of a spec, as `info` and a notebook list them."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -10,16 +10,25 @@ from snapshot_io._types.kinds.opaque import OpaqueSpec
 from snapshot_io._types.kinds.record import RecordType
 from snapshot_io._types.wrapper_type import WrapperType
 
+HEADINGS = ("field", "kind", "dtype", "shape")
+
 _WORDS = {"list": "list of", "nullable": "nullable"}
 _SHAPELESS = ("dict", "tuple", "json", "none")
 
 
 def describe_fields(spec: Any) -> list[dict[str, Any]]:
     """Every field that holds values, and every list or nullable, which comes before the fields inside it."""
-    return list(_described(type_of(spec), (), None))
+    return [entry for _, entry in listed_fields(spec)]
 
 
-def _described(field: FieldType, path: nests.Path, inside: str | None) -> Iterator[dict[str, Any]]:
+def listed_fields(spec: Any) -> list[tuple[nests.Path, dict[str, Any]]]:
+    """The same, each with the path that `column_paths` has for it, in which a tuple's members go by position."""
+    return list(_described(type_of(spec), (), (), None))
+
+
+def _described(
+    field: FieldType, path: nests.Path, place: nests.Path, inside: str | None
+) -> Iterator[tuple[nests.Path, dict[str, Any]]]:
     name, kinds = nests.path_name(path), [_kind_of(field)]
     is_listed = not isinstance(field, RecordType | NoneType)
     while isinstance(field, WrapperType):
@@ -35,10 +44,11 @@ def _described(field: FieldType, path: nests.Path, inside: str | None) -> Iterat
         }
         if len(kinds) > 1:
             entry["kinds"] = kinds
-        yield entry if inside is None else entry | {"inside": inside}
+        yield place, (entry if inside is None else entry | {"inside": inside})
     if isinstance(field, RecordType):
-        for key, member in zip(field.keys, field.fields, strict=True):
-            yield from _described(member, (*path, key), name if is_listed else inside)
+        for position, (key, member) in enumerate(zip(field.keys, field.fields, strict=True)):
+            own_place = (*place, key if field.is_dict else position)
+            yield from _described(member, (*path, key), own_place, name if is_listed else inside)
 
 
 def _has(field: FieldType, attribute: str) -> bool:

@@ -1,0 +1,148 @@
+"""An import: from the files that a source stands for, through their format's importer, to the ordinary writer."""
+
+import hashlib
+import json
+from collections.abc import Mapping, Sequence
+from contextlib import closing
+from typing import Any
+
+from snapshot_io._allocator import keep_freed_buffers
+from snapshot_io._errors import Problem, SnapshotError, SpecError, UnsupportedError, problem_of
+from snapshot_io._interchange.choosing import choose
+from snapshot_io._interchange.importer import Batch, Elements, Importer, Request, StartOver
+from snapshot_io._interchange.labels import with_new_labels
+from snapshot_io._interchange.listing import list_source
+from snapshot_io._interchange.registry import FILE_FORMATS
+from snapshot_io._interchange.resuming import settle_start
+from snapshot_io._storage.base import Storage
+from snapshot_io._storage.locate import PathLike
+from snapshot_io._threads import thread_count
+from snapshot_io._types.field_type import FieldType
+from snapshot_io._types.hints import checked_hints
+from snapshot_io._types.kinds.record import RecordType
+from snapshot_io._types.nests import Path
+from snapshot_io._types.schema import Schema
+from snapshot_io._views.snapshot import Snapshot
+from snapshot_io._writer.options import Options
+from snapshot_io._writer.run import Run
+from snapshot_io._writer.run_writer import RunWriter
+
+
+class _Refused(Exception):
+    def __init__(self, error: SnapshotError) -> None:
+        self.error = error
+
+
+def import_files(
+    sources: Sequence[PathLike],
+    target: Storage,
+    options: Options,
+    format: str | None,
+    split: str | None,
+    storage_options: dict[str, Any] | None,
+) -> Snapshot:
+    format, files, others = choose([list_source(source, storage_options, target) for source in sources], format, split)
+    make_importer = FILE_FORMATS[format].importer()
+    keep_freed_buffers()
+    run = Run(target, options)
+    try:
+        importer = make_importer(files, _request(run, split if FILE_FORMATS[format].picks_split else None, others))
+        importer.prepare()
+        source_id = _source_id(importer, format, split)
+        while True:
+            run.bind(*_spec_and_hints(options, importer))
+            try:
+                return _write(importer, run, source_id)
+            except _Refused as refused:
+                if not importer.reconsider():
+                    raise refused.error from None
+            except StartOver:
+                pass
+            run = run.anew(options)
+    finally:
+        run.abandon()
+
+
+def _request(run: Run, split: str | None, other_paths: Sequence[str]) -> Request:
+    options = run.options
+    return Request(
+        split=split,
+        threads=thread_count(options.threads),
+        has_spec=options.schema is not None or (run.appended_to is not None and run.appended_to.declared),
+        hinted=frozenset(options.hints),
+        widen=options.widen,
+        stored=run.found_schema,
+        appended_to=run.appended_to,
+        given=options.hints if options.schema is None else {(): options.schema.root},
+        is_resumable=options.mode == "resume",
+        other_paths=other_paths,
+    )
+
+
+def _write(importer: Importer, run: Run, source_id: str | None) -> Snapshot:
+    if run.appends and not run.options.metadata_given:
+        metadata = with_new_labels(json.loads(run.options.sink.metadata_json), importer.metadata, run.storage.root)
+        run.options = run.options.with_metadata(metadata)
+    skip = settle_start(run, source_id, importer.metadata, lambda: importer.read(0), importer.form)
+    with RunWriter(run) as writer, closing(importer.read(skip)) as pieces:
+        if importer.count is not None:
+            writer.progress.expect(writer.num_elements - skip + importer.count)
+        for piece in pieces:
+            _write_piece(writer, piece, run.appended_to is not None)
+    return writer.close()
+
+
+def _write_piece(writer: RunWriter, piece: Batch | Elements, appends: bool) -> None:
+    first = writer.num_elements
+    try:
+        if isinstance(piece, Batch):
+            writer.write_batch(piece.columns)
+        else:
+            writer.write_more(piece.elements)
+    except (SpecError, UnsupportedError) as error:
+        problem = problem_of(error)
+        if (refusal := problem.refusal) is None:
+            raise
+        place = piece.place(refusal.element - first)
+        where = place if piece.file is None else piece.file.at(place)
+        if appends and refusal.needs_json:
+            advice = "An append can't change the type of a stored field. Convert all the data in one go."
+            problem = Problem(refusal._replace(remedy="").told(where), advice)
+        else:
+            problem = problem.restated(refusal.told(where))
+        raise _Refused(type(error)(problem)) from None
+
+
+def _source_id(importer: Importer, format: str, split: str | None) -> str | None:
+    # The classes can change without these files, as when another split gains one.
+    digest = hashlib.sha256(ascii((format, split, importer.metadata)).encode())
+    for file in importer.files:
+        if file.modified is None:
+            return None
+        digest.update(ascii((file.name, file.path, file.size, file.modified)).encode())
+    return digest.hexdigest()
+
+
+def _spec_and_hints(options: Options, importer: Importer) -> tuple[Schema | None, dict[Path, FieldType]]:
+    """The user's, and the importer's for what those leave open."""
+    if importer.request.has_spec:
+        return options.schema, options.hints
+    if importer.spec is None:
+        advice = checked_hints(importer.hints)
+    elif options.hints:
+        advice = {(): Schema.declare(importer.spec).root}
+    else:
+        return Schema.declare(importer.spec), {}
+    return None, _apart_from(advice, options.hints) | options.hints
+
+
+def _apart_from(advice: Mapping[Path, FieldType], given: Mapping[Path, FieldType]) -> dict[Path, FieldType]:
+    kept = {}
+    for path, field in advice.items():
+        if any(path[: len(other)] == other for other in given):
+            continue
+        if not any(other[: len(path)] == path for other in given):
+            kept[path] = field
+        elif isinstance(field, RecordType):
+            kept |= _apart_from({(*path, key): member for key, member in field.members.items()}, given)
+    return kept

@@ -1,0 +1,134 @@
+"""JSON Lines in UTF-8, one element to a line. Values that JSON has no type for are written without loss."""
+
+import base64
+import json
+from collections.abc import Generator, Iterator, Sequence
+from contextlib import closing
+from itertools import pairwise
+from typing import Any, BinaryIO
+
+import numpy as np
+
+from snapshot_io._interchange.exporter import Exporter
+from snapshot_io._types import dtypes
+from snapshot_io._types.columns import Column, flat_values, object_array, with_values
+from snapshot_io._types.containers import VarLen, offsets_of
+from snapshot_io._types.dtypes import Array
+from snapshot_io._types.field_type import FieldType
+from snapshot_io._types.kinds.list import ListType
+from snapshot_io._types.kinds.nullable import IS_NONE, IS_PRESENT, NullableType
+from snapshot_io._types.kinds.record import RecordType
+from snapshot_io._types.kinds.tensor import TensorType
+from snapshot_io._types.nests import ABSENT
+from snapshot_io._views.snapshot import Snapshot, view_of
+
+_ELEMENTS_AT_ONCE = 1024
+_DIGITS_OF_A_SECOND = {"s": 0, "ms": 3, "us": 6, "ns": 9, "ps": 12, "fs": 15, "as": 18}
+
+
+class JsonLinesExporter(Exporter):
+    def __init__(self, snapshot: Snapshot) -> None:
+        super().__init__(snapshot)
+        view_of(snapshot).projection.refuse_opaque_fields()
+
+    def write(self, stream: BinaryIO) -> Iterator[int]:
+        with closing(json_lines(self.snapshot)) as pieces:
+            for count, lines in pieces:
+                stream.write(lines)
+                yield count
+
+
+def json_lines(snapshot: Snapshot) -> Generator[tuple[int, bytes], None, None]:
+    """The lines of some elements at a time, and how many they are."""
+    view = view_of(snapshot)
+    root = view.projection.outline.root
+    with closing(view.chunks()) as chunks:
+        for chunk in chunks:
+            for start in range(0, chunk.size, _ELEMENTS_AT_ONCE):
+                count, columns = chunk.cut(start, min(start + _ELEMENTS_AT_ONCE, chunk.size))
+                text = "\n".join([*map(_encode, _values(root, columns, count)), ""])
+                # UTF-8 has no lone surrogates, and Python's escape for one is JSON's too.
+                yield count, text.encode("utf-8", "backslashreplace")
+
+
+def _values(field: FieldType, columns: Sequence[Column], count: int) -> list[Any]:
+    """Made a column at a time, in the types that JSON has."""
+    if not count:
+        return []
+    if isinstance(field, RecordType):
+        return _records(field, columns, count)
+    if isinstance(field, NullableType):
+        states, inner_columns, present = field.unwrapped(columns)
+        values = iter(_values(field.inner, inner_columns, present))
+        return [next(values) if s == IS_PRESENT else None if s == IS_NONE else ABSENT for s in states.tolist()]
+    if isinstance(field, ListType):
+        lengths, inner_columns, total = field.unwrapped(columns)
+        items = _values(field.inner, inner_columns, total)
+        return [items[start:stop] for start, stop in pairwise(offsets_of(lengths).tolist())]
+    if isinstance(field, TensorType):
+        column = field.batch(columns)
+        column = with_values(column, _in_json_types(flat_values(column), bool(field.seen.is_zoned)))
+        return [_listed(row) for row in column] if isinstance(column, VarLen) else list(column.tolist())
+    return [field.plain(value) for value in field.elements(columns, count)]
+
+
+def _records(field: RecordType, columns: Sequence[Column], count: int) -> list[Any]:
+    by_key = dict(zip(field.keys, field.by_field(columns), strict=True))
+    keys = list(field.members)
+    rows = list(zip(*(_values(*by_key[key], count) for key in keys), strict=True)) if keys else [()] * count
+    if not field.is_dict:
+        return rows
+    if field.optional_keys:
+        return [{key: value for key, value in zip(keys, row, strict=True) if value is not ABSENT} for row in rows]
+    return [dict(zip(keys, row, strict=True)) for row in rows]
+
+
+def _listed(value: Any) -> Any:
+    return value.tolist() if isinstance(value, np.ndarray | np.generic) else value
+
+
+def _in_json_types(values: Array, is_zoned: bool = False) -> Array:
+    """Flat values as an array whose `tolist` JSON can hold, but for the objects that `_in_place_of` takes."""
+    values = dtypes.in_numpy_dtype(values)
+    if values.dtype.kind == "M":
+        texts = np.datetime_as_string(values, timezone="UTC" if is_zoned else "naive").astype(object)
+        texts[np.isnat(values)] = None
+        return texts
+    if values.dtype.kind == "m":
+        unit, step = np.datetime_data(values.dtype)
+        pairs = zip(values.astype(np.int64).tolist(), np.isnat(values).tolist(), strict=True)
+        return object_array([None if is_missing else _duration(number * step, unit) for number, is_missing in pairs])
+    return values
+
+
+def _duration(number: int, unit: str) -> str:
+    """As ISO 8601 has it, in the stored unit."""
+    sign, number = "-" if number < 0 else "", abs(number)
+    if unit in ("Y", "M", "W", "D"):
+        return f"{sign}P{number}{unit}"
+    if unit in ("h", "m"):
+        return f"{sign}PT{number}{unit.upper()}"
+    digits = _DIGITS_OF_A_SECOND.get(unit, 0)
+    seconds, fraction = divmod(number, 10**digits)
+    return f"{sign}PT{seconds}.{fraction:0{digits}d}S" if digits else f"{sign}PT{seconds}S"
+
+
+def bytes_as_json(value: bytes) -> str | dict[str, str]:
+    try:
+        return value.decode()
+    except UnicodeDecodeError:
+        return {"base64": base64.b64encode(value).decode()}
+
+
+def _in_place_of(value: Any) -> Any:
+    if isinstance(value, bytes):
+        return bytes_as_json(value)
+    if isinstance(value, np.ndarray | np.generic):
+        array = np.asarray(value)
+        return _in_json_types(array.reshape(-1)).reshape(array.shape).tolist()
+    if isinstance(value, complex):
+        return {"real": value.real, "imag": value.imag}
+    return str(value)  # A Decimal or a UUID.
+
+
+_encode = json.JSONEncoder(ensure_ascii=False, check_circular=False, separators=(",", ":"), default=_in_place_of).encode

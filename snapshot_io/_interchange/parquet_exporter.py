@@ -1,0 +1,35 @@
+"""A snapshot as one Parquet file, which any reader takes and from which an import gives back equal elements."""
+
+import json
+from collections.abc import Iterator
+from contextlib import closing
+from typing import BinaryIO
+
+import pyarrow.parquet as pq
+
+from snapshot_io._interchange.exporter import Exporter
+from snapshot_io._limits import MIB
+from snapshot_io._types.tabular import marks
+from snapshot_io._types.tabular.arrow_rows import in_pieces
+from snapshot_io._views.arrow_table import ArrowLayout
+from snapshot_io._views.snapshot import Snapshot, view_of
+
+_ROW_GROUP_BYTES = 8 * MIB
+
+
+class ParquetExporter(Exporter):
+    def __init__(self, snapshot: Snapshot) -> None:
+        super().__init__(snapshot)
+        self._layout = ArrowLayout(view_of(snapshot), for_parquet=True)
+
+    def write(self, stream: BinaryIO) -> Iterator[int]:
+        schema = self._layout.schema
+        if metadata := self.snapshot.metadata:
+            schema = marks.with_marks(schema, {marks.METADATA: json.dumps(metadata)})
+        with (
+            pq.ParquetWriter(stream, schema, compression="zstd", write_page_checksum=True) as writer,
+            closing(self._layout.record_batches(view_of(self.snapshot))) as batches,
+        ):
+            for table in in_pieces(batches, _ROW_GROUP_BYTES, _ROW_GROUP_BYTES):
+                writer.write_table(table, row_group_size=len(table))
+                yield len(table)

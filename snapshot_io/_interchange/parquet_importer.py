@@ -1,0 +1,135 @@
+"""Parquet files, a few pages at a time however large their row groups are."""
+
+import bisect
+from collections.abc import Iterator
+from itertools import accumulate
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from snapshot_io._interchange.table_importer import Opened, TableImporter
+from snapshot_io._limits import KIB, MIB
+from snapshot_io._types import arrow
+from snapshot_io._types.tabular.arrow_rows import row_bytes
+from snapshot_io._writer.tables import PIECE_BYTES
+
+_FIRST_ROWS = 16
+_BUFFER_BYTES = MIB  # For each column, of as many as usual.
+_USUAL_COLUMNS = 16
+_LAST_MILLISECOND = 2**63 // 10**6 - 1  # That a count of nanoseconds reaches.
+
+
+class ParquetImporter(TableImporter):
+    title = "Parquet"
+
+    def outline(self, opened: Opened) -> tuple[pa.Schema, int]:
+        opened.place = "the footer"
+        parquet = pq.ParquetFile(opened.stream)
+        metadata = parquet.metadata
+        # Some writers leave the file's own count at zero.
+        counts = [metadata.row_group(group).num_rows for group in range(metadata.num_row_groups)]
+        count = sum(counts)
+        if metadata.num_rows not in (0, count) or min(counts, default=0) < 0:
+            raise opened.file.damaged(opened.place, f"it counts {metadata.num_rows} rows, and its row groups {count}")
+        return parquet.schema_arrow, count
+
+    def batches(self, opened: Opened, skip: int) -> Iterator[tuple[int, pa.RecordBatch]]:
+        groups = _RowGroups(opened, use_threads=self.request.threads > 2)
+        group = bisect.bisect_right(groups.starts, skip) - 1
+        while group < len(groups.sizes):
+            together = groups.read_together(group)
+            stop, batches = together or (group + 1, groups.read_in_parts(group))
+            row = groups.starts[group]
+            opened.place = f"row group {group}, from row {row} on"
+            for batch in batches:
+                yield row, batch
+                row += len(batch)
+                opened.place = f"row group {group}, from row {row} on"
+            if row != groups.starts[stop]:
+                raise opened.file.damaged(opened.place, f"its rows end there, and not at {groups.starts[stop]}")
+            group = stop
+
+
+class _RowGroups:
+    """A group's stated size is that of its encoded values, which a dictionary can make any number of times less.
+
+    So the rows that were read last say how many to read next.
+    """
+
+    def __init__(self, opened: Opened, use_threads: bool) -> None:
+        metadata = pq.read_metadata(opened.stream)
+        groups = list(map(metadata.row_group, range(metadata.num_row_groups)))
+        self.starts = list(accumulate((group.num_rows for group in groups), initial=0))
+        self.sizes = [group.total_byte_size for group in groups]
+        self._parquet = _reader(opened, metadata, _unit_for_int96(opened, metadata))
+        self._use_threads = use_threads
+        self._next_rows = _FIRST_ROWS
+        self._may_join = True
+
+    def read_together(self, first: int) -> tuple[int, list[pa.RecordBatch]] | None:
+        """Where some small groups from `first` on end, and their rows."""
+        stop, size = first, 0
+        while stop < len(self.sizes) and self.starts[stop + 1] - self.starts[first] <= self._next_rows:
+            if (size := size + self.sizes[stop]) > PIECE_BYTES:
+                break
+            stop += 1
+        if stop < first + 2 or not self._may_join:
+            return None
+        try:
+            table = self._parquet.read_row_groups(range(first, stop), use_threads=self._use_threads)
+            return stop, list(map(self._checked, table.to_batches()))
+        except (pa.ArrowException, OSError):
+            # One at a time, the damaged group is found. Some nested types can only be read so.
+            self._may_join = False
+            return None
+
+    def read_in_parts(self, group: int) -> Iterator[pa.RecordBatch]:
+        if not (count := self.starts[group + 1] - self.starts[group]):
+            return
+        most = max(1, PIECE_BYTES * count // max(1, self.sizes[group]))
+        for batch in self._parquet.iter_batches(min(self._next_rows, most), [group], use_threads=self._use_threads):
+            yield self._checked(batch)
+            self._parquet.reader.set_batch_size(min(self._next_rows, most))
+
+    def _checked(self, batch: pa.RecordBatch) -> pa.RecordBatch:
+        batch.validate(full=True)
+        self._next_rows = max(1, min(32 * self._next_rows, int(PIECE_BYTES / row_bytes(batch))))
+        return batch
+
+
+def _reader(opened: Opened, metadata: Any, int96_unit: str) -> pq.ParquetFile:
+    buffer_bytes = max(16 * KIB, _BUFFER_BYTES * _USUAL_COLUMNS // max(_USUAL_COLUMNS, metadata.num_columns))
+    return pq.ParquetFile(
+        opened.stream,
+        metadata=metadata,
+        buffer_size=buffer_bytes,
+        pre_buffer=False,
+        coerce_int96_timestamp_unit=int96_unit,
+        page_checksum_verification=True,
+    )
+
+
+def _unit_for_int96(opened: Opened, metadata: Any) -> str:
+    """Spark's times, such as the year 9999, can lie beyond the reach of nanoseconds, and pyarrow would wrap them."""
+    leaves = map(metadata.schema.column, range(metadata.num_columns))
+    for path in [leaf.path for leaf in leaves if leaf.physical_type == "INT96"]:
+        opened.place = f"the column {path!r}"
+        parquet = _reader(opened, metadata, "ms")
+        for group in range(metadata.num_row_groups):
+            for batch in parquet.iter_batches(row_groups=[group], columns=[path], use_threads=False):
+                if any(np.abs(times).max(initial=0) > _LAST_MILLISECOND for times in _times_in(batch.column(0))):
+                    return "us"
+    return "ns"
+
+
+def _times_in(array: pa.Array) -> Iterator[Any]:
+    array = arrow.without_nulls(array)
+    if pa.types.is_struct(array.type):
+        for member in array.flatten():
+            yield from _times_in(member)
+    elif pa.types.is_nested(array.type):
+        yield from _times_in(arrow.lengths_and_items(array)[1])
+    elif pa.types.is_timestamp(array.type) and array.type.unit == "ms":
+        yield np.asarray(array.view(pa.int64()))

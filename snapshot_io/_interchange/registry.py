@@ -1,0 +1,68 @@
+"""The formats that can be imported and exported. Each one's code is loaded when it is first used."""
+
+import importlib
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+if TYPE_CHECKING:
+    from snapshot_io._interchange.exporter import Exporter
+    from snapshot_io._interchange.importer import Importer
+
+
+class FileFormat(NamedTuple):
+    name: str
+    title: str
+    importer_at: str  # "module:class", in this package.
+    exporter_at: str = ""
+    compressions: tuple[str, ...] = ()  # That a whole exported file may have.
+    picks_split: bool = False
+
+    def importer(self) -> "type[Importer]":
+        importer: type[Importer] = self._load(self.importer_at)
+        return importer
+
+    def exporter(self) -> "type[Exporter]":
+        exporter: type[Exporter] = self._load(self.exporter_at)
+        return exporter
+
+    def _load(self, place: str) -> Any:
+        module, _, name = place.partition(":")
+        try:
+            return getattr(importlib.import_module(f"{__package__}.{module}"), name)
+        except ModuleNotFoundError as error:
+            if (error.name or "").partition(".")[0] != "pyarrow":
+                raise
+            raise ImportError(
+                f"{self.title} files need pyarrow. Install snapshot_io with its `arrow` extra."
+            ) from error
+
+
+FILE_FORMATS = {
+    format.name: format
+    for format in (
+        FileFormat(
+            "tfrecord",
+            "TFRecord",
+            "tfrecord.importer:TFRecordImporter",
+            "tfrecord.exporter:TFRecordExporter",
+            compressions=("gzip", "zlib"),
+        ),
+        FileFormat("tfds", "TFDS", "tfds.importer:TfdsImporter", picks_split=True),
+        FileFormat(
+            "parquet",
+            "Parquet",
+            "parquet_importer:ParquetImporter",
+            "parquet_exporter:ParquetExporter",
+        ),
+        FileFormat("arrow", "Arrow", "arrow_importer:ArrowImporter"),
+        FileFormat(
+            "jsonl",
+            "JSON Lines",
+            "jsonl_importer:JsonLinesImporter",
+            "jsonl_exporter:JsonLinesExporter",
+            compressions=("gzip", "zstd"),
+        ),
+        FileFormat("webdataset", "tar", "webdataset_importer:WebDatasetImporter"),
+        FileFormat("files", "plain", "files_importer:FilesImporter", picks_split=True),
+    )
+}
+EXPORTED = [name for name, format in FILE_FORMATS.items() if format.exporter_at]

@@ -1,0 +1,204 @@
+"""One file that an import reads, wherever it lies."""
+
+import io
+import json
+import posixpath
+import weakref
+from functools import partial
+from typing import Any, BinaryIO
+
+from snapshot_io._errors import CorruptSnapshotError, Malformed, Problem, UnsupportedError
+from snapshot_io._interchange.streams import Decompressed, FileOfSize, RangeReader, Spool, compression_of
+from snapshot_io._limits import KIB, MAX_METADATA_BYTES, MIB
+from snapshot_io._storage.base import Entry, InputFile, NoRangesError, SizeMismatch, Storage, stays_inside
+from snapshot_io._store.foreign import COMPRESSION_ENDINGS
+
+_BUFFER_BYTES = 64 * KIB
+_REQUEST_BYTES = 4 * MIB
+_START_BYTES = 4 * KIB
+_COMPRESSED_ENDINGS = (*COMPRESSION_ENDINGS, ".bz2", ".xz")
+
+
+class SourceFile:
+    """It holds no handle, so there can be a million of them.
+
+    `path` leads to it, with "/", from the folder that was given or that a pattern starts in. For a file that was given
+    itself, it is the last part of its name. `modified` is None if it isn't known.
+    """
+
+    __slots__ = ("__weakref__", "_comes_whole", "_key", "_size", "_storage", "modified", "path")
+
+    def __init__(self, storage: Storage, key: str, path: str, entry: Entry | None = None) -> None:
+        self._storage, self._key, self.path = storage, key, path
+        self._comes_whole = False
+        self._size = None if entry is None else entry.size
+        self.modified = None if entry is None else entry.modified
+
+    @property
+    def name(self) -> str:
+        """Its whole path or URL, without secrets, for messages."""
+        return self._storage.describe(self._key)
+
+    @property
+    def base_name(self) -> str:
+        return self.path.rpartition("/")[2]
+
+    @property
+    def local_path(self) -> str | None:
+        return self._storage.local_path(self._key)
+
+    @property
+    def size(self) -> int:
+        if self._size is None:
+            with self._storage.open(self._key) as file:
+                self._size = file.size()
+        return self._size
+
+    def open(self) -> BinaryIO:
+        """The bytes as they are stored, buffered and seekable."""
+        if (path := self.local_path) is not None:
+            return io.BufferedReader(FileOfSize(path, self.size, self.changed), _BUFFER_BYTES)
+        read = partial(self._read_from, self._storage.open_to_stream(self._key, self.size))
+        return io.BufferedReader(RangeReader(read, lambda: self.size, _REQUEST_BYTES), _BUFFER_BYTES)
+
+    def read(self, offset: int, size: int) -> bytes:
+        """One range, with nothing read ahead. It is shorter only where the file ends."""
+        if (path := self.local_path) is not None:
+            with open(path, "rb") as stream:
+                stream.seek(offset)
+                return stream.read(size)
+        return self._read_from(self._storage.open_listed(self._key, self.size), offset, size)
+
+    def _read_from(self, file: InputFile, offset: int, size: int) -> bytes:
+        try:
+            if not self._comes_whole:
+                return bytes(file.read(offset, size))
+        except NoRangesError:
+            self._comes_whole = True
+        except SizeMismatch:
+            raise self.changed() from None
+        return _download_of(self).read(offset, size)
+
+    def download(self, target: BinaryIO) -> None:
+        self._storage.download(self._key, target)
+
+    def compression(self) -> str | None:
+        """Which one the first bytes look like, such as "gzip". A format with a check of its own goes first."""
+        start = self.read(0, 6)
+        if not start and posixpath.splitext(self.path)[1].lower() in _COMPRESSED_ENDINGS:
+            raise self.damaged("", "it is empty, which no compressed file is, so it has been cut short")
+        return compression_of(start)
+
+    def open_through(self, compression: str | None) -> BinaryIO:
+        """What the file decompresses to, buffered but not seekable. With None this is `open`.
+
+        A read raises CorruptSnapshotError, with the file's name and the stored offset, if the data is damaged or cut.
+        """
+        if compression is None:
+            return self.open()
+        return io.BufferedReader(Decompressed(self.open(), compression, self._undecodable), _BUFFER_BYTES)
+
+    def _undecodable(self, error: Malformed) -> Exception:
+        return self.damaged(f"offset {error.offset}", error)
+
+    def start(self, compression: str | None = None) -> bytes:
+        """The first few KiB, after decompression."""
+        if compression is None:
+            return self.read(0, _START_BYTES)
+        stored = io.BufferedReader(RangeReader(self.read, lambda: self.size), _BUFFER_BYTES)
+        with io.BufferedReader(Decompressed(stored, compression, self._undecodable), _START_BYTES) as stream:
+            return stream.read(_START_BYTES)
+
+    def json(self) -> Any:
+        """The value in a small JSON file that describes the data."""
+        try:
+            return json.loads(self.read(0, min(self.size, MAX_METADATA_BYTES)))
+        except (ValueError, RecursionError) as error:
+            raise self.damaged("", f"it is not valid JSON ({error})") from None
+
+    def _folder(self) -> tuple[Storage, str] | None:
+        if self._key:
+            return self._storage, posixpath.dirname(self._key)
+        above = self._storage.parent()
+        return None if above is None else (above[0], "")
+
+    def beside(self, name: str) -> "SourceFile | None":
+        """The file of that name in the same folder, if there is one."""
+        if (folder := self._folder()) is None or not stays_inside(name):
+            return None
+        storage, key = folder[0], posixpath.join(folder[1], name)
+        path = posixpath.join(posixpath.dirname(self.path), name)
+        return SourceFile(storage, key, path) if storage.is_file(key) else None
+
+    def neighbours(self) -> "dict[str, SourceFile]":
+        """All the files in its folder, by name. A web server may list none, and still serve them to `beside`."""
+        if (folder := self._folder()) is None:
+            return {}
+        storage, key = folder
+        above = posixpath.dirname(self.path)
+        return {
+            name: SourceFile(storage, posixpath.join(key, name), posixpath.join(above, name), entry)
+            for name, entry in storage.list(key).items()
+            if not entry.is_folder
+        }
+
+    def at(self, where: str) -> str:
+        return f"{self.name}, {where}" if where else self.name
+
+    def changed(self) -> OSError:
+        return OSError(f"{self.name} has changed while it was read. Convert it once it is written.")
+
+    def damaged(self, where: str, reason: object, advice: str = "Repair it, or copy it again.") -> CorruptSnapshotError:
+        """`where` is such as "line 7" or "offset 1024", or empty."""
+        return CorruptSnapshotError(Problem(f"{self.at(where)}: {str(reason).rstrip('.')}.", advice))
+
+    def unsupported(self, where: str, reason: object, advice: str = "") -> UnsupportedError:
+        """For what is sound, but past a limit or of a kind that can't be read."""
+        return UnsupportedError(Problem(f"{self.at(where)}: {str(reason).rstrip('.')}.", advice))
+
+
+_last_download: "weakref.WeakKeyDictionary[SourceFile, Spool]" = weakref.WeakKeyDictionary()
+
+
+def _download_of(file: SourceFile) -> Spool:
+    """For a server that only sends whole files. One at a time is kept on disk, for as long as its import lasts."""
+    if (spool := _last_download.get(file)) is None:
+        _last_download.clear()
+        spool = _last_download[file] = Spool.filled_by(file.download)
+    return spool
+
+
+class PipedFile(SourceFile):
+    """Standard input or another pipe. Asking for its size waits for its end."""
+
+    __slots__ = ("_name", "_spool")
+
+    def __init__(self, pipe: BinaryIO, name: str, owns_pipe: bool = False) -> None:
+        if owns_pipe:
+            weakref.finalize(self, pipe.close)
+        self._name = self.path = name
+        self._spool = Spool(pipe)
+        self.modified = None
+
+    @property
+    def name(self) -> str:
+        return self._name
+
+    @property
+    def local_path(self) -> None:
+        return None
+
+    @property
+    def size(self) -> int:
+        return self._spool.size()
+
+    def open(self) -> BinaryIO:
+        return io.BufferedReader(RangeReader(self._spool.read, self._spool.size), _BUFFER_BYTES)
+
+    def read(self, offset: int, size: int) -> bytes:
+        with self.open() as stream:
+            stream.seek(offset)
+            return stream.read(size)
+
+    def _folder(self) -> None:
+        return None

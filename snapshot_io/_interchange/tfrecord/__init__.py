@@ -1,0 +1,1 @@
+"""TFRecord files of Examples, SequenceExamples or any other records, without TensorFlow."""

@@ -1,0 +1,211 @@
+"""What a source's records have shown of their features, and the batches that follow from that."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from snapshot_io._errors import Problem, SpecError
+from snapshot_io._interchange.tfrecord.examples import (
+    BYTES_LIST,
+    FLOAT_LIST,
+    INT64_LIST,
+    KIND_NAMES,
+    NO_KIND,
+    Examples,
+    Feature,
+    FeatureList,
+    too_many_features,
+)
+from snapshot_io._interchange.tfrecord.records import Records
+from snapshot_io._limits import MAX_FEATURES
+from snapshot_io._types.batches import ListBatch
+from snapshot_io._types.column_batches import in_lists, with_gaps
+from snapshot_io._types.containers import offsets_of
+from snapshot_io._types.dtypes import Array
+from snapshot_io._types.field_type import FieldType
+from snapshot_io._types.kinds.list import ListType
+from snapshot_io._types.kinds.tensor import TensorType
+from snapshot_io._types.nests import Path
+from snapshot_io._types.selecting import branches
+from snapshot_io._types.specs import TensorSpec
+from snapshot_io._types.widening import without_gaps
+
+_EXACT_IN_FLOAT64 = 2**53
+
+
+class Form(NamedTuple):
+    """`kinds` are those that a feature has had values of."""
+
+    kinds: tuple[int, ...]
+    is_array: bool
+
+
+class Layout(NamedTuple):
+    """It decides the element that a record becomes. Without `are_examples`, that is the record's bytes."""
+
+    are_examples: bool
+    context: dict[str, Form]
+    feature_lists: dict[str, Form]
+
+    @property
+    def width(self) -> int:
+        return len(self.context) + len(self.feature_lists)
+
+    def agrees_with(self, earlier: "Layout") -> bool:
+        """Whether the records that showed `earlier` become the same elements under this one."""
+        pairs = [(self.context, earlier.context), (self.feature_lists, earlier.feature_lists)]
+        if self.are_examples != earlier.are_examples or any(ours.keys() != theirs.keys() for ours, theirs in pairs):
+            return False
+        return all(
+            theirs[name] in (form, Form((), form.is_array)) for ours, theirs in pairs for name, form in ours.items()
+        )
+
+    def batch(self, examples: Examples, count: int) -> Any:
+        context = {name: _column(examples.context.get(name), form, count) for name, form in self.context.items()}
+        if not self.feature_lists:
+            return context
+        lists = {
+            name: _lists(examples.feature_lists.get(name), form, count) for name, form in self.feature_lists.items()
+        }
+        return {"context": context, "feature_lists": lists}
+
+
+@dataclass
+class _Seen:
+    title: str
+    has_several: bool = False
+    places: dict[int, str] = field(default_factory=dict)  # Where each kind first had a value.
+    inexact_place: str = ""  # Where it first had an integer that is no float64.
+
+    def add(self, feature: Feature, records: Records, steps_of: FeatureList | None = None) -> None:
+        def place(index: Any) -> str:
+            row = int(feature.rows[index]) if steps_of is None else steps_of.row_of(int(index))
+            return records.file.at(records.place(row))
+
+        self.has_several = self.has_several or bool(feature.counts.max(initial=0) > 1)
+        for kind in sorted(feature.values.keys() - self.places.keys(), key=feature.first_with):
+            self.places[kind] = place(feature.first_with(kind))
+        if not self.inexact_place and (index := _first_inexact(feature)) is not None:
+            self.inexact_place = place(index)
+        if len(self.places) > 1:
+            self._refuse_clash()
+
+    def _refuse_clash(self) -> None:
+        if BYTES_LIST in self.places:
+            found = " and ".join(f"{KIND_NAMES[kind]} ({place})" for kind, place in self.places.items())
+        elif self.inexact_place:
+            found = f"float32 ({self.places[FLOAT_LIST]}) and an int64 that no float holds ({self.inexact_place})"
+        else:
+            return
+        advice = "Write it with one kind throughout, or convert files that differ in it to snapshots of their own."
+        raise SpecError(Problem(f"{self.title} has {found}, and no one type holds both.", advice))
+
+
+def _first_inexact(feature: Feature) -> int | None:
+    integers = feature.values.get(INT64_LIST)
+    if integers is None or -_EXACT_IN_FLOAT64 <= integers.min() <= integers.max() <= _EXACT_IN_FLOAT64:
+        return None
+    floats = integers.astype(np.float64)
+    is_inexact = np.where(floats < 2.0**63, floats, 0).astype(np.int64) != integers
+    if not is_inexact.any():
+        return None
+    return int(np.cumsum(feature.counts * (feature.kinds == INT64_LIST)).searchsorted(is_inexact.argmax(), "right"))
+
+
+class Survey:
+    """`expected` has types that the snapshot is to have, by path. Where one is an array, so is that feature."""
+
+    def __init__(self, expected: Mapping[Path, FieldType]) -> None:
+        # Also set once some record is no Example.
+        self.wants_bytes = () in expected and expected[()].spec == TensorSpec((), bytes)
+        self._has_content = False
+        self._context: dict[str, _Seen] = {}
+        self._lists: dict[str, _Seen] = {}
+        self._expected_axes = {
+            (*path, *inner_path): _axes(inner)
+            for path, outer in expected.items()
+            for inner_path, inner in [((), outer), *branches(outer)]
+        }
+
+    def add(self, examples: Examples, records: Records) -> None:
+        """Raises SpecError if a feature has had values that don't go together."""
+        self._has_content = self._has_content or bool(np.not_equal(*records.payloads).any())
+        for name, feature in examples.context.items():
+            self._context.setdefault(name, _Seen(f"The feature {name!r}")).add(feature, records)
+        for name, lists in examples.feature_lists.items():
+            self._lists.setdefault(name, _Seen(f"The feature list {name!r}")).add(lists.steps, records, lists)
+        if len(self._context) + len(self._lists) > MAX_FEATURES:
+            raise too_many_features(records)
+
+    def layout(self) -> Layout:
+        if self.wants_bytes or not self._has_content:
+            return Layout(False, {}, {})
+        context = self._forms(self._context, ("context",) if self._lists else (), 0)
+        return Layout(True, context, self._forms(self._lists, ("feature_lists",), 1))
+
+    def _forms(self, features: dict[str, _Seen], path: Path, outer_axes: int) -> dict[str, Form]:
+        forms = {}
+        for name, seen in sorted(features.items()):
+            is_array = seen.has_several or self._expected_axes.get((*path, name), 0) > outer_axes
+            forms[name] = Form(tuple(sorted(seen.places)), is_array)
+        return forms
+
+
+def _axes(field: FieldType) -> int:
+    field = without_gaps(field)
+    if isinstance(field, ListType):
+        return 1 + _axes(field.inner)
+    return len(field.spec.shape or ()) if isinstance(field, TensorType) else 0
+
+
+def _column(feature: Feature | None, form: Form, count: int) -> Any:
+    """The batch of `count` rows, with None where the feature is missing."""
+    if feature is None:
+        return None
+    is_there = feature.kinds != NO_KIND if form.is_array else feature.counts > 0
+    if not is_there.any():
+        return None
+    values = _values(feature, form)
+    present = in_arrays(values, feature.counts[is_there]) if form.is_array else values
+    return in_rows(present, feature.rows[is_there], count)
+
+
+def _values(feature: Feature, form: Form) -> Array:
+    if len(form.kinds) == 1:
+        (kind,) = form.kinds
+        return values_of(feature, kind)
+    kinds = np.repeat(feature.kinds, feature.counts)
+    values = np.empty(len(kinds), np.float64)
+    for kind, own in feature.values.items():
+        with np.errstate(invalid="ignore"):  # For a signalling NaN.
+            values[kinds == kind] = own
+    return values
+
+
+def values_of(feature: Feature, kind: int) -> Array:
+    if kind in feature.values:
+        return feature.values[kind]
+    return np.empty(0, object if kind == BYTES_LIST else KIND_NAMES[kind])
+
+
+def in_arrays(items: Array, lengths: Array) -> Any:
+    if len(lengths) and (lengths == lengths[0]).all():
+        return items.reshape(len(lengths), lengths[0], *items.shape[1:])
+    return in_lists(items, lengths)
+
+
+def in_rows(present: Any, rows: Array, count: int) -> Any:
+    if len(rows) == count:
+        return present
+    valid = np.zeros(count, bool)
+    valid[rows] = True
+    return with_gaps(present, valid)
+
+
+def _lists(lists: FeatureList | None, form: Form, count: int) -> Any:
+    if lists is None:
+        return None
+    steps = _column(lists.steps, form, len(lists.steps.rows))
+    return in_rows(ListBatch(steps, offsets_of(lists.lengths)), lists.rows, count)
