@@ -13,10 +13,13 @@ import time
 from pathlib import Path
 
 from benchmarks import (
+    arrow_tables,
     columns,
     data,
     gil,
     growth,
+    interchange_growth,
+    json_lines,
     loaders,
     processes,
     python_path,
@@ -25,6 +28,7 @@ from benchmarks import (
     suites,
     targets,
     tensorflow_format,
+    tfrecords,
     views,
 )
 from benchmarks.method import Session
@@ -40,10 +44,14 @@ PER_WORKLOAD = {
     "index": (suites.index, data.FLAT),
     "epoch": (suites.epoch, data.FLAT),
     "views": (views.views, data.FLAT),
+    "json-lines": (json_lines.json_lines, json_lines.WORKLOADS),
+    "parquet": (arrow_tables.parquet_import, data.NAMES),
+    "arrow-stream": (arrow_tables.arrow_stream, data.NAMES),
     "gil": (gil.gil, data.FLAT),
     "disk": (suites.disk, data.FLAT),
     "python-path": (python_path.python_path, data.FLAT),
     "tensorflow-write": (tensorflow_format.writes, list(tensorflow_format.WRITTEN)),
+    "tensorflow-import": (tfrecords.imports, data.FLAT),
     "tensorflow-read": (tensorflow_format.reads, list(tensorflow_format.WRITTEN)),
 }
 ON_THEIR_OWN = {
@@ -51,6 +59,7 @@ ON_THEIR_OWN = {
     "processes": processes.processes,
     "large-take": growth.large_take,
     "growth": growth.growth,
+    "interchange-growth": interchange_growth.interchange_growth,
     "scale": scale.scale,
     "loaders": loaders.loaders,
     "shuffle-quality": shuffling.shuffle_quality,

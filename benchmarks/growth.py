@@ -78,6 +78,7 @@ def imports(session: Session) -> None:
     statements = {
         "numpy": "import numpy",
         "snapshot_io": "import snapshot_io",
+        "snapshot_io, reader loaded": "from snapshot_io import open",
         "snapshot_io, reader and writer loaded": "from snapshot_io import open, write",
     }
     seconds: dict[str, list[float]] = {name: [] for name in statements}

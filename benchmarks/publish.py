@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from benchmarks import targets
+from benchmarks import interchange_growth, targets
 from benchmarks.data import NAMES
 from benchmarks.shuffling import FIRST_BATCH, QUALITY
 from benchmarks.suites import OURS
@@ -84,6 +84,19 @@ def _growth(results: Results) -> Iterator[str]:
         yield _table(["", "0.3 GB, s", "3 GB, s", "0.3 GB, MiB", "3 GB, MiB", last], rows)
 
 
+def _interchange_growth(results: Results) -> Iterator[str]:
+    sizes, rows = [interchange_growth.SMALL, interchange_growth.LARGE], []
+    for action, peak in results.get(interchange_growth.MEASURE, {}).items():
+        small, large = (peak[size] for size in sizes)
+        rows.append(
+            [action, _number(small), _number(large), _bold_if(large / small >= targets.PEAK_GROWTH, large / small)]
+        )
+    if rows:
+        yield "### Imports and exports at ten times the size\n"
+        yield "Tokens with their text. Each figure is the peak memory of a fresh process, in MiB.\n"
+        yield _table(["", *sizes, f"ratio (< {targets.PEAK_GROWTH})"], rows)
+
+
 def _ten_terabytes(results: Results) -> Iterator[str]:
     if versions := results.get("10 TB"):
         yield (
@@ -157,6 +170,7 @@ def tables(report: dict[str, Any]) -> str:
         "A figure in bold misses its target. In the tables of ratios beside a peer, higher is better, also for size.\n",
         *_ratios(results, "Beside other formats", targets.BESIDE_PEERS),
         *_ratios(results, "Beside TensorFlow, in its format", targets.BESIDE_TENSORFLOW),
+        *_ratios(results, "Importing and exporting", targets.IN_AND_OUT),
         *_ratios(results, "Beside ourselves", targets.BESIDE_OURSELVES),
     ]
     for section in (
@@ -164,6 +178,7 @@ def tables(report: dict[str, Any]) -> str:
         _gil,
         _contenders,
         _growth,
+        _interchange_growth,
         _ten_terabytes,
         _loaders,
         _shuffle_quality,

@@ -11,11 +11,13 @@ import tarfile
 from functools import partial
 from pathlib import Path
 
+import snapshot_io as sio
 from benchmarks.data import Workload
 from benchmarks.method import Session
 
 RELEASE = "b34acd6"
 PURE = "Python path"
+OF_PHRASES = "scan of phrases"
 _ROOT = Path(__file__).parents[1]
 _SHARE = 3
 
@@ -24,7 +26,7 @@ _WORKER = """
 import gc, pickle, sys
 import numpy as np
 import snapshot_io as sio
-package, source, path = sys.argv[1:]
+package, source, path, other_path = sys.argv[1:]
 assert sio.__file__.startswith(package), sio.__file__
 with open(source, "rb") as file:
     elements, batch_size = pickle.load(file)
@@ -44,8 +46,8 @@ for operation in sys.stdin:
         indices = random.choice(len(elements), 256)
         check(snap.take(indices), indices)
         check({key: [value] for key, value in snap[7].items()}, [7])
-    elif operation == "scan\\n":
-        for batch in sio.open(path).batches(batch_size):
+    elif operation.startswith("scan"):
+        for batch in sio.open(path if operation == "scan\\n" else other_path).batches(batch_size):
             pass
     elif operation == "take\\n":
         for _ in range(2):
@@ -80,7 +82,8 @@ def python_path(session: Session, workload: Workload) -> None:
     with contextlib.ExitStack() as stack:
         workers = {}
         for name, package in {PURE: _ROOT, RELEASE: _released(session.cache)}.items():
-            command = [sys.executable, "-c", _WORKER, package, folder / "input", folder / name]
+            other = folder / (name if name == RELEASE else "compiled")
+            command = [sys.executable, "-c", _WORKER, package, folder / "input", folder / name, other]
             environment = os.environ | {"PYTHONPATH": str(package), "SNAPSHOT_IO_PURE_PYTHON": "1"}
             pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
             workers[name] = stack.enter_context(subprocess.Popen(command, cwd=package, env=environment, **pipes))
@@ -95,3 +98,7 @@ def python_path(session: Session, workload: Workload) -> None:
             check()
         for operation, size in {"scan": count, "take": 512, "snap[i]": 512}.items():
             session.race(f"{PURE} {operation}", workload.name, size, runs(operation))
+        # Only strings are stored differently by the two paths.
+        if workload.name == "tokens":
+            sio.write(folder / "compiled", elements)
+            session.race(f"{PURE} {OF_PHRASES}", workload.name, count, runs(OF_PHRASES))

@@ -7,9 +7,7 @@ import sys
 from pathlib import Path
 from typing import Any
 
-import fsspec
 import numpy as np
-from fsspec.implementations.local import LocalFileSystem
 
 import snapshot_io as sio
 from benchmarks.method import Session
@@ -41,20 +39,27 @@ print(json.dumps([seconds, peak, loader.state_dict()]))
 """
 
 
-class _CountedFiles(LocalFileSystem):
-    """Local files that are read as an object store's are."""
+def _count_reads() -> list[int]:
+    """Make counted:// the local files, read as an object store's are. The result gets the size of each read."""
+    import fsspec
+    from fsspec.implementations.local import LocalFileSystem
 
-    protocol = "counted"
-    reads: list[int] = []  # noqa: RUF012
+    reads: list[int] = []
 
-    @classmethod
-    def _strip_protocol(cls, path: str) -> str:
-        return super()._strip_protocol(path.removeprefix("counted://"))
+    class CountedFiles(LocalFileSystem):
+        protocol = "counted"
 
-    def cat_file(self, path: str, start: int | None = None, end: int | None = None, **options: Any) -> bytes:
-        content = super().cat_file(path, start, end, **options)
-        self.reads.append(len(content))
-        return content
+        @classmethod
+        def _strip_protocol(cls, path: str) -> str:
+            return super()._strip_protocol(path.removeprefix("counted://"))
+
+        def cat_file(self, path: str, start: int | None = None, end: int | None = None, **options: Any) -> bytes:
+            content = super().cat_file(path, start, end, **options)
+            reads.append(len(content))
+            return content
+
+    fsspec.register_implementation("counted", CountedFiles, clobber=True)
+    return reads
 
 
 def _write_sorted(path: Path, per_class: int, values: int, **options: Any) -> sio.Snapshot:
@@ -70,12 +75,11 @@ def shuffle_quality(session: Session) -> None:
     """Nothing is timed, so one epoch settles each figure."""
     path = session.path("sorted")
     snap = _write_sorted(path, max(1, round(1000 * session.scale)), values=256)
-    fsspec.register_implementation("counted", _CountedFiles, clobber=True)
+    reads = _count_reads()
     size, labels = snap.info.stored_bytes, snap.select("label")
     for name, options in SHUFFLES.items():
-        _CountedFiles.reads.clear()
+        reads.clear()
         classes = _classes(sio.open(f"counted://{path}").shuffle(0, **options))
-        reads = _CountedFiles.reads
         if sum(reads) < 0.99 * size:
             raise AssertionError("some requests were not counted")
         figures = {"requests per GB": len(reads) / size * 1e9, "bytes fetched / stored": sum(reads) / size}

@@ -4,10 +4,10 @@ from collections.abc import Iterator
 from statistics import geometric_mean
 from typing import Any, NamedTuple
 
-from benchmarks import views
+from benchmarks import arrow_tables, interchange_growth, json_lines, tfrecords, views
 from benchmarks.data import FLAT
 from benchmarks.loaders import BEST, MEASURES
-from benchmarks.python_path import PURE, RELEASE
+from benchmarks.python_path import OF_PHRASES, PURE, RELEASE
 from benchmarks.suites import OURS, UNCOMPRESSED
 from benchmarks.tensorflow_format import COMPRESSIONS, INFLATING, OWN_FILES
 
@@ -68,10 +68,23 @@ BESIDE_OURSELVES = [
         Ratio(f"{PURE}, `{operation}` / commit {RELEASE}", f"{PURE} {operation}", PURE, RELEASE, _each(0.5))
         for operation in ("write", "scan", "take", "snap[i]")
     ),
+    Ratio(f"{PURE}, {OF_PHRASES} / commit {RELEASE}", f"{PURE} {OF_PHRASES}", PURE, RELEASE, {"tokens": 0.5}),
 ]
 BESIDE_LOADERS = [
     Ratio(f"{measure.capitalize()} / {BEST}", measure, OURS, BEST, {"tokens": 3, "mixed and packed": 3, "jpegs": 1})
     for measure in MEASURES.values()
+]
+IN_AND_OUT = [
+    Ratio("TFRecord import / `parse_example`", tfrecords.MEASURE, OURS, tfrecords.PARSING, _each(1)),
+    Ratio("The same, uncompressed", tfrecords.MEASURE, UNCOMPRESSED, tfrecords.PARSING, {}),
+    Ratio(
+        "Parquet import / pyarrow rewriting", arrow_tables.IMPORT, OURS, arrow_tables.REWRITE, _each(1) | {"chat": 1}
+    ),
+    Ratio(
+        "Arrow stream / scan", arrow_tables.STREAM, arrow_tables.STREAM, arrow_tables.SCAN, _each(0.8) | {"chat": 0.8}
+    ),
+    Ratio("JSON Lines import / `json.loads`", json_lines.IMPORT, OURS, json_lines.LOADS, {"rows": 0.7, "chat": 0.7}),
+    Ratio("JSON Lines export / `json.dumps`", json_lines.EXPORT, OURS, json_lines.DUMPS, {}),
 ]
 OTHER_COLUMNS = [
     Ratio("Arrow's size / ours", "column size in bytes", "Arrow", OURS, {}),
@@ -96,7 +109,7 @@ BESIDE_TENSORFLOW = list(_tensorflow())
 
 def summary(results: dict[str, Any]) -> Iterator[str]:
     """A line for each ratio that was measured."""
-    for ratio in [*BESIDE_PEERS, *BESIDE_OURSELVES, *BESIDE_LOADERS, *OTHER_COLUMNS, *BESIDE_TENSORFLOW]:
+    for ratio in [*BESIDE_PEERS, *BESIDE_OURSELVES, *BESIDE_LOADERS, *IN_AND_OUT, *OTHER_COLUMNS, *BESIDE_TENSORFLOW]:
         cells = []
         for name, value in ratio.cells(results).items():
             target = ratio.targets.get(name)
@@ -104,3 +117,7 @@ def summary(results: dict[str, Any]) -> Iterator[str]:
             cells.append(f"{name} {value:.2f}{verdict}")
         if cells:
             yield f"{ratio.title.replace('`', ''):28} {', '.join(cells)}"
+    for action, peak in results.get(interchange_growth.MEASURE, {}).items():
+        growth = peak[interchange_growth.LARGE] / peak[interchange_growth.SMALL]
+        verdict = f"{'MISSES ' * (growth >= PEAK_GROWTH)}{PEAK_GROWTH}"
+        yield f"Peak at ten times the size, {action}: {growth:.2f} ({verdict})"
