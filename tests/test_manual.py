@@ -6,6 +6,7 @@ import subprocess
 import sys
 
 import pytest
+from PIL import Image
 
 import snapshot_io as sio
 from tests.support.optional import need
@@ -13,14 +14,20 @@ from tests.support.pages import ROOT, run_page
 
 NEEDS = {
     "tensorflow": "tensorflow",
+    "recipes": "fsspec",
+    "README": "pyarrow duckdb",
+    "importing": "pyarrow duckdb pandas polars",
     "frameworks": "torchdata jax grain",
     "train_classifier": "torchdata",
     "train_language_model": "jax",
 }
-PAGES = ["README.md"]
+PAGES = ["README.md", "docs/basics.md"]
 SLOW_PAGES = [
     f"docs/{name}.md"
     for name in (
+        "importing-and-exporting",
+        "file-formats",
+        "recipes",
         "writing",
         "values",
         "records",
@@ -41,9 +48,20 @@ def need_for(name):
             need(module)
 
 
+def make_the_readers_files(folder):
+    """What the README supposes that its reader has."""
+    (line,) = re.findall(r"lines like `(.*?)`", (ROOT / "README.md").read_text())
+    (folder / "chat.jsonl").write_text(f"{line}\n" * 20)
+    for name in ("cat", "dog"):
+        (folder / "photos" / name).mkdir(parents=True)
+        Image.new("RGB", (8, 8)).save(folder / "photos" / name / "1.jpg")
+
+
 @pytest.mark.parametrize("page", [*PAGES, *(pytest.param(page, marks=pytest.mark.slow) for page in SLOW_PAGES)])
 def test_page(page, tmp_path):
     need_for(page)
+    if page == "README.md":
+        make_the_readers_files(tmp_path)
     assert run_page(page, tmp_path)
 
 
@@ -62,10 +80,17 @@ def test_example(example, tmp_path):
         assert "Resuming at step 75," in output and "the same weights" in output
 
 
+def anchors_in(page):
+    headings = re.findall(r"^#+ (.*)", page.read_text(), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
 def test_links_lead_somewhere_and_the_api_page_is_complete():
     for page in [ROOT / "README.md", *ROOT.glob("docs/*.md")]:
-        for target in re.findall(r"\]\((?!https?:)([^)#]+)", page.read_text()):
-            assert (page.parent / target).exists(), f"{page.name} links to {target}"
+        for name, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text()):
+            target = page.parent / name if name else page
+            assert target.exists(), f"{page.name} links to {name}"
+            assert not anchor or anchor in anchors_in(target), f"{page.name} links to {name}#{anchor}"
     assert [name for name in dir(sio) if f"`{name}" not in (ROOT / "docs/api.md").read_text()] == []
 
 
