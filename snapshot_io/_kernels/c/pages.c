@@ -142,14 +142,20 @@ INLINE bool lengths_add_up(const uint8_t *pairs, size_t n, size_t expected) {
 static size_t encode_phrases(const Encoding *encoding, const uint8_t *text, size_t n, uint8_t *out) {
     const uint16_t *successors = encoding->table;
     uint16_t codes[MAX_PACKED_PAGE_BYTES + 9];
-    size_t count = 0;
-    for (size_t at = 0; at < n; at += STRETCH) codes[at] = text[at];
-    for (size_t first = 1; first < STRETCH; first++)
-        for (size_t at = first; at < n; at += STRETCH) codes[at] = successors[text[at] * CODES + codes[at - 1] % CODES];
+    size_t count = 0, done = 0;
+    for (; done + 8 * STRETCH <= n; done += 8 * STRETCH) { /* Eight fit in registers. */
+        size_t last[8];
+        for (size_t k = 0; k < 8; k++) codes[done + k * STRETCH] = last[k] = text[done + k * STRETCH];
+        for (size_t first = done + 1; first < done + STRETCH; first++)
+            for (size_t k = 0, at = first; k < 8; k++, at += STRETCH)
+                codes[at] = last[k] = successors[(size_t)text[at] * CODES + last[k] % CODES];
+    }
+    for (size_t at = done; at < n; at++)
+        codes[at] = at % STRETCH ? successors[text[at] * CODES + codes[at - 1] % CODES] : text[at];
     /* A code is kept if a new phrase starts after it. */
     for (size_t k = 0; k < 9; k++) codes[n + k] = k ? CODES - 1 : 0;
     for (size_t at = 0; at < n; at += 8) {
-        uint16_t own[9];
+        size_t own[9];
         for (int k = 0; k < 9; k++) own[k] = codes[at + k];
         for (int k = 0; k < 8; count += own[++k] < 256) codes[count] = own[k];
     }
