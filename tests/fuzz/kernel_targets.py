@@ -21,6 +21,9 @@ from snapshot_io._formats.columnar.gathering import Description, Gathering
 from snapshot_io._formats.columnar.lessons import Lesson
 from snapshot_io._formats.columnar.shard_index import BlockPlace
 from snapshot_io._formats.tensorflow.records import Framing, check_records
+from snapshot_io._interchange.tfrecord import examples
+from snapshot_io._interchange.tfrecord.lockstep import Wire
+from snapshot_io._interchange.tfrecord.records import Records
 from snapshot_io._kernels.encoding import Encoding
 from snapshot_io._kernels.pages import decode_pages, encode_pages
 from snapshot_io._proto.snapshot_pb2 import SnapshotTensorMetadata, Stream
@@ -28,18 +31,22 @@ from snapshot_io._storage.prefetched import Loaded
 from snapshot_io._types.columns import Chunk
 from snapshot_io._views.snapshot import view_of
 from tests.fuzz.targets import with_record_checksums
+from tests.support import tfrecords
 from tests.support.elements import exact, shard_files
 from tests.support.forging import frames_in, repair_pages
 from tests.support.varied import prose, varied, way_of
 
 ROWS = 40
-PAGES, VALUES, RECORDS, FIRST_BLOCK = range(4)
+PAGES, VALUES, RECORDS, EXAMPLES, FIRST_BLOCK = range(5)
 ENCODING = struct.Struct("<BBHHHQB")
 # A forged tensor can claim a GiB of zeros in a few bytes, which is slow and no finding.
 MOST_BYTES = 1 << 20
 PHRASES = Lesson("".join(prose(600)).encode(), 1).dictionary(Stream.PHRASES)
 SPELLINGS = dictionary_from(PHRASES.stored).spellings
 ANY_DICTIONARY = SimpleNamespace(codec=zstd.PLAIN, spellings=SPELLINGS)
+AN_EXAMPLE = tfrecords.example(
+    i=tfrecords.ints(1, 300, -1), f=tfrecords.floats(0.5, 2), s=tfrecords.strings(b"ab", b"", b"c"), none=b""
+)
 
 
 def inflate_plainly(data, segments, sizes, dictionary):
@@ -101,6 +108,32 @@ def scan_records(data):
     return result is not None
 
 
+def examples_agree(payloads):
+    """Whether the kernel takes these records. If so, its twin must need no help from protobuf, and find the same."""
+
+    def plain(features):
+        return {
+            name: (
+                [exact(array) for array in (feature.rows, feature.kinds, feature.counts)],
+                {kind: exact(np.asarray(values)) for kind, values in feature.values.items()},
+            )
+            for name, feature in features.items()
+        }
+
+    bounds = np.cumsum([0] + [len(payload) + 16 for payload in payloads])
+    # Without the last checksum, so that AddressSanitizer sees a read that goes past the record.
+    records = Records(tfrecords.framed(payloads)[:-4], bounds, None, 0, False)
+    if (features := examples._by_kernel(records)) is None:
+        return False
+    twin = examples._parsed(Wire(records.data), records.payloads)
+    assert (plain(features), {}) == (plain(twin.context), twin.feature_lists)
+    return True
+
+
+def parse_an_example(data):
+    return examples_agree([AN_EXAMPLE, data])
+
+
 class BlockTarget:
     """An input is the size of a block's header as a u16, that header, and the block's body."""
 
@@ -159,11 +192,12 @@ class KernelTargets:
         ):
             self._blocks.append(BlockTarget(folder / "prose", [text[:40] for text in prose(ROWS)]))
         assert way_of(self._blocks[-1].values) == "phrases"
-        self._targets = [decode_a_page, encode_values, scan_records, *self._blocks]
+        self._targets = [decode_a_page, encode_values, scan_records, parse_an_example, *self._blocks]
 
     def seeds(self):
         seeds = [bytes([FIRST_BLOCK + number]) + block.seed for number, block in enumerate(self._blocks)]
         seeds.append(bytes([RECORDS, 1]) + (struct.pack("<Q4x", 3) + b"abc\0\0\0\0") * 9)
+        seeds.append(bytes([EXAMPLES]) + AN_EXAMPLE)
         for codec in range(2, 8):
             for width in {4: (4, 8), 7: (1,)}.get(codec, (1, 2, 4, 8)):
                 values = (

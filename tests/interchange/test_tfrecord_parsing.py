@@ -6,24 +6,21 @@ import numpy as np
 import pytest
 from google.protobuf.message import DecodeError
 
+from snapshot_io import _kernels
 from snapshot_io._interchange.tfrecord import examples, lockstep
 from snapshot_io._interchange.tfrecord.lockstep import Irregular, Spans, Wire
 from snapshot_io._interchange.tfrecord.records import Records
 from snapshot_io._proto.example_pb2 import SequenceExample
-from tests.support.tfrecords import example, floats, framed, ints, sequence_example, strings, varint
+from tests.support.tfrecords import example, framed, ints, random_feature, sequence_example, varint
 
 KINDS = {None: 0, "bytes_list": 0x0A, "float_list": 0x12, "int64_list": 0x1A}
 NAMES = ["", "a", "b", "a\0", "\0a", "seven77", "eight888", "eight889", "nine99999", "é" * 20, "x" * 127]
 
 
-def random_feature(rng):
-    count = rng.choice([0, 1, 1, 2, 5, 40])
-    kind = rng.randrange(4)
-    if kind == 0:
-        return ints(*(rng.getrandbits(rng.randint(1, 64)) for _ in range(count)))
-    if kind == 1:
-        return floats(*(rng.random() for _ in range(count)))
-    return strings(*(rng.randbytes(rng.choice([0, 3, 130])) for _ in range(count))) if kind == 2 else b""
+@pytest.fixture(autouse=True)
+def without_the_kernel(monkeypatch):
+    """tests/kernels compares that with this parser."""
+    monkeypatch.setattr(_kernels, "compiled", None)
 
 
 def random_record(rng, names=NAMES):

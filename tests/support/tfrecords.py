@@ -30,6 +30,17 @@ def strings(*values):
     return field(1, b"".join(field(1, value) for value in values))
 
 
+def random_feature(rng, kind=None):
+    """The kinds 0 to 2 are integers, floats and strings, and 3 is none."""
+    count = rng.choice([0, 1, 1, 2, 5, 40])
+    kind = rng.randrange(4) if kind is None else kind
+    if kind == 0:
+        return ints(*(rng.getrandbits(rng.randint(1, 64)) for _ in range(count)))
+    if kind == 1:
+        return floats(*(rng.random() for _ in range(count)))
+    return strings(*(rng.randbytes(rng.choice([0, 3, 130])) for _ in range(count))) if kind == 2 else b""
+
+
 def entry(name, value):
     return field(1, field(1, name.encode()) + field(2, value))
 

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import numpy as np
 from google.protobuf.message import DecodeError
 
+from snapshot_io import _kernels
 from snapshot_io._interchange.tfrecord.lockstep import FIELD_1, FIELD_2, FIELD_3, Irregular, Spans, Wire
 from snapshot_io._interchange.tfrecord.records import Records
 from snapshot_io._limits import MAX_FEATURES
@@ -14,6 +15,7 @@ from snapshot_io._proto.example_pb2 import SequenceExample
 from snapshot_io._types import dtypes
 from snapshot_io._types.containers import equal_groups, offsets_of
 from snapshot_io._types.dtypes import INT64, UINT8, Array, DType
+from snapshot_io._types.joined_strings import JoinedStrings
 
 # A Feature's kind is the tag of its list.
 NO_KIND, BYTES_LIST, FLOAT_LIST, INT64_LIST = 0, FIELD_1, FIELD_2, FIELD_3
@@ -78,6 +80,8 @@ def too_many_features(records: Records) -> Exception:
 @timed("decode")
 def parse_examples(records: Records) -> Examples:
     """Raises NoExample for the first record that is none."""
+    if (context := _by_kernel(records)) is not None:
+        return Examples(context, {})
     wire = Wire(records.data)
     try:
         try:
@@ -88,6 +92,22 @@ def parse_examples(records: Records) -> Examples:
         return _parsed(Wire(b"".join([bytes(8), *rewritten])), Spans(bounds[:-1], bounds[1:]))
     except TooManyFeatures:
         raise too_many_features(records) from None
+
+
+def _by_kernel(records: Records) -> dict[str, Feature] | None:
+    """It takes only Examples in the usual layout, in which each name has values of one kind."""
+    found = _kernels.compiled and _kernels.compiled.parse_examples(records.data, *records.payloads)
+    if found is None:
+        return None
+    features = {}
+    for name, kind, rows, kinds, counts, values, bounds in found:
+        if kind == BYTES_LIST:
+            values = JoinedStrings(values, bounds, is_text=False)
+        try:
+            features[name.decode()] = Feature(rows, kinds, counts, {} if kind == NO_KIND else {kind: values})
+        except UnicodeDecodeError:
+            return None
+    return features
 
 
 def _rewritten(record: bytes, row: int) -> bytes:

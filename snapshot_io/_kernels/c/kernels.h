@@ -41,6 +41,7 @@ int add_strings(PyObject *module);
 int add_checksum(PyObject *module);
 int add_collecting(PyObject *module);
 int add_records(PyObject *module);
+int add_examples(PyObject *module);
 int add_permutation(PyObject *module);
 int add_weaving(PyObject *module);
 

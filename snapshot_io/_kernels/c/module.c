@@ -13,6 +13,7 @@ PyMODINIT_FUNC PyInit__compiled(void) {
     if (module && add_checksum(module) < 0) Py_CLEAR(module);
     if (module && add_collecting(module) < 0) Py_CLEAR(module);
     if (module && add_records(module) < 0) Py_CLEAR(module);
+    if (module && add_examples(module) < 0) Py_CLEAR(module);
     if (module && add_permutation(module) < 0) Py_CLEAR(module);
     if (module && add_weaving(module) < 0) Py_CLEAR(module);
     if (module && add_pages(module) < 0) Py_CLEAR(module);

@@ -1,5 +1,5 @@
 /* TFRecords: finding them, checking them, and copying out the tensors that TensorFlow puts in them. */
-#include "kernels.h"
+#include "wire.h"
 
 #define HEADER_BYTES 12
 #define TRAILER_BYTES 4
@@ -39,10 +39,6 @@ typedef struct {
     const int64_t *bounds;
     npy_intp count;
 } Records;
-
-typedef struct {
-    const uint8_t *at, *end;
-} Span;
 
 static bool take_bounds(Records *records, PyArrayObject *array) {
     records->bounds = PyArray_DATA(array), records->count = PyArray_SIZE(array) - 1;
@@ -97,17 +93,6 @@ static PyObject *records_are_intact(PyObject *Py_UNUSED(module), PyObject *args)
     regain(thread);
     PyBuffer_Release(&records.data);
     return PyBool_FromLong(is_intact);
-}
-
-/* Read a varint of at most five bytes, after the byte `tag` unless that is 0. The result is -1 if that isn't there. */
-static inline int64_t take(Span *span, uint8_t tag) {
-    if (tag && (span->at == span->end || *span->at++ != tag)) return -1;
-    int64_t value = 0;
-    for (int shift = 0; shift < 35 && span->at < span->end; shift += 7) {
-        value |= (int64_t)(*span->at & 127) << shift;
-        if (*span->at++ < 128) return value;
-    }
-    return -1;
 }
 
 /* Parse a record's TensorProto if it is laid out as TensorFlow does it, and give its rank, or else -1.
