@@ -20,7 +20,7 @@ from snapshot_io._limits import KIB, MAX_DEPTH, MAX_JSON_LINE, MIB
 from snapshot_io._store.foreign import ending_of
 
 # So few values are alive at once that they stay in the processor's cache, and the garbage collector has little to do.
-_PIECE_BYTES = 128 * KIB
+_PIECE_BYTES = 64 * KIB
 _LOOKAHEAD = 4 * MIB  # For telling one array from lines that are arrays.
 _LONGEST_TOKEN = 12  # An error this near the end of the text may come from where it was cut, as in -Infinit.
 _SHOWN_CHARACTERS = 20
@@ -98,18 +98,21 @@ class JsonFile:
         for piece in chain(pieces, ["\n"]):
             if isinstance(piece, Malformed):
                 raise self._undecodable(piece)
-            lines = piece.split("\n")
-            held.append(lines[0])
-            held_size += len(lines[0])
+            first_end = piece.find("\n")
+            held_size += len(piece) if first_end < 0 else first_end
             if held_size > MAX_JSON_LINE:
                 raise self._too_long("line")
-            if len(lines) > 1:
-                lines[0] = "".join(held)
-                held = [lines.pop()]
-                held_size = len(held[0])
-                yield from self._values_of_lines(lines)
+            if first_end < 0:
+                held.append(piece)
+                continue
+            ended, _, rest = piece.rpartition("\n")
+            text = "".join([*held, ended, "\n"])
+            held, held_size = [rest], len(rest)
+            yield from self._values_of_lines(text)
 
-    def _values_of_lines(self, lines: list[str]) -> Iterator[Elements]:
+    def _values_of_lines(self, text: str) -> Iterator[Elements]:
+        # BytesIO finds the ends of long lines several times as fast as str.split does.
+        lines = io.BytesIO(text.encode()).readlines()
         numbers: Sequence[int] = range(self._line, self._line + len(lines))
         self._line += len(lines)
         values = None
@@ -117,9 +120,8 @@ class JsonFile:
             with contextlib.suppress(*_REFUSALS):
                 values = list(map(_decode_quickly, lines))
         if values is None:
-            numbered = self._after_skipping(
-                [pair for pair in zip(lines, numbers, strict=True) if pair[0].strip(_BLANK)]
-            )
+            pairs = zip(text.split("\n")[:-1], numbers, strict=True)
+            numbered = self._after_skipping([pair for pair in pairs if pair[0].strip(_BLANK)])
             values, numbers = list(starmap(self._value_of_line, numbered)), [number for _, number in numbered]
         if values:
             yield Elements(values, self._file, lambda row: f"line {numbers[row]}")
