@@ -44,7 +44,9 @@ def encode_pages(data: Array, encoding: Encoding, successors: "Array | None" = N
         # Even a page of nothing but exceptions fits. Memory that isn't written to costs nothing.
         stored = np.empty(3 * len(data) + 256 * len(sizes), np.uint8)
         if _kernels.compiled.encode_pages(encoding, data, stored, sizes, successors):
-            return stored[: int(sizes.sum())].data, sizes
+            # Left whole while the block waits to be stored, these would spread over ever more of the heap.
+            stored.resize(int(sizes.sum()), refcheck=False)
+            return stored.data, sizes
     twin, guide = _twin_for(encoding, successors)
     pages = [page for _, _, values in _runs(data, encoding) for page in twin.encode(values, guide)]
     return b"".join(pages), np.fromiter(map(len, pages), np.uint32, len(pages))
