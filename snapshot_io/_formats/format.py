@@ -66,6 +66,7 @@ class Format(ABC):
     max_element_bytes: int
     deals_to_shards: bool  # Whether `num_shards` says how many shards there are. Otherwise they end at `shard_bytes`.
     shards_hold_schema: bool  # If they don't, an uncommitted run's marker does.
+    joins_strings: bool = False  # Whether it stores a column's strings end to end.
     side_file_names: tuple[str, ...] = ()
     features: tuple[str, ...] = ()  # The additions to its version that a reader of what it writes has to know.
 

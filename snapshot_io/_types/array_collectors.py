@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from snapshot_io import _kernels
 from snapshot_io._errors import Misfit, too_large
 from snapshot_io._kernels.collecting import kernel_or, new_pieces
 from snapshot_io._types import dtypes
@@ -17,6 +18,7 @@ from snapshot_io._types.coercion import to_array, to_rounded_array
 from snapshot_io._types.columns import STRING_OVERHEAD, Column, empty_column, from_shapes, object_array
 from snapshot_io._types.dtypes import Array, DType
 from snapshot_io._types.field_type import Adder, Collecting
+from snapshot_io._types.joined_strings import JoinedStrings
 from snapshot_io._types.specs import Shape, TensorSpec, shape_fits
 
 _MAX_KNOWN_SHAPES = 4096
@@ -188,10 +190,19 @@ class _Strings(ArrayCollector):
     def drain(self) -> Column:
         if not self._items:
             return empty_column(self._spec)
-        values = object_array(self._items if self._scalar else [item for strings in self._items for item in strings])
-        column = values if self._scalar else from_shapes(values, self._shapes)
+        if self._scalar:
+            column = self._joined_text() or object_array(self._items)
+        else:
+            column = from_shapes(object_array([item for strings in self._items for item in strings]), self._shapes)
         self.truncate(0)
         return column
+
+    def _joined_text(self) -> Any:
+        """An encoder would hold the GIL to fetch each string from another core's cache. Here they are at hand."""
+        if self._plain_type is not str or not self._collecting.joins_text or _kernels.compiled is None:
+            return None
+        lengths, data = _kernels.compiled.join_strings(self._items)
+        return JoinedStrings.of_lengths(data, lengths, is_text=True)
 
 
 class _Boxed(_Strings):

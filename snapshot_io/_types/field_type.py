@@ -33,9 +33,12 @@ class Typed(NamedTuple):
 class Collecting:
     """What all the collectors of one write share."""
 
-    def __init__(self, max_bytes: int = MAX_ELEMENT_BYTES, round_floats: bool = False) -> None:
+    def __init__(
+        self, max_bytes: int = MAX_ELEMENT_BYTES, round_floats: bool = False, joins_text: bool = False
+    ) -> None:
         self.max_bytes = max_bytes
         self.round_floats = round_floats
+        self.joins_text = joins_text  # Whether a column of text may come out as JoinedStrings.
         self._has_warned = False
 
     def __deepcopy__(self, memo: object) -> "Collecting":

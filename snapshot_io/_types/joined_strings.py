@@ -14,7 +14,8 @@ class JoinedStrings:
     """Stands in for an array of str or bytes objects, and makes those only when they are asked for.
 
     String i is `data[bounds[i]:bounds[i + 1]]`. `data` is a contiguous vector of uint8 that nobody changes afterwards,
-    `bounds` is int64 and never decreases, and text is valid UTF-8. None of that is checked here.
+    `bounds` is int64 and never decreases, and text is valid UTF-8, apart from the lone surrogates that a str can have.
+    None of that is checked here.
     """
 
     dtype = np.dtype(object)
@@ -84,7 +85,7 @@ class JoinedStrings:
             objects: Array = _kernels.compiled.cut_strings(self.data, starts, stops - starts, self.is_text)
             return objects
         pieces = map(self.data.data.__getitem__, map(slice, starts.tolist(), stops.tolist()))
-        strings = (str(piece, "utf-8") for piece in pieces) if self.is_text else map(bytes, pieces)
+        strings = (str(piece, "utf-8", "surrogatepass") for piece in pieces) if self.is_text else map(bytes, pieces)
         return np.fromiter(strings, object, len(starts))
 
 

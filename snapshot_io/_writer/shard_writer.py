@@ -41,7 +41,8 @@ class ShardWriter:
         self._submitted = self._written = first_index
         format = options.format
         self._sink = format.sink(storage, run_id, options.sink, folder, first_file)
-        fitter = Fitter(Collecting(format.max_element_bytes, options.round_floats), options.hints, options.widen)
+        collecting = Collecting(format.max_element_bytes, options.round_floats, format.joins_strings)
+        fitter = Fitter(collecting, options.hints, options.widen)
         self.buffer = BlockBuffer(schema, first_index, options.block_bytes, format, fitter, examiner)
         threads = thread_count(options.threads)
         self._max_threads = 0 if threads == 1 else threads

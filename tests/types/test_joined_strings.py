@@ -65,3 +65,13 @@ def test_no_object_is_made_on_the_way_to_a_block(path, monkeypatch):
         for _ in range(3):
             writer.write_batch({"text": joined(TEXTS)})
     assert writer.close().to_numpy()["text"].tolist() == TEXTS * 3
+
+
+@pytest.mark.parametrize("block_bytes", [64, None])
+def test_text_that_the_writer_joins_comes_back_through_each_widening(path, block_bytes):
+    texts = [*TEXTS, "\ud83d", "\ude00", "\ud83d\ude00", "\U0001f600"]
+    elements = [{"text": text, "turns": [{"role": text}], "free": text} for text in texts]
+    elements += [{"text": None, "turns": [{"role": None}, {}], "free": [text]} for text in texts]
+    elements += [{"turns": None, "free": {"key": text}, "late": text} for text in texts]
+    snap = sio.write(path, elements * 2, hints={"free": sio.JsonSpec()}, block_bytes=block_bytes)
+    assert list(snap) == elements * 2

@@ -26,6 +26,7 @@ class ColumnarFormat(GrowingFormat):
     max_element_bytes = MAX_ELEMENT_BYTES
     deals_to_shards = False
     shards_hold_schema = True
+    joins_strings = True
     features = COLUMNAR_FEATURES
 
     def recognises(self, record: SnapshotMetadataRecord | None) -> bool:
