@@ -3,19 +3,21 @@
 import base64
 import json
 from collections.abc import Generator, Iterator, Sequence
-from contextlib import closing
+from contextlib import closing, suppress
 from itertools import pairwise
 from typing import Any, BinaryIO
 
+import msgspec
 import numpy as np
 
 from snapshot_io._interchange.exporter import Exporter
 from snapshot_io._types import dtypes
 from snapshot_io._types.columns import Column, flat_values, object_array, with_values
 from snapshot_io._types.containers import VarLen, offsets_of
-from snapshot_io._types.dtypes import Array
+from snapshot_io._types.dtypes import BYTES, Array
 from snapshot_io._types.field_type import FieldType
 from snapshot_io._types.kinds.list import ListType
+from snapshot_io._types.kinds.none import NoneType
 from snapshot_io._types.kinds.nullable import IS_NONE, IS_PRESENT, NullableType
 from snapshot_io._types.kinds.record import RecordType
 from snapshot_io._types.kinds.tensor import TensorType
@@ -42,13 +44,35 @@ def json_lines(snapshot: Snapshot) -> Generator[tuple[int, bytes], None, None]:
     """The lines of some elements at a time, and how many they are."""
     view = view_of(snapshot)
     root = view.projection.outline.root
+    is_typed = _has_only_tensors(root)
     with closing(view.chunks()) as chunks:
         for chunk in chunks:
             for start in range(0, chunk.size, _ELEMENTS_AT_ONCE):
                 count, columns = chunk.cut(start, min(start + _ELEMENTS_AT_ONCE, chunk.size))
-                text = "\n".join([*map(_encode, _values(root, columns, count)), ""])
-                # UTF-8 has no lone surrogates, and Python's escape for one is JSON's too.
-                yield count, text.encode("utf-8", "backslashreplace")
+                yield count, _lines(_values(root, columns, count), is_typed and all(map(_is_finite, columns)))
+
+
+def _lines(values: list[Any], suits_msgspec: bool) -> bytes:
+    """msgspec is several times as quick as Python's encoder, but it would write NaN and the infinities as null."""
+    if suits_msgspec:
+        with suppress(UnicodeEncodeError):
+            return _encode_quickly(values)
+    # UTF-8 has no lone surrogates, and Python's escape for one is JSON's too.
+    return "\n".join([*map(_encode, values), ""]).encode("utf-8", "backslashreplace")
+
+
+def _has_only_tensors(field: FieldType) -> bool:
+    """Whether `_values` makes all that a field holds from its columns, so that `_is_finite` sees every float."""
+    if isinstance(field, RecordType):
+        return all(map(_has_only_tensors, field.fields))
+    if isinstance(field, NullableType | ListType):
+        return _has_only_tensors(field.inner)
+    return isinstance(field, TensorType | NoneType)
+
+
+def _is_finite(column: Column) -> bool:
+    values = dtypes.in_numpy_dtype(flat_values(column))
+    return values.dtype.kind not in "fc" or bool(np.isfinite(values).all())
 
 
 def _values(field: FieldType, columns: Sequence[Column], count: int) -> list[Any]:
@@ -67,7 +91,10 @@ def _values(field: FieldType, columns: Sequence[Column], count: int) -> list[Any
         return [items[start:stop] for start, stop in pairwise(offsets_of(lengths).tolist())]
     if isinstance(field, TensorType):
         column = field.batch(columns)
-        column = with_values(column, _in_json_types(flat_values(column), bool(field.seen.is_zoned)))
+        flat = flat_values(column)
+        if field.spec.dtype == BYTES:
+            flat = object_array(list(map(bytes_as_json, flat)))
+        column = with_values(column, _in_json_types(flat, bool(field.seen.is_zoned)))
         return [_listed(row) for row in column] if isinstance(column, VarLen) else list(column.tolist())
     return [field.plain(value) for value in field.elements(columns, count)]
 
@@ -132,3 +159,4 @@ def _in_place_of(value: Any) -> Any:
 
 
 _encode = json.JSONEncoder(ensure_ascii=False, check_circular=False, separators=(",", ":"), default=_in_place_of).encode
+_encode_quickly = msgspec.json.Encoder(enc_hook=_in_place_of).encode_lines

@@ -6,14 +6,20 @@ import gzip
 import io
 import json
 import os
+import tempfile
 import uuid
+from unittest import mock
 
+import ml_dtypes
 import numpy as np
 import pytest
 import zstandard
+from hypothesis import given
 
 import snapshot_io as sio
+from snapshot_io._interchange import jsonl_exporter
 from tests.interchange.lines import numbered
+from tests.support import strategies
 from tests.support.elements import ids
 from tests.support.places import Place
 from tests.support.preemption import Preempted, stop_after
@@ -33,6 +39,8 @@ def snap(path):
         ({"b": 2**64 - 1, "a": (True, None, {})}, '{"b":18446744073709551615,"a":[true,null,{}]}'),
         (np.float32(0.1), "0.10000000149011612"),
         (np.array([[np.nan, -np.inf], [-0.0, 1]], np.float16), "[[NaN,-Infinity],[-0.0,1.0]]"),
+        ([{"a": None}, {"a": np.array([np.inf], ml_dtypes.bfloat16)}], '[{"a":null},{"a":[Infinity]}]'),
+        (complex(1, np.nan), '{"real":1.0,"imag":NaN}'),
         (np.zeros((2, 0)), "[[],[]]"),
         ("é\n\ud800", '"é\\n\\ud800"'),
         ([b"text", b"\xff\0"], '["text",{"base64":"/wA="}]'),
@@ -51,6 +59,33 @@ def snap(path):
 def test_how_each_value_is_written(tmp_path, path, value, line):
     sio.export(sio.write(path, [value, value]), tmp_path / "out.jsonl")
     assert (tmp_path / "out.jsonl").read_bytes() == f"{line}\n{line}\n".encode()
+
+
+def test_nan_inside_a_json_field_stays_nan(tmp_path, path):
+    sio.export(sio.write(path, [{"a": [1, "x", np.nan]}], hints={"a": sio.JsonSpec()}), tmp_path / "out.jsonl")
+    assert (tmp_path / "out.jsonl").read_text() == '{"a":[1,"x",NaN]}\n'
+
+
+@given(strategies.datasets())
+def test_both_encoders_write_the_same_values(dataset):
+    def values_in(snap):
+        return repr([json.loads(line) for _, lines in jsonl_exporter.json_lines(snap) for line in lines.splitlines()])
+
+    spec, elements = dataset
+    with tempfile.TemporaryDirectory() as folder:
+        snap = sio.write(folder, elements, spec=spec, block_bytes=100)
+        with mock.patch.object(jsonl_exporter, "_has_only_tensors", return_value=False):
+            expected = values_in(snap)
+        assert values_in(snap) == expected
+
+
+def test_floats_of_any_bits_and_every_character_come_back(tmp_path, path):
+    floats = np.random.default_rng(0).integers(2**64, size=20_000, dtype=np.uint64).view(np.float64)
+    floats = np.append(floats[np.isfinite(floats)], [-0.0, 5e-324, 1e16, 1e22])
+    text = "".join(chr(code) for code in range(0x110000) if not 0xD800 <= code < 0xE000)
+    with mock.patch.object(jsonl_exporter, "_encode", None):
+        sio.export(sio.write(path, [(floats, text)]), tmp_path / "out.jsonl")
+    assert repr(json.loads((tmp_path / "out.jsonl").read_bytes())) == repr([floats.tolist(), text])
 
 
 def test_untidy_records_and_views(tmp_path, path):
