@@ -11,6 +11,7 @@ from typing import Annotated, Any
 import msgspec
 
 from snapshot_io._limits import MAX_DEPTH, MAX_FIELDS, MAX_OPTIONAL_KEYS, MAX_RANK
+from snapshot_io._types.dtypes import EXACT_IN_FLOAT64
 from snapshot_io._types.field_type import FieldType
 from snapshot_io._types.kinds.json import JsonType
 from snapshot_io._types.kinds.list import ListType
@@ -19,7 +20,6 @@ from snapshot_io._types.kinds.tensor import TensorType
 from snapshot_io._types.nests import Path
 from snapshot_io._types.widening import without_gaps
 
-_EXACT_IN_FLOAT64 = 2**53
 # A dict's keys are open-ended if there are over so many in all, and the average dict has under such a share of them.
 _FEW_KEYS = 100
 _SPARSE_SHARE = 0.1
@@ -97,7 +97,7 @@ class Survey:
 
     def _has_one_type(self) -> bool:
         if self._types == {int, float}:
-            return max(-self._lowest, self._highest) <= _EXACT_IN_FLOAT64
+            return max(-self._lowest, self._highest) <= EXACT_IN_FLOAT64
         fits_64_bits = self._lowest >= -(2**63) and self._highest < (2**63 if self._lowest < 0 else 2**64)
         return len(self._types) <= 1 and fits_64_bits
 
@@ -147,8 +147,8 @@ class Survey:
         if not self._types & {int, float}:
             return next(iter(self._types)) | None if self._types else None
         # The range reaches up to the next number that would change what `_has_one_type` can say.
-        is_long = max(-self._lowest, self._highest) > _EXACT_IN_FLOAT64
-        highest = 2**63 - 1 if is_long else _EXACT_IN_FLOAT64
+        is_long = max(-self._lowest, self._highest) > EXACT_IN_FLOAT64
+        highest = 2**63 - 1 if is_long else EXACT_IN_FLOAT64
         integer: Any = Annotated[int, msgspec.Meta(ge=-highest if self._lowest < 0 else 0, le=highest)]
         # Integers count as usual beside floats, which hold these exactly.
         return integer | float | None if float in self._types else integer | None

@@ -17,6 +17,7 @@ BYTES = np.dtype(bytes)
 STR = np.dtype(str)
 INT64 = np.dtype(np.int64)
 UINT8 = np.dtype(np.uint8)
+EXACT_IN_FLOAT64 = 2**53  # A float64 holds every integer up to this size.
 
 
 class Box(NamedTuple):

@@ -12,10 +12,9 @@ import numpy as np
 from snapshot_io._errors import Misfit
 from snapshot_io._types import nests, scalars
 from snapshot_io._types.casting import STRING_TYPES, check_joined, describe, expectation
-from snapshot_io._types.dtypes import INT64, Array, DType
+from snapshot_io._types.dtypes import EXACT_IN_FLOAT64, INT64, Array, DType
 from snapshot_io._types.foreign import from_array_like, offers_array, refuse_if_known
 
-_EXACT_IN_FLOAT64 = 2**53
 _MAX_DEPTH = 64  # Numpy's limit on axes.
 _FLOAT64 = np.dtype(np.float64)
 _PACKED = {int: ("q", INT64), float: ("d", _FLOAT64), bool: ("?", np.dtype(bool))}
@@ -48,7 +47,7 @@ def _from_one_kind(items: list[Any], kinds: set[type]) -> "Array | None":
     """The common cases. Not having to guess a dtype wins back the time that finding the items' types took."""
     if kinds == {int, float}:
         array = _packed(items, "d", _FLOAT64)
-        return array if array is not None and np.abs(array).max() < _EXACT_IN_FLOAT64 else None
+        return array if array is not None and np.abs(array).max() < EXACT_IN_FLOAT64 else None
     if len(kinds) != 1:
         return None
     (kind,) = kinds
@@ -139,7 +138,7 @@ def from_plain(value: Any, dtype: "DType | None") -> Array:
         return _from_large_numbers(value, INT64 if dtype is None else dtype)
     if isinstance(value, list) and array.dtype in (np.float64, np.complex128):
         magnitudes = np.abs(array.real)
-        if (np.isfinite(magnitudes) & (magnitudes >= _EXACT_IN_FLOAT64)).any():
+        if (np.isfinite(magnitudes) & (magnitudes >= EXACT_IN_FLOAT64)).any():
             integers = all(isinstance(item, int) for item in np.array(value, object).flat)
             return _from_large_numbers(value, dtype if dtype is not None else INT64 if integers else array.dtype)
     return array

@@ -8,9 +8,8 @@ import numpy as np
 from snapshot_io._errors import Misfit
 from snapshot_io._types import dtypes
 from snapshot_io._types.casting import cast_exactly
-from snapshot_io._types.dtypes import Array, DType
+from snapshot_io._types.dtypes import EXACT_IN_FLOAT64, Array, DType
 
-_EXACT_IN_FLOAT64 = 2**53
 _INTEGERS = ("int64", "uint64")
 _FLOATS = ("float64", "complex128")
 _TIME_UNITS = ("D", "s", "ms", "us", "ns", "ps", "fs", "as")
@@ -149,7 +148,7 @@ def _holders_of(values: Array, candidates: tuple[str, ...]) -> tuple[str, ...]:
         is_short = values.itemsize < 8
         low = 0 if kind != "i" or (is_short and "uint64" not in candidates) else int(values.min())
         high = 0 if is_short else int(values.max())
-        is_small = max(-low, high) <= _EXACT_IN_FLOAT64
+        is_small = max(-low, high) <= EXACT_IN_FLOAT64
         in_floats = "complex128" in candidates and (is_small or _holds("float64", values))
         fits = {"int64": high < 2**63, "uint64": low >= 0, "float64": in_floats, "complex128": in_floats}
         return tuple(name for name in candidates if fits[name])

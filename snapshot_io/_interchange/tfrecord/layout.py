@@ -23,7 +23,7 @@ from snapshot_io._limits import MAX_FEATURES
 from snapshot_io._types.batches import ListBatch
 from snapshot_io._types.column_batches import in_lists, with_gaps
 from snapshot_io._types.containers import offsets_of
-from snapshot_io._types.dtypes import Array
+from snapshot_io._types.dtypes import EXACT_IN_FLOAT64, Array
 from snapshot_io._types.field_type import FieldType
 from snapshot_io._types.kinds.list import ListType
 from snapshot_io._types.kinds.tensor import TensorType
@@ -31,8 +31,6 @@ from snapshot_io._types.nests import Path
 from snapshot_io._types.selecting import branches
 from snapshot_io._types.specs import TensorSpec
 from snapshot_io._types.widening import without_gaps
-
-_EXACT_IN_FLOAT64 = 2**53
 
 
 class Form(NamedTuple):
@@ -105,7 +103,7 @@ class _Seen:
 
 def _first_inexact(feature: Feature) -> int | None:
     integers = feature.values.get(INT64_LIST)
-    if integers is None or -_EXACT_IN_FLOAT64 <= integers.min() <= integers.max() <= _EXACT_IN_FLOAT64:
+    if integers is None or -EXACT_IN_FLOAT64 <= integers.min() <= integers.max() <= EXACT_IN_FLOAT64:
         return None
     floats = integers.astype(np.float64)
     is_inexact = np.where(floats < 2.0**63, floats, 0).astype(np.int64) != integers
