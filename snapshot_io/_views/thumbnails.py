@@ -70,7 +70,7 @@ class Thumbnails:
         is_fractional = picture.dtype.kind not in "bu"
         if not np.isfinite([low, high]).all() or (is_fractional and array.ndim == 2 and not 0 <= low <= high <= 1):
             return None
-        if picture.dtype != np.uint8 or picture.shape[2] == 1:
+        if picture.dtype != np.uint8 or (picture.shape[2] == 1 and low < high):
             # Stretched, so that masks of a few classes and normalised colours can be seen.
             black, white = min(low, 0), max(high, 1)
             pixels = (pixels - black) / (white - black) * 255

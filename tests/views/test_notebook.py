@@ -84,6 +84,11 @@ def test_arrays_that_look_like_images(path):
     assert shrunk.shape == (96, 48, 3) and (shrunk == 51).all()
 
 
+def test_a_single_dark_grey_is_not_shown_as_white(path):
+    images = Page(sio.write(path, [np.full((8, 8), grey, np.uint8) for grey in (0, 1, 200)])).images
+    assert [np.unique(image).tolist() for image in images] == [[0], [1], [200]]
+
+
 def test_image_files_also_inside_lists_and_nullables(path):
     png, jpeg = file_of(PICTURE, "PNG"), file_of(np.full((400, 800, 3), 200, np.uint8), "JPEG")
     first = {"one": png, "maybe": jpeg, "array": [png] * 6, "list": [{"a": png}, None], "stack": [PICTURE] * 2}
