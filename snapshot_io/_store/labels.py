@@ -1,0 +1,39 @@
+"""The rule for joining users' metadata, which keeps a label's number to one meaning."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from snapshot_io._errors import Problem, SpecError
+
+LABEL_NAMES = "label_names"
+
+
+def joined_metadata(sources: Mapping[str, Mapping[str, Any]]) -> dict[str, Any]:
+    """The metadata of data that is put together. `sources` has each one's metadata, under its name for messages.
+
+    The first source to have a key decides its value. Class names are joined field by field: a list that extends another
+    wins, and any other difference raises SpecError.
+    """
+    joined: dict[str, Any] = {}
+    classes: dict[str, Any] = {}
+    named_by: dict[str, str] = {}
+    for source, metadata in sources.items():
+        joined |= {key: value for key, value in metadata.items() if key not in joined}
+        for field, names in _classes_in(metadata).items():
+            known = classes.setdefault(field, names)
+            first = named_by.setdefault(field, source)
+            if not isinstance(known, list) or not isinstance(names, list):
+                continue
+            for number, (old, new) in enumerate(zip(known, names, strict=False)):
+                if old != new:
+                    what = f"In {first} the {field} {number} means {old!r}, but in {source} it means {new!r}."
+                    advice = "Convert all the files in one go, or give the sources the same classes."
+                    raise SpecError(Problem(what, advice))
+            if len(names) > len(known):
+                classes[field], named_by[field] = names, source
+    return joined | {LABEL_NAMES: classes} if classes else joined
+
+
+def _classes_in(metadata: Mapping[str, Any]) -> dict[str, Any]:
+    classes = metadata.get(LABEL_NAMES)
+    return classes if isinstance(classes, dict) else {}
