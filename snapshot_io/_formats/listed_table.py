@@ -3,7 +3,6 @@
 import bisect
 from abc import abstractmethod
 from collections.abc import Callable, Sequence
-from functools import cached_property
 from itertools import chain
 from typing import Any, NamedTuple, TypeVar
 
@@ -12,6 +11,7 @@ import numpy as np
 from snapshot_io._errors import CorruptSnapshotError, SnapshotError, corrupt, incomplete, refuse_lfs_pointer
 from snapshot_io._formats.salvaging import Salvageable
 from snapshot_io._formats.table import Info, Placement, Range, StoredTable
+from snapshot_io._lazy import cached_property
 from snapshot_io._proto.snapshot_pb2 import Shard, SnapshotMetadataRecord
 from snapshot_io._storage.base import InputFile, SizeMismatch, Storage
 from snapshot_io._store.features import check_readable

@@ -2,12 +2,13 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
-from functools import cached_property, partial
+from functools import partial
 from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
 
+from snapshot_io._lazy import cached_property
 from snapshot_io._limits import MIB
 from snapshot_io._order.cuts import Cuts
 from snapshot_io._types.containers import equal_groups, offsets_of

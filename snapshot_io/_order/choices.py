@@ -2,11 +2,11 @@
 
 import hashlib
 from collections.abc import Callable
-from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from snapshot_io._lazy import cached_property
 from snapshot_io._order.base import Derived, Order
 from snapshot_io._order.permutation import derive_key
 from snapshot_io._types.containers import offsets_of

@@ -1,10 +1,10 @@
 """Shuffled orders, and parts of them. Like the permutations under them, they must stay the same in every release."""
 
 from collections.abc import Iterator
-from functools import cached_property
 
 import numpy as np
 
+from snapshot_io._lazy import cached_property
 from snapshot_io._limits import MIB
 from snapshot_io._order.base import (
     INDEX_BYTES,

@@ -7,10 +7,10 @@ only move columns. A FieldType turns values into them and back.
 import copy
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
-from functools import cached_property
 from typing import Any, ClassVar, NamedTuple, TypeVar
 
 from snapshot_io._errors import Misfit, RowMisfit, UnsupportedError
+from snapshot_io._lazy import cached_property
 from snapshot_io._limits import MAX_ELEMENT_BYTES
 from snapshot_io._types import pools
 from snapshot_io._types.columns import Column, take_column, zero_column

@@ -2,11 +2,11 @@
 
 import json
 from collections.abc import Iterator, Sequence
-from functools import cached_property
 from itertools import accumulate, pairwise
 from typing import Any, TypeVar
 
 from snapshot_io._errors import Malformed, Misfit, Problem, SpecError, UnsupportedError
+from snapshot_io._lazy import cached_property
 from snapshot_io._limits import MAX_FIELDS
 from snapshot_io._types import nests
 from snapshot_io._types.columns import Column

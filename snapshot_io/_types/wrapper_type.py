@@ -5,9 +5,9 @@ The first column says how many. The others are the inner type's pools.
 
 from abc import abstractmethod
 from collections.abc import Hashable, Iterator, Sequence
-from functools import cached_property
 from typing import Any, ClassVar, TypeVar
 
+from snapshot_io._lazy import cached_property
 from snapshot_io._limits import MAX_DEPTH
 from snapshot_io._types import nests, pools
 from snapshot_io._types.columns import Column, as_varlen, flat_values

@@ -7,7 +7,6 @@ sources, each of them is read as a stream, in the way that suits it: a shuffled 
 import json
 from abc import abstractmethod
 from collections.abc import Generator, Sequence
-from functools import cached_property
 from itertools import groupby, pairwise
 from typing import TYPE_CHECKING, Any
 
@@ -15,6 +14,7 @@ import numpy as np
 
 from snapshot_io._allocator import RECYCLER
 from snapshot_io._formats.table import Blocks, Info, Placement, Range, ReadCosts, Table
+from snapshot_io._lazy import cached_property
 from snapshot_io._limits import MIB
 from snapshot_io._order.base import INDEX_BYTES, Counted, Order, Run, joined, sliced
 from snapshot_io._order.permutation import derive_key

@@ -3,7 +3,7 @@
 import bisect
 from collections.abc import Iterator, Sequence
 from contextlib import closing
-from functools import cached_property, partial
+from functools import partial
 from itertools import groupby
 from operator import itemgetter
 from typing import Any
@@ -12,6 +12,7 @@ import numpy as np
 
 from snapshot_io._formats.bounded_cache import BoundedCache
 from snapshot_io._formats.table import Blocks, Placement, Range, Table
+from snapshot_io._lazy import cached_property
 from snapshot_io._order.base import Order, Run, group_by_piece
 from snapshot_io._order.chaining import Placed, chained
 from snapshot_io._order.mixture import Mixture

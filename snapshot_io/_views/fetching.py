@@ -3,7 +3,7 @@
 from collections.abc import Generator, Iterable, Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass
-from functools import cached_property, partial
+from functools import partial
 from itertools import islice, pairwise
 from typing import Any, NamedTuple
 
@@ -12,6 +12,7 @@ import numpy as np
 from snapshot_io import _kernels
 from snapshot_io._allocator import RECYCLER, keep_freed_buffers
 from snapshot_io._formats.table import Pickable, Table
+from snapshot_io._lazy import cached_property
 from snapshot_io._limits import KIB, MIB
 from snapshot_io._order.base import GATHER_BYTES, Order, Spans, group_by_piece
 from snapshot_io._profiling.stages import timed

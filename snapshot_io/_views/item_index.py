@@ -1,11 +1,11 @@
 """Finding an item among sequences that lie end to end, with nothing kept for each sequence."""
 
-from functools import cached_property
 from typing import Any
 
 import numpy as np
 
 from snapshot_io._formats.bounded_cache import BoundedCache
+from snapshot_io._lazy import cached_property
 from snapshot_io._limits import MIB
 from snapshot_io._types.containers import offsets_of, ranges_joined
 from snapshot_io._types.dtypes import INT64, Array

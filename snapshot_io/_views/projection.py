@@ -1,11 +1,12 @@
 """Which of a table's fields a view shows, and in what structure."""
 
 from collections.abc import Callable, Iterator, Sequence
-from functools import cached_property, partial
+from functools import partial
 from typing import Any
 
 from snapshot_io._errors import Misfit, Problem, SpecError, UnsupportedError
 from snapshot_io._formats.table import StoredTable, Table
+from snapshot_io._lazy import cached_property
 from snapshot_io._order.permutation import derive_key
 from snapshot_io._types import nests
 from snapshot_io._types.columns import Chunk, empty_column

@@ -11,12 +11,13 @@ import math
 import uuid
 from collections.abc import Iterator, Sequence
 from contextlib import closing
-from functools import cached_property, partial
+from functools import partial
 from itertools import accumulate
 from typing import Any
 
 import numpy as np
 
+from snapshot_io._lazy import cached_property
 from snapshot_io._order.choices import Bitmap, Masked
 from snapshot_io._order.permutation import derive_key, scramble
 from snapshot_io._types import dtypes, nests

@@ -2,12 +2,12 @@
 
 from collections.abc import Generator, Iterator, Sequence
 from contextlib import closing
-from functools import cached_property
 from typing import Any
 
 import numpy as np
 
 from snapshot_io._formats.table import Placement, Scannable, Table
+from snapshot_io._lazy import cached_property
 from snapshot_io._order.base import Counted, Order, Stored
 from snapshot_io._order.permutation import derive_key
 from snapshot_io._order.round_robin import RoundRobin

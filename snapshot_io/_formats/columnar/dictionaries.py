@@ -2,13 +2,14 @@
 
 import hashlib
 from collections.abc import Callable
-from functools import cached_property, partial
+from functools import partial
 
 from snapshot_io._codecs import zstd
 from snapshot_io._errors import Malformed
 from snapshot_io._formats.bounded_cache import BoundedCache
 from snapshot_io._formats.columnar.frames import DICTIONARY, FRAME_BYTES, decode_frame, read_header
 from snapshot_io._kernels.phrases import spellings_of
+from snapshot_io._lazy import cached_property
 from snapshot_io._limits import KIB, MAX_PAGE_BYTES, MIB
 from snapshot_io._proto.snapshot_pb2 import Shard, ShardSummary
 from snapshot_io._storage.base import InputFile, Storage

@@ -5,13 +5,13 @@ snapshot, so the records of a block that fails its checksum need other evidence.
 """
 
 from collections.abc import Sequence
-from functools import cached_property
 
 from snapshot_io._codecs.checksum import checksum
 from snapshot_io._errors import CorruptSnapshotError, IncompleteSnapshotError, Malformed
 from snapshot_io._formats.tensorflow.cursors import FileCursor
 from snapshot_io._formats.tensorflow.records import Framing, check_records, checksums_before_damage
 from snapshot_io._formats.tensorflow.streams import DataFile, SeekPoint, Stream, open_stream
+from snapshot_io._lazy import cached_property
 from snapshot_io._limits import MIB
 from snapshot_io._proto.snapshot_pb2 import Shard
 from snapshot_io._storage.base import Storage

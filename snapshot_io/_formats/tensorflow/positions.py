@@ -4,7 +4,6 @@ Such a snapshot has no count, so the positions are all that can show a shard to 
 """
 
 from collections.abc import Callable
-from functools import cached_property
 from typing import Any
 
 from snapshot_io._errors import SnapshotError, incomplete, missing, problem_of
@@ -12,6 +11,7 @@ from snapshot_io._formats.tensorflow.cursors import FileCursor, ShardCursor
 from snapshot_io._formats.tensorflow.decoding import Decoder
 from snapshot_io._formats.tensorflow.layouts import Layout
 from snapshot_io._formats.tensorflow.streams import DataFile
+from snapshot_io._lazy import cached_property
 from snapshot_io._storage.base import Storage
 from snapshot_io._types.columns import Chunk
 from snapshot_io._types.dtypes import INT64

@@ -2,13 +2,13 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any
 
 import numpy as np
 
 from snapshot_io._errors import Misfit
 from snapshot_io._kernels.collecting import kernel_or
+from snapshot_io._lazy import cached_property
 from snapshot_io._types import pools
 from snapshot_io._types.batches import Nullable
 from snapshot_io._types.columns import Column, concatenate, take_column

@@ -1,13 +1,13 @@
 """A dict, tuple or namedtuple of fields. Its columns are theirs, in the order of tf.nest: a dict's by sorted key."""
 
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
-from functools import cached_property
 from itertools import accumulate, pairwise, repeat, starmap
 from operator import itemgetter
 from typing import Any, TypeVar
 
 from snapshot_io import _kernels
 from snapshot_io._errors import Misfit, UnsupportedError
+from snapshot_io._lazy import cached_property
 from snapshot_io._limits import MAX_DEPTH
 from snapshot_io._types import nests
 from snapshot_io._types.columns import Column

@@ -1,12 +1,12 @@
 """A field that is one array, one number or one string."""
 
 from collections.abc import Hashable, Iterable, Sequence
-from functools import cached_property
 from typing import Any, cast
 
 import numpy as np
 
 from snapshot_io._errors import Misfit
+from snapshot_io._lazy import cached_property
 from snapshot_io._types import dtypes
 from snapshot_io._types.array_collectors import ArrayCollector, array_collector, wrong_shape
 from snapshot_io._types.casting import describe
