@@ -82,8 +82,7 @@ def write(
 class Writer:
     """Writes one snapshot, an element or a batch at a time. Nothing is published before `close`.
 
-    A `with` block closes the writer, or after an exception aborts it. One thread may use it at a time. Unlike `write`,
-    it has `widen` off by default, so that a loop can catch SpecError to skip the elements that don't fit.
+    A `with` block closes the writer, or after an exception aborts it. One thread may use it at a time.
 
     Args:
         path: The folder to make, or an fsspec URL.
@@ -129,7 +128,7 @@ class Writer:
         level: int | None = None,
         spec: Any = None,
         hints: Mapping[Any, Any] | None = None,
-        widen: bool = False,
+        widen: bool = True,
         round_floats: bool = False,
         mode: str = "create",
         shard_bytes: int | None = None,
