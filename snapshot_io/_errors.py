@@ -3,6 +3,13 @@
 from typing import NamedTuple
 
 
+def escaped(text: str) -> str:
+    """Text that is safe to print. Raw, a value or a file's name could send commands to a terminal or reverse a line."""
+    if text.isprintable():
+        return text
+    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
+
+
 class Refusal(NamedTuple):
     """Why the writer didn't take an element, for a caller that knows where the element came from."""
 
@@ -21,6 +28,7 @@ class Problem(str):
     """An error's message in its parts: what is wrong and where, and then what to do.
 
     A report lists `what` alone, and the command line gives `command_advice`, which names flags in place of arguments.
+    All of it is escaped, so a built-in exception that names a file takes a Problem as its message.
     """
 
     what: str
@@ -29,6 +37,7 @@ class Problem(str):
     refusal: Refusal | None = None
 
     def __new__(cls, what: str, advice: str = "", command_advice: str = "") -> "Problem":
+        what, advice, command_advice = map(escaped, (what, advice, command_advice))
         problem = super().__new__(cls, f"{what} {advice}" if advice else what)
         problem.what, problem.advice, problem.command_advice = what, advice, command_advice or advice
         return problem
@@ -44,6 +53,9 @@ def problem_of(error: BaseException) -> Problem:
 
 class SnapshotError(Exception):
     """The base of every error about a snapshot or its elements."""
+
+    def __str__(self) -> str:
+        return escaped(super().__str__())
 
 
 class SnapshotNotFoundError(SnapshotError, FileNotFoundError):

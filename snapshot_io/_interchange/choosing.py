@@ -112,8 +112,8 @@ def _described_dataset(listing: Listing, format: str | None, split: str | None) 
     others = [f for f in listing.files if not _lies_in(f.path, outermost[0]) and not _is_companion(f)]
     if others:
         what = "more than one dataset" if len(outermost) > 1 else f"a dataset, and other files such as {others[0].path}"
-        listed = "".join(f"\n  {posixpath.dirname(found[folder].name) or folder}" for folder in outermost[:20])
-        raise UnclearSourceError(f"{listing.name} holds {what}. Pass the folder of one dataset:{listed}")
+        listed = ", ".join(posixpath.dirname(found[folder].name) or folder for folder in outermost[:20])
+        raise UnclearSourceError(f"{listing.name} holds {what}. Pass the folder of one dataset: {listed}")
     file = found[outermost[0]]
     if file.base_name == _TFDS_INFO:
         return Choice("tfds", [file])

@@ -38,8 +38,8 @@ def find_metadata(storage: Storage) -> tuple[Storage, bytes]:
     if len(pipelines) == 1:
         return pipelines[0]
     if pipelines:
-        listed = "".join(f"\n  {_summary(*pipeline)}" for pipeline in pipelines)
-        raise WrongLevelError(f"{storage.root} holds {len(pipelines)} snapshots. Pass the path of one:{listed}")
+        listed = "; ".join(_summary(*pipeline) for pipeline in pipelines)
+        raise WrongLevelError(f"{storage.root} holds {len(pipelines)} snapshots. Pass the path of one: {listed}")
     _explain_absence(storage)
 
 
@@ -112,8 +112,8 @@ def _explain_absence(storage: Storage) -> NoReturn:
             if storage.is_file(f"{name}/{METADATA_NAME}") or pipeline_folders(storage.child(name)):
                 inside.append(storage.describe(name))
     if inside:
-        listed = "".join(f"\n  {name}" for name in inside[:20])
-        raise SnapshotNotFoundError(f"{path} is not a snapshot, but it holds some. Pass one of these paths:{listed}")
+        listed = ", ".join(inside[:20])
+        raise SnapshotNotFoundError(f"{path} is not a snapshot, but it holds some. Pass one of these paths: {listed}")
     names = (
         [path.partition("::")[0].replace("\\", "/").rpartition("/")[2]] if is_file else _some_names(storage, entries)
     )

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from snapshot_io._errors import SnapshotError
+from snapshot_io._errors import SnapshotError, escaped
 from snapshot_io._limits import MIB
 from snapshot_io._types import nests
 from snapshot_io._types.field_type import FieldType
@@ -18,7 +18,7 @@ from snapshot_io._types.kinds.tensor import TensorType, preview_array
 from snapshot_io._types.specs import fixed_bytes
 from snapshot_io._views.composed import ComposedTable
 from snapshot_io._views.field_list import HEADINGS, describe_fields, table_row
-from snapshot_io._views.previewing import escaped, first_elements, has_no_index, shortened, shown_fields
+from snapshot_io._views.previewing import first_elements, has_no_index, shortened, shown_fields
 from snapshot_io._views.snapshot import Snapshot, format_bytes
 from snapshot_io._views.thumbnails import SIDE, Thumbnail, Thumbnails, as_picture, file_format
 from snapshot_io._views.view import View

@@ -13,13 +13,6 @@ from snapshot_io._views.composed import part_of
 from snapshot_io._views.view import View
 
 
-def escaped(text: str) -> str:
-    """Stored text could otherwise send commands to a terminal, or reverse the text around it."""
-    if text.isprintable():
-        return text
-    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
-
-
 def shortened(text: str, length: int) -> str:
     return text if len(text) <= length else text[: length - 3] + "..."
 
