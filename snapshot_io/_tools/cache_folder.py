@@ -2,6 +2,7 @@
 
 import contextlib
 import hashlib
+import json
 import os
 import re
 from collections.abc import Iterator
@@ -15,13 +16,38 @@ from snapshot_io._storage.unlocked import all_writers_lock
 from snapshot_io._store.metadata import METADATA_NAME, SPEC_NAME, decode_metadata, read_metadata
 from snapshot_io._store.pending import our_runs
 from snapshot_io._store.runs import RunListing, remove_files, remove_run
+from snapshot_io._types.schema import Schema
+from snapshot_io._writer.options import Options, check_options
 
 _COMMIT_FILES = (METADATA_NAME + STAGED_SUFFIX, SPEC_NAME + STAGED_SUFFIX, SPEC_NAME)
 
 
-def entry_name(key: str) -> str:
+def entry_name(key: str, options: Options) -> str:
+    """Other options make another entry. The defaults add nothing to the name."""
+    settings = _settings(options)
+    return _key_name(key) + ("" if settings == _settings(check_options()) else f"-{_digest(settings)}")
+
+
+def _is_entry_name(name: str, key: str) -> bool:
+    return re.fullmatch(f"{_key_name(key)}(-[0-9a-f]{{24}})?", name) is not None
+
+
+def _key_name(key: str) -> str:
     readable = re.sub(r"[^A-Za-z0-9]+", "-", key).strip("-")[:40]
-    return f"{readable or 'entry'}-{hashlib.sha256(key.encode()).hexdigest()[:24]}"
+    return f"{readable or 'entry'}-{_digest(key)}"
+
+
+def _digest(text: str) -> str:
+    return hashlib.sha256(text.encode()).hexdigest()[:24]
+
+
+def _settings(options: Options) -> str:
+    """The options that decide what is stored, in a form that doesn't depend on the order of any dict."""
+    sink = options.sink._asdict() | {"metadata_json": json.loads(options.sink.metadata_json)}
+    hints = {repr(path): Schema(field).to_json() for path, field in options.hints.items()}
+    spec = options.schema and options.schema.to_json()
+    settings = [options.format.name, sink, spec, hints, options.widen, options.round_floats, options.block_bytes]
+    return json.dumps(settings, sort_keys=True)
 
 
 def _label_name(entry: Storage) -> str:
@@ -78,7 +104,7 @@ def evict(cache: Storage, max_bytes: int) -> None:
                 continue
             metadata = read_metadata(entry) or b""
             record = decode_metadata(metadata, METADATA_NAME)
-            if record.manifest.HasField("build_seconds") and name == entry_name(record.graph_hash):
+            if record.manifest.HasField("build_seconds") and _is_entry_name(name, record.graph_hash):
                 size = len(metadata) + sum(shard.stored_bytes for shard in record.manifest.shards)
                 finished.append((record.manifest.build_seconds / size, size, entry, metadata))
                 total += size

@@ -47,6 +47,8 @@ def cached(
 ) -> Snapshot:
     """The snapshot for a key, which is built if it isn't there. Of several processes, one builds and the others wait.
 
+    The options that decide what is stored count as part of the key, so a call with other ones builds another entry.
+
     Args:
         folder: Where the entries are kept: a folder or an fsspec URL.
         key: Any text that changes whenever the elements would.
@@ -95,7 +97,7 @@ def cached(
                 "max_bytes needs locks to tell who is reading, and SNAPSHOT_IO_LOCKS switches them off. "
                 "Leave max_bytes out, or keep the cache on a file system that has locks."
             )
-    entry = cache.child(entry_name(key))
+    entry = cache.child(entry_name(key, options))
     while (snapshot := _open_entry(entry, key, options)) is None:
         try:
             run = Run(entry, options)

@@ -18,10 +18,41 @@ def never():
 
 
 def test_built_once_for_each_key(tmp_path):
-    assert sio.cached(tmp_path, "../a b", lambda: records(3), compression=None).info.graph_hash == "../a b"
+    assert sio.cached(tmp_path, "../a b", lambda: records(3)).info.graph_hash == "../a b"
     assert_same(sio.cached(tmp_path, "../a b", never), records(3))
     assert ids(sio.cached(tmp_path, "../a/b", lambda: records(1, 9))) == [9]
     assert len(list(tmp_path.iterdir())) == 2
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"format": "tensorflow"},
+        {"compression": "none"},
+        {"level": 3},
+        {"spec": {"x": sio.TensorSpec((), "int8")}},
+        {"hints": {"x": sio.TensorSpec((), "int8")}},
+        {"widen": False},
+        {"round_floats": True},
+        {"shard_bytes": 2**21},
+        {"block_bytes": 99},
+        {"metadata": {"tokenizer": "v2"}},
+    ],
+    ids=lambda options: next(iter(options)),
+)
+def test_other_options_build_another_entry(tmp_path, options):
+    assert list(sio.cached(tmp_path, "k", lambda: [{"x": 1}])) == [{"x": 1}]
+    assert list(sio.cached(tmp_path, "k", lambda: [{"x": 2}], **options)) == [{"x": 2}]
+    assert list(sio.cached(tmp_path, "k", never, **options)) == [{"x": 2}]
+    assert list(sio.cached(tmp_path, "k", never)) == [{"x": 1}]
+    kept = sio.cached(tmp_path, "other", lambda: [3], max_bytes=0)
+    assert [str(entry) for entry in tmp_path.iterdir()] == [kept.info.path]
+
+
+def test_options_that_change_nothing_stored_find_the_entry(tmp_path):
+    sio.cached(tmp_path, "k", lambda: [1], metadata={"a": 1, "b": 2})
+    same = {"metadata": {"b": 2, "a": 1}, "compression": "ZSTD", "level": 1, "threads": 1, "progress": print}
+    assert list(sio.cached(tmp_path, "k", never, **same)) == [1]
 
 
 def test_a_build_that_fails_leaves_nothing(tmp_path):
