@@ -13,7 +13,7 @@ from snapshot_io import _kernels
 from snapshot_io._cli import arguments, showing
 from snapshot_io._cli.display import OutputClosed, say, say_json, say_measurements, say_table
 from snapshot_io._cli.showing import open_fields, say_info
-from snapshot_io._errors import RECOVERY_ADVICE, Problem, UnsupportedOptionError, problem_of
+from snapshot_io._errors import RECOVERY_ADVICE, Problem, UnsupportedOptionError, escaped, problem_of
 from snapshot_io._interchange.registry import EXPORTED
 from snapshot_io._store import pruning
 from snapshot_io._tools.bench import Bench
@@ -85,10 +85,12 @@ def verify(path: str, as_json: bool, **options: Any) -> None:
 @arguments.writing
 @arguments.common
 def recover(source: str, target: str, as_json: bool, **options: Any) -> None:
-    """Copy every intact element to a new snapshot, and list what was lost."""
-    _say_report(sio.recover(source, target, **arguments.write_options(options)), as_json)
+    """Copy every intact element to a new snapshot, and list what was lost. The exit status is 1 if any was."""
+    report = sio.recover(source, target, **arguments.write_options(options))
+    _say_report(report, as_json)
     if not as_json:
-        say(f"They are now in {target}.")
+        say(f"They are now in {escaped(target)}.")
+    sys.exit(1 if report.lost else 0)
 
 
 @main.command()

@@ -14,7 +14,7 @@ from typing import Any
 
 import numpy as np
 
-from snapshot_io._errors import UnsupportedError, problem_of
+from snapshot_io._errors import Problem, UnsupportedError, problem_of
 from snapshot_io._formats.registry import FORMATS
 from snapshot_io._limits import MIB
 from snapshot_io._tools.workloads import WORKLOADS
@@ -56,7 +56,7 @@ class Bench:
 
     def own(self, snap: Snapshot, skipped: Callable[[str], None]) -> Generator[Measurement, None, None]:
         if not len(snap):
-            raise ValueError(f"{snap.info.path} has no elements to measure with.")
+            raise ValueError(Problem(f"{snap.info.path} has no elements to measure with."))
         yield from self._reads("snapshot", snap, _value_bytes(snap))
         count = min(len(snap), 100_000, max(1, int(_SAMPLE_BYTES / (view_of(snap).order.element_bytes + 1))))
         places = [snap.shard(i, _SAMPLE_PLACES) for i in range(_SAMPLE_PLACES)]

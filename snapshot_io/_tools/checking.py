@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from snapshot_io._arguments import listing_its_options
-from snapshot_io._errors import CorruptSnapshotError, Problem, SnapshotError
+from snapshot_io._errors import CorruptSnapshotError, Problem, SnapshotError, escaped
 from snapshot_io._formats.damaged import open_damaged
 from snapshot_io._formats.salvaging import Findings, Gap, Salvageable
 from snapshot_io._formats.table import Scannable
@@ -58,7 +58,7 @@ class Report:
             else:
                 lines.append(f"Lost: element {start}" if stop == start + 1 else f"Lost: elements {start} to {stop - 1}")
         verdict = "No problems" if self.ok else f"{len(self.problems)} problem{'s' * (len(self.problems) > 1)}"
-        return "\n".join([*lines, f"{verdict}; {self.num_elements:,} elements are intact."])
+        return "\n".join([*map(escaped, lines), f"{verdict}; {self.num_elements:,} elements are intact."])
 
 
 def _report(findings: Findings, intact: int, lost: list[tuple[int, int | None]]) -> Report:
@@ -173,7 +173,8 @@ def recover(
         problems = " ".join(problem.what for problem in findings.problems)
         raise CorruptSnapshotError(f"Nothing in {storage.root} can be recovered. {problems}")
     if _is_inside(target_storage, damaged.storage) or target_storage.root == storage.root:
-        raise ValueError(f"recover() never changes its source, so the target must be outside {damaged.storage.root}.")
+        what = f"recover() never changes its source, so the target must be outside {damaged.storage.root}."
+        raise ValueError(Problem(what))
     if options.mode in ("append", "resume"):
         raise ValueError('recover() writes a new snapshot, so mode must be "create" or "overwrite".')
     schema = _without_opaque_fields(damaged.outline, findings)

@@ -73,7 +73,9 @@ def test_verify_recover_and_prune(path):
     assert "No problems" in run("verify", path)
     flip(shard_files(path)[0], 50_000)
     assert "offset" in run("verify", path, status=1)
-    assert as_json("recover", path, path.with_name("out"))["lost"] == as_json("verify", path, status=1)["lost"] != []
+    out = path.with_name("out")
+    assert as_json("recover", path, out, status=1)["lost"] == as_json("verify", path, status=1)["lost"] != []
+    assert as_json("recover", out, path.with_name("again"))["lost"] == []
     writer = sio.Writer(path, mode="overwrite")
     writer.write(1), writer.checkpoint(), writer.abort()
     assert "--delete" in run("prune", path)
