@@ -3,9 +3,9 @@
 TensorFlow starts new files at each checkpoint. A save that is resumed goes back to its last checkpoint and appends to
 the files that are there, so what it had written since then is stored twice. With no count, two signs of that remain:
 the resumed save leaves an empty run folder, and the first element of some file comes again there or in the file before.
+Either can be lost, so either is enough to refuse the snapshot.
 """
 
-import warnings
 from collections.abc import Callable
 from itertools import pairwise
 
@@ -18,7 +18,7 @@ from snapshot_io._storage.base import Storage
 UNCOUNTED_NOTE = "This checkpointed Dataset.save stores no count, so a missing shard or file would go unseen."
 REPEATS_ADVICE = (
     "A checkpointed Dataset.save that is stopped and resumed stores the elements since its last checkpoint twice. "
-    "Save it again in one go, or copy all that it holds with `snapshot-io recover` and drop the repeats yourself."
+    "Save it again in one go, or copy all that it holds with `snapshot-io recover` and drop any repeats yourself."
 )
 
 
@@ -31,7 +31,6 @@ class RepeatWatch:
         self._open_cursor = open_cursor
         self._following = {a.name: b for files in layout.shards.values() for a, b in pairwise(files)}
         self._repeated: set[str] = set()
-        self._warned = False
 
     def watcher(self, file: DataFile) -> Callable[[Piece], None] | None:
         """A function to call with each piece of `file`, in order."""
@@ -68,14 +67,8 @@ class RepeatWatch:
         )
 
     def check(self) -> None:
-        """Raise if there are both signs. Either alone has innocent causes too, and gives one warning."""
-        if (doubt := self.doubt()) is None:
-            return
-        if self._folder_sign() and self._repeat_sign():
+        if (doubt := self.doubt()) is not None:
             raise CorruptSnapshotError(doubt)
-        if not self._warned:
-            self._warned = True
-            warnings.warn(doubt, stacklevel=1)
 
     def _folder_sign(self) -> str | None:
         runs = self._layout.empty_runs

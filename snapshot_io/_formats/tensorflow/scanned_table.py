@@ -279,8 +279,6 @@ class ScannedTable(StoredTable, Scannable, Salvageable):
                 findings.report(error)
         if self._layout.is_uncounted:
             findings.notes.append(UNCOUNTED_NOTE)
-            if (doubt := self._repeats.doubt()) and doubt not in findings.problems:
-                findings.notes.append(doubt)
         has_surplus = found > self.stated_length if self.stated_length is not None else bool(self._repeats.doubt())
         may_lack_some = self._faults or (unnoticed and findings.problems and not has_surplus)
         if may_lack_some and found != self.stated_length:

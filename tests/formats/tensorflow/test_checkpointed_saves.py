@@ -7,7 +7,6 @@ files as they were at that moment. "torn" holds vectors of 400 numbers.
 
 import shutil
 import tarfile
-import warnings
 from pathlib import Path
 
 import pytest
@@ -65,7 +64,6 @@ def test_no_other_negative_count_is_accepted(sample):
         sio.open(path)
 
 
-@pytest.mark.filterwarnings("ignore:.*may hold elements twice")
 @pytest.mark.parametrize("name", ["counted-resumed", *RESUMED])
 def test_repeats_are_an_error_and_recover_keeps_everything(sample, name):
     path = sample(name)
@@ -80,33 +78,30 @@ def test_repeats_are_an_error_and_recover_keeps_everything(sample, name):
 
 @pytest.mark.parametrize("name", RESUMED)
 @pytest.mark.parametrize("read", READS)
-def test_a_copy_without_the_empty_folder_still_warns(sample, name, read):
+def test_a_copy_without_the_empty_folder_is_still_refused(sample, name, read):
     drop_empty_folders(path := sample(name))
-    with pytest.warns(UserWarning, match="may hold elements twice: the first element of") as caught:
-        assert len(read(sio.open(path, threads=2))) > 16
-    assert len(caught) == 1
+    with pytest.raises(sio.CorruptSnapshotError, match="may hold elements twice: the first element of"):
+        read(sio.open(path, threads=2))
+    assert not sio.verify(path).ok
 
 
-def test_a_resumed_save_with_no_repeat_in_sight_warns_before_its_first_element(sample):
+def test_a_resumed_save_with_no_repeat_in_sight_is_refused_before_its_first_element(sample):
     path = sample("uncounted-killed")
-    with pytest.warns(UserWarning, match="empty run folder"):
-        assert next(iter(sio.open(path))) == 0
-    with pytest.warns(UserWarning, match="empty run folder"):
-        assert list(sio.open(path)) == list(range(16))
-        report = sio.verify(path)
-    assert report.ok
-    assert any("twice" in note for note in report.notes)
+    with pytest.raises(sio.CorruptSnapshotError, match="empty run folder"):
+        next(iter(sio.open(path)))
+    report = sio.recover(path, path.with_name("out"))
+    assert (len(report.problems), report.lost) == (1, [])
+    assert list(sio.open(path.with_name("out"))) == list(range(16))
 
 
 def test_a_record_torn_by_the_kill_is_an_error(sample):
-    with pytest.warns(UserWarning), pytest.raises(sio.CorruptSnapshotError, match="checksum"):
-        list(sio.open(sample("uncounted-torn")))
+    drop_empty_folders(path := sample("uncounted-torn"))
+    with pytest.raises(sio.CorruptSnapshotError, match="checksum"):
+        list(sio.open(path))
 
 
-def test_values_that_repeat_by_nature_give_no_warning(path):
+def test_values_that_repeat_by_nature_are_read(path):
     edit_metadata(write_native(path, [0, 1, 0, 1]), num_elements=-2)
     first = next(path.rglob("*.snapshot"))
     shutil.copy(first, first.with_name("00000001.snapshot"))
-    with warnings.catch_warnings():
-        warnings.simplefilter("error")
-        assert list(sio.open(path)) == [0, 1] * 4
+    assert list(sio.open(path)) == [0, 1] * 4
