@@ -128,8 +128,21 @@ def _jpegs(count: int, cache: Path) -> list[Element]:
         return [{"jpeg": part.tobytes(), "label": n} for part, n in zip(parts, saved["labels"].tolist(), strict=True)]
 
 
+def _gpt2_tokens(text: bytes) -> workloads.Tokens:
+    """A real tokenizer's ids are spread over its vocabulary, so they are harder to store than numbered words."""
+    from tokenizers import Tokenizer
+
+    encoding = Tokenizer.from_pretrained("openai-community/gpt2").encode(text.decode())
+    # A token is spelt with one character for each of its bytes.
+    ends = np.cumsum([0, *map(len, encoding.tokens)]).tolist()
+    assert ends[-1] == len(text)
+    return np.array(encoding.ids, np.int32), list(itertools.pairwise(ends))
+
+
 def load(name: str, scale: float, cache: Path) -> Workload:
     count = max(256, round(_COUNTS[name] * scale))
+    if name == "tokens":
+        return Workload(name, workloads.tokens(count, _gpt2_tokens))
     if name == "jpegs":
         return Workload(name, _jpegs(count, cache))
     return Workload(name, _crops(count) if name == "images" else workloads.WORKLOADS[name][0](count))

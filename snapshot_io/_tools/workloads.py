@@ -11,6 +11,7 @@ import numpy as np
 from snapshot_io._types.dtypes import Array
 
 Elements = list[dict[str, Any]]
+Tokens = tuple[Array, Sequence[tuple[int, int]]]  # The ids, and where each token starts and ends.
 
 _CROP = 128
 _TURN = 600
@@ -29,12 +30,16 @@ def _source_text() -> bytes:
     return b"".join(path.read_bytes() for path in sorted(Path(sysconfig.get_path("stdlib")).glob("*.py")))
 
 
-def tokens(count: int) -> Elements:
-    """Windows of the standard library's source, and the ids of their words."""
-    text = _source_text()
+def _words(text: bytes) -> Tokens:
     spans = [word.span() for word in re.finditer(rb"\S+", text)]
     vocabulary: dict[bytes, int] = {}
-    ids = np.array([vocabulary.setdefault(text[a:b], len(vocabulary)) for a, b in spans], np.int32)
+    return np.array([vocabulary.setdefault(text[a:b], len(vocabulary)) for a, b in spans], np.int32), spans
+
+
+def tokens(count: int, tokenize: Callable[[bytes], Tokens] = _words) -> Elements:
+    """Windows of the standard library's source, and the ids of their tokens, which by default are words."""
+    text = _source_text()
+    ids, spans = tokenize(text)
     random = np.random.default_rng(0)
     windows = zip(
         random.integers(0, len(ids) - 512, count).tolist(), random.integers(16, 513, count).tolist(), strict=True
