@@ -2,6 +2,7 @@
 
 import importlib
 import inspect
+import os
 from pathlib import Path
 
 import snapshot_io as sio
@@ -13,9 +14,12 @@ def concrete_subclasses(base):
     """Those in the package, also in the modules that it imports late."""
     for file in PACKAGE.glob("_*/**/[a-z]*.py"):
         parts = file.relative_to(PACKAGE).with_suffix("").parts
-        # These two need extras, and neither defines a table or a field.
-        if parts[0] != "_storage" and parts != ("_types", "to_arrow"):
+        try:
             importlib.import_module(".".join(["snapshot_io", *parts]))
+        except ModuleNotFoundError as error:
+            # A newcomer lacks the extras that some modules need. CI has them all.
+            if os.environ.get("CI") or error.name.startswith("snapshot_io"):
+                raise
     return {
         cls for cls in _descendants(base) if cls.__module__.startswith("snapshot_io.") and not inspect.isabstract(cls)
     }
