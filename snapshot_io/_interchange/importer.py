@@ -23,6 +23,8 @@ class Request(NamedTuple):
     given: Mapping[Path, FieldType] = {}  # The user's hints, or their spec at the empty path.
     is_resumable: bool = False
     other_paths: Sequence[str] = ()  # Of the files beside the folder of the split, for "files".
+    field: str | None = None  # The key of a JSON file's object that holds the records.
+    others: Sequence[Any] = ()
 
 
 class Batch(NamedTuple):

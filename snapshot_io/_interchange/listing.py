@@ -6,7 +6,7 @@ import posixpath
 import re
 import stat
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 from snapshot_io._errors import IncompleteSnapshotError, SnapshotNotFoundError, UnclearSourceError
@@ -31,6 +31,10 @@ def natural_key(path: str) -> list[Any]:
     """Sorts part-2 before part-10, and a folder's files together."""
     parts = [re.split(r"([0-9]+)", part) for part in path.split("/")]
     return [([int(piece) if n % 2 else piece for n, piece in enumerate(part)], part) for part in parts]
+
+
+def list_sources(sources: Iterable[PathLike], storage_options: dict[str, Any] | None, target: Storage) -> list[Listing]:
+    return [list_source(source, storage_options, target) for source in sources]
 
 
 def list_source(source: PathLike, storage_options: dict[str, Any] | None, target: Storage) -> Listing:
