@@ -3,7 +3,7 @@
 import os
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, BinaryIO, NamedTuple
 
@@ -34,6 +34,15 @@ class Entry(NamedTuple):
     is_folder: bool
     size: int
     modified: float
+
+
+class Upload(NamedTuple):
+    """The parts of a file that a store keeps, and charges for, until they are joined or the upload is aborted."""
+
+    name: str
+    size: int
+    modified: float
+    abort: Callable[[], None]
 
 
 class InputFile(ABC):
@@ -172,6 +181,13 @@ class Storage(ABC):
         A storage that can keep other writers out meanwhile puts the files `beside` in place with it.
         """
 
+    def check_can_swap(self) -> None:  # noqa: B027
+        """Raise UnsupportedError if `swap` would refuse to replace a file, as nothing keeps two writers apart."""
+
+    def unfinished_uploads(self, prefix: str) -> Sequence[Upload]:
+        """Those that writers have left of the files whose names start so. No listing shows them."""
+        return ()
+
     @abstractmethod
     def remove(self, name: str) -> None:
         """Remove a file if it is there."""
@@ -188,6 +204,10 @@ class Storage(ABC):
 
     def lease(self, name: str) -> object:
         """Mark a file as in use for as long as the result lives."""
+        return None
+
+    def secrets(self) -> object:
+        """What to pickle with this storage so that it has access wherever it is loaded. It holds them in the clear."""
         return None
 
     def for_version(self, fingerprint: str) -> "Storage":
