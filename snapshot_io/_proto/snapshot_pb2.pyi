@@ -114,7 +114,7 @@ class Stream(_message.Message):
     def __init__(self, codec: _Optional[_Union[Stream.Codec, str]] = ..., page_bytes: _Optional[int] = ..., stored_page_bytes: _Optional[_Iterable[int]] = ..., running_crc32c: _Optional[bytes] = ..., value_bytes: _Optional[int] = ..., parameter: _Optional[int] = ..., dictionary: _Optional[int] = ...) -> None: ...
 
 class Manifest(_message.Message):
-    __slots__ = ("schema", "metadata", "compression", "shards", "build_seconds", "resumable", "features", "arrow_columns")
+    __slots__ = ("schema", "metadata", "compression", "shards", "build_seconds", "resumable", "features", "arrow_columns", "layout", "resumes_from")
     SCHEMA_FIELD_NUMBER: _ClassVar[int]
     METADATA_FIELD_NUMBER: _ClassVar[int]
     COMPRESSION_FIELD_NUMBER: _ClassVar[int]
@@ -123,6 +123,8 @@ class Manifest(_message.Message):
     RESUMABLE_FIELD_NUMBER: _ClassVar[int]
     FEATURES_FIELD_NUMBER: _ClassVar[int]
     ARROW_COLUMNS_FIELD_NUMBER: _ClassVar[int]
+    LAYOUT_FIELD_NUMBER: _ClassVar[int]
+    RESUMES_FROM_FIELD_NUMBER: _ClassVar[int]
     schema: str
     metadata: str
     compression: str
@@ -131,7 +133,19 @@ class Manifest(_message.Message):
     resumable: bool
     features: Features
     arrow_columns: str
-    def __init__(self, schema: _Optional[str] = ..., metadata: _Optional[str] = ..., compression: _Optional[str] = ..., shards: _Optional[_Iterable[_Union[Shard, _Mapping]]] = ..., build_seconds: _Optional[float] = ..., resumable: bool = ..., features: _Optional[_Union[Features, _Mapping]] = ..., arrow_columns: _Optional[str] = ...) -> None: ...
+    layout: Layout
+    resumes_from: int
+    def __init__(self, schema: _Optional[str] = ..., metadata: _Optional[str] = ..., compression: _Optional[str] = ..., shards: _Optional[_Iterable[_Union[Shard, _Mapping]]] = ..., build_seconds: _Optional[float] = ..., resumable: bool = ..., features: _Optional[_Union[Features, _Mapping]] = ..., arrow_columns: _Optional[str] = ..., layout: _Optional[_Union[Layout, _Mapping]] = ..., resumes_from: _Optional[int] = ...) -> None: ...
+
+class Layout(_message.Message):
+    __slots__ = ("level", "shard_bytes", "block_bytes")
+    LEVEL_FIELD_NUMBER: _ClassVar[int]
+    SHARD_BYTES_FIELD_NUMBER: _ClassVar[int]
+    BLOCK_BYTES_FIELD_NUMBER: _ClassVar[int]
+    level: int
+    shard_bytes: int
+    block_bytes: int
+    def __init__(self, level: _Optional[int] = ..., shard_bytes: _Optional[int] = ..., block_bytes: _Optional[int] = ...) -> None: ...
 
 class Features(_message.Message):
     __slots__ = ("to_read", "to_change")
@@ -170,7 +184,7 @@ class Shard(_message.Message):
     def __init__(self, name: _Optional[str] = ..., stored_bytes: _Optional[int] = ..., raw_bytes: _Optional[int] = ..., block_elements: _Optional[_Iterable[int]] = ..., num_elements: _Optional[int] = ..., token: _Optional[int] = ..., index_offset: _Optional[int] = ..., index_crc32c: _Optional[int] = ..., index_body_bytes: _Optional[int] = ..., block_stored_bytes: _Optional[_Iterable[int]] = ..., block_raw_bytes: _Optional[_Iterable[int]] = ..., block_crc32c: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class ShardSummary(_message.Message):
-    __slots__ = ("metadata", "compression", "raw_bytes", "schema_1001", "blocks", "version", "schema", "directory", "features", "dictionaries")
+    __slots__ = ("metadata", "compression", "raw_bytes", "schema_1001", "blocks", "version", "schema", "directory", "features", "dictionaries", "layout")
     class Block(_message.Message):
         __slots__ = ("num_elements", "record_offset", "record_bytes", "tensor_metadata")
         NUM_ELEMENTS_FIELD_NUMBER: _ClassVar[int]
@@ -214,6 +228,7 @@ class ShardSummary(_message.Message):
     DIRECTORY_FIELD_NUMBER: _ClassVar[int]
     FEATURES_FIELD_NUMBER: _ClassVar[int]
     DICTIONARIES_FIELD_NUMBER: _ClassVar[int]
+    LAYOUT_FIELD_NUMBER: _ClassVar[int]
     metadata: str
     compression: str
     raw_bytes: int
@@ -224,4 +239,5 @@ class ShardSummary(_message.Message):
     directory: ShardSummary.Directory
     features: Features
     dictionaries: _containers.RepeatedCompositeFieldContainer[ShardSummary.Dictionary]
-    def __init__(self, metadata: _Optional[str] = ..., compression: _Optional[str] = ..., raw_bytes: _Optional[int] = ..., schema_1001: _Optional[str] = ..., blocks: _Optional[_Iterable[_Union[ShardSummary.Block, _Mapping]]] = ..., version: _Optional[int] = ..., schema: _Optional[str] = ..., directory: _Optional[_Union[ShardSummary.Directory, _Mapping]] = ..., features: _Optional[_Union[Features, _Mapping]] = ..., dictionaries: _Optional[_Iterable[_Union[ShardSummary.Dictionary, _Mapping]]] = ...) -> None: ...
+    layout: Layout
+    def __init__(self, metadata: _Optional[str] = ..., compression: _Optional[str] = ..., raw_bytes: _Optional[int] = ..., schema_1001: _Optional[str] = ..., blocks: _Optional[_Iterable[_Union[ShardSummary.Block, _Mapping]]] = ..., version: _Optional[int] = ..., schema: _Optional[str] = ..., directory: _Optional[_Union[ShardSummary.Directory, _Mapping]] = ..., features: _Optional[_Union[Features, _Mapping]] = ..., dictionaries: _Optional[_Iterable[_Union[ShardSummary.Dictionary, _Mapping]]] = ..., layout: _Optional[_Union[Layout, _Mapping]] = ...) -> None: ...
