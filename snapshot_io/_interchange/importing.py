@@ -11,7 +11,7 @@ from snapshot_io._errors import Problem, SnapshotError, SpecError, UnsupportedEr
 from snapshot_io._interchange.choosing import choose
 from snapshot_io._interchange.importer import Batch, Elements, Importer, Request, StartOver
 from snapshot_io._interchange.labels import with_new_labels
-from snapshot_io._interchange.listing import list_source
+from snapshot_io._interchange.listing import list_sources
 from snapshot_io._interchange.registry import FILE_FORMATS
 from snapshot_io._interchange.resuming import settle_start
 from snapshot_io._storage.base import Storage
@@ -39,16 +39,20 @@ def import_files(
     options: Options,
     format: str | None,
     split: str | None,
+    field: str | None,
     storage_options: dict[str, Any] | None,
 ) -> Snapshot:
-    format, files, others = choose([list_source(source, storage_options, target) for source in sources], format, split)
+    format, files, others = choose(list_sources(sources, storage_options, target), format, split)
+    if field is not None and format != "jsonl":
+        what = f"A field names the key that holds a JSON file's records, but {files[0].name} is read as {format}."
+        raise ValueError(Problem(what, "Leave it out, and `select` from the snapshot.", "Leave --field out."))
     make_importer = FILE_FORMATS[format].importer()
     keep_freed_buffers()
     run = Run(target, options)
     try:
-        importer = make_importer(files, _request(run, split if FILE_FORMATS[format].picks_split else None, others))
+        importer = make_importer(files, _request(run)._replace(split=split, field=field, others=others))
         importer.prepare()
-        source_id = _source_id(importer, format, split)
+        source_id = _source_id(importer, format)
         while True:
             run.bind(*_spec_and_hints(options, importer))
             try:
@@ -63,10 +67,9 @@ def import_files(
         run.abandon()
 
 
-def _request(run: Run, split: str | None, other_paths: Sequence[str]) -> Request:
+def _request(run: Run) -> Request:
     options = run.options
     return Request(
-        split=split,
         threads=thread_count(options.threads),
         has_spec=options.schema is not None or (run.appended_to is not None and run.appended_to.declared),
         hinted=frozenset(options.hints),
@@ -75,7 +78,6 @@ def _request(run: Run, split: str | None, other_paths: Sequence[str]) -> Request
         appended_to=run.appended_to,
         given=options.hints if options.schema is None else {(): options.schema.root},
         is_resumable=options.mode == "resume",
-        other_paths=other_paths,
     )
 
 
@@ -113,9 +115,9 @@ def _write_piece(writer: RunWriter, piece: Batch | Elements, appends: bool) -> N
         raise _Refused(type(error)(problem)) from None
 
 
-def _source_id(importer: Importer, format: str, split: str | None) -> str | None:
+def _source_id(importer: Importer, format: str) -> str | None:
     # The classes can change without these files, as when another split gains one.
-    digest = hashlib.sha256(ascii((format, split, importer.metadata)).encode())
+    digest = hashlib.sha256(ascii((format, importer.request.split, importer.request.field, importer.metadata)).encode())
     for file in importer.files:
         if file.modified is None:
             return None

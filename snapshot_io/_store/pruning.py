@@ -2,7 +2,9 @@
 
 import contextlib
 import time
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from snapshot_io._arguments import flag
@@ -74,7 +76,7 @@ def prune(
         raise ValueError(f"quiet_hours must be a number that is 0 or more, not {quiet_hours!r}")
     root = storage_at(path, storage_options)
     folders = [folder for folder, _ in pipeline_folders(root)]
-    if read_metadata(root) is not None or runs_with_shards(root):
+    if read_metadata(root) is not None or runs_with_shards(root) or root.unfinished_uploads("run-"):
         folders.append(root)
     elif not folders and not root.is_file(LOCK_NAME):
         with contextlib.suppress(IncompleteSnapshotError):
@@ -89,20 +91,13 @@ def _prune_folder(storage: Storage, delete: bool, quiet_hours: float) -> list[Le
         if delete and not busy:
             stack.callback(storage.lock())
         leftovers = []
-        for name, leftover, listed in _leftovers(storage, busy, quiet_hours):
+        for leftover, remove in _leftovers(storage, busy, quiet_hours):
             leftovers.append(leftover)
             if delete and leftover.removable:
-                _remove(storage, name, listed)
+                remove()
         if delete and not busy:
             _remove_old_marks(storage, quiet_hours)
         return leftovers
-
-
-def _remove(storage: Storage, name: str, listed: set[str]) -> None:
-    if name.endswith(STAGED_SUFFIX):
-        storage.remove(name)
-    else:
-        remove_run(storage, name, keep=listed)
 
 
 def _is_recent(modified: float, quiet_hours: float) -> bool:
@@ -117,7 +112,8 @@ def _remove_old_marks(storage: Storage, quiet_hours: float) -> None:
             storage.remove(name)
 
 
-def _leftovers(storage: Storage, busy: bool, quiet_hours: float) -> list[tuple[str, Leftover, set[str]]]:
+def _leftovers(storage: Storage, busy: bool, quiet_hours: float) -> list[tuple[Leftover, Callable[[], None]]]:
+    """Each with the call that removes it."""
     metadata = read_metadata(storage)
     # Damaged metadata raises here, since nothing could then tell the snapshot's runs from stale ones.
     record = None if metadata is None else record_in(storage, metadata)
@@ -131,7 +127,11 @@ def _leftovers(storage: Storage, busy: bool, quiet_hours: float) -> list[tuple[s
     def may_be_live(modified: float) -> bool:
         return busy or (not lock_tells and _is_recent(modified, quiet_hours))
 
-    found = []
+    found: list[tuple[Leftover, Callable[[], None]]] = []
+    for upload in storage.unfinished_uploads("run-"):
+        removable = not may_be_live(upload.modified)
+        leftover = Leftover(storage.describe(upload.name), upload.size, "an unfinished upload", removable)
+        found.append((leftover, upload.abort))
     for name, run in runs.items():
         ours = bool(OUR_RUN.fullmatch(name))
         unused = {file: size for file, size in run.sizes.items() if file not in listed}
@@ -150,10 +150,11 @@ def _leftovers(storage: Storage, busy: bool, quiet_hours: float) -> list[tuple[s
             kind, removable = 'an interrupted write, which mode="resume" would carry on', True
         else:
             kind, removable = "a dead writer's run" if ours else "a stale TensorFlow run", True
-        found.append((name, Leftover(storage.describe(name), sum(unused.values()), kind, removable), listed))
+        leftover = Leftover(storage.describe(name), sum(unused.values()), kind, removable)
+        found.append((leftover, partial(remove_run, storage, name, keep=listed)))
     for name, entry in storage.list().items():
         if name in (METADATA_NAME + STAGED_SUFFIX, SPEC_NAME + STAGED_SUFFIX):
             removable = not may_be_live(entry.modified)
             leftover = Leftover(storage.describe(name), entry.size, "an unfinished commit", removable)
-            found.append((name, leftover, listed))
+            found.append((leftover, partial(storage.remove, name)))
     return found

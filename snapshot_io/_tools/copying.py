@@ -52,6 +52,7 @@ def convert(
     *,
     source_format: str | None = None,
     split: str | None = None,
+    field: str | None = None,
     structure: Any = None,
     format: str = "columnar",
     compression: str | None = DEFAULT,
@@ -73,12 +74,16 @@ def convert(
     """Make a snapshot from files of another format, or from a snapshot or a view. Return the new one.
 
     Args:
-        source: A Snapshot; the path or URL of a snapshot, a file or a folder; a pattern such as "data/*.jsonl"; "-"
-            for standard input; or a list of those. The files of a folder or a pattern are taken in natural order.
+        source: A Snapshot; the path or URL of a snapshot, a file or a folder; a pattern such as "data/*.jsonl" or
+            "shard-{000..127}.tar"; "-" for standard input; or a list of those. The files of a folder or a pattern are
+            taken in natural order.
         target: The folder to make, or an fsspec URL.
         source_format: "tfrecord", "tfds", "parquet", "arrow", "jsonl" or "webdataset". By default it is told from the
             files' content and names. With "files", each file becomes an element.
-        split: The split to take, such as "train": of a TFDS or Hugging Face dataset, or of files named for theirs.
+        split: The split to take, such as "train", which a source with several needs. "all" takes every one, and adds
+            a field `split`.
+        field: The key of a JSON file's object that holds the records. It isn't needed if only one key holds a list of
+            objects. With "", the whole object is an element.
         structure: For a path, names for the components of a TensorFlow snapshot that stores none, as in `open`.
         format: "columnar", or "tensorflow" for files that `tf.data.Dataset.load` reads.
         compression: For the columnar format "zstd", the default, or "none". For TensorFlow's "none", the default,
@@ -123,6 +128,8 @@ def convert(
         source_format = choice("source_format", source_format, list(FILE_FORMATS))
     if split is not None and not isinstance(split, str):
         raise TypeError(f"split must be the name of one, such as 'train', not {split!r}")
+    if field is not None and not isinstance(field, str):
+        raise TypeError(f"field must be the key that holds a JSON file's records, such as 'data', not {field!r}")
     if structure is not None and any(isinstance(source, Snapshot) for source in sources):
         raise ValueError("structure= is for a path. Pass it to open() instead.")
     storage = storage_at(target, storage_options)
@@ -130,13 +137,15 @@ def convert(
     if source_format is None and (first := _snapshot_at(sources[0], reading, structure)) is not None:
         if split is not None:
             raise ValueError("A snapshot has no named splits, so leave the split out. Snapshot.split makes some.")
+        if field is not None:
+            raise ValueError("field= is for JSON files. To copy some fields of a snapshot, pass its `select`.")
         snapshots = [first, *(_opened(source, reading, structure) for source in sources[1:])]
         return _join(snapshots, target, options, may_copy_files=False)
     if any(isinstance(source, Snapshot) for source in sources):
         raise ValueError("A Snapshot has no source_format, and can't be one source among files of another format.")
     if structure is not None:
         raise ValueError("A structure names the components of a TensorFlow snapshot, which this source isn't.")
-    return import_files(sources, storage, options, source_format, split, reading.storage_options)
+    return import_files(sources, storage, options, source_format, split, field, reading.storage_options)
 
 
 def _as_list(source: Any) -> list[Any]:

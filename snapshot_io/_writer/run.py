@@ -40,6 +40,8 @@ class Run:
         self._commit = Commit(storage, side_files_of)
         try:
             _refuse_existing(storage, options.mode, self._commit.previous)
+            if self._commit.previous is not None:
+                storage.check_can_swap()
             start = find_start(storage, options, self._commit.previous)
             self.options, self.schema, self.shards = start.options, start.schema, start.shards
             self.graph_hash, self.first_file, self.appends = start.graph_hash, start.first_file, start.appends

@@ -129,7 +129,8 @@ class Transaction:
         self._options = dataclasses.replace(run.options, threads=run.options.threads or 1)
 
     def __getstate__(self) -> dict[str, Any]:
-        return self.__dict__ | {"_run": None}
+        # Unlike a snapshot's pickle, this one carries the credentials, since it exists to be sent.
+        return self.__dict__ | {"_run": None, "_secrets": self._storage.secrets()}
 
     def write_part(self, elements: Iterable[Any], *, batched: bool = False) -> Part:
         """Write one part. Every call has files of its own, so a worker that has failed can simply try again.

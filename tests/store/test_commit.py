@@ -97,6 +97,8 @@ def s3_address(s3_server):
 def store(request, monkeypatch, relay):
     need("fsspec")
     monkeypatch.setattr("snapshot_io._storage.remote._RETRY_DELAYS", (0, 0))
+    if "without" in request.param:
+        monkeypatch.setenv("SNAPSHOT_IO_LOCKS", "off")
     if request.param == "Azure":
         server = request.getfixturevalue("azure")
         monkeypatch.setattr("azure.storage.blob._shared.policies_async.ExponentialRetry.get_backoff_time", no_wait)
