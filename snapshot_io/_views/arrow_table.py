@@ -22,6 +22,7 @@ from snapshot_io._types.tabular.choosing import Chooser, Place
 from snapshot_io._types.tabular.encoding import encode, encode_members, in_categories
 from snapshot_io._types.tabular.origins import Origin
 from snapshot_io._types.wrapper_type import WrapperType
+from snapshot_io._views.batching import without_large_gaps
 from snapshot_io._views.origins import origins_of
 from snapshot_io._views.uncut_strings import chunks_for_arrow
 from snapshot_io._views.view import View
@@ -93,7 +94,7 @@ class ArrowLayout:
         size = int(_BATCH_BYTES / (view.order.element_bytes + INDEX_BYTES)) if view.table.costs.gathers else 1
         with closing(chunks_for_arrow(view, max(1, size))) as chunks:
             for chunk in chunks:
-                yield self.record_batch(chunk)
+                yield from map(self.record_batch, without_large_gaps(self._root, chunk))
 
 
 def _with_type(column: pa.Field, field: FieldType, for_parquet: bool) -> pa.Field:

@@ -1,14 +1,21 @@
-"""Cutting and joining chunks into batches of one size."""
+"""Cutting and joining chunks into batches: of one size, or small enough once their gaps are filled."""
 
-from collections.abc import Generator, Sequence
+from collections.abc import Generator, Iterator, Sequence
 from contextlib import closing
 from typing import Any
 
 from snapshot_io._allocator import RECYCLER
-from snapshot_io._limits import GIB
+from snapshot_io._limits import GIB, MIB
 from snapshot_io._profiling.stages import timed
-from snapshot_io._types.columns import Chunk, concatenate, densified
+from snapshot_io._types.columns import Chunk, Column, concatenate, densified
+from snapshot_io._types.field_type import FieldType
+from snapshot_io._types.kinds.nullable import NullableType
+from snapshot_io._types.kinds.record import RecordType
 from snapshot_io._types.specs import TensorSpec, fixed_bytes
+from snapshot_io._types.wrapper_type import WrapperType
+
+_MOST_GAP_BYTES = 8 * MIB
+_SMALL_GAP_BYTES = 64  # Not much more than a gap takes in a chunk, so such fields aren't worth counting.
 
 
 class Joiner:
@@ -67,3 +74,45 @@ def in_batches(
                 partial.add(chunk.cut(start, chunk.size))
     if partial.filled and not drop_remainder:
         yield partial.finish()
+
+
+def has_large_gaps(root: FieldType, chunk: Chunk) -> bool:
+    """Whether its batch would be far larger than it is, since a batch has zeros for each array that is missing."""
+    return _gap_bytes(root, chunk.columns) > _MOST_GAP_BYTES
+
+
+def without_large_gaps(root: FieldType, chunk: Chunk) -> Iterator[Chunk]:
+    """The chunk in pieces that make batches of bounded size."""
+    count = min(chunk.size, _gap_bytes(root, chunk.columns) // _MOST_GAP_BYTES + 1)
+    if count <= 1:
+        yield chunk
+        return
+    for number in range(count):
+        yield from without_large_gaps(root, chunk.cut(number * chunk.size // count, (number + 1) * chunk.size // count))
+
+
+def may_have_large_gaps(field: FieldType) -> bool:
+    if isinstance(field, RecordType):
+        return any(map(may_have_large_gaps, field.fields))
+    return isinstance(field, WrapperType) and (
+        _filler_bytes(field) > _SMALL_GAP_BYTES or may_have_large_gaps(field.inner)
+    )
+
+
+def _gap_bytes(field: FieldType, columns: Sequence[Column]) -> int:
+    if not may_have_large_gaps(field):
+        return 0
+    if isinstance(field, RecordType):
+        return sum(_gap_bytes(member, own) for member, own in field.by_field(columns))
+    assert isinstance(field, WrapperType)
+    own, inner, count = field.unwrapped(columns)
+    gaps = len(own) - count if isinstance(field, NullableType) else 0
+    return gaps * _filler_bytes(field) + _gap_bytes(field.inner, inner)
+
+
+def _filler_bytes(field: FieldType) -> int:
+    if isinstance(field, NullableType):
+        return _filler_bytes(field.inner)
+    if isinstance(field, RecordType):
+        return sum(map(_filler_bytes, field.fields))
+    return sum(fixed_bytes(column) or 0 for column in field.columns)

@@ -12,6 +12,7 @@ from snapshot_io._types.kinds.ragged import RaggedType
 from snapshot_io._types.kinds.record import RecordType
 from snapshot_io._types.marked_arrays import UncutStrings
 from snapshot_io._types.wrapper_type import WrapperType
+from snapshot_io._views.batching import may_have_large_gaps
 from snapshot_io._views.composed import is_cheap_in_pieces
 from snapshot_io._views.fetching import Fetcher
 from snapshot_io._views.view import View
@@ -19,10 +20,11 @@ from snapshot_io._views.view import View
 
 def chunks_for_arrow(view: View, batch_size: int) -> Generator[Chunk, None, None]:
     """The view's chunks. Where it goes straight through local files, their strings are UncutStrings."""
-    table = view.table
-    if not table.costs.defers_strings or _needs_objects(view.projection.schema.root):
+    table, root = view.table, view.projection.schema.root
+    if not table.costs.defers_strings or _needs_objects(root):
         return view.chunks(batch_size)
-    if not is_cheap_in_pieces(table, view.order):
+    # A chunk with large gaps is cut into pieces, which UncutStrings can't be.
+    if may_have_large_gaps(root) or not is_cheap_in_pieces(table, view.order):
         return view.chunks(batch_size)
     uncut: Any = _UncutTable(table)
     return Fetcher(uncut, view.projection.columns, view.threads).chunks(view.order, batch_size)
