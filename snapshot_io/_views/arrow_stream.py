@@ -29,6 +29,9 @@ class _Batches:
         return self
 
     def __next__(self) -> pa.RecordBatch:
+        # Checked first, since the thread that held the lock at a fork isn't there to release it.
+        if self.process != os.getpid():
+            raise RuntimeError("This stream was made before a fork. Make a new one in this process.")
         with self._turn:
             if self._only_thread not in (None, threading.get_ident()):
                 raise SnapshotError("Python is exiting, so this stream can't be read to its end.")
@@ -50,17 +53,14 @@ class _Batches:
             self._turn.release()
 
 
-_STREAMS: "weakref.WeakSet[_Batches]" = weakref.WeakSet()
-_LISTING = threading.Lock()
+# Adding to a set and copying it are atomic, so there is no lock that a fork could copy while it is held.
+_STREAMS: "set[weakref.ref[_Batches]]" = set()
 
 
 @atexit.register
 def _send_readers_away() -> None:
     """A consumer's thread that is still reading ahead when the interpreter ends would abort the process, or hang it."""
-    if not _STREAMS or not _LISTING.acquire(timeout=1):  # In a forked child the lock may be held for good.
-        return
-    streams = [stream for stream in _STREAMS if stream.process == os.getpid()]
-    _LISTING.release()
+    streams = [own for ref in _STREAMS.copy() if (own := ref()) is not None and own.process == os.getpid()]
     for stream in streams:
         stream.refuse_other_threads()
     if streams:
@@ -71,6 +71,5 @@ def _send_readers_away() -> None:
 
 def c_stream(view: View, requested_schema: Any) -> Any:
     batches = _Batches(view)
-    with _LISTING:
-        _STREAMS.add(batches)
+    _STREAMS.add(weakref.ref(batches, _STREAMS.discard))
     return pa.RecordBatchReader.from_batches(layout_of(view).schema, batches).__arrow_c_stream__(requested_schema)
