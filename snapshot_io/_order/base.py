@@ -240,6 +240,31 @@ class Picked(Derived):
         return np.unique(np.searchsorted(self._positions, self.base.segments()))
 
 
+class Positions(Derived):
+    """An order that is shuffled and divided exactly as its base is, but locates elements in that base, not in storage.
+
+    A shuffle begins by undoing the view's own, so the positions have to be traced back through `unmixed`.
+    """
+
+    def __init__(self, base: Order, origins: Origins = np.asarray) -> None:
+        super().__init__(base, base.length)
+        self.mixing = base.mixing
+        self._origins = origins
+
+    def locate(self, positions: Array) -> Array:
+        return self._origins(positions)
+
+    def segments(self) -> Array:
+        return self.base.segments()
+
+    def cuts_between(self, start: int, stop: int) -> Array:
+        return self.base.cuts_between(start, stop)
+
+    def unmixed(self, start: int, stop: int) -> Order:
+        in_base = self.base.origins(start, stop)
+        return Positions(self.base.unmixed(start, stop), lambda positions: self._origins(in_base(positions)))
+
+
 def joined(parts: Sequence[Order]) -> Order:
     filled = [part for part in parts if part.length] or parts[:1]
     return filled[0] if len(filled) == 1 else _Joined(filled, [part.length for part in filled])

@@ -73,23 +73,30 @@ class Bitmap(NamedTuple):
 
 
 class Masked(Order):
-    """The elements of `base` that a bitmap has ones for. It is made when it is first needed."""
+    """The elements of `base` that a bitmap has ones for. `make` gives it and its name, when first needed."""
 
     follows_blocks = False
 
-    def __init__(self, base: Order, make_bitmap: Callable[[], Bitmap], name: str) -> None:
+    def __init__(self, base: Order, make: Callable[[], tuple[Bitmap, str]]) -> None:
         self.base = base
         self.element_bytes = base.element_bytes
-        self.digest = str(derive_key(base.digest, name))
-        self._make_bitmap = make_bitmap
+        self._make = make
 
     def __getstate__(self) -> dict[str, Any]:
         # Otherwise each process that gets a copy would make the bitmap again.
-        return {**vars(self), "_bitmap": self._bitmap, "_make_bitmap": None}
+        return {**vars(self), "_made": self._made, "_make": None}
+
+    @cached_property
+    def _made(self) -> tuple[Bitmap, str]:
+        return self._make()
 
     @cached_property
     def _bitmap(self) -> Bitmap:
-        return self._make_bitmap()
+        return self._made[0]
+
+    @cached_property
+    def digest(self) -> str:  # type: ignore[override]
+        return str(derive_key(self.base.digest, self._made[1]))
 
     @cached_property
     def length(self) -> int:  # type: ignore[override]
@@ -104,4 +111,4 @@ class Masked(Order):
 
 def masked(base: Order, mask: Array) -> Order:
     bitmap = Bitmap.of(np.packbits(mask))
-    return Masked(base, lambda: bitmap, f"mask {_digest(bitmap.rows)}")
+    return Masked(base, lambda: (bitmap, f"mask {_digest(bitmap.rows)}"))

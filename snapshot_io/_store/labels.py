@@ -1,6 +1,6 @@
 """The rule for joining users' metadata, which keeps a label's number to one meaning."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 from snapshot_io._errors import Problem, SpecError
@@ -32,6 +32,15 @@ def joined_metadata(sources: Mapping[str, Mapping[str, Any]]) -> dict[str, Any]:
             if len(names) > len(known):
                 classes[field], named_by[field] = names, source
     return joined | {LABEL_NAMES: classes} if classes else joined
+
+
+def without_classes_of(fields: Collection[str], metadata: Mapping[str, Any]) -> dict[str, Any]:
+    """The metadata of data from which some fields were left out."""
+    classes = _classes_in(metadata)
+    kept = {field: names for field, names in classes.items() if field not in fields}
+    if kept == classes:
+        return dict(metadata)
+    return {key: kept if key == LABEL_NAMES else value for key, value in metadata.items() if kept or key != LABEL_NAMES}
 
 
 def _classes_in(metadata: Mapping[str, Any]) -> dict[str, Any]:

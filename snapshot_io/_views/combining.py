@@ -2,6 +2,8 @@
 
 import builtins
 from collections.abc import Iterable, Mapping, Sequence, Set
+from functools import partial
+from itertools import combinations
 from typing import Any
 
 from snapshot_io._arguments import integer, numbers
@@ -14,9 +16,10 @@ from snapshot_io._order.schedule import MAX_LENGTH, Schedule
 from snapshot_io._types.kinds.record import RecordType
 from snapshot_io._views.concatenation import ConcatTable
 from snapshot_io._views.examining import joint_schema
+from snapshot_io._views.lineage import shuffles_of
 from snapshot_io._views.projection import Projection
 from snapshot_io._views.snapshot import Snapshot, view_of
-from snapshot_io._views.view import View
+from snapshot_io._views.view import Lineage, View
 from snapshot_io._views.zipping import ZipTable
 
 
@@ -27,7 +30,7 @@ def concat(snaps: Iterable[Snapshot]) -> Snapshot:
         snaps: Snapshots or views. Their specs are joined as in an append, so a key that only some have may be absent.
 
     Raises:
-        SpecError: No one spec holds the elements of them all.
+        SpecError: No one spec holds the elements of them all, or their class names clash.
         ValueError: There are none.
 
     Example:
@@ -46,8 +49,8 @@ def zip(*snaps: Snapshot) -> Snapshot:
         snaps: Equally long snapshots or views of dicts. Elements are matched by their position.
 
     Raises:
-        ValueError: There are none, their lengths differ, or two have the same key.
-        SpecError: The elements of one are not dicts.
+        ValueError: There are none, their lengths differ, two have the same key, or two are in different shuffles.
+        SpecError: The elements of one are not dicts, or their class names clash.
 
     Example:
         >>> texts, labels = sio.write("a.snap", [{"text": "hi"}]), sio.write("b.snap", [{"label": "greeting"}])
@@ -69,7 +72,19 @@ def zip(*snaps: Snapshot) -> Snapshot:
                     f"In zip(), snapshots {owners[key]} and {number} both have the key {key!r}. "
                     "Leave it out of one of them with select()"
                 )
+    _refuse_different_shuffles(views)
     return Snapshot(View(Projection.whole(ZipTable(views, records)), _threads(views)))
+
+
+def _refuse_different_shuffles(views: Sequence[View]) -> None:
+    """A view may lack the first shuffles of another, since it may have been written in that order."""
+    for (first, ours), (second, theirs) in combinations(enumerate(map(shuffles_of, views)), 2):
+        if any(a != b for a, b in builtins.zip(reversed(ours), reversed(theirs), strict=False)):
+            raise ValueError(
+                f"In zip(), snapshots {first} and {second} are shuffled differently, so their elements don't match. "
+                "Even the same seed can give two orders. Zip first, and shuffle or mix the result. To pair "
+                "elements at random, index one snapshot with a permutation"
+            )
 
 
 def mix(snaps: Iterable[Snapshot], weights: Iterable[float], *, length: int | None = None, seed: int = 0) -> Snapshot:
@@ -85,7 +100,7 @@ def mix(snaps: Iterable[Snapshot], weights: Iterable[float], *, length: int | No
         seed: Any integer. It decides the shuffles of the sources that start again.
 
     Raises:
-        SpecError: No one spec holds the elements of them all.
+        SpecError: No one spec holds the elements of them all, or their class names clash.
         ValueError: There is not one positive weight for each snapshot, or `length` is given and a source is empty.
 
     Example:
@@ -107,13 +122,15 @@ def mix(snaps: Iterable[Snapshot], weights: Iterable[float], *, length: int | No
     elif (length := integer("length", length, 0, MAX_LENGTH)) and 0 in available:
         raise ValueError(f"In mix(), snapshot {available.index(0)} is empty, so it can't fill its share. Leave it out")
     table = _concat_table("mix", views)
-    strands = [
-        table.placed(number, repeated(view.order, count, derive_key(seed, "mix", number)))
-        for number, (view, count) in enumerate(builtins.zip(views, schedule.counts_at(length), strict=True))
-    ]
+    strands, lineage = [], Lineage()
+    for number, (view, count) in enumerate(builtins.zip(views, schedule.counts_at(length), strict=True)):
+        in_laps = partial(repeated, length=count, key=derive_key(seed, "mix", number))
+        strands.append(table.placed(number, in_laps(view.order)))
+        if count > view.length():
+            lineage |= Lineage(((view.order, in_laps),), may_repeat=True)
     digest = str(derive_key("mix", *map(tuple, schedule.forks), length, seed))
     order = Mixture(schedule, strands, average_bytes(strands), digest)
-    return Snapshot(View(Projection.whole(table), _threads(views), order))
+    return Snapshot(View(Projection.whole(table), _threads(views), order, lineage))
 
 
 def _views(function: str, snaps: Any) -> list[View]:
@@ -141,7 +158,12 @@ def _sources_in(view: View) -> Sequence[View]:
 
 def _concat_table(kind: str, views: Sequence[View]) -> ConcatTable:
     advice = "Leave that field out of one of them with select(), or write it differently."
-    return ConcatTable(kind, views, joint_schema(views, advice=advice) or views[0].projection.schema)
+    try:
+        joint = joint_schema(views, advice=advice)
+    except SpecError:
+        # A spec or a hint that was given binds what is written, and a view writes nothing.
+        joint = joint_schema(views, advice=advice, binding=False)
+    return ConcatTable(kind, views, joint or views[0].projection.schema)
 
 
 def _record_of(number: int, view: View) -> RecordType:

@@ -8,7 +8,7 @@ import json
 from abc import abstractmethod
 from collections.abc import Generator, Sequence
 from itertools import groupby, pairwise
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -20,6 +20,7 @@ from snapshot_io._order.base import INDEX_BYTES, Counted, Order, Run, joined, sl
 from snapshot_io._order.permutation import derive_key
 from snapshot_io._order.spans import joined_spans
 from snapshot_io._profiling.stages import timed
+from snapshot_io._store.labels import joined_metadata
 from snapshot_io._types.columns import Chunk, as_varlen
 from snapshot_io._types.containers import offsets_of, ranges_joined
 from snapshot_io._types.dtypes import INT64, Array
@@ -48,6 +49,8 @@ class ComposedTable(Table):
         self._settings = settings
         names = [source.table.name for source in sources]
         self.name = f"{kind}({', '.join(names[:_NAMES_SHOWN] + ['...'] * (len(names) > _NAMES_SHOWN))})"
+        metadata = {f"snapshot {number} ({names[number]})": source.metadata() for number, source in enumerate(sources)}
+        self.metadata_json = json.dumps(joined_metadata(metadata))
         costs = [source.table.costs for source in sources]
         self.costs = ReadCosts(
             parallel_reads=max(cost.parallel_reads for cost in costs),
@@ -69,15 +72,6 @@ class ComposedTable(Table):
         tables = [source.table for source in self.sources]
         nested = [table.stored_tables() if isinstance(table, ComposedTable) else [table] for table in tables]
         return list({table.fingerprint: table for own in nested for table in own}.values())
-
-    @cached_property
-    def metadata_json(self) -> str:  # type: ignore[override]
-        """As in a merge, the first source to have a key decides its value."""
-        metadata: dict[str, Any] = {}
-        for table in self.stored_tables():
-            for key, value in json.loads(table.metadata_json).items():
-                metadata.setdefault(key, value)
-        return json.dumps(metadata)
 
     def info(self) -> Info:
         infos = [table.info() for table in self.stored_tables()]

@@ -102,6 +102,11 @@ class ConcatTable(ComposedTable):
     def _source_at(self, position: int) -> int:
         return bisect.bisect_right(self._starts, position) - 1
 
+    def sources_at(self, positions: Array) -> Iterator[tuple[View, Array, Array]]:
+        """Each source that holds some of the positions, with which of them, and where they are in its own storage."""
+        for number, chosen in group_by_piece(self._cuts, positions):
+            yield self.sources[number], chosen, positions[chosen] - self._starts[number]
+
     def read(self, ranges: Sequence[Range], columns: Sequence[int]) -> list[Chunk]:
         return [join(self.read_in_pieces([own], columns)) for own in ranges]
 

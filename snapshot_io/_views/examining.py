@@ -15,7 +15,7 @@ from snapshot_io._types.kinds.record import RecordType
 from snapshot_io._types.nests import Path
 from snapshot_io._types.schema import Schema
 from snapshot_io._types.seen_values import NeedsExamining
-from snapshot_io._types.selecting import branches, changed_at
+from snapshot_io._types.selecting import changed_at
 from snapshot_io._types.shaped_type import ShapedType
 from snapshot_io._types.wrapper_type import WrapperType
 from snapshot_io._views.view import View
@@ -51,8 +51,7 @@ class Examiner:
             return field
         seen = field.seen
         for view in self._views:
-            stored_paths = {found for found, _ in branches(view.projection.outline.root)}
-            if path and path not in stored_paths:
+            if not view.projection.has(path):
                 continue
             narrow = view.projected(view.projection.select([path]))
             with closing(narrow.chunks()) as chunks:
@@ -62,11 +61,11 @@ class Examiner:
         return field.with_seen(seen).examined()
 
 
-def joint_schema(views: Sequence[View], widen: bool = True, advice: str = "") -> Schema | None:
-    """The schema for the elements of all, or None if none of them has one."""
+def joint_schema(views: Sequence[View], widen: bool = True, advice: str = "", binding: bool = True) -> Schema | None:
+    """The schema for the elements of all, or None if none has one. Specs that were given widen unless `binding`."""
     joint = None
     for number, view in enumerate(views):
-        schema = view.projection.schema
+        schema = view.projection.schema if binding else Schema(view.projection.schema.root.declared(False))
         if schema.fields or view.length():
             join = partial(Schema.joined, what=view.table.name, widen=widen, advice=advice)
             joint = Examiner(views[: number + 1]).joining(join, joint, schema) if joint else schema

@@ -33,16 +33,16 @@ _ADDED_KEYS = ("segment_ids", "positions")
 
 class PackTable(ComputedTable):
     def __init__(self, sequences: Sequences, row_length: int, fill: Any) -> None:
-        self._key = nests.path_name(sequences.field.path)
-        if self._key in _ADDED_KEYS:
-            raise ValueError(f"pack() adds a field named {self._key!r} itself, so it can't pack one of that name")
+        self.key = nests.path_name(sequences.field.path)
+        if self.key in _ADDED_KEYS:
+            raise ValueError(f"pack() adds a field named {self.key!r} itself, so it can't pack one of that name")
         self._sequences = sequences
         self._row_length = row_length
         if np.ndim(fill):
             raise ValueError(f"fill must be a single number, not {fill!r}")
         self._fill = filled_with((), fill, np.empty(0, sequences.dtype))
         super().__init__("pack", [sequences.view], type(self).__name__, row_length, self._fill.tobytes().hex())
-        spec = {self._key: TensorSpec((row_length, *sequences.item_shape), sequences.dtype)}
+        spec = {self.key: TensorSpec((row_length, *sequences.item_shape), sequences.dtype)}
         spec |= dict.fromkeys(_ADDED_KEYS, TensorSpec((row_length,), _INT32))
         self.outline = Schema(spec)
         self._keys = sorted(spec)
@@ -100,9 +100,9 @@ class PackTable(ComputedTable):
 
     def _chunk(self, rows: PackedRows, columns: Sequence[int]) -> Chunk:
         keys, made = [self._keys[number] for number in columns], {}
-        if self._key in keys:
-            made[self._key] = rows.items(self._fill)
-        if set(keys) - {self._key}:
+        if self.key in keys:
+            made[self.key] = rows.items(self._fill)
+        if set(keys) - {self.key}:
             ids, sizes = rows.pieces()
             zeros = np.zeros_like(ids)
             for key, firsts, steps in [("segment_ids", ids, zeros), ("positions", zeros, np.minimum(ids, 1))]:
@@ -173,7 +173,7 @@ class WholeTable(PackTable):
         for lengths in self._sequences.all_lengths():
             if len(too_long := np.flatnonzero(lengths > self._row_length)):
                 raise ValueError(
-                    f"In element {done + too_long[0]}, field {self._key!r} has {lengths[too_long[0]]} items, which "
+                    f"In element {done + too_long[0]}, field {self.key!r} has {lengths[too_long[0]]} items, which "
                     f"don't fit whole into {self._row_length}. Raise the length, leave such elements out with "
                     "snap[mask], or let them be split with whole=False"
                 )

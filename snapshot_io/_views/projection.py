@@ -65,6 +65,20 @@ class Projection:
         by_name = {nests.path_name(path): path for path in sorted(all_paths, key=len, reverse=True)}
         return [_resolved(path[0], by_name) if len(path) == 1 and path[0] in names else path for path in paths]
 
+    def has(self, path: nests.Path) -> bool:
+        try:
+            selected(self.outline.root, [path])
+        except ValueError:
+            return False
+        return True
+
+    def names_left_out(self) -> set[str]:
+        """Those of the table's fields, such as "meta/id", that this doesn't show."""
+        if not self._steps:
+            return set()
+        whole, shown = ({nests.path_name(path) for path, _ in branches(own.outline.root)} for own in (self.table, self))
+        return whole - shown
+
     def flattened(self, paths: dict[str, nests.Path]) -> "Projection":
         """A dict of the leaves at `paths`, under their new names."""
         numbers = {path: number for number, path in enumerate(self.outline.paths)}

@@ -2,13 +2,15 @@
 
 import json
 from collections.abc import Iterable, Iterator, Sequence
+from functools import partial
 from typing import Any, overload
 
 from snapshot_io._arguments import choice, flag, integer, numbers
+from snapshot_io._errors import SpecError
 from snapshot_io._formats.registry import open_table
 from snapshot_io._formats.table import Info
 from snapshot_io._limits import GIB, MIB
-from snapshot_io._order.base import Order
+from snapshot_io._order.choices import Chosen
 from snapshot_io._order.permutation import derive_key
 from snapshot_io._order.shuffles import DEFAULT_WINDOW_BYTES, Uniform, shard_of, shuffled
 from snapshot_io._storage.locate import PathLike, storage_at
@@ -20,7 +22,7 @@ from snapshot_io._views.composed import ComposedTable
 from snapshot_io._views.fields import OneField, path_of
 from snapshot_io._views.indices import checked_index, checked_indices, picked, picks_several
 from snapshot_io._views.projection import Projection
-from snapshot_io._views.view import View
+from snapshot_io._views.view import Arrange, Lineage, View
 
 _LONGEST_SPEC_SHOWN = 1000
 _LONGEST_ROW = 2**31 - 1  # Positions are int32.
@@ -88,8 +90,10 @@ class Snapshot:
     def __init__(self, view: View) -> None:
         self._view = view
 
-    def _in_order(self, order: Order) -> "Snapshot":
-        return Snapshot(self._view.in_order(order))
+    def _arranged(self, arrange: Arrange, is_shuffle: bool, may_repeat: bool = False) -> "Snapshot":
+        order = self._view.order
+        step = Lineage(((order, arrange),) if is_shuffle else (), may_repeat=may_repeat)
+        return Snapshot(self._view.in_order(arrange(order), step))
 
     @property
     def spec(self) -> Any:
@@ -149,7 +153,8 @@ class Snapshot:
         order = view.known_order or view.order
         if type(index) is not int or not 0 <= index < order.length:
             if picks_several(index):
-                return self._in_order(picked(order, index))
+                order = picked(order, index)
+                return Snapshot(view.in_order(order, Lineage(may_repeat=isinstance(order, Chosen))))
             index = checked_index(index, order.length)
         projection = view.projection
         return projection.element(view.table.read_one(order.locate_one(index), projection.columns))
@@ -290,8 +295,8 @@ class Snapshot:
         key = derive_key(integer("seed", seed))
         window_bytes = integer("window_bytes", window_bytes, 1)
         segment_bytes = None if segment_bytes is None else integer("segment_bytes", segment_bytes, 1)
-        order = self._view.order
-        return self._in_order(Uniform(order, key) if uniform else shuffled(order, key, window_bytes, segment_bytes))
+        in_windows = partial(shuffled, key=key, window_bytes=window_bytes, segment_bytes=segment_bytes)
+        return self._arranged(partial(Uniform, key=key) if uniform else in_windows, is_shuffle=True)
 
     def shard(self, index: int, count: int, *, remainder: str = "spread") -> "Snapshot":
         """A view of one of `count` parts, which together hold every element once.
@@ -312,12 +317,15 @@ class Snapshot:
         count = integer("count", count, 1)
         index = integer("index", index, 0, count - 1)
         remainder = choice("remainder", remainder, ("spread", "drop", "pad"))
-        return self._in_order(shard_of(self._view.order, index, count, remainder))
+        arrange = partial(shard_of, index=index, count=count, remainder=remainder)
+        # A shard of a windowed shuffle is mixed again.
+        return self._arranged(arrange, is_shuffle=self._view.order.mixing is not None, may_repeat=remainder == "pad")
 
     def split(self, fractions: Iterable[float], *, key: Field | None = None, seed: int = 0) -> list["Snapshot"]:
         """A view for each fraction. Each element is in one of them, and stays there if the data grows or is converted.
 
-        A hash decides, so the sizes are close to the fractions but not exact. The elements keep their order.
+        A hash decides, so the sizes are close to the fractions but not exact. The elements keep their order, and all
+        the copies of a repeated one are in the same part. A part can be split again.
 
         Args:
             fractions: The share of each view. They add up to 1.
@@ -326,7 +334,8 @@ class Snapshot:
             seed: Any integer. Another gives an unrelated split.
 
         Raises:
-            ValueError: A fraction is negative, they don't add up to 1, or `key` is not a single field.
+            ValueError: A fraction is negative, they don't add up to 1, `key` is not a single field, or the view is
+                a pack with copies of a sequence in several rows.
 
         Example:
             >>> snap = sio.write("a.snap", ({"user": i % 100} for i in range(1000)))
@@ -355,7 +364,7 @@ class Snapshot:
             fill: The value of the padding.
 
         Raises:
-            SpecError: The field doesn't hold sequences of numbers.
+            SpecError: The field doesn't hold sequences of numbers, or a source of a concat or a mix lacks it.
             ValueError: There is no such field, its dtype can't hold `fill`, or with `whole` a sequence is too long.
 
         Example:
@@ -363,12 +372,19 @@ class Snapshot:
             >>> rows["ids"].tolist(), rows["segment_ids"].tolist()
             ([[1, 2, 3, 4], [5, 6, 7, 0]], [[1, 1, 1, 2], [1, 1, 1, 0]])
         """
+        from snapshot_io._views.lineage import source_without
         from snapshot_io._views.packing import EndToEndTable, WholeTable
         from snapshot_io._views.sequences import Sequences
 
         length = integer("length", length, 1, _LONGEST_ROW)
         make = WholeTable if flag("whole", whole) else EndToEndTable
-        table = make(Sequences(OneField(self._view, field, "field")), length, fill)
+        sequences = Sequences(OneField(self._view, field, "field"))
+        if (source := source_without(self._view, sequences.field.path)) is not None:
+            raise SpecError(
+                f"pack() would lose every element of {source.table.name}, which has no "
+                f"{nests.field_name(sequences.field.path)}. Leave that source out, or write it with this field"
+            )
+        table = make(sequences, length, fill)
         return Snapshot(View(Projection.whole(table), self._view.threads))
 
 

@@ -1,7 +1,8 @@
 """Which part of a split each element belongs to. Nothing here may change between releases.
 
 A key becomes a 64-bit word that depends on its value alone, and not on the type that it is stored in. The word is
-scrambled with the seed into a point between 0 and 1, and the fractions divide that interval.
+scrambled with the seed into a point between 0 and 1, and the fractions divide that interval. Without a key, the word
+is the position at which the view first has the element.
 """
 
 import decimal
@@ -13,7 +14,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import closing
 from functools import partial
 from itertools import accumulate
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -27,11 +28,16 @@ from snapshot_io._types.dtypes import Array
 from snapshot_io._types.kinds.json import JsonType
 from snapshot_io._types.kinds.none import UnknownType
 from snapshot_io._types.kinds.tensor import TensorType
+from snapshot_io._views.composed import part_of
 from snapshot_io._views.fields import OneField
-from snapshot_io._views.view import View
+from snapshot_io._views.lineage import Identities, may_repeat, packs_a_sequence_twice
+from snapshot_io._views.view import Lineage, View
 
 _AT_ONCE = 1 << 16  # A multiple of 8, so that packed bits can be joined.
 _KEY_BYTES_AT_ONCE = 1 << 22
+_COMPARED_KEYS = 1024
+_COUNTED_BITS = 16
+_IMPOSSIBLE = 1e-12  # A chance this small is no bad luck.
 _WORD = np.dtype(np.uint64)
 _MISSING = np.uint64(derive_key("missing"))
 _ATTOSECONDS = {"as": 1, "fs": 10**3, "ps": 10**6, "ns": 10**9, "us": 10**12, "ms": 10**15, "s": 10**18}
@@ -41,50 +47,140 @@ _MONTHS = {"M": 1, "Y": 12, "generic": 1}
 
 def split(view: View, fractions: Sequence[float], key: Any, seed: int) -> list[View]:
     field = None if key is None else OneField(view, key, "key")
-    if field is not None and not isinstance(field.inner, TensorType | JsonType | UnknownType):
+    if field is not None and not _can_be_a_key(field):
         raise ValueError(
             f"The key of a split must be a number, a string or an array, but {nests.field_name(field.path)} is "
             f"{field.inner.spec}. Name a single field, such as ('meta', 'id')"
         )
-    sides = _Sides(view, fractions, field, seed)
-    name = f"split {list(fractions)} {seed} {field and field.view.projection.digest}"
+    if packs_a_sequence_twice(view):
+        raise ValueError(
+            "This pack has copies of the same sequence in several rows, so held-out rows would share sequences with "
+            "the others. Split first, and pack each part"
+        )
+    own = Split(view, fractions, field, seed)
     return [
-        view.in_order(Masked(view.order, partial(sides.bitmap, side), f"{name} {side}"))
+        view.in_order(Masked(view.order, partial(own.part, side)), Lineage(parts=((own, side),)))
         for side in range(len(fractions))
     ]
 
 
-class _Sides:
-    """One pass over the keys serves all the parts."""
+def changed_split(view: View) -> str | None:
+    """Why a part of a split that this view draws on is not the part that earlier releases gave, or None if all are."""
+    reasons = (earlier.change_to(side) for own in view.family() for earlier, side in own.lineage.parts)
+    return next(filter(None, reasons), None)
+
+
+def _can_be_a_key(field: OneField) -> bool:
+    return isinstance(field.inner, TensorType | JsonType | UnknownType)
+
+
+class _Outcome(NamedTuple):
+    bitmaps: list[Bitmap]
+    changed_by_copies: set[int]  # The parts that have gained or lost a later copy of some element.
+    least_keys: int  # There are at least this many different keys.
+
+
+class Split:
+    """The division of one view into parts. One pass over the keys serves them all."""
 
     def __init__(self, view: View, fractions: Sequence[float], field: OneField | None, seed: int) -> None:
-        self._view = view
-        self._field = field
-        self._key = derive_key(seed, "split")
-        ends = list(accumulate(fractions))
-        self._bounds = np.array([round(end / ends[-1] * 2**53) for end in [0, *ends]], _WORD)
+        self.view = view
+        self.field = field
+        self.seed = seed
+        self._fractions = list(fractions)
+        # A part has only the keys whose points lie in its own interval, so splitting it by those takes a new hash.
+        earlier = dict.fromkeys(split for own in view.family() for split, _ in own.lineage.parts)
+        self.depth: int = max((split.depth + 1 for split in earlier if self._hashes_like(split)), default=0)
 
-    def bitmap(self, side: int) -> Bitmap:
-        return self._bitmaps[side]
+    def __getstate__(self) -> dict[str, Any]:
+        # A pickled part has its own bitmap, and needs no other.
+        return {name: value for name, value in vars(self).items() if name != "_outcome"}
+
+    def _hashes_like(self, earlier: "Split") -> bool:
+        """Whether the keys are those of an earlier split, if only as an id that is each element's position."""
+        if self.field is None or self.seed != earlier.seed:
+            return False  # The positions in a part have no gaps, so they are hashed evenly again.
+        if earlier.field is not None and earlier.field.path == self.field.path:
+            return True
+        start = earlier.view.in_order(part_of(earlier.view.order, 0, min(earlier.view.length(), _COMPARED_KEYS)))
+        if not start.length() or not start.projection.has(self.field.path):
+            return False
+        ours = OneField(start, self.field.path, "key")
+        theirs = earlier.field and OneField(start, earlier.field.path, "key")
+        return _can_be_a_key(ours) and np.array_equal(*(np.concatenate(list(_words(start, f))) for f in (ours, theirs)))
+
+    def change_to(self, side: int) -> str | None:
+        if self.depth:
+            return "a part that is split again by the same key and seed gets the fractions that were asked for"
+        if side in self._outcome.changed_by_copies:
+            return "all the copies of a repeated element are in one part"
+        return None
+
+    def part(self, side: int) -> tuple[Bitmap, str]:
+        """Its elements, and the name that a loader's state knows it by."""
+        bitmap = self._outcome.bitmaps[side]
+        if not bitmap.ones_before[-1] and (1 - self._fractions[side]) ** self._outcome.least_keys < _IMPOSSIBLE:
+            raise ValueError(
+                f"Part {side} of this split would be empty, because these elements were picked by an earlier split "
+                f"with the same keys and seed. Pass another seed, such as seed={self.seed + 1}"
+            )
+        name = f"split {self._fractions} {self.seed} {self.field and self.field.view.projection.digest} {side}"
+        has_changed = self.change_to(side) is not None
+        return bitmap, f"{name} {self.depth}" if has_changed else name
 
     @cached_property
-    def _bitmaps(self) -> list[Bitmap]:
-        packed = [bytearray() for _ in self._bounds[1:]]
-        for words in self._words():
-            points = scramble(words, self._key) >> np.uint64(11)
-            for bits, low, high in zip(packed, self._bounds, self._bounds[1:], strict=False):
-                bits += np.packbits((low <= points) & (points < high)).tobytes()
-        return [Bitmap.of(np.frombuffer(bits, np.uint8)) for bits in packed]
+    def _outcome(self) -> _Outcome:
+        key = derive_key(self.seed, "split", *([self.depth] if self.depth else []))
+        ends = list(accumulate(self._fractions))
+        bounds = np.array([round(end / ends[-1] * 2**53) for end in ends[:-1]], _WORD)
+        # Copies have equal keys anyway.
+        copies = _Copies(self.view, len(ends)) if self.field is None and may_repeat([self.view]) else None
+        packed, is_hit = [bytearray() for _ in ends], np.zeros(1 << _COUNTED_BITS, bool)
+        for words in _words(self.view, self.field):
+            points = scramble(words, key) >> np.uint64(11)
+            sides = np.zeros(len(points), np.min_scalar_type(len(ends)))
+            for bound in bounds:
+                sides += points >= bound
+            if copies is not None:
+                sides = copies.sides_of_first(words, sides)
+            elif self.field is not None:
+                is_hit[points >> np.uint64(53 - _COUNTED_BITS)] = True
+            for side, bits in enumerate(packed):
+                bits += np.packbits(sides == side).tobytes()
+        bitmaps = [Bitmap.of(np.frombuffer(bits, np.uint8)) for bits in packed]
+        return _Outcome(bitmaps, copies.changed if copies else set(), int(is_hit.sum()))
 
-    def _words(self) -> Iterator[Array]:
-        length = self._view.length()
-        if self._field is None:
-            yield from (np.arange(start, min(start + _AT_ONCE, length)) for start in range(0, length, _AT_ONCE))
-            return
-        size = 8 * max(1, int(_KEY_BYTES_AT_ONCE / (self._view.order.element_bytes + 8)) // 8)
-        with closing(self._field.view.batches(size)) as batches:
-            for start, batch in zip(range(0, length, size), batches, strict=True):
-                yield _batch_words(self._field.value_in(batch), min(size, length - start))
+
+class _Copies:
+    """The part that each stored element went to when the view first had it, which its later copies follow."""
+
+    def __init__(self, view: View, num_parts: int) -> None:
+        self.changed: set[int] = set()
+        self._view = view
+        self._identities = Identities([view])
+        self._sides = np.zeros(self._identities.count, np.min_scalar_type(num_parts))  # Counted from 1.
+
+    def sides_of_first(self, positions: Array, sides: Array) -> Array:
+        """Call it for all positions of the view in order, with the parts that their own hashes give."""
+        numbers = self._identities.at(self._view.table, self._view.order.locate(positions))
+        unseen = np.flatnonzero(self._sides[numbers] == 0)
+        new, firsts = np.unique(numbers[unseen], return_index=True)
+        self._sides[new] = sides[unseen[firsts]] + 1
+        found = self._sides[numbers] - 1
+        moved = found != sides
+        self.changed.update(np.union1d(sides[moved], found[moved]).tolist())
+        return np.asarray(found)
+
+
+def _words(view: View, field: OneField | None) -> Iterator[Array]:
+    length = view.length()
+    if field is None:
+        yield from (np.arange(start, min(start + _AT_ONCE, length)) for start in range(0, length, _AT_ONCE))
+        return
+    size = 8 * max(1, int(_KEY_BYTES_AT_ONCE / (view.order.element_bytes + 8)) // 8)
+    with closing(field.view.batches(size)) as batches:
+        for start, batch in zip(range(0, length, size), batches, strict=True):
+            yield _batch_words(field.value_in(batch), min(size, length - start))
 
 
 def _batch_words(batch: Any, count: int) -> Array:

@@ -1,8 +1,9 @@
 """View: a table, a projection of its fields, and an order of its elements."""
 
-from collections.abc import Generator, Iterator, Sequence
+import json
+from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import closing
-from typing import Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
@@ -12,15 +13,36 @@ from snapshot_io._order.base import Counted, Order, Stored
 from snapshot_io._order.permutation import derive_key
 from snapshot_io._order.round_robin import RoundRobin
 from snapshot_io._profiling.stages import to_user
+from snapshot_io._store.labels import without_classes_of
 from snapshot_io._threads import thread_count
 from snapshot_io._types.columns import Chunk, join_chunks
 from snapshot_io._types.dtypes import Array
 from snapshot_io._views.batching import in_batches
-from snapshot_io._views.composed import chunks_of
+from snapshot_io._views.composed import ComposedTable, chunks_of
 from snapshot_io._views.fetching import Fetcher
 from snapshot_io._views.projection import Projection
 
+if TYPE_CHECKING:
+    from snapshot_io._views.splitting import Split
+
 _SAMPLED_POSITIONS = 64
+_POSITIONS_AT_ONCE = 1 << 16
+
+Arrange = Callable[[Order], Order]
+
+
+class Lineage(NamedTuple):
+    """The steps from a view's table to its order that `split` and `zip` have to know of."""
+
+    shuffles: tuple[tuple[Order, Arrange], ...] = ()  # Each has the order before it, and what it did to that.
+    parts: tuple[tuple["Split", int], ...] = ()  # Each has a split, and the number of the part that was taken.
+    may_repeat: bool = False
+
+    def __or__(self, later: "Lineage") -> "Lineage":
+        return Lineage(self.shuffles + later.shuffles, self.parts + later.parts, self.may_repeat or later.may_repeat)
+
+
+_NO_STEPS = Lineage()
 
 
 def _order_digest(order: Order) -> int:
@@ -39,10 +61,13 @@ def _written_order(placement: Placement) -> Order:
 class View:
     """It never changes, and its arguments are already checked. With no `order`, it has all elements as written."""
 
-    def __init__(self, projection: Projection, threads: int, order: Order | None = None) -> None:
+    def __init__(
+        self, projection: Projection, threads: int, order: Order | None = None, lineage: Lineage = _NO_STEPS
+    ) -> None:
         self.table = projection.table
         self.projection = projection
         self.threads = threads
+        self.lineage = lineage
         self.is_as_written = order is None
         # Found late, because TensorFlow's own files have to be read through for it.
         self.known_order = order
@@ -67,6 +92,10 @@ class View:
         order = None if self.is_as_written else _order_digest(self.order)
         return f"{derive_key(self.table.fingerprint, self.projection.digest, order):016x}"
 
+    def metadata(self) -> dict[str, Any]:
+        """What it brings to a join or a copy: the table's, without the class names of the fields that it leaves out."""
+        return without_classes_of(self.projection.names_left_out(), json.loads(self.table.metadata_json))
+
     def table_columns(self, columns: Sequence[int]) -> list[int]:
         """The table's numbers for some of this view's columns."""
         return [self.projection.columns[number] for number in columns]
@@ -74,11 +103,22 @@ class View:
     def length(self) -> int:
         return self.table.length() if self.known_order is None else self.known_order.length
 
-    def in_order(self, order: Order) -> "View":
-        return View(self.projection, self.threads, order)
+    def in_order(self, order: Order, step: Lineage = _NO_STEPS) -> "View":
+        return View(self.projection, self.threads, order, self.lineage | step)
 
     def projected(self, projection: Projection) -> "View":
-        return View(projection, self.threads, None if self.is_as_written else self.order)
+        return View(projection, self.threads, None if self.is_as_written else self.order, self.lineage)
+
+    def family(self) -> Iterator["View"]:
+        """The views that this one is made of, each after its own sources, and last this one."""
+        for source in self.table.sources if isinstance(self.table, ComposedTable) else ():
+            yield from source.family()
+        yield self
+
+    def stored_positions(self) -> Iterator[Array]:
+        """The position in storage of every element, a few at a time."""
+        for start in range(0, self.order.length, _POSITIONS_AT_ONCE):
+            yield self.order.locate(np.arange(start, min(start + _POSITIONS_AT_ONCE, self.order.length)))
 
     def chunks(self, batch_size: int = 1) -> Generator[Chunk, None, None]:
         """All the elements, in chunks that end where batches do if that costs nothing."""

@@ -2,11 +2,13 @@
 
 import pickle
 import random
+from itertools import compress
 
 import numpy as np
 import pytest
 
 import snapshot_io as sio
+from snapshot_io._views.lineage import Identities, packs_a_sequence_twice, shuffles_of
 from snapshot_io._views.snapshot import view_of
 from tests.support.native import write_native
 from tests.support.plain import plain
@@ -87,9 +89,14 @@ class Composer:
         return part, read(part)
 
     def split(self, view, model, depth):
-        # Only the positions decide, so a snapshot of them gives the answer.
-        positions = sio.write(self.new_path(), range(len(model))).split([0.3, 0.7], seed=depth)[1]
-        return view.split([0.3, 0.7], seed=depth)[1], [model[position] for position in positions]
+        if packs_a_sequence_twice(view_of(view)):
+            return view, model
+        # The position of an element's first copy decides, so a snapshot of positions gives the answer.
+        held_out = set(sio.write(self.new_path(), range(len(model))).split([0.3, 0.7], seed=depth)[1])
+        own, firsts = view_of(view), {}
+        numbers = Identities([own]).at(own.table, own.order.locate(np.arange(len(model))))
+        is_kept = [firsts.setdefault(number, position) in held_out for position, number in enumerate(numbers)]
+        return view.split([0.3, 0.7], seed=depth)[1], list(compress(model, is_kept))
 
     def select(self, view, model, depth):
         return view.select("seq"), [{"seq": element["seq"]} for element in model]
@@ -122,7 +129,8 @@ class Composer:
     def zip(self, view, model, depth):
         key = f"added{self.columns_added}"
         path = self.new_path()
-        added = sio.write(path, ({key: i} for i in range(len(model))), block_bytes=100).shuffle(1, window_bytes=900)
+        added = sio.write(path, ({key: i} for i in range(len(model))), block_bytes=100)
+        added = added[::-1] if shuffles_of(view_of(view)) else added.shuffle(1, window_bytes=900)
         return sio.zip(added, view), [own | extra for own, extra in zip(model, read(added), strict=True)]
 
     def pack(self, view, model, depth):

@@ -1,0 +1,141 @@
+"""Where a view's elements come from: which stored ones they are, and which shuffles they went through."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from snapshot_io._formats.listed_table import ListedTable
+from snapshot_io._formats.table import Table
+from snapshot_io._order.base import Positions
+from snapshot_io._order.choices import Chosen
+from snapshot_io._store.metadata import elements_of
+from snapshot_io._types.dtypes import INT64, Array
+from snapshot_io._types.nests import Path
+from snapshot_io._views.concatenation import ConcatTable
+from snapshot_io._views.packing import PackTable
+from snapshot_io._views.view import View
+from snapshot_io._views.zipping import ZipTable
+
+_SAMPLED_POSITIONS = 1024
+
+
+def _pieces_of(table: Table) -> list[tuple[str, int]]:
+    """Names and lengths. A shard's name has a random part, and stays the same through an append or a move."""
+    if isinstance(table, ListedTable):
+        return [(shard.name, elements_of(shard)) for shard in table.shards]
+    return [(table.fingerprint, table.length())]
+
+
+def _leaves(view: View) -> Iterator[Table]:
+    """The tables under any concats, mixes and zips, each as often as it is used."""
+    if isinstance(view.table, ConcatTable | ZipTable):
+        for source in view.table.sources:
+            yield from _leaves(source)
+    else:
+        yield view.table
+
+
+def may_repeat(views: Sequence[View]) -> bool:
+    """False if the way that they were made rules out that some views hold an element twice between them."""
+    pieces = [piece for view in views for table in _leaves(view) for piece in _pieces_of(table)]
+    return len(set(pieces)) < len(pieces) or any(own.lineage.may_repeat for view in views for own in view.family())
+
+
+class Identities:
+    """Numbers below `count` for the elements of some views, which are equal just for the copies of one element."""
+
+    def __init__(self, views: Sequence[View]) -> None:
+        self.count = 0
+        self._cuts_and_shifts: dict[Table, tuple[Array, Array]] = {}
+        self._leaders: dict[ZipTable, View] = {}
+        firsts: dict[tuple[str, int], int] = {}
+        for table in dict.fromkeys(table for view in views for table in _leaves(view)):
+            pieces = _pieces_of(table)
+            for name, length in pieces:
+                if (name, length) not in firsts:
+                    firsts[name, length] = self.count
+                    self.count += length
+            cuts = np.cumsum([0, *(length for _, length in pieces)])
+            self._cuts_and_shifts[table] = cuts, np.array([firsts[piece] for piece in pieces], INT64) - cuts[:-1]
+
+    def at(self, table: Table, positions: Array) -> Array:
+        """For some positions in storage."""
+        if isinstance(table, ZipTable):
+            if table not in self._leaders:
+                self._leaders[table] = _leader_of(table)
+            leader = self._leaders[table]
+            return self.at(leader.table, leader.order.locate(positions))
+        if isinstance(table, ConcatTable):
+            numbers = np.empty(len(positions), INT64)
+            for source, chosen, own in table.sources_at(positions):
+                numbers[chosen] = self.at(source.table, own)
+            return numbers
+        cuts, shifts = self._cuts_and_shifts[table]
+        return np.asarray(positions + shifts[cuts.searchsorted(positions, "right") - 1])
+
+
+def _leader_of(table: ZipTable) -> View:
+    """The source whose elements a zip's rows stand for, while the others add fields to them."""
+    first, *others = table.sources
+    # Indices into a later source look something up, such as each element's class, and make no copies of the row.
+    candidates = [first, *(source for source in others if not isinstance(source.order, Chosen))]
+    return next((source for source in candidates if repeats([source])), first)
+
+
+def repeats(views: Sequence[View]) -> bool:
+    """Whether some views hold an element twice between them."""
+    if not may_repeat(views):
+        return False
+    identities = Identities(views)
+    is_seen = np.zeros(identities.count, bool)
+    for view in views:
+        for positions in view.stored_positions():
+            numbers = np.sort(identities.at(view.table, positions))
+            if is_seen[numbers].any() or not np.diff(numbers).all():
+                return True
+            is_seen[numbers] = True
+    return False
+
+
+def packs_a_sequence_twice(view: View) -> bool:
+    """Whether different rows of the packs under a view hold copies of one sequence."""
+    packs = {own.table.fingerprint: own.table for own in view.family() if isinstance(own.table, PackTable)}
+    by_field = defaultdict(list)
+    for pack in packs.values():
+        by_field[pack.key].append(pack.sources[0])
+    return any(map(repeats, by_field.values()))
+
+
+def source_without(view: View, path: Path) -> View | None:
+    """A source of a concat or a mix that lacks a field of the view, and gives it some elements."""
+    mixed = (own.table for own in view.family() if isinstance(own.table, ConcatTable))
+    if all(source.projection.has(path) for table in mixed for source in table.sources):
+        return None
+    return next((own for positions in view.stored_positions() for own in _lacking(view, path, positions)), None)
+
+
+def _lacking(view: View, path: Path, positions: Array) -> Iterator[View]:
+    table = view.table
+    if not view.projection.has(path):
+        yield view
+    elif isinstance(table, ConcatTable):
+        for source, _, own in table.sources_at(positions):
+            yield from _lacking(source, path, own)
+    elif isinstance(table, ZipTable):
+        owner = next(source for source in table.sources if source.projection.has(path))
+        yield from _lacking(owner, path, owner.order.locate(positions))
+
+
+def shuffles_of(view: View) -> list[list[int]]:
+    """For each shuffle that its elements went through, earliest first: the length, and where some elements came from.
+
+    A seed says too little, since a windowed shuffle also depends on the size of the elements.
+    """
+    found = []
+    for own in view.family():
+        for base, arrange in own.lineage.shuffles:
+            order = arrange(Positions(base))
+            sample = np.linspace(0, order.length - 1, min(order.length, _SAMPLED_POSITIONS)).astype(INT64)
+            found.append([order.length, *order.locate(sample).tolist()])
+    return found
