@@ -159,6 +159,13 @@ class Table(ABC):
         """The sizes of some elements' arrays, in a column that is a field. None if reading them costs no more."""
         return None
 
+    def read_items(self, position: int, column: int, start: int, stop: int) -> "Array | None":
+        """Some of one element's numbers, flat, from a field's last column. None if reading them all costs no more.
+
+        They may have the narrower dtype that they were stored in.
+        """
+        return None
+
     def read_one(self, position: int, columns: Sequence[int]) -> list[Any]:
         """One element's value in each column."""
         (chunk,) = self.read([(position, position + 1)], columns)

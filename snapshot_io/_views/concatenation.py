@@ -146,6 +146,11 @@ class ConcatTable(ComposedTable):
             counts[chosen] = count_items(reader.table, positions[chosen] - self._starts[number], own)
         return counts
 
+    def read_items(self, position: int, column: int, start: int, stop: int) -> "Array | None":
+        number = self._source_at(position)
+        reader = self._reader(number, [column])
+        return reader.table.read_items(position - self._starts[number], reader.columns[-1], start, stop)
+
     def streams(self, order: Order) -> bool:
         if isinstance(order, Placed):
             # Stored sources that read alike share one Fetcher, which reads ahead from each into the next.

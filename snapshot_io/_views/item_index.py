@@ -51,25 +51,25 @@ class ItemIndex:
         before[-1] = total
         return before
 
-    def find(self, items: Array) -> tuple[Array, Array]:
-        """The sequence that has each item, and the item's place in it."""
+    def find(self, items: Array) -> tuple[Array, Array, Array]:
+        """The sequence that has each item, the item's place in it, and its length."""
         if (common := self._sequences.common_length) is not None:
-            return np.divmod(items, common)
+            return items // common, items % common, np.full(len(items), common)
         stretches, repeats = np.unique(self._items_before.searchsorted(items, "right") - 1, return_inverse=True)
         own = self._offsets_in(stretches.tolist())
         offsets = np.concatenate(own)
         found = offsets.searchsorted(items, "right") - 1
         firsts = stretches * self._stretch_length - offsets_of(list(map(len, own)))[:-1]
-        return found + firsts[repeats], items - offsets[found]
+        return found + firsts[repeats], items - offsets[found], offsets[found + 1] - offsets[found]
 
     def _offsets_in(self, stretches: list[int]) -> list[Array]:
-        """Where each sequence of some stretches begins."""
+        """Where each sequence of some stretches begins, and where the last one ends."""
         known = {number: offsets for number in stretches if (offsets := self._offsets.get(number)) is not None}
         if unknown := [number for number in stretches if number not in known]:
             starts = np.array(unknown) * self._stretch_length
             stops = np.minimum(starts + self._stretch_length, self._sequences.view.length())
             by_stretch = np.split(self._sequences.lengths(ranges_joined(starts, stops)), np.cumsum(stops - starts)[:-1])
             for number, lengths in zip(unknown, by_stretch, strict=True):
-                offsets = self._items_before[number] + offsets_of(lengths)[:-1]
+                offsets = self._items_before[number] + offsets_of(lengths)
                 known[number] = self._offsets.put(number, offsets, offsets.nbytes)
         return [known[number] for number in stretches]

@@ -5,10 +5,11 @@ from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import closing
 from functools import partial
 from itertools import pairwise
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from snapshot_io._formats.table import MAX_SKIPPED_BYTES
 from snapshot_io._order.base import GATHER_BYTES, Order, Run, Spans
 from snapshot_io._order.bins import fill_bins
 from snapshot_io._order.choices import Chosen
@@ -111,6 +112,18 @@ class PackTable(ComputedTable):
         return Chunk(len(rows.begins), [made[key] for key in keys])
 
 
+class _Found(NamedTuple):
+    """The sequences that some ranges of rows are made of."""
+
+    firsts: Array
+    ends: Array
+    skipped: Array  # The items of the first that lie before the range.
+    wanted: Array  # The items in the range.
+    surplus: Array  # The items of the last that lie after it.
+    first_lengths: Array
+    last_lengths: Array
+
+
 class EndToEndTable(PackTable):
     """Row i has the items from i times its length on, whichever sequences they belong to."""
 
@@ -124,24 +137,39 @@ class EndToEndTable(PackTable):
     def _items_in(self, rows: Array) -> Array:
         return np.asarray(np.minimum(self._row_length, self._index.num_items - rows * self._row_length))
 
-    def _find(self, starts: Array, stops: Array) -> tuple[Array, Array, Array, Array]:
-        """For ranges of rows: the ranges of their sequences, the items to skip in the first, and the items wanted."""
+    def _find(self, starts: Array, stops: Array) -> _Found:
         first_items, end_items = starts * self._row_length, np.minimum(stops * self._row_length, self._index.num_items)
-        found, skipped = self._index.find(np.concatenate([first_items, end_items - 1]))
-        count = len(starts)
-        return found[:count], found[count:] + 1, skipped[:count], end_items - first_items
+        found, places, lengths = (own.reshape(2, -1) for own in self._index.find(np.append(first_items, end_items - 1)))
+        return _Found(found[0], found[1] + 1, places[0], end_items - first_items, lengths[1] - places[1] - 1, *lengths)
 
     def _load(self, starts: Array, stops: Array) -> PackedRows:
-        firsts, ends, skipped, _ = self._find(starts, stops)
-        values, lengths = self._sequences.read(firsts, ends)
+        found = self._find(starts, stops)
+        bounds, skipped = offsets_of(found.ends - found.firsts), found.skipped
+        unwanted = int((skipped + found.surplus).sum())
+        if unwanted <= found.wanted.sum() + MAX_SKIPPED_BYTES // self._sequences.item_bytes:
+            values, lengths = self._sequences.read(found.firsts, found.ends)
+        else:
+            (values, lengths), skipped = self._wanted_items(found, bounds), np.zeros_like(skipped)
         offsets, rows = offsets_of(lengths), ranges_joined(starts, stops)
-        shifts = offsets[offsets_of(ends - firsts)[:-1]] + skipped - starts * self._row_length
+        shifts = offsets[bounds[:-1]] + skipped - starts * self._row_length
         return self._rows(
             values, offsets, rows * self._row_length + shifts.repeat(stops - starts), self._items_in(rows)
         )
 
+    def _wanted_items(self, found: _Found, bounds: Array) -> Items:
+        """For sequences that are far longer than the rows, and would otherwise be held whole for each row."""
+        positions, heads, tails = ranges_joined(found.firsts, found.ends), bounds[:-1], bounds[1:] - 1
+        lengths = np.full(len(positions), -1)
+        lengths[heads], lengths[tails] = found.first_lengths, found.last_lengths
+        if len(inner := np.flatnonzero(lengths < 0)):
+            lengths[inner] = self._sequences.lengths(positions[inner])
+        starts, stops = np.zeros_like(lengths), lengths.copy()
+        starts[heads] = found.skipped
+        stops[tails] -= found.surplus
+        return Items(self._sequences.pieces(positions, lengths, starts, stops), stops - starts)
+
     def _load_in_order(self, start: int, stop: int, threads: int, step: int) -> Generator[PackedRows, None, None]:
-        first, end, skip, left = (int(own[0]) for own in self._find(np.array([start]), np.array([stop])))
+        first, end, skip, left, *_ = (int(own[0]) for own in self._find(np.array([start]), np.array([stop])))
         held: list[Items] = []  # The first `skip` of their items are in earlier rows.
         count, row = -skip, start
         with closing(self._sequences.chunks(part_of(self._sequences.view.order, first, end), threads)) as chunks:

@@ -110,6 +110,10 @@ class ZipTable(ComputedTable):
         ((source, (own,)),) = self._selection([column]).sources
         return count_items(source.table, source.order.locate(positions), own)
 
+    def read_items(self, position: int, column: int, start: int, stop: int) -> "Array | None":
+        ((source, (own,)),) = self._selection([column]).sources
+        return source.table.read_items(source.order.locate_one(position), own, start, stop)
+
     def streams(self, order: Order) -> bool:
         knows_sizes = self._leader is not None or self.has_one_size(range(len(self.outline.columns)))
         is_cheap = knows_sizes and all(is_cheap_in_pieces(source.table, source.order) for source in self.sources)

@@ -92,6 +92,9 @@ class StoredBlock:
     def item_counts(self, file: InputFile, rows: Array, column: int) -> Array:
         return (self._columns.get(column) or self._column(column)).item_counts(file, rows)
 
+    def read_items(self, file: InputFile, row: int, column: int, start: int, stop: int) -> Array:
+        return (self._columns.get(column) or self._column(column)).read_items(file, row, start, stop)
+
 
 def _read_tensor(file: InputFile, tensor: StoredTensor, start: int, stop: int) -> Array:
     return tensor.read(file, start, stop)
@@ -184,6 +187,16 @@ class _StoredColumn:
             return np.full(len(rows), self._items_per_row)
         offsets = (self._rows or self._load_rows(partial(_read_tensor, file), self._shapes)).offsets
         return np.asarray(offsets[rows + 1] - offsets[rows])
+
+    def read_items(self, file: InputFile, row: int, start: int, stop: int) -> Array:
+        values = partial(_read_tensor, file)
+        if self._shapes is None:
+            first, end = row * self._items_per_row, (row + 1) * self._items_per_row
+        else:
+            first, end = (self._rows or self._load_rows(values, self._shapes)).offsets[row : row + 2].tolist()
+        if first + stop > end:
+            raise Malformed("an array has fewer items than its shape calls for")
+        return self._read_items(values, first + start, first + stop)
 
     def _read_items(self, values: _Values, start: int, stop: int) -> Array:
         if self._lengths is None:

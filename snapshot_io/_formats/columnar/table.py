@@ -10,6 +10,7 @@ import numpy as np
 
 from snapshot_io._errors import Malformed, SnapshotError, corrupt
 from snapshot_io._formats.bounded_cache import BoundedCache
+from snapshot_io._formats.columnar.block_decoding import StoredBlock
 from snapshot_io._formats.columnar.block_schemas import Block, BlockOpener
 from snapshot_io._formats.columnar.dictionaries import StoredDictionaries
 from snapshot_io._formats.columnar.gathering import Description, Gathering, can_gather, describe
@@ -241,6 +242,26 @@ class ColumnarTable(ListedTable):
         except Malformed as error:
             raise self._located(error, index, shard, number) from None
         return counts
+
+    def read_items(self, position: int, column: int, start: int, stop: int) -> "Array | None":
+        shard = bisect.bisect_right(self._file_starts, position) - 1
+        position -= self._file_starts[shard]
+        return self._from_shard(shard, self._read_items, shard, position, column, start, stop)
+
+    def _read_items(
+        self, file: InputFile, shard: int, position: int, column: int, start: int, stop: int
+    ) -> "Array | None":
+        index = self._indexes.get(shard) or self._load_index(file, shard, many_wanted=False)
+        number = bisect.bisect_right(index.start_list, position) - 1
+        try:
+            # No whole row is read, so the block is kept for its other items.
+            part = BlockPart(shard, number, 0, 0)
+            block = self._blocks.get((shard, number)) or self._open(self._headers.get(shard) or file, index, part)
+            if not isinstance(block, StoredBlock):
+                return None
+            return block.read_items(file, position - index.start_list[number], column, start, stop)
+        except Malformed as error:
+            raise self._located(error, index, shard, number) from None
 
     def _open(self, headers: InputFile, index: ShardIndex, part: BlockPart) -> Block:
         header, place = index.header(headers, part.block), index.place(part.block)
