@@ -19,7 +19,7 @@ def joined_metadata(sources: Mapping[str, Mapping[str, Any]]) -> dict[str, Any]:
     named_by: dict[str, str] = {}
     for source, metadata in sources.items():
         joined |= {key: value for key, value in metadata.items() if key not in joined}
-        for field, names in _classes_in(metadata).items():
+        for field, names in classes_in(metadata).items():
             known = classes.setdefault(field, names)
             first = named_by.setdefault(field, source)
             if not isinstance(known, list) or not isinstance(names, list):
@@ -36,13 +36,14 @@ def joined_metadata(sources: Mapping[str, Mapping[str, Any]]) -> dict[str, Any]:
 
 def without_classes_of(fields: Collection[str], metadata: Mapping[str, Any]) -> dict[str, Any]:
     """The metadata of data from which some fields were left out."""
-    classes = _classes_in(metadata)
+    classes = classes_in(metadata)
     kept = {field: names for field, names in classes.items() if field not in fields}
     if kept == classes:
         return dict(metadata)
     return {key: kept if key == LABEL_NAMES else value for key, value in metadata.items() if kept or key != LABEL_NAMES}
 
 
-def _classes_in(metadata: Mapping[str, Any]) -> dict[str, Any]:
+def classes_in(metadata: Mapping[str, Any]) -> dict[str, Any]:
+    """The class names of each field that has some."""
     classes = metadata.get(LABEL_NAMES)
     return classes if isinstance(classes, dict) else {}
