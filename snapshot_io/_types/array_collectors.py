@@ -20,6 +20,7 @@ from snapshot_io._types.dtypes import Array, DType
 from snapshot_io._types.field_type import Adder, Collecting
 from snapshot_io._types.joined_strings import JoinedStrings
 from snapshot_io._types.specs import Shape, TensorSpec, shape_fits
+from snapshot_io._types.tables import is_frame
 
 _MAX_KNOWN_SHAPES = 4096
 _NDARRAY = np.ndarray
@@ -47,7 +48,10 @@ class ArrayCollector(ABC):
     def add(self, value: Any) -> int: ...
 
     def _checked(self, value: Any) -> Array:
-        array, _ = self._to_array(value, self._dtype, self._collecting.on_palette)
+        array, _ = self._to_array(value, self._dtype)
+        if array.ndim > 1:
+            for frame in filter(is_frame, value if isinstance(value, list) and array.ndim > 2 else [value]):
+                self._collecting.check_matrix(frame)
         expected = self._spec.shape
         if not shape_fits(array.shape, expected):
             if not (array.shape == (0,) and expected and not expected[0]):

@@ -1,6 +1,7 @@
 """The batches of nullable and list fields, and what can be done with a batch of any structure."""
 
-from collections.abc import Iterator, Mapping
+import operator
+from collections.abc import Callable, Iterator, Mapping
 from itertools import islice, repeat
 from typing import Any
 
@@ -8,14 +9,16 @@ import numpy as np
 
 from snapshot_io._types import nests
 from snapshot_io._types.columns import take_column, with_objects
-from snapshot_io._types.containers import Ragged, VarLen, position_in, spread, take_ragged
+from snapshot_io._types.containers import BatchContainer, Ragged, VarLen, position_in, spread, take_ragged
 from snapshot_io._types.dtypes import Array
 from snapshot_io._types.nests import ABSENT
 from snapshot_io._types.padding import Padding, filled_with
 
 
-class Nullable:
+class Nullable(BatchContainer):
     """A batch of a field that may be None. It has `len`, `[i]` and iteration, which give None in the gaps.
+
+    A batch of scalars is compared element by element. A gap equals only None, and is never less or greater.
 
     Args:
         values: The batch that the field would have with no gaps. In them it has zeros, or empty strings or arrays.
@@ -56,6 +59,30 @@ class Nullable:
 
     def __repr__(self) -> str:
         return f"<Nullable of {len(self)}, {int(self.valid.sum())} valid>"
+
+    def _compared(self, compare: Callable[[Any, Any], Any], other: Any) -> Any:
+        if not self._holds_scalars() or (isinstance(other, Nullable) and not other._holds_scalars()):  # noqa: SLF001
+            return super()._compared(compare, other)
+        if compare is operator.ne:
+            return ~(self == other)
+        if isinstance(other, Nullable):
+            theirs, is_given = other.values, other.valid
+        else:
+            # Objects keep the NULs at the end of a string.
+            theirs = np.asarray(other, object if self.values.dtype == object else None)
+            is_given = np.not_equal(theirs, np.array(None)) if theirs.dtype == object else np.True_
+        if theirs.shape not in ((), self.valid.shape):
+            raise ValueError(f"A batch of {len(self)} can't be compared with values of the shape {theirs.shape}.")
+        result = ~self.valid & ~is_given if compare is operator.eq else np.zeros(len(self), bool)
+        if (both := self.valid & is_given).any():
+            # A Python number takes on the values' dtype, as it does beside an array.
+            operand = theirs[both] if theirs.ndim else other if isinstance(other, int | float) else theirs
+            with np.errstate(invalid="ignore"):  # NaN among objects would warn.
+                result[both] = compare(self.values[both], operand)
+        return result
+
+    def _holds_scalars(self) -> bool:
+        return isinstance(self.values, np.ndarray) and self.values.ndim == 1
 
     def _rows(self, as_lists: bool) -> list[Any]:
         present = np.flatnonzero(self.valid)
@@ -143,9 +170,6 @@ class ListBatch(Ragged):
 
     def __iter__(self) -> Iterator[Any]:
         return iter(self._lists(as_lists=False))
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, Ragged) and self.to_list() == other.to_list()
 
     def to_list(self) -> list[Any]:
         """The rows as nested Python lists and dicts."""

@@ -1,6 +1,5 @@
 """Turning what a user hands over into an array, never with loss."""
 
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -9,16 +8,14 @@ from snapshot_io._errors import Misfit, UnsupportedError
 from snapshot_io._types import dtypes, scalars
 from snapshot_io._types.casting import BYTES_TYPES, STRING_TYPES, cast_exactly, describe, expectation
 from snapshot_io._types.dtypes import BYTES, STR, Array, DType
-from snapshot_io._types.foreign import from_array_like, offers_array, refuse_if_known, warn_of_palette
+from snapshot_io._types.foreign import from_array_like, offers_array, refuse_if_known
 from snapshot_io._types.libraries import is_from
 from snapshot_io._types.lists import from_list, from_plain
 
 
-def to_array(
-    value: Any, dtype: "DType | None" = None, on_palette: Callable[[], None] = warn_of_palette
-) -> tuple[Array, DType]:
+def to_array(value: Any, dtype: "DType | None" = None) -> tuple[Array, DType]:
     """`value` as an array of `dtype`, or of its own dtype, and that dtype. Strings make an object array."""
-    array = value if type(value) is np.ndarray else _as_array(value, dtype, on_palette)
+    array = value if type(value) is np.ndarray else _as_array(value, dtype)
     if array.dtype.kind in "OSUT":
         return _as_strings(array, dtype)
     if dtype is None:
@@ -31,12 +28,12 @@ def to_array(
     return cast_exactly(array, dtype), dtype
 
 
-def to_rounded_array(value: Any, dtype: DType, on_palette: Callable[[], None] = warn_of_palette) -> tuple[Array, DType]:
+def to_rounded_array(value: Any, dtype: DType) -> tuple[Array, DType]:
     """Like `to_array`, but floats may round to a narrower float type. They may not leave its range."""
     try:
-        return to_array(value, dtype, on_palette)
+        return to_array(value, dtype)
     except Misfit:
-        floats = dtypes.in_numpy_dtype(to_array(value, None, on_palette)[0])
+        floats = dtypes.in_numpy_dtype(to_array(value)[0])
         kinds = floats.dtype.kind + dtypes.in_numpy_dtype(np.empty(0, dtype)).dtype.kind
         if kinds not in ("ff", "fc", "cc"):
             raise
@@ -52,9 +49,9 @@ def to_rounded_array(value: Any, dtype: DType, on_palette: Callable[[], None] = 
     return rounded, dtype
 
 
-def _as_array(value: Any, dtype: "DType | None", on_palette: Callable[[], None]) -> Array:
+def _as_array(value: Any, dtype: "DType | None") -> Array:
     if isinstance(value, list):
-        return from_list(value, dtype, on_palette)
+        return from_list(value, dtype)
     if isinstance(value, scalars.CONVERTED_TYPES):
         value = scalars.converted(value)
     if isinstance(value, STRING_TYPES) or _box_of(value) is not None:
@@ -66,7 +63,7 @@ def _as_array(value: Any, dtype: "DType | None", on_palette: Callable[[], None])
     if isinstance(value, int | float | complex):
         return from_plain(value, dtype)
     if offers_array(value):
-        return from_array_like(value, on_palette)
+        return from_array_like(value)
     refuse_if_known(value)
     raise Misfit(f"expected {expectation(dtype)}, got {describe(value)}. Convert it first; nothing is pickled")
 

@@ -1,7 +1,7 @@
 """The public containers for values that one ndarray can't hold."""
 
 import operator
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from itertools import pairwise
 from typing import Any
 
@@ -50,11 +50,46 @@ def _array(name: str, value: Any, dtype: "DType | None" = None) -> Array:
 
 
 def _same(a: Any, b: Any) -> bool:
-    return bool(a == b) if isinstance(a, Ragged) or isinstance(b, Ragged) else np.array_equal(a, b)
+    if isinstance(a, Ragged) or isinstance(b, Ragged):
+        return type(a) is type(b) and bool(a == b)
+    return np.array_equal(a, b)
 
 
-class Ragged:
+class BatchContainer:
+    """The base of a field's batch that is no ndarray. Python's own `==` would give one False for all its elements."""
+
+    __slots__ = ()
+    __hash__ = object.__hash__
+
+    def _compared(self, compare: Callable[[Any, Any], Any], other: Any) -> Any:
+        raise TypeError(
+            f"This {type(self).__name__} can't be compared element by element. Compare the items of its to_list(), "
+            "or the array that to_padded() gives."
+        )
+
+    def __eq__(self, other: object) -> Any:
+        return self._compared(operator.eq, other)
+
+    def __ne__(self, other: object) -> Any:
+        return self._compared(operator.ne, other)
+
+    def __lt__(self, other: Any) -> Any:
+        return self._compared(operator.lt, other)
+
+    def __le__(self, other: Any) -> Any:
+        return self._compared(operator.le, other)
+
+    def __gt__(self, other: Any) -> Any:
+        return self._compared(operator.gt, other)
+
+    def __ge__(self, other: Any) -> Any:
+        return self._compared(operator.ge, other)
+
+
+class Ragged(BatchContainer):
     """Rows of different lengths: row i is `values[row_splits[i]:row_splits[i + 1]]`.
+
+    Two of them are equal if all their rows are. Any other comparison raises a TypeError.
 
     Args:
         values: All the rows' items, end to end. For one more level of rows, another Ragged.
@@ -70,6 +105,7 @@ class Ragged:
 
     __slots__ = ("row_splits", "values")
     __array_ufunc__ = None
+    __hash__ = None  # type: ignore[assignment]
 
     def __init__(self, values: Any, row_splits: Any) -> None:
         self.values: Ragged | Array = values if isinstance(values, Ragged) else _array("values", values)
@@ -98,10 +134,11 @@ class Ragged:
     def __iter__(self) -> Iterator[Any]:
         return (self.values[start:stop] for start, stop in pairwise(self.row_splits.tolist()))
 
-    def __eq__(self, other: object) -> bool:
-        return (
-            isinstance(other, Ragged) and _same(self.row_splits, other.row_splits) and _same(self.values, other.values)
-        )
+    def _compared(self, compare: Callable[[Any, Any], Any], other: Any) -> Any:
+        # A Ragged is also one element's value, and elements have to be comparable.
+        if type(self) is type(other) is Ragged and compare in (operator.eq, operator.ne):
+            return compare(_same(self.row_splits, other.row_splits) and _same(self.values, other.values), True)
+        return super()._compared(compare, other)
 
     def __repr__(self) -> str:
         return f"Ragged(values={self.values!r}, row_splits={self.row_splits!r})"
@@ -183,7 +220,7 @@ class Sparse:
         return dense.reshape(dense.shape[1:])
 
 
-class VarLen:
+class VarLen(BatchContainer):
     """A batch of arrays whose shapes vary.
 
     Array i is `values[offsets[i]:offsets[i + 1]]` in the shape `shapes[i]`.

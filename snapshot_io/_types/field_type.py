@@ -14,10 +14,11 @@ from snapshot_io._lazy import cached_property
 from snapshot_io._limits import MAX_ELEMENT_BYTES
 from snapshot_io._types import pools
 from snapshot_io._types.columns import Column, take_column, zero_column
+from snapshot_io._types.containers import BatchContainer
 from snapshot_io._types.dtypes import Array
-from snapshot_io._types.foreign import warn_of_palette
 from snapshot_io._types.padding import Padding
 from snapshot_io._types.specs import TensorSpec
+from snapshot_io._types.tables import labels_of
 
 F = TypeVar("F", bound="FieldType")
 Adder = Callable[[Any], int]
@@ -39,15 +40,20 @@ class Collecting:
         self.max_bytes = max_bytes
         self.round_floats = round_floats
         self.joins_text = joins_text  # Whether a column of text may come out as JoinedStrings.
-        self._has_warned = False
+        self._label_places: dict[tuple[int, Any], int] = {}
 
     def __deepcopy__(self, memo: object) -> "Collecting":
         return self
 
-    def on_palette(self) -> None:
-        if not self._has_warned:
-            warn_of_palette()
-            self._has_warned = True
+    def check_matrix(self, table: Any) -> None:
+        """Raise Misfit if a table that is to be an array has a label elsewhere than an earlier one of its width had."""
+        labels = labels_of(table)
+        for place, label in enumerate(labels):
+            if (earlier := self._label_places.setdefault((len(labels), label), place)) != place:
+                raise Misfit(
+                    f"got a table with the column {label!r} at position {place}, after one that had it at {earlier}. "
+                    "An array keeps no names, so put the columns in one order, or pass to_numpy()"
+                )
 
 
 class Collector(ABC):
@@ -227,7 +233,7 @@ class FieldType(ABC):
         return str(value)
 
 
-class CompositeBatch:
+class CompositeBatch(BatchContainer):
     """A batch of values that are made of several arrays, such as Sparse ones. It has `len`, `[i]` and iteration.
 
     Example:

@@ -30,6 +30,7 @@ from snapshot_io._types.marked_arrays import JsonValues
 from snapshot_io._types.nests import Path
 from snapshot_io._types.scalars import is_missing, is_zoned
 from snapshot_io._types.seen_shapes import SeenShapes
+from snapshot_io._types.tables import is_frame
 from snapshot_io._types.tabular.rows import TypedRows
 from snapshot_io._types.widening import Clash, all_in_state, convert, join, only_decides, without_gaps
 from snapshot_io._types.wrapper_type import WrapperType
@@ -77,7 +78,7 @@ class Fitter:
         if is_missing(value):
             return Typed(NONE, [])
         known = without_gaps(known)
-        if (record := nests.as_record(value)) is not None:
+        if not (is_frame(value) and _is_array(known)) and (record := nests.as_record(value)) is not None:
             fit = partial(self._value, depth=depth + 1)
             return self._record(record, nests.checked_children(record), 1, known, path, fit)
         may_be_list = self.widen or isinstance(known, ListType)
@@ -90,6 +91,14 @@ class Fitter:
             if items is None:
                 raise
         return self._list(items, known, path, depth)
+
+    def takes_matrix(self, known: FieldType, path: Path) -> bool:
+        """Whether the field at `path` is an array already, so that a table's rows can only be its vectors."""
+        for key in path:
+            while isinstance(known, WrapperType):
+                known = known.inner
+            known = known.members.get(key, UNKNOWN) if isinstance(known, RecordType) else UNKNOWN
+        return _is_array(self._hints.get(path, known))
 
     def _has_hints_inside(self, path: Path) -> bool:
         return any(hint_path[: len(path)] == path for hint_path in self._hints)
@@ -260,6 +269,10 @@ class Fitter:
             return TensorType.infer_from_batch(batch).collect(batch, self.collecting)
         except Misfit:
             return None
+
+
+def _is_array(field: FieldType) -> bool:
+    return isinstance(without_gaps(field), TensorType)
 
 
 def _is_no_array(items: list[Any], known: FieldType) -> bool:

@@ -1,8 +1,6 @@
 """Values that offer an array. Each is taken only if that array says all that the value does."""
 
 import datetime
-import warnings
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -17,19 +15,15 @@ from snapshot_io._types.tables import from_tabular
 _INTERFACE = "__array_interface__"
 _AS_SPARSE = "It is stored as a Sparse, and an array is needed here. Make it dense"
 _AS_RAGGED = "It is stored as a Ragged, and an array is needed here. Pad it"
+# The modes whose channels anyone would guess from the array's shape. The 16-bit ones have ";16" and more after "I".
+_PLAIN_MODES = ("1", "L", "LA", "RGB", "RGBA", "I", "F")
+_EXIF_ORIENTATION = 0x0112
+_MPO_ENTRIES = 0xB002
 
 
 def offers_array(value: Any) -> bool:
     # An image's interface is a property that copies the pixels, so the class is asked first.
     return hasattr(value, "__array__") or hasattr(type(value), _INTERFACE) or hasattr(value, _INTERFACE)
-
-
-def warn_of_palette() -> None:
-    warnings.warn(
-        "A palette image is stored as its indices, without its colours. To store the colours, pass "
-        'image.convert("RGB") or "RGBA". If the indices are what you want, as in a mask, pass np.asarray(image).',
-        stacklevel=1,
-    )
 
 
 def refuse_if_known(value: Any) -> None:
@@ -46,16 +40,14 @@ def refuse_if_known(value: Any) -> None:
         raise Misfit(f"got Arrow's {type(value).__name__}. Convert it with as_py(), or its array with to_pylist()")
 
 
-def from_array_like(value: Any, on_palette: Callable[[], None]) -> Array:
+def from_array_like(value: Any) -> Array:
     if isinstance(value, np.ndarray | np.generic):
         return _unmasked(value)
     try:
         if is_from("torch", value, "Tensor"):
             return _from_torch(value)
         if is_from("PIL.Image", value, "Image"):
-            if value.mode in ("P", "PA"):
-                on_palette()
-            return np.asarray(value)
+            return _from_image(value)
         if (array := from_tabular(value)) is not None:
             return array
         array = _unmasked(np.asanyarray(value.detach() if hasattr(value, "detach") else value))
@@ -70,6 +62,40 @@ def _unmasked(array: Any) -> Array:
     if hasattr(array, "mask") and not array.dtype.names and np.any(array.mask):
         raise Misfit("got a masked array, whose mask one array would lose. Fill its gaps first")
     return np.asarray(array)
+
+
+def _from_image(image: Any) -> Array:
+    if image.mode.partition(";")[0] not in _PLAIN_MODES:
+        lost, kept = ("palette", "indices, as in a mask") if image.mode in ("P", "PA") else ("colour space", "channels")
+        raise Misfit(
+            f'got an image of mode {image.mode}, whose {lost} an array would lose. Pass image.convert("RGB") or "RGBA" '
+            f"for the colours, or np.asarray(image) for the {kept}"
+        )
+    if _has_further_pages(image):
+        raise Misfit(
+            f"got an image with {image.n_frames} pages or frames, and an array would keep only the first. Pass "
+            "PIL.ImageSequence.all_frames(image) for all of them, or image.copy() for the current one"
+        )
+    image.load()  # This turns a TIFF.
+    if image.getexif().get(_EXIF_ORIENTATION) in range(2, 9):
+        # An image that was made from another keeps the tag, even if its maker has turned it.
+        if image.format is None:
+            raise Misfit(
+                "got an edited image whose EXIF data says to turn it, which may have been done. Call "
+                "PIL.ImageOps.exif_transpose(image) right after opening it, or pass np.asarray(image) as it is"
+            )
+        from PIL import ImageOps
+
+        image = ImageOps.exif_transpose(image)
+    return np.asarray(image)
+
+
+def _has_further_pages(image: Any) -> bool:
+    if not getattr(image, "is_animated", False):
+        return False
+    # Many cameras add previews to a JPEG.
+    others = image.mpinfo[_MPO_ENTRIES][1:] if image.format == "MPO" else None
+    return others is None or not all("Thumbnail" in entry["Attribute"]["MPType"] for entry in others)
 
 
 def _from_torch(tensor: Any) -> Array:

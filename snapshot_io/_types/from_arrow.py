@@ -1,7 +1,6 @@
 """Arrow's columns as batches. Only call this with such a column, since it imports pyarrow."""
 
 import json
-from collections import Counter
 from typing import Any
 
 import numpy as np
@@ -13,6 +12,7 @@ from snapshot_io._types.columns import object_array
 from snapshot_io._types.joined_strings import JoinedStrings
 from snapshot_io._types.marked_arrays import JsonValues, with_zone
 from snapshot_io._types.scalars import TIME_OF_DAY, is_zoned
+from snapshot_io._types.tables import refuse_repeated_names
 
 
 def from_table(table: Any) -> dict[str, Any]:
@@ -95,12 +95,6 @@ def times_of_day(column: Any) -> Any:
 
     counts = column.view(pa.int32() if column.type.bit_width == 32 else pa.int64()).cast(pa.int64())
     return counts.view(pa.duration(column.type.unit)).to_numpy(zero_copy_only=False)
-
-
-def refuse_repeated_names(names: list[str]) -> None:
-    for name, count in Counter(names).items():
-        if count > 1:
-            raise Misfit("got several columns of this name, and a dict keeps only one. Rename them", (name,))
 
 
 def _members(fields: list[Any], columns: list[Any], in_table: bool) -> dict[str, Any]:

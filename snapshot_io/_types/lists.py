@@ -2,7 +2,6 @@
 
 import struct
 from collections import defaultdict
-from collections.abc import Callable
 from functools import reduce
 from operator import attrgetter, iadd
 from typing import Any
@@ -14,6 +13,7 @@ from snapshot_io._types import nests, scalars
 from snapshot_io._types.casting import STRING_TYPES, check_joined, describe, expectation
 from snapshot_io._types.dtypes import EXACT_IN_FLOAT64, INT64, Array, DType
 from snapshot_io._types.foreign import from_array_like, offers_array, refuse_if_known
+from snapshot_io._types.tables import is_frame, named_columns
 
 _MAX_DEPTH = 64  # Numpy's limit on axes.
 _FLOAT64 = np.dtype(np.float64)
@@ -23,14 +23,14 @@ _LEVELS = frozenset({list, tuple})
 _dtype_of = attrgetter("dtype")
 
 
-def from_list(value: list[Any], dtype: "DType | None", on_palette: Callable[[], None]) -> Array:
+def from_list(value: list[Any], dtype: "DType | None") -> Array:
     """`dtype` is the one that is wanted in the end, if any."""
     items, kinds, shape = _innermost(value)
     if (array := _from_one_kind(items, kinds)) is not None:
         return array if items is value else array.reshape(shape)
     if kinds <= _PLAIN or (kinds == {np.ndarray} and len(set(map(_dtype_of, items))) == 1):
         return from_plain(value, dtype)
-    return _from_mixed(value, dtype, on_palette)
+    return _from_mixed(value, dtype)
 
 
 def _innermost(value: list[Any]) -> tuple[list[Any], set[type], list[int]]:
@@ -68,7 +68,7 @@ def _packed(items: list[Any], code: str, dtype: DType) -> "Array | None":
         return None
 
 
-def _from_mixed(value: list[Any], dtype: "DType | None", on_palette: Callable[[], None]) -> Array:
+def _from_mixed(value: list[Any], dtype: "DType | None") -> Array:
     """Convert each item alone, and check that none changes in the dtype that numpy finds for them all."""
     parts: dict[DType, list[Array]] = defaultdict(list)
 
@@ -77,13 +77,13 @@ def _from_mixed(value: list[Any], dtype: "DType | None", on_palette: Callable[[]
             item = scalars.converted(item)
         if isinstance(item, STRING_TYPES):
             return item
-        if offers_array(item):
-            array = from_array_like(item, on_palette)
+        if offers_array(item) and not (dtype is None and is_frame(item) and named_columns(item) is not None):
+            array = from_array_like(item)
             parts[array.dtype].append(array)
             return array if array.ndim else array[()]
         refuse_if_known(item)
         if type(item) not in _PLAIN and nests.as_mapping(item) is not None:
-            # Numpy would take the keys of any Mapping but a dict.
+            # Numpy would take the keys of any Mapping but a dict, and the values of a frame.
             raise Misfit(f"expected {expectation(dtype)}, got a list that holds {describe(item)}")
         if _is_sequence(item):
             if depth >= _MAX_DEPTH:

@@ -12,6 +12,7 @@ from typing import Any, TypeAlias
 from snapshot_io._errors import Misfit, UnsupportedError
 from snapshot_io._limits import MAX_DEPTH
 from snapshot_io._types.libraries import is_from
+from snapshot_io._types.tables import is_frame, named_columns
 
 Path: TypeAlias = tuple[str | int, ...]
 
@@ -29,13 +30,13 @@ def too_deep() -> UnsupportedError:
 
 
 def as_mapping(value: Any) -> Mapping[Any, Any] | None:
-    """A Mapping as it is, and a dataclass as a dict of its fields. None for anything else."""
+    """A Mapping as it is, and a dict of a dataclass's fields or a frame's named columns. None for anything else."""
     if isinstance(value, Mapping):
         # One of scipy's sparse matrices is a dict.
         return None if is_from("scipy.sparse", value, "sparray", "spmatrix") else value
     if dataclasses.is_dataclass(value) and not isinstance(value, type) and not hasattr(value, "__array__"):
         return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
-    return None
+    return named_columns(value) if is_frame(value) else None
 
 
 def as_record(value: Any) -> Any:

@@ -1,9 +1,11 @@
-"""The columns and tables of pandas, Arrow and polars as arrays.
+"""The columns and tables of pandas, Arrow and polars as arrays, and the names of a table's columns.
 
 Their own `__array__` turns a null into NaN or into some category, and gives all of a table's columns one dtype.
 """
 
 import sys
+from collections import Counter
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -19,8 +21,55 @@ _BY_COLUMN = "Pass a dict of its columns"
 
 def is_table(value: Any) -> bool:
     """Dask, Modin, cuDF and others have a DataFrame too, which iterates as that of pandas does."""
-    is_frame = any(kind.__name__ in ("DataFrame", "LazyFrame") for kind in type(value).__mro__)
-    return (is_frame and hasattr(type(value), "columns")) or is_from("pyarrow", value, "Table", "RecordBatch")
+    is_so_named = any(kind.__name__ in ("DataFrame", "LazyFrame") for kind in type(value).__mro__)
+    return (is_so_named and hasattr(type(value), "columns")) or is_from("pyarrow", value, "Table", "RecordBatch")
+
+
+def is_frame(value: Any) -> bool:
+    """Whether a value is a table in memory, which can be a field's value."""
+    if not hasattr(type(value), "columns"):
+        return False
+    is_arrows = is_from("pyarrow", value, "Table", "RecordBatch")
+    return is_arrows or is_from("pandas", value, "DataFrame") or is_from("polars", value, "DataFrame")
+
+
+def labels_of(frame: Any) -> list[Any]:
+    return list(frame.column_names if is_from("pyarrow", frame, "Table", "RecordBatch") else frame.columns)
+
+
+def named_columns(frame: Any) -> dict[str, Any] | None:
+    """A frame's index and columns by name. None for a matrix, whose labels only count its rows and columns."""
+    labels = labels_of(frame)
+    if is_from("pandas", frame, "DataFrame"):
+        index = list(_index_columns(frame))
+        if labels and not index and frame.columns.dtype.kind in "iu" and labels == list(range(len(labels))):
+            return None
+        columns = [*index, *((str(label), column) for label, column in frame.items())]
+    else:
+        columns = list(zip(labels, frame if is_from("polars", frame, "DataFrame") else frame.columns, strict=True))
+    refuse_repeated_names([name for name, _ in columns])
+    return dict(columns)
+
+
+def _index_columns(frame: Any) -> Iterator[tuple[str, Any]]:
+    """Integers with no name are only the rows' numbers. Any other index is data, under the name of `reset_index`."""
+    index = frame.index
+    if index.nlevels == 1 and index.name is None and (index.dtype.kind in "iu" or not len(index)):
+        return
+    labels = labels_of(frame)
+    for level, label in enumerate(index.names):
+        unnamed = "index" if index.nlevels == 1 and "index" not in labels else f"level_{level}"
+        name, values = unnamed if label is None else str(label), index.get_level_values(level)
+        if name not in labels:
+            yield name, values
+        elif frame[name].ndim != 1 or not values.equals(sys.modules["pandas"].Index(frame[name])):
+            raise Misfit("got an index and a column of this name that differ. Rename one of them", (name,))
+
+
+def refuse_repeated_names(names: list[str]) -> None:
+    for name, count in Counter(names).items():
+        if count > 1:
+            raise Misfit("got several columns of this name, and a dict keeps only one. Rename them", (name,))
 
 
 def is_pandas_column(value: Any) -> bool:

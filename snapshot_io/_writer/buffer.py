@@ -15,6 +15,7 @@ from snapshot_io._kernels.collecting import Tally
 from snapshot_io._limits import KIB, MAX_BLOCK_ELEMENTS, MIB
 from snapshot_io._profiling.stages import timed
 from snapshot_io._types import nests
+from snapshot_io._types.coercion import to_array
 from snapshot_io._types.columns import Chunk, densified, join_chunks, row_sizes
 from snapshot_io._types.containers import offsets_of
 from snapshot_io._types.dtypes import INT64, Array
@@ -24,6 +25,8 @@ from snapshot_io._types.kinds.none import UNKNOWN
 from snapshot_io._types.kinds.tensor import TensorType
 from snapshot_io._types.schema import Schema
 from snapshot_io._types.seen_values import NeedsExamining
+from snapshot_io._types.specs import TensorSpec
+from snapshot_io._types.tables import named_columns
 from snapshot_io._types.tabular.origins import OriginTally
 from snapshot_io._types.tabular.rows import TableRows
 from snapshot_io._types.widening import Clash, convert, without_gaps
@@ -140,8 +143,10 @@ class BlockBuffer:
         return self._block.layout.schema.root is not UNKNOWN
 
     @property
-    def holds_bare_arrays(self) -> bool:
-        return isinstance(without_gaps(self._block.layout.schema.root), TensorType)
+    def array_spec(self) -> TensorSpec | None:
+        """The spec of the elements, if they are bare arrays."""
+        root = without_gaps(self._block.layout.schema.root)
+        return root.spec if isinstance(root, TensorType) else None
 
     def add(self, element: Any, run_step: RunStep = _at_once) -> bool:
         """Add an element, and say whether that has filled a block."""
@@ -223,10 +228,17 @@ class BlockBuffer:
             self.origins.note(batch.origins, batch.count)
             return
         try:
-            batch, count = checked_batch(batch)
+            batch, count = checked_batch(batch, self._read_frame)
         except (Misfit, UnsupportedError) as error:
             raise self.located(error) from None
         self._add_checked(batch, count, run_step, widen=False)
+
+    def _read_frame(self, frame: Any, path: nests.Path) -> Any:
+        if not self._fitter.takes_matrix(self._block.layout.schema.root, path) and named_columns(frame) is not None:
+            return frame
+        matrix = to_array(frame)[0]
+        self._fitter.collecting.check_matrix(frame)
+        return matrix
 
     def _add_checked(self, batch: Any, count: int, run_step: RunStep, widen: bool) -> None:
         def fit(fitter: Fitter, known: FieldType) -> tuple[Typed, FieldType]:

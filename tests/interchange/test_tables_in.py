@@ -106,12 +106,96 @@ def test_where_a_table_stays_a_matrix(tmp_path, make):
     assert batch_written(tmp_path / "b", make(columns), mode="append").to_numpy().tolist() == [[0, 0], *matrix]
 
 
-def test_a_frame_without_names_or_inside_a_batch_is_a_matrix(tmp_path):
+def test_a_frame_whose_labels_only_count_is_a_matrix(tmp_path):
     pd, matrix = need("pandas"), [[1, 3], [2, 4]]
-    assert batch_written(tmp_path / "a", pd.DataFrame(matrix)).to_numpy().tolist() == matrix
-    assert sio.write(tmp_path / "b", pd.DataFrame(matrix)).to_numpy().tolist() == matrix
-    named = pd.DataFrame(matrix, columns=["a", "b"])
-    assert batch_written(tmp_path / "c", {"m": named}).to_numpy()["m"].tolist() == matrix
+    frame = pd.DataFrame(matrix)
+    assert batch_written(tmp_path / "a", frame).to_numpy().tolist() == matrix
+    assert sio.write(tmp_path / "b", frame).to_numpy().tolist() == matrix
+    assert sio.write(tmp_path / "c", [frame, frame]).to_numpy().tolist() == matrix * 2
+    assert batch_written(tmp_path / "d", {"m": frame}).to_numpy()["m"].tolist() == matrix
+    with pytest.raises(sio.SpecError, match="the column 1 at position 0"):
+        sio.write(tmp_path / "e", [frame, frame[[1, 0]]])
+
+
+def test_other_labels_become_names(tmp_path):
+    pd = need("pandas")
+    mixed = pd.DataFrame({"a": [1], 2024: [0.5]})
+    assert list(sio.write(tmp_path / "a", mixed)) == [{"a": 1, "2024": 0.5}]
+    indexed = pd.DataFrame([[1, 3]], pd.Index([7], name="id"))
+    assert list(sio.write(tmp_path / "b", indexed)) == [{"id": 7, "0": 1, "1": 3}]
+    assert plain(sio.write(tmp_path / "c", [{"m": indexed}])[0]) == {"m": {"id": [7], "0": [1], "1": [3]}}
+    with pytest.raises(sio.SpecError, match="several columns of this name"):
+        sio.write(tmp_path / "d", pd.DataFrame({"1": [1], 1: [2]}))
+
+
+def test_tables_one_after_another_give_their_rows(tmp_path, make):
+    def tables():
+        yield make({name: values[:1] for name, values in COLUMNS.items()})
+        yield make({name: [] for name in COLUMNS})
+        yield make({name: values[1:] for name, values in reversed(COLUMNS.items())})
+
+    with sio.begin(tmp_path / "parts") as transaction:
+        parts = transaction.commit([transaction.write_part(tables())])
+    with sio.Writer(tmp_path / "resumed") as writer:
+        for row in ROWS[:2]:
+            writer.write(row)
+        writer.checkpoint()
+        writer.abort()
+    for snap in (
+        sio.write(tmp_path / "generator", tables()),
+        sio.write(tmp_path / "list", list(tables())),
+        sio.write(tmp_path / "resumed", tables(), mode="resume"),
+        sio.cached(tmp_path / "cache", "key", tables),
+        parts,
+    ):
+        assert list(map(plain, snap)) == ROWS
+    with pytest.raises(TypeError, match="item 3 is a dict"):
+        sio.write(tmp_path / "mixed", [*tables(), ROWS[0]])
+
+
+@pytest.mark.parametrize("kind", ["pandas", "polars", "table", "record batch"])
+def test_a_table_inside_a_value_keeps_its_names(tmp_path, kind):
+    make, backwards = MAKERS[kind], dict(reversed(COLUMNS.items()))
+    snap = sio.write(tmp_path / "a", [{"m": make(own), "l": [make(own)]} for own in (COLUMNS, backwards)])
+    assert list(map(plain, snap)) == [{"m": COLUMNS, "l": [COLUMNS]}] * 2
+    with sio.Writer(tmp_path / "b") as writer:
+        writer.write_batch({"m": make(COLUMNS)})
+        writer.write_batch({"m": make(backwards)})
+    assert [plain(element["m"]) for element in writer.close()] == ROWS * 2
+
+
+@pytest.mark.parametrize("kind", ["pandas", "polars", "table"])
+@pytest.mark.parametrize(
+    ("shape", "write"),
+    [
+        ((2,), lambda writer, table: writer.write_batch({"m": table})),
+        ((1, 2), lambda writer, table: writer.write({"m": table})),
+        ((1, 1, 2), lambda writer, table: writer.write({"m": [table]})),
+    ],
+)
+def test_the_columns_of_a_matrix_never_change_places(path, kind, shape, write):
+    with sio.Writer(path, hints={"m": sio.TensorSpec(shape, "int8")}) as writer:
+        write(writer, MAKERS[kind]({"a": [1], "b": [2]}))
+        with pytest.raises(sio.SpecError, match="field 'm': got a table with the column 'b' at position 0"):
+            write(writer, MAKERS[kind]({"b": [2], "a": [1]}))
+    assert [element["m"].ravel().tolist() for element in writer.close()] == [[1, 2]]
+
+
+def test_a_spec_can_ask_for_each_frame_as_one_matrix(path):
+    frames = [need("pandas").DataFrame({"a": [1], "b": [2]})] * 2
+    assert list(map(plain, sio.write(path, frames, spec=sio.TensorSpec((None, 2), "int8")))) == [[[1, 2]]] * 2
+
+
+def test_an_xarray_gives_the_arrays_along_its_first_axis(tmp_path, small_pieces):
+    values = np.arange(24.0).reshape(4, 2, 3)
+    coords = {"t": [5, 6, 7, 8], "y": ["n", "s"], "late": (("y", "t"), np.eye(2, 4))}
+    array = need("xarray").DataArray(values, coords, ("t", "y", "x"), "heat")
+    rows = [{"heat": values[i], "t": 5 + i, "y": ["n", "s"], "late": np.eye(2, 4)[:, i]} for i in range(4)]
+    for snap in (sio.write(tmp_path / "a", array), batch_written(tmp_path / "b", array)):
+        assert list(map(plain, snap)) == plain(rows)
+    assert plain(sio.write(tmp_path / "c", [array, array])[1]) == values.tolist()
+    assert plain(sio.write(tmp_path / "d", array, spec=sio.TensorSpec((2, 3), "float32"))[3]) == values[3].tolist()
+    assert list(sio.write(tmp_path / "e", array["t"])) == [{"t": t} for t in coords["t"]]
 
 
 def test_the_index_of_a_frame(path):

@@ -267,7 +267,7 @@ def batches_can_be_written(folder, random, elements, **options):
     shapes = []
     outline(snap.spec, lambda leaf: shapes.append(leaf.shape))
     if None not in shapes:
-        ways.append(options)
+        ways.append({"widen": False} | options)
     for way in ways:
         with sio.Writer(fresh(folder), threads=1, **way) as writer:
             for batch in snap.batches(random.randint(1, 3)):

@@ -199,7 +199,7 @@ def test_select(snap, elements):
 
 
 def test_a_misfit_is_named_and_leaves_no_trace(case, elements, path):
-    with sio.Writer(path, **case.writing()) as writer:
+    with sio.Writer(path, **{"widen": False} | case.writing()) as writer:
         writer.write(elements[0])
         with pytest.raises(sio.SpecError, match=r"Element 1, field 'it['/]"):
             writer.write(elements[1] | {"it": case.misfit})

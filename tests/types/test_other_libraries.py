@@ -1,7 +1,6 @@
-"""The values of pandas, Arrow, polars, torch and Pillow are stored exactly or refused."""
+"""The values of pandas, Arrow, polars and torch are stored exactly or refused."""
 
 import datetime
-import warnings
 
 import numpy as np
 import pytest
@@ -16,7 +15,6 @@ NOON = datetime.datetime(2020, 1, 1, 12)
 NOON_AND_NAT = np.array([NOON, "NaT"], "M8[us]")
 WITH_NAN = np.array([1.5, np.nan])
 MIXED = {"id": [BIG], "x": [0.5]}
-GAP, COLUMNS = "missing values", "dict of its columns"
 
 
 def arrow_backed(pd, make):
@@ -35,12 +33,11 @@ def unused_null(pa):
 CASES = {
     "pandas": [
         (lambda pd: pd.Series([NOON]).dt.tz_localize("UTC"), NOON_AND_NAT[:1]),
-        (lambda pd: pd.DataFrame(MIXED), COLUMNS),
+        (lambda pd: pd.DataFrame([[BIG, 0.5]]), "dict of its columns"),
         (
-            lambda pd: pd.DataFrame({"a": np.array(["2500"], "M8[s]"), "b": np.array([1], "M8[ns]")}),
-            f"{COLUMNS}|no array",
+            lambda pd: pd.DataFrame({0: np.array(["2500"], "M8[s]"), 1: np.array([1], "M8[ns]")}),
+            "dict of its columns|no array",
         ),
-        (lambda pd: pd.DataFrame({"x": pd.array([1.5, None], "Float64")}), f"'x' with {GAP}"),
         (lambda pd: pd.Series(WITH_NAN), WITH_NAN),
         (lambda pd: pd.Series(WITH_NAN).array, WITH_NAN),
         (lambda pd: pd.Series(WITH_NAN, dtype="category"), WITH_NAN),
@@ -48,23 +45,17 @@ CASES = {
         (lambda pd: pd.Series(NOON_AND_NAT), NOON_AND_NAT),
         (lambda pd: pd.Series([BIG], dtype="Int64"), np.array([BIG])),
         (lambda pd: arrow_backed(pd, unused_null), np.array([BIG])),
-        (lambda pd: pd.DataFrame({"id": [1], "x": [0.5]}), np.array([[1, 0.5]])),
+        (lambda pd: pd.DataFrame([[1, 0.5]]), np.array([[1, 0.5]])),
     ],
     "pyarrow": [
-        (lambda pa: pa.table({"country": countries(pa)}), GAP),
-        (lambda pa: pa.table(MIXED), COLUMNS),
-        (lambda pa: pa.record_batch(MIXED), COLUMNS),
         (lambda pa: pa.scalar(b"ab"), "as_py"),
         (lambda pa: pa.array(WITH_NAN), WITH_NAN),
         (lambda pa: pa.array([BIG, None])[:1], np.array([BIG])),
         (unused_null, np.array([BIG])),
         (lambda pa: pa.chunked_array([pa.array([NOON, None]).dictionary_encode()]), NOON_AND_NAT),
         (lambda pa: pa.array([NOON, None], pa.timestamp("us", "Europe/Paris")), NOON_AND_NAT),
-        (lambda pa: pa.table({"a": [1, 2], "b": [3, 4]}), np.array([[1, 3], [2, 4]])),
     ],
     "polars": [
-        (lambda pl: pl.DataFrame(MIXED), COLUMNS),
-        (lambda pl: pl.DataFrame({"id": [1], "at": [NOON]}), COLUMNS),
         (lambda pl: pl.Series([2**100], dtype=pl.Int128), "no array"),
         (lambda pl: pl.Series(["a\0", "b"]), np.array(["a\0", "b"], object)),
         (lambda pl: pl.Series(WITH_NAN), WITH_NAN),
@@ -109,15 +100,22 @@ def test_a_series_still_gives_its_values_as_elements(path):
     assert list(sio.write(path, need("pandas").Series([BIG, 1], index=["a", "b"]))) == [BIG, 1]
 
 
-@pytest.mark.parametrize("wrap", [lambda image: image, lambda image: [image, image]])
-@pytest.mark.parametrize(("mode", "count"), [("P", 1), ("PA", 1), ("L", 0), ("RGB", 0)])
-def test_a_palette_image_warns_once(path, wrap, mode, count):
-    image = need("PIL.Image").new(mode, (3, 2), 7)
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        snap = sio.write(path, [wrap(image)] * 5, block_bytes=1)
-    assert ["without its colours" in str(warning.message) for warning in caught] == [True] * count
-    assert snap[4].tolist() == np.array(wrap(np.asarray(image))).tolist()
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("library", "make", "words"),
+    [
+        ("pandas", lambda pd: pd.DataFrame(MIXED), "dict of its columns"),
+        ("pandas", lambda pd: pd.DataFrame({"x": pd.array([1.5, None], "Float64")}), "'x' with missing values"),
+        ("pyarrow", lambda pa: pa.table({"country": countries(pa)}), "missing values"),
+        ("pyarrow", lambda pa: pa.table(MIXED), "dict of its columns"),
+        ("pyarrow", lambda pa: pa.record_batch(MIXED), "dict of its columns"),
+        ("polars", lambda pl: pl.DataFrame(MIXED), "dict of its columns"),
+        ("polars", lambda pl: pl.DataFrame({"id": [1], "at": [NOON]}), "dict of its columns"),
+    ],
+)
+def test_a_table_is_no_matrix_if_that_would_change_a_value(path, library, make, words):
+    with pytest.raises(sio.SpecError, match=words):
+        sio.write(path, [{"m": make(need(library))}], hints={"m": sio.TensorSpec(None, "float64")})
 
 
 @pytest.mark.slow

@@ -35,7 +35,7 @@ GOOD = records(1)[0]
 )
 @pytest.mark.parametrize("block_bytes", [1, None])
 def test_a_misfit_is_named_and_the_writer_goes_on(path, format, bad, field, words, block_bytes):
-    with sio.Writer(path, format=format, block_bytes=block_bytes) as writer:
+    with sio.Writer(path, format=format, block_bytes=block_bytes, widen=False) as writer:
         for element in records(3):
             writer.write(element)
         with pytest.raises(sio.SpecError, match=f"Element 3, field '{field}'") as caught:
@@ -61,7 +61,7 @@ def test_a_misfit_is_named_and_the_writer_goes_on(path, format, bad, field, word
     ],
 )
 def test_a_first_element_that_is_refused_settles_nothing(path, bad):
-    with sio.Writer(path) as writer:
+    with sio.Writer(path, widen=False) as writer:
         with pytest.raises(sio.SpecError, match="Element 0"):
             writer.write(bad)
         writer.write(("fine", 1))
@@ -191,3 +191,9 @@ def test_progress(path, capsys):
     assert seen == [4, 8, 10]
     sio.write(path, range(10), mode="overwrite", progress=True)
     assert "100%" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("batch", [{}, (), {"a": {}}])
+def test_a_batch_that_has_no_length_is_refused(path, batch):
+    with sio.Writer(path) as writer, pytest.raises(sio.SpecError, match="gives its length"):
+        writer.write_batch(batch)

@@ -55,8 +55,8 @@ def test_every_way_to_write_widens_unless_told_not_to(path, way):
 
 
 @pytest.mark.parametrize("misfit", [{"a": 0.5}, {"a": None}, {}, {"a": 1, "b": 2}, {"a": 2**63}, {"a": [1]}])
-def test_a_writer_skips_misfits_unless_told_to_widen(path, misfit):
-    with sio.Writer(path) as writer:
+def test_a_writer_that_may_not_widen_skips_misfits(path, misfit):
+    with sio.Writer(path, widen=False) as writer:
         writer.write({"a": 1})
         with pytest.raises(sio.SpecError, match=r"Element 1.*widen=True"):
             writer.write(misfit)
@@ -217,7 +217,7 @@ def test_an_append_to_version_1001_looks_at_the_stored_integers(path):
     assert (snap[29]["name"], snap[30]["name"]) == (b"item-29", None)
 
 
-def test_write_batch_takes_object_arrays_of_arrays_and_an_empty_dict(path):
+def test_write_batch_takes_object_arrays_of_arrays(path):
     def objects(*rows):
         array = np.empty(len(rows), object)
         for number, row in enumerate(rows):
@@ -225,6 +225,6 @@ def test_write_batch_takes_object_arrays_of_arrays_and_an_empty_dict(path):
         return array
 
     with sio.Writer(path) as writer:
-        for batch in ({}, {"x": objects([1, 2])}, {}, {"x": objects([3], [4, 5, 6])}, {"x": objects([7], [8])}):
+        for batch in ({"x": objects([1, 2])}, {"x": objects([3], [4, 5, 6])}, {"x": objects([7], [8])}):
             writer.write_batch(batch)
     assert_same(writer.close(), [{"x": np.array(row, np.int32)} for row in ([1, 2], [3], [4, 5, 6], [7], [8])])

@@ -90,7 +90,7 @@ class TensorType(ShapedType):
 
     @classmethod
     def infer(cls, value: Any, dtype: "DType | None" = None) -> "TensorType":
-        array, dtype = to_array(value, dtype, on_palette=lambda: None)  # The field's collector will warn.
+        array, dtype = to_array(value, dtype)
         seen = SeenValues.about_to_see(array, dtype, is_guess=_says_no_dtype(value))
         return cls.having(SeenShapes.of([array.shape]), seen)
 
@@ -240,7 +240,7 @@ class _Empties(_Tensors):
 
     def add(self, value: Any) -> int:
         field = self._field
-        array: Array = to_array(value, on_palette=lambda: None)[0]
+        array: Array = to_array(value)[0]
         if array.size or (field.seen.is_guess and not _says_no_dtype(value)):
             raise Misfit(f"expected something like the earlier empty values, got {describe(value)}")
         return self._arrays.add(np.empty(array.shape, dtypes.in_memory(field.spec.dtype)))

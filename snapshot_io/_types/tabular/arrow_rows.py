@@ -11,7 +11,8 @@ from snapshot_io._errors import Misfit, SnapshotError
 from snapshot_io._limits import KIB
 from snapshot_io._types import arrow, nests
 from snapshot_io._types.field_type import FieldType, type_from_json
-from snapshot_io._types.from_arrow import from_column, refuse_repeated_names
+from snapshot_io._types.from_arrow import from_column
+from snapshot_io._types.tables import refuse_repeated_names
 from snapshot_io._types.tabular import marks
 from snapshot_io._types.tabular.decoding import absences_among, decode
 from snapshot_io._types.tabular.origins import Origin

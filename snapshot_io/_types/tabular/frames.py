@@ -5,12 +5,14 @@ import sys
 from collections.abc import Iterable, Iterator
 from typing import Any
 
+import numpy as np
+
 from snapshot_io._errors import Misfit
 from snapshot_io._types.column_batches import ForeignColumn
 from snapshot_io._types.foreign_columns import foreign_batch
-from snapshot_io._types.from_arrow import refuse_repeated_names
 from snapshot_io._types.libraries import is_from, need_pyarrow
 from snapshot_io._types.nests import map_leaves
+from snapshot_io._types.tables import named_columns, refuse_repeated_names
 from snapshot_io._types.tabular.origins import Origin
 from snapshot_io._types.tabular.rows import LEAST_ROW_BYTES, TableRows
 from snapshot_io._types.written_batches import checked_batch
@@ -25,6 +27,8 @@ def has_rows(value: Any) -> bool:
     """Whether a value is a table that `pieces_of` takes."""
     if is_from("pandas", value, "DataFrame") or is_from("polars", value, "DataFrame"):
         return True
+    if is_from("xarray", value, "DataArray"):
+        return bool(value.ndim)
     if not hasattr(type(value), "__arrow_c_stream__"):
         return False
     if not _COLUMNS.isdisjoint(kind.__name__ for kind in type(value).__mro__):
@@ -47,7 +51,7 @@ def _streams_rows(value: Any) -> bool:
 
 
 def pieces_of(table: Any, piece_bytes: int) -> Iterator[Any]:
-    """Frames of pandas or polars, or Arrow tables, of about one size. There is at least one."""
+    """Frames of pandas or polars, Arrow tables or xarray's arrays, of about one size. There is at least one."""
     if is_from("pandas", table, "DataFrame"):
         sample = table.iloc[:: len(table) // _SAMPLED_ROWS + 1]
         step = _rows_in(piece_bytes, sample.memory_usage(deep=True, index=False).sum(), len(sample))
@@ -57,6 +61,10 @@ def pieces_of(table: Any, piece_bytes: int) -> Iterator[Any]:
         step = _rows_in(piece_bytes, table.estimated_size(), len(table))
         for start in range(0, max(1, len(table)), step):
             yield table.slice(start, step)
+    elif is_from("xarray", table, "DataArray"):  # Its Arrow stream has a row for every number.
+        step = _rows_in(piece_bytes, table.nbytes, len(table))
+        for start in range(0, max(1, len(table)), step):
+            yield table[start : start + step]
     else:
         pa = need_pyarrow(f"Writing a {type(table).__name__}")
         from snapshot_io._types.tabular.arrow_rows import in_pieces
@@ -82,14 +90,18 @@ def _rows_in(piece_bytes: int, size: float, count: int) -> int:
 
 
 def without_first(piece: Any, count: int) -> Any:
+    if is_from("xarray", piece, "DataArray"):
+        return piece[count:]
     return piece.iloc[count:] if is_from("pandas", piece, "DataFrame") else piece.slice(count)
 
 
 def batch_of(piece: Any, expects_arrays: bool) -> Any:
-    """A piece's TableRows, or the piece itself where it is a matrix. Raises Misfit."""
+    """A piece's TableRows or batch, or the piece itself where it is a matrix. Raises Misfit."""
     if is_from("pandas", piece, "DataFrame"):
-        is_named = all(isinstance(label, str) for label in piece.columns)
-        return _pandas_rows(piece) if is_named and not expects_arrays else piece
+        columns = None if expects_arrays else named_columns(piece)
+        return piece if columns is None else _pandas_rows(columns, len(piece))
+    if is_from("xarray", piece, "DataArray"):
+        return piece if expects_arrays else _xarray_columns(piece)
     if is_from("polars", piece, "DataFrame"):
         return piece if expects_arrays else _polars_rows(piece)
     from snapshot_io._types.tabular import marks
@@ -122,11 +134,24 @@ def _polars_rows(frame: Any) -> TableRows:
     return TableRows(members, len(frame), dict.fromkeys(members, Origin()))
 
 
-def _pandas_rows(frame: Any) -> TableRows:
-    columns = [*_index_columns(frame), *frame.items()]
-    refuse_repeated_names([name for name, _ in columns])
+def _xarray_columns(array: Any) -> dict[str, Any]:
+    """The values and the coordinates along the first axis. One that lacks this axis is the same in every row."""
+    axis = array.dims[0]
+    # A coordinate that is taken from its array lists itself.
+    named = [(name, own) for name, own in array.coords.items() if name != array.name or not own.equals(array)]
+    named.insert(0, ("values" if array.name is None else array.name, array))
+    refuse_repeated_names([str(name) for name, _ in named])
+    return {
+        str(name): own.transpose(axis, ...).to_numpy()
+        if axis in own.dims
+        else np.broadcast_to(own.to_numpy(), (len(array), *own.shape))
+        for name, own in named
+    }
+
+
+def _pandas_rows(columns: dict[str, Any], count: int) -> TableRows:
     members, origins = {}, {}
-    for name, column in columns:
+    for name, column in columns.items():
         origins[name] = Origin()
         if _is_typed_in_arrow(column) and _has_pyarrow():
             from snapshot_io._types.tabular.arrow_rows import origin_of, rows_of_column
@@ -141,7 +166,7 @@ def _pandas_rows(frame: Any) -> TableRows:
         checked = checked_batch({name: column})[0][name]
         # The table's own nulls and lists ask for fields that hold them.
         members[name] = map_leaves(lambda path, own: own.batch if isinstance(own, ForeignColumn) else own, checked)
-    return TableRows(members, len(frame), origins)
+    return TableRows(members, count, origins)
 
 
 def _is_typed_in_arrow(column: Any) -> bool:
@@ -154,17 +179,3 @@ def _is_typed_in_arrow(column: Any) -> bool:
     if hasattr(dtype, "categories"):
         return dtype.categories.inferred_type in ("string", "integer")
     return hasattr(dtype, "pyarrow_dtype") or getattr(dtype, "tz", None) is not None
-
-
-def _index_columns(frame: Any) -> Iterator[tuple[str, Any]]:
-    """Integers with no name are only the rows' numbers. Any other index is data, under the name of `reset_index`."""
-    index = frame.index
-    if index.nlevels == 1 and index.name is None and (index.dtype.kind in "iu" or not len(index)):
-        return
-    for level, label in enumerate(index.names):
-        unnamed = "index" if index.nlevels == 1 and "index" not in frame.columns else f"level_{level}"
-        name, values = unnamed if label is None else str(label), index.get_level_values(level)
-        if name not in frame.columns:
-            yield name, values
-        elif frame[name].ndim != 1 or not values.equals(sys.modules["pandas"].Index(frame[name])):
-            raise Misfit("got an index and a column of this name that differ. Rename one of them", (name,))
