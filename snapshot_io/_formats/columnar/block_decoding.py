@@ -145,7 +145,7 @@ class _StoredColumn:
         if self._shapes is None:
             items = self._read_items(values, start * self._items_per_row, stop * self._items_per_row)
             return items.reshape(stop - start, *self._shape)
-        rows = self._rows or self._load_rows(values, self._shapes)
+        rows = self._rows_from(values, self._shapes)
         offsets = rows.offsets[start : stop + 1]
         items = self._read_items(values, int(offsets[0]), int(offsets[-1]))
         return VarLen(items, rows.shapes[start:stop].copy(), offsets - offsets[0])
@@ -154,7 +154,7 @@ class _StoredColumn:
         if self._shapes is None:
             items = self._take_items(file, rows * self._items_per_row, (rows + 1) * self._items_per_row)
             return items.reshape(len(rows), *self._shape)
-        table = self._rows or self._load_rows(partial(_read_tensor, file), self._shapes)
+        table = self._rows_from(partial(_read_tensor, file), self._shapes)
         return VarLen(self._take_items(file, table.offsets[rows], table.offsets[rows + 1]), table.shapes[rows])
 
     def _take_items(self, file: InputFile, starts: Array, stops: Array) -> Array:
@@ -170,7 +170,7 @@ class _StoredColumn:
             return items.reshape(self._shape) if self._shape else items[0]
         values = partial(_read_tensor, file)
         if self._shapes is not None:
-            rows = self._rows or self._load_rows(values, self._shapes)
+            rows = self._rows_from(values, self._shapes)
             start, stop = rows.offsets[row : row + 2].tolist()
             return shaped(self._read_items(values, start, stop), rows.shapes[row].tolist())
         if self._shape:
@@ -185,7 +185,7 @@ class _StoredColumn:
     def item_counts(self, file: InputFile, rows: Array) -> Array:
         if self._shapes is None:
             return np.full(len(rows), self._items_per_row)
-        offsets = (self._rows or self._load_rows(partial(_read_tensor, file), self._shapes)).offsets
+        offsets = self._rows_from(partial(_read_tensor, file), self._shapes).offsets
         return np.asarray(offsets[rows + 1] - offsets[rows])
 
     def read_items(self, file: InputFile, row: int, start: int, stop: int) -> Array:
@@ -193,7 +193,7 @@ class _StoredColumn:
         if self._shapes is None:
             first, end = row * self._items_per_row, (row + 1) * self._items_per_row
         else:
-            first, end = (self._rows or self._load_rows(values, self._shapes)).offsets[row : row + 2].tolist()
+            first, end = self._rows_from(values, self._shapes).offsets[row : row + 2].tolist()
         if first + stop > end:
             raise Malformed("an array has fewer items than its shape calls for")
         return self._read_items(values, first + start, first + stop)
@@ -218,7 +218,9 @@ class _StoredColumn:
         strings = [data[a - first : b - first].tobytes() for a, b in pairwise(bounds)]
         return dtypes.decode_texts(strings) if self._is_text else strings
 
-    def _load_rows(self, values: _Values, table: StoredTensor) -> VarLen:
+    def _rows_from(self, values: _Values, table: StoredTensor) -> VarLen:
+        if self._rows is not None:
+            return self._rows
         shapes = values(table, 0, table.size).reshape(table.shape)
         if self._spec.shape == (None,) and table.shape[1] == 1:
             self._rows = VarLen(np.empty(0), shapes, _checked_offsets(shapes[:, 0], self._items.size))
