@@ -33,7 +33,14 @@ def equal_groups(numbers: Array) -> Iterator[tuple[int, Array]]:
         yield int(numbers[order[start]]), order[start:stop]
 
 
+def is_bool(value: Any) -> bool:
+    """Whether it is a bool or an array of them, of Python, numpy or another library such as PyTorch."""
+    return isinstance(value, bool) or str(getattr(value, "dtype", "")).endswith("bool")
+
+
 def position_in(index: Any, length: int) -> int:
+    if type(index) is not int and not isinstance(index, np.integer) and is_bool(index):
+        raise TypeError(f"An index must be an integer, not the bool {index}. A mask has a bool for each element")
     position = operator.index(index)
     if not -length <= position < length:
         raise IndexError(f"index {position} is out of range for {length} elements")

@@ -9,12 +9,14 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from typing import Any, ClassVar, NamedTuple, TypeVar
 
+import numpy as np
+
 from snapshot_io._errors import Misfit, RowMisfit, UnsupportedError
 from snapshot_io._lazy import cached_property
 from snapshot_io._limits import MAX_ELEMENT_BYTES
 from snapshot_io._types import pools
 from snapshot_io._types.columns import Column, take_column, zero_column
-from snapshot_io._types.containers import BatchContainer
+from snapshot_io._types.containers import BatchContainer, position_in
 from snapshot_io._types.dtypes import Array
 from snapshot_io._types.padding import Padding
 from snapshot_io._types.specs import TensorSpec
@@ -251,7 +253,9 @@ class CompositeBatch(BatchContainer):
 
     def __getitem__(self, index: Any) -> Any:
         if getattr(index, "ndim", 0):
-            return CompositeBatch(self._field, [take_column(column, index) for column in self._columns])
+            rows = np.arange(len(self))[index]  # The index may be a mask.
+            return CompositeBatch(self._field, [take_column(column, rows) for column in self._columns])
+        index = index if isinstance(index, slice) else position_in(index, len(self))
         arrays = [column[index] for column in self._columns]
         return CompositeBatch(self._field, arrays) if isinstance(index, slice) else self._field.element(arrays)
 

@@ -55,6 +55,13 @@ def test_other_batches_refuse(path, elements):
                 compare(*pair)
 
 
+@pytest.mark.parametrize("elements", [[[1], [1, 2]], [1, None], [[{"a": 1}], []], [sio.Sparse([[0]], [1], [2])]])
+@pytest.mark.parametrize("index", [False, np.False_])
+def test_a_bool_is_no_index(path, elements, index):
+    with pytest.raises(TypeError, match="not the bool"):
+        sio.write(path, elements).to_numpy()[index]
+
+
 def test_ragged_values_are_equal_as_a_whole():
     ragged = sio.Ragged([1, 2], [0, 2])
     assert ragged == sio.Ragged([1, 2], [0, 2])
