@@ -36,6 +36,7 @@ class Profile:
         self._start = time.perf_counter()
         self._events: list[Event] = []
         self._lock = threading.RLock()
+        self._process = os.getpid()
 
     def __enter__(self) -> "Profile":
         self._start = time.perf_counter()
@@ -47,6 +48,9 @@ class Profile:
         self.seconds = time.perf_counter() - self._start
 
     def _record(self, event: Event) -> None:
+        # A forked child may have been given the lock as another thread held it.
+        if os.getpid() != self._process:
+            return
         with self._lock:
             seconds, size, calls = self.stages[event.stage]
             self.stages[event.stage] = Stage(seconds + event.own_seconds, size + event.size, calls + 1)

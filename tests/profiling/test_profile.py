@@ -1,5 +1,7 @@
 import json
+import multiprocessing
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -55,3 +57,15 @@ def test_tensorflows_profiler_loads_the_tfprof_export(profile, tmp_path):
         tfprof.DeleteProfiler()
     expected = {name: (round(stage.seconds * 1e6), stage.bytes) for name, stage in profile.stages.items()}
     assert {node.name: (node.exec_micros, node.requested_bytes) for node in root.children} == expected
+
+
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_a_child_that_is_forked_while_a_thread_records_can_read(path):
+    snap = sio.write(path, range(10))
+    with sio.profile() as profile, ThreadPoolExecutor(1) as other_thread:
+        other_thread.submit(profile._lock.acquire).result()
+        child = multiprocessing.get_context("fork").Process(target=snap.to_numpy, daemon=True)
+        child.start()
+        other_thread.submit(profile._lock.release).result()
+        child.join(60)
+    assert child.exitcode == 0
