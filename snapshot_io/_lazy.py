@@ -21,6 +21,9 @@ else:
 
         def __set_name__(self, owner: type, name: str) -> None:
             self._name = name
+            # Pickle goes through an instance's own dict, and fails if another thread adds a value meanwhile.
+            if getattr(owner, "__getstate__", None) is getattr(object, "__getstate__", None):
+                owner.__getstate__ = lambda instance: vars(instance).copy()
 
         def __get__(self, instance: Any, owner: type | None = None) -> Any:
             return self if instance is None else vars(instance).setdefault(self._name, self._function(instance))
