@@ -15,7 +15,7 @@ from snapshot_io._formats.columnar.shard_index import index_from, read_index
 from snapshot_io._formats.columnar.summaries import is_1001, parse_summary, schema_text
 from snapshot_io._formats.listed_table import check_size
 from snapshot_io._limits import MIB
-from snapshot_io._proto.snapshot_pb2 import Shard, SnapshotTensorMetadata
+from snapshot_io._proto.snapshot_pb2 import Shard, ShardSummary, SnapshotTensorMetadata
 from snapshot_io._storage.base import InputFile, Storage
 from snapshot_io._store.features import NewerFormatError, check_changeable
 from snapshot_io._store.metadata import check_user_metadata
@@ -33,6 +33,7 @@ class Description:
     metadata_json: str | None = None
     has_elements: bool = False
     is_1001: bool = True
+    summary: ShardSummary | None = None
 
 
 def describe(storage: Storage, name: str) -> Description:
@@ -60,6 +61,7 @@ def _learn(found: Description, frame: Frame, header: bytes, where: str) -> None:
         check_user_metadata(summary.metadata)
         text, found.metadata_json = schema_text(summary), summary.metadata
         found.is_1001 &= is_1001(summary)
+        found.summary = summary
     if text not in found.schemas:
         found.schemas[text] = _schema_in(text, where)
 
