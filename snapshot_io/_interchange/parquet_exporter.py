@@ -24,7 +24,7 @@ class ParquetExporter(Exporter):
 
     def write(self, stream: BinaryIO) -> Iterator[int]:
         schema = self._layout.schema
-        if metadata := self.snapshot.metadata:
+        if metadata := view_of(self.snapshot).metadata():
             schema = marks.with_marks(schema, {marks.METADATA: json.dumps(metadata)})
         with (
             pq.ParquetWriter(stream, schema, compression="zstd", write_page_checksum=True) as writer,
