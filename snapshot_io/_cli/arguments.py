@@ -83,7 +83,7 @@ importing = _all(
     click.option(
         "--source-format", type=click.Choice(list(FILE_FORMATS), case_sensitive=False), help="Default: as it looks."
     ),
-    click.option("--split", metavar="NAME", help="The split to take, such as train."),
+    click.option("--split", metavar="NAME", help="The split to take, such as train, or all."),
     click.option(
         "--json-field",
         "hints",

@@ -105,20 +105,22 @@ def convert(sources: tuple[str, ...], target: str, names: tuple[str, ...], as_js
     """Make a snapshot from other files, or from a snapshot.
 
     A source is a file, a folder or a quoted pattern of TFRecord, TFDS, Parquet, Arrow, JSON Lines or webdataset tars,
-    or a snapshot. With - it is standard input.
+    or a snapshot. With - it is standard input. For a JSON file, --field names the key that holds the records.
     """
     options = arguments.write_options(given)
     if not names:
         say_info(sio.convert(sources, target, **options), as_json)
         return
     reading = {"threads": given["threads"], "storage_options": arguments.source_storage_options(given)}
-    reading["structure"] = options.pop("structure", None)
     try:
-        snaps = [open_fields(source, names, **reading) for source in sources]
+        snaps = [open_fields(source, names, structure=given["structure"], **reading) for source in sources]
     except sio.SnapshotNotFoundError as error:
-        advice = "--field picks from a snapshot, so convert other files without it first."
-        raise sio.SnapshotNotFoundError(Problem(problem_of(error).what, advice)) from None
-    say_info(sio.convert(snaps, target, **options), as_json)
+        if len(names) > 1:
+            advice = "Several --field options pick from a snapshot, so convert other files without them first."
+            raise sio.SnapshotNotFoundError(Problem(problem_of(error).what, advice)) from None
+        say_info(sio.convert(sources, target, field=names[0], **options), as_json)
+    else:
+        say_info(sio.convert(snaps, target, **options | {"structure": None}), as_json)
 
 
 @main.command()

@@ -35,6 +35,13 @@ def test_in_and_out(tmp_path, path):
 
 
 @pytest.mark.filterwarnings("default")
+def test_field_names_the_key_that_holds_the_records(tmp_path, path):
+    (file := tmp_path / "a.json").write_text('{"images": [{"id": 1}], "annotations": [{"id": 2}, {"id": 3}]}')
+    assert "--field" in run("convert", file, path, status=2)
+    run("convert", file, path, "--field", "annotations")
+    assert list(sio.open(path)) == [{"id": 2}, {"id": 3}]
+
+
 def test_mistakes_get_the_command_to_run(tmp_path, path):
     file = saved(tmp_path / "a.jsonl", [1])
     sio.write(path, [1])
@@ -43,7 +50,7 @@ def test_mistakes_get_the_command_to_run(tmp_path, path):
     assert "snapshot-io cat" in run("export", path, "-", status=2)
     assert "--format" in run("export", path, tmp_path / "a.csv", status=2)
     assert "exclude each other" in run("convert", file, path, "--append", "--resume", status=2)
-    assert "without it first" in run("convert", file, tmp_path / "b", "--field", "id", status=1)
+    assert "without them first" in run("convert", file, tmp_path / "b", "--field", "a", "--field", "b", status=1)
     (tmp_path / "labels.csv").write_text("a,b")
     assert "Warning: " in run("convert", tmp_path / "[al]*.*", tmp_path / "c", "--source-format", "jsonl")
 
