@@ -4,16 +4,20 @@ import posixpath
 import re
 import warnings
 from collections import defaultdict
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
+from itertools import compress
 from typing import NamedTuple
 
-from snapshot_io._errors import IncompleteSnapshotError, Problem, UnclearSourceError
+from snapshot_io._errors import IncompleteSnapshotError, Problem, SnapshotNotFoundError
+from snapshot_io._interchange.class_folders import files_of_sibling_splits
 from snapshot_io._interchange.detection import kind_of
-from snapshot_io._interchange.listing import Listing
+from snapshot_io._interchange.file_metadata import is_metadata
+from snapshot_io._interchange.listing import Listing, table_with_history
 from snapshot_io._interchange.registry import FILE_FORMATS
-from snapshot_io._interchange.source_file import PipedFile, SourceFile
-from snapshot_io._store.foreign import IMPORTED, csv_problem, kind_by_name, media_problem
-from snapshot_io._store.metadata import METADATA_NAME
+from snapshot_io._interchange.source_file import PipedFile, SourceFile, from_common_folder
+from snapshot_io._interchange.splits import ALL, Split, Splits, chosen_among
+from snapshot_io._store.foreign import IMPORTED, csv_problem, ending_of, kind_by_name, media_problem
+from snapshot_io._store.metadata import METADATA_NAME, OUR_RUN
 
 # What Spark, Hadoop, Hugging Face and people leave beside the data.
 _COMPANION = re.compile(
@@ -29,22 +33,27 @@ _TFDS_INFO, _SAVED_STATE, _SAVED_SPLITS = "dataset_info.json", "state.json", "da
 class Choice(NamedTuple):
     format: str
     files: list[SourceFile]
-    other_paths: Sequence[str] = ()  # For "files" with a split: those of the files outside its folder.
+    others: Sequence[SourceFile] = ()  # For "files": those of the other splits, which have classes too.
 
 
 def choose(listings: Sequence[Listing], format: str | None, split: str | None) -> Choice:
+    """Each source is judged alone, so that a list of them can join splits on purpose."""
+    if split is not None and len(listings) > 1 and all(listing.how == "file" for listing in listings):
+        files = [listing.files[0] for listing in listings]
+        for file, path in zip(files, from_common_folder(files), strict=True):
+            file.path = path
+        listings = [Listing("The list of files", "pattern", files)]
     choices = [_choose_in(listing, format, split) for listing in listings]
     _refuse_mixture("The sources are", {choice.format: choice.files for choice in choices})
     if choices[0].format == "tfds" and len(choices) > 1:
-        raise UnclearSourceError("A TFDS dataset has to be the only source. Convert the others as appends to it.")
+        raise ValueError("A TFDS dataset has to be the only source. Convert the others as appends to it.")
     files = [file for choice in choices for file in choice.files]
-    return Choice(choices[0].format, files, [path for choice in choices for path in choice.other_paths])
+    return Choice(choices[0].format, files, [file for choice in choices for file in choice.others])
 
 
 def _choose_in(listing: Listing, format: str | None, split: str | None) -> Choice:
     if format == "files":
-        others = [file.path for file in listing.files if split is not None and not _lies_in(file.path, split)]
-        return Choice(format, sorted(_in_split_folder(listing, split), key=lambda file: file.path), others)
+        return _choose_plain_files(listing, split)
     if listing.how == "file":
         return _choose_file(listing, format, split)
     for file in listing.files:
@@ -52,19 +61,38 @@ def _choose_in(listing: Listing, format: str | None, split: str | None) -> Choic
     if listing.how == "folder" and (described := _described_dataset(listing, format, split)) is not None:
         return described
     if format == "tfds":
-        raise UnclearSourceError(f"{listing.name} is no TFDS dataset: it has no {_TFDS_INFO} beside TFRecord files.")
+        raise ValueError(Problem(f"{listing.name} is no TFDS dataset: it has no {_TFDS_INFO} beside TFRecord files."))
     files = [file for file in listing.files if not _is_companion(file)]
-    choice = _of_one_kind(listing, _of_split(listing, files, split), format)
+    has_media = any(kind_by_name(file.base_name) == "media" for file in files)
+    choice = _of_one_kind(listing, _of_split(listing, files, split, has_classes=has_media and not format), format)
     if listing.how == "folder":
         _refuse_missing_shards(choice.files)
     return choice
+
+
+def _choose_plain_files(listing: Listing, split: str | None) -> Choice:
+    files = sorted(listing.files, key=lambda file: file.path)
+    tables, files = [file for file in files if is_metadata(file)], [file for file in files if not is_metadata(file)]
+    if not files:
+        raise SnapshotNotFoundError(f"There is nothing to convert at {listing.name}: it has no data files.")
+    chosen = _of_split(listing, files, split, has_classes=True)
+    taken = set(chosen)
+    others = [file for file in files if file not in taken and file.split is not None]
+    folders = {posixpath.dirname(file.path) for file in chosen}
+    tables = [t for t in tables if any(_lies_in(f"{folder}/", posixpath.dirname(t.path)) for folder in folders)]
+    if not any(file.split and file.split.folder for file in chosen):
+        others += files_of_sibling_splits(listing)
+    # A snapshot may lie beside the splits, and so may a folder of code or labels beside those of images.
+    is_media = 2 * sum(_sort_of(file) == "media" for file in chosen) >= len(chosen)
+    others = [file for file in others if (_sort_of(file) == "media" if is_media else not OUR_RUN.search(file.path))]
+    return Choice("files", chosen + tables, others)
 
 
 def _choose_file(listing: Listing, format: str | None, split: str | None) -> Choice:
     (file,) = listing.files
     if format == "tfds" or (format is None and file.base_name == _TFDS_INFO and file.beside("features.json")):
         if (info := file.beside(_TFDS_INFO)) is None:
-            raise UnclearSourceError(f"{file.name} is no part of a TFDS dataset: there is no {_TFDS_INFO} beside it.")
+            raise ValueError(Problem(f"{file.name} is no part of a TFDS dataset: it has no {_TFDS_INFO} beside it."))
         return Choice("tfds", [info])
     _of_split(listing, [file], split)
     kind = format or kind_of(file) or ("jsonl" if isinstance(file, PipedFile) else None)
@@ -79,15 +107,10 @@ def _is_companion(file: SourceFile) -> bool:
 
 def _refuse_other_stores(listing: Listing, file: SourceFile) -> None:
     if file.base_name == METADATA_NAME:
-        raise UnclearSourceError(
-            f"{listing.name} is not a snapshot, but it holds one: {file.name[: -len(METADATA_NAME) - 1]}. "
-            "Pass that path, or a pattern for the other files."
-        )
-    if "_delta_log" in file.path.split("/") or file.base_name.endswith(".metadata.json"):
-        raise UnclearSourceError(
-            f"{listing.name} holds a Delta or Iceberg table, whose files may have rows that were deleted. "
-            "Read it with that format's library, and pass the table to `write`."
-        )
+        what = f"{listing.name} is not a snapshot, but it holds one: {file.name[: -len(METADATA_NAME) - 1]}."
+        raise SnapshotNotFoundError(Problem(what, "Pass that path, or a pattern for the other files."))
+    if file.base_name.endswith(".metadata.json"):
+        raise table_with_history(listing.name, "Iceberg")
 
 
 def _described_dataset(listing: Listing, format: str | None, split: str | None) -> Choice | None:
@@ -113,19 +136,36 @@ def _described_dataset(listing: Listing, format: str | None, split: str | None) 
     if others:
         what = "more than one dataset" if len(outermost) > 1 else f"a dataset, and other files such as {others[0].path}"
         listed = ", ".join(posixpath.dirname(found[folder].name) or folder for folder in outermost[:20])
-        raise UnclearSourceError(f"{listing.name} holds {what}. Pass the folder of one dataset: {listed}")
+        raise ValueError(Problem(f"{listing.name} holds {what}.", f"Pass the folder of one dataset: {listed}"))
     file = found[outermost[0]]
     if file.base_name == _TFDS_INFO:
         return Choice("tfds", [file])
     if file.base_name == _SAVED_SPLITS:
-        name = _one_split(listing.name, _strings(file, "splits"), split)
-        file, split = _listed(by_path, file, f"{name}/{_SAVED_STATE}"), None
-    elif split is not None and split != file.json().get("_split"):
-        raise UnclearSourceError(f"{listing.name} is a single dataset, with no split {split!r}. Leave the split out.")
-    files = [_listed(by_path, file, name) for name in _strings(file, "_data_files", "filename")]
+        names = chosen_among(listing.name, _strings(file, "splits"), split)
+        states = {name: _listed(by_path, file, f"{name}/{_SAVED_STATE}") for name in names}
+    else:
+        states = {_split_of_saved(listing, file, split): file}
+    files = []
+    for name, state in states.items():
+        for data_name in _strings(state, "_data_files", "filename"):
+            files.append(_listed(by_path, state, data_name))
+            files[-1].split = Split(name)
     if not files:
-        raise UnclearSourceError(f"{file.name} lists no data files, so there is nothing to convert.")
+        raise SnapshotNotFoundError(f"{file.name} lists no data files, so there is nothing to convert.")
     return Choice("arrow", files)
+
+
+def _split_of_saved(listing: Listing, state: SourceFile, split: str | None) -> str:
+    """Its folder's name wins, since both parts of a `train_test_split` say that they are "train"."""
+    if split is None:
+        return ""
+    (named,) = Splits([state.path], split, inside=_folder_name(listing)).of_each()
+    name = state.json().get("_split") if named is None else named.name
+    if not isinstance(name, str) or split not in (name, ALL):
+        raise ValueError(
+            Problem(f"{listing.name} is a single dataset, with no split {split!r}.", "Leave the split out.")
+        )
+    return name
 
 
 def _lies_in(path: str, folder: str) -> bool:
@@ -145,36 +185,35 @@ def _listed(by_path: dict[str, SourceFile], describing: SourceFile, name: str) -
     return file
 
 
-def _one_split(name: str, splits: Collection[str], split: str | None) -> str:
-    if split in splits or (split is None and len(splits) == 1):
-        return split or next(iter(splits))
-    what = f"{name} has the splits {', '.join(map(repr, splits))}{'' if split is None else f', and not {split!r}'}."
-    raise UnclearSourceError(Problem(what, "Choose one with split=.", "Choose one with --split."))
-
-
-def _in_split_folder(listing: Listing, split: str | None) -> list[SourceFile]:
-    files = listing.files
-    if split is not None:
-        files = [file for file in files if file.path.startswith(split + "/")]
-        for file in files:
-            file.path = file.path.removeprefix(split + "/")
-    if not files:
-        raise UnclearSourceError(f"{listing.name} has no files{'' if split is None else f' in a folder {split!r}'}.")
-    return files
-
-
-def _of_split(listing: Listing, files: list[SourceFile], split: str | None) -> list[SourceFile]:
-    """Those that are named for it, as train-00000.parquet, c4-train.0.json.gz and train/0.tar are."""
-    if split is None:
+def _of_split(
+    listing: Listing, files: list[SourceFile], split: str | None, has_classes: bool = False
+) -> list[SourceFile]:
+    """Those that belong to it. Each of the files learns its own split."""
+    if not files or (split is None and len(files) == 1):
         return files
-    word = re.compile(rf"(^|[/.=-]){re.escape(split)}($|[/.-]|_?[0-9])")
-    chosen = [file for file in files if word.search(file.path)]
-    if files and not chosen:
-        raise UnclearSourceError(
-            f"{listing.name} has no split {split!r}: no file or folder there is named for it. "
-            "Leave the split out, or pass the files by a pattern."
-        )
+    splits = Splits([file.path for file in files], split, has_classes, _folder_name(listing))
+    chosen = list(compress(files, splits.chosen(listing.name)))
+    if split is not None or splits.of_source is not None:
+        for file, own in zip(files, splits.of_each(), strict=True):
+            file.split = own
+    if split == ALL:
+        sorts = {_sort_of(file) for file in chosen}
+        for file in files:
+            if file.split is None and _sort_of(file) in sorts and not _is_companion(file):
+                what = f"In {listing.name}, {file.path} looks like data, but is named for no split."
+                raise ValueError(Problem(what, "Rename it, or pass the other files by a pattern or as a list."))
     return chosen
+
+
+def _folder_name(listing: Listing) -> str:
+    """Of the folder where the paths start."""
+    if listing.above:
+        return listing.above[0][1]
+    return listing.files[0].plain_name.removesuffix(listing.files[0].path).rstrip("/").rpartition("/")[2]
+
+
+def _sort_of(file: SourceFile) -> str:
+    return kind_by_name(file.base_name) or ending_of(file.base_name)
 
 
 def _of_one_kind(listing: Listing, files: list[SourceFile], format: str | None) -> Choice:
@@ -186,14 +225,11 @@ def _of_one_kind(listing: Listing, files: list[SourceFile], format: str | None) 
         if kind is not None or file.size:
             by_kind[kind or format].append(file)
     if format is not None and format in by_kind:
-        if left_out := [file.path for kind, others in by_kind.items() if kind != format for file in others]:
-            count, some = len(left_out), ", ".join(left_out[:3])
-            warnings.warn(
-                f"{listing.name}: left out what isn't {format}, such as {some} ({count:,} in all).", stacklevel=1
-            )
+        if left_out := [file for kind, others in by_kind.items() if kind != format for file in others]:
+            _leave_out(listing, left_out, by_kind[format], format)
         return Choice(format, by_kind[format])
     if not by_kind:
-        raise UnclearSourceError(f"There is nothing to convert at {listing.name}: it has no data files.")
+        raise SnapshotNotFoundError(f"There is nothing to convert at {listing.name}: it has no data files.")
     if format is not None:
         return Choice(format, files)
     if "media" in by_kind and set(by_kind) <= {"media", "csv", "jsonl", None}:
@@ -205,24 +241,41 @@ def _of_one_kind(listing: Listing, files: list[SourceFile], format: str | None) 
     return Choice(str(next(iter(by_kind))), next(iter(by_kind.values())))
 
 
+def _leave_out(listing: Listing, left_out: Sequence[SourceFile], kept: Sequence[SourceFile], format: str) -> None:
+    """The user has chosen the format. But part-2.jsonl beside part-1.parquet holds rows that no kept file has."""
+    stems = {_stem_of(file) for file in kept}
+    series = {re.sub("[0-9]+", "0", stem) for stem in stems}
+    for file in left_out:
+        if (stem := _stem_of(file)) not in stems and re.sub("[0-9]+", "0", stem) in series:
+            what = f"In {listing.name}, {file.path} is named like a part of the data, but it isn't {format}."
+            raise ValueError(Problem(what, "Pass the files of one kind by a pattern, and append the others."))
+    some = ", ".join(file.path for file in left_out[:3])
+    message = Problem(f"{listing.name}: left out what isn't {format}, such as {some} ({len(left_out):,} in all).")
+    warnings.warn(message, stacklevel=1)
+
+
+def _stem_of(file: SourceFile) -> str:
+    return file.base_name.partition(".")[0]
+
+
 def _refuse_mixture(subject: str, by_kind: "dict[str, list[SourceFile]] | dict[str | None, list[SourceFile]]") -> None:
     if len(by_kind) > 1:
         kinds = ", ".join(f"{kind or 'unknown'} ({files[0].path})" for kind, files in by_kind.items())
         advice = "Pass those of one kind, by a pattern such as 'data/*.parquet' or as a list."
-        raise UnclearSourceError(Problem(f"{subject} of several kinds: {kinds}.", advice))
+        raise ValueError(Problem(f"{subject} of several kinds: {kinds}.", advice))
 
 
-def _not_imported(listing: Listing, file: SourceFile, kind: str | None) -> UnclearSourceError:
+def _not_imported(listing: Listing, file: SourceFile, kind: str | None) -> ValueError:
     if kind == "csv":
-        return UnclearSourceError(csv_problem(f"{file.name} is a CSV file, which isn't imported."))
+        return ValueError(csv_problem(f"{file.name} is a CSV file, which isn't imported."))
     if kind == "media":
-        return UnclearSourceError(media_problem(f"{file.name} is an image, a sound or a video.", listing.name))
+        return ValueError(media_problem(f"{file.name} is an image, a sound or a video.", listing.name))
     if kind == "zip":
         advice = f"Name what to read inside it, as in 'zip://*.jsonl::{file.name}', or unpack it."
-        return UnclearSourceError(Problem(f"{file.name} is a zip archive.", advice))
+        return ValueError(Problem(f"{file.name} is a zip archive.", advice))
     what = f"{file.name} is no snapshot, and doesn't look like any of {IMPORTED}."
     advice = 'If it is one of them, say which with {}. With "files", each file is stored as an element.'
-    return UnclearSourceError(Problem(what, advice.format("source_format="), advice.format("--source-format")))
+    return ValueError(Problem(what, advice.format("source_format="), advice.format("--source-format")))
 
 
 def _refuse_missing_shards(files: Sequence[SourceFile]) -> None:

@@ -2,16 +2,20 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Generator, Mapping, Sequence
+from contextlib import closing
 from typing import Any, NamedTuple
 
+from snapshot_io._interchange.file_columns import FileColumns
 from snapshot_io._interchange.source_file import SourceFile
+from snapshot_io._interchange.splits import ALL
+from snapshot_io._lazy import cached_property
 from snapshot_io._types.field_type import FieldType
 from snapshot_io._types.nests import Path
 from snapshot_io._types.schema import Schema
 
 
 class Request(NamedTuple):
-    """What the user has asked for. `split` is set only for a format that the registry says picks its own."""
+    """What the user has asked for."""
 
     split: str | None = None
     threads: int = 1
@@ -22,9 +26,8 @@ class Request(NamedTuple):
     appended_to: Schema | None = None  # Of those that starting over can't undo. If that is all, it is `stored`.
     given: Mapping[Path, FieldType] = {}  # The user's hints, or their spec at the empty path.
     is_resumable: bool = False
-    other_paths: Sequence[str] = ()  # Of the files beside the folder of the split, for "files".
     field: str | None = None  # The key of a JSON file's object that holds the records.
-    others: Sequence[Any] = ()
+    others: Sequence[SourceFile] = ()  # For "files": those of the splits that are not imported.
 
 
 class Batch(NamedTuple):
@@ -33,6 +36,7 @@ class Batch(NamedTuple):
     columns: Any
     file: SourceFile
     place: Callable[[int], str]
+    size: int = 0  # The number of rows, unless `columns` is a table.
 
 
 class Elements(NamedTuple):
@@ -44,14 +48,14 @@ class Elements(NamedTuple):
 
 
 class StartOver(Exception):
-    """From `read`: the importer has learnt that what it has yielded must have another form, and will now give that."""
+    """From `pieces`: the importer has learnt that what it has yielded must have another form, and will now give that."""
 
 
 Pieces = Generator[Batch | Elements, None, None]
 
 
 class Importer(ABC):
-    """Reads some files of one format. The constructor should be quick, and leave reading to `prepare` and `read`.
+    """Reads some files of one format. The constructor is quick, and leaves reading to `prepare` and `pieces`.
 
     The attributes are looked at after `prepare`. What the user has given wins over `metadata`, `spec` and `hints`.
     """
@@ -69,11 +73,28 @@ class Importer(ABC):
         """Read what has to be known before the first element, with a first pass if need be."""
 
     @abstractmethod
-    def read(self, skip: int) -> Pieces:
+    def pieces(self, skip: int) -> Pieces:
         """The elements after the first `skip`, a few MiB at a time. It may be called more than once.
 
         `skip` is never more than an earlier call on the same files has yielded.
         """
+
+    def read(self, skip: int) -> Pieces:
+        """The pieces, with the columns of their files. A piece that names no file must have those already."""
+        with closing(self.pieces(skip)) as pieces:
+            for piece in pieces:
+                if not self.file_columns or piece.file is None:
+                    yield piece
+                elif isinstance(piece, Batch):
+                    yield piece._replace(
+                        columns=self.file_columns.added_to_batch(piece.columns, piece.size, piece.file)
+                    )
+                else:
+                    yield piece._replace(elements=self.file_columns.added_to_elements(piece.elements, piece.file))
+
+    @cached_property
+    def file_columns(self) -> FileColumns:
+        return FileColumns(self.files, with_split=self.request.split == ALL)
 
     def reconsider(self) -> bool:
         """The writer has refused an element. Say whether `spec` or `hints` now differ, so that it should start over."""

@@ -1,4 +1,4 @@
-"""JSON Lines, and files that are one JSON array.
+"""JSON Lines, and files that are one JSON array or object.
 
 Which fields need a JsonSpec can show on any line. Most files show it early or never, so the import bets on the first
 lines. If a later one proves that wrong, the rest is surveyed without being written, and the import starts over, once.
@@ -8,6 +8,7 @@ from collections.abc import Generator, Sequence
 from contextlib import closing
 
 from snapshot_io._interchange.importer import Elements, Importer, Pieces, Request, StartOver
+from snapshot_io._interchange.json_objects import Objects
 from snapshot_io._interchange.json_parsing import JsonFile
 from snapshot_io._interchange.json_survey import QuickSurvey
 from snapshot_io._interchange.source_file import SourceFile
@@ -21,6 +22,7 @@ class JsonLinesImporter(Importer):
     def __init__(self, files: Sequence[SourceFile], request: Request) -> None:
         super().__init__(files, request)
         self._survey = QuickSurvey(request.hinted)
+        self._objects = Objects(files)
         self._json_paths: set[Path] = set()
         self._is_decided = request.has_spec or not request.widen
         # An append can't change the type of a field that has one. There the writer names the line that doesn't fit.
@@ -41,7 +43,7 @@ class JsonLinesImporter(Importer):
                     self._survey.add(first.elements)
         self._advise()
 
-    def read(self, skip: int) -> Pieces:
+    def pieces(self, skip: int) -> Pieces:
         with closing(self._values(skip)) as pieces:
             for piece in pieces:
                 if not self._is_decided and self._survey.add(piece.elements) and self._advise():
@@ -73,5 +75,5 @@ class JsonLinesImporter(Importer):
     def _values(self, skip: int) -> Generator[Elements, None, None]:
         for file in self.files:
             reader = JsonFile(file, skip)
-            yield from reader.values()
+            yield from reader.values(self.request.field, self._objects.field_of)
             skip = reader.to_skip

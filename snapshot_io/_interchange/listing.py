@@ -2,21 +2,23 @@
 
 import fnmatch
 import os
-import posixpath
 import re
 import stat
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
-from snapshot_io._errors import IncompleteSnapshotError, SnapshotNotFoundError, UnclearSourceError
-from snapshot_io._interchange.source_file import PipedFile, SourceFile
+from snapshot_io._errors import IncompleteSnapshotError, Problem, SnapshotNotFoundError
+from snapshot_io._interchange.source_file import PipedFile, SourceFile, key_in
 from snapshot_io._storage.base import Entry, Storage
 from snapshot_io._storage.locate import PathLike, local_path_of, storage_at
 from snapshot_io._store.runs import is_litter
 
 STANDARD_INPUT = "-"
 _WILDCARD = re.compile(r"[*?]|\[.+\]")
+_BRACES = re.compile(r"\{(?:([0-9]+)\.\.([0-9]+)|([^{}]*,[^{}]*))\}")
+_TABLE_MARKS = {"_delta_log": "Delta", ".hoodie": "Hudi", ".hoodie_partition_metadata": "Hudi"}
+_LEVELS_ABOVE = 3
 
 
 class Listing(NamedTuple):
@@ -25,6 +27,8 @@ class Listing(NamedTuple):
     name: str
     how: str
     files: list[SourceFile]
+    # From the folder where the paths start upwards: the folder that holds each one, and its name there.
+    above: Sequence[tuple[Storage, str]] = ()
 
 
 def natural_key(path: str) -> list[Any]:
@@ -34,24 +38,74 @@ def natural_key(path: str) -> list[Any]:
 
 
 def list_sources(sources: Iterable[PathLike], storage_options: dict[str, Any] | None, target: Storage) -> list[Listing]:
-    return [list_source(source, storage_options, target) for source in sources]
-
-
-def list_source(source: PathLike, storage_options: dict[str, Any] | None, target: Storage) -> Listing:
     """A name is a pattern only if nothing has that very name. The target is passed over, should it lie inside."""
+    return [listing for source in sources for listing in _listings(source, storage_options, target)]
+
+
+def _listings(source: PathLike, storage_options: dict[str, Any] | None, target: Storage) -> list[Listing]:
+    """Braces stand for a list, as in a shell. Each of its names must be there, except in such as *.{jpg,png}."""
+    try:
+        return [_listing(source, storage_options, target)]
+    except SnapshotNotFoundError:
+        if (braces := _BRACES.search(name := os.fsdecode(source))) is None:
+            raise
+    listings, missing = [], []
+    for part in _parts_in(braces):
+        try:
+            listings += _listings(name[: braces.start()] + part + name[braces.end() :], storage_options, target)
+        except SnapshotNotFoundError as error:
+            if braces[3] is None or "*" not in name.rpartition("/")[2] or "/" in name[braces.end() :]:
+                raise
+            missing.append(error)
+    if not listings:
+        raise missing[0]
+    return listings
+
+
+def _parts_in(braces: re.Match[str]) -> Iterable[str]:
+    first, last, words = braces.groups()
+    if words is not None:
+        return list(words.split(","))
+    width = max(len(first), len(last)) if any(end != str(int(end)) for end in (first, last)) else 0
+    step = 1 if int(first) <= int(last) else -1
+    return (str(number).zfill(width) for number in range(int(first), int(last) + step, step))
+
+
+def _listing(source: PathLike, storage_options: dict[str, Any] | None, target: Storage) -> Listing:
     if isinstance(source, str) and source == STANDARD_INPUT:
         return Listing("standard input", "file", [PipedFile(sys.stdin.buffer, "standard input")])
     storage, path = storage_at(source, storage_options), local_path_of(source)
     if (file := _remote_file(storage) if path is None else _local_file(path)) is not None:
         return Listing(file.name, "file", [file])
     if entries := _entries(storage, ""):
-        return Listing(storage.root, "folder", list(_walk(storage, "", entries, target, (storage.root,))))
+        files = list(_walk(storage, "", entries, target, (storage.root,)))
+        return Listing(storage.root, "folder", files, _folders_above(storage, path))
     if (split := _split_remote_pattern(storage) if path is None else _split_local_pattern(path)) is None:
         raise SnapshotNotFoundError(f"There is nothing to convert at {storage.root}: it is empty or doesn't exist.")
-    files = list({file.path: file for file in _matches(*split, "", target)}.values())
+    files = list({file.name: file for file in _matches(*split, "", target)}.values())
     if not files:
         raise SnapshotNotFoundError(f"There is nothing to convert at {storage.root}: no file has or matches that name.")
-    return Listing(storage.root, "pattern", files)
+    start = path and os.path.normpath(os.path.join(path, *[os.pardir] * len(split[1])))
+    return Listing(storage.root, "pattern", files, _folders_above(split[0], start))
+
+
+def _folders_above(storage: Storage, path: str | None) -> list[tuple[Storage, str]]:
+    """A local folder that is a link has the name and the neighbours of the link."""
+    folders = [(storage, "")]
+    for _ in range(_LEVELS_ABOVE):
+        if path is not None:
+            path, name = os.path.split(os.path.abspath(path))
+            above = (storage_at(path), name) if name else None
+        else:
+            above = folders[-1][0].parent()
+        if above is None:
+            break
+        folders.append(above)
+    return folders[1:]
+
+
+def files_in(storage: Storage) -> list[SourceFile]:
+    return list(_walk(storage, "", _entries(storage, ""), storage, (storage.root,)))
 
 
 def _local_file(path: str) -> SourceFile | None:
@@ -74,8 +128,16 @@ def _remote_file(storage: Storage) -> SourceFile | None:
     return SourceFile(storage, "", above[1], entry)
 
 
+def table_with_history(name: str, kind: str) -> ValueError:
+    what = f"{name} holds the files of a table in {kind}'s format, which may have rows that were changed or deleted."
+    return ValueError(Problem(what, "Read it with that format's library, and pass the table to `write`."))
+
+
 def _entries(storage: Storage, folder: str) -> dict[str, Entry]:
     entries = storage.list(folder)
+    for name in entries:
+        if (kind := _TABLE_MARKS.get(name.removesuffix(".parquet"))) is not None:
+            raise table_with_history(storage.describe(folder), kind)
     if (path := storage.local_path(folder)) is not None and os.path.isdir(path):
         for name in os.listdir(path):
             if name not in entries and not is_litter(name) and os.path.islink(link := os.path.join(path, name)):
@@ -88,20 +150,28 @@ def _entries(storage: Storage, folder: str) -> dict[str, Entry]:
 def _walk(
     storage: Storage, folder: str, entries: dict[str, Entry], target: Storage, above: tuple[str, ...]
 ) -> Iterator[SourceFile]:
-    for name in sorted(entries, key=natural_key):
-        if not is_litter(name):
-            yield from _files_at(storage, posixpath.join(folder, name), entries[name], target, above)
+    for name in _in_order(entries):
+        if not is_litter(name.lstrip("/")):
+            yield from _files_at(storage, key_in(folder, name), entries[name], target, above)
+
+
+def _in_order(names: Iterable[str]) -> list[str]:
+    return sorted(names, key=lambda name: natural_key(name.lstrip("/")))
 
 
 def _files_at(
     storage: Storage, key: str, entry: Entry, target: Storage, above: tuple[str, ...]
 ) -> Iterator[SourceFile]:
     if not entry.is_folder:
-        yield SourceFile(storage, key, key, entry)
+        yield SourceFile(storage, key, "/".join(_names_in(key)), entry)
     elif (root := storage.child(key).root) in above:
-        raise UnclearSourceError(f"{storage.describe(key)} is a link to a folder that holds it. Remove the link.")
+        raise ValueError(Problem(f"{storage.describe(key)} is a link to a folder that holds it.", "Remove the link."))
     elif root != target.root:
         yield from _walk(storage, key, _entries(storage, key), target, (*above, root))
+
+
+def _names_in(key: str) -> list[str]:
+    return list(filter(None, key.split("/")))
 
 
 def _split_local_pattern(path: str) -> tuple[Storage, list[str]] | None:
@@ -126,15 +196,14 @@ def _matches(storage: Storage, parts: list[str], folder: str, target: Storage) -
     entries, (part, *rest) = _entries(storage, folder), parts
     if part == "**" and rest:
         below = _walk(storage, folder, entries, target, (storage.child(folder).root,))
-        depth = len(folder.split("/")) if folder else 0
+        depth = len(_names_in(folder))
         yield from (file for file in below if _fits(file.path.split("/")[depth:], parts))
         return
-    if part in entries:
-        names = [part]
-    else:
-        names = [name for name in entries if fnmatch.fnmatchcase(name, part) and not is_litter(name)]
-    for name in sorted(names, key=natural_key):
-        key = posixpath.join(folder, name)
+    names = [name for name in entries if name.lstrip("/") == part] or [
+        name for name in entries if fnmatch.fnmatchcase(own := name.lstrip("/"), part) and not is_litter(own)
+    ]
+    for name in _in_order(names):
+        key = key_in(folder, name)
         if not rest:
             yield from _files_at(storage, key, entries[name], target, (storage.root,))
         elif entries[name].is_folder:

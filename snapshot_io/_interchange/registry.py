@@ -14,7 +14,6 @@ class FileFormat(NamedTuple):
     importer_at: str  # "module:class", in this package.
     exporter_at: str = ""
     compressions: tuple[str, ...] = ()  # That a whole exported file may have.
-    picks_split: bool = False
 
     def importer(self) -> "type[Importer]":
         importer: type[Importer] = self._load(self.importer_at)
@@ -46,7 +45,7 @@ FILE_FORMATS = {
             "tfrecord.exporter:TFRecordExporter",
             compressions=("gzip", "zlib"),
         ),
-        FileFormat("tfds", "TFDS", "tfds.importer:TfdsImporter", picks_split=True),
+        FileFormat("tfds", "TFDS", "tfds.importer:TfdsImporter"),
         FileFormat(
             "parquet",
             "Parquet",
@@ -62,7 +61,7 @@ FILE_FORMATS = {
             compressions=("gzip", "zstd"),
         ),
         FileFormat("webdataset", "tar", "webdataset_importer:WebDatasetImporter"),
-        FileFormat("files", "plain", "files_importer:FilesImporter", picks_split=True),
+        FileFormat("files", "plain", "files_importer:FilesImporter"),
     )
 }
 EXPORTED = [name for name, format in FILE_FORMATS.items() if format.exporter_at]

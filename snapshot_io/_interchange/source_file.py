@@ -2,12 +2,16 @@
 
 import io
 import json
+import os
 import posixpath
 import weakref
+from collections.abc import Sequence
 from functools import partial
 from typing import Any, BinaryIO
+from urllib.parse import unquote
 
-from snapshot_io._errors import CorruptSnapshotError, Malformed, Problem, UnsupportedError
+from snapshot_io._errors import CorruptSnapshotError, Malformed, Problem, UnsupportedError, refuse_lfs_pointer
+from snapshot_io._interchange.splits import Split
 from snapshot_io._interchange.streams import Decompressed, FileOfSize, RangeReader, Spool, compression_of
 from snapshot_io._limits import KIB, MAX_METADATA_BYTES, MIB
 from snapshot_io._storage.base import Entry, InputFile, NoRangesError, SizeMismatch, Storage, stays_inside
@@ -16,6 +20,7 @@ from snapshot_io._store.foreign import COMPRESSION_ENDINGS
 _BUFFER_BYTES = 64 * KIB
 _REQUEST_BYTES = 4 * MIB
 _START_BYTES = 4 * KIB
+_POINTER_BYTES = 64
 _COMPRESSED_ENDINGS = (*COMPRESSION_ENDINGS, ".bz2", ".xz")
 
 
@@ -23,13 +28,14 @@ class SourceFile:
     """It holds no handle, so there can be a million of them.
 
     `path` leads to it, with "/", from the folder that was given or that a pattern starts in. For a file that was given
-    itself, it is the last part of its name. `modified` is None if it isn't known.
+    itself, it is the last part of its name. `modified` is None if it isn't known. `split` is set when it is chosen.
     """
 
-    __slots__ = ("__weakref__", "_comes_whole", "_key", "_size", "_storage", "modified", "path")
+    __slots__ = ("__weakref__", "_comes_whole", "_key", "_size", "_storage", "modified", "path", "split")
 
     def __init__(self, storage: Storage, key: str, path: str, entry: Entry | None = None) -> None:
         self._storage, self._key, self.path = storage, key, path
+        self.split: Split | None = None
         self._comes_whole = False
         self._size = None if entry is None else entry.size
         self.modified = None if entry is None else entry.modified
@@ -38,6 +44,12 @@ class SourceFile:
     def name(self) -> str:
         """Its whole path or URL, without secrets, for messages."""
         return self._storage.describe(self._key)
+
+    @property
+    def plain_name(self) -> str:
+        """The name as `path` would spell it: with "/", and without the escapes of HTTP."""
+        name = self.name
+        return unquote(name) if name.startswith(("http://", "https://")) else name.replace(os.sep, "/")
 
     @property
     def base_name(self) -> str:
@@ -137,7 +149,7 @@ class SourceFile:
         storage, key = folder
         above = posixpath.dirname(self.path)
         return {
-            name: SourceFile(storage, posixpath.join(key, name), posixpath.join(above, name), entry)
+            name: SourceFile(storage, key_in(key, name), posixpath.join(above, name.lstrip("/")), entry)
             for name, entry in storage.list(key).items()
             if not entry.is_folder
         }
@@ -149,12 +161,32 @@ class SourceFile:
         return OSError(f"{self.name} has changed while it was read. Convert it once it is written.")
 
     def damaged(self, where: str, reason: object, advice: str = "Repair it, or copy it again.") -> CorruptSnapshotError:
-        """`where` is such as "line 7" or "offset 1024", or empty."""
+        """`where` is such as "line 7" or "offset 1024", or empty. A Git LFS pointer raises an error of its own."""
+        refuse_lfs_pointer(self.name, self.read(0, _POINTER_BYTES))
         return CorruptSnapshotError(Problem(f"{self.at(where)}: {str(reason).rstrip('.')}.", advice))
 
     def unsupported(self, where: str, reason: object, advice: str = "") -> UnsupportedError:
         """For what is sound, but past a limit or of a kind that can't be read."""
         return UnsupportedError(Problem(f"{self.at(where)}: {str(reason).rstrip('.')}.", advice))
+
+
+def key_in(folder: str, name: str) -> str:
+    """A store may have keys such as data//a, which it lists as the name /a."""
+    return f"{folder}/{name}" if folder else name
+
+
+def from_common_folder(files: Sequence[SourceFile]) -> list[str]:
+    """The paths. Those of several sources start in the folder that holds them all, so that they tell files apart."""
+    roots: dict[str, str] = {}
+    own_roots = []
+    for file in files:
+        name = file.plain_name
+        root = name.removesuffix(file.path).rstrip("/") + "/" if name.endswith(file.path) else None
+        own_roots.append(root and roots.setdefault(root, root))
+    if len(roots) < 2:
+        return [file.path for file in files]
+    shared = os.path.commonprefix(list(roots)).rfind("/") + 1  # noqa: RUF071 - they may be URLs
+    return [(root or "")[shared:] + file.path for root, file in zip(own_roots, files, strict=True)]
 
 
 _last_download: "weakref.WeakKeyDictionary[SourceFile, Spool]" = weakref.WeakKeyDictionary()
@@ -164,7 +196,10 @@ def _download_of(file: SourceFile) -> Spool:
     """For a server that only sends whole files. One at a time is kept on disk, for as long as its import lasts."""
     if (spool := _last_download.get(file)) is None:
         _last_download.clear()
-        spool = _last_download[file] = Spool.filled_by(file.download)
+        spool = Spool.filled_by(file.download)
+        if spool.size() != file.size:
+            raise file.changed()
+        _last_download[file] = spool
     return spool
 
 
@@ -178,7 +213,7 @@ class PipedFile(SourceFile):
             weakref.finalize(self, pipe.close)
         self._name = self.path = name
         self._spool = Spool(pipe)
-        self.modified = None
+        self.modified = self.split = None
 
     @property
     def name(self) -> str:

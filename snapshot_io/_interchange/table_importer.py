@@ -1,4 +1,4 @@
-"""What the importers of Parquet and Arrow share: tables go to the writer a piece at a time, with their partitions."""
+"""What the importers of Parquet and Arrow share: tables go to the writer a piece at a time."""
 
 import json
 from abc import abstractmethod
@@ -9,13 +9,12 @@ from typing import Any
 
 import pyarrow as pa
 
-from snapshot_io._errors import Problem, SpecError, problem_of
 from snapshot_io._interchange.hugging_face import features_in, label_names, with_json_marked
 from snapshot_io._interchange.importer import Batch, Importer, Pieces
-from snapshot_io._interchange.labels import with_new_labels
-from snapshot_io._interchange.partitions import partitions_of
+from snapshot_io._interchange.pandas_index import PandasIndex
 from snapshot_io._interchange.source_file import SourceFile
 from snapshot_io._interchange.streams import RangeReader
+from snapshot_io._store.labels import joined_metadata
 from snapshot_io._threads import in_background
 from snapshot_io._types.tabular import marks
 from snapshot_io._types.tabular.arrow_rows import in_pieces, noted_spec
@@ -75,26 +74,17 @@ class TableImporter(Importer):
         """Batches with the numbers of their first rows. Those that end before the row `skip` may be left out."""
 
     def prepare(self) -> None:
-        self._partitions = partitions_of(self.files)
         self._counts: list[int | None] = []
         for file in self.files:
             with closing(Opened(file, self.title)) as opened, opened.reporting_damage():
                 schema, count = self.outline(opened)
             self._counts.append(count)
-            self._take_metadata(file, self.metadata_of(file, schema))
+            sources = {"the files before it": self.metadata, file.name: self.metadata_of(file, schema)}
+            self.metadata = joined_metadata(sources)
         if None not in self._counts:
             self.count = sum(filter(None, self._counts))
         if self.count == 0 and self.request.stored is None:
             self.spec = noted_spec(schema)  # No value is there to show it.
-
-    def _take_metadata(self, file: SourceFile, metadata: dict[str, Any]) -> None:
-        """As in a merge, the first file to have a key decides its value. But a label must mean one thing in all."""
-        try:
-            self.metadata = with_new_labels(self.metadata, metadata, "the files before it")
-        except SpecError as error:
-            raise SpecError(Problem(f"{file.name}: {problem_of(error).what}", "Import the files apart.")) from None
-        for key, value in metadata.items():
-            self.metadata.setdefault(key, value)
 
     def metadata_of(self, file: SourceFile, schema: pa.Schema) -> dict[str, Any]:
         try:
@@ -103,22 +93,25 @@ class TableImporter(Importer):
         except (ValueError, TypeError, RecursionError):
             raise file.damaged("", "the metadata that it was exported with is no JSON object") from None
 
-    def read(self, skip: int) -> Pieces:
+    def pieces(self, skip: int) -> Pieces:
         with closing(self._pieces(skip)) as pieces, closing(in_background(pieces, self.request.threads)) as ahead:
             yield from ahead
 
     def _pieces(self, skip: int) -> Pieces:
-        for file, count, partition in zip(self.files, self._counts, self._partitions, strict=True):
+        for file, count in zip(self.files, self._counts, strict=True):
             if count and count <= skip:
                 skip -= count
                 continue
             with closing(Opened(file, self.title)) as opened, opened.reporting_damage():
                 schema, rest = self.outline(opened)[0], _Rest(self.batches(opened, skip), skip)
-                row = skip
+                row, index = skip, PandasIndex(schema, partial(self._count_rows, opened, count))
                 for table in in_pieces(rest, _LEAST_BYTES, PIECE_BYTES, schema):
-                    yield Batch(_completed(table, partition), file, partial(_place, row))
+                    yield Batch(with_json_marked(index.applied(table, row)), file, partial(_place, row))
                     row += len(table)
             skip = max(0, skip - rest.end)
+
+    def _count_rows(self, opened: Opened, known: int | None) -> int:
+        return sum(len(batch) for _, batch in self.batches(opened, 0)) if known is None else known
 
 
 class _Rest:
@@ -137,10 +130,3 @@ class _Rest:
 
 def _place(first: int, row: int) -> str:
     return f"row {first + row}"
-
-
-def _completed(table: pa.Table, partition: dict[str, Any]) -> pa.Table:
-    for name, value in partition.items():
-        if name not in table.column_names:
-            table = table.append_column(name, pa.repeat(value, len(table)))
-    return with_json_marked(table)

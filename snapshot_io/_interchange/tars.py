@@ -3,10 +3,12 @@
 tarfile parses the headers. Left to itself, it takes a cut or a damaged header for the end of the archive.
 """
 
+import posixpath
 import tarfile
 from collections.abc import Iterator
 from typing import Any, BinaryIO, NamedTuple
 
+from snapshot_io._errors import refuse_lfs_pointer
 from snapshot_io._interchange.source_file import SourceFile
 from snapshot_io._limits import KIB, MAX_IMPORTED_FILE_BYTES, MAX_TAR_HEADER_BYTES
 
@@ -18,11 +20,12 @@ _PART_OF_A_FILE = b"M"  # In a tar of several volumes.
 
 
 class Member(NamedTuple):
-    """`data` is None for a link or a device."""
+    """`data` is None for a link or a device. A link's `target` is a name in the tar, unless it leads out of that."""
 
     name: str
     data: bytes | None
     place: str
+    target: str | None = None
 
 
 class _Forward:
@@ -110,7 +113,9 @@ def members_of(file: SourceFile) -> Iterator[Member]:
             if info.isreg():
                 yield Member(info.name, _data_of(info, stream, file, place), place)
             elif info.type in _WITHOUT_DATA:
-                yield Member(info.name, None, place)
+                folder = posixpath.dirname(info.name) if info.issym() else ""
+                target = posixpath.join(folder, info.linkname) if info.issym() or info.islnk() else None
+                yield Member(info.name, None, place, target)
             elif info.type == _PART_OF_A_FILE:
                 raise file.unsupported(place, "the tar is one of several volumes", "Unpack them, and make one tar.")
             stream.seek(tar.offset)
@@ -123,7 +128,10 @@ def _data_of(info: tarfile.TarInfo, stream: _Forward, file: SourceFile, place: s
     if any(start < 0 or not 0 <= size <= info.size - start for start, size in stretches):
         raise file.damaged(place, f"the sizes of {info.name!r} don't agree")
     if info.sparse is None:
-        return stream.read(info.size)
+        whole = stream.read(info.size)
+        if whole.startswith(b"version"):
+            refuse_lfs_pointer(f"{info.name!r} in {file.name}", whole)
+        return whole
     data = bytearray(info.size)
     for start, size in stretches:
         data[start : start + size] = stream.read(size)

@@ -1,122 +1,181 @@
-"""Tars in which the neighbouring files that share a name, up to its first dot, are one sample."""
+"""Tars in which the files that share a name, up to its first dot, are one sample.
 
+In most tars a sample's files are neighbours and no links, so the import bets on that and streams. If a member proves it
+wrong, the import starts over, once, and gathers each tar's samples from a temporary copy of its members.
+"""
+
+import posixpath
 import re
-import warnings
-from collections.abc import Iterator
+import tempfile
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
 from itertools import groupby
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from snapshot_io._interchange.importer import Elements, Importer, Pieces
+from snapshot_io._errors import IncompleteSnapshotError, Problem
+from snapshot_io._interchange.importer import Elements, Importer, Pieces, StartOver
 from snapshot_io._interchange.source_file import SourceFile
 from snapshot_io._interchange.tars import Member, members_of
 from snapshot_io._limits import MAX_OPTIONAL_KEYS, MIB
+from snapshot_io._store.foreign import kind_by_name
 
 _KEY = "__key__"
 _PIECE_BYTES, _PIECE_SAMPLES = MIB, 1024
-_WATCHED_KEYS = 1024  # The first of each tar, which bounds the memory.
-_ABOUT_THE_TAR = re.compile(r"__[^/]*__($|/)|__MACOSX/")
+_GATHERED = "gathered"
+_MOST_LINKS = 40  # In a chain, as in Linux.
+_ABOUT_THE_TAR = re.compile(
+    r"(\./)?(__[^/]*__($|/)|__MACOSX/)"
+    r"|(.*/)?((README|LICEN[CS]E|NOTICE)(\.(txt|md|rst))?|COPYING|AUTHORS|VERSION|MANIFEST|\w+SUMS|_SUCCESS)$"
+)
+_UNPACK = 'unpack the tar for the format "files"'
 
 
 class _Sample(NamedTuple):
-    element: dict[str, Any]
-    place: str
-    size: int
+    key: str
+    members: dict[str, Member]  # By ending.
+
+    @property
+    def place(self) -> str:
+        return next(iter(self.members.values())).place
 
 
 class WebDatasetImporter(Importer):
-    def read(self, skip: int) -> Pieces:
-        left_out, scattered = _LeftOut(), _Scattered()
+    def prepare(self) -> None:
+        # A resume keeps the stored samples only if they were read as this source needs.
+        if self.request.stored is not self.request.appended_to:
+            with suppress(StartOver):
+                deque(self.pieces(0), maxlen=0)
+
+    def pieces(self, skip: int) -> Pieces:
+        seen = _Seen()
         for file in self.files:
             samples: list[_Sample] = []
             size = 0
-            for sample in scattered.watched(_samples_in(file, left_out), file):
+            for sample in _gathered(file) if self.form == _GATHERED else _runs(members_of(file), file):
+                is_apart = seen.is_apart(sample, file)
+                own = [member.data for member in sample.members.values()]
+                if self.form != _GATHERED and (is_apart or None in own):
+                    self.form = _GATHERED
+                    raise StartOver
                 if skip:
                     skip -= 1
                     continue
                 samples.append(sample)
-                size += sample.size
+                size += sum(map(len, filter(None, own)))
                 if size >= _PIECE_BYTES or len(samples) >= _PIECE_SAMPLES:
                     yield _piece(samples, file)
                     samples, size = [], 0
             if samples:
                 yield _piece(samples, file)
-        left_out.warn()
 
 
 def _piece(samples: list[_Sample], file: SourceFile) -> Elements:
-    return Elements([sample.element for sample in samples], file, lambda row: samples[row].place)
+    elements = [{_KEY: key, **{ending: member.data for ending, member in members.items()}} for key, members in samples]
+    return Elements(elements, file, lambda row: samples[row].place)
 
 
-class _LeftOut:
-    """The members that a user may have meant as data, but that belong to no sample."""
-
-    def __init__(self) -> None:
-        self._count = 0
-        self._first = ""
-
-    def add(self, member: Member, file: SourceFile, reason: str) -> None:
-        self._count += 1
-        self._first = self._first or f"{member.name!r} in {file.name}, which {reason}"
-
-    def warn(self) -> None:
-        if self._count:
-            warnings.warn(
-                f"Left out {self._count:,} of the tars' members. The first is {self._first}. To keep links, make the "
-                "tar with --dereference and --hard-dereference.",
-                stacklevel=2,
-            )
-
-
-class _Scattered:
-    """Warns once if a sample's files aren't neighbours, as when `tar` has taken a folder's files in any order."""
+class _Seen:
+    """The endings that each key has had, in the tar that is being read and in the one before it."""
 
     def __init__(self) -> None:
-        self._has_warned = False
+        self._file: SourceFile | None = None
+        self._endings: dict[str, frozenset[str]] = {}
+        self._earlier: dict[str, frozenset[str]] = {}
+        self._shared: dict[frozenset[str], frozenset[str]] = {}
 
-    def watched(self, samples: Iterator[_Sample], file: SourceFile) -> Iterator[_Sample]:
-        endings: dict[str, tuple[str, ...]] = {}
-        for sample in samples:
-            key, own = sample.element[_KEY], tuple(sample.element)[1:]
-            if not self._has_warned and key in endings and set(own).isdisjoint(endings[key]):
-                self._has_warned = True
-                warnings.warn(
-                    f"{file.at(sample.place)}: the files of {key!r} are not neighbours, so they become separate "
-                    "samples. To keep each sample's files together, make the tar with --sort=name.",
-                    stacklevel=2,
-                )
-            if len(endings) < _WATCHED_KEYS:
-                endings[key] = own
-            yield sample
+    def is_apart(self, sample: _Sample, file: SourceFile) -> bool:
+        """Whether it is more of an earlier sample. A key that comes again with one of its endings is a new one."""
+        if file is not self._file:
+            self._file, self._earlier, self._endings = file, self._endings, {}
+        own = frozenset(sample.members)
+        earlier = self._earlier.get(sample.key)
+        # Keys may start anew in each tar, with a JPEG in one and a PNG in the next.
+        if earlier and own.isdisjoint(earlier) and not (_has_media(own) and _has_media(earlier)):
+            reason = f"the sample {sample.key!r} has other files in the tar before this one"
+            advice = "Put each sample's files in one tar, or convert the tars one by one."
+            raise file.unsupported(sample.place, reason, advice)
+        is_apart = own.isdisjoint(self._endings.get(sample.key, own))
+        self._endings[sample.key] = self._shared.setdefault(own, own)
+        return is_apart
 
 
-def _keyed_members(file: SourceFile, left_out: _LeftOut) -> Iterator[tuple[str, str, Member]]:
-    for member in members_of(file):
+def _has_media(endings: Iterable[str]) -> bool:
+    return any(kind_by_name(f".{ending}") == "media" for ending in endings)
+
+
+def _keyed(members: Iterable[Member], file: SourceFile) -> Iterator[tuple[str, str, Member]]:
+    for member in members:
         folder, slash, base_name = member.name.rpartition("/")
         stem, dot, ending = base_name.partition(".")
-        if not stem or _ABOUT_THE_TAR.match(member.name):
+        is_device = member.data is None and member.target is None
+        if not stem or is_device or _ABOUT_THE_TAR.match(member.name):
             continue
-        if member.data is None:
-            left_out.add(member, file, "is a link or a device")
-        elif not dot:
-            left_out.add(member, file, "has no ending")
-        else:
-            yield folder + slash + stem, ending.lower(), member
+        if not dot:
+            reason = f"{member.name!r} has no ending, which would name its field in a sample"
+            raise file.unsupported(member.place, reason, f"Give it one, or {_UNPACK}.")
+        yield folder + slash + stem, ending.lower(), member
 
 
-def _samples_in(file: SourceFile, left_out: _LeftOut) -> Iterator[_Sample]:
-    for key, members in groupby(_keyed_members(file, left_out), lambda keyed: keyed[0]):
-        element: dict[str, Any] = {_KEY: key}
-        place, size = "", 0
-        for _, ending, member in members:
-            if ending in element:
+def _runs(members: Iterable[Member], file: SourceFile) -> Iterator[_Sample]:
+    """Of neighbours with one key."""
+    for key, run in groupby(_keyed(members, file), lambda keyed: keyed[0]):
+        sample = _Sample(key, {})
+        for _, ending, member in run:
+            if ending in sample.members or ending == _KEY:
                 reason = f"{member.name!r} gives the sample {key!r} a second {ending!r}"
                 raise file.damaged(member.place, reason, "Give each file of a sample an ending of its own.")
-            if len(element) > MAX_OPTIONAL_KEYS:
-                reason = f"the sample {key!r} has over {MAX_OPTIONAL_KEYS:,} files, which is the limit"
-                advice = (
-                    'A key ends at the first dot of a name. Rename the files, or unpack them for the format "files".'
-                )
-                raise file.unsupported(member.place, reason, advice)
-            element[ending] = member.data
-            place, size = place or member.place, size + len(member.data or b"")
-        yield _Sample(element, place, size)
+            _add(sample, ending, member, file)
+        yield sample
+
+
+def _add(sample: _Sample, ending: str, member: Member, file: SourceFile) -> None:
+    if len(sample.members) >= MAX_OPTIONAL_KEYS:
+        reason = f"the sample {sample.key!r} has over {MAX_OPTIONAL_KEYS:,} files, which is the limit"
+        advice = f"A key ends at the first dot of a name. Rename the files, or {_UNPACK}."
+        raise file.unsupported(member.place, reason, advice)
+    sample.members[ending] = member
+
+
+def _gathered(file: SourceFile) -> Iterator[_Sample]:
+    """In the order of their first files."""
+    with tempfile.TemporaryFile() as copy:
+        members = []
+        spans: dict[str, tuple[int, int]] = {}  # In the copy, by the members' places.
+        for member in members_of(file):
+            if member.data is not None:
+                spans[member.place] = copy.tell(), copy.write(member.data)
+            members.append(member._replace(data=member.data and b""))
+        by_name = {posixpath.normpath(member.name): member for member in members}
+
+        def filled(member: Member) -> Member:
+            offset, size = spans[_followed(member, by_name.get, file).place]
+            copy.seek(offset)
+            return member._replace(data=copy.read(size))
+
+        for sample in _joined(_runs(members, file), file):
+            yield _Sample(sample.key, {ending: filled(member) for ending, member in sample.members.items()})
+
+
+def _joined(runs: Iterable[_Sample], file: SourceFile) -> list[_Sample]:
+    samples: list[_Sample] = []
+    latest: dict[str, _Sample] = {}
+    for run in runs:
+        if (sample := latest.get(run.key)) is not None and sample.members.keys().isdisjoint(run.members):
+            for ending, member in run.members.items():
+                _add(sample, ending, member, file)
+        else:
+            samples.append(run)
+            latest[run.key] = run
+    return samples
+
+
+def _followed(link: Member, find: Callable[[str], Member | None], file: SourceFile) -> Member:
+    """The member that has the data. Nothing outside the tar is ever read."""
+    member: Member | None = link
+    for _ in range(_MOST_LINKS):
+        if member is not None and member.data is not None:
+            return member
+        member = find(posixpath.normpath(member.target)) if member is not None and member.target else None
+    what = f"{file.at(link.place)}: {link.name!r} is a link to {link.target!r}, which is no file in the tar."
+    raise IncompleteSnapshotError(Problem(what, "Make the tar with --dereference."))

@@ -14,7 +14,8 @@ _ENDINGS = {
     "jsonl": "jsonl ndjson jsonlines json",
     "webdataset": "tar tgz tbz2 txz",
     "csv": "csv tsv",
-    "media": "jpg jpeg png gif bmp webp tif tiff wav flac mp3 ogg opus m4a mp4 avi mov mkv webm",
+    "media": "jpg jpeg jfif jp2 jxl png gif bmp webp avif heic heif tif tiff ppm pgm svg dcm "
+    "wav flac mp3 ogg opus m4a aac aif aiff au wma mp4 m4v mpg mpeg avi mov mkv webm wmv flv",
 }
 _KIND_BY_ENDING = {ending: kind for kind, endings in _ENDINGS.items() for ending in endings.split()}
 _AFTER_THE_ENDING = re.compile(r"(-\d+-of-\d+|\.(gz|gzip|zst|zstd|zlib|zz|bz2|xz))+$")

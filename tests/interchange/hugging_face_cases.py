@@ -47,6 +47,8 @@ def test_saved_datasets(tmp_path):
     dataset.to_parquet(tmp_path / "a.parquet")
     assert_holds(sio.convert(tmp_path / "one", tmp_path / "a"), ROWS)
     assert_holds(sio.convert(tmp_path / "both", tmp_path / "b", split="test"), [ROWS[5], ROWS[3]])
+    rows = [row | {"split": "train"} for row in ROWS] + [ROWS[n] | {"split": "test"} for n in (5, 3)]
+    assert_holds(sio.convert(tmp_path / "both", tmp_path / "all", split="all"), rows)
     assert_holds(sio.convert(tmp_path / "a.parquet", tmp_path / "c"), ROWS)
     # There, nobody has told Arrow of Hugging Face's array types.
     subprocess.run([sys.executable, "-m", "snapshot_io", "convert", tmp_path / "one", tmp_path / "d"], check=True)

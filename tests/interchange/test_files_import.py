@@ -1,6 +1,7 @@
 import pytest
 
 import snapshot_io as sio
+from tests.interchange.lines import saved
 from tests.support.optional import need
 from tests.support.preemption import Preempted
 from tests.support.tfrecords import stopping_at
@@ -20,7 +21,12 @@ def folder_of(root, names):
         ({"10/a": 0, "9/a": 1, "Z/a": 2, "a/a": 3}, ["10", "9", "Z", "a"]),
         ({"cat/images/1.jpg": 0, "dog/1.jpg": 1}, ["cat", "dog"]),
         ({"photos/cat/1.jpg": 0, "photos/dog/1.jpg": 1}, ["cat", "dog"]),
-        ({"test/dog/1.jpg": 1, "train/cat/1.jpg": 0, "train/dog/1.jpg": 1}, ["cat", "dog"]),
+        ({"cat/1.jpg": 0, "docs/about.txt": None, "dog/1.png": 1}, ["cat", "dog"]),
+        ({"c/a.c": 0, "python/a.py": 1}, ["c", "python"]),
+        ({"gloves/1.jpg": 0, "gowns/1.jpg": 1, "masks/1.jpg": 2}, ["gloves", "gowns", "masks"]),
+        ({"mask/1.jpg": 0, "no_mask/1.jpg": 1}, ["mask", "no_mask"]),
+        ({"part1/cat/1.jpg": 0, "part2/dog/1.jpg": 1}, ["cat", "dog"]),
+        ({"car/test.jpg": 0, "test tube/1.jpg": 1, "tram/1.jpg": 2}, ["car", "test tube", "tram"]),
         ({"car/1.jpg": 0, "train/1.jpg": 1}, ["car", "train"]),
         ({"LICENSE.txt": None, "cat/1.jpg": 0, "dog/1.jpg": 1}, ["cat", "dog"]),
     ],
@@ -34,8 +40,15 @@ def test_class_folders(tmp_path, path, labels, names):
 
 @pytest.mark.parametrize(
     "names",
-    [["a.txt", "b.txt"], ["images/a", "images/b"], ["test/a", "train/a"], ["a", "b", "c", "x/a", "y/a"]],
-    ids=["flat", "one folder", "splits", "mostly outside"],
+    [
+        ["a.txt", "b.txt"],
+        ["images/a", "images/b"],
+        ["a", "b", "c", "x/a", "y/a"],
+        ["photos/1.jpg", "yolo/1.txt"],
+        ["images/1.jpg", "segmentation/1.png"],
+        ["shard_0/1.jpg", "shard_1/2.jpg"],
+    ],
+    ids=["flat", "one folder", "mostly outside", "labels", "masks", "shards"],
 )
 def test_no_class_folders(tmp_path, path, names):
     snap = sio.convert(folder_of(tmp_path / "in", names), path, source_format="files")
@@ -101,11 +114,23 @@ def labels_of(snap):
 )
 def test_splits_are_numbered_together_whatever_they_share(tmp_path, names, classes):
     root = folder_of(tmp_path / "in", names)
-    assert labels_of(sio.convert(root, tmp_path / "all", source_format="files")) == ([*names.values()], classes.split())
+    whole = sio.convert(root, tmp_path / "all", source_format="files", split="all")
+    assert labels_of(whole) == ([*names.values()], classes.split())
     for split in {name.partition("/")[0] for name in names}:
         labels = [label for name, label in names.items() if name.startswith(f"{split}/")]
         snap = sio.convert(root, tmp_path / split, source_format="files", split=split)
         assert labels_of(snap) == (labels, classes.split())
+        for source in (root / split, root / split / "**/1") if split != "extra" else ():
+            alone = sio.convert(source, root / f"{split}.snap", source_format="files", mode="overwrite")
+            assert labels_of(alone) == (labels, classes.split())
+
+
+@pytest.mark.parametrize(("train", "test"), [("trainset", "testset"), ("training_set/images", "test_set/images")])
+def test_a_split_that_is_given_by_its_own_path(tmp_path, path, train, test):
+    names = [f"{train}/ant/1.jpg", f"{train}/cat/1.jpg", f"{test}/cat/1.jpg", "other/bus/1.jpg", "other/car/1.jpg"]
+    root = folder_of(tmp_path / "in", [*names, "dev/docs/a.txt", "dev/code/a.py"])
+    assert labels_of(sio.convert(root / test, path, source_format="files")) == ([1], ["ant", "cat"])
+    assert labels_of(sio.convert(root / "other", tmp_path / "b", source_format="files")) == ([0, 1], ["bus", "car"])
 
 
 @pytest.mark.parametrize(
@@ -114,8 +139,8 @@ def test_splits_are_numbered_together_whatever_they_share(tmp_path, names, class
         (["a/cat/1", "a/dog/1", "b/ant/1", "b/owl/1"], "b", ([0, 3], ["ant", "cat", "dog", "owl"])),
         (["x/train/cat/1", "x/train/dog/1", "y/val/dog/1"], "y/val", ([1], ["cat", "dog"])),
         (["x/train/cat/1", "x/train/dog/1", "x/val/dog/1"], "x", ([0, 1, 1], ["cat", "dog"])),
-        (["notes/1", "test/images/1", "train/cat/1", "train/dog/1"], None, ([None, None, 0, 1], ["cat", "dog"])),
-        (["notes/1", "test/1", "train/1"], None, ([None] * 3, None)),
+        (["notes/1", "test/images/1", "train/cat/1", "train/dog/1"], "all", ([None, None, 0, 1], ["cat", "dog"])),
+        (["notes/1", "test/1", "train/1"], "all", ([None] * 3, None)),
         (["car/a/1", "car/b/1", "train/c/1", "train/d/1"], None, ([0, 0, 1, 1], ["car", "train"])),
     ],
 )
@@ -138,6 +163,58 @@ def test_an_error_names_its_file(tmp_path, path):
         sio.convert(root, path, source_format="files", widen=False)
     (root / "dog/1").write_text("version https://git-lfs.github.com/spec/v1\n")
     with pytest.raises(sio.IncompleteSnapshotError, match=r"dog.1 is a Git LFS pointer"):
+        sio.convert(root, path, source_format="files")
+
+
+def described(root, rows, name="metadata.jsonl"):
+    saved(root / name, rows)
+    return root
+
+
+def without_data(snap):
+    return [{key: value for key, value in element.items() if key != "data"} for element in snap]
+
+
+def test_metadata_beside_the_files_gives_them_fields(tmp_path, path):
+    rows = [
+        {"file_name": "./2.jpg", "text": "b", "note": 1},
+        {"file_name": "sub\\3.jpg", "text": "c", "note": "x"},
+        {"file_name": "2.jpg", "text": "again", "note": None},
+    ]
+    root = described(folder_of(tmp_path / "in", ["1.jpg", "2.jpg", "sub/3.jpg"]), rows)
+    assert without_data(sio.convert(root, path, source_format="files")) == [
+        {"path": "1.jpg"},
+        {"path": "2.jpg", "text": "b", "note": 1},
+        {"path": "2.jpg", "text": "again", "note": None},
+        {"path": "sub/3.jpg", "text": "c", "note": "x"},
+    ]
+
+
+def test_metadata_in_and_above_the_splits(tmp_path):
+    root = folder_of(tmp_path / "in", ["train/a/1.jpg", "train/b/1.jpg", "test/a/1.jpg"])
+    described(root, [{"file_name": f"train/{name}/1.jpg", "label": name * 2} for name in "ab"])
+    described(root, [{"file_name": "a/1.jpg", "label": "cc"}], "test/metadata.jsonl")
+    test = sio.convert(root, tmp_path / "test", source_format="files", split="test")
+    assert without_data(test) == [{"path": "a/1.jpg", "label": "cc"}] and test.metadata == {}
+    whole = sio.convert(root, tmp_path / "all", source_format="files", split="all")
+    assert [(e["split"], e["label"]) for e in whole] == [("test", "cc"), ("train", "aa"), ("train", "bb")]
+
+
+@pytest.mark.parametrize(
+    ("row", "message"),
+    [
+        ({"file_name": "2.jpg"}, "the file '2.jpg' is missing"),
+        ({"image": "1.jpg"}, "no text under 'file_name'"),
+        ({"file_name": "1.jpg", "data": 1}, "the key 'data'"),
+    ],
+)
+def test_metadata_that_cannot_be_joined(tmp_path, path, row, message):
+    root = described(folder_of(tmp_path / "in", ["1.jpg"]), [{"file_name": "1.jpg"}, row])
+    with pytest.raises(sio.SnapshotError, match=f"metadata.jsonl, line 2: .*{message}"):
+        sio.convert(root, path, source_format="files")
+    (root / "metadata.jsonl").unlink()
+    (root / "metadata.csv").write_text("file_name,text\n1.jpg,a\n")
+    with pytest.raises(sio.UnsupportedError, match=r"Save it as metadata\.jsonl"):
         sio.convert(root, path, source_format="files")
 
 

@@ -19,6 +19,8 @@ import snapshot_io as sio
 from snapshot_io._interchange import json_parsing
 from tests.interchange.lines import as_text, numbered, saved, text_of
 from tests.support.plain import plain
+from tests.support.preemption import Preempted
+from tests.support.tfrecords import stopping_at
 
 VALUES = [{"id": i, "text": f"é\u2028😀\x85 {i}", "tags": ["a"] * i} for i in range(4)]
 TEXT = "".join(json.dumps(value, ensure_ascii=False) + "\n" for value in VALUES)
@@ -61,6 +63,9 @@ SAVED = {
     "zstd in frames": ("in.jsonl.zst", b"".join(zstandard.compress(bytes([byte])) for byte in TEXT.encode())),
     "array": ("in.json", json.dumps(VALUES).encode()),
     "indented array": ("in.jsonl", ("\n" + json.dumps(VALUES, indent=1, ensure_ascii=False) + "\n\n").encode("utf-16")),
+    "object": ("in.json", json.dumps({"version": 1.25e10, "tags": ["a"], "data": VALUES, "more": {"a": []}}).encode()),
+    "indented object": ("in.json.gz", gzip.compress(json.dumps({"": 1, "rows": VALUES}, indent=2).encode("utf-16"))),
+    "objects after each other": ("in.json", "".join(json.dumps(value, indent=1) for value in VALUES).encode()),
     "array with an item on each line": ("in.jsonl", ("[" + ",\n".join(map(json.dumps, VALUES)) + "]").encode()),
 }
 
@@ -174,6 +179,73 @@ def test_any_values_come_back_and_go_out_again(tmp_path_factory, values, piece_b
     assert _without_wholeness(list(map(json.loads, lines))) == _without_wholeness(values)
 
 
+@pytest.mark.parametrize(
+    ("value", "field", "expected"),
+    [
+        ({"images": [{"a": 1}], "annotations": [{"b": 2}]}, "annotations", [{"b": 2}]),
+        ({"ok": True, "result": {"items": [{"a": 1}]}}, "result/items", [{"a": 1}]),
+        ({"version": 1, "data": ["a", "b"]}, "data", ["a", "b"]),
+        ({"id": {"0": 1, "1": 2}}, "", [{"id": {"0": 1, "1": 2}}]),
+        ({"id": [1, 2], "n": [3, 4]}, "", [{"id": [1, 2], "n": [3, 4]}]),
+    ],
+)
+def test_an_unclear_object_needs_a_field(imported, small_pieces, value, field, expected):
+    with pytest.raises(ValueError, match=rf"in\.json is one JSON object.*{field}.* field="):
+        imported(json.dumps(value), "in.json")
+    assert as_text(imported(json.dumps(value), "in.json", field=field)) == as_text(expected)
+
+
+def test_a_field_that_holds_no_records(imported):
+    with pytest.raises(ValueError, match=r"no list under 'a'\. The keys are 'a', 'b'"):
+        imported('{"a": 1, "b": []}', "in.json", field="a")
+    with pytest.raises(ValueError, match="no JSON object"):
+        imported("[{}]", "in.json", field="a")
+    with pytest.raises(sio.CorruptSnapshotError, match="line 2: there is more after the end of its object"):
+        imported('{"a": [1]}\n{"a": [2]}\n', field="a")
+
+
+def folder_of(tmp_path, values, indent=None):
+    (tmp_path / "in").mkdir(exist_ok=True)
+    for number, value in enumerate(values):
+        (tmp_path / f"in/{number}.json").write_text(json.dumps(value, indent=indent))
+    return tmp_path / "in"
+
+
+@pytest.mark.parametrize("indent", [None, 2])
+@pytest.mark.parametrize(
+    "values",
+    [
+        [{"id": 1, "tags": ["a"]}],
+        [{"tokens": [i], "tags": [i]} for i in range(3)],
+        [{"id": i, "boxes": [{"x": i}] * i} for i in range(3)],
+        [{"messages": [{"text": str(i)}]} for i in range(2)],
+    ],
+    ids=["alone", "lists", "lists of objects", "chats"],
+)
+def test_one_object_to_a_file(tmp_path, path, values, indent):
+    assert as_text(sio.convert(folder_of(tmp_path, values, indent), path)) == as_text(values)
+
+
+def test_several_objects_around_records(tmp_path, path):
+    pages = [{"page": i, "name": "x", "data": numbered(2 * i, 2 * i + 2)} for i in range(5)]
+    with pytest.raises(Preempted):
+        sio.convert(folder_of(tmp_path, pages), path, mode="resume", **stopping_at(5))
+    assert list(sio.convert(tmp_path / "in", path, mode="resume")) == numbered(0, 10)
+    for number in (2, 1):
+        pages[number]["name"] = "y"
+        with pytest.raises(ValueError, match="other values around its 'data'"):
+            sio.convert(folder_of(tmp_path, pages), path, mode="overwrite")
+    assert list(sio.convert(tmp_path / "in", path, mode="overwrite", field="data")) == numbered(0, 10)
+
+
+def test_an_object_beside_files_of_records(tmp_path, path):
+    root = folder_of(tmp_path, [{"id": 0, "boxes": [{"x": 1}]}])
+    saved(root / "1.json", [{"id": 1, "boxes": []}, {"id": 2, "boxes": []}])
+    assert [element["id"] for element in sio.convert(root, path)] == [0, 1, 2]
+    with pytest.raises(ValueError, match=r"0\.json is one JSON object, unlike the records"):
+        sio.convert(folder_of(tmp_path, [{"rows": 2}]), path, mode="overwrite")
+
+
 GOOD = '{"a": 1}\n\n{"a": 2}\n'
 
 
@@ -184,7 +256,10 @@ GOOD = '{"a": 1}\n\n{"a": 2}\n'
         ("in.jsonl", "\r\n" + GOOD + '{"a": "cu', sio.CorruptSnapshotError, "line 5, column 7"),
         ("in.jsonl", GOOD + "1 2\n", sio.CorruptSnapshotError, "line 4, column 3"),
         ("in.jsonl", GOOD + "[1\n,2]\n", sio.CorruptSnapshotError, "line 4"),
-        ("in.json", '{\n "a": 1\n}', sio.CorruptSnapshotError, "line 1.*jq -c"),
+        ("in.json", GOOD + '{\n "a": 1\n}', sio.CorruptSnapshotError, "line 4.*jq -c"),
+        ("in.json", '{\n "a": 1,\n "b" 2\n}', sio.CorruptSnapshotError, "line 3: .*expecting ':'"),
+        ("in.json", '{\n"data": [{},\n{"a": 1}', sio.CorruptSnapshotError, "line 3.*cut short"),
+        ("in.json", '{\n"data": [{}],\n"a": "cu', sio.CorruptSnapshotError, "line 3.*cut short"),
         ("in.jsonl", GOOD.encode() + b'"caf\xe9"\n', sio.CorruptSnapshotError, "line 4: it is not valid UTF-8"),
         ("in.jsonl", GOOD.encode() + b'"\xc3', sio.CorruptSnapshotError, "line 4: it is not valid UTF-8"),
         ("in.json", b'[1,\n2,\n"\xe9"]', sio.CorruptSnapshotError, "line 3: it is not valid UTF-8"),

@@ -185,7 +185,7 @@ def test_files_whose_labels_differ(pq, tmp_path, path):
     files = [tmp_path / "a.parquet", tmp_path / "b.parquet"]
     for file, names in zip(files, (["cat", "dog"], ["ant", "dog"]), strict=True):
         sio.export(sio.write(fresh(tmp_path), [{"label": 0}], metadata={"label_names": {"label": names}}), file)
-    with pytest.raises(sio.SpecError, match=r"b\.parquet: In the files before it the label 0 means 'cat'"):
+    with pytest.raises(sio.SpecError, match=r"before it the label 0 means 'cat', but in .*b\.parquet"):
         sio.convert(files, path)
 
 
@@ -210,6 +210,34 @@ def test_partitions_become_columns(pa, pq, tmp_path):
     files = sorted(root.rglob("*.parquet"))
     for number, source in enumerate([root, files, f"{root}/*/*/*.parquet"]):
         assert sio.convert(source, tmp_path / str(number)).to_arrow().sort_by("id") == table
+
+
+@pytest.mark.parametrize("save", ["to_parquet", "to_feather"])
+def test_the_index_of_a_saved_frame(tmp_path, save):
+    pd, _ = need("pandas"), need("pyarrow")
+    indexes = [
+        pd.RangeIndex(10, 4, -2, name="id"),
+        pd.Index([7, 1, 5], name="id"),
+        pd.RangeIndex(3),
+        pd.Index([7, 1, 5]),
+        pd.Index(list("abc")),
+        pd.MultiIndex.from_arrays([[1, 2, 3], list("abc")], names=["n", None]),
+    ]
+    for number, index in enumerate(indexes):
+        frame = pd.DataFrame({"x": [0.5, 1.5, 2.5]}, index)
+        getattr(frame, save)(tmp_path / "frame")
+        assert list(sio.convert(tmp_path / "frame", tmp_path / str(number))) == list(
+            sio.write(tmp_path / f"written {number}", frame)
+        )
+
+
+def test_a_range_index_goes_on_from_piece_to_piece_and_is_ignored_if_stale(pa, pq, path, file):
+    pd = need("pandas")
+    table = pa.Table.from_pandas(pd.DataFrame({"x": np.arange(200_000)}).rename_axis("id"))
+    pq.write_table(table, file)
+    assert np.array_equal(sio.convert(file, path).to_numpy()["id"], np.arange(200_000))
+    pq.write_table(table.slice(5, 1), file)
+    assert list(sio.convert(file, path, mode="overwrite")) == [{"x": 5}]
 
 
 def test_sparks_far_times(pa, pq, path, file):

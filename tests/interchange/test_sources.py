@@ -12,8 +12,7 @@ import pytest
 import snapshot_io as sio
 from snapshot_io._interchange import source_file
 from snapshot_io._interchange.choosing import choose
-from snapshot_io._interchange.labels import with_new_labels
-from snapshot_io._interchange.listing import list_source
+from snapshot_io._interchange.listing import list_sources
 from snapshot_io._storage.locate import storage_at
 from tests.interchange.lines import numbered, saved, text_of
 from tests.support.elements import ids, shard_files
@@ -38,7 +37,7 @@ def fill(folder, files):
 
 
 def chosen(source, format=None, split=None):
-    choice = choose([list_source(source, None, storage_at("elsewhere"))], format, split)
+    choice = choose(list_sources([source], None, storage_at("elsewhere")), format, split)
     return choice.format, [file.path for file in choice.files]
 
 
@@ -106,18 +105,59 @@ def test_nothing_that_could_be_data_is_left_out_in_silence(data):
     fill(data, {"a.jsonl": {}, "b.parquet": b"PAR1"})
     with pytest.raises(ValueError, match=r"several kinds: jsonl \(a.jsonl\), parquet \(b.parquet\)"):
         chosen(data)
-    with pytest.raises(sio.SnapshotError, match="several kinds"):
+    with pytest.raises(ValueError, match="several kinds"):
         sio.convert([data / "a.jsonl", data / "b.parquet"], data / "out")
     with pytest.warns(UserWarning, match=r"left out .* a\.jsonl \(1 in all\)"):
         assert chosen(data, "parquet") == ("parquet", ["b.parquet"])
     (data / "b.parquet").unlink()
     fill(data, {"notes.xyz": b"what is this"})
-    with pytest.raises(sio.SnapshotError, match=r"unknown \(notes.xyz\)"):
+    with pytest.raises(ValueError, match=r"unknown \(notes.xyz\)"):
         chosen(data)
-    (data / "notes.xyz").unlink()
-    fill(data, {"_delta_log/0.json": {}})
-    with pytest.raises(sio.SnapshotError, match="Delta"):
-        chosen(data)
+    fill(data, {"part-1.parquet": b"PAR1", "part-2.jsonl": {}})
+    with pytest.raises(ValueError, match=r"part-2\.jsonl is named like a part of the data"):
+        chosen(data, "parquet")
+
+
+@pytest.mark.parametrize(
+    ("mark", "kind"),
+    [
+        ("_delta_log/0.json", "Delta"),
+        ("metadata/v1.metadata.json", "Iceberg"),
+        (".hoodie/hoodie.properties", "Hudi"),
+        ("day=1/.hoodie_partition_metadata", "Hudi"),
+    ],
+)
+def test_a_table_that_keeps_old_rows_is_refused(data, mark, kind):
+    fill(data, {mark: {}, "day=1/a.parquet": b"PAR1"})
+    for source in [data, data.parent, data / "*"] + [data / "*/*.parquet"] * (kind != "Iceberg"):
+        with pytest.raises(ValueError, match=kind):
+            chosen(source)
+
+
+def test_braces(data, path):
+    for i in range(8, 13):
+        saved(data / f"p{i:03}.jsonl", numbered(i, i + 1)), saved(data / f"{i}/a.jsonl", numbered(i, i + 1))
+    saved(data / "{1,2}.jsonl", numbered(0, 1))
+    for name, expected in {
+        "p{008..011}.jsonl": [8, 9, 10, 11],
+        "{10..8}": [10, 9, 8],
+        "p0{08,12}.*": [8, 12],
+        "{8..9}/*.{jsonl,json}": [8, 9],
+        "{1,2}.jsonl": [0],
+    }.items():
+        assert ids(sio.convert(data / name, path, mode="overwrite")) == expected
+    for name, missing in {"p{011..999999999}.jsonl": "p0+11", "p{011..013}.*": "p013", "{8,7}/*": "7"}.items():
+        with pytest.raises(sio.SnapshotNotFoundError, match=f"nothing to convert at .*{missing}"):
+            sio.convert(data / name, path, mode="overwrite")
+
+
+@pytest.mark.parametrize("format", ["jsonl", "tfrecord", "webdataset", "parquet", "arrow", "files"])
+def test_a_git_lfs_pointer_is_named_whatever_the_format(data, path, format):
+    if format in ("parquet", "arrow"):
+        need("pyarrow")
+    fill(data, {"a.bin": b"version https://git-lfs.github.com/spec/v1\noid sha256:" + b"0" * 64 + b"\nsize 9\n"})
+    with pytest.raises(sio.IncompleteSnapshotError, match=r"a\.bin is a Git LFS pointer"):
+        sio.convert(data / "a.bin", path, source_format=format)
 
 
 @pytest.mark.skipif(os.name == "nt", reason="links need privileges")
@@ -126,7 +166,7 @@ def test_links(data, tmp_path):
     (data / "a.jsonl").symlink_to(tmp_path / "blob")
     assert chosen(data / "a.jsonl") == chosen(data) == ("jsonl", ["a.jsonl"])
     (data / "loop").symlink_to(data)
-    with pytest.raises(sio.SnapshotError, match="link to a folder that holds it"):
+    with pytest.raises(ValueError, match="link to a folder that holds it"):
         chosen(data)
     (tmp_path / "blob").unlink()
     with pytest.raises(sio.IncompleteSnapshotError, match=r"a\.jsonl is a link to a file that is missing"):
@@ -146,16 +186,6 @@ def test_a_missing_shard_is_refused_in_a_folder(data, name, first):
     assert len(chosen(data)[1]) == 3
 
 
-def test_a_split_picks_the_files_that_are_named_for_it(data):
-    train = ["c4-train.0.json", "data/train-00000-of-00001.jsonl", "train/0.jsonl", "train_1.jsonl"]
-    fill(data, dict.fromkeys([*train, "pretrain.jsonl", "train_hard.jsonl", "test-00000-of-00009.jsonl"], b"1"))
-    assert chosen(data, split="train") == ("jsonl", train)
-    assert chosen(data, "files", "train") == ("files", ["0.jsonl"])
-    for source in (data, data / "pretrain.jsonl"):
-        with pytest.raises(ValueError, match="no split 'dev'"):
-            chosen(source, split="dev")
-
-
 def test_a_tfds_dataset_is_found_below_its_name(data):
     files = {"dataset_info.json": {}, "features.json": {}, "label.labels.txt": b"a", "x-train.tfrecord-0-of-1": b""}
     fill(data / "x/config/1.0.0", files)
@@ -163,7 +193,7 @@ def test_a_tfds_dataset_is_found_below_its_name(data):
     assert chosen(data / "x/config/1.0.0", split="train") == ("tfds", ["dataset_info.json"])
     assert chosen(data / "x/config/1.0.0/x-train.tfrecord-0-of-1")[0] == "tfrecord"
     fill(data / "x/config/2.0.0", files)
-    with pytest.raises(sio.SnapshotError, match=r"(?s)more than one dataset.*1\.0\.0.*2\.0\.0"):
+    with pytest.raises(ValueError, match=r"(?s)more than one dataset.*1\.0\.0.*2\.0\.0"):
         chosen(data / "x")
 
 
@@ -174,8 +204,10 @@ def test_a_saved_dataset_is_what_its_state_lists(data):
     fill(data, {"dataset_dict.json": {"splits": ["train", "test"]}})
     assert chosen(data / "train") == ("arrow", ["b.arrow", "a.arrow"])
     assert chosen(data, split="test") == ("arrow", ["test/b.arrow", "test/a.arrow"])
+    assert len(chosen(data, split="all")[1]) == 4
+    assert chosen(data / "test", split="test") == ("arrow", ["b.arrow", "a.arrow"])
     for split in (None, "dev"):
-        with pytest.raises(ValueError, match="has the splits 'train', 'test'"):
+        with pytest.raises(ValueError, match="the splits 'train', 'test'"):
             chosen(data, split=split)
     (data / "test/a.arrow").unlink()
     with pytest.raises(sio.IncompleteSnapshotError, match=r"a\.arrow, which is missing"):
@@ -199,7 +231,7 @@ def test_open_says_what_to_do_with_other_files(data, path, name, advice):
         with pytest.raises(sio.SnapshotNotFoundError, match=advice.format(".*" + source.name)):
             sio.open(source)
         if "snapshot-io" not in advice:
-            with pytest.raises(sio.SnapshotNotFoundError, match=advice):
+            with pytest.raises(ValueError, match=advice):
                 sio.convert(source, path)
 
 
@@ -218,8 +250,8 @@ def test_an_append_keeps_the_meaning_of_labels(data, path):
     append("first", "cat", "dog")
     assert append("more", "cat", "dog", "eel").metadata == {"label_names": {"label": ["cat", "dog", "eel"]}}
     assert append("fewer", "cat", "dog").metadata == {"label_names": {"label": ["cat", "dog", "eel"]}}
-    with pytest.raises(sio.SpecError, match="label 1 means 'dog', but in the source it means 'eel'"):
-        with_new_labels(sio.open(path).metadata, {"label_names": {"label": ["cat", "eel"]}}, "a.snap")
+    with pytest.raises(sio.SpecError, match=r"label 1 means 'dog', but in .* it means 'eel'"):
+        append("other", "cat", "eel")
 
 
 def test_bad_arguments(data, path):

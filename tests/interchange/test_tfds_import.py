@@ -219,12 +219,14 @@ def test_splits_and_templates(tmp_path, path):
     ]
     folder = dataset(tmp_path / "toy", record(a=tensor("int8")), [[example(a=ints(1))]], splits=splits)
     saved(folder / "test/00000_00001.tfrecord", [example(a=ints(2))])
-    with pytest.raises(ValueError, match=r"has the splits train, test\. Choose one with split="):
+    with pytest.raises(ValueError, match=r"has the splits 'train', 'test'\. Choose one with split="):
         sio.convert(folder, path)
-    with pytest.raises(ValueError, match="has the splits train, test, but not 'val'"):
+    with pytest.raises(ValueError, match="has no split 'val', only the splits 'train', 'test'"):
         sio.convert(folder, path, split="val")
     assert list(sio.convert(folder, path, split="train")) == [{"a": 1}]
     assert list(sio.convert(folder, path, split="test", mode="append")) == [{"a": 1}, {"a": 2}]
+    whole = sio.convert(folder, path, split="all", mode="overwrite")
+    assert list(whole) == [{"a": 1, "split": "train"}, {"a": 2, "split": "test"}]
 
 
 def test_a_template_cannot_lead_out_of_the_folder(converted, tmp_path):

@@ -130,10 +130,11 @@ def test_a_nan_keeps_its_bits(converted, packing):
     ],
     ids=range(8),
 )
-def test_one_record_that_is_no_example_makes_them_all_bytes(converted, other):
+def test_one_record_that_is_no_example_is_refused_unless_bytes_are_asked_for(converted, other):
     records = [example(a=ints(n)) for n in range(4)] + [other, example(a=ints(9))]
-    with pytest.warns(UserWarning, match=f"a.tfrecord, offset {len(tfr.framed(records[:4]))}: .* not an Example"):
-        assert list(converted(records)) == records
+    with pytest.raises(sio.UnsupportedError, match=f"offset {len(tfr.framed(records[:4]))}: .* not an Example"):
+        converted(records)
+    assert list(converted(records, spec=sio.TensorSpec((), bytes))) == records
 
 
 @pytest.mark.filterwarnings("error")

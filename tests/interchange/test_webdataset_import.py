@@ -64,13 +64,34 @@ def test_names_are_only_text(converted, tmp_path, format):
     assert sorted(file.name for file in tmp_path.iterdir()) == ["a.tar", "data.snap"]
 
 
-def test_links_are_never_followed_and_are_reported(converted, tmp_path):
+@pytest.mark.parametrize("ending", ["", ".gz"])
+def test_a_link_has_the_data_of_its_target(converted, ending):
+    members = [
+        member("./d/a.txt", b"x"),
+        member("./d/b.txt", type=tarfile.LNKTYPE, linkname="./d/a.txt"),
+        member("./d/c.txt", type=tarfile.SYMTYPE, linkname="../e/e.txt"),
+        member("./d/pipe.txt", type=tarfile.FIFOTYPE),
+        member("./e/e.txt", type=tarfile.SYMTYPE, linkname="f.txt"),
+        member("./e/f.txt", b"y"),
+    ]
+    samples = converted(COMPRESSORS[ending](b"".join(members) + END), ending)
+    assert {s["__key__"][-1]: s["txt"] for s in samples} == {"a": b"x", "b": b"x", "c": b"y", "e": b"y", "f": b"y"}
+
+
+@pytest.mark.parametrize("kind", [tarfile.LNKTYPE, tarfile.SYMTYPE])
+def test_a_link_never_leads_out_of_the_tar(converted, tmp_path, kind):
     (tmp_path / "private").write_bytes(b"private")
-    links = [member(f"a.{n}", type=kind, linkname=f"{tmp_path}/private") for n, kind in enumerate([b"1", b"2"])]
-    with pytest.warns(UserWarning, match=r"Left out 3 .* 'a\.0' in .*a\.tar, which is a link"):
-        assert converted(b"".join([member("a.txt", b"x"), *links, member("README"), END])) == [
-            {"__key__": "a", "txt": b"x"}
-        ]
+    for target in (f"{tmp_path}/private", "private", "a.txt"):
+        with pytest.raises(sio.IncompleteSnapshotError, match=r"'a\.txt' is a link to .* no file in the tar"):
+            converted(member("a.txt", type=kind, linkname=target) + END)
+
+
+def test_members_that_are_no_data(converted):
+    assert converted(member("README") + member("LICENSE.md") + member("a.txt") + END) == [{"__key__": "a", "txt": b""}]
+    with pytest.raises(sio.UnsupportedError, match="'b' has no ending"):
+        converted(member("a.txt") + member("b") + END, mode="overwrite")
+    with pytest.raises(sio.IncompleteSnapshotError, match=r"'a\.jpg' in .* is a Git LFS pointer"):
+        converted(member("a.jpg", b"version https://git-lfs.github.com/spec/v1\n") + END, mode="overwrite")
 
 
 @pytest.mark.parametrize("second", ["a.txt", "a.TXT", "a.__key__"])
@@ -183,8 +204,27 @@ def test_what_webdataset_writes_and_reads(tmp_path, path, name):
     assert len(theirs) == 50 and list(sio.convert(tmp_path / name, path)) == theirs
 
 
-def test_files_of_a_sample_that_are_no_neighbours_get_a_warning(converted):
-    with pytest.warns(UserWarning, match=r"offset 1024: the files of 'a' are not neighbours.*--sort=name"):
-        assert len(converted(member("a.jpg") + member("b.jpg") + member("a.cls") + END)) == 3
+def test_a_resume_of_samples_that_are_apart(tmp_path, path):
+    names = [f"{n}.{ending}" for ending in ("jpg", "cls") for n in range(1100)]
+    (tmp_path / "a.tar").write_bytes(b"".join(member(name, name.encode()) for name in names) + END)
+    with pytest.raises(Preempted):
+        sio.convert(tmp_path / "a.tar", path, mode="resume", **stopping_at(1050) | {"block_bytes": 500})
+    counts = []
+    snap = sio.convert(tmp_path / "a.tar", path, mode="resume", progress=counts.append, block_bytes=8)
+    assert list(snap) == [{"__key__": str(n), "jpg": b"%d.jpg" % n, "cls": b"%d.cls" % n} for n in range(1100)]
+    assert counts[0] > 900
+
+
+def test_a_sample_in_two_tars_is_refused(tmp_path, path):
+    for name, ending in {"images": "jpg", "labels": "cls", "more": "png"}.items():
+        (tmp_path / f"{name}.tar").write_bytes(member(f"a.{ending}") + END)
+    with pytest.raises(sio.UnsupportedError, match=r"labels\.tar.* 'a' has other files in the tar before"):
+        sio.convert(tmp_path / "{images,labels}.tar", path)
+    assert len(sio.convert(tmp_path / "{images,more}.tar", path)) == 2
+
+
+def test_files_of_a_sample_that_are_no_neighbours(converted):
+    samples = converted(member("a.jpg", b"1") + member("b.jpg", b"2") + member("a.cls", b"3") + END)
+    assert samples == [{"__key__": "a", "jpg": b"1", "cls": b"3"}, {"__key__": "b", "jpg": b"2"}]
     # A key that comes again with the same files is another sample.
     assert len(converted(member("a.jpg") + member("b.jpg") + member("a.jpg") + END, mode="overwrite")) == 3

@@ -6,7 +6,6 @@ meant to be resumed surveys everything first, so that it never stores what it ha
 """
 
 import hashlib
-import warnings
 from collections.abc import Generator, Iterable, Iterator
 from contextlib import closing
 from itertools import islice
@@ -47,7 +46,7 @@ class TFRecordImporter(Importer):
             self._settle(self._parsed(0, self.request.threads))
         return self.form != guess
 
-    def read(self, skip: int) -> Pieces:
+    def pieces(self, skip: int) -> Pieces:
         layout = self._survey.layout()
         with closing(self._parsed(skip, self.request.threads)) as parsed:
             for records, examples in parsed:
@@ -89,11 +88,9 @@ class TFRecordImporter(Importer):
 
     def _fall_back_to_bytes(self, records: Records, row: int) -> None:
         if self._survey.layout().width or (row and any(parse_examples(records.cut(0, row)))):
-            warnings.warn(
-                f"{records.file.at(records.place(row))}: this record is not an Example, although earlier ones are. "
-                "So all the records are imported as bytes.",
-                stacklevel=2,
-            )
+            advice = "Remove it, or to import every record as bytes, call convert with spec=sio.TensorSpec((), bytes)."
+            reason = "this record is not an Example, although earlier ones are"
+            raise records.file.unsupported(records.place(row), reason, advice)
         self._survey.wants_bytes = True
 
 

@@ -52,7 +52,7 @@ class Records(NamedTuple):
     def as_piece(self, batch: Any) -> Batch | Elements:
         if all(field is None for field in nests.leaves(batch)):  # Such a batch has no length.
             return Elements(rows_of(batch, self.size), self.file, self.place)
-        return Batch(as_written(batch, self.size), self.file, self.place)
+        return Batch(as_written(batch, self.size), self.file, self.place, self.size)
 
     def in_groups_of(self, most: int) -> Iterator["Records"]:
         return (self.cut(start, start + most) for start in range(0, self.size, most))

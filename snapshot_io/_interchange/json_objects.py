@@ -1,0 +1,121 @@
+"""What a file that is one JSON object stands for: a wrapper around the records, or a single element."""
+
+import re
+from collections.abc import Iterator, Sequence
+from contextlib import closing
+from typing import Any
+
+from snapshot_io._errors import Problem
+from snapshot_io._interchange.json_parsing import WHOLE, JsonFile, Outline
+from snapshot_io._interchange.source_file import SourceFile
+
+_USUAL_KEYS = ("data", "records", "rows", "results", "examples")
+_CHAT_KEYS = ("messages", "conversation", "conversations", "turns")  # In several files, each has one chat.
+# The pages of one data set differ in these.
+_PAGING = re.compile(
+    r"(.*[-_])?(pages?|offset|count|total|next|prev|previous|cursor|more|part|shard|split|version)([-_].*)?|num[-_].*",
+    re.IGNORECASE,
+)
+
+
+class Objects:
+    """One reading holds for all the files of a source. The first object decides it, with a few other files."""
+
+    def __init__(self, files: Sequence[SourceFile]) -> None:
+        self._files = files
+        self._field: str | None = None
+        self._first: tuple[SourceFile, Outline] | None = None
+
+    def field_of(self, file: SourceFile) -> str:
+        """The key of its records, or WHOLE. Raises ValueError if that is unclear."""
+        if self._field == WHOLE:
+            return WHOLE
+        if self._first is not None and self._first[0] is file:
+            return str(self._field)
+        if (outline := JsonFile(file).outline()) is None:
+            return WHOLE
+        if self._first is None or self._field is None:
+            self._field, self._first = self._decide(file, outline), (file, outline)
+        elif _around(outline, self._field) != _around(self._first[1], self._field):
+            raise _unclear(file, f"has other values around its {self._field!r} than {self._first[0].name}", self._field)
+        return self._field
+
+    def _decide(self, file: SourceFile, outline: Outline) -> str:
+        others = [other for other in self._files if other is not file and other.size]
+        peers = {other: JsonFile(other).outline() for other in others[:1] + others[1:][-1:]}
+        outlines = [outline, *(each for each in peers.values() if each is not None)]
+        keys = list(dict.fromkeys(key for each in outlines for key, value in each.items() if _is_records(value)))
+        for peer in (peer for peer, each in peers.items() if each is None):
+            if 2 * len(outline.keys() & _first_keys(peer)) > len(outline):
+                return WHOLE  # A part that happens to have one record.
+            if not keys:
+                what = (
+                    f"{file.name} is one JSON object, unlike the records in {peer.name}, so it may only describe them."
+                )
+                raise _refusal(what, "Leave it out with a pattern, or pass {whole} to make it an element.")
+        if len(outlines) > 1 and len(keys) == 1:
+            if keys[0] in _CHAT_KEYS:
+                return WHOLE
+            if all(_around(each, keys[0]) == _around(outline, keys[0]) for each in outlines):
+                return keys[0]
+            if keys[0] in _USUAL_KEYS:
+                raise _unclear(file, f"has other values around its {keys[0]!r} than the other files", keys[0])
+        elif len(keys) == 1:
+            return keys[0]
+        if len(outlines) == 1:
+            _refuse_other_records(file, outline)
+        _refuse_table(file, outline, is_alone=len(outlines) == 1)
+        return WHOLE
+
+
+def _first_keys(file: SourceFile) -> set[str]:
+    with closing(JsonFile(file).values()) as pieces:
+        records = next((piece.elements for piece in pieces), [])
+    return {key for record in records if isinstance(record, dict) for key in record}
+
+
+def _is_records(value: Any) -> bool:
+    return isinstance(value, list) and bool(value) and all(isinstance(item, dict) for item in value)
+
+
+def _around(outline: Outline, field: str) -> str:
+    return repr(
+        sorted((key, repr(value)) for key, value in outline.items() if key != field and not _PAGING.fullmatch(key))
+    )
+
+
+def _record_keys(members: dict[str, Any], depth: int = 0) -> Iterator[str]:
+    for key, value in members.items():
+        if _is_records(value) or (key in _USUAL_KEYS and isinstance(value, list)):
+            yield key
+        elif isinstance(value, dict) and depth < 3:
+            yield from (f"{key}/{inner}" for inner in _record_keys(value, depth + 1))
+
+
+def _refuse_other_records(file: SourceFile, outline: Outline) -> None:
+    if keys := list(_record_keys(outline)):
+        raise _unclear(file, f"has lists under {', '.join(map(repr, keys[:20]))}", keys[0])
+
+
+def _refuse_table(file: SourceFile, outline: Outline, is_alone: bool) -> None:
+    """Such as pandas' `to_json` writes, whose columns can't be told from records under their keys."""
+    values = list(outline.values())
+    is_numbered = all(isinstance(value, dict) and value and all(map(str.isdecimal, value)) for value in values)
+    is_uniform = any(all(isinstance(value, kind) for value in values) for kind in (list, dict))
+    has_usual_key = any(isinstance(outline.get(key), dict) for key in _USUAL_KEYS)
+    if values and (is_numbered or (is_alone and (is_uniform or has_usual_key))):
+        what = f"{file.name} is one JSON object, which looks like a table of columns, or of records under their keys."
+        advice = (
+            'Save it as a list of objects, as to_json(orient="records") does, or pass {whole} to make it one element.'
+        )
+        raise _refusal(what, advice)
+
+
+def _unclear(file: SourceFile, finding: str, key: str) -> ValueError:
+    advice = "Name the key that holds the records, as in {key}, or pass {whole} to make the whole object an element."
+    return _refusal(f"{file.name} is one JSON object, and {finding}.", advice, key)
+
+
+def _refusal(what: str, advice: str, key: str = "") -> ValueError:
+    in_python = advice.format(key=f"field={key!r}", whole='field=""')
+    return ValueError(Problem(what, in_python, advice.format(key=f"--field {key!r}", whole='--field ""')))
