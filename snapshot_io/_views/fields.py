@@ -3,9 +3,14 @@
 import operator
 from typing import Any
 
+import numpy as np
+
 from snapshot_io._types import nests
-from snapshot_io._types.batches import Nullable
+from snapshot_io._types.columns import Chunk
+from snapshot_io._types.containers import is_bool
+from snapshot_io._types.dtypes import Array
 from snapshot_io._types.field_type import FieldType
+from snapshot_io._types.kinds.nullable import IS_PRESENT, NullableType
 from snapshot_io._types.kinds.record import RecordType
 from snapshot_io._types.widening import without_gaps
 from snapshot_io._views.view import View
@@ -14,6 +19,8 @@ from snapshot_io._views.view import View
 def path_of(field: Any) -> nests.Path:
     """Raises TypeError unless `field` is a key, a position or a tuple of them."""
     path = field if isinstance(field, tuple) else (field,)
+    if any(map(is_bool, path)):
+        raise TypeError("a bool is no position")
     return tuple(key if isinstance(key, str) else operator.index(key) for key in path)
 
 
@@ -34,12 +41,14 @@ class OneField:
             self.inner = without_gaps(self.inner.fields[0])
             self._depth += 1
 
-    def value_in(self, batch: Any) -> Any:
-        """The field's own batch, from one of `view`. It is a Nullable if it or a record around it may be missing."""
-        valid = None
+    def values_in(self, chunk: Chunk) -> tuple[Any, Array]:
+        """For a chunk of `view`: a batch of the values that are there, with no gaps, and which rows have them."""
+        field, columns, rows = self.view.projection.schema.root, chunk.columns, np.arange(chunk.size)
         for depth in range(self._depth + 1):
-            if isinstance(batch, Nullable):
-                batch, valid = batch.values, batch.valid if valid is None else valid & batch.valid
+            if isinstance(field, NullableType):
+                states, columns, _ = field.unwrapped(columns)
+                field, rows = field.inner, rows[states == IS_PRESENT]
             if depth < self._depth:
-                (batch,) = nests.checked_children(batch).values()
-        return batch if valid is None else Nullable(batch, valid)
+                assert isinstance(field, RecordType)
+                (field,) = field.fields
+        return field.batch(columns), rows

@@ -14,7 +14,6 @@ from snapshot_io._limits import MIB
 from snapshot_io._order.base import GATHER_BYTES, INDEX_BYTES, Order
 from snapshot_io._threads import run_ahead
 from snapshot_io._types import nests
-from snapshot_io._types.batches import Nullable
 from snapshot_io._types.columns import Chunk, as_varlen
 from snapshot_io._types.containers import equal_groups, offsets_of, ranges_joined
 from snapshot_io._types.dtypes import Array
@@ -53,14 +52,9 @@ class Sequences:
         self.common_length: int | None = None if self._has_gaps else spec.shape[0]
 
     def items_in(self, chunk: Chunk) -> Items:
-        batch = self.field.value_in(self.view.projection.batch(chunk))
-        if isinstance(batch, Nullable):
-            lengths = np.zeros(chunk.size, np.int64)
-            arrays = as_varlen(batch[np.flatnonzero(batch.valid)].values)
-            lengths[batch.valid] = arrays.shapes[:, 0]
-        else:
-            arrays = as_varlen(batch)
-            lengths = arrays.shapes[:, 0]
+        batch, rows = self.field.values_in(chunk)
+        arrays, lengths = as_varlen(batch), np.zeros(chunk.size, np.int64)
+        lengths[rows] = arrays.shapes[:, 0]
         return Items(arrays.values.reshape(int(lengths.sum()), *self.item_shape), lengths)
 
     def read(self, starts: Array, stops: Array) -> Items:

@@ -22,12 +22,12 @@ from snapshot_io._lazy import cached_property
 from snapshot_io._order.choices import Bitmap, Masked
 from snapshot_io._order.permutation import derive_key, scramble
 from snapshot_io._types import dtypes, nests
-from snapshot_io._types.batches import Nullable
 from snapshot_io._types.containers import VarLen
 from snapshot_io._types.dtypes import Array
 from snapshot_io._types.kinds.json import JsonType
 from snapshot_io._types.kinds.none import UnknownType
 from snapshot_io._types.kinds.tensor import TensorType
+from snapshot_io._views.batching import in_batches
 from snapshot_io._views.composed import part_of
 from snapshot_io._views.fields import OneField
 from snapshot_io._views.lineage import Identities, may_repeat, packs_a_sequence_twice
@@ -94,7 +94,7 @@ class Split:
 
     def __getstate__(self) -> dict[str, Any]:
         # A pickled part has its own bitmap, and needs no other.
-        return {name: value for name, value in vars(self).items() if name != "_outcome"}
+        return {name: value for name, value in vars(self).copy().items() if name != "_outcome"}
 
     def _hashes_like(self, earlier: "Split") -> bool:
         """Whether the keys are those of an earlier split, if only as an id that is each element's position."""
@@ -178,16 +178,15 @@ def _words(view: View, field: OneField | None) -> Iterator[Array]:
         yield from (np.arange(start, min(start + _AT_ONCE, length)) for start in range(0, length, _AT_ONCE))
         return
     size = 8 * max(1, int(_KEY_BYTES_AT_ONCE / (view.order.element_bytes + 8)) // 8)
-    with closing(field.view.batches(size)) as batches:
-        for start, batch in zip(range(0, length, size), batches, strict=True):
-            yield _batch_words(field.value_in(batch), min(size, length - start))
+    with closing(in_batches(field.view.chunks(size), size, field.view.projection.schema.columns, False)) as chunks:
+        for chunk in chunks:
+            (batch, rows), words = field.values_in(chunk), np.full(chunk.size, _MISSING)
+            if batch is not None and len(rows):
+                words[rows] = _batch_words(batch, len(rows))
+            yield words
 
 
 def _batch_words(batch: Any, count: int) -> Array:
-    if batch is None:
-        return np.full(count, _MISSING)
-    if isinstance(batch, Nullable):
-        return np.where(batch.valid, _batch_words(batch.values, count), _MISSING)
     if isinstance(batch, VarLen):
         values, offsets = batch.values, batch.offsets
     else:

@@ -81,3 +81,32 @@ def test_an_array_with_no_axis_is_an_index(snap):
 def test_wrong_indices(snap, index, error, message):
     with pytest.raises(error, match=message):
         snap[index]
+
+
+def assert_is_no_index(snap, flag):
+    calls = [lambda: snap[flag], lambda: snap[flag:], lambda: snap[[flag, 5]], lambda: snap.take([flag])]
+    calls += [lambda: snap.take([5, flag]), lambda: snap.__getitems__(iter([flag, 5]))]
+    for call in calls:
+        with pytest.raises(TypeError, match=r"bool|True and False"):
+            call()
+
+
+@pytest.mark.parametrize("flag", [False, True, np.True_, np.array(True)])
+def test_a_bool_is_no_index(snap, path, flag):
+    assert_is_no_index(snap, flag)
+    with pytest.raises(TypeError):
+        sio.write(path, [(1, 2)]).select(flag)
+
+
+@pytest.mark.slow
+def test_a_tensor_of_bools_is_a_mask_whatever_its_length(snap):
+    torch = need("torch")
+    assert_is_no_index(snap, torch.tensor(True))
+    assert ids(snap[:1][torch.tensor([True])]) == ids(snap[:2][list(torch.tensor([True, False]))]) == [0]
+    assert ids(snap[:1][torch.tensor([False])]) == []
+
+
+def test_a_comparison_of_a_field_with_gaps_is_a_mask(path):
+    snap = sio.write(path, ({"id": i, "lang": lang} for i, lang in enumerate(["de", "en", None, "en"])))
+    langs = snap.to_numpy()["lang"]
+    assert (ids(snap[langs == "en"]), ids(snap[langs != "en"])) == ([1, 3], [0, 2])
