@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from itertools import pairwise
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -283,6 +283,10 @@ class _LazyParts:
         self._numbers = numbers
         self._make = make
         self._made: dict[int, Order] = {}
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # Another thread may be making a part meanwhile.
+        return _LazyParts, (self._numbers, self._make)
 
     def __getitem__(self, index: int) -> Order:
         if index not in self._made:

@@ -1,5 +1,7 @@
 """concat and zip."""
 
+import pickle
+
 import numpy as np
 import pytest
 
@@ -143,3 +145,77 @@ def test_fields_that_clash_come_with_advice_that_a_view_can_follow(write):
     with pytest.raises(sio.SpecError, match=r"'label'.*select\(\)"):
         sio.mix([words, numbers], [1, 1])
     assert list(sio.concat([words.select("id"), numbers])) == [{"id": 1}, {"id": 2, "label": 0}]
+
+
+@pytest.mark.parametrize("join", [sio.concat, lambda snaps: sio.mix(snaps, [1, 1])])
+def test_given_specs_and_hints_widen_in_a_view(write, join):
+    narrow, wide = (sio.TensorSpec((), dtype) for dtype in ("int32", "int64"))
+    for option in ("spec", "hints"):
+        view = join([write([{"a": 1}], **{option: {"a": narrow}}), write([{"a": 2**40}], **{option: {"a": wide}})])
+        assert view.spec == {"a": wide}
+        assert_holds(view, [{"a": np.int64(1)}, {"a": np.int64(2**40)}])
+    assert list(join([write([{key: 1}], spec={key: narrow}) for key in "ab"])) == [{"a": 1}, {"b": 1}]
+
+
+@pytest.fixture
+def labelled(write):
+    return lambda *names: write([{"id": 0, "m": {"label": 0}}], metadata={"label_names": {"m/label": list(names)}})
+
+
+@pytest.mark.parametrize("join", [sio.concat, lambda snaps: sio.mix(snaps, [1] * len(snaps))])
+def test_class_names_that_clash_are_refused_and_a_longer_list_wins(labelled, join):
+    pets, more, wild = labelled("cat", "dog"), labelled("cat", "dog", "fox"), labelled("dog", "fox")
+    for snaps in ([pets, wild], [join([pets, more]).shuffle(0), wild[:1]], [pets.select("m"), wild]):
+        with pytest.raises(sio.SpecError, match=r"m/label 0 means 'cat'.*means 'dog'"):
+            join(snaps)
+    for snaps in ([pets, more], [more, pets], [wild.select("id"), more], [join([wild, wild]).select("id"), more]):
+        assert join(snaps).metadata == more.metadata
+    assert join([pets.select("id"), wild.select("id")]).metadata == {}
+
+
+def test_a_zip_has_the_class_names_of_the_fields_that_it_shows(write, labelled):
+    old, new = labelled("cat", "dog"), labelled("dog", "fox")
+    assert sio.zip(old.select("id"), new.select("m")).metadata == new.metadata
+    with pytest.raises(sio.SpecError, match="means 'cat'"):
+        sio.zip(old, write([{"score": 1}], metadata=new.metadata))
+
+
+@pytest.fixture(scope="module")
+def docs_and_scores(tmp_path_factory):
+    """Their elements differ in size, so windowed shuffles put them in different orders."""
+    folder = tmp_path_factory.mktemp("zip")
+    docs = sio.write(folder / "docs", ({"id": i, "text": "x" * 500} for i in range(1500)))
+    return docs, sio.write(folder / "scores", ({"score": i} for i in range(1500)))
+
+
+@pytest.mark.parametrize(
+    "arrange",
+    [
+        lambda snap, seed: snap.shuffle(0),
+        lambda snap, seed: snap.shuffle(seed, uniform=True),
+        lambda snap, seed: pickle.loads(pickle.dumps(snap.shuffle(0)[5:][np.arange(99)].select(*snap.spec))),
+        lambda snap, seed: snap.shuffle(0).shard(1, 2),
+        lambda snap, seed: snap.shuffle(0).split([0.5, 0.5])[0],
+        lambda snap, seed: snap.shuffle(seed, uniform=True).shuffle(7, uniform=True),
+        lambda snap, seed: sio.concat([snap, snap.shuffle(0)]),
+        lambda snap, seed: sio.zip(snap.shuffle(0)),
+        lambda snap, seed: sio.mix([snap], [1], length=3000),
+    ],
+)
+def test_zip_refuses_different_shuffles_and_takes_equal_ones(docs_and_scores, arrange):
+    docs, scores = docs_and_scores
+    with pytest.raises(ValueError, match="0 and 1 are shuffled differently"):
+        sio.zip(arrange(docs, 0), arrange(scores, 1))
+    both = sio.zip(docs, scores)
+    rows = sio.zip(arrange(both.select("id"), 0), arrange(both.select("score"), 0)).to_numpy()
+    assert np.array_equal(rows["id"], rows["score"])
+
+
+def test_zip_takes_shuffles_that_match(docs_and_scores, write):
+    docs, scores = docs_and_scores
+    shuffled = docs.shuffle(0)
+    in_that_order = write({"score": element["id"]} for element in shuffled)
+    pairs = [(shuffled, in_that_order), (docs, scores), (docs[700:], write(scores[700:]))]
+    for pair in [pairs[0], *([snap.shuffle(3, uniform=True) for snap in pair] for pair in pairs)]:
+        rows = sio.zip(*pair).to_numpy()
+        assert np.array_equal(rows["id"], rows["score"])

@@ -186,3 +186,52 @@ def test_many_chunks_and_windows(path, whole):
         places = np.argsort(rows["seq"][:, 0])
         places = places[rows["seq"][places, 0].searchsorted(got["seq"][:, 0])]
         assert len(set(places)) == len(part) and all(np.array_equal(got[key], rows[key][places]) for key in rows)
+
+
+@pytest.mark.parametrize("whole", [False, True])
+def test_a_source_without_the_field_is_refused(tmp_path, whole):
+    good = sio.write(tmp_path / "good", [{"seq": [1, 2]}, {"seq": None}, {}])
+    other = sio.write(tmp_path / "other", [{"input_ids": [3, 4]}] * 3)
+    rows = sio.write(tmp_path / "rows", [{"row": 0}] * 6)
+    both = sio.concat([good, other])
+    for view in (both, sio.mix([good, other], [1, 1]).shuffle(0), sio.concat([good, both[2:]]), sio.zip(rows, both)):
+        with pytest.raises(sio.SpecError, match=r"other, which has no field 'seq'"):
+            view.pack("seq", 2, whole=whole)
+    for view in (good, both[:3], sio.concat([good, other[:0]]), sio.zip(rows, both)[[0, 1]]):
+        assert view.pack("seq", 2, whole=whole).to_numpy()["seq"].tolist() == [[1, 2]]
+
+
+LONG = {
+    "columnar": lambda path, arrays: sio.write(path, arrays),
+    "tensorflow": lambda path, arrays: sio.write(path, arrays, format="tensorflow"),
+    "one length": lambda path, arrays: sio.write(path, [own[:70_000] for own in arrays if len(own) > 70_000]),
+    "with gaps": lambda path, arrays: sio.write(path, [None, *arrays[:2], None, *arrays[2:]]),
+    "widened": lambda path, arrays: sio.write(path, [*arrays, np.array([2**40])], block_bytes=10_000),
+    "frames": lambda path, arrays: sio.write(path, [np.stack([own, -own], axis=1) for own in arrays]),
+    "concat": lambda path, arrays: sio.concat(
+        [sio.write(path / "a", arrays).shuffle(0), sio.write(path / "b", [None, arrays[0] / 2])]
+    ),
+}
+
+
+@pytest.mark.parametrize("name", LONG)
+def test_rows_from_sequences_far_longer_than_a_row(path, name):
+    lengths = [90_000, 3, 0, 50, 100_001, 80_000, 7]
+    arrays = np.split(np.arange(sum(lengths), dtype=np.int32), np.cumsum(lengths)[:-1])
+    snap = LONG[name](path, arrays)
+    view = snap.pack((), 100, fill=-1)
+    everything = view.to_numpy()
+    edges = [0, 899, 900, 901, 1900, 1901, len(view) - 1]
+    for rows in (edges, [900], np.random.default_rng(0).integers(0, len(view), 300)):
+        assert plain(view.take(rows)) == plain({key: values[rows] for key, values in everything.items()})
+    order = sio.write(path.with_name("rows"), range(len(view))).shuffle(1, uniform=True)[:50].to_numpy()
+    assert plain(view.shuffle(1, uniform=True)[:50].to_numpy()) == plain(view.take(order))
+
+
+def test_a_row_of_a_long_sequence_reads_only_its_own_pages(path, tmp_path):
+    noise = np.random.default_rng(0).integers(0, 256, (2, 2**20), np.uint8)
+    snap = sio.write(path, ({"seq": own} for own in noise))
+    view = sio.concat([sio.zip(snap, sio.write(tmp_path / "ids", [{"id": 0}] * 2))]).pack("seq", 1024)
+    with sio.profile() as profile:
+        assert np.array_equal(view.take([5, 1500])["seq"], noise.reshape(-1, 1024)[[5, 1500]])
+    assert profile.stages["storage"].bytes < 2**17

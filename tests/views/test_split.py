@@ -2,7 +2,9 @@
 
 import datetime
 import pickle
+import shutil
 from decimal import Decimal
+from itertools import compress
 from uuid import UUID
 
 import ml_dtypes
@@ -153,3 +155,131 @@ def test_wrong_arguments(path, fractions, options, error, message):
     snap = sio.write(path, [{"meta": {"a": 1}, "turns": [{"role": "user"}]}])
     with pytest.raises(error, match=message):
         snap.split(fractions, **options)
+
+
+@pytest.fixture(scope="module")
+def stored(tmp_path_factory):
+    """Two snapshots with different ids. Those of the first are its positions."""
+    folder = tmp_path_factory.mktemp("split")
+    elements = [{"id": i, "site": f"s{i % 900}", "seq": [i, i]} for i in range(2060)]
+    return sio.write(folder / "a", elements[:2000], shard_bytes=2000, block_bytes=9000), sio.write(
+        folder / "b", elements[2000:]
+    )
+
+
+def ids_in(view):
+    return view.select("id").to_numpy()["id"].tolist()
+
+
+def with_row_numbers(view, path):
+    return sio.write(path, ({"row": i} for i in range(len(view))))
+
+
+REPEATING = {
+    "mix": lambda a, b, path: sio.mix([a, b], [3, 1], length=1000),
+    "mix with long laps": lambda a, b, path: sio.mix([a, b], [99, 1], length=70_000),
+    "mix with itself": lambda a, b, path: sio.mix([a, a[::-1]], [1, 1]),
+    "indices": lambda a, b, path: a[np.arange(3000) % 700],
+    "concat": lambda a, b, path: sio.concat([a, b, a]),
+    "overlap": lambda a, b, path: sio.concat([a[:1200], a[800:].shuffle(0)]),
+    "opened twice": lambda a, b, path: sio.concat([a, sio.open(a.info.path).select("id")]),
+    "moved": lambda a, b, path: sio.concat([a, sio.open(shutil.copytree(a.info.path, path))]),
+    "appended to": lambda a, b, path: sio.concat([a, sio.write(shutil.copytree(a.info.path, path), b, mode="append")]),
+    "padded shards": lambda a, b, path: sio.concat([b.shard(i, 59, remainder="pad") for i in range(59)]),
+    "views of a mix": lambda a, b, path: sio.mix([a, b], [1, 1], length=900).shuffle(0).select("id")[100:],
+    "nested": lambda a, b, path: sio.mix([sio.concat([a[:300], b]), sio.concat([b, a])], [1, 1]),
+    "zip": lambda a, b, path: sio.zip(view := a[np.arange(900) // 3], with_row_numbers(view, path)),
+    "later in a zip": lambda a, b, path: sio.zip(with_row_numbers(view := sio.concat([a, a]), path), view),
+    "zip beside its source": lambda a, b, path: sio.concat([sio.zip(a, with_row_numbers(a, path)), a]),
+}
+
+
+@pytest.mark.parametrize("name", REPEATING)
+def test_copies_follow_the_first_into_its_part(stored, path, tmp_path, name):
+    view = REPEATING[name](*stored, path)
+    everything, firsts = ids_in(view), {}
+    with sio.Writer(tmp_path / "positions") as writer:
+        writer.write_batch(np.arange(len(view)))
+    held_out = set(writer.close().split([0.7, 0.3])[1].to_numpy().tolist())
+    is_held_out = [firsts.setdefault(own, position) in held_out for position, own in enumerate(everything)]
+    assert len(firsts) < len(everything)
+    train, test = pickle.loads(pickle.dumps(view)).split([0.7, 0.3])
+    assert ids_in(test) == list(compress(everything, is_held_out))
+    assert len(train) + len(test) == len(view) and not set(ids_in(train)) & set(ids_in(test))
+
+
+def test_a_lookup_in_a_zip_makes_no_copies(stored, path):
+    a, classes = stored[0], sio.write(path, [{"class": "even"}, {"class": "odd"}])
+    assert ids_in(sio.zip(a, classes[np.arange(2000) % 2]).split([0.7, 0.3])[1]) == ids_in(a.split([0.7, 0.3])[1])
+
+
+def test_repeated_rows_of_a_pack_stay_together(stored):
+    a, b = stored
+    rows = sio.mix([a.pack("seq", 4), b.pack("seq", 4), b.pack("seq", 4)], [2, 1, 1], length=600)
+    train, test = (set(part.to_numpy()["seq"].ravel()) for part in rows.split([0.7, 0.3]))
+    assert train and test and not train & test
+
+
+@pytest.mark.parametrize("whole", [False, True])
+def test_a_pack_with_copies_in_different_rows_is_refused(stored, whole):
+    a, b = stored
+    overlapping = sio.concat([a[:50].pack("seq", 8, whole=whole), a[49:].pack("seq", 8)])
+    for rows in (sio.mix([a, b], [1, 1], length=200).pack("seq", 8, whole=whole).shuffle(0), overlapping):
+        with pytest.raises(ValueError, match="Split first, and pack each part"):
+            rows.split([0.5, 0.5])
+    rows = sio.concat([a[:50], a[50:], b[np.arange(60)[::-1]]]).pack("seq", 8, whole=whole)
+    assert sum(map(len, rows.split([0.5, 0.5]))) == len(rows)
+
+
+THROUGH = {
+    "nothing": lambda part: part,
+    "select and shuffle": lambda part: part.select("id", "site").shuffle(0),
+    "slice and pickle": lambda part: pickle.loads(pickle.dumps(part[10:])),
+    "concat": lambda part: sio.concat([part[:99], part[99:]]),
+    "zip": lambda part: sio.zip(part.select("site"), part.select("id")),
+}
+
+
+@pytest.mark.parametrize(
+    ("first", "second"), [("id", "id"), ("site", "site"), (None, "id"), ("id", None), (None, None)]
+)
+@pytest.mark.parametrize("through", THROUGH)
+def test_a_part_splits_again_in_the_fractions_asked_for(stored, first, second, through):
+    view = stored[0].split([0.8, 0.2], key=first)[0]
+    for _ in range(2):
+        view = THROUGH[through](view)
+        rest, held_out = view.split([0.75, 0.25], key=second)
+        assert len(held_out) / len(view) == pytest.approx(0.25, abs=0.05)
+        assert not set(rest.to_numpy()[second or "id"]) & set(held_out.to_numpy()[second or "id"])
+        view = rest
+
+
+def test_a_stored_part_says_why_its_split_is_empty(stored, path):
+    train = sio.convert(stored[0].split([0.8, 0.2], key="id")[0], path)
+    with pytest.raises(ValueError, match=r"earlier split.*seed=1"):
+        len(train.split([0.8, 0.2], key="id")[1])
+    assert len(train.split([0.8, 0.2], key="id", seed=1)[1]) / len(train) == pytest.approx(0.2, abs=0.05)
+    assert list(map(len, train[:9].split([0.8, 0.2], key="id"))) == [9, 0]
+
+
+# Views and options, with the number and the sum of the held-out ids. The first release gave all but the last three.
+PINNED_SPLITS = {
+    "concat": (lambda a, b: sio.concat([b, a[:500], a[500:]]), {}, (419, 419767)),
+    "mix": (lambda a, b: sio.mix([a, b], [9, 1], length=500), {}, (101, 40976)),
+    "indices": (lambda a, b: a[np.arange(2000) * 7 % 2000], {}, (408, 406250)),
+    "repeats with a key": (lambda a, b: sio.mix([a, b], [1, 1], length=500), {"key": "id"}, (96, 99455)),
+    "again without a key": (lambda a, b: a.split([0.8, 0.2])[0], {}, (338, 338929)),
+    "again with another seed": (lambda a, b: a.split([0.8, 0.2], key="id")[0], {"key": "id", "seed": 1}, (323, 326564)),
+    "again by another key": (lambda a, b: a.split([0.8, 0.2], key="id")[0], {"key": "site"}, (352, 356585)),
+    "by a key after positions": (lambda a, b: a.split([0.8, 0.2])[0], {"key": "site"}, (352, 356585)),
+    "repeats": (lambda a, b: sio.mix([a, b], [1, 1], length=500), {}, (83, 78570)),
+    "again": (lambda a, b: a.split([0.8, 0.2], key="site")[0], {"key": "site"}, (330, 337994)),
+    "by id after positions": (lambda a, b: a.split([0.8, 0.2])[0], {"key": "id"}, (324, 331753)),
+}
+
+
+@pytest.mark.parametrize("name", PINNED_SPLITS)
+def test_the_splits_of_views_are_pinned(stored, name):
+    make, options, expected = PINNED_SPLITS[name]
+    held_out = ids_in(make(*stored).split([0.8, 0.2], **options)[1])
+    assert (len(held_out), sum(held_out)) == expected
