@@ -48,7 +48,7 @@ class Elements(NamedTuple):
 
 
 class StartOver(Exception):
-    """From `pieces`: the importer has learnt that what it has yielded must have another form, and will now give that."""
+    """From `pieces`: the importer has learnt that what it has yielded must have another form, and will give that."""
 
 
 Pieces = Generator[Batch | Elements, None, None]
