@@ -2,12 +2,14 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from typing import Any, Generic, NamedTuple, TypeVar
 
-from snapshot_io._errors import UnsupportedOptionError
+from snapshot_io._errors import SnapshotError, UnsupportedError
+from snapshot_io._formats.listed_table import ListedTable
 from snapshot_io._formats.salvaging import Salvageable
-from snapshot_io._formats.table import StoredTable
-from snapshot_io._proto.snapshot_pb2 import Shard, SnapshotMetadataRecord
+from snapshot_io._formats.table import StoredTable, Table
+from snapshot_io._proto.snapshot_pb2 import Manifest, Shard, ShardSummary, SnapshotMetadataRecord
 from snapshot_io._storage.base import Storage
 from snapshot_io._store.pending import Pending
 from snapshot_io._store.runs import RunListing
@@ -22,6 +24,29 @@ class Levels(NamedTuple):
 
     default: int = 0
     allowed: range = range(0)
+
+
+class Layout(NamedTuple):
+    """The options that shape a snapshot's files, which an append, a resume and a rewrite keep. None is the default."""
+
+    compression: str | None = None
+    level: int | None = None
+    shard_bytes: int | None = None
+    block_bytes: int | None = None
+
+    @classmethod
+    def stored_in(cls, message: Manifest | ShardSummary) -> "Layout":
+        stored = message.layout
+        level = stored.level if stored.HasField("level") else None
+        return cls(message.compression, level, stored.shard_bytes or None, stored.block_bytes or None)
+
+    def store_in(self, message: Manifest | ShardSummary) -> None:
+        message.compression = self.compression or ""
+        for name in self._fields[1:]:
+            if (value := getattr(self, name)) is not None:
+                setattr(message.layout, name, value)
+            elif message.HasField("layout"):
+                message.layout.ClearField(name)
 
 
 class SinkOptions(NamedTuple):
@@ -86,6 +111,15 @@ class Format(ABC):
     def open_runs(self, storage: Storage, runs: dict[str, RunListing], pending: Pending | None) -> Salvageable | None:
         """Runs with no metadata, if they are in this format. `pending` is the marker of the last."""
 
+    def layout_of(self, source: Table | Salvageable) -> Layout:
+        """What a source that is in this format was written with. Of one in another format, nothing applies."""
+        if isinstance(source, ListedTable):
+            return Layout.stored_in(source.record.manifest) if self.recognises(source.record) else Layout()
+        if isinstance(source, StoredTable) and self.recognises(None):  # TensorFlow's own files have no manifest.
+            with suppress(SnapshotError):
+                return Layout(source.info().compression)
+        return Layout()
+
     def check_schema(self, schema: Schema) -> None:  # noqa: B027
         """Raise UnsupportedError, with the field's name, for what the format can't hold."""
 
@@ -107,7 +141,7 @@ class Format(ABC):
 
     def growing(self, action: str) -> "GrowingFormat":
         """This format, if it can grow. `action` is what needs that, such as "append"."""
-        raise UnsupportedOptionError(
+        raise UnsupportedError(
             f"The {self.title} format can't {action}. Write the columnar format, and `convert` it once it is complete."
         )
 

@@ -1,16 +1,14 @@
 """An import: from the files that a source stands for, through their format's importer, to the ordinary writer."""
 
 import hashlib
-import json
 from collections.abc import Mapping, Sequence
 from contextlib import closing
 from typing import Any
 
 from snapshot_io._allocator import keep_freed_buffers
-from snapshot_io._errors import Problem, SnapshotError, SpecError, UnsupportedError, problem_of
+from snapshot_io._errors import Problem, SnapshotError, SnapshotExistsError, SpecError, UnsupportedError, problem_of
 from snapshot_io._interchange.choosing import choose
 from snapshot_io._interchange.importer import Batch, Elements, Importer, Request, StartOver
-from snapshot_io._interchange.labels import with_new_labels
 from snapshot_io._interchange.listing import list_sources
 from snapshot_io._interchange.registry import FILE_FORMATS
 from snapshot_io._interchange.resuming import settle_start
@@ -82,15 +80,16 @@ def _request(run: Run) -> Request:
 
 
 def _write(importer: Importer, run: Run, source_id: str | None) -> Snapshot:
-    if run.appends and not run.options.metadata_given:
-        metadata = with_new_labels(json.loads(run.options.sink.metadata_json), importer.metadata, run.storage.root)
-        run.options = run.options.with_metadata(metadata)
     skip = settle_start(run, source_id, importer.metadata, lambda: importer.read(0), importer.form)
     with RunWriter(run) as writer, closing(importer.read(skip)) as pieces:
         if importer.count is not None:
             writer.progress.expect(writer.num_elements - skip + importer.count)
         for piece in pieces:
             _write_piece(writer, piece, run.appended_to is not None)
+        if not writer.num_elements and run.replaces_elements():
+            what = f"The source has no elements, so it doesn't replace the snapshot at {run.storage.root}."
+            advice = "Check that it was downloaded or written whole. For an empty snapshot, remove the old one first."
+            raise SnapshotExistsError(Problem(what, advice))
     return writer.close()
 
 

@@ -4,12 +4,12 @@ import datetime
 import hashlib
 import json
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 from snapshot_io._codecs import wire
 from snapshot_io._codecs.checksum import checksum
 from snapshot_io._codecs.varints import varint
-from snapshot_io._errors import Malformed, UnsupportedError, corrupt, refuse_lfs_pointer
+from snapshot_io._errors import Malformed, SnapshotError, UnsupportedError, corrupt, refuse_lfs_pointer
 from snapshot_io._limits import MAX_BLOCK_ELEMENTS, MAX_METADATA_BYTES
 from snapshot_io._proto.snapshot_pb2 import Shard, SnapshotMetadataRecord
 from snapshot_io._storage.base import Storage, stays_inside
@@ -76,6 +76,14 @@ def is_distributed(metadata: bytes) -> bool:
 def record_in(storage: Storage, metadata: bytes) -> SnapshotMetadataRecord | None:
     """The parsed metadata of a folder, or None for the text that the tf.data service writes."""
     return None if is_distributed(metadata) else decode_metadata(metadata, storage.describe(METADATA_NAME))
+
+
+def listed_shards(metadata: bytes | None) -> Sequence[Shard]:
+    """The shards in the manifest, or none if there is no manifest that can be read."""
+    try:
+        return () if metadata is None else decode_metadata(metadata, METADATA_NAME).manifest.shards
+    except SnapshotError:
+        return ()
 
 
 def decode_metadata(metadata: bytes, file: str) -> SnapshotMetadataRecord:

@@ -22,8 +22,7 @@ from snapshot_io._store.metadata import (
     read_metadata,
     record_in,
 )
-from snapshot_io._store.pending import read_pending
-from snapshot_io._store.runs import remove_run
+from snapshot_io._store.pending import discard_run, read_pending
 
 # Where no lock can show that a writer is alive, a run counts as live for this long after its last file.
 DEFAULT_QUIET_HOURS = 24.0
@@ -90,14 +89,14 @@ def _prune_folder(storage: Storage, delete: bool, quiet_hours: float) -> list[Le
         busy = storage.is_locked()
         if delete and not busy:
             stack.callback(storage.lock())
-        leftovers = []
-        for leftover, remove in _leftovers(storage, busy, quiet_hours):
-            leftovers.append(leftover)
+        found = _leftovers(storage, busy, quiet_hours)
+        # The latest run goes first, since it holds on to the attempts before it.
+        for leftover, remove in reversed(found):
             if delete and leftover.removable:
                 remove()
         if delete and not busy:
             _remove_old_marks(storage, quiet_hours)
-        return leftovers
+        return [leftover for leftover, _ in found]
 
 
 def _is_recent(modified: float, quiet_hours: float) -> bool:
@@ -132,6 +131,10 @@ def _leftovers(storage: Storage, busy: bool, quiet_hours: float) -> list[tuple[L
         removable = not may_be_live(upload.modified)
         leftover = Leftover(storage.describe(upload.name), upload.size, "an unfinished upload", removable)
         found.append((leftover, upload.abort))
+    markers = {name: read_pending(storage, name) for name, run in runs.items() if run.pending}
+    # The attempts that a live writer has taken over live with it.
+    live = {name for name, run in runs.items() if may_be_live(run.modified)}
+    live |= {earlier for name in live if (marker := markers.get(name)) for earlier, _ in marker.resumes}
     for name, run in runs.items():
         ours = bool(OUR_RUN.fullmatch(name))
         unused = {file: size for file, size in run.sizes.items() if file not in listed}
@@ -139,19 +142,21 @@ def _leftovers(storage: Storage, busy: bool, quiet_hours: float) -> list[tuple[L
             continue
         if not run.sizes and not run.pending and run.strays:
             continue
-        pending = read_pending(storage, name)
-        if may_be_live(run.modified):
+        pending = markers.get(name)
+        if name in live:
             kind, removable = "perhaps a live writer's run", False
         elif record is not None and not record.finalized and not run.pending:
             kind, removable = "an earlier run, and TensorFlow's latest is not finished", False
         elif run.sizes and not run.pending and record is None and metadata is None:
             kind, removable = "data whose metadata is lost; recover can save it", False
+        elif pending and pending.can_carry_on(metadata) and not run.is_sequential:
+            kind, removable = "the parts of an interrupted transaction or merge; recover can save them", True
         elif pending and pending.can_carry_on(metadata) and unused:
             kind, removable = 'an interrupted write, which mode="resume" would carry on', True
         else:
             kind, removable = "a dead writer's run" if ours else "a stale TensorFlow run", True
         leftover = Leftover(storage.describe(name), sum(unused.values()), kind, removable)
-        found.append((leftover, partial(remove_run, storage, name, keep=listed)))
+        found.append((leftover, partial(discard_run, storage, name)))
     for name, entry in storage.list().items():
         if name in (METADATA_NAME + STAGED_SUFFIX, SPEC_NAME + STAGED_SUFFIX):
             removable = not may_be_live(entry.modified)

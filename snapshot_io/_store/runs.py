@@ -11,15 +11,20 @@ from snapshot_io._storage.local import STAGED_SUFFIX
 # Left in a run folder until its commit; it says what a resumed write carries on.
 PENDING_NAME = "pending.json"
 
+# The shard folders of a columnar run. A resume numbers its files on from those that it takes over.
+FIRST_FOLDER, COPIES_FOLDER, RESUMED_FOLDER = range(3)
+LEAST_PART_FOLDER = 10**8
+
 _MARKER_NAMES = (PENDING_NAME, PENDING_NAME + STAGED_SUFFIX)
 _SHARD_FOLDER = re.compile(r"([0-9]{8,20})\.shard")
 _SHARD_FILE = re.compile(r"([0-9]{8,20})\.snapshot")
 _LITTER = re.compile(r"\..*|Thumbs\.db|desktop\.ini|__MACOSX|.*:Zone\.Identifier", re.IGNORECASE | re.DOTALL)
 
 
-def new_run_id() -> str:
-    """Ids sort by age, which orders the runs of a snapshot whose metadata is lost."""
-    return f"run-{time.time_ns() // 1000:014x}{os.urandom(5).hex()}"
+def new_run_id(after: str | None = None) -> str:
+    """Ids sort by age, which orders the runs of a snapshot whose metadata is lost. Machines' clocks may differ."""
+    earliest = 0 if after is None else int(after[4:18], 16) + 1
+    return f"run-{max(time.time_ns() // 1000, earliest):014x}{os.urandom(5).hex()}"
 
 
 def shard_name(run_id: str, folder: int, file: int) -> str:
@@ -41,6 +46,16 @@ class RunListing:
         self.pending = False
         self._storage = storage
         self._list(run_id, None)
+
+    @property
+    def is_sequential(self) -> bool:
+        """Whether its shards are the start of a write, unlike the parts of a transaction or the copies of a merge."""
+        return set(self.folders) <= {FIRST_FOLDER, RESUMED_FOLDER}
+
+    @property
+    def sequence(self) -> dict[int, str]:
+        """The shards of a sequential run, by their numbers."""
+        return self.folders.get(FIRST_FOLDER, {}) | self.folders.get(RESUMED_FOLDER, {})
 
     def _list(self, path: str, folder: int | None) -> None:
         entries = self._storage.list(path)
@@ -82,9 +97,9 @@ def remove_files(storage: Storage, names: Iterable[str]) -> None:
         storage.remove_if_empty(folder)
 
 
-def remove_run(storage: Storage, run_id: str, keep: Iterable[str] = ()) -> None:
+def remove_run(storage: Storage, run_id: str, keep: Iterable[str] = (), listing: RunListing | None = None) -> None:
     """Remove what a writer put in a run folder, apart from `keep`. Anything else there stays."""
-    listing, kept = RunListing(storage, run_id), set(keep)
+    listing, kept = listing or RunListing(storage, run_id), set(keep)
     # The marker goes first, so that a half-removed run is never resumed.
     markers = [f"{run_id}/{name}" for name in _MARKER_NAMES] if listing.pending else []
     remove_files(storage, [name for name in (*markers, *listing.sizes) if name not in kept])

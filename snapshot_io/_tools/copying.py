@@ -1,7 +1,6 @@
 """convert and merge: new snapshots from the elements of others, or from the files of other formats."""
 
 import dataclasses
-import json
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence, Set
 from contextlib import closing
@@ -9,13 +8,11 @@ from functools import partial
 from typing import Any
 
 from snapshot_io._arguments import choice, listing_its_options
-from snapshot_io._errors import Problem, SnapshotNotFoundError, SpecError
+from snapshot_io._errors import SnapshotNotFoundError, SpecError
 from snapshot_io._formats.format import GrowingFormat
 from snapshot_io._formats.listed_table import ListedTable
-from snapshot_io._interchange.exporting import exported_format, file_name_of
 from snapshot_io._interchange.importer import Batch, Elements, Pieces
 from snapshot_io._interchange.importing import import_files
-from snapshot_io._interchange.labels import warn_of_other_labels
 from snapshot_io._interchange.listing import natural_key
 from snapshot_io._interchange.registry import FILE_FORMATS
 from snapshot_io._interchange.resuming import settle_start
@@ -25,8 +22,9 @@ from snapshot_io._storage.locate import PathLike, storage_at
 from snapshot_io._store.discovery import WrongLevelError
 from snapshot_io._store.features import check_changeable
 from snapshot_io._store.foreign import kind_by_name
+from snapshot_io._store.labels import joined_metadata
 from snapshot_io._store.metadata import elements_of
-from snapshot_io._store.runs import shard_name
+from snapshot_io._store.runs import COPIES_FOLDER, shard_name
 from snapshot_io._types.columns import Chunk
 from snapshot_io._types.field_type import FieldType
 from snapshot_io._types.kinds.json import JsonType
@@ -34,6 +32,7 @@ from snapshot_io._types.nests import Path
 from snapshot_io._types.schema import Schema
 from snapshot_io._types.selecting import branches
 from snapshot_io._types.widening import without_gaps
+from snapshot_io._views.batching import has_large_gaps
 from snapshot_io._views.examining import Examiner, joint_schema
 from snapshot_io._views.origins import origins_of
 from snapshot_io._views.snapshot import Snapshot, view_of
@@ -43,6 +42,7 @@ from snapshot_io._writer.options import DEFAULT, Options, ProgressOption, option
 from snapshot_io._writer.progress import Progress
 from snapshot_io._writer.run import Run
 from snapshot_io._writer.run_writer import RunWriter
+from snapshot_io._writer.targets import target_at
 
 
 @listing_its_options
@@ -132,15 +132,14 @@ def convert(
         raise TypeError(f"field must be the key that holds a JSON file's records, such as 'data', not {field!r}")
     if structure is not None and any(isinstance(source, Snapshot) for source in sources):
         raise ValueError("structure= is for a path. Pass it to open() instead.")
-    storage = storage_at(target, storage_options)
-    _refuse_name_of_an_export(target, storage)
+    storage = target_at(target, storage_options)
     if source_format is None and (first := _snapshot_at(sources[0], reading, structure)) is not None:
         if split is not None:
             raise ValueError("A snapshot has no named splits, so leave the split out. Snapshot.split makes some.")
         if field is not None:
             raise ValueError("field= is for JSON files. To copy some fields of a snapshot, pass its `select`.")
         snapshots = [first, *(_opened(source, reading, structure) for source in sources[1:])]
-        return _join(snapshots, target, options, may_copy_files=False)
+        return _join(snapshots, storage, options, may_copy_files=False)
     if any(isinstance(source, Snapshot) for source in sources):
         raise ValueError("A Snapshot has no source_format, and can't be one source among files of another format.")
     if structure is not None:
@@ -164,17 +163,6 @@ def _as_list(source: Any) -> list[Any]:
 
 def _for_sources(options: Options, storage_options: dict[str, Any] | None) -> Options:
     return options if storage_options is None else dataclasses.replace(options, storage_options=storage_options)
-
-
-def _refuse_name_of_an_export(target: PathLike, storage: Storage) -> None:
-    format = exported_format(file_name_of(target, storage))
-    if format is None or os.fsdecode(target).endswith(("/", os.sep)) or storage.list():
-        return
-    what = f"convert makes a snapshot, but {storage.root} is named like a {format.title} file."
-    other = "For a snapshot of that name, end it with a slash."
-    raise ValueError(
-        Problem(what, f"To write such a file, use `export`. {other}", f"Use `snapshot-io export` for that. {other}")
-    )
 
 
 def _snapshot_at(source: "PathLike | Snapshot", options: Options, structure: Any) -> Snapshot | None:
@@ -264,7 +252,7 @@ def merge(
     snapshots = [_opened(source, _for_sources(options, source_storage_options)) for source in sources]
     if not snapshots:
         raise ValueError("merge() needs at least one source")
-    return _join(snapshots, target, options, may_copy_files=True)
+    return _join(snapshots, target_at(target, storage_options), options, may_copy_files=True)
 
 
 def _opened(source: "PathLike | Snapshot", options: Options, structure: Any = None) -> Snapshot:
@@ -273,16 +261,9 @@ def _opened(source: "PathLike | Snapshot", options: Options, structure: Any = No
     return open_snapshot(source, structure=structure, threads=options.threads, storage_options=options.storage_options)
 
 
-def _join(snapshots: Sequence[Snapshot], target: PathLike, options: Options, may_copy_files: bool) -> Snapshot:
-    # The first source to have a key decides its value.
-    metadata = {key: value for snapshot in reversed(snapshots) for key, value in snapshot.metadata.items()}
-    is_metadata_inherited = not options.metadata_given
-    if is_metadata_inherited and options.mode not in ("append", "resume"):
-        options = options.with_metadata(metadata)
+def _join(snapshots: Sequence[Snapshot], target: Storage, options: Options, may_copy_files: bool) -> Snapshot:
     views = list(map(view_of, snapshots))
-    tables = _copyable_tables(views, options) if may_copy_files else []
-    if {table.record.manifest.compression for table in tables} == {"none"}:
-        options = options.with_compression("none")
+    metadata = joined_metadata({f"source {n} ({view.table.name})": view.metadata() for n, view in enumerate(views)})
     for view in views:
         view.projection.refuse_opaque_fields()
     is_inferred_anew = options.schema is not None or bool(options.hints)
@@ -290,14 +271,15 @@ def _join(snapshots: Sequence[Snapshot], target: PathLike, options: Options, may
         for view in views:
             options = dataclasses.replace(options, hints=json_fields_in(view.projection.outline) | options.hints)
     schema = None if is_inferred_anew else joint_schema(views, options.widen)
-    run = Run(storage_at(target, options.storage_options), options)
+    run = Run(target, options, [view.table for view in views])
     try:
-        skip = 0
-        if not may_copy_files:
-            source_id = " ".join(view.fingerprint for view in views)
-            skip = settle_start(run, source_id, {} if options.mode == "append" else metadata, partial(_pieces, views))
-        if is_metadata_inherited:
-            warn_of_other_labels(json.loads(run.options.sink.metadata_json), (each.metadata for each in snapshots))
+        skip, tables = 0, []
+        if may_copy_files:
+            run.keep_metadata(metadata)
+            tables = _copyable_tables(views, options, run)
+        else:
+            source_id = "".join(f"{view.fingerprint}," for view in views)
+            skip = settle_start(run, source_id, metadata, partial(_pieces, views))
         if schema is not None and run.schema is None:
             run.schema = schema
         elif schema is not None and run.schema is not None:
@@ -325,16 +307,18 @@ def _target_joined(target: Schema, source: Schema, widen: bool) -> Schema:
     return Schema(joined.root.declared(True))
 
 
-def _copyable_tables(views: Sequence[View], options: Options) -> list[ListedTable]:
+def _copyable_tables(views: Sequence[View], options: Options, run: Run) -> list[ListedTable]:
     """The views' tables, if the shard files of all of them can go into the target as they are. Otherwise none."""
-    if options.layout_given or not isinstance(options.format, GrowingFormat):
+    compression, *sizes = options.layout
+    asks_for_other_files = options.schema or options.hints or sizes != [None] * len(sizes)
+    if asks_for_other_files or not isinstance(options.format, GrowingFormat):
         return []
     tables = []
     for view in views:
         table = view.table
         if not view.is_whole_table or not isinstance(table, ListedTable) or not options.format.recognises(table.record):
             return []
-        if options.compression_given and table.record.manifest.compression != options.sink.compression:
+        if (compression or run.appends) and table.record.manifest.compression != run.options.sink.compression:
             return []
         tables.append(table)
     return tables
@@ -358,19 +342,22 @@ def _pieces(views: Sequence[View]) -> Pieces:
         schema = view.projection.schema
         with closing(view.chunks()) as chunks:
             for chunk in chunks:
-                if chunk.columns:
+                if _goes_as_batch(schema, chunk):
                     yield Batch(schema.root.batch(chunk.columns), nowhere, str)
                 else:
-                    yield Elements([schema.spec] * chunk.size, nowhere, str)
+                    yield Elements(list(schema.root.elements(chunk.columns, chunk.size)), nowhere, str)
 
 
 def write_chunk(writer: RunWriter, schema: Schema, chunk: Chunk) -> None:
-    if chunk.columns:
+    if _goes_as_batch(schema, chunk):
         writer.write_batch(schema.root.batch(chunk.columns))
     else:
-        # A batch with no array has no length.
-        for _ in range(chunk.size):
-            writer.write(schema.spec)
+        writer.write_more(schema.root.elements(chunk.columns, chunk.size))
+
+
+def _goes_as_batch(schema: Schema, chunk: Chunk) -> bool:
+    """A batch with no array has no length, and one of mostly missing arrays is huge."""
+    return bool(chunk.columns) and not has_large_gaps(schema.root, chunk)
 
 
 def _copy_files(tables: Sequence[ListedTable], run: Run) -> Snapshot:
@@ -383,8 +370,7 @@ def _copy_files(tables: Sequence[ListedTable], run: Run) -> Snapshot:
             check_changeable(table.record.manifest.features, table.name)
             for shard in table.shards:
                 copy = Shard.FromString(shard.SerializeToString())
-                # Not folder 0, where a resume would take these for the start of a write.
-                copy.name = shard_name(run.id, 1, len(copies))
+                copy.name = shard_name(run.id, COPIES_FOLDER, len(copies))
                 file = run.storage.create(copy.name)
                 try:
                     with table.storage.forgetting_on_damage([shard.name]):

@@ -14,7 +14,12 @@ whose marker names the metadata that is there now. A marker that names other met
     resume    any          yes            the snapshot, if the run was adding to it, and then the run's finished shards
     resume    yes          no             the snapshot if a resume wrote it. Any other is refused
 
-A resume goes on in the interrupted run's own folder, so it can itself be interrupted and resumed any number of times.
+A resume writes a run of its own, whose marker names the shards that it has taken over. So it can itself be interrupted
+and resumed any number of times, and it changes nothing of an attempt that is still alive. The parts of a transaction
+have no order before their commit, so a resume leaves them alone.
+
+The elements of an append start after those of the snapshot, and so do those of its resume. The marker says where, and
+once the resume is finished the manifest does.
 """
 
 import dataclasses
@@ -22,8 +27,8 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import count, takewhile
 
-from snapshot_io._errors import Misfit, SnapshotExistsError, SpecError, UnsupportedOptionError
-from snapshot_io._formats.format import GrowingFormat
+from snapshot_io._errors import Misfit, Problem, SnapshotExistsError, SpecError, UnsupportedError
+from snapshot_io._formats.format import GrowingFormat, Layout
 from snapshot_io._formats.listed_table import ListedTable
 from snapshot_io._formats.registry import format_of, table_from
 from snapshot_io._proto.snapshot_pb2 import Shard, SnapshotMetadataRecord
@@ -31,7 +36,7 @@ from snapshot_io._storage.base import Storage
 from snapshot_io._store.features import check_changeable
 from snapshot_io._store.metadata import elements_of, record_in
 from snapshot_io._store.pending import Pending, our_runs, read_pending
-from snapshot_io._store.runs import RunListing, shard_name
+from snapshot_io._store.runs import RunListing
 from snapshot_io._types import nests
 from snapshot_io._types.field_type import FieldType
 from snapshot_io._types.kinds.json import JsonType
@@ -54,9 +59,10 @@ class Start:
     record: SnapshotMetadataRecord = dataclasses.field(default_factory=SnapshotMetadataRecord)  # What is added to.
     graph_hash: str = ""
     appends: bool = False
-    resumed_run: str | None = None
-    first_file: int = 0  # The number of finished shards in that run.
-    source: str = ""  # As that run's marker has it.
+    # Where among the stored elements the write's own may start, the likeliest first. A comparison tells which.
+    firsts: list[int] = dataclasses.field(default_factory=lambda: [0])
+    resumed: Pending | None = None  # The interrupted run's marker.
+    attempts: list[tuple[str, int]] = dataclasses.field(default_factory=list)  # As in a marker's `resumes`.
 
 
 def find_start(storage: Storage, options: Options, metadata: bytes | None) -> Start:
@@ -65,70 +71,71 @@ def find_start(storage: Storage, options: Options, metadata: bytes | None) -> St
     if options.mode not in ("append", "resume"):
         return start
     format = options.format.growing(options.mode)
-    interrupted = _interrupted_run(storage, metadata) if options.mode == "resume" else None
-    if metadata is not None and (interrupted is None or interrupted[1].appends):
+    run_id, pending = _interrupted_run(storage, metadata) if options.mode == "resume" else ("", None)
+    if pending is not None:
+        start.options = options.inheriting(Layout(pending.compression, *pending.layout))
+    if metadata is not None and (pending is None or pending.appends):
         table = _committed_table(storage, metadata, options.mode)
-        # Its elements may have nothing to do with the producer's, whose first ones would then be skipped.
-        if options.mode == "resume" and interrupted is None and not table.record.manifest.resumable:
-            raise SnapshotExistsError(
-                f"{storage.root} holds a finished snapshot, and no interrupted write to resume. "
-                'Pass mode="append" to add to it, or mode="overwrite" to replace it.'
-            )
+        if options.mode == "resume" and pending is None and not table.record.manifest.resumable:
+            what = f"{storage.root} holds a finished snapshot, and no interrupted write to resume."
+            advice = "Pass {} to add to it, or {} to replace it."
+            in_python, in_command = ('mode="append"', 'mode="overwrite"'), ("--append", "--overwrite")
+            raise SnapshotExistsError(Problem(what, advice.format(*in_python), advice.format(*in_command)))
         start.appends, start.record, start.graph_hash = True, table.record, table.record.graph_hash
-        _inherit(start, table.record.manifest.compression, table.metadata_json)
+        start.options = start.options.inheriting(Layout.stored_in(table.record.manifest))
         _take_over(start, table.shards, table.outline)
         start.appended_to = start.schema
-    if interrupted is not None:
-        start.resumed_run, pending = interrupted
-        start.source = pending.source
-        _inherit(start, pending.compression, pending.metadata)
-        shards, schema = _finished_shards(storage, format, start.resumed_run)
-        start.first_file = len(shards)
+        start.firsts = [table.length()] if options.mode == "append" else _firsts(table.record, pending)
+    if pending is not None:
+        found = pending.taken_over(storage) | RunListing(storage, run_id).sequence
+        names = [found[number] for number in takewhile(found.__contains__, count())]
+        shards, schema = format.finished_shards(storage, names)
+        start.resumed = pending
+        start.attempts = [(earlier, min(stop, len(shards))) for earlier, stop in pending.resumes]
+        start.attempts.append((run_id, len(shards)))
         if schema is not None:
             _take_over(start, shards, schema)
     return start
 
 
+def _firsts(committed: SnapshotMetadataRecord, pending: Pending | None) -> list[int]:
+    """For a resume that adds to a snapshot. It may always be given the whole snapshot's elements, too."""
+    manifest, length = committed.manifest, committed.num_elements
+    if pending is None:
+        firsts = [manifest.resumes_from, 0]
+    elif (marked := pending.source.partition(" ")[0]).isdecimal():
+        firsts = [int(marked), 0]
+    else:
+        # The markers of earlier releases don't tell an append from the resume of a finished write.
+        firsts = [0, length] if manifest.resumable else [length, 0]
+    return list(dict.fromkeys(min(first, length) for first in firsts))
+
+
 def remove_unfinished_shards(storage: Storage, run_id: str, first_file: int) -> None:
     # From the back, so that a crash here leaves no later shard to be taken for the next one.
-    for number, name in reversed(RunListing(storage, run_id).folders.get(0, {}).items()):
+    for number, name in reversed(RunListing(storage, run_id).sequence.items()):
         if number >= first_file:
             storage.remove(name)
 
 
-def _interrupted_run(storage: Storage, metadata: bytes | None) -> tuple[str, Pending] | None:
+def _interrupted_run(storage: Storage, metadata: bytes | None) -> tuple[str, Pending | None]:
     for run_id in reversed(our_runs(storage)):
         pending = read_pending(storage, run_id)
-        if pending is not None and pending.can_carry_on(metadata):
+        if pending is not None and pending.can_carry_on(metadata) and RunListing(storage, run_id).is_sequential:
             return run_id, pending
-    return None
+    return "", None
 
 
 def _committed_table(storage: Storage, metadata: bytes, mode: str) -> ListedTable:
     table = table_from(storage, metadata)
     format = format_of(table.record if isinstance(table, ListedTable) else record_in(storage, metadata))
     if not isinstance(format, GrowingFormat) or not isinstance(table, ListedTable):
-        raise UnsupportedOptionError(
+        raise UnsupportedError(
             f"{storage.root} is in the {format.title} format, which can't {mode}. "
             "`convert` it to the columnar format first."
         )
     check_changeable(table.record.manifest.features, storage.root)
     return table
-
-
-def _finished_shards(storage: Storage, format: GrowingFormat, run_id: str) -> tuple[list[Shard], Schema | None]:
-    present = RunListing(storage, run_id).sizes
-    names_in_order = (shard_name(run_id, 0, number) for number in count())
-    return format.finished_shards(storage, list(takewhile(lambda name: name in present, names_in_order)))
-
-
-def _inherit(start: Start, compression: str, metadata_json: str) -> None:
-    options, sink = start.options, start.options.sink
-    if not options.compression_given and compression == "none":
-        sink = sink._replace(compression=compression)
-    if not options.metadata_given:
-        sink = sink._replace(metadata_json=metadata_json)
-    start.options = dataclasses.replace(options, sink=sink)
 
 
 def _take_over(start: Start, shards: Sequence[Shard], schema: Schema) -> None:

@@ -6,8 +6,8 @@ from collections.abc import Callable, Mapping
 from typing import Any, TypeAlias
 
 from snapshot_io._arguments import choice, flag, integer
-from snapshot_io._errors import Problem, UnsupportedOptionError
-from snapshot_io._formats.format import Format, SinkOptions
+from snapshot_io._errors import Problem, UnsupportedError
+from snapshot_io._formats.format import Format, Layout, SinkOptions
 from snapshot_io._formats.registry import FORMATS
 from snapshot_io._limits import MAX_TARGET_BLOCK_BYTES, MIB
 from snapshot_io._types.field_type import FieldType
@@ -19,6 +19,7 @@ ProgressOption: TypeAlias = bool | Callable[[int], object] | None
 
 MODES = ("create", "overwrite", "append", "resume")
 DEFAULT_SHARD_BYTES = 256 * MIB
+_LARGEST_SHARD_BYTES = 2**62  # The manifest has 64 bits for it.
 
 
 class _Default:
@@ -33,27 +34,53 @@ DEFAULT: Any = _Default()
 class Options:
     format: Format
     mode: str
-    sink: SinkOptions
+    layout: Layout  # As far as it was given or inherited.
+    num_shards: int
+    metadata_json: str  # What the user has given.
     schema: Schema | None
     hints: dict[Path, FieldType]
     users_hints: frozenset[Path]  # An importer or a copy may add others to `hints`, which can't be mistyped.
     widen: bool
     round_floats: bool
-    block_bytes: int | None
     threads: int | None
     progress: bool | Callable[[int], object]
     storage_options: dict[str, Any] | None
-    compression_given: bool
-    metadata_given: bool
-    layout_given: bool  # Whether a level, a spec or a size was asked for, which existing files may not have.
+
+    @property
+    def sink(self) -> SinkOptions:
+        _, level, shard_bytes, _ = self.layout
+        compression = self.layout.compression or next(iter(self.format.compressions))
+        level = self.format.compressions[compression].default if level is None else level
+        return SinkOptions(compression, level, shard_bytes or DEFAULT_SHARD_BYTES, self.num_shards, self.metadata_json)
+
+    @property
+    def block_bytes(self) -> int | None:
+        _, _, shard_bytes, block_bytes = self.layout
+        if block_bytes is not None:
+            return block_bytes
+        if self.num_shards > 1:
+            return min(self.num_shards, 8) * MIB
+        return shard_bytes if shard_bytes is not None and shard_bytes < MIB else None
+
+    def inheriting(self, stored: Layout) -> "Options":
+        """These options, with a stored layout for what they leave open, as far as it goes with the rest."""
+        compression, level, shard_bytes, block_bytes = self.layout
+        if (levels := self.format.compressions.get(stored.compression or "")) is not None:
+            if compression is None and (level is None or level in levels.allowed):
+                compression = stored.compression
+            if level is None and compression == stored.compression and stored.level in levels.allowed:
+                level = stored.level
+        if block_bytes is None and stored.block_bytes:
+            block_bytes = min(stored.block_bytes, shard_bytes or stored.block_bytes, MAX_TARGET_BLOCK_BYTES)
+        layout = Layout(compression, level, shard_bytes or stored.shard_bytes, block_bytes)
+        return dataclasses.replace(self, layout=layout)
+
+    @property
+    def metadata_given(self) -> bool:
+        return False
 
     def with_metadata(self, metadata: Mapping[str, Any]) -> "Options":
-        sink = self.sink._replace(metadata_json=_metadata_json(metadata))
-        return dataclasses.replace(self, sink=sink, metadata_given=True)
-
-    def with_compression(self, name: str) -> "Options":
-        sink = self.sink._replace(compression=name, level=self.format.compressions[name].default)
-        return dataclasses.replace(self, sink=sink, compression_given=True)
+        return dataclasses.replace(self, metadata_json=_metadata_json({**metadata, **json.loads(self.metadata_json)}))
 
 
 def options_among(arguments: Mapping[str, Any]) -> Options:
@@ -90,30 +117,24 @@ def check_options(
         raise ValueError(Problem(f"num_shards: {what}", advice, "Give --shard-bytes, or use --format tensorflow."))
     if progress is not None and not isinstance(progress, bool) and not callable(progress):
         raise TypeError(f"progress must be True or a function of the number of elements so far, not {progress!r}")
-    layout_given = any(option is not None for option in (level, spec, hints, shard_bytes, block_bytes))
-    shard_bytes = DEFAULT_SHARD_BYTES if shard_bytes is None else integer("shard_bytes", shard_bytes, 1)
+    if shard_bytes is not None:
+        shard_bytes = min(integer("shard_bytes", shard_bytes, 1), _LARGEST_SHARD_BYTES)
     if block_bytes is not None:
         block_bytes = integer("block_bytes", block_bytes, 1, MAX_TARGET_BLOCK_BYTES)
-    elif num_shards > 1:
-        block_bytes = min(num_shards, 8) * MIB
-    elif shard_bytes < MIB:
-        block_bytes = shard_bytes
     return Options(
         format=chosen,
         mode=mode,
-        sink=SinkOptions(*_compression(chosen, compression, level), shard_bytes, num_shards, _metadata_json(metadata)),
+        layout=Layout(*_compression(chosen, compression, level), shard_bytes, block_bytes),
+        num_shards=num_shards,
+        metadata_json=_metadata_json(metadata),
         schema=None if spec is None else Schema.declare(spec),
         hints=(hinted := _hints(hints, spec)),
         users_hints=frozenset(hinted),
         widen=flag("widen", widen),
         round_floats=flag("round_floats", round_floats),
-        block_bytes=block_bytes,
         threads=None if threads is None else integer("threads", threads, 1),
         progress=progress or False,
         storage_options=storage_options,
-        compression_given=compression is not DEFAULT,
-        metadata_given=metadata is not None,
-        layout_given=layout_given,
     )
 
 
@@ -128,22 +149,21 @@ def all_compressions() -> list[str]:
     return list(dict.fromkeys(name for format in FORMATS.values() for name in format.compressions))
 
 
-def _compression(format: Format, name: Any, level: Any) -> tuple[str, int]:
-    choices = list(format.compressions)
-    if name is DEFAULT:
+def _compression(format: Format, name: Any, level: Any) -> tuple[str | None, int | None]:
+    choices, is_given = list(format.compressions), name is not DEFAULT
+    if not is_given:
         name = choices[0]
     elif name is None:
         name = "none"
     if isinstance(name, str) and name.lower() in set(all_compressions()) - set(choices):
         listed = ", ".join(map(repr, choices))
-        raise UnsupportedOptionError(f"The {format.name} format has no {name}. Use one of {listed}.")
+        raise UnsupportedError(f"The {format.name} format has no {name}. Use one of {listed}.")
     name = choice("compression", name, choices)
-    default, allowed = format.compressions[name]
-    if level is None:
-        return name, default
-    if not allowed:
-        raise ValueError(f"The compression {name!r} has no levels. Leave level out.")
-    return name, integer(f"level for {name}", level, allowed[0], allowed[-1])
+    if level is not None:
+        if not (allowed := format.compressions[name].allowed):
+            raise ValueError(f"The compression {name!r} has no levels. Leave level out.")
+        level = integer(f"level for {name}", level, allowed[0], allowed[-1])
+    return name if is_given else None, level
 
 
 def _metadata_json(metadata: Any) -> str:

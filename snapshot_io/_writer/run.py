@@ -1,19 +1,22 @@
 """Run: one write's folder of shards, with what it starts from and the metadata that commits it."""
 
 import dataclasses
+import json
 import time
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from typing import Any
 
-from snapshot_io._errors import Problem, SnapshotError, SnapshotExistsError
+from snapshot_io._errors import SnapshotError, SnapshotExistsError
 from snapshot_io._formats.format import GrowingFormat
 from snapshot_io._formats.registry import side_files_of, table_from
+from snapshot_io._formats.salvaging import Salvageable
+from snapshot_io._formats.table import Table
 from snapshot_io._proto.snapshot_pb2 import Shard, SnapshotMetadataRecord
 from snapshot_io._storage.base import Storage
+from snapshot_io._storage.unlocked import all_writers_lock
 from snapshot_io._store.commit import Commit
-from snapshot_io._store.discovery import pipeline_folders
 from snapshot_io._store.metadata import drop_block_counts, elements_in, encode_metadata, fingerprint_of, read_metadata
-from snapshot_io._store.pending import Pending
-from snapshot_io._store.runs import RunListing, remove_run
+from snapshot_io._store.pending import Pending, discard_run
 from snapshot_io._types.field_type import FieldType
 from snapshot_io._types.nests import Path
 from snapshot_io._types.schema import Schema
@@ -22,39 +25,71 @@ from snapshot_io._views.examining import Examiner
 from snapshot_io._views.snapshot import Snapshot
 from snapshot_io._views.view import View
 from snapshot_io._writer.carrying_on import bound, find_start, remove_unfinished_shards
+from snapshot_io._writer.inheriting import Metadata, with_layout_of
 from snapshot_io._writer.options import Options
+from snapshot_io._writer.targets import refuse_existing
 from snapshot_io._writer.unused_hints import warn_of_unused_hints
 
 
 class Run:
-    """`shards` and `schema` start as those of the elements that the run carries on from, if there are any."""
+    """`shards` and `schema` start as those of the elements that the run carries on from, if there are any.
 
-    def __init__(self, storage: Storage, options: Options) -> None:
+    A new snapshot gets the layout of the `sources` that it is a rewrite of, and `metadata` is as for `keep_metadata`.
+    `firsts` lists where among the stored elements this write's own may start, the likeliest first.
+    """
+
+    def __init__(
+        self,
+        storage: Storage,
+        options: Options,
+        sources: Iterable[Table | Salvageable] = (),
+        metadata: Mapping[str, Any] | None = None,
+        abandoned: "Run | None" = None,
+    ) -> None:
         if storage.is_file():
             raise SnapshotExistsError(f"{storage.root} is a file, and a snapshot is a folder. Choose another path.")
         # Asked before the lock too, so that the answer doesn't depend on write access or on another writer.
-        _refuse_existing(storage, options.mode, read_metadata(storage))
+        refuse_existing(storage, options.mode, read_metadata(storage))
         self.storage = storage
         self.resumable = options.mode == "resume"
         self.build_started: float | None = None
         self._commit = Commit(storage, side_files_of)
+        self.previous = self._commit.previous
         try:
-            _refuse_existing(storage, options.mode, self._commit.previous)
-            if self._commit.previous is not None:
+            refuse_existing(storage, options.mode, self.previous)
+            if self.previous is not None:
                 storage.check_can_swap()
-            start = find_start(storage, options, self._commit.previous)
+            start = find_start(storage, options, self.previous)
             self.options, self.schema, self.shards = start.options, start.schema, start.shards
-            self.graph_hash, self.first_file, self.appends = start.graph_hash, start.first_file, start.appends
-            self._inherited, self.source = start.record, start.source
+            self.graph_hash, self.appends, self.firsts = start.graph_hash, start.appends, start.firsts
+            self._inherited, self._attempts = start.record, start.attempts
             self.found_schema, self.appended_to = start.schema, start.appended_to
+            self.first_file = start.attempts[-1][1] if start.attempts else 0
+            # What the interrupted conversion was reading, and what this one is known to be. A Writer has none.
+            self.found_source, self.source = "", ""
+            self._marker: Pending | None = None
+            stored_json = start.record.manifest.metadata
+            if start.resumed is not None:
+                self.found_source, stored_json = start.resumed.source.partition(" ")[2], start.resumed.metadata
+            elif not start.appends:
+                self.options = with_layout_of(sources, self.options)
+            self._metadata = Metadata(
+                json.loads(options.metadata_json), metadata or {}, json.loads(stored_json or "{}")
+            )
+            if abandoned is not None:
+                if self.previous != abandoned.previous:
+                    raise self._commit.overtaken()
+                self.options = dataclasses.replace(self.options, mode=abandoned.options.mode)
+                self.resumable, self.firsts = abandoned.resumable, abandoned.firsts[:1]
             self.origins = OriginTally()
             if start.schema is not None and start.record.num_elements:
                 stored = origins_from_json(start.record.manifest.arrow_columns)
                 self.origins.note(origins_for(start.schema.root, stored), start.record.num_elements)
             self.schema = bound(self.schema, options, self.examiner, storage)
-            if start.resumed_run is not None:
-                remove_unfinished_shards(storage, start.resumed_run, start.first_file)
-                self._commit.run_id = start.resumed_run
+            if start.attempts:
+                self._commit.take_over(self._pending(self.found_source))
+                if all_writers_lock(storage):
+                    remove_unfinished_shards(storage, *start.attempts[-1])
             elif options.format.shards_hold_schema:
                 self.mark_pending()
         except BaseException:
@@ -68,6 +103,10 @@ class Run:
     @property
     def num_elements(self) -> int:
         return elements_in(self.shards)
+
+    @property
+    def num_committed(self) -> int:
+        return self._inherited.num_elements
 
     def stored_views(self) -> list[View]:
         """The elements that the run carries on from, if some of their values have not been observed."""
@@ -86,35 +125,81 @@ class Run:
         self.schema = bound(self.found_schema, self.options, self.examiner, self.storage)
 
     def anew(self, options: Options) -> "Run":
-        """Drop this run with all its shards, and begin another with the same aim."""
+        """Drop this run and the earlier attempts with all their shards, and begin another with the same aim."""
         self.abandon()
-        mode = "append" if self.appends else "create" if self._commit.previous is None else "overwrite"
-        run = Run(self.storage, dataclasses.replace(options, mode=mode))
-        run.options, run.resumable = dataclasses.replace(run.options, mode=options.mode), self.resumable
-        if self.appends:  # The marker says where in the snapshot the source starts.
-            run.source = self.source
-        remove_run(self.storage, self.id)
+        mode = "append" if self.appends else "create" if self.previous is None else "overwrite"
+        run = Run(self.storage, dataclasses.replace(options, mode=mode, layout=self.options.layout), abandoned=self)
+        for run_id in reversed([*self._commit.earlier_runs, self.id]):
+            discard_run(self.storage, run_id)
         return run
 
     def examiner(self) -> Examiner:
         return Examiner(self.stored_views())
 
+    @property
+    def has_elements_to_compare(self) -> bool:
+        """Whether any of the stored elements may be this write's own, and so be given to it again."""
+        return self.num_elements > min(self.firsts)
+
+    def replaces_elements(self) -> bool:
+        """Whether the commit would do away with a snapshot that has elements, or may have."""
+        previous = None if self.appends else self.previous
+        try:
+            return previous is not None and table_from(self.storage, previous).stated_length != 0
+        except SnapshotError:
+            return True
+
+    def keep_metadata(self, metadata: Mapping[str, Any]) -> None:
+        """Take in the metadata of the elements to come. Raises SpecError if their classes clash with the stored."""
+        self._metadata = self._metadata._replace(source=metadata)
+        self._metadata_json()
+
+    def forget_marked_metadata(self) -> None:
+        """For a resume that has taken over no shards, and may have another source than the interrupted run."""
+        self._metadata = self._metadata._replace(stored=json.loads(self._inherited.manifest.metadata or "{}"))
+
+    def _metadata_json(self) -> str:
+        return json.dumps(self._metadata.joined(self.storage.root, self.options.mode == "append" or self.firsts[0] > 0))
+
     def mark_pending(self, schema: Schema | None = None) -> None:
-        pending = Pending(
+        """Bring the marker up to date."""
+        if (pending := self._pending(self.source, schema)) != self._marker:
+            self._commit.mark_pending(pending)
+            self._marker = pending
+
+    def _pending(self, source: str, schema: Schema | None = None) -> Pending:
+        first, layout = self.firsts[0], self.options.layout[1:]
+        is_unclear = first < max(self.firsts)  # That stays so until a comparison tells.
+        return Pending(
             format=self.options.format.name,
             compression=self.options.sink.compression,
-            replaces=fingerprint_of(self._commit.previous),
+            replaces=fingerprint_of(self.previous),
             appends=self.appends,
-            metadata=self.options.sink.metadata_json,
+            metadata=self._metadata_json(),
             schema=schema.to_json() if schema else "",
-            source=self.source,
+            source=f"{first} {source}" if source or (self.appends and not is_unclear) else "",
+            layout=() if layout == (None, None, None) else layout,
+            resumes=self._attempts,
         )
-        self._commit.mark_pending(pending)
+
+    def sink_options(self) -> Options:
+        """The options for the shards, which repeat the metadata."""
+        return dataclasses.replace(self.options, metadata_json=self._metadata_json())
+
+    def refuse_missing(self, new_shards: Sequence[Shard]) -> None:
+        self._commit.refuse_missing([*self.shards, *new_shards])
 
     def commit(
-        self, new_shards: Sequence[Shard], schema: Schema | None, unmet_hints: Collection[Path] = ()
+        self,
+        new_shards: Sequence[Shard],
+        schema: Schema | None,
+        unmet_hints: Collection[Path] = (),
+        *,
+        is_checked: bool = False,
     ) -> Snapshot:
         """Publish the shards taken over and `new_shards`, all of which are durable, and clear up."""
+        if not is_checked:
+            self.refuse_missing(new_shards)
         shards = [*self.shards, *new_shards]
         metadata = self._metadata_for(shards, self.options.format.stored_schema(schema or Schema(None)))
         self._commit.publish(metadata, shards, self._previous_files())
@@ -126,17 +211,18 @@ class Run:
         return Snapshot(View.whole(table, self.options.threads))
 
     def _metadata_for(self, shards: list[Shard], schema: Schema) -> bytes:
-        format, sink = self.options.format, self.options.sink
+        format = self.options.format
         # Starting from the metadata that is appended to keeps the fields that only a later release knows.
         record = SnapshotMetadataRecord()
         record.CopyFrom(self._inherited)
         record.ClearField("crc32c")
         manifest = record.manifest
         manifest.schema = schema.to_json()
-        manifest.metadata = sink.metadata_json
+        manifest.metadata = self._metadata_json()
         manifest.arrow_columns = self.origins.to_json(elements_in(shards))
-        manifest.compression = sink.compression
+        self.options.layout._replace(compression=self.options.sink.compression).store_in(manifest)
         manifest.resumable = self.options.mode == "resume"
+        manifest.resumes_from = self.firsts[0] if manifest.resumable else 0
         manifest.shards.extend(shards[len(manifest.shards) :])
         if isinstance(format, GrowingFormat):
             drop_block_counts(manifest.shards)
@@ -156,7 +242,7 @@ class Run:
         return encode_metadata(record)
 
     def _previous_files(self) -> list[str]:
-        previous = self._commit.previous
+        previous = self.previous
         if self.appends:
             return []
         try:
@@ -166,19 +252,4 @@ class Run:
 
     def abandon(self) -> None:
         """Publish nothing more, and remove the run unless a resume or the committed snapshot needs it."""
-        self._commit.abandon(keep_run=lambda: self.resumable and bool(RunListing(self.storage, self.id).sizes))
-
-
-def _refuse_existing(storage: Storage, mode: str, metadata: bytes | None) -> None:
-    if metadata is not None:
-        is_refused = mode == "create"
-    else:
-        # What Dataset.snapshot wrote lies a folder further down, and can't be added to.
-        is_refused = mode != "overwrite" and bool(pipeline_folders(storage))
-    if is_refused:
-        problem = Problem(
-            f"There is already a snapshot at {storage.root}.",
-            'Pass mode="overwrite" to replace it, or choose another path.',
-            "Pass --overwrite to replace it, or choose another path.",
-        )
-        raise SnapshotExistsError(problem)
+        self._commit.abandon(for_resuming=self.resumable)

@@ -10,22 +10,24 @@ import weakref
 from collections import deque
 from collections.abc import Callable, Iterable, Sized
 from functools import partial
-from itertools import islice
 from threading import get_ident
 from types import TracebackType
 from typing import Any, NoReturn
 
 from snapshot_io._errors import SnapshotError
 from snapshot_io._profiling.stages import from_user
+from snapshot_io._store.runs import FIRST_FOLDER, RESUMED_FOLDER
 from snapshot_io._types.libraries import is_from
 from snapshot_io._types.schema import Schema
 from snapshot_io._views.origins import origins_of
 from snapshot_io._views.snapshot import Snapshot, view_of
+from snapshot_io._writer.comparing import Comparison
+from snapshot_io._writer.inheriting import classes_of
 from snapshot_io._writer.progress import Progress
 from snapshot_io._writer.run import Run
 from snapshot_io._writer.shard_writer import ShardWriter
 from snapshot_io._writer.steps import Steps
-from snapshot_io._writer.tables import PIECE_BYTES, WHOLE_BYTES, TableBatches, column_as_table, is_table
+from snapshot_io._writer.tables import PIECE_BYTES, WHOLE_BYTES, TableBatches, as_table, is_table
 
 
 def _release(process: int, steps: Steps, shards: ShardWriter, progress: Progress, run: Run) -> None:
@@ -41,9 +43,12 @@ def _release(process: int, steps: Steps, shards: ShardWriter, progress: Progress
 
 
 class RunWriter:
-    """`expect_handlers` is for a writer that a user holds, and may call from a signal handler."""
+    """`expect_handlers` is for a writer that a user holds, and may call from a signal handler.
 
-    def __init__(self, run: Run, *, expect_handlers: bool = False) -> None:
+    With `from_the_start`, a resume is given its stored elements again, and compares them in place of writing them.
+    """
+
+    def __init__(self, run: Run, *, expect_handlers: bool = False, from_the_start: bool = False) -> None:
         self._run = run
         self._process = os.getpid()
         self._snapshot: Snapshot | None = None
@@ -62,16 +67,21 @@ class RunWriter:
             unreported.append(written)
 
         try:
+            if not needs_marker:
+                run.mark_pending()
             first = run.num_elements
+            self._comparison = Comparison(run) if from_the_start and run.has_elements_to_compare else None
             self._steps = Steps(run.storage.root, expect_handlers)
             self._shards = ShardWriter(
                 run.storage,
                 run.id,
-                run.options,
+                run.sink_options(),
                 run.schema,
                 examiner=run.examiner(),
                 first_index=first,
+                folder=RESUMED_FOLDER if run.first_file else FIRST_FOLDER,
                 first_file=run.first_file,
+                comparison=self._comparison,
                 on_block=on_block,
             )
             self.progress = Progress(run.options.progress, os.path.basename(run.storage.root), first)
@@ -108,8 +118,7 @@ class RunWriter:
         self._in_turn("write_batch", partial(self._write_batch, batch))
 
     def write_all(self, elements: Iterable[Any]) -> None:
-        """Write `elements`, but for a resume only those that are not stored yet."""
-        self._in_turn("write_all", partial(self._write_all, column_as_table(elements)))
+        self._in_turn("write_all", partial(self._write_all, as_table(elements)))
 
     def write_more(self, elements: Iterable[Any]) -> None:
         self._in_turn("write_more", partial(self._write_more, elements))
@@ -206,32 +215,23 @@ class RunWriter:
 
     def _write_all(self, elements: Iterable[Any]) -> None:
         self._steps.refuse_if_over()
-        stored = self.num_elements if self._run.options.mode == "resume" else 0
         is_query = is_from("duckdb", elements, "DuckDBPyRelation")  # Its len() would run it once more.
         if self._run.options.progress is True and isinstance(elements, Sized) and not is_query:
             try:
-                self.progress.expect(len(elements) + self.num_elements - stored)
+                self.progress.expect(len(elements) + self.num_elements)
             except TypeError:  # A tf.data.Dataset of unknown length.
                 self.progress.expect(None)
         if is_table(elements):
-            decides_spec, batches = not self._buffer.has_spec, TableBatches(elements, self._buffer, PIECE_BYTES, stored)
+            decides_spec, batches = not self._buffer.has_spec, TableBatches(elements, self._buffer, PIECE_BYTES)
             for batch in from_user(batches):
                 self._buffer.add_batch(batch, self._step, widen=decides_spec)
                 self._store_full_blocks()
-            self._check_all_were_passed(batches.skipped, stored)
             return
-        first, remaining = self.num_elements, iter(elements)
-        self._check_all_were_passed(sum(1 for _ in islice(remaining, stored)), stored)
-        self._write_more(from_user(remaining))
+        first = self.num_elements
+        self._run.keep_metadata(classes_of(elements))
+        self._write_more(from_user(iter(elements)))
         if type(elements) is Snapshot:
             self._buffer.origins.note(origins_of(view_of(elements)), self.num_elements - first)
-
-    def _check_all_were_passed(self, skipped: int, stored: int) -> None:
-        if skipped < stored:
-            raise ValueError(
-                f"{self._run.storage.root} already holds {stored} elements, but only {skipped} were passed. "
-                "To resume with write(), pass them all again; to pass only the rest, use a Writer."
-            )
 
     def _write_more(self, elements: Iterable[Any]) -> None:
         self._steps.refuse_if_over()
@@ -262,8 +262,13 @@ class RunWriter:
 
     def _close(self) -> None:
         def commit() -> None:
+            if self._comparison is not None:
+                self._comparison.refuse_too_few()
             shards = self._shards.finish_shards(at_least_one=not self._run.shards)
-            self._run.origins.note(*self._buffer.origins.noted)
+            origins, count = self._buffer.origins.noted
+            # The committed elements that were given again are counted already.
+            counted = self._run.num_committed - self._run.firsts[0] if self._comparison else 0
+            self._run.origins.note(origins, max(0, count - counted))
             self._snapshot = self._run.commit(shards, self._shards.schema, self._shards.unmet_hints)
             self._steps.are_allowed = False
 

@@ -13,6 +13,7 @@ from snapshot_io._types.fitting import Fitter
 from snapshot_io._types.schema import Schema
 from snapshot_io._views.examining import Examiner
 from snapshot_io._writer.buffer import BlockBuffer
+from snapshot_io._writer.comparing import Comparison
 from snapshot_io._writer.options import Options
 from snapshot_io._writer.tables import batches_in
 from snapshot_io._writer.unused_hints import has_key, hints_new_to
@@ -20,7 +21,10 @@ from snapshot_io._writer.workers import Task, Workers
 
 
 class ShardWriter:
-    """After an error from anything but the buffer, blocks may be lost, and the only thing left to do is `close`."""
+    """After an error from anything but the buffer, blocks may be lost, and the only thing left to do is `close`.
+
+    With a `comparison`, the elements start with stored ones, which are passed over. The next one has `first_index`.
+    """
 
     def __init__(
         self,
@@ -33,17 +37,20 @@ class ShardWriter:
         first_index: int = 0,
         folder: int = 0,
         first_file: int = 0,
+        comparison: Comparison | None = None,
         on_block: Callable[[int, Schema], None] = lambda written, schema: None,
     ) -> None:
         self.schema = schema  # It fits every element that has reached the sink.
         self.unmet_hints = hints_new_to(schema, options.users_hints)  # No element so far has had these keys.
         self._on_block = on_block
+        self._comparison = comparison
         self._submitted = self._written = first_index
         format = options.format
         self._sink = format.sink(storage, run_id, options.sink, folder, first_file)
         collecting = Collecting(format.max_element_bytes, options.round_floats, format.joins_strings)
         fitter = Fitter(collecting, options.hints, options.widen)
-        self.buffer = BlockBuffer(schema, first_index, options.block_bytes, format, fitter, examiner)
+        first_given = first_index if comparison is None else comparison.first
+        self.buffer = BlockBuffer(schema, first_given, options.block_bytes, format, fitter, examiner)
         threads = thread_count(options.threads)
         self._max_threads = 0 if threads == 1 else threads
         self._encoders = Workers()
@@ -72,13 +79,15 @@ class ShardWriter:
         """Start to encode the next full block if there is one, and store those that are encoded."""
         if (block := self.buffer.take_block()) is None:
             return
-        if len(self._encoders) < min(self._max_threads, len(self._encoding) + 1):
-            self._encoders.add_thread()
         encoding, chunk = self._encoding, block.joined()
         self.unmet_hints -= {path for path in self.unmet_hints if has_key(block.schema.root, chunk.columns, path)}
+        if self._comparison is not None and not (chunk := self._comparison.new_part(chunk, block.schema)).size:
+            return
+        if len(self._encoders) < min(self._max_threads, len(encoding) + 1):
+            self._encoders.add_thread()
         encode = self._sink.encoder(chunk, block.schema, self._submitted)
-        encoding.append((self._encoders.submit(encode), block.size, block.schema))
-        self._submitted += block.size
+        encoding.append((self._encoders.submit(encode), chunk.size, block.schema))
+        self._submitted += chunk.size
         while encoding and (len(encoding) > 2 * self._max_threads or encoding[0][0].is_done):
             self._put_next()
 
@@ -112,4 +121,6 @@ class ShardWriter:
             task.cancel()
         self._encoding.clear()
         self._encoders.close()
+        if self._comparison is not None:
+            self._comparison.close()
         self._sink.discard()

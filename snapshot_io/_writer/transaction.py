@@ -9,19 +9,21 @@ from types import TracebackType
 from typing import Any, NamedTuple
 
 from snapshot_io._arguments import listing_its_options
-from snapshot_io._errors import IncompleteSnapshotError
 from snapshot_io._proto.snapshot_pb2 import Shard
-from snapshot_io._storage.locate import PathLike, storage_at
-from snapshot_io._store.runs import RunListing
+from snapshot_io._storage.locate import PathLike
+from snapshot_io._store.labels import joined_metadata
+from snapshot_io._store.runs import LEAST_PART_FOLDER
 from snapshot_io._types.iterables import check_iterable
 from snapshot_io._types.nests import Path
 from snapshot_io._types.schema import Schema
 from snapshot_io._types.tabular.origins import Origins
 from snapshot_io._views.snapshot import Snapshot
-from snapshot_io._writer.options import DEFAULT, Options, ProgressOption, options_among
+from snapshot_io._writer.inheriting import classes_of
+from snapshot_io._writer.options import DEFAULT, Options, options_among
 from snapshot_io._writer.run import Run
 from snapshot_io._writer.shard_writer import ShardWriter
-from snapshot_io._writer.tables import column_as_table, is_table
+from snapshot_io._writer.tables import as_table, is_table
+from snapshot_io._writer.targets import target_at
 from snapshot_io._writer.unused_hints import hints_new_to
 
 
@@ -31,6 +33,7 @@ class _Receipt(NamedTuple):
     schema: Schema | None
     origins: tuple[Origins, int]
     unmet_hints: frozenset[Path]
+    metadata: dict[str, Any]  # The class names, if the part is a copy of a snapshot.
 
 
 @dataclass(frozen=True)
@@ -54,7 +57,6 @@ def _receipt_for(part: object, run_id: str) -> _Receipt | None:
 def begin(
     path: PathLike,
     *,
-    format: str = "columnar",
     compression: str | None = DEFAULT,
     level: int | None = None,
     spec: Any = None,
@@ -64,17 +66,14 @@ def begin(
     mode: str = "create",
     shard_bytes: int | None = None,
     block_bytes: int | None = None,
-    num_shards: int = 1,
     metadata: Mapping[str, Any] | None = None,
     threads: int | None = None,
-    progress: ProgressOption = False,
     storage_options: dict[str, Any] | None = None,
 ) -> "Transaction":
-    """Claim a path for one snapshot that several processes or machines write, each a part of it.
+    """Claim a path for one columnar snapshot that several processes or machines write, each a part of it.
 
     Args:
         path: The folder to make, or an fsspec URL. Every worker must be able to reach it.
-        format: Only "columnar".
         compression: "zstd", the default, or "none".
         level: The level of zstd, from -7 to 22. The default is 1.
         spec: The structure of an element, with a spec such as a TensorSpec at each leaf. By default it is inferred.
@@ -84,17 +83,14 @@ def begin(
             fraction.
         round_floats: Whether floats may round into a narrower float type that `spec` or `hints` gives.
         mode: "create" refuses an existing snapshot, "overwrite" replaces it, and "append" adds to it.
-        shard_bytes: The size at which a columnar shard file ends. The default is 256 MiB.
+        shard_bytes: The size at which a shard file ends. The default is 256 MiB.
         block_bytes: The size of the blocks that are compressed together. The default is 1 MiB.
-        num_shards: Only 1, since columnar shards end at `shard_bytes`.
         metadata: A dict of your own to store, which JSON must be able to hold.
         threads: How many threads compress in each worker. The default is 1.
-        progress: Only False. Count the parts instead.
         storage_options: Arguments for a URL's file system, such as `{"anon": True}`.
 
     Raises:
         SnapshotExistsError: There is already a snapshot at the path, or another writer is at work there.
-        UnsupportedError: The format is TensorFlow's.
 
     Example:
         >>> with sio.begin("a.snap") as transaction:
@@ -109,8 +105,8 @@ def begin(
 def begin_with(path: PathLike, options: Options) -> "Transaction":
     options.format.growing("be written in parts")
     if options.mode == "resume" or options.progress:
-        raise ValueError('begin() takes neither mode="resume" nor progress. Retry and count the parts instead.')
-    return Transaction(Run(storage_at(path, options.storage_options), options))
+        raise ValueError('A transaction has no mode="resume". Write again those parts that have failed.')
+    return Transaction(Run(target_at(path, options.storage_options), options))
 
 
 class Transaction:
@@ -126,7 +122,7 @@ class Transaction:
         self._storage, self._run_id, self._schema = run.storage, run.id, run.schema
         self._examiner = run.examiner()
         # The workers are the parallelism, so each uses one thread unless told otherwise.
-        self._options = dataclasses.replace(run.options, threads=run.options.threads or 1)
+        self._options = dataclasses.replace(run.sink_options(), threads=run.options.threads or 1)
 
     def __getstate__(self) -> dict[str, Any]:
         # Unlike a snapshot's pickle, this one carries the credentials, since it exists to be sent.
@@ -148,9 +144,9 @@ class Transaction:
             Part(num_elements=8)
         """
         check_iterable(elements)
-        elements = elements if batched else column_as_table(elements)
-        # Folder 0 is for single writers, which is what a resume looks for.
-        folder = 10**8 + int.from_bytes(os.urandom(7), "little")
+        elements = elements if batched else as_table(elements)
+        classes = classes_of(elements)
+        folder = LEAST_PART_FOLDER + int.from_bytes(os.urandom(7), "little")
         writer = ShardWriter(
             self._storage, self._run_id, self._options, self._schema, examiner=self._examiner, folder=folder
         )
@@ -165,7 +161,8 @@ class Transaction:
             shards = tuple(shard.SerializeToString() for shard in writer.finish_shards())
         finally:
             writer.close()
-        receipt = _Receipt(self._run_id, shards, writer.schema, writer.buffer.origins.noted, writer.unmet_hints)
+        origins = writer.buffer.origins.noted
+        receipt = _Receipt(self._run_id, shards, writer.schema, origins, writer.unmet_hints, classes)
         return Part(writer.buffer.num_elements, receipt)
 
     def commit(self, parts: Iterable[Part]) -> Snapshot:
@@ -175,8 +172,8 @@ class Transaction:
             parts: What the calls of `write_part` have returned, in the order that their elements are to have.
 
         Raises:
-            SpecError: No one spec holds the elements of all the parts.
-            IncompleteSnapshotError: A worker's files are not at the path.
+            SpecError: No one spec holds the elements of all the parts, or they are snapshots whose class names clash.
+            IncompleteSnapshotError: A worker's files are not at the path, or `prune` has removed them.
             ValueError: A part is another transaction's or comes twice, or this process didn't begin the transaction.
 
         Example:
@@ -190,7 +187,7 @@ class Transaction:
             raise ValueError("Only the process that began a transaction can commit it, and only once.")
         schema = run.schema
         shards: list[Shard] = []
-        origins = []
+        origins, metadata = [], {}
         unmet_hints = hints_new_to(schema, self._options.users_hints)
         for number, part in enumerate(parts):
             if (receipt := _receipt_for(part, run.id)) is None:
@@ -200,23 +197,19 @@ class Transaction:
                 schema = self._examiner.joining(join, schema, receipt.schema) if schema else receipt.schema
             shards += map(Shard.FromString, receipt.shards)
             origins.append(receipt.origins)
+            metadata[f"part {number}"] = receipt.metadata
             unmet_hints &= receipt.unmet_hints
         if len({shard.name for shard in shards}) < len(shards):
             raise ValueError("A part was passed twice, which would repeat its elements.")
-        sizes = RunListing(run.storage, run.id).sizes
-        for shard in shards:
-            if sizes.get(shard.name) != shard.stored_bytes:
-                raise IncompleteSnapshotError(
-                    f"{run.storage.describe(shard.name)} is not there as its worker wrote it. "
-                    "All workers must write to one shared file system or object store."
-                )
+        run.keep_metadata(joined_metadata(metadata))
+        run.refuse_missing(shards)
         if not shards and not run.shards:
             writer = ShardWriter(run.storage, run.id, self._options, schema, examiner=self._examiner)
             shards = writer.finish_shards(at_least_one=True)
         for noted in origins:
             run.origins.note(*noted)
         try:
-            return run.commit(shards, schema, unmet_hints)
+            return run.commit(shards, schema, unmet_hints, is_checked=True)
         finally:
             self.abort()
 

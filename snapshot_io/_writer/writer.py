@@ -5,12 +5,14 @@ from types import TracebackType
 from typing import Any
 
 from snapshot_io._arguments import listing_its_options
-from snapshot_io._storage.locate import PathLike, storage_at
+from snapshot_io._storage.locate import PathLike
 from snapshot_io._types.iterables import check_iterable
-from snapshot_io._views.snapshot import Snapshot
+from snapshot_io._views.snapshot import Snapshot, view_of
+from snapshot_io._writer.inheriting import classes_of
 from snapshot_io._writer.options import DEFAULT, ProgressOption, options_among
 from snapshot_io._writer.run import Run
 from snapshot_io._writer.run_writer import RunWriter
+from snapshot_io._writer.targets import target_at
 
 
 @listing_its_options
@@ -74,7 +76,9 @@ def write(
     """
     options = options_among(locals())
     check_iterable(elements)
-    with RunWriter(Run(storage_at(path, storage_options), options)) as writer:
+    sources = [view_of(elements).table] if isinstance(elements, Snapshot) else []
+    run = Run(target_at(path, storage_options), options, sources, classes_of(elements))
+    with RunWriter(run, from_the_start=True) as writer:
         writer.write_all(elements)
     return writer.close()
 
@@ -140,7 +144,7 @@ class Writer:
         storage_options: dict[str, Any] | None = None,
     ) -> None:
         options = options_among(locals())
-        self._writer = RunWriter(Run(storage_at(path, storage_options), options), expect_handlers=True)
+        self._writer = RunWriter(Run(target_at(path, storage_options), options), expect_handlers=True)
 
     @property
     def num_elements(self) -> int:

@@ -5,9 +5,9 @@ from typing import Any
 
 from snapshot_io._formats.columnar import shard_files
 from snapshot_io._formats.columnar.table import ColumnarTable
-from snapshot_io._formats.format import GrowingFormat, Levels, Sink, SinkOptions
+from snapshot_io._formats.format import GrowingFormat, Layout, Levels, Sink, SinkOptions
 from snapshot_io._formats.salvaging import Salvageable
-from snapshot_io._formats.table import StoredTable
+from snapshot_io._formats.table import StoredTable, Table
 from snapshot_io._limits import MAX_ELEMENT_BYTES
 from snapshot_io._proto.snapshot_pb2 import Shard, SnapshotMetadataRecord
 from snapshot_io._storage.base import Storage
@@ -40,11 +40,19 @@ class ColumnarFormat(GrowingFormat):
             return None
         from snapshot_io._formats.columnar.unlisted import UnlistedShards  # Only a recovery pays for the import.
 
-        names = [name for run in runs.values() for name in run.sizes]
+        names = [] if pending is None else list(pending.taken_over(storage).values())
+        names += [name for run in runs.values() for name in run.sizes]
         descriptions = {name: shard_files.describe(storage, name) for name in names}
         if not any(description.schemas for description in descriptions.values()):
             return None
         return UnlistedShards(storage, descriptions)
+
+    def layout_of(self, source: Table | Salvageable) -> Layout:
+        if isinstance(source, Table):
+            return super().layout_of(source)
+        from snapshot_io._formats.columnar.unlisted import UnlistedShards
+
+        return source.layout if isinstance(source, UnlistedShards) else Layout()
 
     def sink(self, storage: Storage, run_id: str, options: SinkOptions, folder: int, first_file: int) -> Sink[Any]:
         from snapshot_io._formats.columnar.sink import ColumnarSink  # Only a write pays for the import.

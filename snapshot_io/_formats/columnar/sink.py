@@ -10,7 +10,7 @@ from snapshot_io._formats.columnar.block_encoding import EncodedBlock, encode_bl
 from snapshot_io._formats.columnar.frames import BLOCK, DICTIONARY, FRAME_BYTES, INDEX, START, Frame
 from snapshot_io._formats.columnar.lessons import Learned
 from snapshot_io._formats.columnar.summaries import new_summary
-from snapshot_io._formats.format import Sink, SinkOptions
+from snapshot_io._formats.format import Layout, Sink, SinkOptions
 from snapshot_io._limits import MIB
 from snapshot_io._proto.snapshot_pb2 import Shard, ShardSummary
 from snapshot_io._storage.base import OutputFile, Storage
@@ -28,6 +28,7 @@ class _ShardFile:
         self.entry = Shard(name=name, token=int.from_bytes(os.urandom(8), "little"))
         self.index_bytes = 0
         self._summary = new_summary(options.metadata_json, options.compression)
+        Layout(options.compression, options.level, options.shard_bytes).store_in(self._summary)
         self._headers: list[bytes] = []
         self._dictionaries: dict[int, ShardSummary.Dictionary] = {}
 

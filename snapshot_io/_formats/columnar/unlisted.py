@@ -6,8 +6,10 @@ from snapshot_io._errors import Problem, SpecError, UnsupportedError
 from snapshot_io._formats.columnar.block_schemas import BlockOpener
 from snapshot_io._formats.columnar.salvage import salvage_shard
 from snapshot_io._formats.columnar.shard_files import Description
+from snapshot_io._formats.format import Layout
 from snapshot_io._formats.salvaging import Findings, Gap, Salvageable
 from snapshot_io._storage.base import Storage
+from snapshot_io._store.runs import RESUMED_FOLDER
 from snapshot_io._types.columns import Chunk
 from snapshot_io._types.schema import Schema
 from snapshot_io._types.seen_values import NeedsExamining
@@ -44,6 +46,8 @@ class UnlistedShards(Salvageable):
         readable = [(name, found) for name, found in descriptions.items() if found.schemas]
         texts = [found.metadata_json for _, found in readable if found.metadata_json is not None]
         self.metadata_json = texts[-1] if texts else "{}"
+        summaries = [found.summary for _, found in readable if found.summary is not None]
+        self.layout = Layout.stored_in(summaries[-1]) if summaries else Layout()
         # An empty shard's inferred schema says nothing about the elements of others.
         telling = [(name, found) for name, found in readable if found.has_elements] or readable[-1:]
         # A shard of version 1001 may state the shapes of its first block only.
@@ -57,12 +61,13 @@ class UnlistedShards(Salvageable):
         self._opener = BlockOpener(self.outline, all(found.is_1001 for found in descriptions.values()))
 
     def salvage(self, findings: Findings, threads: int) -> Iterator[Chunk | Gap]:
-        expected = None
+        last_folder, expected = "", 0
         for name in self._names:
             folder, _, file = name.rpartition("/")
             number = int(file.partition(".")[0])
-            if (folder, number) != expected and number:
+            goes_on = folder == last_folder or folder.endswith(f"/{RESUMED_FOLDER:08d}.shard")
+            if number and not (goes_on and number == expected):
                 findings.report(Problem(f"A shard is missing before {self.storage.describe(name)}."))
                 yield Gap(None)
-            expected = folder, number + 1
+            last_folder, expected = folder, number + 1
             yield from salvage_shard(self.storage, name, None, self._opener, findings, threads)
