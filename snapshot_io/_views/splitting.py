@@ -106,8 +106,10 @@ class Split:
         if not start.length() or not start.projection.has(self.field.path):
             return False
         ours = OneField(start, self.field.path, "key")
+        if not _can_be_a_key(ours):
+            return False
         theirs = earlier.field and OneField(start, earlier.field.path, "key")
-        return _can_be_a_key(ours) and np.array_equal(*(np.concatenate(list(_words(start, f))) for f in (ours, theirs)))
+        return np.array_equal(np.concatenate(list(_words(start, ours))), np.concatenate(list(_words(start, theirs))))
 
     def change_to(self, side: int) -> str | None:
         if self.depth:
