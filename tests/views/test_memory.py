@@ -1,4 +1,4 @@
-"""Reads stay in bounded memory where a few elements are far larger than the average."""
+"""Reads stay in bounded memory where the average size of an element says too little."""
 
 import tracemalloc
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -7,6 +7,8 @@ import numpy as np
 import pytest
 
 import snapshot_io as sio
+from tests.support.elements import assert_same
+from tests.support.optional import need
 
 MIB = 2**20
 
@@ -23,13 +25,16 @@ def quickest_threads(monkeypatch):
     monkeypatch.setattr(ThreadPoolExecutor, "submit", submit)
 
 
-def peak_while_reading(view):
+def with_peak(work):
     tracemalloc.start()
     try:
-        size = sum(map(len, view))
-        return size, tracemalloc.get_traced_memory()[1]
+        return work(), tracemalloc.get_traced_memory()[1]
     finally:
         tracemalloc.stop()
+
+
+def peak_while_reading(view):
+    return with_peak(lambda: sum(map(len, view)))
 
 
 @pytest.mark.slow
@@ -84,3 +89,59 @@ def test_views_of_views_are_bounded_where_a_few_elements_are_far_larger_than_the
         size, peak = peak_while_reading(element.get("data", b"") for element in view)
         assert size == 250 * MIB
         assert peak < 4 * 32 * MIB
+
+
+@pytest.mark.parametrize("gaps", [[], [None]])
+def test_a_shuffled_pack_holds_a_long_sequence_once(path, format, gaps):
+    if gaps and format == "tensorflow":
+        gaps = [np.empty(0, np.int32)]
+    rows = sio.write(path, [np.arange(200_000, dtype=np.int32)] * 3 + gaps, format=format).pack((), 1000)
+    for read in (rows.shuffle(0).to_numpy, rows.shuffle(0, uniform=True).to_numpy, lambda: rows.take(range(600))):
+        batch, peak = with_peak(read)
+        assert np.count_nonzero(batch["segment_ids"]) == 600_000
+        assert peak < 40 * MIB  # A sequence for each row would be 480 MB.
+
+
+IMAGE = np.ones((128, 128, 3), np.uint8)
+MOSTLY_ABSENT = {
+    "absent": [{"id": -1, "image": IMAGE}, *({"id": i, "text": f"line {i}"} for i in range(4000))],
+    "in a record": [{"m": {"image": IMAGE}}, {"m": {}}, *[{"m": None}] * 4000],
+    "in a list": [{"turns": [{"image": IMAGE}]}, *[{"turns": [{"text": "hi"}] * 4}] * 1000],
+}
+
+
+@pytest.mark.parametrize("name", MOSTLY_ABSENT)
+@pytest.mark.parametrize(
+    "copy",
+    [
+        sio.convert,
+        lambda snap, target: sio.convert(
+            sio.concat([snap[:1], snap[1:]]),
+            target,
+            hints={"id": sio.TensorSpec((), "int64")} if "id" in snap.spec else None,
+        ),
+        lambda snap, target: sio.recover(snap.info.path, target),
+    ],
+)
+def test_a_copy_makes_no_zeros_for_absent_arrays(path, tmp_path, name, copy):
+    snap = sio.write(path, MOSTLY_ABSENT[name])
+    _, peak = with_peak(lambda: copy(snap, tmp_path / "copy"))
+    assert peak < 40 * MIB  # The zeros would be 197 MB.
+    assert sio.open(tmp_path / "copy").spec == snap.spec
+    assert_same(sio.open(tmp_path / "copy"), snap)
+
+
+@pytest.mark.parametrize("name", MOSTLY_ABSENT)
+def test_an_arrow_stream_of_absent_arrays_has_small_batches(path, name):
+    pa = need("pyarrow")
+    snap = sio.write(path, MOSTLY_ABSENT[name])
+    sizes = [(batch.num_rows, batch.nbytes) for batch in pa.RecordBatchReader.from_stream(snap)]
+    assert sum(rows for rows, _ in sizes) == len(snap)
+    assert max(size for _, size in sizes) < 16 * MIB
+
+
+def test_pack_and_split_make_no_zeros_for_absent_arrays(path):
+    snap = sio.write(path, [{"seq": np.ones(5000, np.int32)}, *[{}] * 10_000])
+    for count in (lambda: len(snap.pack("seq", 5000)), lambda: min(map(len, snap.split([0.5, 0.5], key="seq")))):
+        found, peak = with_peak(count)
+        assert found <= 1 and peak < 40 * MIB  # The zeros would be 200 MB.
