@@ -3,6 +3,7 @@
 import contextlib
 import errno
 import os
+import sys
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
@@ -18,6 +19,7 @@ from snapshot_io._storage.unlocked import all_writers_lock, new_mark_name, turn_
 LOCK_NAME = ".snapshot.lock"
 STAGED_SUFFIX = ".staged"
 
+_METADATA_NAME = "snapshot.metadata"
 _BINARY = getattr(os, "O_BINARY", 0)
 _LOCK_ATTEMPTS = 100
 _EARLY_SYNC_BYTES = 4 * MIB
@@ -60,11 +62,33 @@ class _Input(InputFile):
         os.close(self._descriptor)
 
 
+def _create_like(path: str, model: str, extra_mode: int) -> int:
+    """Create a file that nobody may read who can't read `model`, if there is one, and return its descriptor."""
+    flags = os.O_WRONLY | os.O_CREAT | os.O_EXCL | _BINARY
+    try:
+        old = os.stat(model)
+    except OSError:
+        old = None
+    if old is None or sys.platform == "win32":
+        return os.open(path, flags, 0o666)
+    descriptor = os.open(path, flags, 0o600)
+    # Only root can give a file away, and some file systems have neither owners nor permissions.
+    for owner in (-1, old.st_uid):
+        with contextlib.suppress(OSError):
+            os.fchown(descriptor, owner, old.st_gid)
+    with contextlib.suppress(OSError):
+        mode = old.st_mode & 0o777 | extra_mode
+        if os.fstat(descriptor).st_gid != old.st_gid:
+            mode &= ~0o070 | mode << 3  # Another group gets no more than everybody had.
+        os.fchmod(descriptor, mode)
+    return descriptor
+
+
 class _Output(OutputFile):
-    def __init__(self, path: str) -> None:
+    def __init__(self, path: str, like: str, extra_mode: int = 0) -> None:
         self._path = path
         _make_folders(os.path.dirname(path))
-        self._descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL | _BINARY, 0o666)
+        self._descriptor = _create_like(path, like, extra_mode)
         self._unsynced_bytes = 0
         self._early_sync: BackgroundSync | None = None
 
@@ -133,7 +157,7 @@ class _Output(OutputFile):
 class _WholeOutput(_Output):
     def __init__(self, path: str, overwrite: bool) -> None:
         try:
-            super().__init__(os.path.join(os.path.dirname(path), partial_name()))
+            super().__init__(os.path.join(os.path.dirname(path), partial_name()), like=path)
         except OSError as error:
             error.filename = path
             raise
@@ -242,7 +266,8 @@ class LocalStorage(Storage):
         return os.path.isfile(self.describe(name))
 
     def create(self, name: str) -> OutputFile:
-        return _Output(self._path(name))
+        # A snapshot that was made private stays so. A file that is parked has to be opened for writing again.
+        return _Output(self._path(name), like=self._path(_METADATA_NAME), extra_mode=0o600)
 
     def create_whole(self, overwrite: bool) -> OutputFile:
         return _WholeOutput(self.root, overwrite)
