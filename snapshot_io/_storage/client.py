@@ -1,13 +1,17 @@
 """Asking an fsspec file system about files, in a way that is fresh and hides no failure."""
 
+import re
 import time
 from typing import Any, BinaryIO
 
 import fsspec
+from fsspec.asyn import sync
 
 from snapshot_io._storage.base import Entry
 
 Span = tuple[int, int]  # Start and stop.
+
+_FIRST_NAME = re.compile("/*[^/]+")
 
 
 def _modified(info: dict[str, Any]) -> float:
@@ -28,6 +32,9 @@ class Client:
     def size(self, path: str) -> int:
         """Of a file. For anything else this raises one of `failures.NO_FILE`."""
         return int(self._file_info(path)["size"])
+
+    def check_is_file(self, path: str) -> None:
+        self.size(path)
 
     def entry(self, path: str) -> Entry:
         return Entry(False, self.size(path), _modified(self._file_info(path)))
@@ -57,13 +64,33 @@ class Client:
 
     def entries(self, path: str) -> dict[str, Entry]:
         self.filesystem.invalidate_cache(path)
-        entries = {}
+        entries, has_nameless_folder = {}, False
         for info in self.filesystem.ls(path, detail=True):
             name = info["name"].strip("/")
+            is_folder = info["type"] == "directory"
             if name != path.strip("/"):
-                is_folder = info["type"] == "directory"
                 entries[name.rpartition("/")[2]] = Entry(is_folder, info["size"] or 0, _modified(info))
+            elif is_folder and self.filesystem.async_impl:
+                has_nameless_folder = True
+        return entries | self._entries_from_keys(path.rstrip("/"), "/") if has_nameless_folder else entries
+
+    def _entries_from_keys(self, path: str, start: str) -> dict[str, Entry]:
+        """Those whose names begin with `start`. A key can have "//" in it, which `ls` can't look behind."""
+        entries = {}
+        for key, info in self._keys(path, start).items():
+            if key.startswith(f"{path}/{start}") and (match := _FIRST_NAME.match(key, len(path) + 1)):
+                entries[match[0]] = Entry(match.end() < len(key), info["size"] or 0, _modified(info))
         return entries
+
+    def _keys(self, path: str, start: str) -> dict[str, Any]:
+        return dict(self.filesystem.find(path, detail=True))
+
+    def uploads(self, prefix: str) -> list[tuple[str, str, int, float]]:
+        """The path, id, size and latest change of each unfinished upload whose path starts so."""
+        return []
+
+    def abort(self, path: str, upload_id: str) -> None:
+        raise NotImplementedError
 
     def remove(self, path: str) -> None:
         self.filesystem.rm_file(path)
@@ -76,3 +103,45 @@ class S3Client(Client):
         if not info.get("ETag") and str(info.get("ContentType")).startswith("text/"):
             raise ConnectionError("the server sent a page of text in place of the object")
         return int(info["size"])
+
+    def entries(self, path: str) -> dict[str, Entry]:
+        # s3fs would drop the slash that a key begins with.
+        is_odd = path.partition("/")[2].startswith("/")
+        return self._entries_from_keys(path.rstrip("/"), "") if is_odd else super().entries(path)
+
+    def _keys(self, path: str, start: str) -> dict[str, Any]:
+        bucket, key, _ = self.filesystem.split_path(path)
+        return dict(self.filesystem.find(bucket, prefix=f"{key}/{start}" if key else start, detail=True))
+
+    def uploads(self, prefix: str) -> list[tuple[str, str, int, float]]:
+        bucket, key, _ = self.filesystem.split_path(prefix)
+        found = []
+        for upload in self._pages("list_multipart_uploads", "Uploads", Bucket=bucket, Prefix=key):
+            parts = self._pages("list_parts", "Parts", Bucket=bucket, Key=upload["Key"], UploadId=upload["UploadId"])
+            modified = max([upload["Initiated"].timestamp(), *map(_modified, parts)])
+            path = prefix + upload["Key"].removeprefix(key)
+            found.append((path, upload["UploadId"], sum(part["Size"] for part in parts), modified))
+        return found
+
+    def _pages(self, method: str, field: str, **arguments: Any) -> list[dict[str, Any]]:
+        page = self.filesystem.call_s3(method, **arguments)
+        items = list(page.get(field, []))
+        markers = {name.removeprefix("Next"): value for name, value in page.items() if name.startswith("Next")}
+        return items + self._pages(method, field, **arguments | markers) if page.get("IsTruncated") else items
+
+    def abort(self, path: str, upload_id: str) -> None:
+        bucket, key, _ = self.filesystem.split_path(path)
+        self.filesystem.call_s3("abort_multipart_upload", Bucket=bucket, Key=key, UploadId=upload_id)
+
+
+class AzureClient(Client):
+    def entries(self, path: str) -> dict[str, Entry]:
+        # adlfs leaves the folder without a name out of its listings.
+        path = path.rstrip("/")
+        is_odd = "//" in path or sync(self.filesystem.loop, self._has_nameless_folder, path)
+        return self._entries_from_keys(path, "") if is_odd else super().entries(path)
+
+    async def _has_nameless_folder(self, path: str) -> bool:
+        container, _, prefix = f"{path}/".partition("/")
+        async with self.filesystem.service_client.get_container_client(container) as client:
+            return f"{prefix}/" in [blob.name async for blob in client.walk_blobs(prefix)]

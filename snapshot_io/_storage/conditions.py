@@ -1,6 +1,8 @@
 """How each object store puts a file only if it is still the version that was seen. Each call is one attempt."""
 
+import contextlib
 import functools
+import hashlib
 from typing import Any
 from urllib.parse import quote
 
@@ -16,6 +18,14 @@ class Conditions:
         """The tag that changes whenever the file does."""
         return ""
 
+    def spellings(self, version: str) -> list[str]:
+        """The forms in which a server may want the version."""
+        return [version]
+
+    def are_enforced(self, filesystem: Any, unused_path: str) -> bool:
+        """Whether a PUT with the wrong version is refused. Finding out may put a file at the path for a moment."""
+        return self.compares_versions
+
     def put_if(self, filesystem: Any, path: str, data: bytes, version: str | None) -> None:
         """Put the file if it has this version, or with None if there is none."""
         filesystem.pipe_file(path, data, mode="create" if version is None else "overwrite")
@@ -25,6 +35,25 @@ class Conditions:
 
     def are_unknown_to_the_server(self, error: OSError) -> bool:
         return http_status(error) == 501 or any("NotImplemented" in str(cause) for cause in causes(error))
+
+
+def is_refusal(error: OSError) -> bool:
+    # S3 answers 409 while another conditional PUT is under way, and 404 if the file to match is gone.
+    return http_status(error) in (404, 409, 412) or isinstance(error, FileExistsError)
+
+
+class _Memory(Conditions):
+    """Its requests take turns, so nothing comes between the comparison and the PUT."""
+
+    compares_versions = True
+
+    def version(self, filesystem: Any, path: str) -> str:
+        return hashlib.sha256(filesystem.cat_file(path)).hexdigest()
+
+    def put_if(self, filesystem: Any, path: str, data: bytes, version: str | None) -> None:
+        if version != (self.version(filesystem, path) if filesystem.exists(path) else None):
+            raise FileExistsError(path)
+        self.put(filesystem, path, data)
 
 
 @functools.cache
@@ -39,6 +68,30 @@ class _S3(Conditions):
     def version(self, filesystem: Any, path: str) -> str:
         bucket, key, _ = filesystem.split_path(path)
         return str(filesystem.call_s3("head_object", Bucket=bucket, Key=key).get("ETag", ""))
+
+    def spellings(self, version: str) -> list[str]:
+        # Ceph takes an ETag only without its quotes.
+        return [version, version.removeprefix("W/").strip('"')]
+
+    def are_enforced(self, filesystem: Any, unused_path: str) -> bool:
+        """Many servers speak S3. Some of them ignore the condition, and an old botocore never sends it."""
+        bucket, key, _ = filesystem.split_path(unused_path)
+        is_there = False
+        try:
+            # Twice, since a server may check the condition only if there is a file.
+            for _ in range(2):
+                filesystem.call_s3("put_object", Bucket=bucket, Key=key, Body=b"", IfMatch=f'"{"0" * 32}"')
+                is_there = True
+        except OSError as error:
+            if is_refusal(error):
+                return True
+            if not self.are_unknown_to_the_server(error):
+                raise
+        finally:
+            if is_there:
+                with contextlib.suppress(OSError):
+                    filesystem.call_s3("delete_object", Bucket=bucket, Key=key)
+        return False
 
     def put_if(self, filesystem: Any, path: str, data: bytes, version: str | None) -> None:
         self.put(filesystem, path, data, **({"IfNoneMatch": "*"} if version is None else {"IfMatch": version}))
@@ -89,9 +142,11 @@ class _GoogleCloud(Conditions):
         return http_status(error) in (400, 501) or "Bad Request" in str(error)
 
 
-_BY_LIBRARY = {"s3fs": _S3(), "adlfs": _Azure(), "gcsfs": _GoogleCloud()}
+_BY_MODULE = {"s3fs": _S3(), "adlfs": _Azure(), "gcsfs": _GoogleCloud(), "fsspec.implementations.memory": _Memory()}
 
 
 def conditions_of(filesystem: Any) -> Conditions:
-    libraries = [kind.__module__.partition(".")[0] for kind in type(filesystem).__mro__]
-    return next((_BY_LIBRARY[name] for name in libraries if name in _BY_LIBRARY), Conditions())
+    modules = [f"{kind.__module__}." for kind in type(filesystem).__mro__]
+    return next(
+        (own for name, own in _BY_MODULE.items() if any(m.startswith(f"{name}.") for m in modules)), Conditions()
+    )

@@ -10,7 +10,8 @@ import fsspec
 
 from snapshot_io._storage.archives import open_archive
 from snapshot_io._storage.base import Storage
-from snapshot_io._storage.client import Client, S3Client
+from snapshot_io._storage.client import AzureClient, Client, S3Client
+from snapshot_io._storage.credentials import Credentials
 from snapshot_io._storage.failures import Unusable, Verdict, judge
 from snapshot_io._storage.ftp_client import FtpClient
 from snapshot_io._storage.http_client import HttpClient
@@ -19,6 +20,7 @@ T = TypeVar("T")
 
 _OBJECT_STORES = ("s3", "s3a", "az", "abfs", "abfss", "gs", "gcs")
 _CLIENTS = {"s3": S3Client, "s3a": S3Client, "http": HttpClient, "https": HttpClient, "ftp": FtpClient}
+_CLIENTS |= dict.fromkeys(("az", "abfs", "abfss"), AzureClient)
 _REMOTE_ARCHIVE = re.compile(
     r"(?P<inside>(?:tar|zip)://[^:]*)::(?P<url>(?!file:|local:)(?P<protocol>\w+)://(?:(?!::).)*)"
 )
@@ -29,20 +31,23 @@ _turns: dict[int, threading.RLock] = {}
 class Connection:
     """An asynchronous file system serves all threads at once. Of a synchronous one, each request under way has its own.
 
-    An archive or a cache is costly to open twice, or wrong, so there the requests take turns.
+    An archive is costly to open twice, or wrong, so there the requests take turns.
     """
 
-    def __init__(self, url: str, options: dict[str, Any], storage_at: Callable[[str, dict[str, Any]], Storage]) -> None:
-        self.url = url
-        self._options = options
+    def __init__(self, credentials: Credentials, storage_at: Callable[[str, dict[str, Any]], Storage]) -> None:
+        self.credentials = credentials
         self._storage_at = storage_at
+        url, options, _ = credentials
         self._protocol = "" if "::" in url else url.partition("://")[0]
         self._takes_turns = self._protocol in ("", "memory") or bool({"fo", "fs", "target_protocol"} & set(options))
         # By process, since a client doesn't survive a fork.
         self._idle: dict[int, list[Client]] = {}
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Connection, (self.url, self._options, self._storage_at)
+        return Connection, (self.credentials, self._storage_at)
+
+    def __deepcopy__(self, memo: object) -> "Connection":
+        return self
 
     def open(self) -> str:
         """Connect, and return the file system's path for the URL."""
@@ -67,9 +72,10 @@ class Connection:
         return path
 
     def _connect(self) -> tuple[Client, str]:
+        url, given, _ = self.credentials
         # fsspec changes the options that it is given for a link of a chain.
-        options = {key: dict(value) if type(value) is dict else value for key, value in self._options.items()}
-        if archive := _REMOTE_ARCHIVE.fullmatch(self.url):
+        options = {key: dict(value) if type(value) is dict else value for key, value in given.items()}
+        if archive := _REMOTE_ARCHIVE.fullmatch(url):
             file = open_archive(self._storage_at(archive["url"], options.pop(archive["protocol"], {})))
             filesystem, path = fsspec.core.url_to_fs(archive["inside"], fo=file, **options)
             return Client(filesystem), path
@@ -78,7 +84,7 @@ class Connection:
             options["use_listings_cache"] = False
         if not self._takes_turns and not fsspec.get_filesystem_class(self._protocol).async_impl:
             options["skip_instance_cache"] = True
-        filesystem, path = fsspec.core.url_to_fs(self.url, **options)
+        filesystem, path = fsspec.core.url_to_fs(url, **options)
         return _CLIENTS.get(self._protocol, Client)(filesystem), path
 
     def _take(self, idle: list[Client]) -> Client:
@@ -124,3 +130,17 @@ class Connection:
         else:
             # It may be halfway through a reply. If the server has dropped it, it has dropped the idle ones too.
             idle.clear()
+
+
+class Secrets:
+    """A connection's credentials in the clear. Unpickled together with the connection, they are given back to it."""
+
+    def __init__(self, connection: Connection) -> None:
+        self._connection = connection
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _give_back, (self._connection, *self._connection.credentials)
+
+
+def _give_back(connection: Connection, url: str, options: dict[str, Any], are_lost: bool) -> None:
+    connection.credentials = Credentials(url, options, are_lost)

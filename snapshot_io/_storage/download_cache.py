@@ -1,11 +1,14 @@
 """A local folder of bounded size in which the processes of one machine share what they download."""
 
 import contextlib
+import functools
 import hashlib
 import os
 import re
+import tempfile
 from collections.abc import Callable
 from pathlib import Path
+from typing import BinaryIO
 
 from snapshot_io._crc32c import crc32c
 from snapshot_io._limits import KIB
@@ -31,12 +34,18 @@ def _remove(path: Path) -> bool:
     return True
 
 
+@functools.cache
+def temporary_folder() -> "tempfile.TemporaryDirectory[str]":
+    """For a cache that lasts as long as this process."""
+    return tempfile.TemporaryDirectory(prefix="snapshot-io-", ignore_cleanup_errors=True)
+
+
 class DownloadCache:
     """Files are kept as aligned pieces, each with a checksum, so a piece that is torn or damaged is fetched again."""
 
     def __init__(self, folder: str, max_bytes: int) -> None:
         self._folder = Path(folder).expanduser().resolve()
-        self._max_bytes = max_bytes
+        self.max_bytes = max_bytes
         self._folder.mkdir(parents=True, exist_ok=True)
 
     def read(self, key: str, file_size: int, offset: int, size: int, download: Callable[[int, int], bytes]) -> bytes:
@@ -53,6 +62,16 @@ class DownloadCache:
         start = offset - first * _PIECE_BYTES
         return b"".join(pieces)[start : start + size]
 
+    def keep_whole(self, key: str, file: BinaryIO) -> None:
+        name = _name_for(key)
+        file.seek(0)
+        with contextlib.suppress(OSError):
+            for number, piece in enumerate(iter(lambda: file.read(_PIECE_BYTES), b"")):
+                self._store(self._piece_path(name, number), piece)
+
+    def _piece_path(self, name: str, number: int) -> Path:
+        return self._folder / f"{name}-{number}.piece"
+
     def drop(self, *keys: str) -> None:
         """Forget files. A piece that was already wrong when it came has a checksum here that is right."""
         names = set(map(_name_for, keys))
@@ -64,7 +83,7 @@ class DownloadCache:
                         path.write_bytes(b"")
 
     def _pieces(self, name: str, numbers: range, file_size: int, download: Callable[[int, int], bytes]) -> list[bytes]:
-        paths = {number: self._folder / f"{name}-{number}.piece" for number in numbers}
+        paths = {number: self._piece_path(name, number) for number in numbers}
         sizes = {number: min(_PIECE_BYTES, file_size - number * _PIECE_BYTES) for number in numbers}
         pieces = {number: self._load(path, sizes[number]) for number, path in paths.items()}
         if absent := [number for number in numbers if not pieces[number]]:
@@ -106,18 +125,18 @@ class DownloadCache:
 
     def _store(self, path: Path, piece: bytes) -> None:
         size = _CHECKSUM_BYTES + len(piece)
-        if size > self._max_bytes:
+        if size > self.max_bytes:
             return
         tally = self._folder / ".bytes-used"
         with self._lock("space"):
             try:
                 used = int(tally.read_text())
             except (OSError, ValueError):
-                used = self._max_bytes
-            if used + size > self._max_bytes:
+                used = self.max_bytes
+            if used + size > self.max_bytes:
                 # Making room for many pieces at once keeps listings of the folder rare.
-                used = self._shrink_to(min(self._max_bytes - size, self._max_bytes * 9 // 10))
-            if used + size <= self._max_bytes:
+                used = self._shrink_to(min(self.max_bytes - size, self.max_bytes * 9 // 10))
+            if used + size <= self.max_bytes:
                 tally.write_text(str(used + size))
                 path.write_bytes(self._checksum(path, piece) + piece)
 

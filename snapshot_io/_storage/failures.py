@@ -9,6 +9,7 @@ import zipfile
 from collections.abc import Iterator
 from enum import Enum, auto
 
+from snapshot_io._errors import Problem
 from snapshot_io._storage.base import NoRangesError
 from snapshot_io._storage.urls import secrets_in, without_secrets
 
@@ -162,7 +163,7 @@ def explained(error: Exception, url: str, where: str, attempts: int, keep_misuse
     kind, message = _kind_and_message(error, attempts)
     if keep_misuse and not isinstance(error, OSError):
         kind = next((misuse for misuse in _MISUSE if isinstance(error, misuse)), kind)
-    failure = kind(f"{where}: {without_secrets(message, url)}")
+    failure = kind(Problem(f"{where}: {without_secrets(message, url)}"))
     vars(failure)["status"] = http_status(error)
     chain = "".join(traceback.format_exception(error, limit=0))
     if not secrets_in(url) and without_secrets(chain, url) == chain:

@@ -1,13 +1,18 @@
 """HTTP, where fsspec reports any failure as a missing file, and shows neither the status nor the headers of a reply."""
 
 import asyncio
+import contextlib
 import mimetypes
+import os
 import re
+import shutil
+import tempfile
 import time
+import weakref
 from collections.abc import Awaitable, Iterable
 from html.parser import HTMLParser
-from typing import Any, BinaryIO, NamedTuple, TypeVar
-from urllib.parse import unquote, urljoin, urlsplit
+from typing import Any, BinaryIO, NamedTuple, TypeVar, cast
+from urllib.parse import quote, unquote, urljoin, urlsplit
 
 from fsspec.asyn import sync
 
@@ -24,6 +29,8 @@ _TEXT_TYPES = ("text/html", "text/plain", "text/xml", "application/xml", "applic
 _JSON_ENDINGS = (".jsonl", ".ndjson")  # Servers give these any type of text.
 _SAMPLE_BYTES = KIB
 _MAX_INDEX_BYTES = 256 * MIB
+_CONNECT_SECONDS = 30
+_SILENCE_SECONDS = 300
 
 
 class _Reply(NamedTuple):
@@ -43,7 +50,22 @@ class _Links(HTMLParser):
 
 def _below(url: str, name: str) -> str:
     parts = urlsplit(url)
-    return parts._replace(path=f"{parts.path.rstrip('/')}/{name}").geturl()
+    return parts._replace(path=f"{parts.path.rstrip('/')}/{quote(name, errors='surrogateescape')}").geturl()
+
+
+def _linked_names(folder: str, links: list[str]) -> set[str]:
+    """What the links lead to directly inside the folder. The name of a folder ends in a slash."""
+
+    def place(url: str) -> str:
+        # Servers differ in what they escape.
+        return unquote(urlsplit(url)._replace(query="", fragment="").geturl(), errors="surrogateescape")
+
+    inside = re.compile(re.escape(place(folder)) + r"(?!\.\.?/?$)([^/]+/?)")
+    return {match[1] for link in links if (match := inside.fullmatch(place(urljoin(folder, link))))}
+
+
+def _dead_link(name: str) -> Unusable:
+    return Unusable(f"an index page lists {name}, but the server doesn't send it. Repair that, or name the files.")
 
 
 def _not_the_file() -> ConnectionError:
@@ -71,17 +93,47 @@ async def _each(requests: Iterable[Awaitable[T]]) -> list[Any]:
     return await asyncio.gather(*requests, return_exceptions=True)
 
 
+def _close_all(files: dict[str, BinaryIO]) -> None:
+    with contextlib.suppress(KeyError):
+        while True:
+            files.popitem()[1].close()
+
+
 class HttpClient(Client):
     """Makes its own requests, with the session and the options of the file system."""
 
+    def __init__(self, filesystem: Any) -> None:
+        super().__init__(filesystem)
+        self._listed_folders: set[str] = set()
+        # The last file that had to be downloaded to learn its size, until it is asked for.
+        self._measured: dict[str, BinaryIO] = {}
+        weakref.finalize(self, _close_all, self._measured)
+
     def size(self, path: str) -> int:
-        return int(sync(self.filesystem.loop, self._size, path))
+        if (size := sync(self.filesystem.loop, self._stated_size, path)) is not None:
+            return int(size)
+        with contextlib.ExitStack() as on_failure:
+            file = on_failure.enter_context(tempfile.TemporaryFile())
+            _close_all(self._measured)
+            self.download(path, file)
+            size, self._measured[path] = file.tell(), file
+            on_failure.pop_all()
+        return size
+
+    def check_is_file(self, path: str) -> None:
+        sync(self.filesystem.loop, self._stated_size, path)
 
     def read(self, path: str, spans: list[Span]) -> list[bytes | Exception]:
         return list(sync(self.filesystem.loop, _each, (self._read(path, *span) for span in spans)))
 
     def entries(self, path: str) -> dict[str, Entry]:
-        return dict(sync(self.filesystem.loop, self._entries, _below(path, "")))
+        url = _below(path, "")
+        try:
+            return dict(sync(self.filesystem.loop, self._entries, url))
+        except Exception as error:
+            if judge(error) is Verdict.ABSENT and unquote(url) in self._listed_folders:
+                raise _dead_link("this folder") from error
+            raise
 
     def entry(self, path: str) -> Entry:
         return Entry(False, self.size(path), time.time())
@@ -89,14 +141,29 @@ class HttpClient(Client):
     def download(self, path: str, target: BinaryIO) -> None:
         target.seek(0)
         target.truncate()
-        reply = sync(self.filesystem.loop, self._request, "GET", path, _SAMPLE_BYTES, None, target)
-        _refuse_page(path, reply, text_is_suspect=True)
+        if (measured := self._measured.pop(path, None)) is None:
+            sync(self.filesystem.loop, self._download, path, target)
+            return
+        with measured:
+            measured.seek(0)
+            shutil.copyfileobj(measured, target)
+
+    async def _download(self, url: str, target: BinaryIO) -> int:
+        reply = await self._request("GET", url, _SAMPLE_BYTES, None, target)
+        _refuse_page(url, reply, text_is_suspect=True)
+        return int(reply.response.content.total_bytes)
 
     async def _request(
         self, method: str, url: str, limit: int, span: Span | None = None, target: BinaryIO | None = None
     ) -> _Reply:
         """The reply has the first `limit` bytes of the body, and `target` gets all of it."""
+        import aiohttp
+
         options = {"allow_redirects": True} | self.filesystem.kwargs
+        if "timeout" not in self.filesystem.client_kwargs:
+            # aiohttp's own limit is on the whole reply, which a large file passes however steadily it comes.
+            limits = aiohttp.ClientTimeout(sock_connect=_CONNECT_SECONDS, sock_read=_SILENCE_SECONDS)
+            options.setdefault("timeout", limits)
         headers = {**options.pop("headers", {}), "Accept-Encoding": "identity"}
         if span is not None:
             headers["Range"] = f"bytes={span[0]}-{span[1] - 1}"
@@ -122,9 +189,18 @@ class HttpClient(Client):
             return _Reply(response, start)
 
     async def _size(self, url: str) -> int:
+        if (size := await self._stated_size(url)) is not None:
+            return size
+        with open(os.devnull, "wb") as nowhere:
+            return await self._download(url, nowhere)
+
+    async def _stated_size(self, url: str) -> int | None:
+        """None if the server sends the file in chunks or compressed, so that only its end tells."""
         # Only a body shows whether the reply is an error page, so this is no HEAD.
         try:
             reply = await self._request("GET", url, _SAMPLE_BYTES + 1, (0, _SAMPLE_BYTES))
+        except WholeFilesOnly:
+            return None
         except Exception as error:
             if http_status(error) != 416:
                 raise
@@ -133,14 +209,12 @@ class HttpClient(Client):
             _refuse_page(url, reply, text_is_suspect=response.status == 200)
             if (total := response.headers.get("Content-Range", "").rpartition("/")[2]).isdigit():
                 return int(total)
-            if response.status == 200 and response.content_length is not None:
-                return int(response.content_length)
+            if response.status == 200:
+                return cast("int | None", response.content_length)
         response = (await self._request("HEAD", url, 0)).response
         if response.content_type == "text/html":
             raise _not_the_file()
-        if response.content_length is None:
-            raise _no_ranges()
-        return int(response.content_length)
+        return cast("int | None", response.content_length)
 
     async def _read(self, url: str, start: int, stop: int) -> bytes:
         reply = await self._request("GET", url, max(stop - start + 1, _SAMPLE_BYTES), (start, stop))
@@ -159,18 +233,20 @@ class HttpClient(Client):
     async def _entries(self, url: str) -> dict[str, Entry]:
         """The links of the folder's index page that lead into the folder."""
         response, page = await self._request("GET", url, _MAX_INDEX_BYTES)
-        folder, links = _below(str(response.url), ""), _Links(page).targets
-        inside = re.compile(re.escape(folder.partition("?")[0]) + r"([^/?#]+/?)(?:\?.*)?")
-        names = {match[1] for link in links if (match := inside.fullmatch(urljoin(folder, link)))}
-        entries = {unquote(name[:-1]): Entry(True, 0, time.time()) for name in names if name.endswith("/")}
+        links = _Links(page).targets
+        names = _linked_names(_below(str(response.url), ""), links)
+        entries = {name[:-1]: Entry(True, 0, time.time()) for name in names if name.endswith("/")}
         files = [name for name in names if not name.endswith("/")]
         for name, size in zip(files, await _each(self._size(_below(url, name)) for name in files), strict=True):
             if isinstance(size, int):
-                entries[unquote(name)] = Entry(False, size, time.time())
+                entries[name] = Entry(False, size, time.time())
             elif isinstance(size, IsADirectoryError):
-                entries[unquote(name)] = Entry(True, 0, time.time())
+                entries[name] = Entry(True, 0, time.time())
             elif judge(size) is not Verdict.ABSENT:
                 raise size
+            elif _INDEX_TITLE.search(page) and not name.startswith("."):
+                raise _dead_link(name)
+        self._listed_folders |= {unquote(_below(url, f"{name}/")) for name, entry in entries.items() if entry.is_folder}
         is_index = entries or _INDEX_TITLE.search(page) or {"..", "../"} & set(links)
         if page and response.content_type in _TEXT_TYPES and not is_index:
             raise _not_the_file()

@@ -11,6 +11,7 @@ from snapshot_io._storage.local_paths import is_file_url, path_of_file_url, refu
 PathLike: TypeAlias = "str | os.PathLike[str]"
 
 _URL = re.compile(r"[A-Za-z][A-Za-z0-9+_-]+(://|::)")
+_FSSPEC_CACHES = ("simplecache", "filecache", "blockcache", "cached")
 
 
 def storage_at(
@@ -24,6 +25,7 @@ def storage_at(
     text = os.fsdecode(path)
     if not text:
         raise ValueError("path is empty. For the current folder pass '.'")
+    text, options, cache_options = _without_caches(text, storage_options or {})
     if (start := _start_of_url(text)) is None:
         return LocalStorage(_local_path(text))
     # In a chain, fsspec takes a link without "://" for a local path.
@@ -36,15 +38,46 @@ def storage_at(
         raise ImportError(
             f"URLs that start with {start} need fsspec. Install snapshot_io with its `remote` extra."
         ) from error
-    from snapshot_io._storage.download_cache import DownloadCache
+    from snapshot_io._storage.download_cache import DownloadCache, temporary_folder
 
+    if cache_dir is None and cache_options is not None and cache_bytes:
+        # Of several folders, fsspec writes to the last.
+        folders = cache_options.get("cache_storage", "TMP")
+        cache_dir = folders[-1] if isinstance(folders, list) else folders
+        cache_dir = temporary_folder().name if cache_dir == "TMP" else cache_dir
     cache = None if cache_dir is None else DownloadCache(_cache_folder(cache_dir), cache_bytes)
-    return RemoteStorage(text, storage_options or {}, cache)
+    return RemoteStorage(text, options, cache)
+
+
+def _without_caches(url: str, options: dict[str, Any]) -> tuple[str, dict[str, Any], dict[str, Any] | None]:
+    """A chain without fsspec's caches, its options, and those of the caches if there were any.
+
+    They serve their copy of a file however old it is. The download cache takes their place, since it knows versions.
+    """
+    links = url.split("::")
+    protocols = [link.partition("://")[0] for link in links]
+    if not _start_of_url(url) or not set(protocols) & set(_FSSPEC_CACHES):
+        return url, options, None
+    kept = [link for link, protocol in zip(links, protocols, strict=True) if protocol not in _FSSPEC_CACHES]
+    if not any(kept):
+        raise ValueError(f"{protocols[0]} needs the URL to cache after it, as in {protocols[0]}::s3://bucket/name")
+    others, cache_options = {}, {}
+    for name, value in options.items():
+        # An option that names no protocol is for the first link.
+        if name in _FSSPEC_CACHES:
+            cache_options.update(value)
+        elif name not in protocols and protocols[0] in _FSSPEC_CACHES:
+            cache_options[name] = value
+        else:
+            others[name] = value
+    if len(kept) == 1:
+        others = others.get(kept[0].partition("://")[0], {})
+    return "::".join(kept), others, cache_options
 
 
 def local_path_of(path: PathLike) -> str | None:
     """With its links left as they are. None for a URL of anything but this machine's files."""
-    text = os.fsdecode(path)
+    text = _without_caches(os.fsdecode(path), {})[0]
     return None if _start_of_url(text) else os.path.expanduser(_local_path(text))
 
 

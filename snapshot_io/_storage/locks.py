@@ -5,6 +5,7 @@ import errno
 import os
 import weakref
 
+from snapshot_io._errors import escaped
 from snapshot_io._storage.system import system
 
 _SWITCH = "SNAPSHOT_IO_LOCKS"
@@ -81,8 +82,8 @@ def _take(path: str, descriptor: int, shared: bool, wait: bool) -> bool:
             raise
         raise NoLocksError(
             error.errno,
-            f"The file system of {os.path.dirname(path)} has no file locks ({error.strerror}). Mount it with locks "
-            f"(on Lustre, -o flock), use another folder, or set the environment variable {_SWITCH}=off. "
+            f"The file system of {escaped(os.path.dirname(path))} has no file locks ({error.strerror}). Mount it with "
+            f"locks (on Lustre, -o flock), use another folder, or set the environment variable {_SWITCH}=off. "
             "Without locks, a second writer is refused only when it commits.",
         ) from None
 

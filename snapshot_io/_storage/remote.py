@@ -4,28 +4,45 @@ import contextlib
 import copy
 import os
 import posixpath
+import tempfile
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from typing import Any, BinaryIO, TypeVar
 
-from snapshot_io._errors import missing
+from snapshot_io._errors import Problem, missing
 from snapshot_io._limits import MIB
 from snapshot_io._profiling.stages import timed
-from snapshot_io._storage.base import Entry, InputFile, OutputFile, SizeMismatch, Storage, partial_name
+from snapshot_io._storage.base import (
+    Entry,
+    InputFile,
+    NoRangesError,
+    OutputFile,
+    SizeMismatch,
+    Storage,
+    Upload,
+    partial_name,
+)
 from snapshot_io._storage.client import Client
-from snapshot_io._storage.connection import Connection
+from snapshot_io._storage.conditions import conditions_of
+from snapshot_io._storage.connection import Connection, Secrets
+from snapshot_io._storage.credentials import Credentials
 from snapshot_io._storage.download_cache import DownloadCache
 from snapshot_io._storage.downloads import Download, download_start
 from snapshot_io._storage.failures import NO_FILE, Unusable, Verdict, explained, judge
-from snapshot_io._storage.swapping import Swap
-from snapshot_io._storage.urls import ShownUrl, shown_url, split_query
+from snapshot_io._storage.locks import locks_are_on
+from snapshot_io._storage.swapping import Swap, no_conditions
+from snapshot_io._storage.urls import ShownUrl, bare_path, shown_url, with_login_and_query
 
 T = TypeVar("T")
 
 _RETRY_DELAYS = (0.1, 0.3, 0.9, 2.7)
 _UPLOAD_PART_BYTES = 16 * MIB
 _MAX_UPLOAD_PARTS = 9000  # S3 takes 10,000.
+_CREDENTIALS_ARE_LOST = (
+    "This snapshot comes from a pickle that another program made, which gives no access to its secrets. Open it again "
+    "with its URL and storage_options, or put the credentials where the store's client finds them by itself."
+)
 
 
 def _with_retries(request: Callable[[], T], url: str, where: str, retry: bool = True, opening: bool = False) -> T:
@@ -63,7 +80,8 @@ class _Input(InputFile):
                 return self._storage.read_ranges(self._name, ranges, self.size())
             except SizeMismatch:
                 self._sizes.pop(self._name, None)
-        raise OSError(f"{self._storage.describe(self._name)} keeps changing its size. Read it once it is written.")
+        where = self._storage.describe(self._name)
+        raise OSError(Problem(f"{where} keeps changing its size.", "Read it once it is written."))
 
 
 class _ListedInput(_Input):
@@ -96,8 +114,6 @@ class _Output(OutputFile):
     """Spools to a local temporary file, so that an upload that fails can be made again."""
 
     def __init__(self, storage: "RemoteStorage", name: str) -> None:
-        import tempfile
-
         self._storage = storage
         self._name = name
         self._spool = tempfile.TemporaryFile()  # noqa: SIM115
@@ -112,11 +128,23 @@ class _Output(OutputFile):
             self._storage.request(self._name, self._upload)
 
     def _upload(self, filesystem: Any, path: str) -> None:
+        size = self._spool.seek(0, os.SEEK_END)
         self._spool.seek(0)
         _make_parent(filesystem, path)
-        with filesystem.open(path, "wb", block_size=_UPLOAD_PART_BYTES) as target:
+        target = filesystem.open(path, "wb", block_size=max(_UPLOAD_PART_BYTES, size // _MAX_UPLOAD_PARTS))
+        try:
             while part := self._spool.read(_UPLOAD_PART_BYTES):
                 target.write(part)
+            target.close()
+        except BaseException:
+            with contextlib.suppress(Exception):
+                if filesystem.async_impl:
+                    # Closing would make an object of the parts so far. Left alone, they are kept and charged for.
+                    target.closed = True
+                    target.discard()
+                else:
+                    target.close()
+            raise
 
     def discard(self) -> None:
         with contextlib.suppress(OSError):
@@ -130,12 +158,12 @@ class _WholeOutput(_Output):
 
     def finish(self) -> None:
         if not self._overwrite and self._storage.is_file():
-            raise FileExistsError(f"There is already a file at {self._storage.root}.")
+            raise FileExistsError(Problem(f"There is already a file at {self._storage.root}."))
         super().finish()
 
     def _upload(self, filesystem: Any, path: str) -> None:
         if filesystem.async_impl:
-            self._upload_object(filesystem, path)
+            super()._upload(filesystem, path)
             return
         partial_path = posixpath.join(posixpath.dirname(path), partial_name())
         try:
@@ -145,21 +173,6 @@ class _WholeOutput(_Output):
             with contextlib.suppress(Exception):
                 filesystem.rm_file(partial_path)
             raise
-
-    def _upload_object(self, filesystem: Any, path: str) -> None:
-        """An object appears when its file is closed, which a `with` block would do after a failure too."""
-        size = self._spool.seek(0, os.SEEK_END)
-        self._spool.seek(0)
-        target = filesystem.open(path, "wb", block_size=max(_UPLOAD_PART_BYTES, size // _MAX_UPLOAD_PARTS))
-        try:
-            while part := self._spool.read(_UPLOAD_PART_BYTES):
-                target.write(part)
-        except BaseException:
-            with contextlib.suppress(Exception):
-                target.discard()
-            target.closed = True
-            raise
-        target.close()
 
 
 def _make_parent(filesystem: Any, path: str) -> None:
@@ -185,19 +198,23 @@ class RemoteStorage(Storage):
 
     def __init__(self, url: str, options: dict[str, Any], cache: DownloadCache | None = None) -> None:
         url = url if url.endswith("://") or "?" in url else url.rstrip("/")
-        self._options = options
         self._cache = cache
         self._version = ""
         self._sizes: dict[str, int] = {}
         self._shown = shown_url(url)
         self.root = str(self._shown)
-        self._connection = Connection(url, options, RemoteStorage)
-        self._folder, self._query = split_query(url, _with_retries(self._connection.open, url, self.root, opening=True))
+        self._connection = Connection(Credentials(url, options), RemoteStorage)
+        # Only the connection holds secrets, and it keeps them out of pickles.
+        self._folder = bare_path(_with_retries(self._connection.open, url, self.root, opening=True))
+
+    def secrets(self) -> object:
+        return Secrets(self._connection)
 
     def describe(self, name: str = "") -> str:
         return str(self._shown.joined(name))
 
     def _path(self, name: str) -> str:
+        name = self._shown.spelt(name)
         if not name or not self._folder:
             return self._folder + name
         return f"{self._folder.rstrip('/')}/{name}"
@@ -210,15 +227,29 @@ class RemoteStorage(Storage):
         return self._ask(name, lambda client, path: call(client.filesystem, path), retry)
 
     def _ask(self, name: str, call: Callable[[Client, str], T], retry: bool = True) -> T:
-        path, connection = self._path(name) + self._query, self._connection
-        return _with_retries(
-            lambda: connection.use(lambda client: call(client, path)), connection.url, self.describe(name), retry
-        )
+        connection = self._connection
+        url, _, are_lost = connection.credentials
+        path = with_login_and_query(self._path(name), url)
+        try:
+            return _with_retries(
+                lambda: connection.use(lambda client: call(client, path)), url, self.describe(name), retry
+            )
+        except OSError as error:
+            if are_lost:
+                error.args = (Problem(str(error), _CREDENTIALS_ARE_LOST),)
+            raise
+
+    def _missing(self, name: str) -> Exception:
+        # A server may hide what it doesn't give access to.
+        if self._connection.credentials.are_lost:
+            return PermissionError(Problem(f"{self.describe(name)} is hidden or missing.", _CREDENTIALS_ARE_LOST))
+        return missing(self.describe(name))
 
     def at(self, root: str) -> Storage:
         # What `describe` gives lacks the URL's secrets, which a child keeps.
         name = "" if root == self.root else self._shown.name_of(root)
-        return RemoteStorage(root, self._options, self._cache) if name is None else self.child(name.rstrip("/"))
+        options = self._connection.credentials.options
+        return RemoteStorage(root, options, self._cache) if name is None else self.child(name.rstrip("/"))
 
     def child(self, name: str) -> Storage:
         return self._moved(self._shown.joined(name), self._path(name))
@@ -259,20 +290,33 @@ class RemoteStorage(Storage):
         return True
 
     def _cache_key(self, name: str) -> str:
-        return f"{self._version} {self.describe(name)}{self._query}"
+        path = with_login_and_query(self._path(name), self._connection.credentials.url)
+        return f"{self._version} {self.describe(name)} {path}"
 
     def size(self, name: str) -> int:
         try:
             return self._ask(name, lambda client, path: client.size(path))
         except NO_FILE:
-            raise missing(self.describe(name)) from None
+            raise self._missing(name) from None
 
     @timed("storage", lambda result, *arguments: sum(map(len, result)))
     def read_ranges(self, name: str, ranges: list[tuple[int, int]], file_size: int) -> list[bytes]:
         """Raises SizeMismatch if the replies show that the file doesn't have `file_size` bytes."""
 
         def download_one(offset: int, size: int) -> bytes:
-            return self._download(name, [(offset, size)], file_size)[0]
+            try:
+                return self._download(name, [(offset, size)], file_size)[0]
+            except NoRangesError:
+                # Unless the cache holds all the files that are read at once, each read could download one anew.
+                if self._cache is None or file_size * self.parallel_reads > self._cache.max_bytes:
+                    raise
+            with tempfile.TemporaryFile() as whole:
+                self.download(name, whole)
+                if whole.tell() != file_size:
+                    raise SizeMismatch
+                self._cache.keep_whole(self._cache_key(name), whole)
+                whole.seek(offset)
+                return whole.read(size)
 
         ranges = [(offset, max(0, min(size, file_size - offset))) for offset, size in ranges]
         if self._cache is None or not self._version:
@@ -285,7 +329,7 @@ class RemoteStorage(Storage):
             if any(size for _, size in ranges) and self._ask(name, download.attempt) != file_size:
                 raise SizeMismatch
         except NO_FILE:
-            raise missing(self.describe(name)) from None
+            raise self._missing(name) from None
         return download.pieces
 
     @timed("storage", lambda result, *arguments: len(result or b""))
@@ -303,7 +347,7 @@ class RemoteStorage(Storage):
 
     def is_file(self, name: str = "") -> bool:
         try:
-            self._ask(name, lambda client, path: client.size(path))
+            self._ask(name, lambda client, path: client.check_is_file(path))
         except NO_FILE:
             return False
         return True
@@ -333,6 +377,29 @@ class RemoteStorage(Storage):
     def swap(self, name: str, expected: bytes | None, data: bytes, beside: dict[str, bytes]) -> None:
         self.request(name, _make_parent)
         Swap(self, name, expected, data).run(_RETRY_DELAYS)
+
+    def check_can_swap(self) -> None:
+        def are_enforced(filesystem: Any, path: str) -> bool:
+            return conditions_of(filesystem).are_enforced(filesystem, path)
+
+        if locks_are_on() and not self.request(partial_name(), are_enforced):
+            raise no_conditions(self.root)
+
+    def unfinished_uploads(self, prefix: str) -> Sequence[Upload]:
+        try:
+            found = self._ask(prefix, lambda client, path: client.uploads(path))
+        except OSError:
+            # Listing them takes a permission of its own, and not every store can.
+            return ()
+        start = len(self._path(prefix)) - len(prefix)
+        return [
+            Upload(path[start:], size, modified, partial(self._abort, path[start:], upload_id))
+            for path, upload_id, size, modified in found
+        ]
+
+    def _abort(self, name: str, upload_id: str) -> None:
+        with contextlib.suppress(*NO_FILE):
+            self._ask(name, lambda client, path: client.abort(path, upload_id))
 
     def remove(self, name: str) -> None:
         with contextlib.suppress(*NO_FILE):

@@ -2,12 +2,10 @@
 
 import re
 from typing import NamedTuple
-from urllib.parse import unquote
+from urllib.parse import quote, unquote
 
 _HIDDEN = "***"
 _WEB = ("http", "https")
-# These wrap the file system that follows them in a chain, and have no paths of their own.
-_CACHES = ("simplecache", "filecache", "blockcache", "cached")
 # The second form is a password with a character in it that should have been escaped.
 _LOGIN = re.compile(r"([^/?#]*)@|([\w.%+-]*:(?!\d*(?:[/?#]|$))[^@]+)@")
 _LOGIN_IN_TEXT = re.compile(r"(?<=://)[^/\s:]*:[^/\s]*@")
@@ -52,43 +50,59 @@ class ShownUrl(NamedTuple):
     def __str__(self) -> str:
         return "".join(self)
 
+    @property
+    def is_web(self) -> bool:
+        return self.start.lower().removesuffix("://") in _WEB
+
+    def spelt(self, name: str) -> str:
+        """A name as it stands in the URL. Only the web has escapes."""
+        return quote(name, safe="/=", errors="surrogateescape") if self.is_web else name
+
+    def _read(self, spelt: str) -> str:
+        return unquote(spelt, errors="surrogateescape") if self.is_web else spelt
+
     def joined(self, name: str) -> "ShownUrl":
+        name = self.spelt(name)
         return self._replace(path=f"{self.path.rstrip('/')}/{name}" if self.path else name) if name else self
 
     def name_of(self, url: str) -> str | None:
         """The name that gives `url` when it is joined to this one, if there is one."""
         start = self.start + self.joined("/").path[:-1]
         if url.startswith(start) and url.endswith(self.end):
-            return url[len(start) : len(url) - len(self.end)]
+            return self._read(url[len(start) : len(url) - len(self.end)])
         return None
 
     def parent(self) -> "tuple[ShownUrl, str] | None":
         above, _, name = self.path.rpartition("/")
         # The first name of a path is a host or a bucket, except in an archive.
-        return (self._replace(path=above), name) if above or (name and self.end) else None
+        return (self._replace(path=above), self._read(name)) if above or (name and self.end) else None
 
 
 def shown_url(url: str) -> ShownUrl:
-    links = [_parse_link(text).shown for text in url.split("::")]
-    own = next((i for i, link in enumerate(links) if link.removesuffix("://") not in _CACHES), 0)
-    protocol, found, path = links[own].partition("://")
-    if not found and own < len(links) - 1:
+    own, *others = (_parse_link(text).shown for text in url.split("::"))
+    protocol, found, path = own.partition("://")
+    if not found and others:
         found = "://"
     elif not found:
         protocol, path = "", protocol
-    start = "::".join([*links[:own], protocol + found])
-    return ShownUrl(start, path.rstrip("/"), "".join(f"::{link}" for link in links[own + 1 :]))
+    return ShownUrl(protocol + found, path.rstrip("/"), "".join(f"::{link}" for link in others))
 
 
-def split_query(url: str, path: str) -> tuple[str, str]:
-    """A file system's path for `url`, and apart from it the query that has to stay after any name.
+def without_login_and_query(url: str) -> str:
+    return "::".join(_parse_link(text)._replace(login="").shown for text in url.split("::"))
 
-    Only the web has queries. To the clients of the object stores, a question mark is part of a name.
-    """
-    for link in map(_parse_link, url.split("::")):
-        if link.query and link.protocol.lower() in _WEB and path.endswith(link.query):
-            return path.removesuffix(link.query), link.query
-    return path, ""
+
+def bare_path(path: str) -> str:
+    """A file system's path without secrets. It has some only on the web, where a path is a whole URL."""
+    return without_login_and_query(path) if _parse_link(path).protocol.lower() in _WEB else path
+
+
+def with_login_and_query(path: str, url: str) -> str:
+    """The reverse of `bare_path`, for a path in the file system of `url`."""
+    if _parse_link(path).protocol.lower() not in _WEB:
+        return path
+    link = _parse_link(url.rpartition("::")[2])
+    return path.replace("://", f"://{link.login}@" if link.login else "://", 1) + link.query
 
 
 def secrets_in(url: str) -> list[str]:

@@ -2,6 +2,7 @@
 
 import datetime
 import os
+import pickle
 import signal
 from decimal import Decimal
 
@@ -19,6 +20,7 @@ from tests.support.every_kind import EVERY_KIND, HINTS
 from tests.support.loopback import has_only_loopback
 from tests.support.pages import run_page
 from tests.support.plain import plain
+from tests.support.web import Reply
 
 ARROW_TYPES = {
     "count": pa.int16(),
@@ -145,6 +147,26 @@ def test_a_field_that_arrow_cannot_hold_is_named(path, values):
     sio.write(path, [{"v": value} for value in values])
     with pytest.raises(Exception, match="no type for field 'v'"):
         read_snapshot(path).take_all()
+
+
+def test_workers_get_the_secrets_and_a_checkpoint_does_not(web, path):
+    @ray.remote
+    def count(snap, saved):
+        return len(list(snap)), len(list(pickle.loads(saved))), len(list(enclosed)), snap
+
+    sio.write(path, records(9))
+    web.tamper = lambda request, reply: reply if request.headers.get("Key") == "sesame" else Reply(403)
+    url, options = f"{web.url}/{path.name}", {"headers": {"Key": "sesame"}}
+    enclosed = sio.open(url, storage_options=options)
+    saved = ray.cloudpickle.dumps(enclosed)
+    assert b"sesame" not in saved
+    *counts, returned = ray.get(count.remote(ray.put(enclosed), saved))
+    assert [*counts, len(list(returned))] == [9] * 4
+    assert sorted(ids(read_snapshot(url, storage_options=options).take_all())) == list(range(9))
+
+
+def test_workers_write_with_the_secrets(ftp):
+    assert ids(write_snapshot(ray.data.range(9), f"{ftp.url}/a")) == list(range(9))
 
 
 def test_the_page_on_remote_storage_and_ray(tmp_path):

@@ -168,7 +168,8 @@ def test_real_damage_is_called_damage(place, format, damage, count):
         list(sio.open(place.upload().url, storage_options=place.options))
 
 
-def test_writing_a_snapshot(writable, format):
+def test_writing_a_snapshot(writable, format, monkeypatch):
+    monkeypatch.setenv("SNAPSHOT_IO_LOCKS", "off" if writable.kind == "ftp" else "on")
     options = {"storage_options": writable.options}
     with pytest.raises(sio.SnapshotNotFoundError):
         sio.open(writable.url, **options)

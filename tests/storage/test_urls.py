@@ -57,7 +57,6 @@ def guarded(web):
         ("hf://datasets/user/set@main/a", "hf://datasets/user/set@main/a/name"),
         ("tar://a::https://user:pass@host/a.tar?sig=x", "tar://a/name::https://***@host/a.tar"),
         ("zip://::/folder/a.zip", "zip://name::/folder/a.zip"),
-        ("simplecache::https://user:pass@host/a?sig=x", "simplecache::https://***@host/a/name"),
     ],
 )
 def test_how_a_url_is_shown(url, shown):
@@ -129,3 +128,19 @@ def test_a_question_mark_can_be_part_of_a_name(no_waiting):
     for name in ("a?b=1", "a?b=2"):
         sio.write(f"memory://marks/{name}", [name], mode="overwrite")
     assert list(sio.open("memory://marks/a?b=1")) == ["a?b=1"]
+
+
+def test_errors_escape_the_control_characters_of_a_name(web, tmp_path):
+    web.fail("", lambda reply: Reply(403))
+    (tmp_path / "a\x1b[2J").touch()
+    file = storage_at("memory://a\x1b[2J").create_whole(overwrite=True)
+    file.finish()
+    for work in (
+        lambda: sio.open(f"{web.url}/a\x1b[2J"),
+        lambda: sio.open(f"zip://a::{tmp_path}/a\x1b[2J"),
+        lambda: sio.write(tmp_path / "a\x1b[2J" / "b", [1]),
+        storage_at("memory://a\x1b[2J").create_whole(overwrite=False).finish,
+    ):
+        with pytest.raises(OSError, match=r"a\\x1b\[2J") as caught:
+            work()
+        assert "\x1b" not in str(caught.value)

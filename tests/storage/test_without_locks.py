@@ -163,7 +163,7 @@ def test_two_may_build_an_entry_and_both_get_the_first_to_finish(tmp_path, monke
         yield from (1, 1)
         mine = contents(tmp_path).keys()
         monkeypatch.setenv(SWITCH, rival_locks)
-        assert list(sio.cached(tmp_path, "key", lambda: [2])) == [2]
+        assert list(sio.cached(tmp_path, "key", lambda: [2], **SMALL)) == [2]
         assert mine <= contents(tmp_path).keys()
 
     monkeypatch.setenv(SWITCH, "off")

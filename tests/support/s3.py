@@ -20,6 +20,8 @@ class Server:
     def reset(self):
         self.requests, self.bytes_sent, self.faults = [], 0, []
         self.pages_for = None  # Paths that end in this get a web page, as from a proxy.
+        # Given a request's environ, which it may change, returns an error's (status, code), or None to let it through.
+        self.refuse = lambda environ: None
         self.url = f"s3://bucket/{uuid.uuid4().hex}"
 
     def __call__(self, environ, start_response):
@@ -27,6 +29,9 @@ class Server:
 
         method, path = environ["REQUEST_METHOD"], environ["PATH_INFO"]
         self.requests.append((method, path))
+        if refusal := self.refuse(environ):
+            environ["wsgi.input"].read(int(environ.get("CONTENT_LENGTH") or 0))
+            return Response(f"<Error><Code>{refusal[1]}</Code></Error>", refusal[0])(environ, start_response)
         response = Response.from_app(self._application, environ, buffered=True)
         if method == "GET" and path.endswith(".snapshot"):
             fault = self.faults.pop(0) if self.faults else None

@@ -7,6 +7,7 @@ import os
 import threading
 from pathlib import Path
 from typing import NamedTuple
+from urllib.parse import quote
 
 PAGE = b"<!DOCTYPE html><html><title>Sorry</title><body>Please try again later.</body></html>"
 
@@ -65,13 +66,17 @@ class _Handler(http.server.SimpleHTTPRequestHandler):
             return
         headers = {"Content-Length": len(reply.body), "Content-Type": "application/octet-stream", **dict(reply.headers)}
         self.close_connection = headers["Content-Length"] != len(reply.body)
+        body = reply.body
+        if headers.get("Transfer-Encoding") == "chunked":
+            # A length that is too large stands for a reply that breaks off.
+            body = b"%x\r\n%s\r\n" % (len(body), body) + b"0\r\n\r\n" * (headers.pop("Content-Length") == len(body))
         self.send_response(reply.status)
         for name, value in headers.items():
             self.send_header(name, str(value))
         self.end_headers()
         if self.command == "GET":
             self.server.bytes_sent += len(reply.body)
-            self.wfile.write(reply.body)
+            self.wfile.write(body)
 
     do_HEAD = do_GET
 
@@ -80,7 +85,7 @@ class _Handler(http.server.SimpleHTTPRequestHandler):
             if not request.path.endswith("/"):
                 return Reply(301, headers=[("Location", f"{request.path}/?{request.query}")])
             names = [name + "/" * (file / name).is_dir() for name in os.listdir(file)]
-            links = "".join(f'<a href="{name}">{name}</a>' for name in ["../", "?C=N", *names])
+            links = "".join(f'<a href="{link}">link</a>' for link in ["../", "?C=N", *map(quote, names)])
             return page(f"<html><title>Index of {request.path}</title>{links}</html>".encode())
         if not file.is_file() or request.path.endswith("/"):
             return Reply(404)
