@@ -16,7 +16,7 @@ from snapshot_io._types import nests
 from snapshot_io._types.column_batches import as_written
 from snapshot_io._types.from_arrow import from_table
 from snapshot_io._views.snapshot import Snapshot
-from snapshot_io._writer.options import DEFAULT, ProgressOption, options_among
+from snapshot_io._writer.options import DEFAULT, options_among
 from snapshot_io._writer.transaction import Part, Transaction, begin_with
 
 
@@ -27,7 +27,6 @@ def write_snapshot(
     *,
     concurrency: int | None = None,
     ray_remote_args: dict[str, Any] | None = None,
-    format: str = "columnar",
     compression: str | None = DEFAULT,
     level: int | None = None,
     spec: Any = None,
@@ -37,10 +36,8 @@ def write_snapshot(
     mode: str = "create",
     shard_bytes: int | None = None,
     block_bytes: int | None = None,
-    num_shards: int = 1,
     metadata: Mapping[str, Any] | None = None,
     threads: int | None = None,
-    progress: ProgressOption = False,
     storage_options: dict[str, Any] | None = None,
 ) -> Snapshot:
     """Write the rows of a Ray Dataset in order, as dicts, and return the snapshot. Ray's tasks write it in parts.
@@ -50,7 +47,6 @@ def write_snapshot(
         path: The folder to make, or an fsspec URL. Every node must be able to reach it.
         concurrency: The most tasks that write at once.
         ray_remote_args: Ray's own arguments for those tasks.
-        format: Only "columnar".
         compression: "zstd", the default, or "none".
         level: The level of zstd, from -7 to 22. The default is 1.
         spec: The structure of an element, with a spec such as a TensorSpec at each leaf. By default it is inferred.
@@ -62,10 +58,8 @@ def write_snapshot(
         mode: "create" refuses an existing snapshot, "overwrite" replaces it, and "append" adds to it.
         shard_bytes: The size at which a columnar shard file ends. The default is 256 MiB.
         block_bytes: The size of the blocks that are compressed together. The default is 1 MiB.
-        num_shards: Only 1, since columnar shards end at `shard_bytes`.
         metadata: A dict of your own to store, which JSON must be able to hold.
         threads: How many threads compress in each task. The default is 1.
-        progress: Only False, since Ray shows its own.
         storage_options: Arguments for a URL's file system, such as `{"anon": True}`.
 
     Raises:
