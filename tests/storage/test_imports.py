@@ -56,7 +56,8 @@ def test_keys_with_two_slashes(store, request, path):
     for number, key in enumerate(["a.jsonl", "/a.jsonl", "//b.jsonl", "/in/c.jsonl", "in//d.jsonl", "/.hidden.jsonl"]):
         filesystem.pipe_file(f"{top}/{key}", lines([number]))
     options = {"storage_options": server.options, "mode": "overwrite"}
-    for source, expected in {"": [0, 1, 2, 3, 4], "/*.jsonl": [0, 1, 2], "/in/*": [3, 4], "//a.jsonl": [1]}.items():
+    sources = {"": [0, 1, 2, 3, 4], "/*.jsonl": [0, 1, 2], "/in/*": [4], "//in/*": [3], "//a.jsonl": [1]}
+    for source, expected in sources.items():
         assert sorted(ids(sio.convert(server.url + source, path, **options))) == expected, source
 
 
