@@ -121,6 +121,17 @@ def test_a_snapshot_as_the_source(tmp_path, path):
     assert first_report > 30 and (snap.metadata, snap.spec) == ({"k": 1}, source.spec)
 
 
+@pytest.mark.parametrize("text", ["", "\n", "[]"])
+def test_a_source_with_no_elements_replaces_no_snapshot(tmp_path, path, text):
+    (file := tmp_path / "in.json").write_text(text)
+    for _ in range(2):
+        assert len(sio.convert(file, path, mode="overwrite")) == 0
+    sio.write(path, numbered(0, 3), mode="overwrite")
+    with pytest.raises(sio.SnapshotExistsError, match="no elements"):
+        sio.convert(file, path, mode="overwrite")
+    assert ids(sio.convert(file, path, mode="append")) == [0, 1, 2] and sio.prune(path) == []
+
+
 def test_another_guess_about_what_is_committed_does_not_start_over_for_ever(tmp_path, path):
     def file_of(count):
         return tfrecords.saved(tmp_path / "in.tfrecord", [example(id=ints(i), x=ints(i)) for i in range(count)])
