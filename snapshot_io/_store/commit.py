@@ -130,10 +130,8 @@ class Commit:
         except OSError as error:
             if isinstance(error, SnapshotError) or not self._may_land_late:
                 raise
-            raise type(error)(
-                f"{error} The commit may have arrived all the same, so its files are kept. "
-                f"Open {storage.root} to see, before you write again."
-            ) from error
+            what = f"{error} The commit may have arrived all the same, so its files are kept."
+            raise type(error)(Problem(what, f"Open {storage.root} to see, before you write again.")) from error
 
     def _is_committed(self) -> bool:
         present = read_metadata(self.storage)

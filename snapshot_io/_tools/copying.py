@@ -73,6 +73,9 @@ def convert(
 ) -> Snapshot:
     """Make a snapshot from files of another format, or from a snapshot or a view. Return the new one.
 
+    The compression, level and sizes default to the target's in an append, and otherwise to those of a source that is a
+    snapshot in the same format.
+
     Args:
         source: A Snapshot; the path or URL of a snapshot, a file or a folder; a pattern such as "data/*.jsonl" or
             "shard-{000..127}.tar"; "-" for standard input; or a list of those. The files of a folder or a pattern are
@@ -100,7 +103,7 @@ def convert(
         shard_bytes: The size at which a columnar shard file ends. The default is 256 MiB.
         block_bytes: The size of the blocks that are compressed together. The default is 1 MiB.
         num_shards: In the TensorFlow format, the number of shard files that elements are dealt to in turn.
-        metadata: A dict to store with the copy. By default it is the source's.
+        metadata: Keys to add to the source's metadata, or for an append to the target's.
         threads: How many threads compress. The default is the number of cores, at most 8, and 1 starts none.
         progress: True for a progress bar, or a function that is called with the number of elements so far.
         storage_options: Arguments for a URL's file system, such as `{"anon": True}`.
@@ -108,8 +111,9 @@ def convert(
 
     Raises:
         SnapshotNotFoundError: There is nothing at the source, or it isn't clear what to import from it.
-        SnapshotExistsError: There is already a snapshot at the target, or a resume has been given another source.
-        SpecError: An element doesn't fit the spec. For a file, the message names the line or the offset.
+        SnapshotExistsError: There is already a snapshot at the target, a resume has been given another source, or
+            files with no elements would replace a snapshot.
+        SpecError: An element doesn't fit the spec, or class names clash. For a file, the message names the place.
         UnsupportedError: The format can't hold one of the fields, or a file passes a limit.
         CorruptSnapshotError: The source is damaged. From a snapshot, `recover` copies what is intact.
 
@@ -207,7 +211,8 @@ def merge(
 ) -> Snapshot:
     """Join snapshots end to end, and return the result.
 
-    Columnar files are checked and copied as they are, unless a source is a view or an option asks for other files.
+    Columnar files are checked and copied as they are, unless a source is a view or an option asks for other files. The
+    compression, level and sizes default to the target's in an append, and otherwise to the sources'.
 
     Args:
         sources: Snapshots, or their paths or URLs.
@@ -226,7 +231,7 @@ def merge(
         shard_bytes: The size at which a columnar shard file ends. The default is 256 MiB.
         block_bytes: The size of the blocks that are compressed together. The default is 1 MiB.
         num_shards: In the TensorFlow format, the number of shard files that elements are dealt to in turn.
-        metadata: A dict to store with the result. By default the first source to have a key decides its value.
+        metadata: Keys to add to the sources' metadata, in which the first source to have a key decides its value.
         threads: How many threads compress. The default is the number of cores, at most 8, and 1 starts none.
         progress: True for a progress bar, or a function that is called with the number of elements so far.
         storage_options: Arguments for a URL's file system, such as `{"anon": True}`.
@@ -234,7 +239,7 @@ def merge(
 
     Raises:
         SnapshotExistsError: There is already a snapshot at the target.
-        SpecError: No one spec holds the elements of all the sources.
+        SpecError: No one spec holds the elements of all the sources, or their class names clash.
         CorruptSnapshotError: A source is damaged.
 
     Example:

@@ -10,7 +10,7 @@ import threading
 from collections.abc import Callable
 from functools import partial
 
-from snapshot_io._errors import SnapshotError
+from snapshot_io._errors import Problem, SnapshotError
 from snapshot_io._writer.workers import Workers
 
 # What schedulers and terminals send to end a job, or to warn of that.
@@ -79,7 +79,7 @@ class Steps:
         if self.failure is not None:
             raise SnapshotError(f"The write to {self._root} failed earlier, with {self.failure}. Start a new Writer.")
         if not self.are_allowed:
-            raise ValueError(f"The Writer of {self._root} is closed. Start a new one.")
+            raise ValueError(Problem(f"The Writer of {self._root} is closed.", "Start a new one."))
 
     def refuse_inside_step(self) -> None:
         running_on = self._running_on

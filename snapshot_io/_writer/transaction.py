@@ -82,10 +82,11 @@ def begin(
         widen: Whether an inferred spec widens to take an element that doesn't fit it, such as a first None or a first
             fraction.
         round_floats: Whether floats may round into a narrower float type that `spec` or `hints` gives.
-        mode: "create" refuses an existing snapshot, "overwrite" replaces it, and "append" adds to it.
+        mode: "create" refuses an existing snapshot, "overwrite" replaces it, and "append" adds to it. An append
+            keeps the snapshot's compression, level and sizes, unless others are given.
         shard_bytes: The size at which a shard file ends. The default is 256 MiB.
         block_bytes: The size of the blocks that are compressed together. The default is 1 MiB.
-        metadata: A dict of your own to store, which JSON must be able to hold.
+        metadata: A dict of your own, which JSON must be able to hold. An append adds its keys to the stored ones.
         threads: How many threads compress in each worker. The default is 1.
         storage_options: Arguments for a URL's file system, such as `{"anon": True}`.
 
@@ -103,8 +104,7 @@ def begin(
 
 
 def begin_with(path: PathLike, options: Options) -> "Transaction":
-    options.format.growing("be written in parts")
-    if options.mode == "resume" or options.progress:
+    if options.mode == "resume":
         raise ValueError('A transaction has no mode="resume". Write again those parts that have failed.')
     return Transaction(Run(target_at(path, options.storage_options), options))
 

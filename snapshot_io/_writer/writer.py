@@ -42,7 +42,8 @@ def write(
         path: The folder to make, or an fsspec URL.
         elements: Any iterable. An element is an array, a scalar or None, or dicts, tuples and lists of those. It may
             also be a pandas frame, or any table with `__arrow_c_stream__`, whose rows become dicts. For a resume, pass
-            all of them again: those that are already stored are skipped.
+            the same ones again: those that are stored are compared and skipped. A Snapshot also brings its class names,
+            and is the default for the compression, level and sizes.
         format: "columnar", or "tensorflow" for files that `tf.data.Dataset.load` reads.
         compression: For the columnar format "zstd", the default, or "none". For TensorFlow's "none", the default,
             "gzip", "zlib" or "snappy".
@@ -54,18 +55,19 @@ def write(
             fraction.
         round_floats: Whether floats may round into a narrower float type that `spec` or `hints` gives.
         mode: "create" refuses an existing snapshot, "overwrite" replaces it, and "append" adds to it. "resume" carries
-            on an interrupted write.
+            on an interrupted write. Those two keep the stored compression, level and sizes, unless others are given.
         shard_bytes: The size at which a columnar shard file ends. The default is 256 MiB.
         block_bytes: The size of the blocks that are compressed together. The default is 1 MiB.
         num_shards: In the TensorFlow format, the number of shard files that elements are dealt to in turn.
-        metadata: A dict of your own to store, which JSON must be able to hold.
+        metadata: A dict of your own, which JSON must be able to hold. Its keys are added to any that are stored.
         threads: How many threads compress. The default is the number of cores, at most 8, and 1 starts none.
         progress: True for a progress bar, or a function that is called with the number of elements so far.
         storage_options: Arguments for a URL's file system, such as `{"anon": True}`.
 
     Raises:
-        SnapshotExistsError: There is already a snapshot at the path, or another writer is at work there.
-        SpecError: An element doesn't fit the spec. The message names the element and the field.
+        SnapshotExistsError: There is already a snapshot at the path, another writer is at work there, or a resume has
+            been given other elements.
+        SpecError: An element doesn't fit the spec, or class names clash. The message says where.
         UnsupportedError: The format can't hold an element, or lacks an option.
         OSError: The disk or the network has failed.
 
@@ -101,17 +103,18 @@ class Writer:
             fraction.
         round_floats: Whether floats may round into a narrower float type that `spec` or `hints` gives.
         mode: "create" refuses an existing snapshot, "overwrite" replaces it, and "append" adds to it. "resume" carries
-            on an interrupted write.
+            on an interrupted write. Those two keep the stored compression, level and sizes, unless others are given.
         shard_bytes: The size at which a columnar shard file ends. The default is 256 MiB.
         block_bytes: The size of the blocks that are compressed together. The default is 1 MiB.
         num_shards: In the TensorFlow format, the number of shard files that elements are dealt to in turn.
-        metadata: A dict of your own to store, which JSON must be able to hold.
+        metadata: A dict of your own, which JSON must be able to hold. Its keys are added to any that are stored.
         threads: How many threads compress. The default is the number of cores, at most 8, and 1 starts none.
         progress: True for a progress bar, or a function that is called with the number of elements so far.
         storage_options: Arguments for a URL's file system, such as `{"anon": True}`.
 
     Raises:
         SnapshotExistsError: There is already a snapshot at the path, or another writer is at work there.
+        SpecError: The class names in `metadata` clash with the stored ones.
         UnsupportedError: The format can't hold the spec, or lacks an option.
 
     Example:
@@ -211,6 +214,7 @@ class Writer:
 
         Raises:
             SnapshotExistsError: On an object store, another writer has committed first.
+            IncompleteSnapshotError: Some of this write's files were removed, as by `prune`. Nothing is published.
             SnapshotError: An earlier call has failed and ended the write.
 
         Example:
