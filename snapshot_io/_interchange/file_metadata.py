@@ -1,8 +1,9 @@
 """metadata.jsonl, as Hugging Face lays out images and sounds: rows that each name a file, and give it more fields."""
 
 import posixpath
+import unicodedata
 from collections import defaultdict
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
 from snapshot_io._errors import IncompleteSnapshotError, Problem
@@ -25,20 +26,32 @@ def is_metadata(file: SourceFile) -> bool:
 def rows_by_path(tables: Mapping[str, SourceFile], paths: Collection[str]) -> dict[str, list[dict[str, Any]]]:
     """The rows for the files at `paths`, without their `file_name`. The tables are by paths from the same folder."""
     rows = defaultdict(list)
+    by_folded = {_folded(path): path for path in paths} if tables else {}
     for table_path, table in tables.items():
-        if ending_of(table.base_name) != "jsonl":
-            advice = "Save it as metadata.jsonl, or leave it out with a pattern such as 'folder/**/*.jpg'."
-            raise table.unsupported("", "the files' metadata is only read from JSON Lines", advice)
-        for piece in JsonFile(table).values():
-            for number, row in enumerate(piece.elements):
-                name = _file_name_in(row, table, piece.place(number))
-                path = posixpath.normpath(posixpath.join(posixpath.dirname(table_path), name))
-                if path in paths:
-                    rows[path].append(row)
-                elif table.beside(name) is None:
-                    what = f"{table.at(piece.place(number))}: the file {name!r} is missing."
-                    raise IncompleteSnapshotError(Problem(what, "Fetch it, or remove that line."))
+        for row, place in _rows_in(table):
+            name = _file_name_in(row, table, place)
+            path = posixpath.normpath(posixpath.join(posixpath.dirname(table_path), name))
+            if path in paths or _folded(path) in by_folded:
+                rows[path if path in paths else by_folded[_folded(path)]].append(row)
+            elif table.beside(name) is None:
+                what = f"{table.at(place)}: the file {name!r} is missing."
+                raise IncompleteSnapshotError(Problem(what, "Fetch it, or remove that line."))
     return rows
+
+
+def _folded(path: str) -> str:
+    """macOS finds a file under any case and any form of its accents, so a table from there may spell it otherwise."""
+    return unicodedata.normalize("NFC", path).casefold()
+
+
+def _rows_in(table: SourceFile) -> Iterator[tuple[Any, str]]:
+    if ending_of(table.base_name) != "jsonl":
+        advice = "Save it as metadata.jsonl, or leave it out with a pattern such as 'folder/**/*.jpg'."
+        raise table.unsupported("", "the files' metadata is only read from JSON Lines", advice)
+    if not table.size:
+        raise table.damaged("", "it is empty", "Copy it again, or remove it.")
+    for piece in JsonFile(table).values():
+        yield from ((row, piece.place(number)) for number, row in enumerate(piece.elements))
 
 
 def _file_name_in(row: Any, table: SourceFile, place: str) -> str:

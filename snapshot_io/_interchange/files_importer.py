@@ -37,8 +37,9 @@ class FilesImporter(Importer):
         for file in files:
             if file.size > MAX_IMPORTED_FILE_BYTES:
                 raise file.unsupported("", f"its {file.size:,} bytes are over the limit of 2 GiB", "Split it.")
-        rows = rows_by_path(tables, set(paths.values()))
-        all_rows = [row for own in rows.values() for row in own]
+        # Knowing the other splits' files saves a request for each of their rows.
+        rows = rows_by_path(tables, {*paths.values(), *(file.path for file in self.request.others)})
+        all_rows = [row for file in files for row in rows.get(paths[file], ())]
         self._advise(all_rows)
         has_own_labels = any("label" in row for row in all_rows)
         names, labels = ([], []) if has_own_labels else self._classes(files, [paths[file] for file in files])

@@ -178,15 +178,15 @@ def without_data(snap):
 def test_metadata_beside_the_files_gives_them_fields(tmp_path, path):
     rows = [
         {"file_name": "./2.jpg", "text": "b", "note": 1},
-        {"file_name": "sub\\3.jpg", "text": "c", "note": "x"},
+        {"file_name": "sub\\e\u0301.JPG", "text": "c", "note": "x"},
         {"file_name": "2.jpg", "text": "again", "note": None},
     ]
-    root = described(folder_of(tmp_path / "in", ["1.jpg", "2.jpg", "sub/3.jpg"]), rows)
+    root = described(folder_of(tmp_path / "in", ["1.jpg", "2.jpg", "sub/é.jpg"]), rows)
     assert without_data(sio.convert(root, path, source_format="files")) == [
         {"path": "1.jpg"},
         {"path": "2.jpg", "text": "b", "note": 1},
         {"path": "2.jpg", "text": "again", "note": None},
-        {"path": "sub/3.jpg", "text": "c", "note": "x"},
+        {"path": "sub/é.jpg", "text": "c", "note": "x"},
     ]
 
 
@@ -212,6 +212,8 @@ def test_metadata_that_cannot_be_joined(tmp_path, path, row, message):
     root = described(folder_of(tmp_path / "in", ["1.jpg"]), [{"file_name": "1.jpg"}, row])
     with pytest.raises(sio.SnapshotError, match=f"metadata.jsonl, line 2: .*{message}"):
         sio.convert(root, path, source_format="files")
+    with pytest.raises(sio.CorruptSnapshotError, match="it is empty"):
+        sio.convert(described(root, []), path, source_format="files")
     (root / "metadata.jsonl").unlink()
     (root / "metadata.csv").write_text("file_name,text\n1.jpg,a\n")
     with pytest.raises(sio.UnsupportedError, match=r"Save it as metadata\.jsonl"):
