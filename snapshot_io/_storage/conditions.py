@@ -3,9 +3,12 @@
 import contextlib
 import functools
 import hashlib
+import posixpath
+from collections.abc import Iterator
 from typing import Any
 from urllib.parse import quote
 
+from snapshot_io._storage.base import partial_name
 from snapshot_io._storage.failures import causes, http_status
 
 
@@ -40,6 +43,25 @@ class Conditions:
 def is_refusal(error: OSError) -> bool:
     # S3 answers 409 while another conditional PUT is under way, and 404 if the file to match is gone.
     return http_status(error) in (404, 409, 412) or isinstance(error, FileExistsError)
+
+
+@contextlib.contextmanager
+def renamed_to(filesystem: Any, path: str) -> Iterator[str]:
+    """A path to upload to first. A file server keeps the start of an upload that breaks off."""
+    partial_path = posixpath.join(posixpath.dirname(path), partial_name())
+    try:
+        yield partial_path
+        filesystem.mv(partial_path, path)
+    except BaseException:
+        with contextlib.suppress(Exception):
+            filesystem.rm_file(partial_path)
+        raise
+
+
+class _FileServer(Conditions):
+    def put(self, filesystem: Any, path: str, data: bytes) -> None:
+        with renamed_to(filesystem, path) as partial_path:
+            filesystem.pipe_file(partial_path, data)
 
 
 class _Memory(Conditions):
@@ -142,11 +164,17 @@ class _GoogleCloud(Conditions):
         return http_status(error) in (400, 501) or "Bad Request" in str(error)
 
 
-_BY_MODULE = {"s3fs": _S3(), "adlfs": _Azure(), "gcsfs": _GoogleCloud(), "fsspec.implementations.memory": _Memory()}
+_BY_CLASS = {
+    "S3FileSystem": _S3(),
+    "AzureBlobFileSystem": _Azure(),
+    "GCSFileSystem": _GoogleCloud(),
+    "MemoryFileSystem": _Memory(),
+    "FTPFileSystem": _FileServer(),
+    "SFTPFileSystem": _FileServer(),
+}
 
 
 def conditions_of(filesystem: Any) -> Conditions:
-    modules = [f"{kind.__module__}." for kind in type(filesystem).__mro__]
-    return next(
-        (own for name, own in _BY_MODULE.items() if any(m.startswith(f"{name}.") for m in modules)), Conditions()
-    )
+    # By name, because the libraries are optional.
+    names = [kind.__name__ for kind in type(filesystem).__mro__]
+    return next((_BY_CLASS[name] for name in names if name in _BY_CLASS), Conditions())

@@ -36,7 +36,9 @@ class Credentials(NamedTuple):
         key, nonce = _key(), os.urandom(_KEY_BYTES)
         if ray_store := _ray_store():
             ray_store._internal_kv_put(_name_of(key), key, namespace=_RAY_NAMESPACE)  # noqa: SLF001
-        return _unsealed, (*plain, _name_of(key), nonce, _cipher(pickle.dumps(tuple(self)), key, nonce))
+        # Ray and Grain can send options that pickle can't, such as a class of the user's script.
+        pickler = sys.modules.get("ray.cloudpickle") or sys.modules.get("cloudpickle") or pickle
+        return _unsealed, (*plain, _name_of(key), nonce, _cipher(pickler.dumps(tuple(self)), key, nonce))
 
 
 def _unsealed(url: str, options: dict[str, Any], key_name: str, nonce: bytes, sealed: bytes) -> Credentials:

@@ -3,7 +3,6 @@
 import contextlib
 import copy
 import os
-import posixpath
 import tempfile
 import time
 from collections.abc import Callable, Iterable, Sequence
@@ -24,7 +23,7 @@ from snapshot_io._storage.base import (
     partial_name,
 )
 from snapshot_io._storage.client import Client
-from snapshot_io._storage.conditions import conditions_of
+from snapshot_io._storage.conditions import conditions_of, renamed_to
 from snapshot_io._storage.connection import Connection, Secrets
 from snapshot_io._storage.credentials import Credentials
 from snapshot_io._storage.download_cache import DownloadCache
@@ -162,17 +161,8 @@ class _WholeOutput(_Output):
         super().finish()
 
     def _upload(self, filesystem: Any, path: str) -> None:
-        if filesystem.async_impl:
-            super()._upload(filesystem, path)
-            return
-        partial_path = posixpath.join(posixpath.dirname(path), partial_name())
-        try:
-            super()._upload(filesystem, partial_path)
-            filesystem.mv(partial_path, path)
-        except BaseException:
-            with contextlib.suppress(Exception):
-                filesystem.rm_file(partial_path)
-            raise
+        with contextlib.nullcontext(path) if filesystem.async_impl else renamed_to(filesystem, path) as target:
+            super()._upload(filesystem, target)
 
 
 def _make_parent(filesystem: Any, path: str) -> None:

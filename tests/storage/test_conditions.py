@@ -107,6 +107,23 @@ def test_a_file_server_has_no_conditions(ftp, path):
     assert contents(path) == before
 
 
+@pytest.mark.slow
+def test_a_file_server_keeps_the_old_metadata_if_the_upload_breaks_off(ftp, path, monkeypatch, no_waiting):
+    def break_off(filesystem, name, data, **options):
+        if name.count("/") > 2:
+            return pipe_file(filesystem, name, data, **options)
+        pipe_file(filesystem, name, data[:9], **options)
+        raise ConnectionError
+
+    monkeypatch.setenv(SWITCH, "off")
+    sio.write(path, [1])
+    pipe_file = need("fsspec").AbstractFileSystem.pipe_file
+    monkeypatch.setattr("fsspec.implementations.ftp.FTPFileSystem.pipe_file", break_off)
+    with pytest.raises(OSError, match="ConnectionError"):
+        sio.write(f"{ftp.url}/{path.name}", [2], mode="append")
+    assert list(sio.open(path)) == [1]
+
+
 def test_memory_refuses_a_writer_that_is_overtaken_after_its_last_look(tmp_path, monkeypatch):
     def overtaken(swap, version):
         monkeypatch.undo()

@@ -93,6 +93,13 @@ def test_grains_workers(guarded):
     assert ids(source.mp_prefetch(grain.MultiprocessingOptions(num_workers=1))) == ALL
 
 
+def test_options_that_only_cloudpickle_can_send(web, path):
+    sio.write(path, records(6))
+    get_client = need("fsspec.implementations.http").get_client
+    snap = sio.open(f"{web.url}/{path.name}", storage_options={"get_client": lambda **given: get_client(**given)})
+    assert ids(pickle.loads(need("cloudpickle").dumps(snap))) == ALL
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("status", [403, 404])
 def test_another_program_is_told_what_it_lacks(guarded, web, status):
