@@ -1,6 +1,6 @@
 """How far an epoch has got, and its saved form, whose keys and meaning must stay the same in every release."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -12,6 +12,7 @@ Identity = dict[str, int | None]  # What must be the same for a state to be load
 
 _MARKER = "snapshot_io"
 _STATE_VERSION = 1
+DISPATCHED = "dispatched"  # The key that marks a state which counts batches that were only read ahead.
 
 
 @dataclass
@@ -83,8 +84,16 @@ def states_in(saved: Any) -> list[State]:
     return []
 
 
-def read_states(states: Sequence[State], identity: Identity) -> Bookmark:
-    """One bookmark from the states that one or more workers had at the same step."""
+def read_states(states: Sequence[State], identity: Identity, changed_split: Callable[[], str | None]) -> Bookmark:
+    """One bookmark from the states that one or more workers had at the same step.
+
+    `changed_split` says how the view differs from the one that an earlier release made, if it does.
+    """
+    if any(state.get("snapshot") != identity["snapshot"] for state in states) and (change := changed_split()):
+        raise ValueError(
+            "This state is from another view, or from an earlier release, whose split() gave this view other elements. "
+            f"In this release {change}, so the state can't say what is left. Start the epoch afresh."
+        )
     merged, *others = [_read_state(state, identity) for state in states]
     for other in others:
         same_stage = (other.epoch, other.stages, other.workers) == (merged.epoch, merged.stages, merged.workers)
@@ -98,6 +107,11 @@ def read_states(states: Sequence[State], identity: Identity) -> Bookmark:
 def _read_state(state: State, identity: Identity) -> Bookmark:
     if state[_MARKER] != _STATE_VERSION:
         raise ValueError("This state is from a newer snapshot_io. Upgrade it.")
+    if state.get(DISPATCHED):
+        raise ValueError(
+            "This state is from Accelerate's dispatching loader, and counts batches that were only read ahead. Resume "
+            "with loader.set_epoch(epoch) and accelerator.skip_first_batches."
+        )
     for name, value in identity.items():
         if state.get(name) != value:
             why = "another snapshot, or another view of it" if name == "snapshot" else f"a loader with another {name}"

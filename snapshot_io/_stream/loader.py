@@ -5,16 +5,16 @@ from typing import Any, Literal
 
 from snapshot_io._order.shuffles import DEFAULT_WINDOW_BYTES
 from snapshot_io._stream.bookmarks import states_in
-from snapshot_io._stream.stream import ALONE, Stream, given_rank
+from snapshot_io._stream.stream import Stream, given_rank, reader_at
 from snapshot_io._stream.transforms import Transform
 from snapshot_io._views.snapshot import Snapshot
 
 
 class Loader:
-    """Batches of numpy arrays, epoch after epoch. Each finished pass over it moves on to the next epoch.
+    """Batches of numpy arrays, epoch after epoch. Each pass over it is a new epoch, even if the last was left early.
 
-    Over all ranks each element comes once in an epoch, and every rank gets the same number of batches. After a pass
-    that was left unfinished, the next one begins the same epoch again.
+    Over all ranks each element comes once in an epoch, and every rank gets the same number of batches. With several
+    ranks, a look at only the first batch is no epoch, so one rank may take it alone.
 
     Args:
         snap: A snapshot, or any view of one.
@@ -25,19 +25,20 @@ class Loader:
             batch size. That reads each element at random, which is slower.
         seed: The seed of the shuffle and of the transform's generators. Use the same one on every rank.
         transform: A function of an element and a numpy Generator, which returns the element to batch. The generator
-            depends only on the seed, the epoch and the element's position in `snap`. Several threads call it at once.
+            depends only on the seed, the epoch and the element's position in `snap`. Several threads call it at once,
+            unless it is seen to reuse what it returns.
         hints: Specs for some fields of what `transform` returns, as in `write`. Without one, a field that it has
             changed is batched as its values in that batch suggest.
         drop_remainder: Whether to leave out the elements that don't fill a batch on every rank.
         window_bytes: How much data the shuffle mixes at a time. The loader needs about four times as much memory.
         segment_bytes: The size of the runs of neighbours that the shuffle reads, as in `Snapshot.shuffle`.
         threads: How many threads read and transform. The default is the number that `snap` was opened with.
-        rank: This process's number among those that share the data. By default it is the only one.
+        rank: This process's number among those that share the data. It is needed in a process group of PyTorch or JAX.
         world_size: The number of those processes. Give it together with `rank`.
 
     Raises:
         TypeError: `snap` is not a Snapshot, a number is not an integer, or `transform` is not such a function.
-        ValueError: A number is out of range, `shuffle` is unknown, or only one of `rank` and `world_size` is given.
+        ValueError: A number is out of range, `shuffle` is another string, or `rank` or `world_size` is missing.
 
     Example:
         >>> snap = sio.write("a.snap", ({"x": i} for i in range(5)))
@@ -61,7 +62,8 @@ class Loader:
         rank: int | None = None,
         world_size: int | None = None,
     ) -> None:
-        self._rank = given_rank(rank, world_size) or ALONE
+        self._rank = given_rank(rank, world_size)
+        reader_at(self._rank)  # It is checked again for each pass, since the group may be set up later.
         self._stream = Stream(
             snap,
             batch_size,
@@ -74,32 +76,36 @@ class Loader:
             segment_bytes=segment_bytes,
             threads=threads,
         )
-        self._pass: object | None = None  # Stands for the latest pass, until an epoch or a state is chosen.
+        self._pass: object | None = None  # Stands for the pass under way, until an epoch or a state is chosen.
 
     def __copy__(self) -> "Loader":
         copied = object.__new__(type(self))
-        vars(copied).update(vars(self), _stream=self._stream.independent_copy())
+        vars(copied).update(vars(self), _stream=self._stream.independent_copy(), _pass=None)
         return copied
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_pass": None}
 
     def __len__(self) -> int:
         """The batches that this rank gets in a whole epoch."""
-        return self._stream.length(self._rank)
+        return self._stream.length(reader_at(self._rank).rank)
 
     def __iter__(self) -> Iterator[Any]:
-        """The batches of this rank, from a loaded state or else from the start of the epoch."""
-        # A loop that counts its batches never asks for the one after the last.
-        if self._pass is not None and self._stream.pass_is_complete:
-            self.set_epoch(self.epoch + 1)
-        batches = self._stream.begin_pass(self._rank, on_threads=True)
+        """The batches of this rank in the next epoch, or in the rest of a loaded one."""
+        batches = self._stream.begin_pass(reader_at(self._rank), on_threads=True)
         own = self._pass = object()
-        yield from batches
-        if self._pass is own:
-            self.set_epoch(self.epoch + 1)
+        try:
+            yield from batches
+            if self._pass is own:
+                self._stream.forget_pass()
+        finally:
+            if self._pass is own:
+                self._pass = None
 
     @property
     def epoch(self) -> int:
         """The epoch of the pass under way, or else of the next one. It starts at 0."""
-        return self._stream.epoch
+        return self._stream.next_pass.epoch if self._pass is None else self._stream.epoch
 
     def set_epoch(self, epoch: int) -> None:
         """Choose the epoch of the next pass. Later passes count on from it.
@@ -109,7 +115,7 @@ class Loader:
 
         Raises:
             TypeError: `epoch` is not an integer.
-            ValueError: `epoch` is negative.
+            ValueError: `epoch` is negative, or goes back from a state that was just loaded.
 
         Example:
             >>> loader = sio.Loader(sio.write("a.snap", range(6)), 3, shuffle=True)
@@ -118,14 +124,13 @@ class Loader:
             (2, 8)
         """
         self._stream.set_epoch(epoch)
-        if self._pass is not None:
-            self._stream.forget_pass()
+        self._stream.forget_pass()
         self._pass = None
 
     def state_dict(self) -> dict[str, Any]:
         """The epoch and how many of its batches were handed out, as JSON can hold them. It is the same on every rank.
 
-        After a finished pass it stands for the start of the next epoch.
+        After a finished pass it stands for the start of the next epoch, and after a `break` for the place of that.
 
         Example:
             >>> import json

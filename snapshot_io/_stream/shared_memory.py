@@ -5,7 +5,7 @@ import weakref
 from collections.abc import Iterator
 from multiprocessing.heap import Arena
 
-SLOT_BYTES = 76 * 1024
+SLOT_BYTES = 88 * 1024
 
 # An arena holds two descriptors, so many slots share one. Only the pages that are written to take up memory.
 _SLOTS_PER_ARENA = 256

@@ -17,63 +17,74 @@ says how the order was divided and how many steps were taken, and epochs.py work
 
 A windowed shuffle gives each lane and share one piece of the order (epochs.py), and a uniform one deals its steps out
 in turn (turns.py). A transform needs each element's position in the view, so the same arithmetic runs a second time, on
-positions (positions.py).
+positions.
 
 Each worker is a process with a copy of the stream, and counts only its own lane. Workers read ahead, so only their
-loader knows which batches were used, and it keeps each worker's state as of that batch. The copies share a Mailbox,
-which holds the epoch and at most one posted state.
+loader knows which batches were used, and it keeps each worker's state as of that batch. A state that is loaded in the
+main process must have every lane, and each worker picks its own from it. One that is loaded in a worker is its alone.
 
-    event                  effect
-    set_epoch(other)       The mailbox gets the epoch, and a posted state is taken back.
-    set_epoch(same)        A posted state stays.
-    load, main process     The state must have every lane. It is posted, and each worker picks its lane from it.
-    load, in a worker      The state is that worker's own, and stays in its copy.
-    a pass begins          It goes on from the worker's own state, or else from the posted one, or else from the start
-                           of the mailbox's epoch. A state serves for one pass.
+Which epoch a pass gets
+-----------------------
 
-Two rules settle who chooses the epoch:
+Each pass is a new epoch, however the last one ended, unless `set_epoch` or a loaded state has chosen for it. All copies
+of the stream record their passes in a Mailbox, and the next pass follows from the latest record (passes.py).
 
+Ranks never talk, so one that looks at a batch on its own would be an epoch ahead for good. With several ranks, the
+extent of a pass therefore decides what follows it. With one, every pass that was asked for a batch is an epoch.
+
+    extent    the pass was asked for                                  the next pass
+    unused    nothing                                                 begins where this one did
+    look      one batch, and what a loader reads ahead of that        begins where this one did
+    unclear   a little more, or it is the third look in a row         is refused until the epoch is chosen
+    epoch     more than that, or everything                           is the next epoch
+
+Four rules settle who chooses:
+
+- `set_epoch` keeps a loaded state of the same epoch, and drops one of an earlier epoch.
+- It refuses to go back from a loaded state, since that is a loop which has begun to count from 0 again.
 - A stateful loader hands a state over only when a pass begins, which is after the training loop's `set_epoch`. So a
-  state is ignored if `set_epoch` has just chosen a later epoch.
+  state is ignored if `set_epoch` has just chosen a later epoch. If the state is of a finished pass, that loader drops
+  the pass that it has begun and begins another, so the first must not use up the choice.
 - Some training loops count epochs but never call `set_epoch`. Their count comes with each pass, and stands in for
   `set_epoch` until that is first called. A state of an earlier epoch than the count is ignored here too.
 """
 
 import copy
 import inspect
+import sys
 import warnings
 from collections.abc import Callable, Generator, Mapping, Sequence
 from contextlib import closing
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from snapshot_io._arguments import integer
-from snapshot_io._order.base import Order
+from snapshot_io._order.base import Order, Positions
 from snapshot_io._order.permutation import derive_key
 from snapshot_io._order.shuffles import DEFAULT_WINDOW_BYTES, Uniform, shuffled
 from snapshot_io._stream.bookmarks import Bookmark, Identity, State, read_states
 from snapshot_io._stream.epochs import InPieces, Lane, Leg, Share
 from snapshot_io._stream.mailbox import Mailbox
-from snapshot_io._stream.positions import Positions, each_located
-from snapshot_io._stream.transforms import Transform, TransformedPass
+from snapshot_io._stream.passes import (
+    ALONE,
+    Extent,
+    Milestones,
+    Pass,
+    Place,
+    Reader,
+    milestones,
+    milestones_if_discarded,
+)
+from snapshot_io._stream.transforms import Transform, TransformedPass, each_located
 from snapshot_io._stream.turns import InTurns
 from snapshot_io._types.hints import checked_hints
 from snapshot_io._views.snapshot import Snapshot, view_of
+from snapshot_io._views.splitting import changed_split
 from snapshot_io._views.view import View
 
 _NO_SHUFFLE, _IN_WINDOWS, _UNIFORM = range(3)  # As a state saves them.
 _SAMPLED_POSITIONS = 64
-
-
-class Place(NamedTuple):
-    """Which one of how many: a rank among the ranks, or a worker among a loader's workers."""
-
-    number: int
-    total: int
-
-
-ALONE = Place(0, 1)
 
 
 def given_rank(rank: int | None, world_size: int | None) -> Place | None:
@@ -86,12 +97,37 @@ def given_rank(rank: int | None, world_size: int | None) -> Place | None:
     return Place(integer("rank", rank, 0, world_size - 1), world_size)
 
 
-def _never() -> bool:
-    return False
+def processes_in_group() -> int:
+    """The size of the process group that this program has set up in PyTorch or JAX, or 1. It imports neither."""
+    torch: Any = sys.modules.get("torch.distributed")
+    jax: Any = sys.modules.get("jax")
+    if hasattr(torch, "is_initialized") and torch.is_initialized():
+        return int(torch.get_world_size())
+    # Without a group, counting the processes would start JAX's backend, after which none can be set up.
+    if hasattr(getattr(jax, "distributed", None), "is_initialized") and jax.distributed.is_initialized():
+        return int(jax.process_count())
+    return 1
+
+
+def reader_at(rank: Place | None) -> Reader:
+    """A plain loop on that rank. Without a rank, the process must be alone."""
+    processes = processes_in_group()
+    if rank is None and processes > 1:
+        raise ValueError(
+            f"This process is one of {processes} in a group, and all of them would get the same batches. Pass rank and "
+            "world_size, such as torch.distributed.get_rank() and get_world_size(), or jax.process_index() and "
+            "process_count(). To read all the data in this process, pass rank=0 and world_size=1."
+        )
+    rank = rank or ALONE
+    return Reader(rank, look=int(max(processes, rank.total) > 1))
+
+
+def _no_worker() -> None:
+    return None
 
 
 class Stream:
-    """Loader explains the arguments. `is_worker` says whether the calling process is a loader's worker."""
+    """Loader explains the arguments. `worker` says which of a loader's workers the calling process is, if any."""
 
     def __init__(
         self,
@@ -106,13 +142,13 @@ class Stream:
         transform: Transform | None = None,
         hints: Mapping[Any, Any] | None = None,
         threads: int | None = None,
-        is_worker: Callable[[], bool] = _never,
+        worker: Callable[[], Place | None] = _no_worker,
     ) -> None:
         if not isinstance(snap, Snapshot):
             raise TypeError(f"snap must be a Snapshot, from snapshot_io.open(), not {type(snap).__name__}")
         self.view = view = view_of(snap)
         if threads is not None:
-            self.view = View(view.projection, integer("threads", threads, 1), view.order)
+            self.view = View(view.projection, integer("threads", threads, 1), view.order, view.lineage)
         self.yields_elements = batch_size is None
         self.batch_size = 1 if batch_size is None else integer("batch_size", batch_size, 1)
         self.shuffle = _shuffle_named(shuffle)
@@ -132,11 +168,9 @@ class Stream:
             "window_bytes": self._window_bytes,
             "segment_bytes": self._segment_bytes,
         }
-        self._mailbox = Mailbox(is_worker)
+        self._mailbox = Mailbox(worker)
         self._bookmark = Bookmark(0)
-        self._loaded_in_worker: Bookmark | None = None
-        self._set_since_last_pass = False
-        self._steps_in_last_leg: int | None = None
+        self._ignored: Bookmark | None = None  # A state that came too late for the next pass.
         if self.shuffle == _IN_WINDOWS and isinstance(view.order, Uniform):
             warnings.warn(
                 "shuffle=True mixes within windows, and replaces this view's uniform shuffle. For a uniform order "
@@ -155,96 +189,100 @@ class Stream:
 
     @property
     def epoch(self) -> int:
-        return self._mailbox.epoch
+        """That of the last pass that was begun or chosen."""
+        return self._mailbox.latest().record.epoch
 
     @property
-    def epoch_was_set(self) -> bool:
-        return self._mailbox.epoch_was_set
+    def next_pass(self) -> Pass:
+        return self._mailbox.latest().record.following()
 
     @property
     def workers_have_begun(self) -> bool:
         """If so, the state in the main process says nothing about the present pass."""
-        return self._mailbox.workers_have_begun
+        return self._mailbox.latest().crew != 0
 
     @property
     def is_about_to_resume(self) -> bool:
-        """Whether the main process has loaded a state from within an epoch, and no pass has used it yet."""
-        posted = self._mailbox.unread(0)
-        return posted is not None and bool(self.read([posted]).lanes)
-
-    @property
-    def pass_is_complete(self) -> bool:
-        """Whether the latest pass has handed out its last batch."""
-        (legs,) = self._bookmark.lanes.values()
-        return legs[-1].steps_done == self._steps_in_last_leg
+        """Whether the next pass begins from a state within an epoch."""
+        return bool(self.next_pass.is_loaded and self.read([self._mailbox.state]).lanes)
 
     def set_epoch(self, epoch: int) -> None:
         epoch = integer("epoch", epoch, 0)
-        if epoch != self._mailbox.epoch:
-            self._mailbox.epoch = epoch
-            self._mailbox.post(None)
+        latest = self._mailbox.latest().record
+        start = latest.following()
+        keeps_state = start.is_loaded and start.epoch == epoch
+        if epoch < latest.earliest and not keeps_state:
+            raise ValueError(
+                f"set_epoch({epoch}) goes back from a loaded state of epoch {latest.epoch}, so the same orders would "
+                "come again. Count the epochs on from the saved one, or leave set_epoch out. To start afresh, use a "
+                "new loader that has loaded no state."
+            )
+        if epoch != self._bookmark.epoch or (self.workers_have_begun and not keeps_state):
             self._bookmark = Bookmark(epoch)
-        self._mailbox.epoch_was_set = True
-        self._set_since_last_pass = True
+        self._mailbox.choose(Pass(epoch, True, keeps_state, True, epoch if keeps_state else 0))
+
+    def choose_again(self) -> None:
+        """Give the next pass what the main process chose last, even if workers have used that since."""
+        self._mailbox.choose(self._mailbox.latest_in_main._replace(extent=Extent.UNUSED))
 
     def forget_pass(self) -> None:
-        """Let the state stand for the start of the epoch, where the next pass begins."""
-        self._bookmark = Bookmark(self.epoch)
+        """Let the state stand for the place where the next pass begins."""
+        self._bookmark = self._bookmark_at(self.next_pass)
+
+    def _bookmark_at(self, start: Pass) -> Bookmark:
+        return self.read([self._mailbox.state]) if start.is_loaded else Bookmark(start.epoch)
 
     def state(self) -> State:
         """How far this copy of the stream has got."""
         return self._bookmark.to_state(self._identity)
 
+    def state_at(self, epoch: int) -> State:
+        """The state at the start of an epoch."""
+        return Bookmark(epoch).to_state(self._identity)
+
     def read(self, states: Sequence[State]) -> Bookmark:
         """What the states of one or more workers say, or ValueError if they aren't this stream's."""
-        return read_states(states, self._identity)
+        return read_states(states, self._identity, lambda: changed_split(self.view))
 
     def load(self, states: Sequence[State], whatever_the_epoch: bool = False) -> None:
-        """In the main process, let the next pass go on from the states of all the workers."""
-        bookmark = self.read(states)
-        just_set = self._set_since_last_pass and not self._mailbox.workers_have_begun
-        if just_set and self._mailbox.epoch > bookmark.epoch and not whatever_the_epoch:
+        """Let the next pass go on from the states of all the workers or, in a worker, from its own."""
+        bookmark, start = self.read(states), self.next_pass
+        if start.is_set and start.epoch > bookmark.epoch and not whatever_the_epoch:
+            self._ignored = bookmark if self._mailbox.worker() else None
             return
-        if not bookmark.has_every_lane:
+        if not bookmark.has_every_lane and not self._mailbox.worker():
             raise ValueError(f"This is the state of one worker of {bookmark.workers}. Pass the whole loader's state.")
-        self._mailbox.post(bookmark.to_state(self._identity))
-        self._mailbox.epoch = bookmark.epoch
-        self._mailbox.workers_have_begun = False
+        # A loop that is behind the state must not come to the state's own epoch next.
+        earliest = bookmark.epoch + (start.is_set and start.epoch < bookmark.epoch)
+        self._mailbox.choose(
+            Pass(bookmark.epoch, is_loaded=True, ever_set=start.ever_set, earliest=earliest),
+            bookmark.to_state(self._identity),
+        )
         self._bookmark = bookmark
 
-    def load_in_worker(self, states: Sequence[State]) -> None:
-        """Let this worker's next pass go on from its own state."""
-        bookmark = self.read(states)
-        if self._mailbox.epoch_was_set and self._mailbox.epoch > bookmark.epoch:
-            return
-        self._mailbox.epoch = bookmark.epoch
-        self._bookmark = self._loaded_in_worker = bookmark
+    def begin_pass(self, reader: Reader, on_threads: bool = False) -> Generator[Any, None, None]:
+        """The numpy batches of the calling worker, on one rank.
 
-    def begin_pass(
-        self, rank: Place, worker: Place | None = None, counted_epoch: int | None = None, on_threads: bool = False
-    ) -> Generator[Any, None, None]:
-        """The numpy batches of one worker of one rank. `worker` is None in the main process.
-
-        `counted_epoch` is the epoch according to a training loop that doesn't call `set_epoch`. `on_threads` lets a
-        transform run ahead on the view's threads, for a caller that has no workers.
+        `on_threads` lets a transform run ahead on the view's threads, for a caller that has no workers.
         """
-        number, workers = worker or ALONE
-        start = self._start_for(number, counted_epoch)
-        if start.epoch != self._mailbox.epoch and counted_epoch is not None and not self._mailbox.epoch_was_set:
-            self._mailbox.epoch = start.epoch
-        self._mailbox.mark_read(number, workers)
-        self._mailbox.workers_have_begun = worker is not None
-        self._loaded_in_worker = None
-        self._set_since_last_pass = False
-        # A uniform epoch's steps are cut from all that is left, so a step of another size needs new lanes.
-        keep_lanes = self.shuffle != _UNIFORM or start.has_only_steps_of(rank.total * self.batch_size)
-        self._bookmark = bookmark = start.for_worker(number, workers, rank.total, self.batch_size, keep_lanes)
+        rank, worker, latest = reader.rank, self._mailbox.worker(), self._mailbox.latest()
+        start = latest.record.following()
+        # A persistent worker knows only the count from when it was started.
+        is_counted = not (start.ever_set or self._mailbox.has_begun_in_worker)
+        if reader.epoch is not None and is_counted and not (start.is_loaded and start.epoch >= reader.epoch):
+            start = Pass(reader.epoch)
+        self._bookmark = bookmark = self._lane_at(start, reader, worker or ALONE)
         (legs,) = bookmark.lanes.values()
         share = self._share(self.view.order, bookmark, rank)
-        self._steps_in_last_leg = share.steps.length
         done = legs[-1].steps_done
         if done > share.steps.length:
             raise ValueError(f"This state counts {done} steps of {share.steps.length}. Load it as it was saved.")
+        extents = self._milestones(start, reader, share, done)
+        reach = self._mailbox.begin(latest, start)
+        if start.extent == Extent.UNCLEAR:
+            return _refused(start.epoch)
+        if start.is_loaded and done and self._is_over(share, done):
+            reach(Extent.EPOCH)  # A stateful loader may not ask it for anything.
         if self.transform is not None:
             positions = self._share(Positions(self.view.order), bookmark, rank).rest(done)
             threads = self.view.threads if on_threads else 1
@@ -253,17 +291,33 @@ class Stream:
             items = self._elements(share.rest(done))
         else:
             items = self._batches(share, done)
-        return _counted(items, legs)
+        return _counted(items, legs, extents, reach)
 
-    def _start_for(self, worker: int, counted_epoch: int | None) -> Bookmark:
-        loaded = self._loaded_in_worker
-        if loaded is None and (posted := self._mailbox.unread(worker)) is not None:
-            loaded = self.read([posted])
-        if counted_epoch is None or self._mailbox.epoch_was_set:
-            return loaded or Bookmark(self._mailbox.epoch)
-        if loaded is not None and loaded.epoch >= counted_epoch:
-            return loaded
-        return Bookmark(counted_epoch)
+    def _lane_at(self, start: Pass, reader: Reader, worker: Place) -> Bookmark:
+        bookmark, ranks = self._bookmark_at(start), reader.rank.total
+        # A uniform epoch's steps are cut from all that is left, so a step of another size needs new lanes.
+        keep_lanes = self.shuffle != _UNIFORM or bookmark.has_only_steps_of(ranks * self.batch_size)
+        if reader.is_dispatcher and worker.total > 1:
+            keep_lanes = False  # Each of the old ones may end in a short batch.
+        return bookmark.for_worker(*worker, ranks, self.batch_size, keep_lanes)
+
+    def _milestones(self, start: Pass, reader: Reader, share: Share, done: int) -> Milestones:
+        items = share.rest(done).length if self.yields_elements else share.steps.length - done
+        ignored, self._ignored = self._ignored, None
+        if ignored is not None and len(ignored.lanes) == 1:
+            (legs,) = ignored.lanes.values()
+            if self._is_over(self._share(self.view.order, ignored, ALONE), legs[-1].steps_done):
+                return milestones_if_discarded(items)
+        # Without a shuffle, ranks in different epochs still divide the elements rightly.
+        in_doubt = Extent.UNCLEAR if self.shuffle or done else Extent.EPOCH
+        extents = milestones(start, reader, self._mailbox.worker(), items, in_doubt)
+        if done and self._mailbox.state_is_own:
+            extents[1] = max(extents[1], Extent.UNCLEAR)  # The loader hands its state over only once.
+        return extents
+
+    def _is_over(self, share: Share, steps_done: int) -> bool:
+        # With single elements, some ranks have no part in the last step.
+        return steps_done >= (share.steps.full if self.yields_elements else share.steps.length)
 
     def _share(self, order: Order, bookmark: Bookmark, rank: Place) -> Share:
         key = derive_key(self._seed, "epoch", bookmark.epoch)
@@ -294,24 +348,37 @@ class Stream:
             yield self.view.in_order(share.between(step, step + 1)).one_batch()
 
 
-def _counted(batches: Generator[Any, None, None], legs: Lane) -> Generator[Any, None, None]:
+def _counted(
+    batches: Generator[Any, None, None], legs: Lane, extents: Milestones, reach: Callable[[Extent], None]
+) -> Generator[Any, None, None]:
     """The batches, each counted in the last leg as it is handed out."""
     ranks, batch_size, steps_done = legs[-1]
     with closing(batches):
-        for batch in batches:
-            steps_done += 1
-            legs[-1] = Leg(ranks, batch_size, steps_done)
+        if 1 in extents:
+            reach(extents[1])
+        for handed_out, batch in enumerate(batches, start=1):
+            legs[-1] = Leg(ranks, batch_size, steps_done + handed_out)
             yield batch
+            if handed_out + 1 in extents:
+                reach(extents[handed_out + 1])
+
+
+def _refused(epoch: int) -> Generator[Any, None, None]:
+    """It raises only when it is read, because a persistent worker dies of an error in `__iter__`."""
+    yield from ()
+    raise RuntimeError(
+        f"The last pass over epoch {epoch} was left so early that this rank can't tell whether the others have made "
+        "it too, and so which epoch they are in. Call set_epoch(epoch) on every rank before each pass. To take one "
+        "batch at a time, keep one iterator. If you have loaded a state, load it after looking at batches."
+    )
 
 
 def _shuffle_named(shuffle: object) -> int:
-    if not isinstance(shuffle, str):
+    if not isinstance(shuffle, str | bytes):
         return _IN_WINDOWS if shuffle else _NO_SHUFFLE
-    # Any text used to count as true, so those that mean it, as from a command line, still do.
-    meanings = {"uniform": _UNIFORM, "true": _IN_WINDOWS, "yes": _IN_WINDOWS, "1": _IN_WINDOWS, "": _NO_SHUFFLE}
-    if shuffle.lower() not in meanings:
-        raise ValueError(f"shuffle must be True, False or 'uniform', not {shuffle!r}")
-    return meanings[shuffle.lower()]
+    if not isinstance(shuffle, str) or shuffle != "uniform":
+        raise ValueError(f"shuffle must be True, False or 'uniform', not the string {shuffle!r}")
+    return _UNIFORM
 
 
 def _checked_transform(transform: Transform | None) -> Transform | None:

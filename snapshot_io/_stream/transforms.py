@@ -1,7 +1,14 @@
 """Running a user's transform on the elements of a pass, and batching what it returns."""
 
+import array
+import copy
+import dataclasses
 import hashlib
+import operator
+import pickle
+import sys
 import threading
+from collections import UserDict, deque
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing
 from functools import partial
@@ -11,16 +18,30 @@ from typing import Any
 import numpy as np
 from numpy.random.bit_generator import ISpawnableSeedSequence
 
+from snapshot_io._limits import MAX_DEPTH
+from snapshot_io._order.base import Order
 from snapshot_io._threads import run_ahead
 from snapshot_io._types.batches import take_rows
 from snapshot_io._types.collating import collate
+from snapshot_io._types.containers import Ragged, Sparse
 from snapshot_io._types.field_type import FieldType
-from snapshot_io._types.nests import Path
+from snapshot_io._types.nests import Path, is_namedtuple
 from snapshot_io._types.originals import Originals
 from snapshot_io._views.snapshot import Snapshot
 from snapshot_io._views.view import View
 
 Transform = Callable[[Any, np.random.Generator], Any]
+
+_LOCATED_AT_A_TIME = 4096
+_WATCHED_RESULTS = 16
+_IMMUTABLE = frozenset({type(None), bool, int, float, str, bytes, *np.sctypeDict.values()} - {np.void})
+_BUFFERS = (bytearray, array.array, deque, set, Ragged, Sparse)
+_SIGNS_OF_ARRAYS = ("__array__", "__array_interface__", "tocoo")  # The last is of a sparse one from scipy.
+
+
+def each_located(order: Order) -> Iterator[int]:
+    for start in range(0, order.length, _LOCATED_AT_A_TIME):
+        yield from order.locate(np.arange(start, min(start + _LOCATED_AT_A_TIME, order.length))).tolist()
 
 
 class _Seed(ISpawnableSeedSequence):
@@ -48,8 +69,12 @@ class TransformedPass:
         self._hints = hints
         self._key = key
         self._has_ended = threading.Event()
+        self._watched: list[tuple[Any, bytes | None]] | None = None  # The first results, and what they held at first.
 
     def element(self, element: Any, position: int) -> Any:
+        """What the transform returns, with a copy of whatever it could write to again."""
+        parts: dict[int, Any] = {}
+        _gather_parts([element], parts)
         # PCG64 is named, because numpy may change its default.
         rng = np.random.Generator(np.random.PCG64(_Seed(b"%d %d" % (self._key, position))))  # type: ignore[arg-type]
         try:
@@ -61,19 +86,31 @@ class TransformedPass:
                 f"The transform returned None for the element at position {position}. It must return the element to "
                 "batch. To leave elements out, pass a view without them, such as snap[mask]."
             )
-        return result
+        if self._watched is not None and len(self._watched) < _WATCHED_RESULTS:
+            self._watched.append((result, _digest(result)))
+        return _kept(result, parts, MAX_DEPTH)
 
     def batches(
         self, elements: Iterator[Any], positions: Iterator[int], sizes: Iterable[int], threads: int
     ) -> Generator[Any, None, None]:
-        """Each batch is made by one of the threads."""
+        """Each batch is made by one of the threads.
+
+        Threads would overwrite each other's results in a buffer that the transform reuses, before any could be copied.
+        So the first few results are made one by one, and if a call changes an earlier one, all the others are too.
+        """
         tasks = (partial(self._batch, list(islice(elements, size)), list(islice(positions, size))) for size in sizes)
+        if threads > 1:
+            watched: list[tuple[Any, bytes | None]] = []
+            self._watched = watched
+            while len(watched) < _WATCHED_RESULTS and (task := next(tasks, None)):
+                yield _unless_error(task())
+            if any(digest is None or digest != _digest(result) for result, digest in watched):
+                threads = 1
+            self._watched = None
+            watched.clear()
         with closing(run_ahead(tasks, threads)) as batches:
             try:
-                for batch in batches:
-                    if isinstance(batch, Exception):
-                        raise batch
-                    yield batch
+                yield from map(_unless_error, batches)
             finally:
                 self._has_ended.set()
 
@@ -97,6 +134,66 @@ class TransformedPass:
         return collate(
             results, self._hints, originals, lambda row: f"What the transform returned for position {positions[row]}"
         )
+
+
+def _unless_error(batch: Any) -> Any:
+    if isinstance(batch, Exception):
+        raise batch
+    return batch
+
+
+def _digest(result: Any) -> bytes | None:
+    try:
+        return hashlib.sha1(pickle.dumps(result), usedforsecurity=False).digest()
+    except Exception:
+        return None  # Pickling runs the code of any class in the result.
+
+
+def _gather_parts(container: Any, parts: dict[int, Any]) -> None:
+    """Note all that is in a container, by identity."""
+    for item in container.values() if type(container) is dict else container:
+        parts[id(item)] = item
+        if type(item) is not np.ndarray and isinstance(item, (dict, list, tuple)):
+            _gather_parts(item, parts)
+
+
+def _kept(value: Any, parts: Mapping[int, Any], depth: int) -> Any:
+    """A copy of a result. Parts of the element are not the transform's to reuse, and stay the very same objects."""
+    kind = type(value)
+    if kind in _IMMUTABLE or not depth:
+        return value
+    if kind is np.ndarray or not isinstance(value, (dict, list, tuple, Mapping)):
+        return value if id(value) in parts else _copy_of_leaf(value, parts, depth)
+    items = value if isinstance(value, (list, tuple)) else value.values()
+    copies = [item if type(item) in _IMMUTABLE else _kept(item, parts, depth - 1) for item in items]
+    if id(value) in parts and all(map(operator.is_, items, copies)):
+        return value
+    if items is value:
+        return copies if isinstance(value, list) else kind(*copies) if is_namedtuple(value) else tuple(copies)
+    kept = dict(zip(value, copies, strict=True))
+    if kind is dict or not isinstance(value, dict | UserDict):
+        return kept
+    value = copy.copy(value)  # A collate function may need the class, as of a tokenizer's output.
+    value.update(kept)
+    return value
+
+
+def _copy_of_leaf(value: Any, parts: Mapping[int, Any], depth: int) -> Any:
+    if isinstance(value, np.ndarray) and not value.dtype.hasobject:
+        return value.copy("K")
+    if (torch := sys.modules.get("torch")) and isinstance(value, torch.Tensor):
+        return value.clone()
+    if isinstance(value, memoryview):
+        return np.array(value).data
+    if isinstance(value, type):
+        return value
+    if dataclasses.is_dataclass(value):
+        value = copy.copy(value)
+        for field in dataclasses.fields(value):
+            object.__setattr__(value, field.name, _kept(getattr(value, field.name), parts, depth - 1))
+        return value
+    holds_data = isinstance(value, _BUFFERS) or any(hasattr(value, name) for name in _SIGNS_OF_ARRAYS)
+    return copy.deepcopy(value) if holds_data else value
 
 
 def _with_position(error: Exception, position: int) -> Exception:

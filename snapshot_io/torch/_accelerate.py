@@ -4,21 +4,21 @@ Such a loader differs from a plain one in three ways:
 
 - It divides the batches among the processes itself. A dispatcher, which is the default, reads on the first process and
   sends the others their batches. With `dispatch_batches=False` every process reads, and a shard keeps every Nth batch.
-- Before each pass it calls `set_epoch` with its own count of passes, which starts at 0 in every program.
+- Before each pass it calls `set_epoch` with its own count of passes, which starts at 0 in every program and
+  stands still after a `break`. The stream counts for itself, so that call only serves to check the settings.
 - It reads one step ahead.
 """
 
 import operator
 import sys
-import warnings
-import weakref
 from typing import Any, NamedTuple
 
 import torch
 from torch.utils.data import default_convert
 
-from snapshot_io._stream.bookmarks import states_in
-from snapshot_io._stream.stream import ALONE, Place, Stream
+from snapshot_io._stream.bookmarks import DISPATCHED, State, states_in
+from snapshot_io._stream.passes import ALONE, Place, Reader
+from snapshot_io._stream.stream import Stream
 from snapshot_io._types import nests
 from snapshot_io.torch._callers import frames_in
 from snapshot_io.torch._tensors import to_tensors
@@ -32,9 +32,9 @@ _ONE_BATCH = (
 
 
 class Supply(NamedTuple):
-    """Whose batches a dataset yields, and how many times it yields each."""
+    """For whom a dataset yields batches, and how many times it yields each."""
 
-    rank: Place
+    reader: Reader
     copies: int = 1
 
 
@@ -49,17 +49,17 @@ def supply_for(dataset: object, stream: Stream, given: Place | None) -> Supply |
         processes = _divides_among(caller)
         if processes == 1:
             continue
-        if given == ALONE:
-            return Supply(ALONE)
-        if given is not None and given.total != processes:
+        if given is not None and given.total not in (1, processes):
             raise ValueError(
                 f"Accelerate divides this loader's batches among {processes} processes, but its SnapshotDataset has "
                 f"world_size={given.total}, so elements would be left out. {_LEAVE_IT_OUT}"
             )
-        if _is(caller, "IterableDatasetShard") and _keeps_every_nth(caller, dataset) and not stream.yields_elements:
+        if _is(caller, "DataLoaderDispatcher"):
+            return Supply(Reader(is_dispatcher=True))
+        if given != ALONE and _keeps_every_nth(caller, dataset) and not stream.yields_elements:
             # So a process reads only its share, and the shard has no uneven end to fill with repeats.
-            return Supply(Place(caller.process_index, processes), copies=processes)
-        return Supply(ALONE)
+            return Supply(Reader(Place(caller.process_index, processes), look=2), copies=processes)
+        return Supply(Reader(look=1, groups=True))
     return None
 
 
@@ -99,93 +99,102 @@ def _trainer_is_setting_the_epoch() -> bool:
     return any(frame.f_code.co_name == "set_epoch" and frame.f_back in trainer for frame in frames_in(_LOADERS))
 
 
-class PassCounter:
-    """Turns the counts of passes that Accelerate and the Trainer give to `set_epoch` into epochs.
-
-    What the user has chosen since the last pass, by `set_epoch` or by loading a state, holds for the next pass.
-    Otherwise the epoch moves on by as much as the count has.
-    """
+class PreparedPasses:
+    """What a dataset remembers about the passes of prepared loaders, to keep their resumes exact."""
 
     def __init__(self) -> None:
-        self._count = 0
-        self._user_has_set = False
-        self._user_has_loaded = False
+        self._is_chosen = False  # Whether `set_epoch` or a state has chosen the next pass.
+        self._ahead_of_trainer = 0  # How many epochs the user's choice was past the Trainer's count.
         self._is_first_pass = True
-        self._loader: weakref.ref[Any] | None = None
+        self._loader: Any = None  # The one whose pass the stream's state counts.
 
     def __getstate__(self) -> dict[str, Any]:
         return self.__dict__ | {"_loader": None}
 
     def note_load(self) -> None:
         if not is_calling():
-            self._user_has_loaded, self._loader = True, None
+            self._is_chosen, self._loader = True, None
 
     def note_pass(self) -> None:
         if not is_calling():
-            self._loader = None
+            self._is_chosen, self._loader = False, None
 
-    def set_epoch(self, dataset: object, stream: Stream, number: int) -> None:
+    def set_epoch(self, dataset: object, stream: Stream, epoch: int) -> None:
         """Act on a call of the dataset's `set_epoch`, whoever made it."""
-        loader = _loader_beginning_a_pass()
-        if loader is not None:
-            self._begin_pass(dataset, stream, loader, number)
-        elif _trainer_is_setting_the_epoch():
-            # A Trainer restores its count from its checkpoint, so that count may rightly be past the user's choice.
-            stream.set_epoch(max(number, self._epoch_for(stream, number)))
-            self._count = number
-        else:
-            stream.set_epoch(number)
-            self._user_has_set, self._loader = True, None
-
-    def _epoch_for(self, stream: Stream, count: int) -> int:
-        if self._user_has_set or self._user_has_loaded:
-            return stream.epoch
-        return max(0, stream.epoch + count - self._count)
-
-    def _begin_pass(self, dataset: object, stream: Stream, loader: Any, count: int) -> None:
-        _check_division(dataset, stream, loader)
-        epoch = self._epoch_for(stream, count)
-        if getattr(loader, "use_stateful_dataloader", False):
-            epoch = self._epoch_of_stateful(stream, loader, epoch)
+        if (loader := _loader_beginning_a_pass()) is not None:
+            self._begin_pass(dataset, stream, loader)
+            return
+        if _trainer_is_setting_the_epoch():
+            if self._is_chosen:
+                # A Trainer restores its count from its checkpoint, so that count may rightly be past the user's choice.
+                self._ahead_of_trainer = max(0, stream.epoch - epoch)
+            epoch += self._ahead_of_trainer
+        if epoch != stream.epoch:
+            self._loader = None
         stream.set_epoch(epoch)
-        _check_resuming(stream, loader)
-        self._count, self._loader = count, weakref.ref(loader)
-        self._user_has_set = self._user_has_loaded = self._is_first_pass = False
+        self._is_chosen = True
 
-    def _epoch_of_stateful(self, stream: Stream, loader: Any, epoch: int) -> int:
-        saved = loader.next_iter_state
-        dispatches = _divides_among(loader) > 1
-        advice = f"Accelerate's dispatching loader can't resume a SnapshotDataset within an epoch. {_LEAVE_IT_OUT}"
-        if dispatches and self._is_first_pass:
-            warnings.warn(f"{advice} The state of this one counts batches that it has only read ahead.", stacklevel=2)
-        if saved is None:
-            if self._is_first_pass and (self._user_has_set or stream.is_about_to_resume):
-                # `prepare` has made an iterator already, which knows nothing of what was chosen since. This drops it.
+    def _begin_pass(self, dataset: object, stream: Stream, loader: Any) -> None:
+        is_stateful = getattr(loader, "use_stateful_dataloader", False)
+        if self._is_first_pass and self._is_chosen and (is_stateful or loader.skip_batches):
+            # `prepare` makes an iterator for a stateful loader, which has missed a choice or has used it up.
+            if is_stateful:
                 loader.load_state_dict({})
-            return epoch
-        finished = bool(saved.get("_iterator_finished"))
-        if dispatches and not finished:
-            raise ValueError(f"{advice} This state counts batches that were only read ahead.")
-        if self._user_has_set:
-            return epoch
-        if not (states := states_in(saved)):
+            stream.choose_again()
+        _check_division(dataset, stream, loader)
+        if loader.skip_batches:
+            self._check_skipping(stream)
+        if is_stateful and loader.next_iter_state is not None:
+            self._resume_stateful(stream, loader, loader.next_iter_state)
+        self._loader = loader
+        self._is_chosen = self._is_first_pass = False
+
+    def _check_skipping(self, stream: Stream) -> None:
+        if stream.is_about_to_resume:
             raise ValueError(
-                "Accelerate left the SnapshotDataset's epoch out of this loader's state. "
+                "This SnapshotDataset goes on from a loaded state, and Accelerate would skip batches on top of that. "
+                "Don't load the state if you resume with skip_first_batches, with the Trainer's resume_from_checkpoint "
+                "or with the loader's own state."
+            )
+        if not self._is_chosen and (stream.shuffle or stream.transform):
+            raise ValueError(
+                "Accelerate skips the batches that were used, but doesn't tell the SnapshotDataset of which epoch. "
                 "Call loader.set_epoch(epoch) before each epoch."
             )
-        return stream.read(states).epoch + finished
 
-    def warn_if_read_ahead(self) -> None:
-        """For when the dataset is asked for its state."""
-        loader = None if self._loader is None else self._loader()
-        if loader is None or is_calling() or (loader.end_of_dataloader and _divides_among(loader) == 1):
+    def _resume_stateful(self, stream: Stream, loader: Any, saved: State) -> None:
+        states = [state | {DISPATCHED: 0} for state in states_in(saved)]
+        if not states:  # The shard hides the dataset from the loader, which reads the used batches again.
+            self._check_skipping(stream)
+        if not saved.get("_iterator_finished"):
+            if _divides_among(loader) > 1:
+                raise ValueError(
+                    "Accelerate's dispatching loader can't resume a SnapshotDataset within an epoch, because its state "
+                    f"counts batches that were only read ahead. {_LEAVE_IT_OUT}"
+                )
             return
-        warnings.warn(
-            "Accelerate's loader reads ahead, so this SnapshotDataset's state doesn't say which batches were used, and "
-            f"resuming from it would leave some out. {_LEAVE_IT_OUT} Or save the epoch and the number of steps, and "
-            "resume with loader.set_epoch and accelerator.skip_first_batches.",
-            stacklevel=3,
-        )
+        if states:
+            finished = stream.read(states).epoch
+            if not self._is_chosen:
+                stream.load([stream.state_at(finished + 1)], whatever_the_epoch=True)
+            elif stream.epoch == finished and not _is(loader, "DataLoaderDispatcher"):
+                stream.load(states)  # An empty pass finishes the epoch. A dispatcher can't make one.
+            elif stream.epoch <= finished:
+                raise ValueError(
+                    f"This loader's state is from the end of epoch {finished}, so epoch {stream.epoch} would come "
+                    "again. Count on from the next epoch, or leave set_epoch out."
+                )
+        loader.base_dataloader.next_iter_state = None
+
+    def check_not_ahead(self) -> None:
+        """For when the user asks the dataset for its state."""
+        loader = self._loader
+        if loader is not None and not (loader.end_of_dataloader and _divides_among(loader) == 1):
+            raise RuntimeError(
+                "Accelerate's loader reads ahead, so this SnapshotDataset's state doesn't say which batches were used. "
+                f"{_LEAVE_IT_OUT} Or save the epoch and the number of steps, and resume with loader.set_epoch and "
+                "accelerator.skip_first_batches."
+            )
 
 
 def _check_division(dataset: object, stream: Stream, loader: Any) -> None:
@@ -215,12 +224,12 @@ def _check_elements(stream: Stream, loader: Any, divider: Any) -> None:
     if loader.batch_size is None:
         raise ValueError("Accelerate divides batches, so give the DataLoader or its SnapshotDataset a batch_size.")
     batches_in_step = 1 if divider.split_batches else _processes_of(loader)
-    if loader.num_workers > 1 and stream.length(ALONE) % (loader.num_workers * batches_in_step * loader.batch_size):
-        warnings.warn(
+    is_even = stream.length(ALONE) % (max(1, loader.num_workers) * batches_in_step * loader.batch_size) == 0
+    if loader.num_workers > 1 and not loader.drop_last and (stream.is_about_to_resume or not is_even):
+        raise ValueError(
             "The single elements of a SnapshotDataset don't fill whole steps in each of this loader's workers, so "
-            "Accelerate drops or repeats the last few of each. Use at most one worker, or give the batch size to the "
-            "dataset.",
-            stacklevel=2,
+            "Accelerate would drop or repeat the last few of each. Use at most one worker, give the batch size to the "
+            "dataset, or pass drop_last=True."
         )
 
 
@@ -236,20 +245,3 @@ def _check_sendable(stream: Stream, dispatcher: Any) -> None:
                 f"this SnapshotDataset is not. Set dispatch_batches=False. {_ONE_BATCH} Or select() the other fields, "
                 "or pad this one to a fixed length in a transform."
             )
-
-
-def _check_resuming(stream: Stream, loader: Any) -> None:
-    if not stream.is_about_to_resume:
-        return
-    if loader.skip_batches:
-        warnings.warn(
-            "This SnapshotDataset goes on from a loaded state, and Accelerate skips batches on top of that. Don't load "
-            "the state if you use skip_first_batches or the Trainer's resume_from_checkpoint.",
-            stacklevel=2,
-        )
-    if _divides_among(loader) > 1 and loader.num_workers > 1:
-        warnings.warn(
-            "After a loaded state, each worker of a SnapshotDataset may end in a short batch, of which Accelerate's "
-            f"dispatching loader drops what it can't divide evenly. {_LEAVE_IT_OUT}",
-            stacklevel=2,
-        )

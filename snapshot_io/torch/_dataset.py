@@ -1,7 +1,5 @@
 """An iterable dataset that divides each epoch among ranks and workers, and resumes it exactly."""
 
-import copy
-import warnings
 from collections.abc import Generator, Iterator, Mapping
 from contextlib import closing
 from typing import Any, Literal
@@ -10,17 +8,18 @@ import torch.distributed
 from torch.utils.data import IterableDataset, get_worker_info
 
 from snapshot_io._order.shuffles import DEFAULT_WINDOW_BYTES
-from snapshot_io._stream.bookmarks import states_in
-from snapshot_io._stream.stream import ALONE, Place, Stream, given_rank
+from snapshot_io._stream.bookmarks import DISPATCHED, states_in
+from snapshot_io._stream.passes import Place
+from snapshot_io._stream.stream import Stream, given_rank, processes_in_group, reader_at
 from snapshot_io._stream.transforms import Transform
 from snapshot_io._views.snapshot import Snapshot
 from snapshot_io.torch import _accelerate, _lightning
-from snapshot_io.torch._accelerate import PassCounter, Supply
+from snapshot_io.torch._accelerate import PreparedPasses, Supply
 from snapshot_io.torch._tensors import to_tensors
 
 
 class SnapshotDataset(IterableDataset[Any]):
-    """Batches of tensors for `DataLoader(dataset, batch_size=None)`.
+    """Batches of tensors for `DataLoader(dataset, batch_size=None)`. Each pass is a new epoch, as with a `Loader`.
 
     Over all workers and ranks each element comes once in an epoch, and every rank gets the same number of batches. All
     ranks must use the same number of workers. A batch has the structure of an element. Numbers arrive as tensors, or
@@ -47,7 +46,7 @@ class SnapshotDataset(IterableDataset[Any]):
 
     Raises:
         TypeError: `snap` is not a Snapshot, a number is not an integer, or `transform` is not such a function.
-        ValueError: A number is out of range, `shuffle` is unknown, or only one of `rank` and `world_size` is given.
+        ValueError: A number is out of range, `shuffle` is another string, or `rank` or `world_size` is missing.
 
     Example:
         >>> snap = sio.write("a.snap", ({"x": i} for i in range(6)))
@@ -82,44 +81,40 @@ class SnapshotDataset(IterableDataset[Any]):
             drop_remainder=drop_remainder,
             window_bytes=window_bytes,
             segment_bytes=segment_bytes,
-            is_worker=_is_worker,
+            worker=_worker,
         )
-        self._passes = PassCounter()
-        self._rank_in_parent: Place | None = None
-        self._next_epoch_in_worker: int | None = None
+        self._prepared = PreparedPasses()
+        self._supply_in_parent: Supply | None = None
+        self._is_dispatched = False
+
+    def __copy__(self) -> "SnapshotDataset":
+        copied = object.__new__(type(self))
+        vars(copied).update(vars(self), _stream=self._stream.independent_copy(), _prepared=PreparedPasses())
+        return copied
 
     def __getstate__(self) -> dict[str, Any]:
         # A spawned worker has neither the process group to ask, nor the frameworks on its call stack.
-        prepared, rank = _accelerate.supply_for(self, self._stream, self._given_rank), self._own_rank()
-        return self.__dict__ | {
-            "_given_rank": self._given_rank if prepared is None else prepared.rank,
-            "_rank_in_parent": None if rank == ALONE else rank,
-            "_next_epoch_in_worker": _lightning.training_epoch(),
-            "_stream": copy.copy(self._stream),  # So that even a shallow copy counts its own batches.
-        }
+        return vars(self) | {"_supply_in_parent": self._supply()}
 
     def __len__(self) -> int:
         """The batches, or the single elements, that this rank gets in a whole epoch."""
-        supply = self._supply()
-        return self._stream.length(supply.rank) * supply.copies
+        reader, copies = self._supply()
+        return self._stream.length(reader.rank) * copies
 
     @property
     def epoch(self) -> int:
-        """The epoch that `set_epoch`, a loaded state or the training framework has last chosen. It starts at 0."""
+        """The epoch of the latest pass, or the one that `set_epoch` or a state has chosen since. It starts at 0."""
         return self._stream.epoch
 
     def set_epoch(self, epoch: int) -> None:
-        """Choose the order of the next iteration, also in persistent workers.
-
-        Call it on every rank before each epoch; without it the same order comes again. Lightning's Trainer, the
-        Hugging Face Trainer and a loader prepared by Accelerate move on to the next epoch by themselves.
+        """Choose the epoch of the next pass, also in persistent workers. Later passes count on from it.
 
         Args:
             epoch: The epoch's number, from 0. A state that was loaded for the same epoch still counts.
 
         Raises:
             TypeError: `epoch` is not an integer.
-            ValueError: `epoch` is negative.
+            ValueError: `epoch` is negative, or goes back from a state that was just loaded.
 
         Example:
             >>> dataset = SnapshotDataset(sio.write("a.snap", range(6)), batch_size=3, shuffle=True)
@@ -129,26 +124,28 @@ class SnapshotDataset(IterableDataset[Any]):
             [0, 1, 2, 3, 4, 5]
             [0, 1, 2, 3, 4, 5]
         """
-        self._passes.set_epoch(self, self._stream, epoch)
+        self._prepared.set_epoch(self, self._stream, epoch)
 
     def state_dict(self) -> dict[str, Any]:
         """How far the epoch has got, as a few integers that JSON can hold. It is the same on every rank.
 
         Raises:
-            RuntimeError: The epoch is being read by workers. Save the state of a `StatefulDataLoader` instead.
+            RuntimeError: Workers or a loader prepared by Accelerate read ahead. Save the state of a
+                `StatefulDataLoader` instead.
 
         Example:
             >>> dataset = SnapshotDataset(sio.write("a.snap", range(6)), batch_size=3)
             >>> torch.save({"data": dataset.state_dict()}, "checkpoint.pt")
         """
-        if not _is_worker():
+        if _worker() is None and not _accelerate.is_calling():
             if self._stream.workers_have_begun:
                 raise RuntimeError(
                     "Only the loader knows which of its workers' batches have been used. "
                     "Use torchdata's StatefulDataLoader, and save its state_dict()."
                 )
-            self._passes.warn_if_read_ahead()
-        return self._stream.state()
+            self._prepared.check_not_ahead()
+            return self._stream.state()
+        return self._stream.state() | ({DISPATCHED: 1} if self._is_dispatched else {})
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Let the next iteration yield the rest of a saved epoch, with any ranks, workers and batch size.
@@ -174,41 +171,37 @@ class SnapshotDataset(IterableDataset[Any]):
         """
         if not (states := states_in(state)):
             raise ValueError("This is not the state of a SnapshotDataset, or of a StatefulDataLoader around one.")
-        if not _is_worker():
-            self._stream.load(states)
-            self._passes.note_load()
-        else:
-            self._stream.load_in_worker(states)
+        self._stream.load(states)
+        self._prepared.note_load()
 
     def __iter__(self) -> Iterator[Any]:
-        """The batches of this rank and worker, from a loaded state or else from the start of the epoch."""
-        info = get_worker_info()
-        worker = None if info is None else Place(info.id, info.num_workers)
-        counted_epoch = _lightning.training_epoch()
-        if worker is not None and self._next_epoch_in_worker is not None:
-            counted_epoch = self._next_epoch_in_worker
-        if self._stream.shuffle and not self._stream.epoch_was_set and _lightning.fabric_is_iterating():
-            warnings.warn(_lightning.FABRIC_ADVICE, stacklevel=2)
-        supply = self._supply()
-        batches = self._stream.begin_pass(supply.rank, worker, counted_epoch)
-        self._passes.note_pass()
-        if worker is not None and counted_epoch is not None:
-            # A persistent worker can't see Lightning's count move on, so it keeps its own.
-            self._next_epoch_in_worker = self._stream.state()["epoch"] + 1
-        return batches if self._stream.yields_elements else _as_tensors(batches, supply.copies)
+        """The batches of this rank and worker in the next epoch, or in the rest of a loaded one."""
+        reader, copies = self._supply()
+        batches = self._stream.begin_pass(reader)
+        self._prepared.note_pass()
+        self._is_dispatched = reader.is_dispatcher
+        return batches if self._stream.yields_elements else _as_tensors(batches, copies)
 
     def _supply(self) -> Supply:
-        return _accelerate.supply_for(self, self._stream, self._given_rank) or Supply(self._own_rank())
+        if prepared := _accelerate.supply_for(self, self._stream, self._given_rank):
+            return prepared
+        if self._supply_in_parent is not None and processes_in_group() == 1:
+            reader, copies = self._supply_in_parent
+        else:
+            reader = reader_at(self._given_rank or _rank_in_group())._replace(groups=self._stream.yields_elements)
+            copies = 1
+        return Supply(_lightning.reader_for(reader), copies)
 
-    def _own_rank(self) -> Place:
-        known = self._given_rank or self._rank_in_parent
-        if known is None and torch.distributed.is_available() and torch.distributed.is_initialized():
-            return Place(torch.distributed.get_rank(), torch.distributed.get_world_size())
-        return known or ALONE
+
+def _rank_in_group() -> Place | None:
+    if torch.distributed.is_available() and torch.distributed.is_initialized():
+        return Place(torch.distributed.get_rank(), torch.distributed.get_world_size())
+    return None
 
 
-def _is_worker() -> bool:
-    return get_worker_info() is not None
+def _worker() -> Place | None:
+    info = get_worker_info()
+    return None if info is None else Place(info.id, info.num_workers)
 
 
 def _as_tensors(batches: Generator[Any, None, None], copies: int) -> Iterator[Any]:

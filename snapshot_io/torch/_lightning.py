@@ -1,7 +1,11 @@
-"""Lightning calls `set_epoch` only on samplers, which an iterable dataset can't have, so its epoch is looked up."""
+"""The epoch of a Lightning Trainer, which it gives only to samplers. An iterable dataset can't have one.
+
+Counting passes is not enough, because a Trainer that resumes from a checkpoint starts at a later epoch.
+"""
 
 from typing import Any
 
+from snapshot_io._stream.passes import Reader
 from snapshot_io.torch._callers import frames_in
 
 _LOOPS = ("lightning.pytorch.loops", "pytorch_lightning.loops")
@@ -9,18 +13,15 @@ _FETCHERS = [f"{package}.fetchers" for package in _LOOPS]
 _TRAINING = [f"{package}.{name}" for package in _LOOPS for name in ("fit_loop", "training_epoch_loop")]
 _EVALUATION = [f"{package}.{name}" for package in _LOOPS for name in ("evaluation_loop", "prediction_loop")]
 
-FABRIC_ADVICE = (
-    "Lightning Fabric doesn't tell a SnapshotDataset the epoch, so every epoch will have the same order. "
-    "Call dataset.set_epoch(epoch) before each epoch."
-)
+
+def reader_for(plain: Reader) -> Reader:
+    """The Trainer's loop, if that is asking for batches. It makes every pass on all ranks, so none is a look."""
+    return plain._replace(look=0, epoch=_training_epoch()) if frames_in(*_FETCHERS) else plain
 
 
-def training_epoch() -> int | None:
-    """The epoch for which a Lightning Trainer is asking for training batches, if one is."""
-    if not frames_in(*_FETCHERS) or frames_in(*_EVALUATION):
-        return None
+def _training_epoch() -> int | None:
     loops = frames_in(*_TRAINING)
-    if not loops:
+    if not loops or frames_in(*_EVALUATION):
         return None
     fit_loop = loops[0].f_locals["self"].trainer.fit_loop
     # This is the count that Lightning gives to samplers.
@@ -34,8 +35,3 @@ def _resumes_after_a_last_batch(fit_loop: Any) -> bool:
     saved_within_epoch = epochs.processed < epochs.started
     saved_at_batch_end = batches.total.completed < batches.total.processed
     return bool(fit_loop.restarting and batches.is_last_batch and saved_within_epoch and saved_at_batch_end)
-
-
-def fabric_is_iterating() -> bool:
-    frames = frames_in("lightning.fabric.wrappers", "lightning_fabric.wrappers")
-    return any(frame.f_code.co_name == "__iter__" for frame in frames)

@@ -12,13 +12,13 @@ import torch
 
 from snapshot_io._types import nests
 from snapshot_io._types.batches import rows_of, take_rows
-from snapshot_io._types.containers import position_in
+from snapshot_io._types.containers import BatchContainer, position_in
 from snapshot_io._types.dtypes import Array
 from snapshot_io._types.padding import Padding, filled_with
 from snapshot_io.torch._varlen import TensorVarLen, filler_for, in_dtype, span_in
 
 
-class TensorNullable:
+class TensorNullable(BatchContainer):
     """A batch of a field that may be None, as `SnapshotDataset` yields it.
 
     It has `len`, `[i]` and iteration, which give None in the gaps.
@@ -123,7 +123,7 @@ class TensorNullable:
         return TensorNullable(*_changed((self._values, self.valid, self.absent), lambda part: part.pin_memory()))
 
 
-class TensorList:
+class TensorList(BatchContainer):
     """A batch of a field that is a list, as `SnapshotDataset` yields it.
 
     It has `len`, `[i]` and iteration, which give Python lists.

@@ -7,11 +7,11 @@ from typing import Any
 import numpy as np
 import torch
 
-from snapshot_io._types.containers import VarLen, position_in, shaped
+from snapshot_io._types.containers import BatchContainer, VarLen, position_in, shaped
 from snapshot_io._types.dtypes import Array
 
 
-class TensorVarLen:
+class TensorVarLen(BatchContainer):
     """A batch of tensors whose shapes vary, as `SnapshotDataset` yields it.
 
     Tensor i is `values[offsets[i]:offsets[i + 1]]` in the shape `shapes[i]`. The values are one flat tensor, so the

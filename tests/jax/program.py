@@ -106,11 +106,18 @@ def with_grains_checkpoints(path, moved):
     return {"seen": first + [int(element["id"]) for element in resumed], "refusal": refusal}
 
 
+def without_rank(path):
+    try:
+        return len(sio.Loader(sio.open(path)))
+    except ValueError as error:
+        return str(error)
+
+
 def observe(folder):
     rank, address = int(os.environ["RANK"]), f"{os.environ['MASTER_ADDR']}:{os.environ['MASTER_PORT']}"
     jax.distributed.initialize(address, int(os.environ["WORLD_SIZE"]), rank, cluster_detection_method="deactivate")
     path = folder / "data"
-    seen = {"loader": with_loader(path), "grain": with_grain(path)}
+    seen = {"loader": with_loader(path), "grain": with_grain(path), "without rank": without_rank(path)}
     seen["checkpoints"] = with_grains_checkpoints(path, folder / f"moved-{rank}")
     jax.distributed.shutdown()
     return seen

@@ -40,3 +40,7 @@ def test_a_resume_gives_the_same_batches_and_weights_from_a_step_that_is_compile
 def test_grains_checkpoints_survive_moving_the_data_and_tell_views_apart(ranks):
     assert sorted(ranks[0]["checkpoints"]["seen"]) == list(range(1, COUNT))
     assert "DataSource in checkpoint does not match" in ranks[0]["checkpoints"]["refusal"]
+
+
+def test_a_loader_asks_for_its_rank(ranks):
+    assert all("one of 2 in a group" in str(rank["without rank"]) for rank in ranks)

@@ -61,15 +61,58 @@ def resumed(loader, snap, *arguments, **options):
     return new
 
 
-def test_each_finished_pass_moves_on_and_an_unfinished_one_begins_again(snap):
+def epochs_of(snap, count=5, **options):
+    loader = loader_of(snap, **options)
+    return [loader.set_epoch(epoch) or read(loader) for epoch in range(count)]
+
+
+@pytest.mark.parametrize("steps", [1, 3, 26, None])
+def test_each_pass_is_a_new_epoch_however_it_ends(snap, steps):
+    epochs, loader, got = epochs_of(snap, 3), loader_of(snap), []
+    while loader.epoch < 3:
+        got.append(read(loader, steps))
+    assert got == [epoch[:steps] for epoch in epochs]
+    assert (len({tuple(epoch[0]) for epoch in epochs}), len(loader)) == (3, len(epochs[0]))
+    assert all(sorted(flat(epoch)) == list(range(COUNT)) for epoch in epochs)
+    loader.set_epoch(1)
+    assert [read(loader, steps), read(loader)] == [epochs[1][:steps], epochs[2]]
+
+
+def test_a_pass_whose_iterator_is_kept_is_an_epoch_too(snap):
     loader = loader_of(snap)
-    first, second = read(loader), read(loader)
-    assert (first != second, loader.epoch, len(loader)) == (True, 2, len(first))
-    assert sorted(flat(first)) == sorted(flat(second)) == list(range(COUNT))
-    loader.set_epoch(0)
-    assert read(loader, 3) == first[:3]
-    assert read(loader, len(loader)) == first
-    assert read(loader) == second
+    kept, _ = iter(loader), iter(loader)
+    assert [read(kept, 2), loader.epoch, read(loader)] == [epochs_of(snap)[0][:2], 0, epochs_of(snap)[1]]
+    read(kept)
+    assert read(loader) == epochs_of(snap)[2]
+
+
+def test_among_several_ranks_a_look_at_one_batch_is_no_epoch(snap):
+    place = {"rank": 1, "world_size": 2}
+    epochs, loader = epochs_of(snap, **place), loader_of(snap, **place)
+    assert [read(loader, 1), read(loader, 1), read(loader, 2)] == [epochs[0][:1], epochs[0][:1], epochs[0][:2]]
+    assert [read(loader, 1), read(loader), read(loader, 4)] == [epochs[1][:1], epochs[1], epochs[2][:4]]
+    new = resumed(loader, snap, **place)
+    assert [read(new, 1), read(new), read(new)] == [epochs[2][4:5], epochs[2][4:], epochs[3]]
+
+
+def test_looks_do_not_give_the_same_batch_for_ever(snap):
+    loader = loader_of(snap, rank=0, world_size=2)
+    with pytest.raises(RuntimeError, match="keep one iterator"):
+        for _ in range(4):
+            next(iter(loader))
+    loader.set_epoch(1)
+    assert read(loader) == epochs_of(snap, rank=0, world_size=2)[1]
+
+
+def test_set_epoch_does_not_go_back_from_a_loaded_state(snap):
+    epochs, loader = epochs_of(snap), loader_of(snap)
+    loader.set_epoch(3)
+    read(loader, 4)
+    new = resumed(loader, snap)
+    for expected in (epochs[3][4:], epochs[4]):
+        with pytest.raises(ValueError, match=r"set_epoch\(1\) goes back from a loaded state of epoch 3"):
+            new.set_epoch(1)
+        assert read(new) == expected
 
 
 def test_an_epoch_that_is_set_during_a_pass_is_the_next_one(snap):
@@ -96,7 +139,7 @@ def test_a_state_gives_the_rest_of_the_run_with_the_same_draws(snap, shuffle, st
 def test_a_state_takes_a_used_loader_back(snap):
     loader = loader_of(snap)
     first, state = read(loader, 4), loader.state_dict()
-    whole = read(loader)
+    whole = read(loader_of(snap))
     loader.set_epoch(7)
     loader.load_state_dict(state)
     assert (loader.state_dict(), first + read(loader)) == (state, whole)
@@ -299,6 +342,7 @@ def test_what_cannot_be_batched_is_named(snap):
     ("options", "error", "message"),
     [
         ({"shuffle": "unifrom"}, ValueError, "True, False or 'uniform'"),
+        *(({"shuffle": text}, ValueError, "not the string") for text in ("true", "False", "", "Uniform", b"no")),
         ({"transform": lambda element: element}, TypeError, "two arguments"),
         ({"transform": "flip"}, TypeError, "two arguments"),
         ({"hints": {"id": sio.TensorSpec((), "int8")}}, ValueError, "need transform"),

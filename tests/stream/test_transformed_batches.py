@@ -1,6 +1,8 @@
 """What a transform returns is batched as if it had been stored."""
 
 import collections
+import dataclasses
+import threading
 
 import numpy as np
 import pytest
@@ -64,3 +66,54 @@ def test_a_list_that_is_changed_in_place_may_outgrow_its_spec(path):
     snap = sio.write(path, [{"items": [{"a": 1}]}], spec=spec)
     (batch,) = transformed(snap, 1, lambda element: element["items"].append({"a": 1000}) or element)
     assert batch["items"].to_list() == [[{"a": 1}, {"a": 1000}]]
+
+
+@dataclasses.dataclass
+class Holder:
+    x: np.ndarray
+
+
+def reusing(kind):
+    """A transform that puts each number into the same memory, and the field of a batch that has the numbers."""
+    array, plain, items, raw = np.zeros(2, int), {}, [0, 0], bytearray(1)
+    ordered, holder, ragged = collections.OrderedDict(), Holder(array), sio.Ragged(array, [0, 2])
+    threads = set()
+
+    def transform(element, rng):
+        threads.add(threading.get_ident())
+        array[:] = items[0] = items[1] = raw[0] = int(element["id"])
+        plain["x"] = ordered["x"] = array.copy()
+        if kind == "in the element":
+            element["x"] = array
+            return element
+        values = {"array": array, "view": array[:], "list": items, "bytes": raw, "ragged": ragged}
+        return {"dict": plain, "subclass": ordered, "dataclass": holder}.get(kind) or {"x": values[kind]}
+
+    return transform, threads
+
+
+@pytest.mark.parametrize(("size", "threads"), [(7, 1), (7, 4), (1, 4), (None, 1)])
+@pytest.mark.parametrize(
+    "kind", ["array", "view", "list", "bytes", "ragged", "dict", "subclass", "dataclass", "in the element"]
+)
+def test_a_transform_may_reuse_its_buffer(path, kind, size, threads):
+    snap = sio.write(path, ({"id": i} for i in range(50)))
+    transform, callers = reusing(kind)
+    expected = sio.write(path.parent / "written", (transform(element, None) for element in snap))
+    got = list(sio.Loader(snap, size, transform=transform, threads=threads))
+    if size is None:
+        got = sio.write(path.parent / "loaded", got).batches(1)
+    assert [repr(batch["x"]) for batch in got] == [repr(batch["x"]) for batch in expected.batches(size or 1)]
+    assert callers == {threading.get_ident()}
+
+
+def test_a_transform_that_returns_a_constant_keeps_its_threads(path):
+    constant, callers = np.ones(3), set()
+
+    def transform(element):
+        callers.add(threading.get_ident())
+        return {"id": element, "mask": constant}
+
+    batches = transformed(sio.write(path, range(50)), 5, transform, threads=2)
+    assert np.concatenate([batch["id"] for batch in batches]).tolist() == list(range(50))
+    assert callers - {threading.get_ident()}

@@ -101,11 +101,34 @@ def test_passes_go_on_from_the_epoch_that_was_set(two, folder, mode, receiver):
 @MODES
 @WORKERS
 def test_passes_go_on_from_a_loaded_state(two, folder, mode, workers):
-    reports = [rank[f"loaded {mode} {workers}"] for rank in two]
-    rest, following = passes(report["result"] for report in reports)
+    rest, following = passes(result_of(two, f"loaded {mode} {workers}"))
     assert (sorted(flat(rest)), following) == (rest_of_saved_epoch(folder), expected(folder, mode, workers, 2))
-    may_drop = mode == "dispatch" and workers > 1
-    assert ["short batch" in warning for warning in reports[0]["warnings"]] == [True] * may_drop
+
+
+def test_a_dispatcher_drops_nothing_after_a_state_of_other_batches(two):
+    first, second = result_of(two, "from other ranks")
+    rest = as_steps([first["rest"], second["rest"]])
+    assert set(flat(first["seen"] + rest)) == set(range(COUNT))
+    assert len(flat(first["seen"] + rest)) == COUNT + 1  # Accelerate repeats one to fill the last step.
+
+
+@MODES
+@WORKERS
+def test_a_pass_that_is_left_early_is_an_epoch(two, folder, mode, workers):
+    got = passes(result_of(two, f"left early {mode} {workers}"))
+    assert got == [expected(folder, mode, workers, epoch)[:11] for epoch in range(3)]
+
+
+@WORKERS
+def test_one_process_may_look_at_a_batch(two, folder, workers):
+    assert as_steps(result_of(two, f"looked at {workers}")) == expected(folder, "shard", workers, 0)
+
+
+@MODES
+def test_the_state_of_a_finished_pass_leaves_the_next_epoch_as_it_was_set(one, two, folder, mode):
+    assert passes(result_of(two, f"stateful next epoch {mode}")) == [expected(folder, mode, 0, e) for e in (2, 3)]
+    assert result_of(one, f"stateful next epoch {mode}") == [[plain_epoch(folder, epoch) for epoch in (2, 3)]]
+    assert result_of(one, "stateful same epoch") == [[[], plain_epoch(folder, 2)]]
 
 
 @MODES
@@ -138,9 +161,9 @@ def test_a_stateful_shard_needs_to_be_told_the_epoch(two, folder, workers):
 
 @WORKERS
 def test_a_stateful_dispatcher_resumes_only_between_epochs(two, folder, workers):
-    reports = [rank[f"stateful after dispatch {workers}"] for rank in two]
-    assert passes(report["result"] for report in reports) == [expected(folder, "dispatch", workers, e) for e in (2, 3)]
-    assert ["only read ahead" in warning for warning in reports[0]["warnings"]] == [True]
+    got = passes(result_of(two, f"stateful after dispatch {workers}"))
+    assert got == [expected(folder, "dispatch", workers, epoch) for epoch in (2, 3)]
+    assert all("only read ahead" in rank["state of dispatcher"]["error"] for rank in two)
     for case in ("within", "with epoch"):
         assert all("Leave the loader out" in rank[f"stateful {case} dispatch {workers}"]["error"] for rank in two)
 
@@ -159,11 +182,14 @@ def test_settings_that_cannot_work_are_refused_on_several_processes_only(one, tw
     assert result_of(one, name)[0]["epochs"]
 
 
-def test_a_state_that_would_leave_out_batches_gets_a_warning(one, two):
+def test_a_resume_that_would_leave_out_or_repeat_batches_is_refused(one, two):
     for report in (one[0]["own state within"], two[0]["own state within"], two[1]["own state after"]):
-        assert ["reads ahead" in warning for warning in report["warnings"]] == [True]
-    assert one[0]["own state after"]["warnings"] == []
-    assert ["skips batches on top" in warning for warning in two[0]["skipped twice"]["warnings"]] == [True]
+        assert "reads ahead" in report["error"]
+    assert result_of(one, "own state after") == [None]
+    for rank in one + two:
+        assert "skip batches on top" in rank["skipped twice"]["error"]
+        assert "Call loader.set_epoch" in rank["skipped in no epoch"]["error"]
+        assert "goes back from a loaded state of epoch 3" in rank["counted from zero"]["error"]
 
 
 @MODES
@@ -202,7 +228,7 @@ def test_the_trainer_with_text_and_varying_lengths(two, name):
     assert flat(resumed) == flat(epochs)[18:]
 
 
-def test_single_elements_from_workers_get_a_warning_unless_they_fill_their_steps(two):
-    assert ["at most one worker" in warning for warning in two[0]["elements from workers"]["warnings"]] == [True]
+def test_single_elements_from_workers_are_refused_unless_they_fill_their_steps(two):
+    assert all("at most one worker" in rank["elements from workers"]["error"] for rank in two)
     epochs = passes(result["epochs"] for result in result_of(two, "even elements from workers"))
     assert [sorted(flat(epoch)) for epoch in epochs] == [list(range(COUNT))]

@@ -115,7 +115,7 @@ def test_a_stateful_loader_resumes_exactly_again_and_again_and_across_epochs(sna
 @pytest.mark.parametrize(("before", "after"), [(2, 3), (2, 0), (0, 2), (2, 2)])
 def test_resuming_with_other_workers(snap, before, after):
     loader = StatefulDataLoader(dataset(snap), batch_size=None, num_workers=before)
-    whole, first = batches(loader), batches(loader, 7)
+    whole, first = batches(loader), loader.dataset.set_epoch(0) or batches(loader, 7)
     data = dataset(snap)
     data.load_state_dict(loader.state_dict())
     resumed = DataLoader(data, batch_size=None, num_workers=after)
@@ -145,7 +145,7 @@ def test_the_state_is_small_and_is_refused_elsewhere(snap, path):
     assert len(json.dumps(state)) < 250
     again = dataset(snap)
     again.load_state_dict(state)
-    assert (again.epoch, first + batches(again)) == (4, batches(data))
+    assert (again.epoch, first + batches(again)) == (4, data.set_epoch(4) or batches(data))
     for other in (dataset(sio.write(path, records(COUNT))), dataset(snap[::-1]), dataset(snap, seed=2)):
         with pytest.raises(ValueError, match="another"):
             other.load_state_dict(state)
@@ -153,7 +153,7 @@ def test_the_state_is_small_and_is_refused_elsewhere(snap, path):
 
 def test_going_back_to_a_state_of_an_earlier_epoch(snap):
     data = dataset(snap)
-    whole, _, state = batches(data), batches(data, 3), data.state_dict()
+    whole, _, state = batches(dataset(snap)), batches(data, 3), data.state_dict()
     data.set_epoch(1)
     batches(DataLoader(data, batch_size=None, num_workers=1), 2)
     data.load_state_dict(state)
@@ -166,16 +166,136 @@ def test_forked_workers_read_from_an_object_store(s3):
     assert sorted(flat(batches(loader))) == list(range(40))
 
 
-def test_a_shallow_copy_counts_its_own_batches(snap):
+def test_a_shallow_copy_counts_its_own_batches_and_epochs(snap):
     data = dataset(snap)
-    whole, _, state = batches(data), batches(data, 3), data.state_dict()
-    assert batches(copy.copy(data), 5) == whole[:5]
-    assert data.state_dict() == state
+    _, state = batches(data, 3), data.state_dict()
+    copied = batches(copy.copy(data), 5)
+    assert (data.state_dict(), copied) == (state, batches(data, 5))
 
 
-def test_without_set_epoch_the_order_comes_again(snap):
-    loader = DataLoader(dataset(snap), batch_size=None, num_workers=1, persistent_workers=True)
-    assert batches(loader) == batches(loader)
+def loader_for(snap, workers, persistent=False, kind=DataLoader, context=None, **options):
+    workings = {"num_workers": workers, "persistent_workers": persistent, "multiprocessing_context": context}
+    return kind(dataset(snap, **options), batch_size=None, **workings)
+
+
+def epoch_of(snap, epoch, workers, **options):
+    loader = loader_for(snap, workers, **options)
+    loader.dataset.set_epoch(epoch)
+    return batches(loader)
+
+
+LOADERS = pytest.mark.parametrize(("workers", "persistent"), [(0, False), (2, False), (2, True)])
+
+
+@pytest.mark.parametrize(
+    ("workers", "persistent", "context"),
+    [
+        (0, False, None),
+        (2, False, None),
+        (2, True, None),
+        *(pytest.param(2, persistent, "spawn", marks=pytest.mark.slow) for persistent in (False, True)),
+    ],
+)
+def test_each_pass_is_a_new_epoch_however_it_ends(snap, workers, persistent, context):
+    loader, ends = loader_for(snap, workers, persistent, context=context), [1, None, 26]
+    assert [batches(loader, end) for end in ends] == [epoch_of(snap, n, workers)[:end] for n, end in enumerate(ends)]
+    assert batches(loader.dataset) == epoch_of(snap, 3, 0)
+
+
+@LOADERS
+def test_among_several_ranks_a_look_is_no_epoch_but_a_longer_pass_is(snap, workers, persistent):
+    place = {"rank": 0, "world_size": 2, "batch_size": 4}
+    loader, epochs = (
+        loader_for(snap, workers, persistent, **place),
+        [epoch_of(snap, n, workers, **place) for n in (0, 1)],
+    )
+    assert [batches(loader, end) for end in (1, 10, 1, None)] == [
+        epochs[0][:1],
+        epochs[0][:10],
+        epochs[1][:1],
+        epochs[1],
+    ]
+
+
+def test_a_rank_that_cannot_tell_a_look_from_an_epoch_asks(snap):
+    place = {"rank": 0, "world_size": 2, "batch_size": None}
+    loader = DataLoader(dataset(snap, **place), batch_size=8, collate_fn=collate)
+    first = batches(loader, 1)
+    with pytest.raises(RuntimeError, match="Call set_epoch"):
+        batches(loader)
+    loader.dataset.set_epoch(0)
+    assert first == batches(loader)[:1] != batches(loader)[:1]
+    unshuffled = DataLoader(dataset(snap, shuffle=False, **place), batch_size=8, collate_fn=collate)
+    assert batches(unshuffled, 1) == batches(unshuffled)[:1]
+
+
+def test_a_look_that_has_used_up_a_loaders_state_is_refused(snap):
+    saving, loader = (loader_for(snap, 2, kind=StatefulDataLoader, rank=0, world_size=2, batch_size=4) for _ in "ab")
+    batches(saving, 3)
+    loader.load_state_dict(saving.state_dict())
+    batches(loader, 1)
+    with pytest.raises(RuntimeError, match="load it after looking"):
+        batches(loader)
+
+
+@LOADERS
+@pytest.mark.parametrize(("steps", "chosen"), [(5, None), (None, None), (None, 4), (5, 4), (26, 4)])
+def test_passes_count_on_from_a_loaders_state(snap, workers, persistent, steps, chosen):
+    saving, loader = (loader_for(snap, workers, persistent, StatefulDataLoader) for _ in "ab")
+    saving.dataset.set_epoch(3)
+    first = batches(saving, steps)
+    loader.load_state_dict(saving.state_dict())
+    if chosen:
+        loader.dataset.set_epoch(chosen)
+    elif steps:
+        assert first + batches(loader) == epoch_of(snap, 3, workers)
+    # The loader restores whose turn it was, even if a new epoch begins.
+    assert sorted(batches(loader)) == sorted(epoch_of(snap, 4, workers))
+    assert batches(loader) == epoch_of(snap, 5, workers)
+
+
+@LOADERS
+@pytest.mark.parametrize("saved", [1, 3])
+def test_a_loop_that_counts_from_zero_after_a_state_is_stopped(snap, workers, persistent, saved):
+    saving, loader = (loader_for(snap, workers, persistent, StatefulDataLoader) for _ in "ab")
+    saving.dataset.set_epoch(saved)
+    batches(saving, 20)
+    loader.load_state_dict(saving.state_dict())
+    loader.dataset.set_epoch(0)
+    assert len(batches(loader)) == 6
+    with pytest.raises(ValueError, match=f"goes back from a loaded state of epoch {saved}"):
+        loader.dataset.set_epoch(1)
+
+
+class Rounds(torch.utils.data.IterableDataset):
+    def __init__(self, data, sets_epochs):
+        self.data, self.sets_epochs = data, sets_epochs
+
+    def __iter__(self):
+        for epoch in range(3):
+            if self.sets_epochs:
+                self.data.set_epoch(epoch)
+            yield from self.data
+
+
+@pytest.mark.parametrize("sets_epochs", [False, True])
+def test_workers_that_go_round_by_themselves(snap, sets_epochs):
+    loader = DataLoader(Rounds(dataset(snap), sets_epochs), batch_size=None, num_workers=2)
+    assert batches(loader) == flat(epoch_of(snap, epoch, 2) for epoch in range(3))
+
+
+def test_a_transform_may_reuse_a_tensor(snap):
+    buffer = torch.zeros((), dtype=torch.int64)
+    data = dataset(snap, shuffle=False, batch_size=None, transform=lambda e, rng: {"id": buffer.fill_(int(e["id"]))})
+    assert flat(batches(DataLoader(data, batch_size=8))) == list(range(COUNT))
+
+
+def test_a_batch_is_not_compared_as_a_whole(path):
+    elements = [{"varying": [1] * n, "gaps": n or None, "items": [{"a": 1}] * n} for n in range(3)]
+    (batch,) = SnapshotDataset(sio.write(path, elements), 3)
+    for field in batch.values():
+        with pytest.raises(TypeError, match="element by element"):
+            _ = field == 1
 
 
 def test_the_arguments_reach_the_stream(snap):
@@ -276,7 +396,7 @@ def test_single_elements_resume_under_a_loader_that_batches_them(snap):
         return StatefulDataLoader(dataset(snap, batch_size=None), batch_size=8, num_workers=2, collate_fn=collate)
 
     loader, resumed = make(), make()
-    whole, first = batches(loader), batches(loader, 5)
+    whole, first = batches(make()), batches(loader, 5)
     resumed.load_state_dict(loader.state_dict())
     assert first + batches(resumed) == whole
     assert (sorted(flat(whole)), len(loader.dataset)) == (list(range(COUNT)), COUNT)
@@ -306,7 +426,7 @@ def test_collate_refuses_what_makes_no_batch():
 
 def test_a_forked_rank_keeps_its_own_epoch_and_state(snap):
     data = dataset(snap)
-    whole, _ = batches(data), batches(data, 3)
+    whole, _ = batches(dataset(snap)), batches(data, 3)
     data.load_state_dict(data.state_dict())
 
     def rank():

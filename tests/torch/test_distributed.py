@@ -40,3 +40,12 @@ def test_one_ranks_state_resumes_both_to_the_same_weights(ranks):
 def test_ranks_that_share_a_model_get_the_same_batches(ranks, folder):
     assert [rank["tensor parallel"] for rank in ranks] == [plain_epoch(folder, 0)] * 2
     assert [rank["data parallel"] for rank in ranks] == [plain_epoch(folder, 0, rank=r, ranks=2) for r in range(2)]
+
+
+def test_a_loader_asks_for_its_rank(ranks):
+    assert all("one of 2 in a group" in error for rank in ranks for error in rank["no rank"])
+
+
+def test_one_rank_may_look_at_a_batch(ranks, folder):
+    assert [rank["looked at"] for rank in ranks] == [plain_epoch(folder, 0, 2, rank, 2) for rank in range(2)]
+    assert [rank["all looked at"] for rank in ranks] == [plain_epoch(folder, 0)] * 2

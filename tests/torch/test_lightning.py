@@ -58,14 +58,18 @@ def test_resuming_from_a_checkpoint(observed, folder, name, workers):
         assert workers or third == epochs[2]
 
 
-def test_validation_keeps_one_order(observed, folder):
-    assert epochs_of(observed, "stateful no workers", "validation")[0] == [expected(folder, 0, 0)[0]] * 4
+def test_each_validation_is_an_epoch_too(observed, folder):
+    assert epochs_of(observed, "stateful no workers", "validation")[0] == expected(folder, 0, 0)
+
+
+def test_epochs_of_very_few_steps(observed, folder):
+    assert epochs_of(observed, "short epochs") == [[epoch[:2] for epoch in expected(folder, 2, r)] for r in range(2)]
 
 
 def test_a_program_that_calls_set_epoch_is_obeyed(observed, folder):
     assert epochs_of(observed, "own epochs")[0] == [expected(folder, 0, 0)[epoch] for epoch in (0, 0, 1, 1)]
 
 
-def test_fabric_needs_set_epoch_and_is_told_so(observed, folder):
-    assert result_of(observed, "fabric with set_epoch") == [expected(folder, 0, rank) for rank in range(2)]
-    assert ["dataset.set_epoch(epoch)" in warning for warning in observed[0]["fabric"]["warnings"]] == [True]
+@pytest.mark.parametrize("name", ["fabric", "fabric with set_epoch"])
+def test_fabric_gets_a_new_epoch_in_each_pass(observed, folder, name):
+    assert result_of(observed, name) == [expected(folder, 0, rank) for rank in range(2)]

@@ -6,6 +6,7 @@ import torch
 from accelerate import Accelerator, DataLoaderConfiguration, PartialState
 from accelerate.utils import broadcast_object_list
 from torch.utils.data import DataLoader
+from torchdata.stateful_dataloader import StatefulDataLoader
 from transformers import Trainer, TrainerCallback, TrainingArguments
 
 import snapshot_io as sio
@@ -41,10 +42,46 @@ def loaded_state(folder, skip=0, **options):
     return [batches(first), batches(loader)]
 
 
-def skipped(folder, **options):
+def skipped(folder, epoch=1, **options):
     loader = prepare(dataset(folder), **options)
-    loader.set_epoch(1)
+    if epoch is not None:
+        loader.set_epoch(epoch)
     return batches(Accelerator(cpu=True).skip_first_batches(loader, 5))
+
+
+def left_early(folder, **options):
+    loader = prepare(dataset(folder), **options)
+    return [batches(loader, 11) for _ in range(3)]
+
+
+def looked_at(folder, **options):
+    loader = prepare(dataset(folder), dispatch=False, **options)
+    loader.rng_types = None  # Or else the first process would wait for the other, to share its seeds.
+    if PartialState().is_main_process:
+        next(iter(loader))
+    return batches(loader)
+
+
+def from_other_ranks(folder):
+    """A state whose lanes end in short batches once one process reads for all."""
+    saving = StatefulDataLoader(dataset(folder, 3, rank=0, world_size=1), batch_size=None, num_workers=2)
+    seen, data = batches(saving, 5), dataset(folder)
+    data.load_state_dict(saving.state_dict())
+    return {"seen": seen, "rest": batches(prepare(data, num_workers=2))}
+
+
+def counted_from_zero(folder):
+    data = dataset(folder)
+    loader = prepare(data)
+    data.load_state_dict(state_after(folder, epoch=3, steps=5))
+    loader.set_epoch(0)
+
+
+def state_of_dispatcher(folder):
+    loader = prepare(dataset(folder), stateful=True)
+    batches(loader, 3)
+    (state,) = broadcast_object_list([copy.deepcopy(loader.state_dict())])
+    dataset(folder).load_state_dict(state)
 
 
 def stateful(folder, steps, epoch=None, **options):
@@ -145,9 +182,11 @@ def observe(folder):
         run(f"loader.set_epoch {mode} 0", chosen_epoch, on_loader=True, dispatch=dispatch)
         run(f"dataset.set_epoch {mode} 0", chosen_epoch, on_loader=False, dispatch=dispatch)
         run(f"skipped {mode} 0", skipped, dispatch=dispatch)
+        run(f"stateful next epoch {mode}", stateful, steps=None, epoch=2, dispatch=dispatch)
         for workers in (0, 2):
             name, options = f"{mode} {workers}", {"dispatch": dispatch, "num_workers": workers}
             run(f"epochs {name}", epochs, **options)
+            run(f"left early {name}", left_early, **options)
             run(f"loaded {name}", loaded_state, **options)
             run(f"stateful within {name}", stateful, steps=5, **options)
             run(f"stateful after {name}", stateful, steps=None, **options)
@@ -162,6 +201,10 @@ def observe(folder):
             run(f"spawned {mode}", epochs, dispatch=dispatch, **spawned)
             run(f"trainer loaded {mode}", trained, "loaded", dispatch, state=state_after(folder, epoch=1, steps=5))
     if state.num_processes > 1:
+        for workers in (0, 2):
+            run(f"looked at {workers}", looked_at, num_workers=workers)
+        run("from other ranks", from_other_ranks)
+        run("state of dispatcher", state_of_dispatcher)
         run("texts left out", texts, prepared=False)
         run("texts shard", texts, dispatch=False)
         run("texts dispatch", texts)
@@ -174,6 +217,9 @@ def observe(folder):
     run("own state within", own_state, 5)
     run("own state after", own_state, None)
     run("skipped twice", loaded_state, skip=2)
+    run("skipped in no epoch", skipped, epoch=None)
+    run("counted from zero", counted_from_zero)
+    run("stateful same epoch", stateful, steps=None, epoch=1, dispatch=False)
     run("left out", left_out)
     run("given ranks", epochs, data_options={"rank": state.process_index, "world_size": state.num_processes})
     run("other ranks", epochs, data_options={"rank": 0, "world_size": 3})

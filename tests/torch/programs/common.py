@@ -59,7 +59,7 @@ def report(program, *arguments, **options):
         warnings.simplefilter("always")
         try:
             result = program(*arguments, **options)
-        except ValueError as raised:
+        except (ValueError, RuntimeError) as raised:
             error = str(raised)
     told = sorted({str(warning.message) for warning in caught if " SnapshotDataset" in str(warning.message)})
     return {"result": result, "error": error, "warnings": told}

@@ -11,7 +11,7 @@ from torchdata.stateful_dataloader import StatefulDataLoader
 
 import snapshot_io as sio
 from snapshot_io.torch import SnapshotDataset
-from tests.torch.programs.common import batches, dataset
+from tests.torch.programs.common import batches, dataset, report
 
 
 def rows_of(folder):
@@ -56,7 +56,15 @@ def in_mesh(folder, shape):
     return batches(DataLoader(data, batch_size=None))
 
 
+def after_a_look(loader):
+    if dist.get_rank() == 0:
+        next(iter(loader))
+    return batches(loader)
+
+
 def observe(folder):
+    snap = sio.open(folder / "data")
+    made_earlier = sio.Loader(snap, 4)
     dist.init_process_group("gloo")
     whole, stopped = Training(folder), Training(folder)
     seen = {"epochs": [whole.epoch(0), whole.epoch(1)]}
@@ -65,5 +73,8 @@ def observe(folder):
     seen["resumed"] = [resumed.epoch(0), resumed.epoch(1)]
     seen["weights"] = [each.model.module.weight.tolist() for each in (whole, resumed, stopped)]
     seen["tensor parallel"], seen["data parallel"] = in_mesh(folder, (1, 2)), in_mesh(folder, (2, 1))
+    seen["no rank"] = [report(sio.Loader, snap)["error"], report(batches, made_earlier)["error"]]
+    seen["looked at"] = after_a_look(DataLoader(dataset(folder), batch_size=None, num_workers=2))
+    seen["all looked at"] = after_a_look(sio.Loader(snap, 4, shuffle=True, rank=0, world_size=1))
     dist.destroy_process_group()
     return seen

@@ -36,7 +36,7 @@ class Model(lightning.LightningModule):
         return torch.optim.SGD(self.parameters(), lr=0.01)
 
 
-def fit(folder, options, kind=DataLoader, save=None, resume=None, validate=False, epoch_for=None):
+def fit(folder, options, kind=DataLoader, save=None, resume=None, validate=False, epoch_for=None, steps=None):
     data = dataset(folder)
     model = Model(lambda epoch: epoch_for and data.set_epoch(epoch_for(epoch)))
     callbacks = [
@@ -48,6 +48,7 @@ def fit(folder, options, kind=DataLoader, save=None, resume=None, validate=False
         devices=2,
         strategy="ddp",
         max_epochs=4,
+        limit_train_batches=steps,
         logger=False,
         enable_progress_bar=False,
         enable_model_summary=False,
@@ -83,6 +84,7 @@ def observe(folder):
             resuming = {"resume": saved / f"{file}.ckpt", "validate": validate}
             run(f"resumed {name} {where}", fit, options, StatefulDataLoader, **resuming)
     run("plain spawned", fit, SPAWNED)
+    run("short epochs", fit, LOADERS["persistent"], steps=2)
     run("own epochs", fit, {}, epoch_for=lambda epoch: epoch // 2)
     run("fabric", with_fabric, set_epoch=False)
     run("fabric with set_epoch", with_fabric, set_epoch=True)
