@@ -5,6 +5,7 @@ import pickle
 import shutil
 from decimal import Decimal
 from itertools import compress
+from pathlib import Path
 from uuid import UUID
 
 import ml_dtypes
@@ -283,3 +284,55 @@ def test_the_splits_of_views_are_pinned(stored, name):
     make, options, expected = PINNED_SPLITS[name]
     held_out = ids_in(make(*stored).split([0.8, 0.2], **options)[1])
     assert (len(held_out), sum(held_out)) == expected
+
+
+# What the first release saved after one batch of a view of a stored sample, and any reason to refuse it.
+AFTER_A_BATCH = {
+    "snapshot_io": 1,
+    "shuffle": 0,
+    "seed": 0,
+    "drop_remainder": 0,
+    "window_bytes": 33554432,
+    "epoch": 0,
+    "stages": [],
+    "workers": 1,
+    "lanes": [[0, [[1, 4, 1]]]],
+}
+STATES = {
+    "plain": (lambda snap: snap.split([0.7, 0.3])[0], 4399915486691544007, None),
+    "no copies": (lambda snap: sio.concat([snap[20:], snap[:20]]).split([0.7, 0.3])[0], 1285041863047931774, None),
+    "copies with a key": (
+        lambda snap: sio.concat([snap, snap]).split([0.7, 0.3], key="id")[0],
+        7679069693434308301,
+        None,
+    ),
+    "again without a key": (lambda snap: snap.split([0.7, 0.3])[0].split([0.5, 0.5])[0], 6561775205603996459, None),
+    "copies": (
+        lambda snap: sio.concat([snap, snap]).split([0.7, 0.3])[0],
+        178424668420405982,
+        "copies of a repeated element",
+    ),
+    "views of those": (
+        lambda snap: sio.mix([snap[np.arange(80) % 40].split([0.7, 0.3])[0].shuffle(0), snap], [1, 1]),
+        4097188000758875275,
+        "copies of a repeated element",
+    ),
+    "again": (
+        lambda snap: snap.split([0.7, 0.3], key="id")[0].split([0.5, 0.5], key="id")[0],
+        8257825460506181329,
+        "split again",
+    ),
+}
+
+
+@pytest.mark.parametrize("name", STATES)
+def test_a_released_state_loads_unless_its_split_has_changed(name):
+    make, view_key, reason = STATES[name]
+    view = make(sio.open(Path(__file__).parents[1] / "data/samples/columnar-1002"))
+    loader, state = sio.Loader(view, 4), AFTER_A_BATCH | {"snapshot": view_key}
+    if reason is None:
+        loader.load_state_dict(state)
+        assert [own for batch in loader for own in batch["id"]] == ids_in(view)[4:]
+    else:
+        with pytest.raises(ValueError, match=reason):
+            loader.load_state_dict(state)
