@@ -62,10 +62,6 @@ class SnapshotNotFoundError(SnapshotError, FileNotFoundError):
     """There is no snapshot at the path."""
 
 
-class UnclearSourceError(SnapshotNotFoundError, ValueError):
-    """A source is no snapshot, and it isn't clear what to import from it."""
-
-
 class SnapshotExistsError(SnapshotError, FileExistsError):
     """The target is taken, or another writer holds it."""
 
@@ -82,8 +78,8 @@ class UnsupportedError(SnapshotError):
     """A newer version, an unknown type, or a stated limit passed."""
 
 
-class UnsupportedOptionError(UnsupportedError, ValueError):
-    """An option that only another format has."""
+class UnsupportedOptionError(UnsupportedError):
+    """An option that only another format has. The command line counts it as bad usage."""
 
 
 class SpecError(SnapshotError, ValueError):

@@ -26,6 +26,7 @@ from snapshot_io._writer.options import DEFAULT, ProgressOption, options_among
 from snapshot_io._writer.progress import Progress
 from snapshot_io._writer.run import Run
 from snapshot_io._writer.run_writer import RunWriter
+from snapshot_io._writer.targets import target_at
 
 
 @dataclass(frozen=True)
@@ -131,6 +132,8 @@ def recover(
 ) -> Report:
     """Copy every intact element of a damaged or unfinished snapshot to a new one, and report on the source.
 
+    The copy keeps the source's compression, level and sizes, unless you give others.
+
     Args:
         source: The snapshot, or one run folder inside it. It is never changed.
         target: The folder to make, or an fsspec URL. It must lie outside the source.
@@ -148,7 +151,7 @@ def recover(
         shard_bytes: The size at which a columnar shard file ends. The default is 256 MiB.
         block_bytes: The size of the blocks that are compressed together. The default is 1 MiB.
         num_shards: In the TensorFlow format, the number of shard files that elements are dealt to in turn.
-        metadata: A dict to store with the copy. By default it is the source's.
+        metadata: Keys to add to the source's metadata.
         threads: How many threads compress. The default is the number of cores, at most 8, and 1 starts none.
         progress: True for a progress bar, or a function that is called with the number of elements so far.
         storage_options: Arguments for a URL's file system, such as `{"anon": True}`.
@@ -166,7 +169,7 @@ def recover(
     """
     options = options_among(locals())
     storage = storage_at(source, storage_options if source_storage_options is None else source_storage_options)
-    target_storage = storage_at(target, storage_options)
+    target_storage = target_at(target, storage_options)
     findings = Findings()
     damaged = open_damaged(storage, findings)
     if damaged is None:
@@ -178,13 +181,11 @@ def recover(
     if options.mode in ("append", "resume"):
         raise ValueError('recover() writes a new snapshot, so mode must be "create" or "overwrite".')
     schema = _without_opaque_fields(damaged.outline, findings)
-    if not options.metadata_given:
-        options = options.with_metadata(json.loads(damaged.metadata_json))
     # Where the stored shapes are only an outline, the writer finds the real ones.
     keeps_spec = (schema.declared or damaged.knows_shapes) and not options.hints
     if not keeps_spec:
         options = dataclasses.replace(options, hints=json_fields_in(schema) | options.hints)
-    run = Run(target_storage, options)
+    run = Run(target_storage, options, [damaged], json.loads(damaged.metadata_json))
     if run.schema is None and keeps_spec and (schema.fields or damaged.stated_length):
         run.schema = schema
     tally = _Tally(damaged, findings)
@@ -192,6 +193,9 @@ def recover(
         writer.progress.expect(damaged.stated_length)
         for chunk in tally.intact_chunks(thread_count(threads, storage.parallel_reads)):
             write_chunk(writer, schema, chunk)
+        if not tally.intact and run.replaces_elements():
+            what = f"Nothing in {storage.root} can be recovered, so {target_storage.root} stays as it is."
+            raise CorruptSnapshotError(what)
     return tally.report()
 
 

@@ -134,3 +134,19 @@ def test_bench_on_a_snapshot_tries_each_format(path, tmp_path, monkeypatch):
     assert all(word in output for word in ("snapshot ", "snappy", "zlib", "zstd", "peak memory", "checksum", " take "))
     assert f"Measured with {_kernels.DESCRIPTION}." in output
     assert json.loads((tmp_path / "trace.json").read_text())["traceEvents"]
+
+
+def test_recover_keeps_the_settings_and_adds_to_the_metadata(path):
+    first = sio.write(path, range(5000), compression="none", shard_bytes=9000, metadata={"a": 1})
+    sio.recover(path, out := path.with_name("out"), metadata={"b": 2})
+    copy = sio.open(out)
+    assert (copy.info.compression, copy.metadata) == ("none", {"a": 1, "b": 2})
+    assert copy.info.num_shards == first.info.num_shards > 1
+
+
+def test_a_recovery_of_nothing_replaces_nothing(path):
+    sio.write(path, range(5))
+    sio.write(good := path.with_name("good"), range(3))
+    next(path.rglob("*.snapshot")).unlink()
+    assert "stays as it is" in run("recover", path, good, "--overwrite", status=1)
+    assert list(sio.open(good)) == [0, 1, 2]

@@ -34,7 +34,6 @@ def test_in_and_out(tmp_path, path):
     assert ids(sio.open(tmp_path / "again")) == [0, 1, 2]
 
 
-@pytest.mark.filterwarnings("default")
 def test_field_names_the_key_that_holds_the_records(tmp_path, path):
     (file := tmp_path / "a.json").write_text('{"images": [{"id": 1}], "annotations": [{"id": 2}, {"id": 3}]}')
     assert "--field" in run("convert", file, path, status=2)
@@ -42,6 +41,7 @@ def test_field_names_the_key_that_holds_the_records(tmp_path, path):
     assert list(sio.open(path)) == [{"id": 2}, {"id": 3}]
 
 
+@pytest.mark.filterwarnings("default")
 def test_mistakes_get_the_command_to_run(tmp_path, path):
     file = saved(tmp_path / "a.jsonl", [1])
     sio.write(path, [1])

@@ -12,8 +12,11 @@ from tests.support.optional import need
 PROMISED = observe.recorded("signatures")
 NEEDS = {"snapshot_io.torch": "torch", "snapshot_io.ray": "ray.data"}
 BY_KEYWORD = ("POSITIONAL_OR_KEYWORD", "KEYWORD_ONLY")
-# These functions refused these options.
-NEVER_TAKEN = {"cached": ["mode"]}
+# These functions took these options only to refuse them.
+NEVER_TAKEN = {
+    "cached": ["mode"],
+    **{name: ["format", "num_shards", "progress"] for name in ("begin", "write_snapshot")},
+}
 
 
 def assert_still_accepted(name, promised, present):
