@@ -6,6 +6,7 @@
 import functools
 import struct
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -16,14 +17,16 @@ from snapshot_io._kernels.collecting import kernel_or, new_pieces
 from snapshot_io._types import dtypes
 from snapshot_io._types.coercion import to_array, to_rounded_array
 from snapshot_io._types.columns import STRING_OVERHEAD, Column, empty_column, from_shapes, object_array
-from snapshot_io._types.dtypes import Array, DType
+from snapshot_io._types.dtypes import INT64, Array, DType
 from snapshot_io._types.field_type import Adder, Collecting
 from snapshot_io._types.joined_strings import JoinedStrings
+from snapshot_io._types.seen_values import SeenValues
 from snapshot_io._types.specs import Shape, TensorSpec, shape_fits
 from snapshot_io._types.tables import is_frame
 
 _MAX_KNOWN_SHAPES = 4096
 _NDARRAY = np.ndarray
+_FLOAT64 = np.dtype(np.float64)
 
 
 def wrong_shape(expected: Shape, shape: Any) -> Misfit:
@@ -34,21 +37,30 @@ def wrong_shape(expected: Shape, shape: Any) -> Misfit:
     return Misfit(f"expected the shape {expected}, got {shape}. In a spec, None lets a dimension vary")
 
 
+def converter(dtype: DType, seen: SeenValues | None, collecting: Collecting) -> Callable[[Any], Array]:
+    """What makes arrays of `dtype` for a field. An inferred one has `seen`, and one whose dtype was given has None."""
+    if seen is not None and seen.holders:
+        return functools.partial(seen.to_array, widen=collecting.widen)
+    convert = to_rounded_array if collecting.round_floats and seen is None else to_array
+    return lambda value: convert(value, dtype)[0]
+
+
 class ArrayCollector(ABC):
     """An empty vector fits any spec that allows no rows. It gets the spec's other axes, unless `keeps_empties`."""
 
-    def __init__(self, spec: TensorSpec, collecting: Collecting, rounds: bool, keeps_empties: bool) -> None:
+    def __init__(self, spec: TensorSpec, collecting: Collecting, seen: SeenValues | None, keeps_empties: bool) -> None:
         self._spec = spec
         self._dtype = spec.dtype
         self._collecting = collecting
-        self._to_array = to_rounded_array if rounds else to_array
+        self._to_array = converter(spec.dtype, seen, collecting)
+        self._numbers = _plain_numbers(spec.dtype, seen if collecting.widen else None)
         self._keeps_empties = keeps_empties
 
     @abstractmethod
     def add(self, value: Any) -> int: ...
 
     def _checked(self, value: Any) -> Array:
-        array, _ = self._to_array(value, self._dtype)
+        array = self._to_array(value)
         if array.ndim > 1:
             for frame in filter(is_frame, value if isinstance(value, list) and array.ndim > 2 else [value]):
                 self._collecting.check_matrix(frame)
@@ -67,6 +79,10 @@ class ArrayCollector(ABC):
     def adder(self) -> Adder:
         return self.add
 
+    def _numbers_for_kernel(self) -> tuple[Any, ...]:
+        kind, size, low, high = self._numbers
+        return self._dtype, kind, size, low, min(high, 2**63 - 1)
+
     @abstractmethod
     def truncate(self, count: int) -> None: ...
 
@@ -79,19 +95,21 @@ def _is_like_python_number(dtype: DType) -> bool:
 
 
 @functools.lru_cache(256)
-def _exact_integers(dtype: DType) -> tuple[int, int]:
-    """The lowest and highest of the ints that are stored with no further check."""
-    if not _is_like_python_number(dtype) or dtype.kind == "b":
-        return 0, -1
-    if dtype.kind == "f":
-        return -(2**24), 2**24
-    return int(np.iinfo(dtype).min), int(np.iinfo(dtype).max)
+def _plain_numbers(dtype: DType, seen: SeenValues | None) -> tuple[str, int, int, int]:
+    """For a kernel: the dtype's kind and size, and the lowest and highest int that is stored with no further check.
 
-
-def _numbers_for_kernel(dtype: DType) -> tuple[Any, ...]:
-    low, high = _exact_integers(dtype)
-    kind, size = (dtype.kind, dtype.itemsize) if _is_like_python_number(dtype) else (" ", 0)
-    return dtype, kind, size, low, min(high, 2**63 - 1)
+    With `seen`, Python's numbers count as int64 and float64, and so are left out where those would widen the dtype.
+    """
+    if not _is_like_python_number(dtype):
+        return " ", 0, 0, -1
+    kind, size = dtype.kind, dtype.itemsize
+    if kind == "f" and seen is not None and not seen.absorbs(_FLOAT64):
+        return "-", size, 0, -1
+    if kind == "b" or (seen is not None and not seen.absorbs(INT64)):
+        return kind, size, 0, -1
+    if kind == "f":
+        return kind, size, -(2**24), 2**24
+    return kind, size, int(np.iinfo(dtype).min), int(np.iinfo(dtype).max)
 
 
 class _Scalars(ArrayCollector):
@@ -103,7 +121,7 @@ class _Scalars(ArrayCollector):
         self._numpy_type = dtype.type
         self._python_type = {"?": bool, "d": float}.get(dtype.char)
         self._pack = struct.Struct(dtype.char).pack
-        self._low, self._high = _exact_integers(dtype)
+        self._low, self._high = self._numbers[2:]
 
     def add(self, value: Any) -> int:
         kind = type(value)
@@ -115,7 +133,7 @@ class _Scalars(ArrayCollector):
         return self._size
 
     def adder(self) -> Adder:
-        return kernel_or(self.add, "scalar", self._pieces, *_numbers_for_kernel(self._dtype))
+        return kernel_or(self.add, "scalar", self._pieces, *self._numbers_for_kernel())
 
     def truncate(self, count: int) -> None:
         self._pieces.truncate(count)
@@ -148,7 +166,7 @@ class _Arrays(ArrayCollector):
         return len(data)
 
     def adder(self) -> Adder:
-        numbers = _numbers_for_kernel(self._dtype)
+        numbers = self._numbers_for_kernel()
         return kernel_or(self.add, "array", self._pieces, *numbers, self._shapes, self._known_shapes)
 
     def truncate(self, count: int) -> None:
@@ -218,7 +236,7 @@ class _Boxed(_Strings):
 
 
 def array_collector(
-    spec: TensorSpec, collecting: Collecting, *, rounds: bool = False, keeps_empties: bool = False
+    spec: TensorSpec, collecting: Collecting, seen: SeenValues | None = None, *, keeps_empties: bool = False
 ) -> ArrayCollector:
     kind: Any = _Arrays
     if spec.dtype in dtypes.BOXES:
@@ -227,5 +245,5 @@ def array_collector(
         kind = _Strings
     elif spec.shape == () and _is_like_python_number(spec.dtype):
         kind = _Scalars
-    collector: ArrayCollector = kind(spec, collecting, rounds, keeps_empties)
+    collector: ArrayCollector = kind(spec, collecting, seen, keeps_empties)
     return collector

@@ -63,6 +63,15 @@ def cast_exactly(array: Array, dtype: DType) -> Array:
     return cast
 
 
+def loses_negative_zero(array: Array, dtype: DType) -> bool:
+    """Whether a cast would turn a -0.0 into 0, which `cast_exactly` allows since the two are equal."""
+    array, kind = dtypes.in_numpy_dtype(array), dtypes.numpy_dtype(dtype).kind
+    parts = [array.real] if array.dtype.kind in "fc" and kind in "biu" else []
+    if array.dtype.kind == "c" and kind != "c":
+        parts.append(array.imag)
+    return any((part[np.signbit(part)] == 0).any() for part in parts)
+
+
 def _cast_times(array: Array, dtype: DType) -> tuple[Array, Array]:
     cast = array.astype(dtype, casting="same_kind")  # This refuses to turn a span of months into one of seconds.
     return cast, np.asarray((cast.astype(array.dtype).astype(INT64) == array.astype(INT64)) & (cast.dtype == dtype))

@@ -34,7 +34,7 @@ def to_rounded_array(value: Any, dtype: DType) -> tuple[Array, DType]:
         return to_array(value, dtype)
     except Misfit:
         floats = dtypes.in_numpy_dtype(to_array(value)[0])
-        kinds = floats.dtype.kind + dtypes.in_numpy_dtype(np.empty(0, dtype)).dtype.kind
+        kinds = floats.dtype.kind + dtypes.numpy_dtype(dtype).kind
         if kinds not in ("ff", "fc", "cc"):
             raise
     with np.errstate(all="ignore"):

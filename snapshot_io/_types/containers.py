@@ -92,6 +92,9 @@ class BatchContainer:
     def __ge__(self, other: Any) -> Any:
         return self._compared(operator.ge, other)
 
+    def __bool__(self) -> bool:
+        raise TypeError(f"A {type(self).__name__} has no one truth value. Test its len(), or its items.")
+
 
 class Ragged(BatchContainer):
     """Rows of different lengths: row i is `values[row_splits[i]:row_splits[i + 1]]`.

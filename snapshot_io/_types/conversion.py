@@ -1,15 +1,19 @@
 """Reading columns that were stored under a narrower schema as those of a wider one."""
 
+import dataclasses
 from collections.abc import Sequence
 
 from snapshot_io._errors import CorruptSnapshotError, Malformed, Misfit, UnsupportedError
 from snapshot_io._types.columns import Chunk
+from snapshot_io._types.dtypes import BYTES
 from snapshot_io._types.field_type import FieldType
 from snapshot_io._types.schema import Schema
+from snapshot_io._types.seen_values import SeenValues
 from snapshot_io._types.selecting import column_paths, hollowed
 from snapshot_io._types.widening import convert, join
 
 _MISMATCH = "a block's spec doesn't fit the snapshot's"
+_NOTHING = SeenValues.blank(BYTES, is_guess=True)  # It gives way to any other.
 
 
 class Conversion:
@@ -42,9 +46,15 @@ class Conversion:
         return Chunk(chunk.size, [columns[place] for place in self._picks])
 
 
+def _without_preferences(seen: SeenValues) -> SeenValues:
+    """Of several dtypes that hold the same values, a stored spec may have any."""
+    return dataclasses.replace(seen, has_unobserved=False, integers="")
+
+
 def _holds(target: FieldType, source: FieldType) -> bool:
     """False if only the values can tell, as the source's dimensions are looser. Raises Malformed if it doesn't."""
-    target, source = target.declared(False).examined(), source.declared(False).examined()
+    target = target.declared(False).with_each_seen(_without_preferences)
+    source = source.declared(False).with_each_seen(lambda own: _NOTHING if own.is_blank else _without_preferences(own))
     try:
         joined = join(target, source)
     except (Misfit, UnsupportedError):

@@ -158,8 +158,13 @@ def decode_texts(stored: list[bytes]) -> list[str]:
         raise Malformed("a text is not UTF-8") from None
 
 
+def numpy_dtype(dtype: DType) -> DType:
+    """One of numpy's own that holds the same values."""
+    if not is_ml_dtype(dtype):
+        return dtype
+    return np.dtype(np.int8 if "int" in name_of(dtype) else np.float32)
+
+
 def in_numpy_dtype(array: Array) -> Array:
     """The same values in one of numpy's own dtypes, for code that doesn't know those of ml_dtypes."""
-    if not is_ml_dtype(array.dtype):
-        return array
-    return array.astype(np.int8 if "int" in name_of(array.dtype) else np.float32)
+    return array.astype(numpy_dtype(array.dtype)) if is_ml_dtype(array.dtype) else array

@@ -19,6 +19,7 @@ from snapshot_io._types.columns import Column, take_column, zero_column
 from snapshot_io._types.containers import BatchContainer, position_in
 from snapshot_io._types.dtypes import Array
 from snapshot_io._types.padding import Padding
+from snapshot_io._types.seen_values import SeenValues
 from snapshot_io._types.specs import TensorSpec
 from snapshot_io._types.tables import labels_of
 
@@ -42,6 +43,7 @@ class Collecting:
         self.max_bytes = max_bytes
         self.round_floats = round_floats
         self.joins_text = joins_text  # Whether a column of text may come out as JoinedStrings.
+        self.widen = False  # Whether a value of another dtype is left to the Fitter, if the two have a wider one.
         self._label_places: dict[tuple[int, Any], int] = {}
 
     def __deepcopy__(self, memo: object) -> "Collecting":
@@ -187,6 +189,9 @@ class FieldType(ABC):
 
     def examined(self) -> "FieldType":
         """This type, once it has observed every value that it stands for."""
+        return self.with_each_seen(SeenValues.examined)
+
+    def with_each_seen(self, change: Callable[[SeenValues], SeenValues]) -> "FieldType":
         return self
 
     def with_free_dimensions(self) -> "FieldType":

@@ -4,6 +4,7 @@ A collector takes only what its type already holds, and does so quickly. Everyth
 a type of its own, which is then joined with the one so far.
 """
 
+import copy
 from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any
@@ -46,7 +47,8 @@ class Fitter:
     """
 
     def __init__(self, collecting: Collecting, hints: Mapping[Path, FieldType], widen: bool) -> None:
-        self.collecting = collecting
+        self.collecting = copy.copy(collecting)
+        self.collecting.widen = widen
         self.widen = widen
         self._hints = hints
 
@@ -131,8 +133,8 @@ class Fitter:
                 return self._one(field, value)
         while isinstance(known, WrapperType):
             known = known.inner
-        # A value keeps the dtype so far if that holds it, as it does when nothing else in its element is new.
-        dtypes = [known.spec.dtype] if isinstance(known, TensorType) and not known.is_blank else []
+        # A spec that can't widen keeps its dtype if that holds the value, as it does when nothing else is new.
+        dtypes = [known.spec.dtype] if isinstance(known, TensorType) and not known.is_blank and not self.widen else []
         misfit = None
         for dtype in (*dtypes, None, *(_PAST_INT64 if self.widen and isinstance(value, int) else ())):
             try:

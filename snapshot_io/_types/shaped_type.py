@@ -5,12 +5,15 @@ from abc import abstractmethod
 from collections.abc import Callable, Sequence
 from typing import Any, ClassVar, TypeVar
 
+import numpy as np
+
 from snapshot_io._errors import CorruptSnapshotError, Misfit
 from snapshot_io._types import dtypes
-from snapshot_io._types.array_collectors import ArrayCollector, array_collector
+from snapshot_io._types.array_collectors import array_collector
 from snapshot_io._types.casting import describe
+from snapshot_io._types.coercion import to_array
 from snapshot_io._types.columns import Column, cast_column, flat_values
-from snapshot_io._types.dtypes import Array
+from snapshot_io._types.dtypes import Array, DType
 from snapshot_io._types.field_type import Collecting, Collector, FieldType, Typed
 from snapshot_io._types.seen_values import SeenValues
 from snapshot_io._types.specs import Shape, common_shape
@@ -67,11 +70,16 @@ class ShapedType(FieldType):
     def converted(self: S, source: S, columns: Sequence[Column]) -> list[Column]:
         return [cast_column(column, spec.dtype) for column, spec in zip(columns, self.columns, strict=True)]
 
-    def examined(self) -> FieldType:
-        return self.with_seen(dataclasses.replace(self.seen, has_unobserved=False))
+    def with_each_seen(self, change: Callable[[SeenValues], SeenValues]) -> FieldType:
+        return self.with_seen(change(self.seen))
 
     def with_seen(self: S, seen: SeenValues) -> S:
         return self.with_facts(self.spec.shape, seen)
+
+    def check_blank(self, array: Array, dtype: DType, is_guess: bool) -> None:
+        """For a type whose dtype is not decided. An array that says more is a Misfit, and so makes a new type."""
+        if array.size or self.seen.joined(SeenValues.blank(dtype, is_guess)) is not self.seen:
+            raise Misfit(f"expected something like the earlier empty values, got {describe(array)}")
 
     def to_json(self) -> dict[str, Any]:
         return {"dtype": dtypes.name_of(self.spec.dtype), "shape": self.spec.shape, **self.seen.to_json()}
@@ -96,14 +104,19 @@ class PartsCollector(Collector):
         self._field = field
         self._parts_of = parts_of
         admitted = field.with_free_dimensions().columns
-        rounds = collecting.round_floats and field.is_declared
-        self._parts: list[ArrayCollector] = [array_collector(spec, collecting, rounds=rounds) for spec in admitted]
+        # Row splits widen as values do.
+        seens = [None if field.is_declared else SeenValues.unobserved(spec.dtype) for spec in admitted]
+        if isinstance(field, ShapedType) and not field.is_declared:
+            seens[field.values_column] = field.seen
+        self._parts = [array_collector(spec, collecting, seen) for spec, seen in zip(admitted, seens, strict=True)]
 
     def add(self, value: Any) -> int:
         arrays = self._parts_of(value)
         field = self._field
-        if field.is_blank and isinstance(field, ShapedType) and (values := arrays[field.values_column]).size:
-            raise Misfit(f"expected no values, as in the elements before, got {describe(values)}")
+        if field.is_blank and isinstance(field, ShapedType):
+            values, dtype = to_array(arrays[field.values_column])
+            # The constructors make an empty list float64.
+            field.check_blank(values, dtype, is_guess=dtype == np.float64)
         return sum(part.add(array) for part, array in zip(self._parts, arrays, strict=True))
 
     def truncate(self, count: int) -> None:

@@ -4,7 +4,7 @@ The first column says how many. The others are the inner type's pools.
 """
 
 from abc import abstractmethod
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any, ClassVar, TypeVar
 
 from snapshot_io._lazy import cached_property
@@ -14,6 +14,7 @@ from snapshot_io._types.columns import Column, as_varlen, flat_values
 from snapshot_io._types.containers import offsets_of
 from snapshot_io._types.dtypes import Array, DType
 from snapshot_io._types.field_type import FieldType, Typed
+from snapshot_io._types.seen_values import SeenValues
 from snapshot_io._types.specs import TensorSpec
 
 W = TypeVar("W", bound="WrapperType")
@@ -80,8 +81,8 @@ class WrapperType(FieldType):
     def observing(self, columns: Sequence[Column]) -> FieldType:
         return self.around(self.inner.observing(self.unwrapped(columns)[1]))
 
-    def examined(self) -> FieldType:
-        return self.around(self.inner.examined())
+    def with_each_seen(self, change: Callable[[SeenValues], SeenValues]) -> FieldType:
+        return self.around(self.inner.with_each_seen(change))
 
     def with_free_dimensions(self) -> FieldType:
         return self.around(self.inner.with_free_dimensions())

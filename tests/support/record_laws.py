@@ -109,13 +109,18 @@ def outline(spec, leaf):
     return leaf(spec) if hasattr(spec, "dtype") else spec
 
 
-def _assert_same_but_for_dtypes(snap, whole, elements, how):
-    """A dtype stays while it holds the values, so it depends on what a writer sees first."""
+def _assert_same_spec(snap, whole, elements, how):
     # The axes of an array with no rows count until its field becomes a list, but not after that.
     shapes_count = not ("ListSpec" in repr(whole.spec) and any(map(has_array_without_rows, elements)))
+    # Tuples in a list share one dtype for as long as they make an array.
+    dtypes_count = not ("ListSpec" in repr(whole.spec) and any(map(has_tuple_in_list, elements)))
 
     def leaf(spec):
-        return type(spec), shapes_count and spec.shape
+        return (
+            type(spec),
+            shapes_count and spec.shape,
+            dtypes_count and (str(spec.dtype), getattr(spec, "row_splits_dtype", 0)),
+        )
 
     assert outline(snap.spec, leaf) == outline(whole.spec, leaf), f"{how}: another spec"
 
@@ -137,7 +142,7 @@ def cuts_change_nothing(folder, random, elements, **options):
         snap = written(way, folder, runs, **options)
         _assert_like(snap, whole, elements, way.__name__)
         if whole is not None:
-            _assert_same_but_for_dtypes(snap, whole, elements, way.__name__)
+            _assert_same_spec(snap, whole, elements, way.__name__)
 
 
 def order_changes_nothing(folder, random, elements, **options):
@@ -146,7 +151,7 @@ def order_changes_nothing(folder, random, elements, **options):
         snap = written(in_blocks, folder, [others], **options)
         _assert_like(snap, whole, others, "reordered")
         if whole is not None:
-            _assert_same_but_for_dtypes(snap, whole, elements, "reordered")
+            _assert_same_spec(snap, whole, elements, "reordered")
 
 
 def only_what_cannot_join_is_skipped(folder, random, elements):

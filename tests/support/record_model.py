@@ -2,6 +2,7 @@
 
 import datetime
 import decimal
+import math
 import uuid
 
 import numpy as np
@@ -38,6 +39,8 @@ def _scalar(value):
             return kind.__name__, bytes(value) if kind is bytes else str(value)
     number = value.item() if isinstance(value, np.generic) else value
     assert isinstance(number, int | float | complex), f"{value!r} is no value"
+    if number == 0 and math.copysign(1, number.real) < 0:
+        return "number", "-0.0"
     return "number", number if number == number else "nan"
 
 
@@ -98,7 +101,7 @@ def _is_float(number):
 
 
 def _is_integer(number, low, high):
-    return number != "nan" and not number.imag and low <= number.real < high and number.real % 1 == 0
+    return not isinstance(number, str) and not number.imag and low <= number.real < high and number.real % 1 == 0
 
 
 def _one_dtype_holds(scalars):

@@ -53,6 +53,8 @@ def test_other_batches_refuse(path, elements):
         for pair in [(batch, 1), ("a", batch), (batch, None), (batch, [1, 1])]:
             with pytest.raises(TypeError, match="element by element"):
                 compare(*pair)
+    with pytest.raises(TypeError, match="truth value"):
+        bool(batch)
 
 
 @pytest.mark.parametrize("elements", [[[1], [1, 2]], [1, None], [[{"a": 1}], []], [sio.Sparse([[0]], [1], [2])]])

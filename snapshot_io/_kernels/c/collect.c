@@ -133,7 +133,7 @@ struct Adder {
     Pieces *pieces;
     PyArray_Descr *dtype;
     PyTypeObject *string_type;
-    int number_kind; /* numpy's letter for a dtype that Python's numbers can have, and otherwise a space. */
+    int number_kind; /* numpy's letter if Python's numbers are taken, '-' if only numpy's are, and else a space. */
     Py_ssize_t item_bytes, low, high;
 };
 

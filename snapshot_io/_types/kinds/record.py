@@ -25,6 +25,7 @@ from snapshot_io._types.field_type import (
     type_to_json,
 )
 from snapshot_io._types.nests import ABSENT
+from snapshot_io._types.seen_values import SeenValues
 from snapshot_io._types.specs import TensorSpec
 
 T = TypeVar("T")
@@ -107,8 +108,8 @@ class RecordType(FieldType):
     def observing(self, columns: Sequence[Column]) -> FieldType:
         return self.with_fields([field.observing(own) for field, own in self.by_field(columns)])
 
-    def examined(self) -> FieldType:
-        return self.with_fields([field.examined() for field in self.fields])
+    def with_each_seen(self, change: Callable[[SeenValues], SeenValues]) -> FieldType:
+        return self.with_fields([field.with_each_seen(change) for field in self.fields])
 
     def with_free_dimensions(self) -> FieldType:
         return self.with_fields([field.with_free_dimensions() for field in self.fields])

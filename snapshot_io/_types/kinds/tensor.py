@@ -8,9 +8,9 @@ import numpy as np
 from snapshot_io._errors import Misfit
 from snapshot_io._lazy import cached_property
 from snapshot_io._types import dtypes
-from snapshot_io._types.array_collectors import ArrayCollector, array_collector, wrong_shape
+from snapshot_io._types.array_collectors import ArrayCollector, array_collector, converter, wrong_shape
 from snapshot_io._types.casting import describe
-from snapshot_io._types.coercion import to_array, to_rounded_array
+from snapshot_io._types.coercion import to_array
 from snapshot_io._types.columns import (
     Column,
     as_varlen,
@@ -23,7 +23,7 @@ from snapshot_io._types.columns import (
     zero_column,
 )
 from snapshot_io._types.containers import VarLen
-from snapshot_io._types.dtypes import BYTES, INT64, Array, DType
+from snapshot_io._types.dtypes import BYTES, INT64, DType
 from snapshot_io._types.field_type import Adder, Collecting, Collector, FieldType, Typed, register
 from snapshot_io._types.joined_strings import JoinedStrings
 from snapshot_io._types.scalars import is_zoned
@@ -103,11 +103,14 @@ class TensorType(ShapedType):
 
     def collector(self, collecting: Collecting) -> Collector:
         spec = TensorSpec(self.admitted_shape, self.spec.dtype)
-        rounds = collecting.round_floats and self.is_declared
-        arrays = array_collector(spec, collecting, rounds=rounds, keeps_empties=not self.is_declared)
+        arrays = array_collector(spec, collecting, self._inferred, keeps_empties=not self.is_declared)
         if self.is_blank:
             return _Empties(self, arrays)
         return _Datetimes(self, arrays) if spec.dtype.kind == "M" else _Tensors(self, arrays)
+
+    @property
+    def _inferred(self) -> SeenValues | None:
+        return None if self.is_declared else self.seen
 
     def collect(self, rows: Any, collecting: Collecting) -> Typed:
         if isinstance(rows, np.ndarray | VarLen | JoinedStrings) and len(rows) and not self._box:
@@ -127,10 +130,10 @@ class TensorType(ShapedType):
         if isinstance(strings := flat_values(rows), JoinedStrings) and strings.spec_dtype == self.spec.dtype:
             return rows
         rows = with_objects(rows)
-        convert = to_rounded_array if collecting.round_floats and self.is_declared else to_array
+        convert = converter(self.spec.dtype, self._inferred, collecting)
         if not isinstance(rows, VarLen):
-            return np.array(convert(rows, self.spec.dtype)[0], order="C")
-        column = VarLen(np.array(convert(rows.values, self.spec.dtype)[0]), np.array(rows.shapes, INT64))
+            return np.array(convert(rows), order="C")
+        column = VarLen(np.array(convert(rows.values)), np.array(rows.shapes, INT64))
         if column.values.shape != (column.offsets[-1],):
             raise Misfit("the VarLen's values don't match its shapes")
         return column
@@ -236,13 +239,11 @@ class _Tensors(Collector):
 
 
 class _Empties(_Tensors):
-    """For a field whose dtype is not decided. Anything that says more is a misfit, and so makes a new type."""
+    """For a field whose dtype is not decided."""
 
     def add(self, value: Any) -> int:
-        field = self._field
-        array: Array = to_array(value)[0]
-        if array.size or (field.seen.is_guess and not _says_no_dtype(value)):
-            raise Misfit(f"expected something like the earlier empty values, got {describe(value)}")
+        field, (array, dtype) = self._field, to_array(value)
+        field.check_blank(array, dtype, _says_no_dtype(value))
         return self._arrays.add(np.empty(array.shape, dtypes.in_memory(field.spec.dtype)))
 
 
