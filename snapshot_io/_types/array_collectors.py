@@ -17,7 +17,7 @@ from snapshot_io._kernels.collecting import kernel_or, new_pieces
 from snapshot_io._types import dtypes
 from snapshot_io._types.coercion import to_array, to_rounded_array
 from snapshot_io._types.columns import STRING_OVERHEAD, Column, empty_column, from_shapes, object_array
-from snapshot_io._types.dtypes import INT64, Array, DType
+from snapshot_io._types.dtypes import FLOAT64, INT64, Array, DType
 from snapshot_io._types.field_type import Adder, Collecting
 from snapshot_io._types.joined_strings import JoinedStrings
 from snapshot_io._types.seen_values import SeenValues
@@ -26,7 +26,6 @@ from snapshot_io._types.tables import is_frame
 
 _MAX_KNOWN_SHAPES = 4096
 _NDARRAY = np.ndarray
-_FLOAT64 = np.dtype(np.float64)
 
 
 def wrong_shape(expected: Shape, shape: Any) -> Misfit:
@@ -103,7 +102,7 @@ def _plain_numbers(dtype: DType, seen: SeenValues | None) -> tuple[str, int, int
     if not _is_like_python_number(dtype):
         return " ", 0, 0, -1
     kind, size = dtype.kind, dtype.itemsize
-    if kind == "f" and seen is not None and not seen.absorbs(_FLOAT64):
+    if kind == "f" and seen is not None and not seen.absorbs(FLOAT64):
         return "-", size, 0, -1
     if kind == "b" or (seen is not None and not seen.absorbs(INT64)):
         return kind, size, 0, -1

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from snapshot_io._errors import CorruptSnapshotError, Malformed, Misfit, UnsupportedError
 from snapshot_io._types.columns import Chunk
-from snapshot_io._types.dtypes import BYTES
+from snapshot_io._types.dtypes import FLOAT64
 from snapshot_io._types.field_type import FieldType
 from snapshot_io._types.schema import Schema
 from snapshot_io._types.seen_values import SeenValues
@@ -13,7 +13,7 @@ from snapshot_io._types.selecting import column_paths, hollowed
 from snapshot_io._types.widening import convert, join
 
 _MISMATCH = "a block's spec doesn't fit the snapshot's"
-_NOTHING = SeenValues.blank(BYTES, is_guess=True)  # It gives way to any other.
+_NOTHING = SeenValues.blank(FLOAT64, is_guess=True)  # It gives way to any other.
 
 
 class Conversion:

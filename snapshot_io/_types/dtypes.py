@@ -16,6 +16,7 @@ DType: TypeAlias = "np.dtype[Any]"
 BYTES = np.dtype(bytes)
 STR = np.dtype(str)
 INT64 = np.dtype(np.int64)
+FLOAT64 = np.dtype(np.float64)
 UINT8 = np.dtype(np.uint8)
 EXACT_IN_FLOAT64 = 2**53  # A float64 holds every integer up to this size.
 

@@ -1,13 +1,15 @@
 """Finding a type for values that a collector has refused, and for batches.
 
 A collector takes only what its type already holds, and does so quickly. Everything else comes here. It is collected in
-a type of its own, which is then joined with the one so far.
+a type of its own, which is then joined with the one so far. Inside a record that happens field by field, and the other
+fields keep their collectors. Otherwise a wide table would pay for all its fields whenever one of them widens.
 """
 
 import copy
 from collections.abc import Mapping, Sequence
 from functools import partial
-from typing import Any
+from itertools import accumulate
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -16,27 +18,93 @@ from snapshot_io._limits import MAX_DEPTH
 from snapshot_io._types import nests
 from snapshot_io._types.batches import ListBatch, Nullable, rows_of, take_rows
 from snapshot_io._types.column_batches import ForeignColumn
-from snapshot_io._types.columns import concatenate, densified
+from snapshot_io._types.columns import Chunk, densified, join_chunks, row_sizes
 from snapshot_io._types.containers import Ragged, VarLen
 from snapshot_io._types.dtypes import INT64, UINT8
-from snapshot_io._types.field_type import Collecting, FieldType, Typed, all_kinds
+from snapshot_io._types.field_type import Adder, Collecting, Collector, FieldType, Typed, all_kinds
 from snapshot_io._types.joined_strings import JoinedStrings
 from snapshot_io._types.kinds.json import JsonSpec, JsonType
-from snapshot_io._types.kinds.list import ListType, check_hollow_items, items_of
+from snapshot_io._types.kinds.list import ListCollector, ListType, check_hollow_items, items_of
 from snapshot_io._types.kinds.none import NONE, UNKNOWN
-from snapshot_io._types.kinds.nullable import IS_ABSENT, IS_NONE, IS_PRESENT, NullableType
-from snapshot_io._types.kinds.record import RecordType
+from snapshot_io._types.kinds.nullable import IS_ABSENT, IS_NONE, IS_PRESENT, NullableCollector, NullableType
+from snapshot_io._types.kinds.record import RecordCollector, RecordType, tuples_match
 from snapshot_io._types.kinds.tensor import TensorType
 from snapshot_io._types.marked_arrays import JsonValues
-from snapshot_io._types.nests import Path
+from snapshot_io._types.nests import ABSENT, Path
 from snapshot_io._types.scalars import is_missing, is_zoned
 from snapshot_io._types.seen_shapes import SeenShapes
+from snapshot_io._types.seen_values import NeedsExamining
 from snapshot_io._types.tables import is_frame
 from snapshot_io._types.tabular.rows import TypedRows
-from snapshot_io._types.widening import Clash, all_in_state, convert, join, only_decides, without_gaps
+from snapshot_io._types.widening import (
+    Clash,
+    all_in_state,
+    convert,
+    join,
+    only_decides,
+    optional,
+    with_members,
+    without_gaps,
+)
 from snapshot_io._types.wrapper_type import WrapperType
 
 _PAST_INT64 = (np.dtype(np.uint64), np.dtype(np.float64))
+
+
+class Collected(NamedTuple):
+    """A collector, its type, and the number of values that it holds."""
+
+    collector: Collector
+    field: FieldType
+    num_values: int
+
+
+class _Place(NamedTuple):
+    """Where in an element a value lies. `in_list` is as in `join`."""
+
+    path: Path = ()
+    depth: int = 0
+    in_list: bool = False
+
+
+_ELEMENT = _Place()
+
+
+class _Continued(Collector):
+    """The collector of a field that has widened. The earlier values wait in their own types until it is drained."""
+
+    def __init__(self, earlier: list[tuple[FieldType, Chunk]], num_earlier: int, current: Collector) -> None:
+        self.earlier = earlier
+        self.num_earlier = num_earlier
+        self.current = current
+        self.add = current.add  # type: ignore[method-assign]  # This saves a call for every value.
+
+    def add(self, value: Any) -> int:
+        return self.current.add(value)
+
+    def adder(self) -> Adder:
+        return self.current.adder()
+
+    def truncate(self, count: int) -> None:
+        if count >= self.num_earlier:
+            self.current.truncate(count - self.num_earlier)
+        else:
+            self.current.truncate(0)
+            starts = accumulate((chunk.size for _, chunk in self.earlier), initial=0)
+            self.earlier = [
+                (field, chunk.cut(0, min(chunk.size, count - start)))
+                for (field, chunk), start in zip(self.earlier, starts, strict=False)
+                if start < count
+            ]
+            self.num_earlier = count
+
+    def drain(self) -> Typed:
+        field, columns = self.current.drain()
+        chunks = [Chunk(size, convert(own, stored, size, field)) for own, (size, stored) in self.earlier]
+        if not chunks or (columns and len(columns[0])):
+            chunks.append(Chunk(len(columns[0]) if columns else 0, columns))
+        self.earlier, self.num_earlier = [], 0
+        return Typed(field, join_chunks(chunks).columns)
 
 
 class Fitter:
@@ -55,15 +123,50 @@ class Fitter:
     def widening(self) -> "Fitter":
         return Fitter(self.collecting, self._hints, widen=True)
 
-    def refit(
-        self, value: Any, known: FieldType, misfit: Misfit, path: Path = (), depth: int = 0
-    ) -> tuple[Typed, FieldType]:
-        """For a value that the collector of `known` has refused: its own Typed, and the type that holds both."""
-        if known.is_declared:
+    def refit(self, so_far: Collected, value: Any, misfit: Misfit, place: _Place = _ELEMENT) -> tuple[Collected, int]:
+        """For a value that a collector has refused: one that holds it too, and the value's size in bytes.
+
+        The two may share parts. To go on with the old one instead, also after an error, truncate it.
+        """
+        collector, known, count = so_far
+        if not isinstance(collector, _Continued):
+            collector.truncate(count)
+            return self._refit_parts(so_far, value, place) or self._refit_whole(so_far, value, misfit, place)
+        current = Collected(collector.current, known, count - collector.num_earlier)
+        (longer, field, _), size = self.refit(current, value, misfit, place)
+        earlier, num_earlier = collector.earlier, collector.num_earlier
+        if isinstance(longer, _Continued):
+            earlier, num_earlier, longer = earlier + longer.earlier, num_earlier + longer.num_earlier, longer.current
+        return Collected(_Continued(earlier, num_earlier, longer), field, count + 1), size
+
+    def _refit_whole(self, so_far: Collected, value: Any, misfit: Misfit, place: _Place) -> tuple[Collected, int]:
+        collector, known, count = so_far
+        if known.is_declared and value is not ABSENT:
             raise misfit.detached()
+        earlier = []
+        if count:
+            known, columns = copy.deepcopy(collector).drain()
+            earlier.append((known, Chunk(count, columns)))
+        joined: FieldType
+        if value is ABSENT:
+            joined = optional(known)
+            own = Typed(joined, all_in_state(IS_ABSENT, 1, joined))
+        else:
+            own, joined = self._joined(value, known, misfit, place)
+        longer = _Continued(
+            [*earlier, (own.field, Chunk(1, own.columns))], count + 1, joined.collector(self.collecting)
+        )
+        return Collected(longer, joined, count + 1), sum(int(row_sizes(column)[0]) for column in own.columns)
+
+    def _joined(self, value: Any, known: FieldType, misfit: Misfit, place: _Place) -> tuple[Typed, FieldType]:
+        """A value's own Typed, and the type that holds both it and `known`."""
         try:
-            own = self._value(value, known, path, depth)
-            joined = join(known, own.field, in_list=depth > len(path))
+            own = self._value(value, known, place.path, place.depth)
+            try:
+                joined = join(known, own.field, place.in_list)
+            except NeedsExamining as need:
+                need.path = (*place.path, *need.path)
+                raise
         except Misfit:
             if self.widen or known is UNKNOWN:
                 raise
@@ -71,6 +174,65 @@ class Fitter:
         if not self.widen and not only_decides(known, joined):
             raise misfit.detached()
         return own, joined
+
+    def _refit_parts(self, so_far: Collected, value: Any, place: _Place) -> tuple[Collected, int] | None:
+        """None unless the type is a record or has one inside, and stays of its kind."""
+        collector, known, count = so_far
+        if not self.widen or known.is_declared or not isinstance(_innermost(known), RecordType) or value is ABSENT:
+            return None
+        if isinstance(collector, NullableCollector) and isinstance(known, NullableType):
+            inner, size = self._extended(Collected(collector.inner, known.inner, collector.num_present), value, place)
+            nullable = known.around(inner.field)
+            return Collected(collector.continued(nullable, inner.collector), nullable, count + 1), size + 1
+        if isinstance(collector, ListCollector) and isinstance(known, ListType) and isinstance(value, list):
+            items, inside = tuple(value), _Place(place.path, place.depth + 1, in_list=True)
+            inner, size = Collected(collector.items, known.inner, sum(collector.lengths)), INT64.itemsize
+            for item in items:
+                inner, item_size = self._extended(inner, item, inside)
+                size += item_size
+            check_hollow_items(inner.field, len(items))
+            lists = known.around(inner.field)
+            longer = ListCollector(lists, inner.collector, [*collector.lengths, len(items)])
+            return Collected(longer, lists, count + 1), size
+        if isinstance(collector, RecordCollector) and isinstance(known, RecordType):
+            record = nests.as_record(value)
+            if known.is_dict and isinstance(record, Mapping):
+                return self._refit_record(collector, known, count, nests.checked_children(record), place)
+            if not known.is_dict and isinstance(record, tuple) and tuples_match(known.spec, record):
+                return self._refit_record(collector, known, count, dict(zip(known.keys, record, strict=True)), place)
+        return None
+
+    def _refit_record(
+        self, before: RecordCollector, known: RecordType, count: int, values: dict[Any, Any], place: _Place
+    ) -> tuple[Collected, int]:
+        members, collectors, total = dict(known.members), dict(zip(known.keys, before.collectors, strict=True)), 0
+        for key in known.members | values:
+            value = values.get(key, ABSENT)
+            try:
+                if key not in members:
+                    members[key] = absent = optional(self._hints.get((*place.path, key), UNKNOWN))
+                    gaps = Chunk(count, all_in_state(IS_ABSENT, count, absent))
+                    collectors[key] = _Continued([(absent, gaps)], count, absent.collector(self.collecting))
+                try:
+                    total += before.adders[collectors[key]](value)
+                    continue
+                except Misfit as error:
+                    misfit = error.detached()
+                inside = _Place((*place.path, key), place.depth + 1, place.in_list and not known.is_dict)
+                longer, size = self.refit(Collected(collectors[key], members[key], count), value, misfit, inside)
+            except (Misfit, UnsupportedError) as error:
+                vars(error)["path"] = (key, *getattr(error, "path", ()))
+                raise
+            collectors[key], members[key], total = longer.collector, longer.field, total + size
+        record = with_members(known, members)
+        return Collected(before.continued(record, [collectors[key] for key in record.keys]), record, count + 1), total
+
+    def _extended(self, so_far: Collected, value: Any, place: _Place) -> tuple[Collected, int]:
+        try:
+            return so_far._replace(num_values=so_far.num_values + 1), so_far.collector.add(value)
+        except Misfit as error:
+            misfit = error.detached()
+        return self.refit(so_far, value, misfit, place)
 
     def _value(self, value: Any, known: FieldType, path: Path, depth: int) -> Typed:
         if depth > MAX_DEPTH:
@@ -97,8 +259,7 @@ class Fitter:
     def takes_matrix(self, known: FieldType, path: Path) -> bool:
         """Whether the field at `path` is an array already, so that a table's rows can only be its vectors."""
         for key in path:
-            while isinstance(known, WrapperType):
-                known = known.inner
+            known = _innermost(known)
             known = known.members.get(key, UNKNOWN) if isinstance(known, RecordType) else UNKNOWN
         return _is_array(self._hints.get(path, known))
 
@@ -131,8 +292,7 @@ class Fitter:
         for kind in all_kinds():
             if kind is not TensorType and (field := kind.infer(value)) is not None:
                 return self._one(field, value)
-        while isinstance(known, WrapperType):
-            known = known.inner
+        known = _innermost(known)
         # A spec that can't widen keeps its dtype if that holds the value, as it does when nothing else is new.
         dtypes = [known.spec.dtype] if isinstance(known, TensorType) and not known.is_blank and not self.widen else []
         misfit = None
@@ -168,37 +328,23 @@ class Fitter:
 
     def rows(self, rows: Sequence[Any], known: FieldType, path: Path = (), depth: int = 0) -> Typed:
         """Values one after another: the items of a list, or the elements of a batch."""
-        pieces: list[tuple[Typed, int]] = []
-        collector, collected = known.collector(self.collecting), 0
+        collector, place = known.collector(self.collecting), _Place(path, depth, in_list=depth > len(path))
         add = collector.adder()
         for number, row in enumerate(rows):
             try:
                 add(row)
-                collected += 1
                 continue
             except Misfit as error:
                 misfit = error.detached()
-            collector.truncate(collected)
-            if collected:
-                pieces.append((collector.drain(), collected))
-                known = pieces[-1][0].field
             try:
-                own, known = self.refit(row, known, misfit, path, depth)
+                (collector, known, _), _ = self.refit(Collected(collector, known, number), row, misfit, place)
             except Misfit as error:
                 # An item of a list is no element of a batch.
-                if depth > len(path):
+                if place.in_list:
                     raise
                 raise RowMisfit(error, number) from None
-            pieces.append((own, 1))
-            collector, collected = known.collector(self.collecting), 0
             add = collector.adder()
-        if collected or not pieces:
-            pieces.append((collector.drain(), collected))
-            known = pieces[-1][0].field
-        converted = [convert(*typed, count, known) for typed, count in pieces]
-        if len(converted) == 1:
-            return Typed(known, converted[0])
-        return Typed(known, [concatenate(columns) for columns in zip(*converted, strict=True)])
+        return collector.drain()
 
     def batch(self, batch: Any, count: int, known: FieldType) -> tuple[Typed, FieldType]:
         """A batch's own Typed, and the type that holds it and `known`. Its fields have `count` rows each."""
@@ -273,15 +419,19 @@ class Fitter:
             return None
 
 
+def _innermost(field: FieldType) -> FieldType:
+    while isinstance(field, WrapperType):
+        field = field.inner
+    return field
+
+
 def _is_array(field: FieldType) -> bool:
     return isinstance(without_gaps(field), TensorType)
 
 
 def _is_no_array(items: list[Any], known: FieldType) -> bool:
     """Whether a list's items must stay apart, though numpy might make an array of them."""
-    while isinstance(known, WrapperType):
-        known = known.inner
-    return bool(items and isinstance(known, RecordType)) or _has_ragged_items(items)
+    return bool(items and isinstance(_innermost(known), RecordType)) or _has_ragged_items(items)
 
 
 def _has_ragged_items(value: Any) -> bool:

@@ -11,13 +11,12 @@ import numpy as np
 from snapshot_io._errors import Misfit
 from snapshot_io._types import nests, scalars
 from snapshot_io._types.casting import STRING_TYPES, check_joined, describe, expectation
-from snapshot_io._types.dtypes import EXACT_IN_FLOAT64, INT64, Array, DType
+from snapshot_io._types.dtypes import EXACT_IN_FLOAT64, FLOAT64, INT64, Array, DType
 from snapshot_io._types.foreign import from_array_like, offers_array, refuse_if_known
 from snapshot_io._types.tables import is_frame, named_columns
 
 _MAX_DEPTH = 64  # Numpy's limit on axes.
-_FLOAT64 = np.dtype(np.float64)
-_PACKED = {int: ("q", INT64), float: ("d", _FLOAT64), bool: ("?", np.dtype(bool))}
+_PACKED = {int: ("q", INT64), float: ("d", FLOAT64), bool: ("?", np.dtype(bool))}
 _PLAIN = frozenset({bool, int, float, complex, str, bytes})
 _LEVELS = frozenset({list, tuple})
 _dtype_of = attrgetter("dtype")
@@ -46,7 +45,7 @@ def _innermost(value: list[Any]) -> tuple[list[Any], set[type], list[int]]:
 def _from_one_kind(items: list[Any], kinds: set[type]) -> "Array | None":
     """The common cases. Not having to guess a dtype wins back the time that finding the items' types took."""
     if kinds == {int, float}:
-        array = _packed(items, "d", _FLOAT64)
+        array = _packed(items, "d", FLOAT64)
         return array if array is not None and np.abs(array).max() < EXACT_IN_FLOAT64 else None
     if len(kinds) != 1:
         return None

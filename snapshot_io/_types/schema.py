@@ -11,7 +11,7 @@ from snapshot_io._limits import MAX_FIELDS
 from snapshot_io._types import nests
 from snapshot_io._types.columns import Column
 from snapshot_io._types.field_type import FieldType, type_from_json, type_of, type_to_json
-from snapshot_io._types.kinds.none import NoneType
+from snapshot_io._types.kinds.none import NONE, UNKNOWN, NoneType
 from snapshot_io._types.kinds.opaque import OpaqueType
 from snapshot_io._types.kinds.record import RecordType
 from snapshot_io._types.selecting import branches
@@ -19,6 +19,7 @@ from snapshot_io._types.shaped_type import ShapedType
 from snapshot_io._types.widening import Clash, join, only_decides
 
 T = TypeVar("T")
+_NO_LEAVES = (RecordType.kind, NONE.kind, UNKNOWN.kind)
 
 
 class Schema:
@@ -32,7 +33,7 @@ class Schema:
         self.root = spec if isinstance(spec, FieldType) else type_of(spec, declared)
         self.spec = self.root.spec
         self.declared = self.root.is_declared
-        leaves = list(_leaves(self.root, ()))
+        leaves = _leaves(self.root, ())
         if len(leaves) > MAX_FIELDS:
             raise UnsupportedError(f"{len(leaves)} fields are over the limit of {MAX_FIELDS}. Stack some into arrays")
         self.paths = [path for path, _ in leaves]
@@ -122,12 +123,14 @@ class Schema:
         return cls(root.examined())  # It stands for no values yet.
 
 
-def _leaves(field: FieldType, path: nests.Path) -> Iterator[tuple[nests.Path, FieldType]]:
-    if isinstance(field, RecordType):
-        for key, member in zip(field.keys, field.fields, strict=True):
-            yield from _leaves(member, (*path, key))
-    elif not isinstance(field, NoneType):
-        yield path, field
+def _leaves(field: FieldType, path: nests.Path) -> list[tuple[nests.Path, FieldType]]:
+    if not isinstance(field, RecordType):
+        return [] if isinstance(field, NoneType) else [(path, field)]
+    found = []
+    for key, member in zip(field.keys, field.fields, strict=True):
+        # This runs whenever a field widens, and isinstance is slow for abstract classes.
+        found += _leaves(member, (*path, key)) if member.kind in _NO_LEAVES else [((*path, key), member)]
+    return found
 
 
 def _with_leaves(field: FieldType, leaves: Iterator[FieldType]) -> FieldType:

@@ -96,8 +96,8 @@ class SeenValues:
 
     @property
     def _precedence(self) -> tuple[Any, ...]:
-        """Among empty arrays the widest dtype wins. Any rule would do that ignores their order."""
-        return not self.is_guess, self.dtype.itemsize, dtypes.name_of(self.dtype)
+        """Among empty arrays, float64 may be numpy's default and gives way. Of the other dtypes the widest wins."""
+        return not self.is_guess, self.dtype != np.float64, self.dtype.itemsize, dtypes.name_of(self.dtype)
 
     def examined(self) -> "SeenValues":
         return dataclasses.replace(self, has_unobserved=False) if self.has_unobserved else self

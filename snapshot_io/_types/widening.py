@@ -16,6 +16,7 @@ A declared type joins only what it already holds.
 """
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
@@ -160,23 +161,29 @@ def _join_records(ours: FieldType, theirs: FieldType, in_list: bool) -> FieldTyp
             if our_field is not None and their_field is not None:
                 members[key] = join(our_field, their_field, in_list and not a.is_dict)
             else:
-                members[key] = _optional(our_field or their_members[key])
+                members[key] = optional(our_field or their_members[key])
         except Misfit as error:
             raise error.inside(key) from None
         except NeedsExamining as need:
             need.path = (key, *need.path)
             raise
-    if len(members) == len(a.members) and all(members[key] is field for key, field in a.members.items()):
-        return a
-    record = RecordType(a.spec, members)
-    if len(record.optional_keys) > max(MAX_OPTIONAL_KEYS, len(a.optional_keys)):
+    return with_members(a, members)
+
+
+def with_members(before: RecordType, members: dict[Any, FieldType]) -> RecordType:
+    """The record around members that were joined from its own, and any new ones."""
+    if members == before.members:
+        return before
+    record = RecordType(before.spec, members)
+    if len(record.optional_keys) > max(MAX_OPTIONAL_KEYS, len(before.optional_keys)):
         reason = f"got a dict whose keys keep changing: over {MAX_OPTIONAL_KEYS:,} of them are sometimes absent"
         raise Clash(reason, "json")
     return record
 
 
-def _optional(field: FieldType) -> FieldType:
-    if _may_be_absent(field):
+def optional(field: FieldType) -> NullableType:
+    """The type for the value of a key that may also be absent."""
+    if isinstance(field, NullableType) and field.may_be_absent:
         return field
     if field.is_declared and not isinstance(field, JsonType):
         raise Misfit(

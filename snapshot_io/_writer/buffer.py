@@ -20,7 +20,7 @@ from snapshot_io._types.columns import Chunk, densified, join_chunks, row_sizes
 from snapshot_io._types.containers import offsets_of
 from snapshot_io._types.dtypes import INT64, Array
 from snapshot_io._types.field_type import Collector, FieldType, Typed
-from snapshot_io._types.fitting import Fitter
+from snapshot_io._types.fitting import Collected, Fitter
 from snapshot_io._types.kinds.none import UNKNOWN
 from snapshot_io._types.kinds.tensor import TensorType
 from snapshot_io._types.schema import Schema
@@ -175,9 +175,7 @@ class BlockBuffer:
             if block.bytes + size > layout.full_at or block.in_chunks + block.in_collector >= MAX_BLOCK_ELEMENTS:
                 return self._mark_full(block)
             return False
-        block.forget_unfinished_element()
-        self._is_adding = False
-        return self._add_refused(element, misfit, run_step)
+        return self._add_refused(block, element, misfit, run_step)
 
     def add_until_full(self, elements: Iterator[Any], run_step: RunStep = _at_once) -> bool:
         """Add elements until one has filled a block, and say whether one has."""
@@ -193,13 +191,16 @@ class BlockBuffer:
             block = self._block
             left: list[Any] = []
             limits = self._max_element_bytes, block.layout.full_at, MAX_BLOCK_ELEMENTS - block.in_chunks
+            misfit = None
             try:
                 is_full = block.fill(elements, block.layout.add, left, *limits)
-            except (Misfit, UnsupportedError):
+            except (Misfit, UnsupportedError) as error:
                 if not left:  # It comes from the iterator.
                     raise
+                misfit = error.detached() if isinstance(error, Misfit) else None
             if left:
-                if self.add(left.pop(), run_step):
+                element = left.pop()
+                if self._add_refused(block, element, misfit, run_step) if misfit else self.add(element, run_step):
                     return True
                 continue
             self._is_adding = False
@@ -208,8 +209,40 @@ class BlockBuffer:
             if is_full and self._mark_full(block):
                 return True
 
-    def _add_refused(self, element: Any, misfit: Misfit, run_step: RunStep) -> bool:
-        layout, field, chunk, offsets = self._fitted(lambda f, known: f.refit(element, known, misfit), 1, run_step)
+    def _add_refused(self, block: _OpenBlock, element: Any, misfit: Misfit, run_step: RunStep) -> bool:
+        """The rest of an `add` whose element the block's collector has refused."""
+        try:
+            layout, size = self._refitted(block, element, misfit)
+        except (Misfit, UnsupportedError, NeedsExamining):
+            pass  # With all the values so far observed, it can be examined or refused with the right advice.
+        else:
+            block.layout = layout
+            block.in_collector += 1
+            if block is not self._block and self._ended_too_soon(block):
+                return self.add(element, run_step)
+            self._is_adding = False
+            block.bytes += size
+            return self._mark_if_full(block, size)
+        return self._add_as_chunk(element, run_step)
+
+    @timed("encode")
+    def _refitted(self, block: _OpenBlock, element: Any, misfit: Misfit) -> tuple[_Layout, int]:
+        """A layout whose collector holds the element after the block's others, and the element's size."""
+        schema = block.layout.schema
+        so_far = Collected(block.layout.collector, schema.root, block.in_collector)
+        longer, size = self._fitter.refit(so_far, element, misfit)
+        if size > self._max_element_bytes:
+            raise too_large(size, self._max_element_bytes)
+        schema = schema.with_root(longer.field)
+        self._format.check_schema(schema)
+        return _Layout(schema, longer.collector, self._block_bytes), size
+
+    def _add_as_chunk(self, element: Any, run_step: RunStep) -> bool:
+        def fit(fitter: Fitter, known: FieldType) -> tuple[Typed, FieldType]:
+            own = fitter.rows([element], known)
+            return own, own.field
+
+        layout, field, chunk, offsets = self._fitted(fit, 1, run_step)
         size = int(offsets[-1])
         while True:
             block = self._block
@@ -217,9 +250,11 @@ class BlockBuffer:
             block.add_chunk(field, chunk, size)
             if block is self._block or not self._ended_too_soon(block):
                 break
-        if block.bytes + size > layout.full_at or block.count >= MAX_BLOCK_ELEMENTS:
-            return self._mark_full(block)
-        return False
+        return self._mark_if_full(block, size)
+
+    def _mark_if_full(self, block: _OpenBlock, size: int) -> bool:
+        is_full = block.bytes + size > block.layout.full_at or block.count >= MAX_BLOCK_ELEMENTS
+        return is_full and self._mark_full(block)
 
     def add_batch(self, batch: Any, run_step: RunStep = _at_once, widen: bool = False) -> None:
         """Add all of a batch's elements, or none. With `widen`, a table's rows may widen the spec in any case."""

@@ -96,7 +96,7 @@ class ListType(WrapperType):
         check_hollow_items(self.inner, longest)
 
     def collector(self, collecting: Collecting) -> Collector:
-        return _Lists(self, collecting)
+        return ListCollector(self, self.inner.collector(collecting), [])
 
     def element(self, arrays: Sequence[Any]) -> list[Any]:
         length = int(arrays[0])
@@ -134,11 +134,11 @@ def check_hollow_items(item_type: FieldType, count: int) -> None:
         )
 
 
-class _Lists(Collector):
-    def __init__(self, field: ListType, collecting: Collecting) -> None:
+class ListCollector(Collector):
+    def __init__(self, field: ListType, items: Collector, lengths: list[int]) -> None:
         self._field = field
-        self._items = field.inner.collector(collecting)
-        self._lengths: list[int] = []
+        self.items = items
+        self.lengths = lengths
 
     def add(self, value: Any) -> int:
         items = value if type(value) is list else items_of(value)
@@ -148,20 +148,20 @@ class _Lists(Collector):
         length = len(items)
         if length > MAX_HOLLOW_ITEMS:
             check_hollow_items(self._field.inner, length)
-        add, size = self._items.add, INT64.itemsize
+        add, size = self.items.add, INT64.itemsize
         for item in items:
             size += add(item)
-        self._lengths.append(length)
+        self.lengths.append(length)
         return size
 
     def adder(self) -> Adder:
-        return kernel_or(self.add, "list", self._lengths, self._items.adder(), MAX_HOLLOW_ITEMS)
+        return kernel_or(self.add, "list", self.lengths, self.items.adder(), MAX_HOLLOW_ITEMS)
 
     def truncate(self, count: int) -> None:
-        del self._lengths[count:]
-        self._items.truncate(sum(self._lengths))
+        del self.lengths[count:]
+        self.items.truncate(sum(self.lengths))
 
     def drain(self) -> Typed:
-        lengths = np.array(self._lengths, INT64)
-        self._lengths.clear()
-        return self._field.wrapped(lengths, self._items.drain())
+        lengths = np.array(self.lengths, INT64)
+        self.lengths.clear()
+        return self._field.wrapped(lengths, self.items.drain())

@@ -90,7 +90,7 @@ class NullableType(WrapperType):
         return [states, *(np.empty((len(states), 0), in_memory(pool.dtype)) for pool in self.inner.pools)]
 
     def collector(self, collecting: Collecting) -> Collector:
-        return _Nullables(self, collecting)
+        return NullableCollector(self, collecting)
 
     def element(self, arrays: Sequence[Any]) -> Any:
         state = int(arrays[0])
@@ -131,16 +131,26 @@ class NullableType(WrapperType):
         return "None" if value is None else self.inner.preview(value)
 
 
-class _Nullables(Collector):
+class NullableCollector(Collector):
     def __init__(self, field: NullableType, collecting: Collecting) -> None:
         self._field = field
         self._collecting = collecting
         self._states = bytearray()
 
     @cached_property
-    def _inner(self) -> Collector:
+    def inner(self) -> Collector:
         """Made late, since each new key of a dict starts new collectors for all its rare ones."""
         return self._field.inner.collector(self._collecting)
+
+    @property
+    def num_present(self) -> int:
+        return self._states.count(IS_PRESENT)
+
+    def continued(self, field: NullableType, inner: Collector) -> "NullableCollector":
+        """A collector with one more value, which `inner` holds after ours."""
+        longer = NullableCollector(field, self._collecting)
+        longer._states, longer.inner = self._states + bytes([IS_PRESENT]), inner
+        return longer
 
     def add(self, value: Any) -> int:
         if value is ABSENT:
@@ -150,23 +160,23 @@ class _Nullables(Collector):
         elif is_missing(value):
             self._states.append(IS_NONE)
         else:
-            size = self._inner.add(value)
+            size = self.inner.add(value)
             self._states.append(IS_PRESENT)
             return size + 1
         return 1
 
     def adder(self) -> Adder:
         absent = ABSENT if self._field.may_be_absent else None
-        return kernel_or(self.add, "nullable", self._states, lambda: self._inner.adder(), absent)
+        return kernel_or(self.add, "nullable", self._states, lambda: self.inner.adder(), absent)
 
     def truncate(self, count: int) -> None:
         del self._states[count:]
-        if "_inner" in vars(self):
-            self._inner.truncate(self._states.count(IS_PRESENT))
+        if "inner" in vars(self):
+            self.inner.truncate(self.num_present)
 
     def drain(self) -> Typed:
         states = np.array(self._states, UINT8)
         self._states.clear()
-        if "_inner" not in vars(self):
+        if "inner" not in vars(self):
             return Typed(self._field, self._field.only_gaps(states))
-        return self._field.wrapped(states, self._inner.drain())
+        return self._field.wrapped(states, self.inner.drain())

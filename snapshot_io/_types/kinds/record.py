@@ -44,7 +44,7 @@ class RecordType(FieldType):
         self.is_dict = isinstance(like, Mapping)
         self.keys = sorted(members) if self.is_dict else list(members)  # In the order of the columns.
         self.fields = [members[key] for key in self.keys]
-        self.depth: int = 1 + max((getattr(field, "depth", 0) for field in self.fields), default=0)
+        self.depth: int = 1 + max([getattr(field, "depth", 0) for field in self.fields], default=0)
         if self.depth > MAX_DEPTH:
             raise nests.too_deep()
 
@@ -103,7 +103,7 @@ class RecordType(FieldType):
         return [column for field in self.fields for column in field.unpooled(flat_pools, count)]
 
     def collector(self, collecting: Collecting) -> Collector:
-        return _Records(self, collecting)
+        return RecordCollector(self, [field.collector(collecting) for field in self.fields])
 
     def observing(self, columns: Sequence[Column]) -> FieldType:
         return self.with_fields([field.observing(own) for field, own in self.by_field(columns)])
@@ -188,15 +188,36 @@ def tuples_match(a: tuple[Any, ...], b: tuple[Any, ...]) -> bool:
     return len(a) == len(b) and len(names) < 2
 
 
-class _Records(Collector):
-    def __init__(self, record: RecordType, collecting: Collecting) -> None:
+class _Adders(dict[Collector, Adder]):
+    """The adder of each collector, made once. A kernel fills the original's containers, so a copy has none."""
+
+    def __missing__(self, collector: Collector) -> Adder:
+        return self.setdefault(collector, collector.adder())
+
+    def __deepcopy__(self, memo: object) -> "_Adders":
+        return _Adders()
+
+
+class RecordCollector(Collector):
+    """`collectors` are those of the fields, in the order of the columns."""
+
+    def __init__(self, record: RecordType, collectors: list[Collector]) -> None:
         self._record = record
-        self._collectors = [field.collector(collecting) for field in record.fields]
-        self._adders = [collector.add for collector in self._collectors]
+        self.collectors = collectors
+        self.adders = _Adders()
+        self._adds = [collector.add for collector in collectors]
         self._optional = set(record.optional_keys)
         # A plain dict of this size most likely has just the record's keys. One key would make itemgetter give no tuple.
         self._usual_size = len(record.keys) if record.is_dict and len(record.keys) > 1 else -1
         self._get = itemgetter(*record.keys) if self._usual_size > 0 else None
+
+    def continued(self, record: RecordType, collectors: list[Collector]) -> "RecordCollector":
+        """The collector of a wider record, in which most fields have kept theirs."""
+        wider = RecordCollector(record, collectors)
+        wider.adders.update(self.adders)
+        for replaced in wider.adders.keys() - collectors:
+            del wider.adders[replaced]
+        return wider
 
     def add(self, value: Any) -> int:
         if type(value) is dict and len(value) == self._usual_size:
@@ -208,19 +229,19 @@ class _Records(Collector):
             members = self._members_of(value)
         size = 0
         try:
-            for add, member in zip(self._adders, members):  # noqa: B905 - strict=True costs 0.1 microseconds
+            for add, member in zip(self._adds, members):  # noqa: B905 - strict=True costs 0.1 microseconds
                 size += add(member)
         except (Misfit, UnsupportedError) as error:
-            self._locate(error, self._adders.index(add))
+            self._locate(error, self._adds.index(add))
             raise
         return size
 
     def adder(self) -> Adder:
         if _kernels.compiled is None:
             return self.add
-        adders = tuple(collector.adder() for collector in self._collectors)
+        adders = tuple(map(self.adders.__getitem__, self.collectors))
         keys = tuple(self._record.keys) if self._record.is_dict else None
-        optional = tuple(key in self._optional for key in self._record.keys)
+        optional = tuple(map(self._optional.__contains__, self._record.keys))
         kernel: Adder = _kernels.compiled.Adder(
             "record", self._members_of, adders, keys, optional, ABSENT, self._locate
         )
@@ -252,10 +273,10 @@ class _Records(Collector):
         return tuple(members)
 
     def truncate(self, count: int) -> None:
-        for collector in self._collectors:
+        for collector in self.collectors:
             collector.truncate(count)
 
     def drain(self) -> Typed:
-        drained = [collector.drain() for collector in self._collectors]
+        drained = [collector.drain() for collector in self.collectors]
         columns = [column for typed in drained for column in typed.columns]
         return Typed(self._record.with_fields([typed.field for typed in drained]), columns)
