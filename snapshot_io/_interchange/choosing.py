@@ -12,12 +12,12 @@ from snapshot_io._errors import IncompleteSnapshotError, Problem, SnapshotNotFou
 from snapshot_io._interchange.class_folders import files_of_sibling_splits
 from snapshot_io._interchange.detection import kind_of
 from snapshot_io._interchange.file_metadata import is_metadata
-from snapshot_io._interchange.listing import Listing, table_with_history
+from snapshot_io._interchange.listing import Listing, table_with_history, without_snapshots
 from snapshot_io._interchange.registry import FILE_FORMATS
 from snapshot_io._interchange.source_file import PipedFile, SourceFile, from_common_folder
 from snapshot_io._interchange.splits import ALL, Split, Splits, chosen_among
 from snapshot_io._store.foreign import IMPORTED, csv_problem, ending_of, kind_by_name, media_problem
-from snapshot_io._store.metadata import METADATA_NAME, OUR_RUN
+from snapshot_io._store.metadata import METADATA_NAME
 
 # What Spark, Hadoop, Hugging Face and people leave beside the data.
 _COMPANION = re.compile(
@@ -71,7 +71,7 @@ def _choose_in(listing: Listing, format: str | None, split: str | None) -> Choic
 
 
 def _choose_plain_files(listing: Listing, split: str | None) -> Choice:
-    files = sorted(listing.files, key=lambda file: file.path)
+    files = sorted(without_snapshots(listing.files), key=lambda file: file.path)
     tables, files = [file for file in files if is_metadata(file)], [file for file in files if not is_metadata(file)]
     if not files:
         raise SnapshotNotFoundError(f"There is nothing to convert at {listing.name}: it has no data files.")
@@ -82,9 +82,9 @@ def _choose_plain_files(listing: Listing, split: str | None) -> Choice:
     tables = [t for t in tables if any(_lies_in(f"{folder}/", posixpath.dirname(t.path)) for folder in folders)]
     if not any(file.split and file.split.folder for file in chosen):
         others += files_of_sibling_splits(listing)
-    # A snapshot may lie beside the splits, and so may a folder of code or labels beside those of images.
-    is_media = 2 * sum(_sort_of(file) == "media" for file in chosen) >= len(chosen)
-    others = [file for file in others if (_sort_of(file) == "media" if is_media else not OUR_RUN.search(file.path))]
+    # Folders of code or labels may lie beside those of images.
+    if others and 2 * sum(_sort_of(file) == "media" for file in chosen) >= len(chosen):
+        others = [file for file in others if _sort_of(file) == "media"]
     return Choice("files", chosen + tables, others)
 
 

@@ -8,7 +8,7 @@ from collections import defaultdict
 from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
-from snapshot_io._interchange.listing import Listing, files_in
+from snapshot_io._interchange.listing import Listing, files_in, without_snapshots
 from snapshot_io._interchange.source_file import SourceFile
 from snapshot_io._interchange.splits import Split, Splits
 from snapshot_io._storage.base import Storage
@@ -62,14 +62,14 @@ def _without_split(path: str, split: Split | None) -> str:
 def _class_of_each(paths: Sequence[str]) -> list[str | None]:
     """By the first level with several folders that can be classes, if at least half the files lie in them."""
     is_media = [kind_by_name(path.rpartition("/")[2]) == "media" for path in paths]
+    is_of_media = 10 * sum(is_media) >= len(paths)
     level = 0
     while True:
         folders = [_folder_at(path, level) for path in paths]
         if not paths or 2 * folders.count(None) > len(paths):
             return [None] * len(paths)
         # Beside folders of images, one without any has their notes or labels.
-        names = {folder for folder, has in zip(folders, is_media, strict=True) if folder and has}
-        names = names if 3 * sum(is_media) >= len(paths) or len(names) > 1 else set(filter(None, folders))
+        names = {folder for folder, has in zip(folders, is_media, strict=True) if folder and (has or not is_of_media)}
         if _are_classes(names):
             return [folder if folder in names else None for folder in folders]
         level += 1
@@ -101,7 +101,7 @@ def files_of_sibling_splits(listing: Listing) -> list[SourceFile]:
             # A pattern may have left out some of its own split's classes.
             for other in siblings + [name] * (listing.how == "pattern"):
                 split = Split(f"../{other}")
-                for file in files_in(places[other]):
+                for file in without_snapshots(files_in(places[other])):
                     file.split = split
                     files.append(file)
             break

@@ -12,6 +12,7 @@ from snapshot_io._errors import IncompleteSnapshotError, Problem, SnapshotNotFou
 from snapshot_io._interchange.source_file import PipedFile, SourceFile, key_in
 from snapshot_io._storage.base import Entry, Storage
 from snapshot_io._storage.locate import PathLike, local_path_of, storage_at
+from snapshot_io._store.metadata import METADATA_NAME
 from snapshot_io._store.runs import is_litter
 
 STANDARD_INPUT = "-"
@@ -106,6 +107,12 @@ def _folders_above(storage: Storage, path: str | None) -> list[tuple[Storage, st
 
 def files_in(storage: Storage) -> list[SourceFile]:
     return list(_walk(storage, "", _entries(storage, ""), storage, (storage.root,)))
+
+
+def without_snapshots(files: Sequence[SourceFile]) -> list[SourceFile]:
+    """An earlier import may have been put beside its source."""
+    folders = tuple(file.path.removesuffix(METADATA_NAME) for file in files if file.base_name == METADATA_NAME)
+    return [file for file in files if not file.path.startswith(folders)]
 
 
 def _local_file(path: str) -> SourceFile | None:

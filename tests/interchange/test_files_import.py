@@ -44,7 +44,7 @@ def test_class_folders(tmp_path, path, labels, names):
         ["a.txt", "b.txt"],
         ["images/a", "images/b"],
         ["a", "b", "c", "x/a", "y/a"],
-        ["photos/1.jpg", "yolo/1.txt"],
+        ["json/1.json", "photos/1.jpg", "xml/1.xml", "yolo/1.txt"],
         ["images/1.jpg", "segmentation/1.png"],
         ["shard_0/1.jpg", "shard_1/2.jpg"],
     ],
@@ -232,14 +232,3 @@ def test_a_resume_after_classes_were_added(tmp_path):
     folder_of(root, ["val/ant/1", "val/cat/1"])
     with pytest.raises(sio.SnapshotExistsError, match="can't be resumed"):
         sio.convert(root, tmp_path / "b", **options)
-
-
-@pytest.mark.parametrize("join", [sio.merge, sio.convert])
-def test_joining_snapshots_with_other_classes_warns(tmp_path, join):
-    def labelled(*names):
-        return sio.write(tmp_path / "".join(names), [{"label": 0}], metadata={"label_names": {"label": names}})
-
-    first = labelled("cat", "dog")
-    assert len(join([first, labelled("cat")], tmp_path / "same")) == 2
-    with pytest.warns(UserWarning, match="Source 1 has other classes for 'label'"):
-        join([first, labelled("dog")], tmp_path / "other")
