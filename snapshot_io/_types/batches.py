@@ -70,7 +70,7 @@ class Nullable(BatchContainer):
         else:
             # Objects keep the NULs at the end of a string.
             theirs = np.asarray(other, object if self.values.dtype == object else None)
-            is_given = np.not_equal(theirs, np.array(None)) if theirs.dtype == object else np.True_
+            is_given = np.not_equal(theirs, np.array(None)) if theirs.dtype == object else np.array(True)
         if theirs.shape not in ((), self.valid.shape):
             raise ValueError(f"A batch of {len(self)} can't be compared with values of the shape {theirs.shape}.")
         result = ~self.valid & ~is_given if compare is operator.eq else np.zeros(len(self), bool)

@@ -126,7 +126,7 @@ class Schema:
 def _leaves(field: FieldType, path: nests.Path) -> list[tuple[nests.Path, FieldType]]:
     if not isinstance(field, RecordType):
         return [] if isinstance(field, NoneType) else [(path, field)]
-    found = []
+    found: list[tuple[nests.Path, FieldType]] = []
     for key, member in zip(field.keys, field.fields, strict=True):
         # This runs whenever a field widens, and isinstance is slow for abstract classes.
         found += _leaves(member, (*path, key)) if member.kind in _NO_LEAVES else [((*path, key), member)]

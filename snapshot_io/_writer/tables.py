@@ -8,7 +8,7 @@ from snapshot_io._errors import Misfit, UnsupportedError
 from snapshot_io._limits import MIB
 from snapshot_io._types.libraries import is_from
 from snapshot_io._types.tables import is_frame
-from snapshot_io._types.tabular.frames import batch_of, has_rows, pieces_of, without_first
+from snapshot_io._types.tabular.frames import batch_of, has_rows, pieces_of
 from snapshot_io._views.snapshot import Snapshot
 from snapshot_io._writer.buffer import BlockBuffer
 
@@ -57,22 +57,17 @@ def as_table(elements: Any) -> Any:
     return elements if isinstance(elements, Snapshot) or is_table(elements) else _Started(elements)
 
 
-column_as_table = as_table
-
-
 def batches_in(batch: Any, buffer: BlockBuffer) -> Iterable[Any]:
     """What to pass to `buffer.add_batch` for a batch that may be a table."""
     return TableBatches(batch, buffer) if is_table(batch) else [batch]
 
 
 class TableBatches:
-    """What to pass to `buffer.add_batch` for the rows of a table after the first `skip`."""
+    """What to pass to `buffer.add_batch` for the rows of a table."""
 
-    def __init__(self, table: Any, buffer: BlockBuffer, piece_bytes: int = PIECE_BYTES, skip: int = 0) -> None:
-        self.skipped = 0
+    def __init__(self, table: Any, buffer: BlockBuffer, piece_bytes: int = PIECE_BYTES) -> None:
         self._pieces = self._pieces_of(table, piece_bytes)
         self._buffer = buffer
-        self._skip = skip
 
     def _pieces_of(self, source: Any, piece_bytes: int) -> Iterator[Any]:
         if not isinstance(source, _Started):
@@ -98,9 +93,6 @@ class TableBatches:
 
     def __iter__(self) -> Iterator[Any]:
         for piece in self._pieces:
-            if count := min(len(piece), self._skip - self.skipped):
-                piece = piece[count:] if isinstance(piece, list) else without_first(piece, count)
-                self.skipped += count
             try:
                 batch = piece if isinstance(piece, list) else batch_of(piece, self._buffer.array_spec is not None)
             except (Misfit, UnsupportedError) as error:

@@ -136,7 +136,7 @@ def test_only_overwrite_replaces(path, format):
     ("options", "error", "words"),
     [
         ({"compression": "lz4"}, ValueError, "'zstd', 'none'"),
-        ({"compression": "gzip"}, ValueError, "'zstd', 'none'"),
+        ({"compression": "gzip"}, sio.UnsupportedError, "'zstd', 'none'"),
         ({"format": "tensorflow", "compression": "zstd"}, sio.UnsupportedError, "no zstd"),
         ({"format": "tensorflow", "mode": "append"}, sio.UnsupportedError, "convert"),
         ({"format": "tensorflow", "mode": "resume"}, sio.UnsupportedError, "convert"),

@@ -8,6 +8,8 @@ import pytest
 
 import snapshot_io as sio
 from snapshot_io._limits import MAX_OPTIONAL_KEYS
+from snapshot_io._types.kinds.nullable import NullableType
+from snapshot_io._types.kinds.tensor import TensorType
 from tests.support.elements import assert_same, contents, records, shard_files
 from tests.support.untidy import HINTS, untidy, untidy_as_read
 from tests.support.version_1001 import put_1001
@@ -228,3 +230,38 @@ def test_write_batch_takes_object_arrays_of_arrays(path):
         for batch in ({"x": objects([1, 2])}, {"x": objects([3], [4, 5, 6])}, {"x": objects([7], [8])}):
             writer.write_batch(batch)
     assert_same(writer.close(), [{"x": np.array(row, np.int32)} for row in ([1, 2], [3], [4, 5, 6], [7], [8])])
+
+
+ONE_FIELD_AT_A_TIME = {
+    "None": lambda row, width: {f"f{n}": None if n == row else 0.5 for n in range(width)},
+    "fraction": lambda row, width: {f"f{n}": 0.5 if n == row else 1 for n in range(width)},
+    "absent key": lambda row, width: {f"f{n}": 1 for n in range(width) if n != row},
+    "new key": lambda row, width: {f"f{n}": 1 for n in range(row + 1)},
+}
+
+
+@pytest.mark.parametrize("change", ONE_FIELD_AT_A_TIME)
+@pytest.mark.parametrize("wrap", [lambda row: row, lambda row: ({"deep": [row, None]}, 1)], ids=["flat", "nested"])
+@pytest.mark.parametrize("as_batch", [False, True])
+def test_a_widening_leaves_the_other_fields_alone(path, monkeypatch, change, wrap, as_batch):
+    width, work = 60, []
+    rows = [wrap(ONE_FIELD_AT_A_TIME[change](row, width)) for row in range(width)]
+    for kind, name in [(TensorType, "collector"), (TensorType, "observing"), (NullableType, "collector")]:
+        method = getattr(kind, name)
+        monkeypatch.setattr(kind, name, lambda *given, do=method: work.append(1) or do(*given))
+    with sio.Writer(path) as writer:
+        for piece in [rows] if as_batch else rows:
+            (writer.write_batch if as_batch else writer.write)(piece)
+    assert width < len(work) < 15 * width
+    assert list(writer.close()) == rows
+
+
+def test_a_refused_element_takes_back_the_widenings_before_its_misfit(path):
+    first, last = {"a": 1, "l": [{"x": 1}], "z": 1}, {"a": 2, "l": [{"x": 2}, {"x": 3}], "z": 2}
+    with sio.Writer(path) as writer:
+        writer.write(first)
+        with pytest.raises(sio.SpecError, match="Element 1, field 'z'"):
+            writer.write({"a": 0.5, "l": [{"x": 1}, {"x": None, "y": 1}], "new": 1, "z": "text"})
+        writer.write(last)
+    assert list(writer.close()) == [first, last]
+    assert writer.close().spec == sio.write(path.with_name("clean"), [first, last]).spec

@@ -89,12 +89,6 @@ def _rows_in(piece_bytes: int, size: float, count: int) -> int:
     return max(1, int(piece_bytes / max(LEAST_ROW_BYTES, size / max(1, count))))
 
 
-def without_first(piece: Any, count: int) -> Any:
-    if is_from("xarray", piece, "DataArray"):
-        return piece[count:]
-    return piece.iloc[count:] if is_from("pandas", piece, "DataFrame") else piece.slice(count)
-
-
 def batch_of(piece: Any, expects_arrays: bool) -> Any:
     """A piece's TableRows or batch, or the piece itself where it is a matrix. Raises Misfit."""
     if is_from("pandas", piece, "DataFrame"):
