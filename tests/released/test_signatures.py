@@ -14,9 +14,6 @@ NEEDS = {"snapshot_io.torch": "torch", "snapshot_io.ray": "ray.data"}
 BY_KEYWORD = ("POSITIONAL_OR_KEYWORD", "KEYWORD_ONLY")
 # These functions took these options only to refuse them.
 NEVER_TAKEN = {"cached": ["mode"]} | dict.fromkeys(["begin", "write_snapshot"], ("format", "num_shards", "progress"))
-    "cached": ["mode"],
-    **{name: ["format", "num_shards", "progress"] for name in ("begin", "write_snapshot")},
-}
 
 
 def assert_still_accepted(name, promised, present):
