@@ -78,7 +78,7 @@ def _choose_plain_files(listing: Listing, split: str | None) -> Choice:
     chosen = _of_split(listing, files, split, has_classes=True)
     taken = set(chosen)
     others = [file for file in files if file not in taken and file.split is not None]
-    folders = {posixpath.dirname(file.path) for file in chosen}
+    folders = {posixpath.dirname(file.path) for file in chosen if tables}
     tables = [t for t in tables if any(_lies_in(f"{folder}/", posixpath.dirname(t.path)) for folder in folders)]
     if not any(file.split and file.split.folder for file in chosen):
         others += files_of_sibling_splits(listing)

@@ -74,6 +74,8 @@ class FileColumns:
 
 def _partitions_of(files: Sequence[SourceFile]) -> dict[SourceFile, dict[str, Any]]:
     """The folders below the one that was given count, and those further up only if they tell the files apart."""
+    if not any("=" in file.plain_name for file in files):
+        return {}
     found = [_pairs_in(file.plain_name) | _pairs_in(file.path) for file in files]
     below = {key for file in files for key in _pairs_in(file.path)}
     columns = {}
@@ -88,7 +90,7 @@ def _partitions_of(files: Sequence[SourceFile]) -> dict[SourceFile, dict[str, An
 
 
 def _pairs_in(path: str) -> dict[str, str]:
-    folders = (folder.partition("=") for folder in path.split("/")[:-1]) if "=" in path else ()
+    folders = (folder.partition("=") for folder in path.split("/")[:-1])
     return {unquote(key): unquote(value) for key, equals, value in folders if key and equals}
 
 

@@ -23,22 +23,18 @@ class Objects:
 
     def __init__(self, files: Sequence[SourceFile]) -> None:
         self._files = files
-        self._field: str | None = None
-        self._first: tuple[SourceFile, Outline] | None = None
+        self._first: tuple[SourceFile, Outline, str] | None = None  # With its field.
 
     def field_of(self, file: SourceFile) -> str:
         """The key of its records, or WHOLE. Raises ValueError if that is unclear."""
-        if self._field == WHOLE:
-            return WHOLE
-        if self._first is not None and self._first[0] is file:
-            return str(self._field)
+        if self._first is not None and (self._first[0] is file or self._first[2] == WHOLE):
+            return self._first[2]
         if (outline := JsonFile(file).outline()) is None:
             return WHOLE
-        if self._first is None or self._field is None:
-            self._field, self._first = self._decide(file, outline), (file, outline)
-        elif _around(outline, self._field) != _around(self._first[1], self._field):
-            raise _unclear(file, f"has other values around its {self._field!r} than {self._first[0].name}", self._field)
-        return self._field
+        first, first_outline, field = self._first = self._first or (file, outline, self._decide(file, outline))
+        if _around(outline, field) != _around(first_outline, field):
+            raise _unclear(file, f"has other values around its {field!r} than {first.name}", field)
+        return field
 
     def _decide(self, file: SourceFile, outline: Outline) -> str:
         others = [other for other in self._files if other is not file and other.size]
@@ -46,24 +42,20 @@ class Objects:
         outlines = [outline, *(each for each in peers.values() if each is not None)]
         keys = list(dict.fromkeys(key for each in outlines for key, value in each.items() if _is_records(value)))
         for peer in (peer for peer, each in peers.items() if each is None):
-            if 2 * len(outline.keys() & _first_keys(peer)) > len(outline):
+            known = _first_keys(peer)
+            if 2 * len(outline.keys() & known) > len(outline):
                 return WHOLE  # A part that happens to have one record.
-            if not keys:
-                what = (
-                    f"{file.name} is one JSON object, unlike the records in {peer.name}, so it may only describe them."
-                )
+            if not any(known & outline[key][0].keys() for key in keys if _is_records(outline.get(key))):
+                what = f"{file.name} is one JSON object, unlike the records in {peer.name}."
                 raise _refusal(what, "Leave it out with a pattern, or pass {whole} to make it an element.")
-        if len(outlines) > 1 and len(keys) == 1:
-            if keys[0] in _CHAT_KEYS:
-                return WHOLE
-            if all(_around(each, keys[0]) == _around(outline, keys[0]) for each in outlines):
-                return keys[0]
-            if keys[0] in _USUAL_KEYS:
-                raise _unclear(file, f"has other values around its {keys[0]!r} than the other files", keys[0])
-        elif len(keys) == 1:
-            return keys[0]
         if len(outlines) == 1:
+            if len(keys) == 1:
+                return keys[0]
             _refuse_other_records(file, outline)
+        elif len(keys) == 1 and keys[0] not in _CHAT_KEYS and len({_around(each, keys[0]) for each in outlines}) == 1:
+            return keys[0]
+        elif usual := [key for key in keys if key in _USUAL_KEYS]:
+            raise _unclear(file, f"has other values around its {usual[0]!r}, which may matter", usual[0])
         _refuse_table(file, outline, is_alone=len(outlines) == 1)
         return WHOLE
 

@@ -76,6 +76,7 @@ class Splits:
         words = [re.escape(self._own_word) + r"(?!(?<=\d)\d)"] if self._own_word else []
         words += sorted(_ROLES, key=len, reverse=True)
         self._word = re.compile(rf"{_EDGE}(?i:({'|'.join(words)})(?:set|data|dataset)?){_EDGE}")
+        self._is_worth_a_look = re.compile("|".join(words)).search  # Many times as quick.
         self._in_folders: dict[tuple[str, int], Mention | None] = {}
         self.mentions = self._mentions(list(map(self._without_partitions, paths)), 0)
         self.are_several = self._are_several(paths, self.mentions)
@@ -118,6 +119,8 @@ class Splits:
         return self._with_neighbours(paths, found)
 
     def _mention(self, path: str, start: int) -> Mention | None:
+        if not self._is_worth_a_look(path.lower()):
+            return None
         folder = path[: path.rfind("/") + 1]
         if (folder, start) not in self._in_folders:
             self._in_folders[folder, start] = self._first_in(folder, start)

@@ -24,9 +24,9 @@ _KEY = "__key__"
 _PIECE_BYTES, _PIECE_SAMPLES = MIB, 1024
 _GATHERED = "gathered"
 _MOST_LINKS = 40  # In a chain, as in Linux.
-_ABOUT_THE_TAR = re.compile(
-    r"(\./)?(__[^/]*__($|/)|__MACOSX/)"
-    r"|(.*/)?((README|LICEN[CS]E|NOTICE)(\.(txt|md|rst))?|COPYING|AUTHORS|VERSION|MANIFEST|\w+SUMS|_SUCCESS)$"
+_ABOUT_THE_TAR = re.compile(r"(\./)?(__[^/]*__($|/)|__MACOSX/)")
+_NOTE = re.compile(
+    r"(README|LICEN[CS]E|NOTICE)(\.(txt|md|rst))?|COPYING|AUTHORS|VERSION|MANIFEST|(MD5|SHA\d+)SUMS|_SUCCESS"
 )
 _UNPACK = 'unpack the tar for the format "files"'
 
@@ -109,7 +109,7 @@ def _keyed(members: Iterable[Member], file: SourceFile) -> Iterator[tuple[str, s
         folder, slash, base_name = member.name.rpartition("/")
         stem, dot, ending = base_name.partition(".")
         is_device = member.data is None and member.target is None
-        if not stem or is_device or _ABOUT_THE_TAR.match(member.name):
+        if not stem or is_device or _ABOUT_THE_TAR.match(member.name) or _NOTE.fullmatch(base_name):
             continue
         if not dot:
             reason = f"{member.name!r} has no ending, which would name its field in a sample"

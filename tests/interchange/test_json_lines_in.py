@@ -243,7 +243,7 @@ def test_an_object_beside_files_of_records(tmp_path, path):
     saved(root / "1.json", [{"id": 1, "boxes": []}, {"id": 2, "boxes": []}])
     assert [element["id"] for element in sio.convert(root, path)] == [0, 1, 2]
     with pytest.raises(ValueError, match=r"0\.json is one JSON object, unlike the records"):
-        sio.convert(folder_of(tmp_path, [{"rows": 2}]), path, mode="overwrite")
+        sio.convert(folder_of(tmp_path, [{"columns": [{"name": "id"}]}]), path, mode="overwrite")
 
 
 GOOD = '{"a": 1}\n\n{"a": 2}\n'
