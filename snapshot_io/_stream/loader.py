@@ -115,7 +115,7 @@ class Loader:
 
         Raises:
             TypeError: `epoch` is not an integer.
-            ValueError: `epoch` is negative, or goes back from a state that was just loaded.
+            ValueError: `epoch` is negative, or goes back from a loaded state.
 
         Example:
             >>> loader = sio.Loader(sio.write("a.snap", range(6)), 3, shuffle=True)

@@ -48,15 +48,15 @@ class Pass(NamedTuple):
     epoch: int = 0
     is_set: bool = False  # Whether `set_epoch` chose this very pass.
     is_loaded: bool = False  # Whether it begins from the state in the mailbox.
-    ever_set: bool = False  # Whether `set_epoch` has been called at all.
-    earliest: int = 0  # The earliest epoch that `set_epoch` may choose next.
+    is_own_count: bool = False  # Whether a reader's count of epochs has been overruled for good.
+    earliest: int = 0  # After a loaded state, the earliest epoch that `set_epoch` may choose.
     looks: int = 0  # The looks in a row that came before it.
     extent: int = Extent.UNUSED
 
     def following(self) -> "Pass":
         """The next pass, which is unclear if this one is."""
         if self.extent == Extent.EPOCH:
-            return Pass(self.epoch + 1, ever_set=self.ever_set)
+            return Pass(self.epoch + 1, is_own_count=self.is_own_count, earliest=self.earliest)
         if self.extent == Extent.LOOK:
             return self._replace(looks=self.looks + 1, extent=Extent.UNUSED)
         return self

@@ -46,7 +46,7 @@ Four rules settle who chooses:
   state is ignored if `set_epoch` has just chosen a later epoch. If the state is of a finished pass, that loader drops
   the pass that it has begun and begins another, so the first must not use up the choice.
 - Some training loops count epochs but never call `set_epoch`. Their count comes with each pass, and stands in for
-  `set_epoch` until that is first called. A state of an earlier epoch than the count is ignored here too.
+  `set_epoch` until that is first called, or until a state is ahead of it. A state that is behind it is ignored.
 """
 
 import copy
@@ -213,13 +213,15 @@ class Stream:
         keeps_state = start.is_loaded and start.epoch == epoch
         if epoch < latest.earliest and not keeps_state:
             raise ValueError(
-                f"set_epoch({epoch}) goes back from a loaded state of epoch {latest.epoch}, so the same orders would "
-                "come again. Count the epochs on from the saved one, or leave set_epoch out. To start afresh, use a "
+                f"set_epoch({epoch}) goes back from a loaded state, so orders that were trained on would come "
+                "again. Count the epochs on from the saved one, or leave set_epoch out. To start afresh, use a "
                 "new loader that has loaded no state."
             )
         if epoch != self._bookmark.epoch or (self.workers_have_begun and not keeps_state):
             self._bookmark = Bookmark(epoch)
-        self._mailbox.choose(Pass(epoch, True, keeps_state, True, epoch if keeps_state else 0))
+        self._mailbox.choose(
+            Pass(epoch, is_set=True, is_loaded=keeps_state, is_own_count=True, earliest=epoch if keeps_state else 0)
+        )
 
     def choose_again(self) -> None:
         """Give the next pass what the main process chose last, even if workers have used that since."""
@@ -255,7 +257,7 @@ class Stream:
         # A loop that is behind the state must not come to the state's own epoch next.
         earliest = bookmark.epoch + (start.is_set and start.epoch < bookmark.epoch)
         self._mailbox.choose(
-            Pass(bookmark.epoch, is_loaded=True, ever_set=start.ever_set, earliest=earliest),
+            Pass(bookmark.epoch, is_loaded=True, is_own_count=start.is_own_count, earliest=earliest),
             bookmark.to_state(self._identity),
         )
         self._bookmark = bookmark
@@ -268,9 +270,11 @@ class Stream:
         rank, worker, latest = reader.rank, self._mailbox.worker(), self._mailbox.latest()
         start = latest.record.following()
         # A persistent worker knows only the count from when it was started.
-        is_counted = not (start.ever_set or self._mailbox.has_begun_in_worker)
-        if reader.epoch is not None and is_counted and not (start.is_loaded and start.epoch >= reader.epoch):
-            start = Pass(reader.epoch)
+        if reader.epoch is not None and not (start.is_own_count or self._mailbox.has_begun_in_worker):
+            if start.is_loaded and start.epoch >= reader.epoch:
+                start = start._replace(is_own_count=start.epoch > reader.epoch)
+            else:
+                start = Pass(reader.epoch)
         self._bookmark = bookmark = self._lane_at(start, reader, worker or ALONE)
         (legs,) = bookmark.lanes.values()
         share = self._share(self.view.order, bookmark, rank)

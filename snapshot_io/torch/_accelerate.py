@@ -11,6 +11,7 @@ Such a loader differs from a plain one in three ways:
 
 import operator
 import sys
+import weakref
 from typing import Any, NamedTuple
 
 import torch
@@ -29,6 +30,8 @@ _ONE_BATCH = (
     "A SnapshotDataset yields whole batches, so give it the batch size, and give the DataLoader batch_size=1 and "
     "collate_fn=operator.itemgetter(0). In the Trainer these are per_device_train_batch_size and data_collator."
 )
+
+_begun: "weakref.WeakSet[Any]" = weakref.WeakSet()  # The prepared loaders that have made a pass.
 
 
 class Supply(NamedTuple):
@@ -105,8 +108,8 @@ class PreparedPasses:
     def __init__(self) -> None:
         self._is_chosen = False  # Whether `set_epoch` or a state has chosen the next pass.
         self._ahead_of_trainer = 0  # How many epochs the user's choice was past the Trainer's count.
-        self._is_first_pass = True
-        self._loader: Any = None  # The one whose pass the stream's state counts.
+        self._has_skipped = False  # Whether the latest pass was that of `skip_first_batches`.
+        self._loader: weakref.ref[Any] | None = None  # The one whose pass the stream's state counts.
 
     def __getstate__(self) -> dict[str, Any]:
         return self.__dict__ | {"_loader": None}
@@ -136,18 +139,22 @@ class PreparedPasses:
 
     def _begin_pass(self, dataset: object, stream: Stream, loader: Any) -> None:
         is_stateful = getattr(loader, "use_stateful_dataloader", False)
-        if self._is_first_pass and self._is_chosen and (is_stateful or loader.skip_batches):
+        if loader not in _begun:
+            _begun.add(loader)
             # `prepare` makes an iterator for a stateful loader, which has missed a choice or has used it up.
-            if is_stateful:
+            if is_stateful and (self._is_chosen or self._has_skipped):
                 loader.load_state_dict({})
-            stream.choose_again()
+            if is_stateful and self._has_skipped:
+                loader.base_dataloader.next_iter_state = None  # The skipping loader has resumed in its place.
+            if self._is_chosen and (is_stateful or loader.skip_batches):
+                stream.choose_again()
         _check_division(dataset, stream, loader)
         if loader.skip_batches:
             self._check_skipping(stream)
         if is_stateful and loader.next_iter_state is not None:
             self._resume_stateful(stream, loader, loader.next_iter_state)
-        self._loader = loader
-        self._is_chosen = self._is_first_pass = False
+        self._loader = weakref.ref(loader)
+        self._is_chosen, self._has_skipped = False, bool(loader.skip_batches)
 
     def _check_skipping(self, stream: Stream) -> None:
         if stream.is_about_to_resume:
@@ -188,8 +195,10 @@ class PreparedPasses:
 
     def check_not_ahead(self) -> None:
         """For when the user asks the dataset for its state."""
-        loader = self._loader
-        if loader is not None and not (loader.end_of_dataloader and _divides_among(loader) == 1):
+        if self._loader is None:
+            return
+        loader = self._loader()
+        if loader is None or not loader.end_of_dataloader or _divides_among(loader) > 1:
             raise RuntimeError(
                 "Accelerate's loader reads ahead, so this SnapshotDataset's state doesn't say which batches were used. "
                 f"{_LEAVE_IT_OUT} Or save the epoch and the number of steps, and resume with loader.set_epoch and "

@@ -114,7 +114,7 @@ class SnapshotDataset(IterableDataset[Any]):
 
         Raises:
             TypeError: `epoch` is not an integer.
-            ValueError: `epoch` is negative, or goes back from a state that was just loaded.
+            ValueError: `epoch` is negative, or goes back from a loaded state.
 
         Example:
             >>> dataset = SnapshotDataset(sio.write("a.snap", range(6)), batch_size=3, shuffle=True)

@@ -110,7 +110,7 @@ def test_set_epoch_does_not_go_back_from_a_loaded_state(snap):
     read(loader, 4)
     new = resumed(loader, snap)
     for expected in (epochs[3][4:], epochs[4]):
-        with pytest.raises(ValueError, match=r"set_epoch\(1\) goes back from a loaded state of epoch 3"):
+        with pytest.raises(ValueError, match=r"set_epoch\(1\) goes back from a loaded state"):
             new.set_epoch(1)
         assert read(new) == expected
 

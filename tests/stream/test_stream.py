@@ -241,6 +241,12 @@ def test_a_counted_epoch_stands_in_until_set_epoch_is_called(snap, epochs, state
     assert read(stream, epoch=1) == epochs[0]
 
 
+def test_a_count_that_is_behind_a_state_is_overruled(snap, epochs, state):
+    stream = stream_of(snap)
+    stream.load([state])
+    assert [read(stream, epoch=0), read(stream, epoch=1)] == [epochs[1][5:], epochs[2]]
+
+
 def test_a_rank_reads_about_its_share(path):
     snap = sio.write(path, noise(4000), block_bytes=20_000)
     with sio.profile() as profile:

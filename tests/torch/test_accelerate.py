@@ -136,6 +136,11 @@ def test_skipping_the_first_batches(two, folder, mode):
     assert as_steps(result_of(two, f"skipped {mode} 0")) == expected(folder, mode, 0, 1)[5:]
 
 
+def test_a_stateful_loader_skips_nothing_after_the_skipping_one(two, folder):
+    first, second = (expected(folder, "shard", 0, epoch) for epoch in (1, 2))
+    assert passes(result_of(two, "skipped and stateful")) == [first[5:], second]
+
+
 @MODES
 @WORKERS
 def test_a_stateful_loader_on_one_process(one, folder, mode, workers):
@@ -189,7 +194,7 @@ def test_a_resume_that_would_leave_out_or_repeat_batches_is_refused(one, two):
     for rank in one + two:
         assert "skip batches on top" in rank["skipped twice"]["error"]
         assert "Call loader.set_epoch" in rank["skipped in no epoch"]["error"]
-        assert "goes back from a loaded state of epoch 3" in rank["counted from zero"]["error"]
+        assert "goes back from a loaded state" in rank["counted from zero"]["error"]
 
 
 @MODES

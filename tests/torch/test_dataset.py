@@ -255,15 +255,15 @@ def test_passes_count_on_from_a_loaders_state(snap, workers, persistent, steps, 
 
 
 @LOADERS
-@pytest.mark.parametrize("saved", [1, 3])
-def test_a_loop_that_counts_from_zero_after_a_state_is_stopped(snap, workers, persistent, saved):
+@pytest.mark.parametrize(("saved", "steps", "left"), [(1, 20, 6), (3, None, 26)])
+def test_a_loop_that_counts_from_zero_after_a_state_is_stopped(snap, workers, persistent, saved, steps, left):
     saving, loader = (loader_for(snap, workers, persistent, StatefulDataLoader) for _ in "ab")
     saving.dataset.set_epoch(saved)
-    batches(saving, 20)
+    batches(saving, steps)
     loader.load_state_dict(saving.state_dict())
     loader.dataset.set_epoch(0)
-    assert len(batches(loader)) == 6
-    with pytest.raises(ValueError, match=f"goes back from a loaded state of epoch {saved}"):
+    assert len(batches(loader)) == left
+    with pytest.raises(ValueError, match="goes back from a loaded state"):
         loader.dataset.set_epoch(1)
 
 

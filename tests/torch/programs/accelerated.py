@@ -49,6 +49,14 @@ def skipped(folder, epoch=1, **options):
     return batches(Accelerator(cpu=True).skip_first_batches(loader, 5))
 
 
+def skipped_and_stateful(folder):
+    saving, loader = (prepare(dataset(folder), dispatch=False, stateful=True) for _ in range(2))
+    batches(saving), batches(saving, 5)
+    loader.load_state_dict(saving.state_dict())
+    loader.set_epoch(1)
+    return [batches(Accelerator(cpu=True).skip_first_batches(loader, 5)), batches(loader)]
+
+
 def left_early(folder, **options):
     loader = prepare(dataset(folder), **options)
     return [batches(loader, 11) for _ in range(3)]
@@ -218,6 +226,7 @@ def observe(folder):
     run("own state after", own_state, None)
     run("skipped twice", loaded_state, skip=2)
     run("skipped in no epoch", skipped, epoch=None)
+    run("skipped and stateful", skipped_and_stateful)
     run("counted from zero", counted_from_zero)
     run("stateful same epoch", stateful, steps=None, epoch=1, dispatch=False)
     run("left out", left_out)
