@@ -120,7 +120,8 @@ def convert(sources: tuple[str, ...], target: str, names: tuple[str, ...], as_js
             raise sio.SnapshotNotFoundError(Problem(problem_of(error).what, advice)) from None
         say_info(sio.convert(sources, target, field=names[0], **options), as_json)
     else:
-        say_info(sio.convert(snaps, target, **options | {"structure": None}), as_json)
+        options.pop("structure", None)
+        say_info(sio.convert(snaps, target, **options), as_json)
 
 
 @main.command()

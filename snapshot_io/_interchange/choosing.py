@@ -37,7 +37,6 @@ class Choice(NamedTuple):
 
 
 def choose(listings: Sequence[Listing], format: str | None, split: str | None) -> Choice:
-    """Each source is judged alone, so that a list of them can join splits on purpose."""
     if split is not None and len(listings) > 1 and all(listing.how == "file" for listing in listings):
         files = [listing.files[0] for listing in listings]
         for file, path in zip(files, from_common_folder(files), strict=True):
@@ -48,6 +47,11 @@ def choose(listings: Sequence[Listing], format: str | None, split: str | None) -
     if choices[0].format == "tfds" and len(choices) > 1:
         raise ValueError("A TFDS dataset has to be the only source. Convert the others as appends to it.")
     files = [file for choice in choices for file in choice.files]
+    if split is None and len(choices) > 1:
+        # A shell or glob() makes a list of a pattern, so a list doesn't show that splits are joined on purpose.
+        splits = Splits(from_common_folder(files), has_classes=format == "files")
+        if splits.are_several and len({mention.role for mention in splits.mentions if mention}) > 1:
+            raise splits.not_chosen("The list of sources")
     return Choice(choices[0].format, files, [file for choice in choices for file in choice.others])
 
 

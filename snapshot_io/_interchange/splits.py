@@ -207,7 +207,7 @@ class Splits:
         role = Mention((self._asked or "").lower()).role
         own = {mention for mention in self.mentions if mention is not None and mention.role == role}
         if not own:
-            raise self._not_chosen(source)
+            raise self.not_chosen(source)
         if any(mention.is_bare for mention in own) and len({(m.word, m.before, m.after) for m in own}) > 1:
             pairs = [(m, path) for m, path in zip(self.mentions, self._paths, strict=True) if m and m in own]
             listed = _listed([path for _, path in sorted(pairs, key=lambda pair: pair[0].is_bare)])
@@ -215,7 +215,7 @@ class Splits:
             raise ValueError(Problem(what, "Pass those that do, or their folder, by a pattern or as a list."))
         return [mention in own for mention in self.mentions]
 
-    def _not_chosen(self, source: str) -> ValueError:
+    def not_chosen(self, source: str) -> ValueError:
         if not (names := sorted({split.name for split in self.of_each() if split is not None})):
             what = f"{source} has no split {self._asked!r}: no file or folder there is named for one."
             return ValueError(Problem(what, "Leave the split out, or pass the files by a pattern."))

@@ -66,8 +66,6 @@ def test_several_splits_need_a_choice(imported, layout):
         ("env=dev/a.jsonl env=test/a.jsonl", ""),
         ("train.jsonl train_extra.jsonl", ""),
         ("train/a.jsonl train/test.jsonl", "train"),
-        ("train.jsonl test.jsonl", "train.jsonl test.jsonl"),
-        ("train.jsonl test.jsonl", "{train,test}.jsonl"),
     ],
 )
 def test_what_needs_no_choice(imported, names, source):
@@ -79,6 +77,14 @@ def test_what_needs_no_choice(imported, names, source):
 def test_an_unclear_file_is_listed(imported, other):
     with pytest.raises(ValueError, match=f"belong to the split 'train': .*{other}"):
         imported(f"train.jsonl test.jsonl {other}", split="train")
+
+
+@pytest.mark.parametrize("sources", ["train.jsonl val.jsonl", "train/a.jsonl val/a.jsonl", "train val"])
+def test_a_list_joins_splits_only_when_asked(imported, sources):
+    names = "train/a.jsonl val/a.jsonl" if sources == "train val" else sources
+    with pytest.raises(ValueError, match="The list of sources has the splits 'train', 'val'"):
+        imported(names, sources)
+    assert [row["split"] for row in imported(names, sources, split="all")] == ["train", "val"]
 
 
 def test_data_in_no_split(imported):
