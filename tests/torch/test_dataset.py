@@ -193,7 +193,8 @@ LOADERS = pytest.mark.parametrize(("workers", "persistent"), [(0, False), (2, Fa
         (0, False, None),
         (2, False, None),
         (2, True, None),
-        *(pytest.param(2, persistent, "spawn", marks=pytest.mark.slow) for persistent in (False, True)),
+        pytest.param(1, False, "spawn", marks=pytest.mark.slow),
+        pytest.param(2, True, "spawn", marks=pytest.mark.slow),
     ],
 )
 def test_each_pass_is_a_new_epoch_however_it_ends(snap, workers, persistent, context):
