@@ -59,8 +59,11 @@ class Client:
         # The default `cat_file` opens a file, which would read megabytes ahead.
         opens_file = type(self.filesystem).cat_file is fsspec.AbstractFileSystem.cat_file
         options = {"cache_type": "none"} if opens_file and not hasattr(self.filesystem, "fs") else {}
-        # By keyword, since s3fs takes a version second.
-        return [self.filesystem.cat_file(path, start=start, end=stop, **options) for start, stop in spans]
+        try:
+            # By keyword, since s3fs takes a version second.
+            return [self.filesystem.cat_file(path, start=start, end=stop, **options) for start, stop in spans]
+        except KeyError as error:  # An older fsspec says so of a file that an archive lacks.
+            raise FileNotFoundError(path) from error
 
     def entries(self, path: str) -> dict[str, Entry]:
         self.filesystem.invalidate_cache(path)
