@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from typing import Any, Generic, NamedTuple, TypeVar
 
-from snapshot_io._errors import SnapshotError, UnsupportedError
+from snapshot_io._errors import SnapshotError, UnsupportedOptionError
 from snapshot_io._formats.listed_table import ListedTable
 from snapshot_io._formats.salvaging import Salvageable
 from snapshot_io._formats.table import StoredTable, Table
@@ -141,7 +141,7 @@ class Format(ABC):
 
     def growing(self, action: str) -> "GrowingFormat":
         """This format, if it can grow. `action` is what needs that, such as "append"."""
-        raise UnsupportedError(
+        raise UnsupportedOptionError(
             f"The {self.title} format can't {action}. Write the columnar format, and `convert` it once it is complete."
         )
 

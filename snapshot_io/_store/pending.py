@@ -72,12 +72,14 @@ def our_runs(storage: Storage) -> list[str]:
 
 def discard_run(storage: Storage, run_id: str) -> None:
     """Remove a run, unless a later attempt has taken it over. The shards that are committed stay."""
-    if _is_taken_over(storage, run_id):
+    pending = read_pending(storage, run_id)
+    can_be_resumed = pending is not None and pending.can_carry_on(read_metadata(storage))
+    if can_be_resumed and _is_taken_over(storage, run_id):
         return
     storage.remove(f"{run_id}/{PENDING_NAME}")
     # A resume writes its marker and then looks for this one, and it commits before it removes its own. So in this
     # order, either it gives up, or its marker shows, or its commit does.
-    if not _is_taken_over(storage, run_id):
+    if not (can_be_resumed and _is_taken_over(storage, run_id)):
         remove_run(storage, run_id, keep=(shard.name for shard in listed_shards(read_metadata(storage))))
 
 

@@ -27,7 +27,7 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import count, takewhile
 
-from snapshot_io._errors import Misfit, Problem, SnapshotExistsError, SpecError, UnsupportedError
+from snapshot_io._errors import Misfit, Problem, SnapshotExistsError, SpecError, UnsupportedOptionError
 from snapshot_io._formats.format import GrowingFormat, Layout
 from snapshot_io._formats.listed_table import ListedTable
 from snapshot_io._formats.registry import format_of, table_from
@@ -130,7 +130,7 @@ def _committed_table(storage: Storage, metadata: bytes, mode: str) -> ListedTabl
     table = table_from(storage, metadata)
     format = format_of(table.record if isinstance(table, ListedTable) else record_in(storage, metadata))
     if not isinstance(format, GrowingFormat) or not isinstance(table, ListedTable):
-        raise UnsupportedError(
+        raise UnsupportedOptionError(
             f"{storage.root} is in the {format.title} format, which can't {mode}. "
             "`convert` it to the columnar format first."
         )

@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping
 from typing import Any, TypeAlias
 
 from snapshot_io._arguments import choice, flag, integer
-from snapshot_io._errors import Problem, UnsupportedError
+from snapshot_io._errors import Problem, UnsupportedOptionError
 from snapshot_io._formats.format import Format, Layout, SinkOptions
 from snapshot_io._formats.registry import FORMATS
 from snapshot_io._limits import MAX_TARGET_BLOCK_BYTES, MIB
@@ -74,13 +74,6 @@ class Options:
             block_bytes = min(stored.block_bytes, shard_bytes or stored.block_bytes, MAX_TARGET_BLOCK_BYTES)
         layout = Layout(compression, level, shard_bytes or stored.shard_bytes, block_bytes)
         return dataclasses.replace(self, layout=layout)
-
-    @property
-    def metadata_given(self) -> bool:
-        return False
-
-    def with_metadata(self, metadata: Mapping[str, Any]) -> "Options":
-        return dataclasses.replace(self, metadata_json=_metadata_json({**metadata, **json.loads(self.metadata_json)}))
 
 
 def options_among(arguments: Mapping[str, Any]) -> Options:
@@ -157,7 +150,7 @@ def _compression(format: Format, name: Any, level: Any) -> tuple[str | None, int
         name = "none"
     if isinstance(name, str) and name.lower() in set(all_compressions()) - set(choices):
         listed = ", ".join(map(repr, choices))
-        raise UnsupportedError(f"The {format.name} format has no {name}. Use one of {listed}.")
+        raise UnsupportedOptionError(f"The {format.name} format has no {name}. Use one of {listed}.")
     name = choice("compression", name, choices)
     if level is not None:
         if not (allowed := format.compressions[name].allowed):

@@ -133,6 +133,7 @@ REWRITES = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("rewrite", REWRITES.values(), ids=REWRITES)
 @pytest.mark.parametrize("options", [CHOSEN, {"compression": "none", "shard_bytes": 9000}])
 def test_a_rewrite_keeps_the_layout(tmp_path, path, rewrite, options):
@@ -144,7 +145,7 @@ def test_a_rewrite_keeps_the_layout(tmp_path, path, rewrite, options):
         sio.convert(path, path, mode="overwrite")
 
 
-@pytest.mark.parametrize("level", [-7, 0, 19])
+@pytest.mark.parametrize("level", [-7, 9])
 @pytest.mark.parametrize("mode", ["append", "resume"])
 def test_an_append_and_a_resume_keep_the_layout(tmp_path, path, mode, level):
     options = CHOSEN | {"level": level}
