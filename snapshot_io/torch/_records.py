@@ -15,7 +15,7 @@ from snapshot_io._types.batches import rows_of, take_rows
 from snapshot_io._types.containers import BatchContainer, position_in
 from snapshot_io._types.dtypes import Array
 from snapshot_io._types.padding import Padding, filled_with
-from snapshot_io.torch._varlen import TensorVarLen, filler_for, in_dtype, span_in
+from snapshot_io.torch._varlen import TensorVarLen, filler_for, in_dtype, rows_at, span_in
 
 
 class TensorNullable(BatchContainer):
@@ -257,6 +257,6 @@ def _gathered(dense: Any, places: torch.Tensor, fill: Any) -> Any:
         if isinstance(rows, np.ndarray):
             return np.concatenate([rows, filled_with(shape, fill, rows)])[places.cpu().numpy()]
         filler = filler_for(fill, rows.dtype).to(rows.device).reshape(()).expand(shape)
-        return torch.cat([rows, filler])[places.to(rows.device)]
+        return rows_at(torch.cat([rows, filler]), places)
 
     return nests.map_leaves(gather, dense)

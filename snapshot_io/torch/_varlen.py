@@ -67,7 +67,7 @@ class TensorVarLen(BatchContainer):
         values = in_dtype(self.values, dtype)
         padded = torch.cat([values, filler_for(fill, values.dtype).to(values.device)])
         places = self._numbered().to_padded(len(values), length=length, side=side)
-        return padded[torch.from_numpy(places).to(padded.device)]
+        return rows_at(padded, torch.from_numpy(places))
 
     def mask(self, length: int | None = None, side: str = "right") -> torch.Tensor:
         """True where, in the first two axes of `to_padded` with this `length` and `side`, a tensor has an item."""
@@ -83,6 +83,13 @@ class TensorVarLen(BatchContainer):
     def pin_memory(self) -> "TensorVarLen":
         """The batch in pinned memory. A DataLoader with `pin_memory=True` calls this."""
         return TensorVarLen(self.values.pin_memory(), self.shapes, self.offsets)
+
+
+def rows_at(rows: torch.Tensor, places: torch.Tensor) -> torch.Tensor:
+    """`rows[places]`, also for uint16, float8 and their like, which an older torch can't index."""
+    if not str(rows.dtype).startswith(("torch.uint", "torch.float8")):
+        return rows[places.to(rows.device)]
+    return rows.view(getattr(torch, f"int{8 * rows.itemsize}"))[places.to(rows.device)].view(rows.dtype)
 
 
 def in_dtype(values: torch.Tensor, dtype: Any) -> torch.Tensor:
@@ -111,7 +118,9 @@ def filler_for(fill: Any, dtype: torch.dtype) -> torch.Tensor:
     if not isinstance(number, int | float | complex):
         raise ValueError(f"fill: expected a number, got {fill!r}")
     try:
-        filler = torch.full((1,), number, dtype=dtype, device="cpu")
+        # An older torch can't fill a float8.
+        is_float8 = dtype.is_floating_point and dtype.itemsize == 1
+        filler = torch.full((1,), number, dtype=torch.float32 if is_float8 else dtype, device="cpu").to(dtype)
     except (RuntimeError, OverflowError):
         filler = None
     if filler is None or not _holds(filler, number):
