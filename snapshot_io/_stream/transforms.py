@@ -5,14 +5,13 @@ import copy
 import dataclasses
 import hashlib
 import operator
-import pickle
 import sys
 import threading
 from collections import UserDict, deque
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
-from contextlib import closing
+from contextlib import closing, suppress
 from functools import partial
-from itertools import islice
+from itertools import islice, starmap
 from typing import Any
 
 import numpy as np
@@ -25,7 +24,7 @@ from snapshot_io._types.batches import take_rows
 from snapshot_io._types.collating import collate
 from snapshot_io._types.containers import Ragged, Sparse
 from snapshot_io._types.field_type import FieldType
-from snapshot_io._types.nests import Path, is_namedtuple
+from snapshot_io._types.nests import Path, as_mapping, is_namedtuple
 from snapshot_io._types.originals import Originals
 from snapshot_io._views.snapshot import Snapshot
 from snapshot_io._views.view import View
@@ -69,7 +68,7 @@ class TransformedPass:
         self._hints = hints
         self._key = key
         self._has_ended = threading.Event()
-        self._watched: list[tuple[Any, bytes | None]] | None = None  # The first results, and what they held at first.
+        self._watched: list[tuple[Any, Any]] | None = None  # The first results, each with its copy.
 
     def element(self, element: Any, position: int) -> Any:
         """What the transform returns, with a copy of whatever it could write to again."""
@@ -86,9 +85,10 @@ class TransformedPass:
                 f"The transform returned None for the element at position {position}. It must return the element to "
                 "batch. To leave elements out, pass a view without them, such as snap[mask]."
             )
-        if self._watched is not None and len(self._watched) < _WATCHED_RESULTS:
-            self._watched.append((result, _digest(result)))
-        return _kept(result, parts, MAX_DEPTH)
+        kept = _kept(result, parts, MAX_DEPTH)
+        if self._watched is not None:
+            self._watched.append((result, kept))
+        return kept
 
     def batches(
         self, elements: Iterator[Any], positions: Iterator[int], sizes: Iterable[int], threads: int
@@ -100,14 +100,12 @@ class TransformedPass:
         """
         tasks = (partial(self._batch, list(islice(elements, size)), list(islice(positions, size))) for size in sizes)
         if threads > 1:
-            watched: list[tuple[Any, bytes | None]] = []
-            self._watched = watched
-            while len(watched) < _WATCHED_RESULTS and (task := next(tasks, None)):
+            self._watched = []
+            while len(self._watched) < _WATCHED_RESULTS and (task := next(tasks, None)):
                 yield _unless_error(task())
-            if any(digest is None or digest != _digest(result) for result, digest in watched):
+            if not all(starmap(_is_unchanged, self._watched)):
                 threads = 1
             self._watched = None
-            watched.clear()
         with closing(run_ahead(tasks, threads)) as batches:
             try:
                 yield from map(_unless_error, batches)
@@ -142,13 +140,6 @@ def _unless_error(batch: Any) -> Any:
     return batch
 
 
-def _digest(result: Any) -> bytes | None:
-    try:
-        return hashlib.sha1(pickle.dumps(result), usedforsecurity=False).digest()
-    except Exception:
-        return None  # Pickling runs the code of any class in the result.
-
-
 def _gather_parts(container: Any, parts: dict[int, Any]) -> None:
     """Note all that is in a container, by identity."""
     for item in container.values() if type(container) is dict else container:
@@ -162,7 +153,7 @@ def _kept(value: Any, parts: Mapping[int, Any], depth: int) -> Any:
     kind = type(value)
     if kind in _IMMUTABLE or not depth:
         return value
-    if kind is np.ndarray or not isinstance(value, (dict, list, tuple, Mapping)):
+    if kind is np.ndarray or (kind is not dict and not _is_container(value)):
         return value if id(value) in parts else _copy_of_leaf(value, parts, depth)
     items = value if isinstance(value, (list, tuple)) else value.values()
     copies = [item if type(item) in _IMMUTABLE else _kept(item, parts, depth - 1) for item in items]
@@ -176,6 +167,10 @@ def _kept(value: Any, parts: Mapping[int, Any], depth: int) -> Any:
     value = copy.copy(value)  # A collate function may need the class, as of a tokenizer's output.
     value.update(kept)
     return value
+
+
+def _is_container(value: Any) -> bool:
+    return isinstance(value, (list, tuple)) or (isinstance(value, Mapping) and as_mapping(value) is not None)
 
 
 def _copy_of_leaf(value: Any, parts: Mapping[int, Any], depth: int) -> Any:
@@ -192,8 +187,29 @@ def _copy_of_leaf(value: Any, parts: Mapping[int, Any], depth: int) -> Any:
         for field in dataclasses.fields(value):
             object.__setattr__(value, field.name, _kept(getattr(value, field.name), parts, depth - 1))
         return value
-    holds_data = isinstance(value, _BUFFERS) or any(hasattr(value, name) for name in _SIGNS_OF_ARRAYS)
-    return copy.deepcopy(value) if holds_data else value
+    if isinstance(value, _BUFFERS) or any(hasattr(value, name) for name in _SIGNS_OF_ARRAYS):
+        with suppress(TypeError):  # An array that is a handle to a file can't be copied, and is no buffer.
+            return copy.deepcopy(value)
+    return value
+
+
+def _is_unchanged(value: Any, kept: Any) -> bool:
+    """Whether a result still holds what its copy does. In doubt it doesn't, which costs only the threads."""
+    if value is kept:
+        return True
+    if (record := as_mapping(value)) is not None:
+        return _is_unchanged(list(record.items()), list((as_mapping(kept) or {}).items()))
+    if isinstance(value, list | tuple):
+        return len(value) == len(kept) and all(map(_is_unchanged, value, kept))
+    try:
+        if isinstance(value, Ragged | Sparse):
+            return bool(value == kept)
+        if (torch := sys.modules.get("torch")) and isinstance(value, torch.Tensor):
+            return bool(torch.equal(value, kept))
+        now, then = np.asarray(value), np.asarray(kept)
+        return now.tobytes() == then.tobytes() or bool(np.array_equal(now, then))
+    except (TypeError, ValueError, RuntimeError):
+        return False
 
 
 def _with_position(error: Exception, position: int) -> Exception:

@@ -112,7 +112,7 @@ def test_a_transform_that_returns_a_constant_keeps_its_threads(path):
 
     def transform(element):
         callers.add(threading.get_ident())
-        return {"id": element, "mask": constant}
+        return {"id": element, "mask": constant, "new": Holder(np.full(2, np.nan)), "rows": sio.Ragged([1], [0, 1])}
 
     batches = transformed(sio.write(path, range(50)), 5, transform, threads=2)
     assert np.concatenate([batch["id"] for batch in batches]).tolist() == list(range(50))
