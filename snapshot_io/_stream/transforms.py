@@ -206,6 +206,8 @@ def _is_unchanged(value: Any, kept: Any) -> bool:
             return bool(value == kept)
         if (torch := sys.modules.get("torch")) and isinstance(value, torch.Tensor):
             return bool(torch.equal(value, kept))
+        if hasattr(value, "tocoo"):
+            return not (value != kept).nnz
         now, then = np.asarray(value), np.asarray(kept)
         return now.tobytes() == then.tobytes() or bool(np.array_equal(now, then))
     except (TypeError, ValueError, RuntimeError):
