@@ -86,7 +86,7 @@ def anchors_in(page):
 
 
 def test_links_lead_somewhere_and_the_api_page_is_complete():
-    for page in [ROOT / "README.md", *ROOT.glob("docs/*.md")]:
+    for page in [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")]:
         for name, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text()):
             target = page.parent / name if name else page
             assert target.exists(), f"{page.name} links to {name}"
