@@ -69,7 +69,7 @@ def loses_negative_zero(array: Array, dtype: DType) -> bool:
     parts = [array.real] if array.dtype.kind in "fc" and kind in "biu" else []
     if array.dtype.kind == "c" and kind != "c":
         parts.append(array.imag)
-    return any((part[np.signbit(part)] == 0).any() for part in parts)
+    return any((signs := np.signbit(part)).any() and (part[signs] == 0).any() for part in parts)
 
 
 def _cast_times(array: Array, dtype: DType) -> tuple[Array, Array]:

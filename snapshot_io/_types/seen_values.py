@@ -108,6 +108,8 @@ class SeenValues:
 
     def to_array(self, value: Any, widen: bool) -> Array:
         """A value in our dtype. Raises Misfit if that changes it, or with `widen` if its own dtype asks for another."""
+        if type(value) is np.ndarray and value.dtype == self.dtype:
+            return value
         try:
             array, own = to_array(value)
         except Misfit:

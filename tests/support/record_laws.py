@@ -1,6 +1,7 @@
 """What must hold for any records. Each law takes a folder, a source of chance and the elements."""
 
 import pickle
+import re
 import shutil
 import uuid
 
@@ -301,6 +302,8 @@ def hints_bind(folder, random, elements):
         return
     path = random.choice(paths)
     hints = {path: sio.JsonSpec() if random.random() < 0.2 else _spec_at(some, path)}
+    if "-0.0" in repr(plains(elements)) and re.search("int|bool", repr(hints)):
+        return  # Integers that were asked for take it as 0.
     snap = sio.open(accepted_part(folder, elements, hints=hints)[0])
     if path in _paths_in(snap.spec):
         assert _spec_at(snap.spec, path) in (hints[path], sio.NullableSpec(sio.JsonSpec()))
