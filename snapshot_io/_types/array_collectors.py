@@ -60,8 +60,10 @@ class ArrayCollector(ABC):
 
     def _checked(self, value: Any) -> Array:
         array = self._to_array(value)
-        if array.ndim > 1:
-            for frame in filter(is_frame, value if isinstance(value, list) and array.ndim > 2 else [value]):
+        if array.ndim == 2 and is_frame(value):
+            self._collecting.check_matrix(value)
+        elif array.ndim == 3 and isinstance(value, list):
+            for frame in filter(is_frame, value):
                 self._collecting.check_matrix(frame)
         expected = self._spec.shape
         if not shape_fits(array.shape, expected):

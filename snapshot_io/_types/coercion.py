@@ -1,5 +1,6 @@
 """Turning what a user hands over into an array, never with loss."""
 
+import functools
 from typing import Any
 
 import numpy as np
@@ -12,6 +13,8 @@ from snapshot_io._types.foreign import from_array_like, offers_array, refuse_if_
 from snapshot_io._types.libraries import is_from
 from snapshot_io._types.lists import from_list, from_plain
 
+_normalized = functools.lru_cache(256)(dtypes.normalize)
+
 
 def to_array(value: Any, dtype: "DType | None" = None) -> tuple[Array, DType]:
     """`value` as an array of `dtype`, or of its own dtype, and that dtype. Strings make an object array."""
@@ -20,7 +23,7 @@ def to_array(value: Any, dtype: "DType | None" = None) -> tuple[Array, DType]:
         return _as_strings(array, dtype)
     if dtype is None:
         try:
-            dtype = dtypes.normalize(array.dtype)
+            dtype = _normalized(array.dtype)
         except UnsupportedError as error:
             raise Misfit(f"got {describe(array)}. {error}") from None
     if not array.size and dtypes.in_memory(dtype).kind == "O":

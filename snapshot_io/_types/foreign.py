@@ -76,10 +76,9 @@ def _from_image(image: Any) -> Array:
             f"got an image with {image.n_frames} pages or frames, and an array would keep only the first. Pass "
             "PIL.ImageSequence.all_frames(image) for all of them, or image.copy() for the current one"
         )
-    if not (image.format or image.info):  # It was made in memory, and has no EXIF data to look for.
-        return np.asarray(image)
-    image.load()  # This turns a TIFF.
-    if image.getexif().get(_EXIF_ORIENTATION) in range(2, 9):
+    # Pillow turns a TIFF as it loads it. An image that was made in memory has no EXIF data to look for.
+    may_need_turning = image.format != "TIFF" and (image.format or image.info)
+    if may_need_turning and image.getexif().get(_EXIF_ORIENTATION) in range(2, 9):
         # An image that was made from another keeps the tag, even if its maker has turned it.
         if image.format is None:
             raise Misfit(

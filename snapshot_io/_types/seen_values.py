@@ -214,10 +214,13 @@ def _holders_of(values: Array, candidates: tuple[str, ...]) -> tuple[str, ...]:
     if kind == "f":
         if not set(candidates) & set(_INTEGERS):
             return candidates
-        is_whole = _is_whole(values[:_SAMPLE]) and _is_whole(values) and not loses_negative_zero(values, dtypes.INT64)
+        is_whole = _is_whole(values[:_SAMPLE]) and _is_whole(values)
         extremes = np.array([values.min(), values.max()]) if is_whole else None
+        if extremes is not None and extremes[0] <= 0 <= extremes[1] and loses_negative_zero(values, dtypes.INT64):
+            extremes = None
         return tuple(n for n in candidates if n in _FLOATS or (extremes is not None and _holds(n, extremes)))
-    return tuple(name for name in candidates if _holds(name, values[:_SAMPLE]) and _holds(name, values))
+    holders = (name for name in candidates if _holds(name, values[:_SAMPLE]) and _holds(name, values))
+    return tuple(name for name in holders if kind != "c" or not loses_negative_zero(values, np.dtype(name)))
 
 
 def _is_whole(floats: Array) -> bool:
@@ -230,4 +233,4 @@ def _holds(name: str, values: Array) -> bool:
         cast_exactly(values, np.dtype(name))
     except Misfit:
         return False
-    return not loses_negative_zero(values, np.dtype(name))
+    return True
