@@ -69,8 +69,8 @@ def test_a_type_gives_way_only_to_values_that_it_cannot_hold(pa, tmp_path):
         "code": (pa.array([b"ab"], pa.binary(2)), b"cd", b"abc", pa.large_binary()),
         "at": (pa.array([5], pa.time32("s")), np.timedelta64(9, "s"), np.timedelta64(-1, "s"), pa.duration("s")),
         "day": (pa.array([0], pa.date64()), np.datetime64(0, "ms"), np.datetime64(1, "ms"), pa.timestamp("ms")),
-        "pair": (pa.array([[1, 2]], pa.list_(pa.int8(), 2)), [3, 4], [1], pa.large_list(pa.int8())),
-        "count": (pa.array([1], pa.int8()), 2, 0.5, pa.float64()),
+        "pair": (pa.array([[1, 2]], pa.list_(pa.int8(), 2)), np.int8([3, 4]), np.int8([1]), pa.large_list(pa.int8())),
+        "count": (pa.array([1], pa.int8()), np.int8(2), 0.5, pa.float64()),
         "level": (ordered, "low", "other", pa.dictionary(pa.int8(), pa.string())),
         "text": (pa.array(["a"]), "b", None, pa.string()),
     }
