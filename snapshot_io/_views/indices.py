@@ -17,8 +17,8 @@ class _MaskLengthError(IndexError, ValueError):
 
 
 def picks_several(index: Any) -> bool:
-    if getattr(index, "ndim", 0) and is_bool(index):
-        return True
+    if is_bool(index):
+        return bool(getattr(index, "ndim", 0))
     try:
         # This goes first because PyTorch lets a tensor of one value stand for an integer, whatever its shape.
         operator.index(index)
