@@ -62,7 +62,8 @@ def check_damaged(path, kind, expected, file, recover=False):
     assert not report.ok or (kind.startswith("native") and not refused)
     if recover and file.name != "snapshot.metadata":
         target = path.with_name("recovered")
-        report = sio.recover(path, target, mode="overwrite", threads=1)
+        shutil.rmtree(target, ignore_errors=True)
+        report = sio.recover(path, target, threads=1)
         saved = [exact(element) for element in sio.open(target)]
         assert len(saved) == report.num_elements == len({repr(element) for element in saved})
         assert all(element in expected for element in saved)

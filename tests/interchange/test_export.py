@@ -161,7 +161,7 @@ def test_to_a_url(request, monkeypatch, tmp_path, snap, no_waiting, kind):
 
 def test_convert_points_to_export_unless_a_snapshot_is_meant(tmp_path, snap):
     for name in ("a.parquet", "a.JSONL.gz", "a.tfrecord"):
-        with pytest.raises(ValueError, match="use `export`"):
+        with pytest.raises(ValueError, match="`export` writes"):
             sio.convert(snap, tmp_path / name)
         assert not (tmp_path / name).exists()
     sio.convert(snap, f"{tmp_path}/a.parquet/")

@@ -14,6 +14,8 @@ def concrete_subclasses(base):
     """Those in the package, also in the modules that it imports late."""
     for file in PACKAGE.glob("_*/**/[a-z]*.py"):
         parts = file.relative_to(PACKAGE).with_suffix("").parts
+        if parts[-1] == "system_windows":
+            continue
         try:
             importlib.import_module(".".join(["snapshot_io", *parts]))
         except ModuleNotFoundError as error:
