@@ -10,7 +10,14 @@ import numpy as np
 import snapshot_io as sio
 from snapshot_io._types.batches import ListBatch, rows_of
 from snapshot_io._views.snapshot import view_of
-from tests.support.record_model import can_join, has_array_without_rows, has_mixed_list, has_tuple_in_list, plains
+from tests.support.record_model import (
+    can_join,
+    has_array_without_rows,
+    has_empty_array,
+    has_mixed_list,
+    has_tuple_in_list,
+    plains,
+)
 from tests.support.record_strategies import random_cuts
 
 
@@ -113,8 +120,9 @@ def outline(spec, leaf):
 def _assert_same_spec(snap, whole, elements, how):
     # The axes of an array with no rows count until its field becomes a list, but not after that.
     shapes_count = not ("ListSpec" in repr(whole.spec) and any(map(has_array_without_rows, elements)))
-    # Tuples in a list share one dtype for as long as they make an array.
-    dtypes_count = not ("ListSpec" in repr(whole.spec) and any(map(has_tuple_in_list, elements)))
+    # Nor does an empty array's dtype. And tuples in a list share one dtype for as long as they make an array.
+    is_loose = any(has_empty_array(element) or has_tuple_in_list(element) for element in elements)
+    dtypes_count = not ("ListSpec" in repr(whole.spec) and is_loose)
 
     def leaf(spec):
         return (

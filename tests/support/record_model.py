@@ -96,6 +96,10 @@ def has_array_without_rows(value):
     return any(getattr(found, "ndim", 0) > 1 and 0 in found.shape[:-1] for found in _everything_in(value))
 
 
+def has_empty_array(value):
+    return any(isinstance(found, np.ndarray) and not found.size for found in _everything_in(value))
+
+
 def _is_float(number):
     return not isinstance(number, int) or int(float(number)) == number
 
