@@ -11,14 +11,14 @@ from typing import Any
 
 import numpy as np
 
-from snapshot_io._tools import workloads
+from snapshot_io._ops import bench
 
 Element = dict[str, Any]
 Batch = dict[str, Any]
 
 FLAT = ["rows", "tokens", "images", "embeddings", "jpegs"]
 NAMES = [*FLAT, "chat"]
-_COUNTS = {name: count for name, (_, count) in workloads.WORKLOADS.items()} | {"rows": 500_000, "jpegs": 4_000}
+_COUNTS = {name: count for name, (_, count) in bench.WORKLOADS.items()} | {"rows": 500_000, "jpegs": 4_000}
 
 
 def _size(value: Any) -> int:
@@ -109,7 +109,7 @@ def _crops(count: int) -> list[Element]:
 
     # These are load_sample_images(), without the second that importing scikit-learn takes.
     folder = Path(importlib.util.find_spec("sklearn").origin).parent / "datasets/images"
-    return workloads.images(count, [np.asarray(Image.open(file)) for file in sorted(folder.glob("*.jpg"))])
+    return bench.images(count, [np.asarray(Image.open(file)) for file in sorted(folder.glob("*.jpg"))])
 
 
 def _jpegs(count: int, cache: Path) -> list[Element]:
@@ -128,7 +128,7 @@ def _jpegs(count: int, cache: Path) -> list[Element]:
         return [{"jpeg": part.tobytes(), "label": n} for part, n in zip(parts, saved["labels"].tolist(), strict=True)]
 
 
-def _gpt2_tokens(text: bytes) -> workloads.Tokens:
+def _gpt2_tokens(text: bytes) -> bench.Tokens:
     """A real tokenizer's ids are spread over its vocabulary, so they are harder to store than numbered words."""
     from tokenizers import Tokenizer
 
@@ -142,7 +142,7 @@ def _gpt2_tokens(text: bytes) -> workloads.Tokens:
 def load(name: str, scale: float, cache: Path) -> Workload:
     count = max(256, round(_COUNTS[name] * scale))
     if name == "tokens":
-        return Workload(name, workloads.tokens(count, _gpt2_tokens))
+        return Workload(name, bench.tokens(count, _gpt2_tokens))
     if name == "jpegs":
         return Workload(name, _jpegs(count, cache))
-    return Workload(name, _crops(count) if name == "images" else workloads.WORKLOADS[name][0](count))
+    return Workload(name, _crops(count) if name == "images" else bench.WORKLOADS[name][0](count))

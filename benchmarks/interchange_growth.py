@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import snapshot_io as sio
 from benchmarks.method import Session
-from snapshot_io._tools import workloads
+from snapshot_io._ops import bench
 
 MEASURE = "interchange in peak MiB"
 SMALL, LARGE = "40,000 elements", "400,000 elements"
@@ -90,9 +90,7 @@ def _peak(action: str, source: Path, target: Path, source_format: str = "") -> f
 
 def interchange_growth(session: Session) -> None:
     """The elements are an id, a vector of tokens and their text, which every format holds."""
-    windows = [
-        {"ids": each["ids"], "text": each["text"].decode(errors="replace")} for each in workloads.tokens(_DISTINCT)
-    ]
+    windows = [{"ids": each["ids"], "text": each["text"].decode(errors="replace")} for each in bench.tokens(_DISTINCT)]
     source, folder = session.path("interchange source"), session.path("interchange files")
     for label, full_count in _COUNTS.items():
         count = max(1, round(full_count * session.scale))

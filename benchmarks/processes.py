@@ -8,14 +8,14 @@ from typing import Any
 
 import snapshot_io as sio
 from benchmarks.method import Session
-from snapshot_io._tools import workloads
+from snapshot_io._ops import bench
 
 _ROWS, _TIMES = 100_000, 20
 
 
 @cache
 def _worker_rows(count: int) -> list[Any]:
-    return workloads.rows(count)
+    return bench.rows(count)
 
 
 def _write_rows(transaction: Any, count: int, times: int) -> Any:

@@ -11,8 +11,8 @@ import numpy as np
 
 import snapshot_io as sio
 from benchmarks.method import Session
-from snapshot_io._store.metadata import METADATA_NAME, decode_metadata, encode_metadata
-from snapshot_io._store.runs import shard_name
+from snapshot_io._catalog.metadata import METADATA_NAME, decode_metadata, encode_metadata
+from snapshot_io._catalog.runs import shard_name
 
 SHARDS = 40_000
 _BLOCKS_IN_SHARD = 256

@@ -11,7 +11,7 @@ import numpy as np
 
 import snapshot_io as sio
 from benchmarks.method import Session
-from snapshot_io._store.metadata import METADATA_NAME, decode_metadata, encode_metadata
+from snapshot_io._catalog.metadata import METADATA_NAME, decode_metadata, encode_metadata
 
 QUALITY, FIRST_BATCH = "shuffle", "first batch"
 CLASSES, BATCH = 1000, 256

@@ -3,7 +3,7 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from snapshot_io._errors import (
+from snapshot_io._base.errors import (
     CorruptSnapshotError,
     IncompleteSnapshotError,
     SnapshotError,
@@ -12,30 +12,30 @@ from snapshot_io._errors import (
     SpecError,
     UnsupportedError,
 )
-from snapshot_io._types.batches import Nullable
-from snapshot_io._types.containers import Ragged, Sparse, VarLen
-from snapshot_io._types.field_type import CompositeBatch
-from snapshot_io._types.kinds.json import JsonSpec
-from snapshot_io._types.kinds.list import ListSpec
-from snapshot_io._types.kinds.nullable import NullableSpec
-from snapshot_io._types.kinds.ragged import RaggedSpec
-from snapshot_io._types.kinds.sparse import SparseSpec
-from snapshot_io._types.specs import TensorSpec
+from snapshot_io._columns.batches import Nullable
+from snapshot_io._columns.columns import TensorSpec
+from snapshot_io._columns.containers import Ragged, Sparse, VarLen
+from snapshot_io._schema.field_type import CompositeBatch
+from snapshot_io._schema.kinds.json import JsonSpec
+from snapshot_io._schema.kinds.list import ListSpec
+from snapshot_io._schema.kinds.nullable import NullableSpec
+from snapshot_io._schema.kinds.ragged import RaggedSpec
+from snapshot_io._schema.kinds.sparse import SparseSpec
 
 if TYPE_CHECKING:
+    from snapshot_io._base.profiling import Profile, profile
+    from snapshot_io._catalog.prune import Leftover, prune
     from snapshot_io._formats.table import Info
     from snapshot_io._interchange.exporting import export
-    from snapshot_io._profiling.profile import Profile, profile
-    from snapshot_io._store.pruning import Leftover, prune
-    from snapshot_io._stream.loader import Loader
-    from snapshot_io._tools.caching import cached
-    from snapshot_io._tools.checking import Report, recover, verify
-    from snapshot_io._tools.copying import convert, merge
+    from snapshot_io._loader.loader import Loader
+    from snapshot_io._ops.cached import cached
+    from snapshot_io._ops.convert import convert, merge
+    from snapshot_io._ops.verify import Report, recover, verify
     from snapshot_io._views.combining import concat, mix
     from snapshot_io._views.combining import zip as zip
     from snapshot_io._views.snapshot import Snapshot, open
-    from snapshot_io._writer.transaction import Part, Transaction, begin
-    from snapshot_io._writer.writer import Writer, write
+    from snapshot_io._write.transaction import Part, Transaction, begin
+    from snapshot_io._write.writer import Writer, write
 
 __version__ = "0.1.0"
 
@@ -87,16 +87,16 @@ __all__ = [
 _MODULES = {
     "_formats.table": ("Info",),
     "_interchange.exporting": ("export",),
-    "_profiling.profile": ("Profile", "profile"),
+    "_base.profiling": ("Profile", "profile"),
     "_views.combining": ("concat", "mix", "zip"),
     "_views.snapshot": ("Snapshot", "open"),
-    "_stream.loader": ("Loader",),
-    "_tools.caching": ("cached",),
-    "_tools.checking": ("Report", "recover", "verify"),
-    "_tools.copying": ("convert", "merge"),
-    "_store.pruning": ("Leftover", "prune"),
-    "_writer.transaction": ("Part", "Transaction", "begin"),
-    "_writer.writer": ("Writer", "write"),
+    "_loader.loader": ("Loader",),
+    "_ops.cached": ("cached",),
+    "_ops.verify": ("Report", "recover", "verify"),
+    "_ops.convert": ("convert", "merge"),
+    "_catalog.prune": ("Leftover", "prune"),
+    "_write.transaction": ("Part", "Transaction", "begin"),
+    "_write.writer": ("Writer", "write"),
 }
 
 

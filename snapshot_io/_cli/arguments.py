@@ -10,8 +10,8 @@ import click
 
 from snapshot_io._formats.registry import FORMATS
 from snapshot_io._interchange.registry import FILE_FORMATS
-from snapshot_io._types.kinds.json import JsonSpec
-from snapshot_io._writer.options import all_compressions
+from snapshot_io._schema.kinds.json import JsonSpec
+from snapshot_io._write.options import all_compressions
 
 F = TypeVar("F", bound=Callable[..., Any])
 

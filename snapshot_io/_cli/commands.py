@@ -10,16 +10,15 @@ import click
 
 import snapshot_io as sio
 from snapshot_io import _kernels
+from snapshot_io._base.errors import RECOVERY_ADVICE, Problem, UnsupportedOptionError, escaped, problem_of
+from snapshot_io._catalog.prune import DEFAULT_QUIET_HOURS
 from snapshot_io._cli import arguments, showing
 from snapshot_io._cli.display import OutputClosed, say, say_json, say_measurements, say_table
 from snapshot_io._cli.showing import open_fields, say_info
-from snapshot_io._errors import RECOVERY_ADVICE, Problem, UnsupportedOptionError, escaped, problem_of
 from snapshot_io._interchange.registry import EXPORTED
-from snapshot_io._store import pruning
-from snapshot_io._tools.bench import Bench
-from snapshot_io._tools.workloads import WORKLOADS
+from snapshot_io._ops.bench import WORKLOADS, Bench
 from snapshot_io._views.snapshot import format_bytes
-from snapshot_io._writer.progress import Progress
+from snapshot_io._write.progress import Progress
 
 _INTERRUPTED = 130  # What a shell reports for a program that Ctrl-C has ended.
 
@@ -162,7 +161,7 @@ def merge(sources: tuple[str, ...], target: str, as_json: bool, **options: Any) 
 @click.option(
     "--quiet-hours",
     type=click.FloatRange(0),
-    default=pruning.DEFAULT_QUIET_HOURS,
+    default=DEFAULT_QUIET_HOURS,
     show_default=True,
     help="Where writers hold no lock, how long a run must have been still.",
 )

@@ -11,13 +11,13 @@ from typing import Any
 import click
 import numpy as np
 
-from snapshot_io._errors import escaped
+from snapshot_io._base.errors import escaped
+from snapshot_io._columns import dtypes, nests
+from snapshot_io._display.preview import shortened
 from snapshot_io._interchange.jsonl_exporter import bytes_as_json
-from snapshot_io._tools.bench import Measurement
-from snapshot_io._types import dtypes, nests
-from snapshot_io._types.field_type import FieldType
-from snapshot_io._types.kinds.record import RecordType
-from snapshot_io._views.previewing import shortened
+from snapshot_io._ops.bench import Measurement
+from snapshot_io._schema.field_type import FieldType
+from snapshot_io._schema.kinds.record import RecordType
 from snapshot_io._views.snapshot import format_bytes
 
 _PREVIEW_CHARACTERS = 100

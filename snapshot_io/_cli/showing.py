@@ -11,15 +11,14 @@ from typing import Any
 import click
 
 import snapshot_io as sio
+from snapshot_io._base.errors import escaped
 from snapshot_io._cli import arguments
 from snapshot_io._cli.display import escaped_json, plain, previews, say, say_as_it_comes, say_json, say_table, stream
-from snapshot_io._errors import escaped
+from snapshot_io._columns import nests
+from snapshot_io._display.field_sizes import FieldSizes, field_sizes
+from snapshot_io._display.preview import HEADINGS, first_elements, listed_fields, shown_fields, table_row
 from snapshot_io._interchange.jsonl_exporter import json_lines
-from snapshot_io._tools.field_sizes import FieldSizes, field_sizes
-from snapshot_io._types import nests
-from snapshot_io._types.field_type import FieldType
-from snapshot_io._views.field_list import HEADINGS, listed_fields, table_row
-from snapshot_io._views.previewing import first_elements, shown_fields
+from snapshot_io._schema.field_type import FieldType
 from snapshot_io._views.snapshot import format_bytes, view_of
 
 # The table leaves out an encoding that has less than this share of a field's bytes.

@@ -6,8 +6,8 @@ from typing import Any
 
 from isal import igzip_lib, isal_zlib
 
-from snapshot_io._errors import Malformed
-from snapshot_io._profiling.stages import timed
+from snapshot_io._base.errors import Malformed
+from snapshot_io._base.profiling import timed
 
 ERRORS: Any = (zlib.error, isal_zlib.error)
 

@@ -6,8 +6,8 @@ from typing import Any
 import cramjam
 import numpy as np
 
-from snapshot_io._errors import Malformed
-from snapshot_io._profiling.stages import timed
+from snapshot_io._base.errors import Malformed
+from snapshot_io._base.profiling import timed
 
 LENGTH_BYTES = 4
 # TensorFlow's reader holds 256 KiB of a block before and after decompression, and a block may grow.

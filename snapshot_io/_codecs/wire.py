@@ -1,18 +1,35 @@
-"""Protobuf by hand, for the places where a large payload must not be copied into a message."""
+"""Protobuf's wire format by hand, for the places where a large payload must not be copied."""
 
 import functools
 from typing import Any, TypeVar
 
 from google.protobuf.message import DecodeError, Message
 
-from snapshot_io._codecs.varints import varint
-from snapshot_io._errors import Malformed
-from snapshot_io._limits import MAX_RANK
+from snapshot_io._base.errors import Malformed
+from snapshot_io._base.limits import MAX_RANK
 from snapshot_io._proto.tensor_pb2 import TensorProto, TensorShapeProto
 
 M = TypeVar("M", bound=Message)
-
 _MAX_VALUES = 2**58  # Numpy refuses even an empty array whose other dimensions multiply past its address space.
+
+
+def varint(number: int) -> bytes:
+    encoded = bytearray()
+    while number > 127:
+        encoded.append(number & 127 | 128)
+        number >>= 7
+    encoded.append(number)
+    return bytes(encoded)
+
+
+def read_varint(data: bytes | memoryview, position: int) -> tuple[int, int]:
+    """The number, and the position after it."""
+    number = 0
+    for place, byte in enumerate(data[position : position + 8]):
+        number |= (byte & 127) << 7 * place
+        if byte < 128:
+            return number, position + place + 1
+    raise Malformed("a length is cut off")
 
 
 def field_start(number: int, size: int) -> bytes:

@@ -6,9 +6,9 @@ from typing import Any
 
 import zstandard
 
-from snapshot_io._errors import Malformed
-from snapshot_io._limits import MAX_PAGE_BYTES, MIB
-from snapshot_io._profiling.stages import timed
+from snapshot_io._base.errors import Malformed
+from snapshot_io._base.limits import MAX_PAGE_BYTES, MIB
+from snapshot_io._base.profiling import timed
 
 # One call for many pages gives up the GIL once, and getting it back costs as much as a small page does.
 _HAS_BATCH_CALLS = "multi_decompress_to_buffer" in getattr(zstandard, "backend_features", ())

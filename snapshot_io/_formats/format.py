@@ -5,16 +5,14 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from typing import Any, Generic, NamedTuple, TypeVar
 
-from snapshot_io._errors import SnapshotError, UnsupportedOptionError
+from snapshot_io._base.errors import SnapshotError, UnsupportedOptionError
+from snapshot_io._catalog.runs import Pending, RunListing
+from snapshot_io._columns.columns import Chunk
 from snapshot_io._formats.listed_table import ListedTable
-from snapshot_io._formats.salvaging import Salvageable
-from snapshot_io._formats.table import StoredTable, Table
+from snapshot_io._formats.table import Salvageable, StoredTable, Table
 from snapshot_io._proto.snapshot_pb2 import Manifest, Shard, ShardSummary, SnapshotMetadataRecord
+from snapshot_io._schema.schema import Schema
 from snapshot_io._storage.base import Storage
-from snapshot_io._store.pending import Pending
-from snapshot_io._store.runs import RunListing
-from snapshot_io._types.columns import Chunk
-from snapshot_io._types.schema import Schema
 
 T = TypeVar("T")
 

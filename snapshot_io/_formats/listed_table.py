@@ -8,24 +8,23 @@ from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
-from snapshot_io._errors import CorruptSnapshotError, SnapshotError, corrupt, incomplete, refuse_lfs_pointer
-from snapshot_io._formats.salvaging import Salvageable
-from snapshot_io._formats.table import Info, Placement, Range, StoredTable
-from snapshot_io._lazy import cached_property
-from snapshot_io._proto.snapshot_pb2 import Shard, SnapshotMetadataRecord
-from snapshot_io._storage.base import InputFile, SizeMismatch, Storage
-from snapshot_io._store.features import check_readable
-from snapshot_io._store.metadata import (
+from snapshot_io._base.caches import cached_property
+from snapshot_io._base.errors import CorruptSnapshotError, SnapshotError, corrupt, incomplete, refuse_lfs_pointer
+from snapshot_io._catalog.metadata import (
     COLUMNAR_VERSION,
     METADATA_NAME,
+    check_readable,
     created_at,
     decode_metadata,
     elements_of,
     fingerprint_of,
     schema_of,
 )
-from snapshot_io._types.columns import Chunk, join_chunks
-from snapshot_io._types.containers import offsets_of
+from snapshot_io._columns.columns import Chunk, join_chunks
+from snapshot_io._columns.containers import offsets_of
+from snapshot_io._formats.table import Info, Placement, Range, Salvageable, StoredTable
+from snapshot_io._proto.snapshot_pb2 import Shard, SnapshotMetadataRecord
+from snapshot_io._storage.base import InputFile, SizeMismatch, Storage
 
 T = TypeVar("T")
 

@@ -5,9 +5,8 @@ from typing import Any
 
 import pyarrow as pa
 
-from snapshot_io._interchange.hugging_face import label_names
 from snapshot_io._interchange.source_file import SourceFile
-from snapshot_io._interchange.table_importer import Opened, TableImporter
+from snapshot_io._interchange.table_importer import Opened, TableImporter, label_names
 
 _FILE_MAGIC = b"ARROW1"
 _OLD_FEATHER_MAGIC = b"FEA1"

@@ -1,7 +1,8 @@
-"""export: a snapshot or a view as one file of another format."""
+"""An export: a snapshot or a view as one file of another format, and what a format has to offer for that."""
 
 import io
 import os
+from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from typing import Any, BinaryIO
@@ -9,20 +10,36 @@ from typing import Any, BinaryIO
 import zstandard
 from isal import isal_zlib
 
-from snapshot_io._arguments import choice, flag, listing_its_options
-from snapshot_io._errors import Problem, SnapshotExistsError
+from snapshot_io._base.arguments import choice, flag, listing_its_options
+from snapshot_io._base.errors import Problem, SnapshotExistsError
+from snapshot_io._base.limits import MIB
+from snapshot_io._catalog.discovery import COMPRESSION_ENDINGS, ending_of, kind_by_name
 from snapshot_io._interchange.registry import EXPORTED, FILE_FORMATS, FileFormat
-from snapshot_io._limits import MIB
 from snapshot_io._storage.base import OutputFile, Storage
 from snapshot_io._storage.locate import PathLike, local_path_of, storage_at
-from snapshot_io._store.foreign import COMPRESSION_ENDINGS, ending_of, kind_by_name
 from snapshot_io._views.snapshot import Snapshot
 from snapshot_io._views.snapshot import open as open_snapshot
-from snapshot_io._writer.options import ProgressOption, check_options
-from snapshot_io._writer.progress import Progress
+from snapshot_io._write.options import ProgressOption, check_options
+from snapshot_io._write.progress import Progress
 
 _NOT_WRITTEN = (".bz2", ".xz", ".zip", ".lz4", ".br")
 _WINDOW_BITS = {"gzip": 31, "zlib": 15}
+
+
+class Exporter(ABC):
+    """The constructor refuses a spec that the format can't hold, before any file is made."""
+
+    round_floats = False  # Set before `write`: whether floats may round, in a format that has only narrower ones.
+
+    def __init__(self, snapshot: Snapshot) -> None:
+        self.snapshot = snapshot
+
+    @abstractmethod
+    def write(self, stream: BinaryIO) -> Iterator[int]:
+        """Write all the elements, and yield how many more are done after each few MiB.
+
+        The stream has `write` and `tell`, but can't seek. Compressing all of it, and closing it, are the caller's.
+        """
 
 
 @listing_its_options

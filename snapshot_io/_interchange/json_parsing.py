@@ -12,12 +12,12 @@ from typing import Any
 
 import msgspec
 
-from snapshot_io._errors import Malformed, Problem, SnapshotError
+from snapshot_io._base.errors import Malformed, Problem, SnapshotError
+from snapshot_io._base.limits import KIB, MAX_DEPTH, MAX_JSON_LINE, MIB
+from snapshot_io._catalog.discovery import ending_of
 from snapshot_io._interchange.importer import Elements
 from snapshot_io._interchange.source_file import SourceFile
-from snapshot_io._interchange.text import text_pieces
-from snapshot_io._limits import KIB, MAX_DEPTH, MAX_JSON_LINE, MIB
-from snapshot_io._store.foreign import ending_of
+from snapshot_io._interchange.streams import text_pieces
 
 # So few values are alive at once that they stay in the processor's cache, and the garbage collector has little to do.
 _PIECE_BYTES = 64 * KIB

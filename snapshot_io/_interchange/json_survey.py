@@ -10,15 +10,15 @@ from typing import Annotated, Any
 
 import msgspec
 
-from snapshot_io._limits import MAX_DEPTH, MAX_FIELDS, MAX_OPTIONAL_KEYS, MAX_RANK
-from snapshot_io._types.dtypes import EXACT_IN_FLOAT64
-from snapshot_io._types.field_type import FieldType
-from snapshot_io._types.kinds.json import JsonType
-from snapshot_io._types.kinds.list import ListType
-from snapshot_io._types.kinds.record import RecordType
-from snapshot_io._types.kinds.tensor import TensorType
-from snapshot_io._types.nests import Path
-from snapshot_io._types.widening import without_gaps
+from snapshot_io._base.limits import MAX_DEPTH, MAX_FIELDS, MAX_OPTIONAL_KEYS, MAX_RANK
+from snapshot_io._columns.dtypes import EXACT_IN_FLOAT64
+from snapshot_io._columns.nests import Path
+from snapshot_io._schema.field_type import FieldType
+from snapshot_io._schema.kinds.json import JsonType
+from snapshot_io._schema.kinds.list import ListType
+from snapshot_io._schema.kinds.record import RecordType
+from snapshot_io._schema.kinds.tensor import TensorType
+from snapshot_io._schema.widening import without_gaps
 
 # A dict's keys are open-ended if there are over so many in all, and the average dict has under such a share of them.
 _FEW_KEYS = 100

@@ -10,18 +10,18 @@ from typing import Any, BinaryIO
 import msgspec
 import numpy as np
 
-from snapshot_io._interchange.exporter import Exporter
-from snapshot_io._types import dtypes
-from snapshot_io._types.columns import Column, flat_values, object_array, with_values
-from snapshot_io._types.containers import VarLen, offsets_of
-from snapshot_io._types.dtypes import BYTES, Array
-from snapshot_io._types.field_type import FieldType
-from snapshot_io._types.kinds.list import ListType
-from snapshot_io._types.kinds.none import NoneType
-from snapshot_io._types.kinds.nullable import IS_NONE, IS_PRESENT, NullableType
-from snapshot_io._types.kinds.record import RecordType
-from snapshot_io._types.kinds.tensor import TensorType
-from snapshot_io._types.nests import ABSENT
+from snapshot_io._columns import dtypes
+from snapshot_io._columns.columns import Column, flat_values, object_array, with_values
+from snapshot_io._columns.containers import VarLen, offsets_of
+from snapshot_io._columns.dtypes import BYTES, Array
+from snapshot_io._columns.nests import ABSENT
+from snapshot_io._interchange.exporting import Exporter
+from snapshot_io._schema.field_type import FieldType
+from snapshot_io._schema.kinds.empty import NoneType
+from snapshot_io._schema.kinds.list import ListType
+from snapshot_io._schema.kinds.nullable import IS_NONE, IS_PRESENT, NullableType
+from snapshot_io._schema.kinds.record import RecordType
+from snapshot_io._schema.kinds.tensor import TensorType
 from snapshot_io._views.snapshot import Snapshot, view_of
 
 _ELEMENTS_AT_ONCE = 1024

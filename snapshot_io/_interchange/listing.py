@@ -8,12 +8,12 @@ import sys
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
-from snapshot_io._errors import IncompleteSnapshotError, Problem, SnapshotNotFoundError
+from snapshot_io._base.errors import IncompleteSnapshotError, Problem, SnapshotNotFoundError
+from snapshot_io._catalog.metadata import METADATA_NAME
+from snapshot_io._catalog.runs import is_litter
 from snapshot_io._interchange.source_file import PipedFile, SourceFile, key_in
 from snapshot_io._storage.base import Entry, Storage
 from snapshot_io._storage.locate import PathLike, local_path_of, storage_at
-from snapshot_io._store.metadata import METADATA_NAME
-from snapshot_io._store.runs import is_litter
 
 STANDARD_INPUT = "-"
 _WILDCARD = re.compile(r"[*?]|\[.+\]")

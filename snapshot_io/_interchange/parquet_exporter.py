@@ -7,11 +7,11 @@ from typing import BinaryIO
 
 import pyarrow.parquet as pq
 
-from snapshot_io._interchange.exporter import Exporter
-from snapshot_io._limits import MIB
-from snapshot_io._types.tabular import marks
-from snapshot_io._types.tabular.arrow_rows import in_pieces
-from snapshot_io._views.arrow_table import ArrowLayout
+from snapshot_io._arrow import annotations
+from snapshot_io._arrow.decoding import in_pieces
+from snapshot_io._base.limits import MIB
+from snapshot_io._interchange.exporting import Exporter
+from snapshot_io._views.arrow import ArrowLayout
 from snapshot_io._views.snapshot import Snapshot, view_of
 
 _ROW_GROUP_BYTES = 8 * MIB
@@ -25,7 +25,7 @@ class ParquetExporter(Exporter):
     def write(self, stream: BinaryIO) -> Iterator[int]:
         schema = self._layout.schema
         if metadata := view_of(self.snapshot).metadata():
-            schema = marks.with_marks(schema, {marks.METADATA: json.dumps(metadata)})
+            schema = annotations.with_marks(schema, {annotations.METADATA: json.dumps(metadata)})
         with (
             pq.ParquetWriter(stream, schema, compression="zstd", write_page_checksum=True) as writer,
             closing(self._layout.record_batches(view_of(self.snapshot))) as batches,

@@ -9,11 +9,11 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from snapshot_io._arrow.decoding import row_bytes
+from snapshot_io._base.limits import KIB, MIB
+from snapshot_io._columns import libraries
 from snapshot_io._interchange.table_importer import Opened, TableImporter
-from snapshot_io._limits import KIB, MIB
-from snapshot_io._types import arrow
-from snapshot_io._types.tabular.arrow_rows import row_bytes
-from snapshot_io._writer.tables import PIECE_BYTES
+from snapshot_io._write.tables import PIECE_BYTES
 
 _FIRST_ROWS = 16
 _BUFFER_BYTES = MIB  # For each column, of as many as usual.
@@ -125,11 +125,11 @@ def _unit_for_int96(opened: Opened, metadata: Any) -> str:
 
 
 def _times_in(array: pa.Array) -> Iterator[Any]:
-    array = arrow.without_nulls(array)
+    array = libraries.without_nulls(array)
     if pa.types.is_struct(array.type):
         for member in array.flatten():
             yield from _times_in(member)
     elif pa.types.is_nested(array.type):
-        yield from _times_in(arrow.lengths_and_items(array)[1])
+        yield from _times_in(libraries.lengths_and_items(array)[1])
     elif pa.types.is_timestamp(array.type) and array.type.unit == "ms":
         yield np.asarray(array.view(pa.int64()))

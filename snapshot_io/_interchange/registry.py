@@ -4,7 +4,7 @@ import importlib
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 if TYPE_CHECKING:
-    from snapshot_io._interchange.exporter import Exporter
+    from snapshot_io._interchange.exporting import Exporter
     from snapshot_io._interchange.importer import Importer
 
 

@@ -10,12 +10,12 @@ from functools import partial
 from typing import Any, BinaryIO
 from urllib.parse import unquote
 
-from snapshot_io._errors import CorruptSnapshotError, Malformed, Problem, UnsupportedError, refuse_lfs_pointer
+from snapshot_io._base.errors import CorruptSnapshotError, Malformed, Problem, UnsupportedError, refuse_lfs_pointer
+from snapshot_io._base.limits import KIB, MAX_METADATA_BYTES, MIB
+from snapshot_io._catalog.discovery import COMPRESSION_ENDINGS
 from snapshot_io._interchange.splits import Split
 from snapshot_io._interchange.streams import Decompressed, FileOfSize, RangeReader, Spool, compression_of
-from snapshot_io._limits import KIB, MAX_METADATA_BYTES, MIB
 from snapshot_io._storage.base import Entry, InputFile, NoRangesError, SizeMismatch, Storage, stays_inside
-from snapshot_io._store.foreign import COMPRESSION_ENDINGS
 
 _BUFFER_BYTES = 64 * KIB
 _REQUEST_BYTES = 4 * MIB

@@ -9,8 +9,8 @@ from collections import defaultdict
 from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
-from snapshot_io._errors import Problem
-from snapshot_io._store.foreign import ending_of
+from snapshot_io._base.errors import Problem
+from snapshot_io._catalog.discovery import ending_of
 
 ALL = "all"
 _SPELLINGS = (

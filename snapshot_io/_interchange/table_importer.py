@@ -1,27 +1,112 @@
-"""What the importers of Parquet and Arrow share: tables go to the writer a piece at a time."""
+"""The base of the importers of Parquet and Arrow, with what Hugging Face's datasets and pandas note in such files."""
 
 import json
+import re
 from abc import abstractmethod
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import closing, contextmanager
 from functools import partial
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 
-from snapshot_io._interchange.hugging_face import features_in, label_names, with_json_marked
+from snapshot_io._arrow import annotations
+from snapshot_io._arrow.decoding import in_pieces, noted_spec
+from snapshot_io._base.threads import in_background
+from snapshot_io._catalog.labels import joined_metadata
+from snapshot_io._columns import libraries, nests
 from snapshot_io._interchange.importer import Batch, Importer, Pieces
-from snapshot_io._interchange.pandas_index import PandasIndex
 from snapshot_io._interchange.source_file import SourceFile
 from snapshot_io._interchange.streams import RangeReader
-from snapshot_io._store.labels import joined_metadata
-from snapshot_io._threads import in_background
-from snapshot_io._types.tabular import marks
-from snapshot_io._types.tabular.arrow_rows import in_pieces, noted_spec
-from snapshot_io._writer.tables import PIECE_BYTES
+from snapshot_io._write.tables import PIECE_BYTES
 
+_SEQUENCES = ("Sequence", "List", "LargeList")
+_UNNAMED = re.compile(r"__index_level_([0-9]+)__")
 # A batch of this size goes to the writer alone, since joining it to others would copy it.
 _LEAST_BYTES = PIECE_BYTES // 4
+
+
+def features_in(schema: pa.Schema) -> dict[str, Any]:
+    """Those of the columns that are there. Without a description that can be read, the Arrow types have to do."""
+    try:
+        features = json.loads(annotations.mark(schema, b"huggingface") or "")["info"]["features"]
+        return {name: feature for name, feature in features.items() if name in schema.names}
+    except (ValueError, TypeError, LookupError, AttributeError, RecursionError):
+        return {}
+
+
+def label_names(features: Any) -> dict[str, Any]:
+    """The metadata for some features."""
+    names = {nests.path_name(path): names for path, names in _labels_in(features, ())}
+    return {"label_names": names} if names else {}
+
+
+def _labels_in(feature: Any, path: nests.Path) -> Iterator[tuple[nests.Path, list[str]]]:
+    if isinstance(feature, list) and feature:
+        yield from _labels_in(feature[0], path)
+    elif not isinstance(feature, dict):
+        return
+    elif not isinstance(kind := feature.get("_type"), str):
+        for key, member in feature.items():
+            yield from _labels_in(member, (*path, key))
+    elif kind in _SEQUENCES:
+        yield from _labels_in(feature.get("feature"), path)
+    elif kind == "ClassLabel" and isinstance(feature.get("names"), list):
+        yield path, feature["names"]
+
+
+def with_json_marked(table: pa.Table) -> pa.Table:
+    """The column of a Json feature holds values, which its library parses."""
+    if all(annotations.extension_name(kind) != "libraries.json" for kind in table.schema.types):
+        return table
+    for name, feature in features_in(table.schema).items():
+        if isinstance(feature, dict) and feature.get("_type") == "Json":
+            number = table.column_names.index(name)
+            field = annotations.with_marks(table.field(number), {libraries.MARK_KEY: libraries.JSON})
+            table = table.set_column(number, field, table.column(number))
+    return table
+
+
+class PandasIndex:
+    """That of one file. A range is only in the metadata, and a level without a name is in a column named for that."""
+
+    def __init__(self, schema: pa.Schema, count_rows: Callable[[], int]) -> None:
+        self._range: tuple[str, range] | None = None
+        self._names: dict[str, str | None] = {}  # None for a column that only numbers the rows.
+        try:
+            noted = json.loads(annotations.mark(schema, b"pandas") or "")
+            levels = list(noted["index_columns"])
+            named = {column["field_name"] for column in noted["columns"] if column["name"] is not None}
+            ranges = [(str(x["name"]), range(x["start"], x["stop"], x["step"])) for x in levels if _is_named_range(x)]
+        except (ValueError, TypeError, LookupError, RecursionError):
+            return
+        # A tool that has changed the rows may have kept the metadata. pandas then ignores it too.
+        if ranges and ranges[0][0] not in schema.names and len(ranges[0][1]) == count_rows():
+            self._range = ranges[0]
+        for field in schema:
+            if field.name in levels and field.name not in named and (level := _UNNAMED.fullmatch(field.name)):
+                name = "index" if len(levels) == 1 and "index" not in schema.names else f"level_{level[1]}"
+                if len(levels) == 1 and pa.types.is_integer(field.type) and len(schema) > 1:
+                    self._names[field.name] = None
+                elif name not in schema.names:
+                    self._names[field.name] = name
+
+    def applied(self, table: pa.Table, first_row: int) -> pa.Table:
+        if self._range is not None:
+            values = self._range[1][first_row : first_row + len(table)]
+            table = table.append_column(self._range[0], [np.fromiter(values, np.int64, len(values))])
+        for stored, name in self._names.items():
+            at = table.column_names.index(stored)
+            if name is None:
+                table = table.remove_column(at)
+            else:
+                table = table.set_column(at, table.field(at).with_name(name), table.column(at))
+        return table
+
+
+def _is_named_range(level: object) -> bool:
+    return isinstance(level, dict) and level.get("kind") == "range" and level.get("name") is not None
 
 
 class Opened:
@@ -88,7 +173,7 @@ class TableImporter(Importer):
 
     def metadata_of(self, file: SourceFile, schema: pa.Schema) -> dict[str, Any]:
         try:
-            ours = json.loads(marks.mark(schema, marks.METADATA) or "{}")
+            ours = json.loads(annotations.mark(schema, annotations.METADATA) or "{}")
             return label_names(features_in(schema)) | {**ours}
         except (ValueError, TypeError, RecursionError):
             raise file.damaged("", "the metadata that it was exported with is no JSON object") from None

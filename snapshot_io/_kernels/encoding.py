@@ -4,8 +4,8 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from snapshot_io._errors import Malformed
-from snapshot_io._limits import KIB, MAX_PAGE_BYTES
+from snapshot_io._base.errors import Malformed
+from snapshot_io._base.limits import KIB, MAX_PAGE_BYTES
 from snapshot_io._proto.snapshot_pb2 import Stream
 
 Array: TypeAlias = "np.ndarray[Any, Any]"

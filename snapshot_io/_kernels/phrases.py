@@ -8,8 +8,8 @@ from itertools import pairwise
 
 import numpy as np
 
-from snapshot_io._allocator import mapped_zeros
-from snapshot_io._errors import Malformed
+from snapshot_io._base.allocator import mapped_zeros
+from snapshot_io._base.errors import Malformed
 from snapshot_io._kernels.encoding import Array, malformed_page
 
 CODES = 4096

@@ -1,1 +1,5 @@
-"""Which element comes where: index arithmetic with no I/O."""
+"""Which element comes where: index arithmetic with no I/O.
+
+`base` defines an `Order`, and each other file is a kind of order that wraps others. All that is random comes from
+`permutation`.
+"""

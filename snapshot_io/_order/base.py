@@ -1,25 +1,44 @@
-"""An order maps the positions of a view to positions in storage, and says how to read them with few bytes wasted."""
+"""Orders, which map the positions of a view to positions in storage, and the plans by which they are read."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 from itertools import pairwise
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple, SupportsInt, TypeAlias
 
 import numpy as np
 
-from snapshot_io._lazy import cached_property
-from snapshot_io._limits import MIB
-from snapshot_io._order.cuts import Cuts
-from snapshot_io._types.containers import equal_groups, offsets_of
-from snapshot_io._types.dtypes import INT64, Array
+from snapshot_io._base.caches import cached_property
+from snapshot_io._base.limits import MIB
+from snapshot_io._columns.containers import equal_groups, offsets_of
+from snapshot_io._columns.dtypes import INT64, Array
 
 # What an element costs in index arrays while it is shuffled or gathered.
 INDEX_BYTES = 32
 GATHER_BYTES = 32 * MIB
 _LEAST_GROUP = 32
-
 Origins = Callable[[Array], Array]  # From positions in one order to those that the same elements have in another.
+
+
+class EvenCuts:
+    """Like the array of 0, step, 2 * step and so on, and then `length`, but with nothing kept for each cut."""
+
+    def __init__(self, length: int, step: int) -> None:
+        self._length = length
+        self._step = step
+
+    def __getitem__(self, number: SupportsInt) -> int:
+        return min(int(number) * self._step, self._length)
+
+    def searchsorted(self, positions: Any, side: Literal["left", "right"]) -> Any:
+        """For positions from 0 to the length."""
+        before = -(-positions // self._step)
+        if side == "left":
+            return before
+        return before + np.logical_or(positions % self._step == 0, positions == self._length)
+
+
+Cuts: TypeAlias = "Array | EvenCuts"
 
 
 class Spans(NamedTuple):
@@ -385,3 +404,27 @@ def plan_by_piece(cuts: Cuts, starts: Array, stops: Array, piece: Callable[[int]
 def group_by_piece(cuts: Cuts, positions: Array) -> Iterator[tuple[int, Array]]:
     """Each piece between `cuts` that holds some of `positions`: its number, and which of them it holds."""
     return equal_groups(cuts.searchsorted(positions, "right") - 1)
+
+
+def elements_read(spans: Spans) -> int:
+    return sum(stop - start for start, stop in spans.stretches)
+
+
+def joined_spans(groups: Iterable["Spans | Array"]) -> Spans | None:
+    """One group that gives the elements of all, or None if any has scattered positions."""
+    all_spans = []
+    for group in groups:
+        if not isinstance(group, Spans):
+            return None
+        all_spans.append(group)
+    if len(all_spans) == 1:
+        return all_spans[0]
+    stretches = [stretch for spans in all_spans for stretch in spans.stretches]
+    if all(spans.picks is None for spans in all_spans):
+        return Spans(stretches)
+    picks, before = [], 0
+    for spans in all_spans:
+        count = elements_read(spans)
+        picks.append(before + (np.arange(count) if spans.picks is None else spans.picks))
+        before += count
+    return Spans(stretches, np.concatenate(picks))

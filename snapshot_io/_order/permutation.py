@@ -8,8 +8,8 @@ from collections.abc import Callable
 
 import numpy as np
 
+from snapshot_io._columns.dtypes import INT64, Array
 from snapshot_io._kernels import compiled
-from snapshot_io._types.dtypes import INT64, Array
 
 _ROUNDS = 6
 _SORTED_UP_TO = 1024  # A Feistel network over very few bits is visibly uneven.

@@ -4,10 +4,10 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from snapshot_io._base.round_robin import phases, positions_in_phase
+from snapshot_io._columns.containers import offsets_of
+from snapshot_io._columns.dtypes import INT64, Array
 from snapshot_io._order.base import Derived, Order, Origins, group_by_piece, joined, sliced
-from snapshot_io._round_robin import phases, positions_in_phase
-from snapshot_io._types.containers import offsets_of
-from snapshot_io._types.dtypes import INT64, Array
 
 
 class RoundRobin(Derived):

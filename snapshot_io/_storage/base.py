@@ -1,5 +1,6 @@
-"""The few calls that a place to keep snapshots has to offer."""
+"""Storage: the few calls that a place to keep snapshots has to offer, and the files that it opens."""
 
+import bisect
 import os
 import time
 from abc import ABC, abstractmethod
@@ -7,7 +8,11 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, BinaryIO, NamedTuple
 
-from snapshot_io._errors import SnapshotError, SnapshotExistsError
+from snapshot_io._base.errors import SnapshotError, SnapshotExistsError
+from snapshot_io._base.limits import KIB
+
+# Wide enough for the headers between two blocks, and narrow enough to leave out a column that isn't wanted.
+_MERGE_GAP = 4 * KIB
 
 
 class WriterBusyError(SnapshotExistsError):
@@ -226,3 +231,46 @@ def stays_inside(name: str) -> bool:
     return len(name) < 1024 and all(
         part.strip(". ") and len(part.encode()) < 256 and not set(part) & set("\\:\0") for part in parts
     )
+
+
+def _merged(ranges: Iterable[tuple[int, int]]) -> list[tuple[int, int]]:
+    spans: list[list[int]] = []
+    for offset, size in sorted(ranges):
+        if spans and offset <= spans[-1][1] + _MERGE_GAP:
+            spans[-1][1] = max(spans[-1][1], offset + size)
+        elif size:
+            spans.append([offset, offset + size])
+    return [(start, stop - start) for start, stop in spans]
+
+
+class Prefetched(InputFile):
+    """`file`, with the ranges (offset, size) that are about to be read already in memory."""
+
+    def __init__(self, file: InputFile, ranges: Iterable[tuple[int, int]]) -> None:
+        spans = _merged(ranges)
+        self._file = file
+        self._offsets = [offset for offset, _ in spans]
+        self._fetched = [memoryview(data) for data in file.read_many(spans)]
+
+    def size(self) -> int:
+        return self._file.size()
+
+    def read(self, offset: int, size: int) -> Any:
+        span = bisect.bisect_right(self._offsets, offset) - 1
+        if span >= 0 and (start := offset - self._offsets[span]) + size <= len(self._fetched[span]):
+            return self._fetched[span][start : start + size]
+        return self._file.read(offset, size)
+
+
+class Loaded(InputFile):
+    """A stretch of a file, held in memory. Nothing outside it may be read."""
+
+    def __init__(self, offset: int, data: Any) -> None:
+        self._offset = offset
+        self._data = memoryview(data)
+
+    def size(self) -> int:
+        return self._offset + len(self._data)
+
+    def read(self, offset: int, size: int) -> Any:
+        return self._data[offset - self._offset : offset - self._offset + size]

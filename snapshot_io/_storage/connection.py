@@ -1,31 +1,97 @@
 """The file systems behind one URL, lent out so that no two threads share one that can't be shared."""
 
+import io
 import os
 import re
+import tempfile
 import threading
+import weakref
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any, BinaryIO, TypeVar
 
 import fsspec
 
-from snapshot_io._storage.archives import open_archive
-from snapshot_io._storage.base import Storage
-from snapshot_io._storage.client import AzureClient, Client, S3Client
-from snapshot_io._storage.credentials import Credentials
-from snapshot_io._storage.failures import Unusable, Verdict, judge
-from snapshot_io._storage.ftp_client import FtpClient
+from snapshot_io._base.errors import IncompleteSnapshotError, Problem
+from snapshot_io._base.limits import MIB
+from snapshot_io._storage.base import NoRangesError, Storage
+from snapshot_io._storage.clients import AzureClient, Client, FtpClient, S3Client
+from snapshot_io._storage.failures import Settled, Unusable, Verdict, judge
 from snapshot_io._storage.http_client import HttpClient
+from snapshot_io._storage.secrets import Credentials
 
+_WHOLE_BYTES = 5 * MIB
 T = TypeVar("T")
-
 _OBJECT_STORES = ("s3", "s3a", "az", "abfs", "abfss", "gs", "gcs")
 _CLIENTS = {"s3": S3Client, "s3a": S3Client, "http": HttpClient, "https": HttpClient, "ftp": FtpClient}
-_CLIENTS |= dict.fromkeys(("az", "abfs", "abfss"), AzureClient)
 _REMOTE_ARCHIVE = re.compile(
     r"(?P<inside>(?:tar|zip)://[^:]*)::(?P<url>(?!file:|local:)(?P<protocol>\w+)://(?:(?!::).)*)"
 )
 # By process. fsspec may give two chains the same file system underneath, so they all take turns at one lock.
 _turns: dict[int, threading.RLock] = {}
+
+
+def _part_of(file: BinaryIO, offset: int, size: int) -> bytes:
+    file.seek(offset)
+    return file.read(size)
+
+
+class _RemoteFile(io.RawIOBase):
+    def __init__(self, storage: Storage) -> None:
+        self.name = storage.root  # Its suffix tells how a tar is compressed.
+        self._storage = storage
+        self._file = storage.open("")
+        self._position = 0
+        try:
+            self._size = self._file.size()
+        except IncompleteSnapshotError:
+            raise FileNotFoundError(f"there is no file {self.name}") from None
+        except OSError as failure:
+            raise Settled(failure) from None
+        self._whole: BinaryIO | None = io.BytesIO(self._fetch(0, self._size)) if self._size <= _WHOLE_BYTES else None
+
+    def _fetch(self, offset: int, size: int) -> Any:
+        try:
+            try:
+                data, present_size = self._file.read(offset, size), self._file.size()
+            except NoRangesError:
+                whole = tempfile.TemporaryFile()  # noqa: SIM115
+                weakref.finalize(self, whole.close)
+                self._storage.download("", whole)
+                data, present_size, self._whole = _part_of(whole, offset, size), whole.seek(0, io.SEEK_END), whole
+            if present_size == self._size:
+                return data
+        except IncompleteSnapshotError:
+            pass
+        except OSError as failure:
+            raise Settled(failure) from None
+        raise Settled(
+            OSError(Problem(f"{self.name} has been changed or removed since it was opened.", "Open it again."))
+        )
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
+        self._position = max(0, offset + (0, self._position, self._size)[whence])
+        return self._position
+
+    def readinto(self, buffer: Any) -> int:
+        start, size = self._position, len(buffer)
+        data = self._fetch(start, size) if self._whole is None else _part_of(self._whole, start, size)
+        buffer[: len(data)] = data
+        self._position += len(data)
+        return len(data)
+
+
+def open_archive(storage: Storage) -> io.BufferedReader:
+    """The file that is the root of `storage`."""
+    return io.BufferedReader(_RemoteFile(storage), MIB)
+
+
+_CLIENTS |= dict.fromkeys(("az", "abfs", "abfss"), AzureClient)
 
 
 class Connection:

@@ -10,8 +10,8 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import BinaryIO
 
-from snapshot_io._crc32c import crc32c
-from snapshot_io._limits import KIB
+from snapshot_io._base.crc32c import crc32c
+from snapshot_io._base.limits import KIB
 from snapshot_io._storage.locks import FileLock, lock_file
 
 _PIECE_BYTES = 256 * KIB

@@ -9,9 +9,9 @@ import zipfile
 from collections.abc import Iterator
 from enum import Enum, auto
 
-from snapshot_io._errors import Problem
+from snapshot_io._base.errors import Problem
 from snapshot_io._storage.base import NoRangesError
-from snapshot_io._storage.urls import secrets_in, without_secrets
+from snapshot_io._storage.secrets import secrets_in, without_secrets
 
 NO_FILE = (FileNotFoundError, IsADirectoryError, NotADirectoryError)
 

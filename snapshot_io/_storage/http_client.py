@@ -16,9 +16,9 @@ from urllib.parse import quote, unquote, urljoin, urlsplit
 
 from fsspec.asyn import sync
 
-from snapshot_io._limits import KIB, MIB
+from snapshot_io._base.limits import KIB, MIB
 from snapshot_io._storage.base import Entry
-from snapshot_io._storage.client import Client, Span
+from snapshot_io._storage.clients import Client, Span
 from snapshot_io._storage.failures import Unusable, Verdict, WholeFilesOnly, http_status, judge
 
 T = TypeVar("T")

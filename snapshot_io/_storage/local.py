@@ -1,5 +1,6 @@
-"""A folder on this machine. No file stays open between reads, so a reader is safe to fork and has no handle to leak."""
+"""A folder on this machine. No file stays open between reads, so a reader holds no handle."""
 
+import _thread
 import contextlib
 import errno
 import os
@@ -7,22 +8,72 @@ import sys
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
-from snapshot_io._errors import IncompleteSnapshotError, missing
-from snapshot_io._limits import GIB, KIB, MIB
-from snapshot_io._profiling.stages import timed
-from snapshot_io._storage.background_sync import BackgroundSync, can_sync_early
+from snapshot_io._base.errors import IncompleteSnapshotError, missing
+from snapshot_io._base.limits import GIB, KIB, MIB
+from snapshot_io._base.profiling import timed
 from snapshot_io._storage.base import Entry, FileChanged, InputFile, OutputFile, Storage, WriterBusyError, partial_name
-from snapshot_io._storage.locks import FileLock, NoLocksError, lock_file, locks_are_on
+from snapshot_io._storage.locks import (
+    FileLock,
+    NoLocksError,
+    all_writers_lock,
+    lock_file,
+    locks_are_on,
+    new_mark_name,
+    turn_to_commit,
+)
 from snapshot_io._storage.system import system
-from snapshot_io._storage.unlocked import all_writers_lock, new_mark_name, turn_to_commit
 
 LOCK_NAME = ".snapshot.lock"
 STAGED_SUFFIX = ".staged"
-
 _METADATA_NAME = "snapshot.metadata"
 _BINARY = getattr(os, "O_BINARY", 0)
 _LOCK_ATTEMPTS = 100
 _EARLY_SYNC_BYTES = 4 * MIB
+
+
+def can_sync_early(descriptor: int) -> bool:
+    """Only on a disk's own file system. On a mounted bucket, a sync uploads the whole file, and may end it."""
+    return sys.platform == "linux" and os.major(os.fstat(descriptor).st_dev) != 0
+
+
+class BackgroundSync:
+    """One sync on a thread of its own. As in the writer's Workers, that is a bare thread, which a signal can't hang."""
+
+    def __init__(self, descriptor: int) -> None:
+        self.is_done = False
+        self.error: OSError | None = None  # The system reports a failure once, so a later sync may not show it.
+        self._process, self._thread = os.getpid(), 0
+        self._finished = _thread.allocate_lock()
+        self._finished.acquire()
+        try:
+            self._descriptor = os.dup(descriptor)
+        except OSError:
+            self.is_done = True
+            return
+        try:
+            _thread.start_new_thread(self._run, ())
+        except RuntimeError:  # The interpreter is shutting down, or has no thread to spare.
+            self._run()
+
+    def _run(self) -> None:
+        self._thread = _thread.get_ident()
+        try:
+            try:
+                os.fsync(self._descriptor)
+            finally:
+                os.close(self._descriptor)
+        except OSError as error:
+            self.error = error.with_traceback(None)
+        finally:
+            self.is_done = True
+            self._finished.release()
+
+    def wait(self) -> None:
+        # The thread is gone in a forked child and at exit, and a finalizer may call this on the thread itself.
+        can_end = self._process == os.getpid() and self._thread != _thread.get_ident() and not sys.is_finalizing()
+        if can_end and not self.is_done:
+            self._finished.acquire()
+            self._finished.release()
 
 
 class _Input(InputFile):

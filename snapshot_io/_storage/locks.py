@@ -1,17 +1,24 @@
-"""Locks on local files. The system drops them when their process dies, so none can go stale."""
+"""Locks on local files, which the system drops when their process ends, and how writers take turns without them."""
 
 import contextlib
 import errno
 import os
+import time
 import weakref
+from collections.abc import Iterator
 
-from snapshot_io._errors import escaped
+from snapshot_io._base.errors import escaped
+from snapshot_io._storage.base import Entry, Storage
 from snapshot_io._storage.system import system
 
 _SWITCH = "SNAPSHOT_IO_LOCKS"
 _NO_LOCKS = (errno.ENOSYS, errno.ENOLCK, errno.ENOTSUP, errno.EOPNOTSUPP)
-
 _exclusive: "weakref.WeakSet[FileLock]" = weakref.WeakSet()
+_MARK_PREFIX = ".snapshot.unlocked-"
+_TURN_NAME = ".snapshot.committing"
+_POLL_SECONDS = 0.02
+# A commit takes a moment, so a turn that lasts this long is a dead writer's.
+_LONGEST_TURN_SECONDS = 60.0
 
 
 class NoLocksError(OSError):
@@ -96,3 +103,50 @@ def _let_go_in_child() -> None:
 
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_let_go_in_child)
+
+
+def new_mark_name() -> str:
+    """A writer without a lock leaves an empty file, so that those who do have locks don't take it for dead."""
+    return _MARK_PREFIX + os.urandom(8).hex()
+
+
+def marks_in(storage: Storage) -> dict[str, Entry]:
+    return {name: entry for name, entry in storage.list().items() if name.startswith(_MARK_PREFIX)}
+
+
+def all_writers_lock(storage: Storage) -> bool:
+    """Whether whoever gets this folder's lock can be sure that no other writer is alive."""
+    return storage.can_lock and not marks_in(storage)
+
+
+@contextlib.contextmanager
+def turn_to_commit(folder: str) -> Iterator[None]:
+    """Only one writer can create a file, even where there are no locks."""
+    path = os.path.join(folder, _TURN_NAME)
+    while True:
+        try:
+            os.close(system.patiently(os.open, path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o666))
+            break
+        except FileExistsError:
+            _wait_out(path)
+    try:
+        yield
+    finally:
+        with contextlib.suppress(OSError):
+            system.patiently(os.unlink, path)
+
+
+def _wait_out(path: str) -> None:
+    def identity() -> tuple[int, int]:
+        status = os.lstat(path)
+        return status.st_ino, status.st_mtime_ns
+
+    # The file's own age would depend on another machine's clock.
+    deadline = time.monotonic() + _LONGEST_TURN_SECONDS
+    with contextlib.suppress(FileNotFoundError):
+        first_seen = identity()
+        while identity() == first_seen:
+            if time.monotonic() >= deadline:
+                system.patiently(os.unlink, path)
+                return
+            time.sleep(_POLL_SECONDS)

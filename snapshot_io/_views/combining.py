@@ -6,21 +6,19 @@ from functools import partial
 from itertools import combinations
 from typing import Any
 
-from snapshot_io._arguments import integer, numbers
-from snapshot_io._errors import SpecError
-from snapshot_io._order.chaining import average_bytes
-from snapshot_io._order.laps import repeated
-from snapshot_io._order.mixture import Mixture
+from snapshot_io._base.arguments import integer, numbers
+from snapshot_io._base.errors import SpecError
+from snapshot_io._order.concat import average_bytes
+from snapshot_io._order.mix import MAX_LENGTH, Mixture, Schedule, repeated
 from snapshot_io._order.permutation import derive_key
-from snapshot_io._order.schedule import MAX_LENGTH, Schedule
-from snapshot_io._types.kinds.record import RecordType
-from snapshot_io._views.concatenation import ConcatTable
+from snapshot_io._schema.kinds.record import RecordType
+from snapshot_io._views.concat import ConcatTable
 from snapshot_io._views.examining import joint_schema
 from snapshot_io._views.lineage import shuffles_of
 from snapshot_io._views.projection import Projection
 from snapshot_io._views.snapshot import Snapshot, view_of
 from snapshot_io._views.view import Lineage, View
-from snapshot_io._views.zipping import ZipTable
+from snapshot_io._views.zip import ZipTable
 
 
 def concat(snaps: Iterable[Snapshot]) -> Snapshot:

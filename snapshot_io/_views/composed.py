@@ -12,22 +12,19 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from snapshot_io._allocator import RECYCLER
+from snapshot_io._base.allocator import RECYCLER
+from snapshot_io._base.caches import cached_property
+from snapshot_io._base.limits import MIB
+from snapshot_io._base.profiling import timed
+from snapshot_io._catalog.labels import joined_metadata
+from snapshot_io._columns.columns import Chunk, as_varlen, fixed_bytes, interleaved
+from snapshot_io._columns.containers import offsets_of, ranges_joined
+from snapshot_io._columns.dtypes import INT64, Array
 from snapshot_io._formats.table import Blocks, Info, Placement, Range, ReadCosts, Table
-from snapshot_io._lazy import cached_property
-from snapshot_io._limits import MIB
-from snapshot_io._order.base import INDEX_BYTES, Counted, Order, Run, joined, sliced
+from snapshot_io._order.base import INDEX_BYTES, Counted, Order, Run, joined, joined_spans, sliced
 from snapshot_io._order.permutation import derive_key
-from snapshot_io._order.spans import joined_spans
-from snapshot_io._profiling.stages import timed
-from snapshot_io._store.labels import joined_metadata
-from snapshot_io._types.columns import Chunk, as_varlen
-from snapshot_io._types.containers import offsets_of, ranges_joined
-from snapshot_io._types.dtypes import INT64, Array
-from snapshot_io._types.interleaving import interleaved
-from snapshot_io._types.specs import fixed_bytes
-from snapshot_io._views.fetching import Fetcher
-from snapshot_io._views.reads import join, take
+from snapshot_io._read.fetching import Fetcher
+from snapshot_io._read.planning import join, take
 
 if TYPE_CHECKING:
     from snapshot_io._views.view import View

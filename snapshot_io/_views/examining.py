@@ -8,16 +8,15 @@ from contextlib import closing
 from functools import partial
 from typing import TypeVar
 
-from snapshot_io._types.columns import Column, flat_values
-from snapshot_io._types.dtypes import Array
-from snapshot_io._types.field_type import FieldType
-from snapshot_io._types.kinds.record import RecordType
-from snapshot_io._types.nests import Path
-from snapshot_io._types.schema import Schema
-from snapshot_io._types.seen_values import NeedsExamining
-from snapshot_io._types.selecting import changed_at
-from snapshot_io._types.shaped_type import ShapedType
-from snapshot_io._types.wrapper_type import WrapperType
+from snapshot_io._columns.columns import Column, flat_values
+from snapshot_io._columns.dtypes import Array
+from snapshot_io._columns.nests import Path
+from snapshot_io._schema.field_type import FieldType
+from snapshot_io._schema.kinds.base import ShapedType, WrapperType
+from snapshot_io._schema.kinds.record import RecordType
+from snapshot_io._schema.schema import Schema
+from snapshot_io._schema.selection import changed_at
+from snapshot_io._schema.statistics import NeedsExamining
 from snapshot_io._views.view import View
 
 T = TypeVar("T")

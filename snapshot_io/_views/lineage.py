@@ -5,17 +5,17 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
+from snapshot_io._catalog.metadata import elements_of
+from snapshot_io._columns.dtypes import INT64, Array
+from snapshot_io._columns.nests import Path
 from snapshot_io._formats.listed_table import ListedTable
 from snapshot_io._formats.table import Table
 from snapshot_io._order.base import Positions
-from snapshot_io._order.choices import Chosen
-from snapshot_io._store.metadata import elements_of
-from snapshot_io._types.dtypes import INT64, Array
-from snapshot_io._types.nests import Path
-from snapshot_io._views.concatenation import ConcatTable
-from snapshot_io._views.packing import PackTable
+from snapshot_io._order.selection import Chosen
+from snapshot_io._views.concat import ConcatTable
+from snapshot_io._views.pack import PackTable
 from snapshot_io._views.view import View
-from snapshot_io._views.zipping import ZipTable
+from snapshot_io._views.zip import ZipTable
 
 _SAMPLED_POSITIONS = 1024
 

@@ -4,16 +4,16 @@ from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any
 
-from snapshot_io._errors import Misfit, Problem, SpecError, UnsupportedError
+from snapshot_io._base.caches import cached_property
+from snapshot_io._base.errors import Misfit, Problem, SpecError, UnsupportedError
+from snapshot_io._columns import nests
+from snapshot_io._columns.columns import Chunk, empty_column
 from snapshot_io._formats.table import StoredTable, Table
-from snapshot_io._lazy import cached_property
 from snapshot_io._order.permutation import derive_key
-from snapshot_io._types import nests
-from snapshot_io._types.columns import Chunk, empty_column
-from snapshot_io._types.field_type import FieldType
-from snapshot_io._types.kinds.opaque import OpaqueSpec
-from snapshot_io._types.schema import Schema
-from snapshot_io._types.selecting import Part, arranged, branches, selected
+from snapshot_io._schema.field_type import FieldType
+from snapshot_io._schema.kinds.empty import OpaqueSpec
+from snapshot_io._schema.schema import Schema
+from snapshot_io._schema.selection import Part, arranged, branches, selected
 
 _Step = Callable[[FieldType], Part]
 

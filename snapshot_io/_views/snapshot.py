@@ -1,34 +1,118 @@
-"""Snapshot, the public face of a view, and `open`."""
+"""Snapshot, the public face of a view, with `open` and the checks on indices and masks."""
 
 import json
+import operator
 from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
 from typing import Any, overload
 
-from snapshot_io._arguments import choice, flag, integer, numbers
-from snapshot_io._errors import SpecError
+import numpy as np
+
+from snapshot_io._base.arguments import choice, flag, integer, numbers
+from snapshot_io._base.errors import SpecError
+from snapshot_io._base.limits import GIB, MIB
+from snapshot_io._base.threads import thread_count
+from snapshot_io._columns import nests
+from snapshot_io._columns.containers import is_bool, position_in
+from snapshot_io._columns.dtypes import Array
+from snapshot_io._columns.libraries import need_pyarrow
 from snapshot_io._formats.registry import open_table
 from snapshot_io._formats.table import Info
-from snapshot_io._limits import GIB, MIB
-from snapshot_io._order.choices import Chosen
+from snapshot_io._ingest.collation import with_originals
+from snapshot_io._order.base import Order, sliced
 from snapshot_io._order.permutation import derive_key
-from snapshot_io._order.shuffles import DEFAULT_WINDOW_BYTES, Uniform, shard_of, shuffled
+from snapshot_io._order.selection import Chosen, chosen, masked
+from snapshot_io._order.shuffle import DEFAULT_WINDOW_BYTES, Uniform, shard_of, shuffled
 from snapshot_io._storage.locate import PathLike, storage_at
-from snapshot_io._threads import thread_count
-from snapshot_io._types import nests
-from snapshot_io._types.libraries import need_pyarrow
-from snapshot_io._types.originals import with_originals
 from snapshot_io._views.composed import ComposedTable
-from snapshot_io._views.fields import OneField, path_of
-from snapshot_io._views.indices import checked_index, checked_indices, picked, picks_several
 from snapshot_io._views.projection import Projection
-from snapshot_io._views.view import Arrange, Lineage, View
+from snapshot_io._views.view import Arrange, Lineage, OneField, View, path_of
 
 _LONGEST_SPEC_SHOWN = 1000
 _LONGEST_ROW = 2**31 - 1  # Positions are int32.
 _FRACTIONS_TOLERANCE = 1e-6
-
 Field = str | int | tuple[str | int, ...]
+
+
+class _MaskLengthError(IndexError, ValueError):
+    """It is a wrong index, as in numpy, and a wrong argument like those of the other views."""
+
+
+def picks_several(index: Any) -> bool:
+    if is_bool(index):
+        return bool(getattr(index, "ndim", 0))
+    try:
+        # This goes first because PyTorch lets a tensor of one value stand for an integer, whatever its shape.
+        operator.index(index)
+    except TypeError:
+        if isinstance(index, slice | Sequence):
+            return not isinstance(index, str | bytes | bytearray | tuple)
+        return hasattr(index, "__array__") and np.ndim(index) > 0
+    return False
+
+
+def picked(order: Order, index: Any) -> Order:
+    """The order for a slice, a sequence of indices or a mask."""
+    if isinstance(index, slice):
+        if _has_bools([index.start, index.stop, index.step]):
+            raise TypeError(f"The bounds of a slice must be integers, and a bool is none: {index}")
+        return sliced(order, range(order.length)[index])
+    if isinstance(index, range) and (
+        not index or 0 <= min(index[0], index[-1]) <= max(index[0], index[-1]) < order.length
+    ):
+        return sliced(order, index)
+    if np.ma.is_masked(index):
+        raise TypeError("The indices or the mask have gaps. Say what those mean first, as in mask.filled(False)")
+    values = np.asarray(index)
+    items = index if isinstance(index, Sequence) else values if values.dtype == object else ()
+    if values.ndim == 1 and values.dtype != bool and _has_bools(items):
+        # Otherwise True would pass for the index 1.
+        if other := next((type(item).__name__ for item in items if not is_bool(item)), None):
+            raise TypeError(f"A mask may hold only True and False, but this also has values of type {other}")
+        values = values.astype(bool)
+    if values.dtype != bool:
+        return chosen(order, checked_indices(values, order.length))
+    if values.shape != (order.length,):
+        raise _MaskLengthError(
+            f"A mask needs one value for each of the {order.length} elements, but its shape is {values.shape}"
+        )
+    return masked(order, values)
+
+
+def _has_bools(items: Iterable[Any]) -> bool:
+    # A long list has few types. Only where those are arrays do their dtypes have to be looked at.
+    kinds = {kind for kind in set(map(type, items)) if kind is not int and not issubclass(kind, np.integer)}
+    return bool(kinds) and any(map(is_bool, items))
+
+
+def checked_index(index: Any, length: int) -> int:
+    try:
+        return position_in(index, length)
+    except TypeError:
+        if is_bool(index):
+            raise
+        advice = "select() picks fields" if isinstance(index, str) else "several indices go in a list"
+        raise TypeError(
+            f"An index must be an integer, a slice, a list of integers or a mask, not {type(index).__name__}; {advice}"
+        ) from None
+
+
+def checked_indices(indices: Iterable[int], length: int) -> Array:
+    if not isinstance(indices, Iterable):
+        raise TypeError(f"take() needs a sequence of indices, not {indices!r}. For the first n elements use [:n]")
+    items = indices if hasattr(indices, "__array__") else list(indices)
+    if is_bool(items) or (isinstance(items, list) and _has_bools(items)):
+        raise TypeError("indices must be integers, and a bool is none. For a mask, use snap[mask].to_numpy()")
+    positions = np.asarray(items)
+    if positions.shape == (0,):
+        return np.empty(0, np.int64)
+    if positions.dtype == object and positions.ndim == 1:
+        positions = np.array([position_in(index, length) for index in positions])
+    if positions.ndim != 1 or positions.dtype.kind not in "iu":
+        raise TypeError(f"indices must be a flat sequence of integers, not {positions.dtype} in {positions.shape}")
+    for extreme in (positions.min(), positions.max()):
+        position_in(extreme, length)  # Raises if it is out of range.
+    return positions.astype(np.int64) % length
 
 
 def open(
@@ -130,7 +214,7 @@ class Snapshot:
 
     def _repr_html_(self) -> str:
         """Notebooks call this to show the fields and the first elements."""
-        from snapshot_io._views.notebook import html_of
+        from snapshot_io._display.notebook import html_of
 
         return html_of(self._view)
 
@@ -231,14 +315,14 @@ class Snapshot:
             {'id': [1, 2]}
         """
         need_pyarrow("to_arrow()")
-        from snapshot_io._views.arrow_table import to_table
+        from snapshot_io._views.arrow import to_table
 
         return to_table(self._view)
 
     def __arrow_c_stream__(self, requested_schema: Any = None) -> Any:
         """The rows of `to_arrow` as a new stream in bounded memory, for pyarrow, polars, DuckDB and others."""
         need_pyarrow("Reading a snapshot as an Arrow stream")
-        from snapshot_io._views.arrow_stream import c_stream
+        from snapshot_io._views.arrow import c_stream
 
         return c_stream(self._view, requested_schema)
 
@@ -343,7 +427,7 @@ class Snapshot:
             >>> len(train), len(test)
             (870, 130)
         """
-        from snapshot_io._views.splitting import split
+        from snapshot_io._views.split import split
 
         shares = numbers("fractions", fractions)
         if min(shares, default=0) < 0 or abs(sum(shares) - 1) > _FRACTIONS_TOLERANCE:
@@ -373,8 +457,7 @@ class Snapshot:
             ([[1, 2, 3, 4], [5, 6, 7, 0]], [[1, 1, 1, 2], [1, 1, 1, 0]])
         """
         from snapshot_io._views.lineage import source_without
-        from snapshot_io._views.packing import EndToEndTable, WholeTable
-        from snapshot_io._views.sequences import Sequences
+        from snapshot_io._views.pack import EndToEndTable, Sequences, WholeTable
 
         length = integer("length", length, 1, _LONGEST_ROW)
         make = WholeTable if flag("whole", whole) else EndToEndTable

@@ -1,34 +1,43 @@
 """View: a table, a projection of its fields, and an order of its elements."""
 
 import json
+import operator
 from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import closing
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
+from snapshot_io._arrow.origins import Origins, joined_origins, origins_for, origins_from_json
+from snapshot_io._base.caches import cached_property
+from snapshot_io._base.profiling import to_user
+from snapshot_io._base.threads import thread_count
+from snapshot_io._catalog.labels import without_classes_of
+from snapshot_io._columns import nests
+from snapshot_io._columns.columns import Chunk, join_chunks
+from snapshot_io._columns.containers import is_bool
+from snapshot_io._columns.dtypes import Array
+from snapshot_io._formats.listed_table import ListedTable
 from snapshot_io._formats.table import Placement, Scannable, Table
-from snapshot_io._lazy import cached_property
 from snapshot_io._order.base import Counted, Order, Stored
 from snapshot_io._order.permutation import derive_key
 from snapshot_io._order.round_robin import RoundRobin
-from snapshot_io._profiling.stages import to_user
-from snapshot_io._store.labels import without_classes_of
-from snapshot_io._threads import thread_count
-from snapshot_io._types.columns import Chunk, join_chunks
-from snapshot_io._types.dtypes import Array
-from snapshot_io._views.batching import in_batches
+from snapshot_io._read.batching import in_batches
+from snapshot_io._read.fetching import Fetcher
+from snapshot_io._schema.field_type import FieldType
+from snapshot_io._schema.kinds.nullable import IS_PRESENT, NullableType
+from snapshot_io._schema.kinds.record import RecordType
+from snapshot_io._schema.widening import without_gaps
 from snapshot_io._views.composed import ComposedTable, chunks_of
-from snapshot_io._views.fetching import Fetcher
 from snapshot_io._views.projection import Projection
-
-if TYPE_CHECKING:
-    from snapshot_io._views.splitting import Split
 
 _SAMPLED_POSITIONS = 64
 _POSITIONS_AT_ONCE = 1 << 16
-
 Arrange = Callable[[Order], Order]
+
+
+if TYPE_CHECKING:
+    from snapshot_io._views.split import Split
 
 
 class Lineage(NamedTuple):
@@ -151,3 +160,53 @@ class View:
     def one_batch(self) -> Any:
         chunks = list(self.chunks())
         return self.projection.batch(join_chunks(chunks)) if chunks else self.projection.empty_batch()
+
+
+def path_of(field: Any) -> nests.Path:
+    """Raises TypeError unless `field` is a key, a position or a tuple of them."""
+    path = field if isinstance(field, tuple) else (field,)
+    if any(map(is_bool, path)):
+        raise TypeError("a bool is no position")
+    return tuple(key if isinstance(key, str) else operator.index(key) for key in path)
+
+
+class OneField:
+    """`view` shows only that field, and `inner` is its type where it has a value. `argument` is for messages."""
+
+    def __init__(self, view: View, field: Any, argument: str) -> None:
+        try:
+            path = path_of(field)
+        except TypeError:
+            raise TypeError(f"{argument} must name one field, as 'id' or ('meta', 'id') do, not {field!r}") from None
+        self.view = view.projected(view.projection.select([path]))
+        self.view.projection.refuse_opaque_fields()
+        self.path = view.projection.resolved([path])[0]
+        self.inner: FieldType = without_gaps(self.view.projection.schema.root)
+        self._depth = 0
+        while self._depth < len(self.path) and isinstance(self.inner, RecordType):
+            self.inner = without_gaps(self.inner.fields[0])
+            self._depth += 1
+
+    def values_in(self, chunk: Chunk) -> tuple[Any, Array]:
+        """For a chunk of `view`: a batch of the values that are there, with no gaps, and which rows have them."""
+        field, columns, rows = self.view.projection.schema.root, chunk.columns, np.arange(chunk.size)
+        for depth in range(self._depth + 1):
+            if isinstance(field, NullableType):
+                states, columns, _ = field.unwrapped(columns)
+                field, rows = field.inner, rows[states == IS_PRESENT]
+            if depth < self._depth:
+                assert isinstance(field, RecordType)
+                (field,) = field.fields
+        return field.batch(columns), rows
+
+
+def origins_of(view: View) -> Origins:
+    table, outline = view.table, view.projection.outline
+    known: Origins = {}
+    if isinstance(table, ListedTable):
+        known = origins_from_json(table.record.manifest.arrow_columns)
+    elif isinstance(table, ComposedTable) and table.kind != "pack":
+        known = joined_origins(map(origins_of, table.sources))
+    if outline.spec is None and table.stated_length == 0:
+        return known  # A table with no rows has left no spec.
+    return origins_for(outline.root, known if view.projection.keeps_names else {})

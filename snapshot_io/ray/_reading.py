@@ -12,16 +12,16 @@ import ray.data
 from ray.data.block import BlockAccessor, BlockMetadata
 from ray.data.datasource import Datasource, ReadTask
 
-from snapshot_io._errors import Misfit, UnsupportedError
-from snapshot_io._limits import MIB
+from snapshot_io._arrow.batches import TIME_UNITS, arrow_field, check_has_arrow_type, to_column
+from snapshot_io._base.errors import Misfit, UnsupportedError
+from snapshot_io._base.limits import MIB
+from snapshot_io._columns import dtypes, nests
+from snapshot_io._columns.columns import object_array
+from snapshot_io._columns.containers import VarLen
+from snapshot_io._schema.field_type import FieldType
+from snapshot_io._schema.kinds.record import RecordType
+from snapshot_io._schema.kinds.tensor import TensorType
 from snapshot_io._storage.locate import PathLike
-from snapshot_io._types import dtypes, nests
-from snapshot_io._types.columns import object_array
-from snapshot_io._types.containers import VarLen
-from snapshot_io._types.field_type import FieldType
-from snapshot_io._types.kinds.record import RecordType
-from snapshot_io._types.kinds.tensor import TensorType
-from snapshot_io._types.to_arrow import TIME_UNITS, arrow_field, check_has_arrow_type, to_column
 from snapshot_io._views.snapshot import Snapshot, view_of
 from snapshot_io._views.snapshot import open as open_snapshot
 

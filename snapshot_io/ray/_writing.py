@@ -9,15 +9,14 @@ import ray.data
 from ray.data.block import BlockAccessor
 from ray.data.datasource import Datasink
 
-from snapshot_io._arguments import listing_its_options
-from snapshot_io._errors import Misfit, SpecError
+from snapshot_io._base.arguments import listing_its_options
+from snapshot_io._base.errors import Misfit, SpecError
+from snapshot_io._columns import nests
+from snapshot_io._columns.foreign import as_written, from_table
 from snapshot_io._storage.locate import PathLike
-from snapshot_io._types import nests
-from snapshot_io._types.column_batches import as_written
-from snapshot_io._types.from_arrow import from_table
 from snapshot_io._views.snapshot import Snapshot
-from snapshot_io._writer.options import DEFAULT, options_among
-from snapshot_io._writer.transaction import Part, Transaction, begin_with
+from snapshot_io._write.options import DEFAULT, options_among
+from snapshot_io._write.transaction import Part, Transaction, begin_with
 
 
 @listing_its_options

@@ -17,10 +17,9 @@ from typing import Any, NamedTuple
 import torch
 from torch.utils.data import default_convert
 
-from snapshot_io._stream.bookmarks import DISPATCHED, State, states_in
-from snapshot_io._stream.passes import ALONE, Place, Reader
-from snapshot_io._stream.stream import Stream
-from snapshot_io._types import nests
+from snapshot_io._columns import nests
+from snapshot_io._loader.state import ALONE, DISPATCHED, Place, Reader, State, states_in
+from snapshot_io._loader.stream import Stream
 from snapshot_io.torch._callers import frames_in
 from snapshot_io.torch._tensors import to_tensors
 

@@ -7,11 +7,10 @@ from typing import Any, Literal
 import torch.distributed
 from torch.utils.data import IterableDataset, get_worker_info
 
-from snapshot_io._order.shuffles import DEFAULT_WINDOW_BYTES
-from snapshot_io._stream.bookmarks import DISPATCHED, states_in
-from snapshot_io._stream.passes import Place
-from snapshot_io._stream.stream import Stream, given_rank, processes_in_group, reader_at
-from snapshot_io._stream.transforms import Transform
+from snapshot_io._loader.state import DISPATCHED, Place, states_in
+from snapshot_io._loader.stream import Stream, given_rank, processes_in_group, reader_at
+from snapshot_io._loader.transforms import Transform
+from snapshot_io._order.shuffle import DEFAULT_WINDOW_BYTES
 from snapshot_io._views.snapshot import Snapshot
 from snapshot_io.torch import _accelerate, _lightning
 from snapshot_io.torch._accelerate import PreparedPasses, Supply

@@ -5,7 +5,7 @@ Counting passes is not enough, because a Trainer that resumes from a checkpoint 
 
 from typing import Any
 
-from snapshot_io._stream.passes import Reader
+from snapshot_io._loader.state import Reader
 from snapshot_io.torch._callers import frames_in
 
 _LOOPS = ("lightning.pytorch.loops", "pytorch_lightning.loops")

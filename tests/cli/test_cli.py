@@ -128,7 +128,7 @@ def test_the_environment_chooses_the_python_path():
 
 
 def test_bench_on_a_snapshot_tries_each_format(path, tmp_path, monkeypatch):
-    monkeypatch.setattr("snapshot_io._tools.bench._RANDOM_READS", 20)
+    monkeypatch.setattr("snapshot_io._ops.bench._RANDOM_READS", 20)
     sio.write(path, records(50))
     output = run("bench", path, "--repeats", 1, "--trace", tmp_path / "trace.json")
     assert all(word in output for word in ("snapshot ", "snappy", "zlib", "zstd", "peak memory", "checksum", " take "))

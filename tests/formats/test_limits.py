@@ -10,8 +10,7 @@ import zstandard
 from crc32c import crc32c
 
 import snapshot_io as sio
-from snapshot_io._codecs.varints import varint
-from snapshot_io._codecs.wire import shape_proto
+from snapshot_io._codecs.wire import shape_proto, varint
 from snapshot_io._formats.tensorflow.records import mask, record_header
 from snapshot_io._proto.tensor_pb2 import TensorProto
 from tests.support.elements import shard_files

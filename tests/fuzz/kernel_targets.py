@@ -11,15 +11,15 @@ from google.protobuf.message import DecodeError
 
 import snapshot_io as sio
 from snapshot_io import _kernels
+from snapshot_io._base.errors import Malformed
 from snapshot_io._codecs import zstd
-from snapshot_io._errors import Malformed
-from snapshot_io._formats.columnar import advice, choosing
-from snapshot_io._formats.columnar.block_schemas import BlockOpener
-from snapshot_io._formats.columnar.dictionaries import dictionary_from
+from snapshot_io._columns.columns import Chunk
+from snapshot_io._formats.columnar import block_encoding, encoding_choice
+from snapshot_io._formats.columnar.block_decoding import BlockOpener
+from snapshot_io._formats.columnar.dictionaries import Lesson, dictionary_from
 from snapshot_io._formats.columnar.frames import BLOCK
-from snapshot_io._formats.columnar.gathering import Description, Gathering
-from snapshot_io._formats.columnar.lessons import Lesson
-from snapshot_io._formats.columnar.shard_index import BlockPlace
+from snapshot_io._formats.columnar.gather import Description, Gathering
+from snapshot_io._formats.columnar.shards import BlockPlace
 from snapshot_io._formats.tensorflow.records import Framing, check_records
 from snapshot_io._interchange.tfrecord import examples
 from snapshot_io._interchange.tfrecord.lockstep import Wire
@@ -27,8 +27,7 @@ from snapshot_io._interchange.tfrecord.records import Records
 from snapshot_io._kernels.encoding import Encoding
 from snapshot_io._kernels.pages import decode_pages, encode_pages
 from snapshot_io._proto.snapshot_pb2 import SnapshotTensorMetadata, Stream
-from snapshot_io._storage.prefetched import Loaded
-from snapshot_io._types.columns import Chunk
+from snapshot_io._storage.base import Loaded
 from snapshot_io._views.snapshot import view_of
 from tests.fuzz.targets import with_record_checksums
 from tests.support import tfrecords
@@ -187,8 +186,10 @@ class KernelTargets:
         self._blocks = [BlockTarget(folder / key, values) for key, values in columns.items()]
         # A block as small as this would get no dictionary of its own.
         with (
-            mock.patch.object(advice, "lesson_from", lambda *arguments: Lesson("".join(prose(600)).encode(), 1)),
-            mock.patch.object(choosing, "_WORTH_A_DICTIONARY", 0),
+            mock.patch.object(
+                block_encoding, "lesson_from", lambda *arguments: Lesson("".join(prose(600)).encode(), 1)
+            ),
+            mock.patch.object(encoding_choice, "_WORTH_A_DICTIONARY", 0),
         ):
             self._blocks.append(BlockTarget(folder / "prose", [text[:40] for text in prose(ROWS)]))
         assert way_of(self._blocks[-1].values) == "phrases"

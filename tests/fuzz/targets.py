@@ -10,10 +10,10 @@ from google.protobuf.message import DecodeError
 
 import snapshot_io as sio
 import snapshot_io._formats.tensorflow.indexed_table
-import snapshot_io._tools.checking
+import snapshot_io._ops.verify
+from snapshot_io._catalog.metadata import NewerFormatError
 from snapshot_io._formats.tensorflow.records import mask, record_header
 from snapshot_io._proto.snapshot_pb2 import SnapshotMetadataRecord
-from snapshot_io._store.features import NewerFormatError
 from tests.support.corpus import CORPUS
 from tests.support.elements import contents, shard_files
 from tests.support.forging import forge_block, forge_index, frames_in, write_record

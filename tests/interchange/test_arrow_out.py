@@ -162,7 +162,7 @@ def test_strings_are_the_same_however_they_are_read(pa, path):
 
 
 def test_numbers_are_not_copied(pa, path):
-    from snapshot_io._views.arrow_table import layout_of
+    from snapshot_io._views.arrow import layout_of
     from snapshot_io._views.snapshot import view_of
 
     view = view_of(sio.write(path, ({"a": np.ones((2, 3)), "b": np.ones(n + 1), "c": n} for n in range(5))))

@@ -6,8 +6,8 @@ import re
 import pytest
 
 import snapshot_io as sio
-from snapshot_io._interchange import json_parsing, resuming
-from snapshot_io._writer.run import Run
+from snapshot_io._interchange import importing, json_parsing
+from snapshot_io._write.run import Run
 from tests.interchange.lines import as_text, numbered, saved
 from tests.support import tfrecords
 from tests.support.elements import assert_same, ids
@@ -44,7 +44,7 @@ def test_the_same_files_are_skipped_unread(tmp_path, path, monkeypatch, mode):
         sio.write(path, before, metadata={"old": 1})
     saved(tmp_path / "in/1.jsonl", numbered(0, 10))
     (tmp_path / "in/2.json").write_text(as_text(numbered(10, 40)))
-    monkeypatch.delattr(resuming, "_compare")
+    monkeypatch.delattr(importing, "_compare")
     interrupt(tmp_path / "in", path, 7, mode)
     interrupt(tmp_path / "in", path, 25)
     snap, first_report = resumed(tmp_path / "in", path)

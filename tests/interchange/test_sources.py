@@ -11,7 +11,7 @@ import pytest
 
 import snapshot_io as sio
 from snapshot_io._interchange import source_file
-from snapshot_io._interchange.choosing import choose
+from snapshot_io._interchange.detection import choose
 from snapshot_io._interchange.listing import list_sources
 from snapshot_io._storage.locate import storage_at
 from tests.interchange.lines import numbered, saved, text_of

@@ -31,8 +31,8 @@ def make(request):
 
 @pytest.fixture
 def small_pieces(monkeypatch):
-    monkeypatch.setattr("snapshot_io._writer.run_writer.WHOLE_BYTES", 64)
-    monkeypatch.setattr("snapshot_io._writer.run_writer.PIECE_BYTES", 64)
+    monkeypatch.setattr("snapshot_io._write.run_writer.WHOLE_BYTES", 64)
+    monkeypatch.setattr("snapshot_io._write.run_writer.PIECE_BYTES", 64)
 
 
 def batch_written(path, table, **options):
@@ -91,7 +91,7 @@ def test_an_interruption_after_a_whole_table_leaves_the_writer_usable(path, monk
         raise KeyboardInterrupt
 
     writer = sio.Writer(path)
-    monkeypatch.setattr("snapshot_io._types.tabular.origins.OriginTally.note", interrupt)
+    monkeypatch.setattr("snapshot_io._arrow.origins.OriginTally.note", interrupt)
     with pytest.raises(KeyboardInterrupt):
         writer.write_batch(need("pyarrow").table({"id": [1, 2]}))
     monkeypatch.undo()

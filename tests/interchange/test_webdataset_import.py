@@ -11,7 +11,7 @@ import zstandard
 
 import snapshot_io as sio
 from snapshot_io._interchange.source_file import PipedFile
-from snapshot_io._interchange.tars import members_of
+from snapshot_io._interchange.webdataset_importer import members_of
 from tests.support.memory import kept_bytes, tracing
 from tests.support.optional import need
 from tests.support.preemption import Preempted

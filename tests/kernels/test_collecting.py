@@ -17,17 +17,17 @@ from hypothesis import given, settings
 
 import snapshot_io as sio
 from snapshot_io import _kernels
-from snapshot_io._errors import Misfit
+from snapshot_io._base.errors import Misfit
+from snapshot_io._base.limits import MAX_BLOCK_ELEMENTS, MIB
+from snapshot_io._columns.containers import VarLen
 from snapshot_io._formats.registry import FORMATS
+from snapshot_io._ingest.inference import Fitter
 from snapshot_io._kernels.collecting import Pieces
-from snapshot_io._limits import MAX_BLOCK_ELEMENTS, MIB
-from snapshot_io._types.array_collectors import ArrayCollector
-from snapshot_io._types.containers import VarLen
-from snapshot_io._types.field_type import Collecting, type_of, type_to_json
-from snapshot_io._types.fitting import Fitter
-from snapshot_io._types.schema import Schema
+from snapshot_io._schema.collectors import ArrayCollector
+from snapshot_io._schema.field_type import Collecting, type_of, type_to_json
+from snapshot_io._schema.schema import Schema
 from snapshot_io._views.examining import Examiner
-from snapshot_io._writer.buffer import BlockBuffer
+from snapshot_io._write.buffer import BlockBuffer
 from tests.support.elements import exact
 from tests.support.injection import at_every_line
 from tests.support.memory import kept_bytes, tracing
@@ -315,7 +315,7 @@ def test_an_interruption_at_every_line_of_the_loop(raises):
             buffer.end_block()
         assert values_in(buffer) == [(a, 7, c) for a, _, c in elements]
 
-    at_every_line(trial, ["_writer/buffer.py", "_types/array_collectors.py", "_types/kinds/record.py"])
+    at_every_line(trial, ["_write/buffer.py", "_schema/collectors.py", "_schema/kinds/record.py"])
 
 
 @pytest.mark.slow

@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 import snapshot_io as sio
 from snapshot_io import _kernels
 from snapshot_io._formats.columnar.block_decoding import StoredBlock
-from snapshot_io._formats.columnar.gathering import Description
+from snapshot_io._formats.columnar.gather import Description
 from snapshot_io._views.snapshot import view_of
 from tests.support import strategies
 from tests.support.elements import assert_same, exact, records, row_of

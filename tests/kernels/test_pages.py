@@ -10,7 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from snapshot_io import _kernels
-from snapshot_io._errors import Malformed
+from snapshot_io._base.errors import Malformed
 from snapshot_io._kernels import phrases
 from snapshot_io._kernels.encoding import MAX_DIGITS, Encoding
 from snapshot_io._kernels.pages import decode_pages, encode_pages, running_checksums

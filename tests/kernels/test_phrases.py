@@ -9,9 +9,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from snapshot_io import _kernels
-from snapshot_io._errors import Malformed
-from snapshot_io._formats.columnar.dictionaries import dictionary_from
-from snapshot_io._formats.columnar.lessons import IN_PHRASES, Lesson
+from snapshot_io._base.errors import Malformed
+from snapshot_io._formats.columnar.dictionaries import IN_PHRASES, Lesson, dictionary_from
 from snapshot_io._kernels.pages import decode_pages, encode_pages
 from snapshot_io._kernels.phrases import spellings_of
 from snapshot_io._proto.snapshot_pb2 import Stream

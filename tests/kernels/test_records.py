@@ -13,14 +13,14 @@ from hypothesis import strategies as st
 
 import snapshot_io as sio
 from snapshot_io import _kernels
+from snapshot_io._base.errors import Malformed
 from snapshot_io._codecs import wire
-from snapshot_io._codecs.varints import varint
-from snapshot_io._errors import Malformed
+from snapshot_io._codecs.wire import varint
+from snapshot_io._columns import dtypes
+from snapshot_io._columns.containers import VarLen
 from snapshot_io._formats.tensorflow.decoding import Decoder, Encoding
 from snapshot_io._formats.tensorflow.records import Framing, check_records, mask, record_header
-from snapshot_io._types import dtypes
-from snapshot_io._types.containers import VarLen
-from snapshot_io._types.schema import Schema
+from snapshot_io._schema.schema import Schema
 from tests.support.elements import exact
 from tests.support.memory import kept_bytes, tracing
 from tests.support.record_strategies import randoms

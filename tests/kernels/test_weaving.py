@@ -6,24 +6,24 @@ import numpy as np
 import pytest
 
 from snapshot_io import _kernels
-from snapshot_io._order import schedule
-from snapshot_io._types import interleaving
-from snapshot_io._types.columns import Chunk, stack
-from snapshot_io._views import packed_rows
+from snapshot_io._columns import columns
+from snapshot_io._columns.columns import Chunk, stack
+from snapshot_io._order import mix
+from snapshot_io._views import pack
 from tests.support.elements import exact
 
 pytestmark = pytest.mark.skipif(_kernels.compiled is None, reason="needs the compiled kernels")
 
 
 @pytest.mark.parametrize("weights", [[1], [1, 1], [0.7, 0.2, 0.1], [1e-12, 1], [*range(1, 40)]])
-@pytest.mark.parametrize(("start", "count"), [(0, 0), (0, 1), (3, 999), (schedule.MAX_LENGTH - 999, 999)])
+@pytest.mark.parametrize(("start", "count"), [(0, 0), (0, 1), (3, 999), (mix.MAX_LENGTH - 999, 999)])
 def test_dealing(monkeypatch, weights, start, count):
     def dealt():
-        turns = schedule.Schedule(weights).deal_range(start, start + count)
+        turns = mix.Schedule(weights).deal_range(start, start + count)
         return sorted((source, first, places.tolist()) for source, first, places in turns)
 
     compiled = dealt()
-    monkeypatch.setattr(schedule, "compiled", None)
+    monkeypatch.setattr(mix, "compiled", None)
     assert compiled == dealt()
 
 
@@ -32,21 +32,21 @@ def test_dealing(monkeypatch, weights, start, count):
 @pytest.mark.parametrize("shapes", [[()], [(3, 2)], [(0,)], [(2,), (0,), (70,)], [(1, 2), (2, 1)], [(2,), (2, 2)]])
 def test_interleaving(monkeypatch, is_compiled, dtype, shapes):
     if not is_compiled:
-        monkeypatch.setattr(interleaving, "compiled", None)
+        monkeypatch.setattr(columns, "compiled", None)
     arrays = [np.full(shapes[n % len(shapes)], n).astype(dtype) for n in range(12)]
     places = [np.array(own) for own in ([0, 2, 6], [5], [1, 3, 4, 7, 8, 9, 10, 11])]
     chunks = [Chunk(len(own), [stack([arrays[n] for n in own])]) for own in places]
-    (column,) = interleaving.interleaved(chunks, places).columns
+    (column,) = columns.interleaved(chunks, places).columns
     assert [exact(np.asarray(value, dtype)) for value in column] == list(map(exact, arrays))
 
 
 def test_ramps(monkeypatch):
     runs = np.array([[5, 0, 9, 2], [0, 1, 1, 1], [2, 3, 0, 1]])
     with pytest.raises(ValueError, match="size"):
-        packed_rows.ramps(*-runs)
-    compiled = packed_rows.ramps(*runs)
-    monkeypatch.setattr(packed_rows, "compiled", None)
-    assert exact(compiled) == exact(packed_rows.ramps(*runs)) == exact(np.int32([5, 5, 0, 1, 2, 2]))
+        pack.ramps(*-runs)
+    compiled = pack.ramps(*runs)
+    monkeypatch.setattr(pack, "compiled", None)
+    assert exact(compiled) == exact(pack.ramps(*runs)) == exact(np.int32([5, 5, 0, 1, 2, 2]))
 
 
 def test_nothing_is_copied_outside_an_array():

@@ -7,12 +7,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from snapshot_io._order.base import Counted, Mixing, Spans, sliced
-from snapshot_io._order.cuts import EvenCuts
-from snapshot_io._order.dealing import Dealt, window_length
+from snapshot_io._loader.division import InPieces, Leg
+from snapshot_io._order.base import Counted, EvenCuts, Mixing, Spans, sliced
 from snapshot_io._order.permutation import derive_key
-from snapshot_io._order.shuffles import DEFAULT_WINDOW_BYTES, Uniform, part, shard_of, shuffled
-from snapshot_io._stream.epochs import InPieces, Leg
+from snapshot_io._order.shuffle import DEFAULT_WINDOW_BYTES, Dealt, Uniform, part, shard_of, shuffled, window_length
 
 
 def located(order):

@@ -7,7 +7,7 @@ import pytest
 import snapshot_io as sio
 from snapshot_io._order.base import Stored
 from snapshot_io._order.permutation import _feistel, _walk, permute, unpermute
-from snapshot_io._order.shuffles import Uniform, shuffled
+from snapshot_io._order.shuffle import Uniform, shuffled
 from tests.support.elements import ids
 from tests.support.native import write_native
 

@@ -15,7 +15,7 @@ import pytest
 import snapshot_io as sio
 from snapshot_io._order.base import Stored
 from snapshot_io._order.permutation import derive_key
-from snapshot_io._order.shuffles import DEFAULT_WINDOW_BYTES, part, shuffled
+from snapshot_io._order.shuffle import DEFAULT_WINDOW_BYTES, part, shuffled
 from tests.support.elements import assert_same, ids
 from tests.support.untidy import untidy, untidy_as_read
 from tests.support.varied import ENCODINGS_SAMPLE, EXPECTED, SAMPLE_LENGTH, stored_as, varied

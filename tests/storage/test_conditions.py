@@ -133,7 +133,7 @@ def test_memory_refuses_a_writer_that_is_overtaken_after_its_last_look(tmp_path,
     need("fsspec")
     url = f"memory://{tmp_path.name}"
     sio.write(url, [1])
-    monkeypatch.setattr("snapshot_io._storage.swapping.Swap._put", overtaken)
+    monkeypatch.setattr("snapshot_io._storage.conditions.Swap._put", overtaken)
     with pytest.raises(sio.SnapshotExistsError, match="Another writer"):
         sio.write(url, [3], mode="append")
     assert list(sio.open(url)) == [1, 2]

@@ -48,7 +48,7 @@ def test_a_shard_is_downloaded_once_but_verified_at_the_server(web, path, has_ra
 
 @pytest.mark.parametrize("has_ranges", [True, False])
 def test_an_archive_that_is_replaced(web, path, tmp_path, has_ranges, monkeypatch):
-    monkeypatch.setattr("snapshot_io._storage.archives._WHOLE_BYTES", 0)
+    monkeypatch.setattr("snapshot_io._storage.connection._WHOLE_BYTES", 0)
     web.has_ranges = has_ranges
     for count in (3, 4):
         sio.write(path, noise(count), mode="overwrite")

@@ -7,7 +7,7 @@ from pathlib import Path, PurePosixPath, PureWindowsPath
 import pytest
 
 import snapshot_io as sio
-from snapshot_io._storage.local_paths import path_of_file_url
+from snapshot_io._storage.locate import path_of_file_url
 from tests.support.elements import assert_same, contents, records, shard_files
 from tests.support.links import symlink
 from tests.support.native import edit_metadata, write_native

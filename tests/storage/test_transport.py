@@ -76,7 +76,7 @@ def test_a_web_server_that_lists_no_folders(web, corpus, path, tmp_path):
 @pytest.mark.parametrize("archive", ["tar", "gztar", "zip"])
 @pytest.mark.parametrize("fault", ["unavailable", "web page", "short"])
 def test_each_request_for_an_archive_may_fail(web, path, tmp_path, archive, fault, monkeypatch):
-    monkeypatch.setattr("snapshot_io._storage.archives._WHOLE_BYTES", 0)
+    monkeypatch.setattr("snapshot_io._storage.connection._WHOLE_BYTES", 0)
     elements = noise(3, 700_000)
     sio.write(path, elements, shard_bytes=700_000, block_bytes=700_000)
     name = shutil.make_archive(tmp_path / "a", archive, tmp_path, path.name).removeprefix(str(tmp_path))

@@ -10,7 +10,7 @@ from click.testing import CliRunner
 import snapshot_io as sio
 from snapshot_io._cli.commands import main
 from snapshot_io._storage.locate import storage_at
-from snapshot_io._storage.urls import shown_url, without_secrets
+from snapshot_io._storage.secrets import shown_url, without_secrets
 from tests.support.elements import assert_same, shard_files
 from tests.support.ftp import PASSWORD
 from tests.support.web import Reply, page

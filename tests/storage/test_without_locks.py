@@ -7,10 +7,10 @@ import time
 import pytest
 
 import snapshot_io as sio
-from snapshot_io._storage import unlocked
+from snapshot_io._catalog import prune
+from snapshot_io._storage import locks
 from snapshot_io._storage.local import LocalStorage
 from snapshot_io._storage.system import system
-from snapshot_io._store import pruning
 from tests.support.elements import assert_same, contents, records
 from tests.support.optional import need
 from tests.support.processes import kill, start
@@ -93,7 +93,7 @@ def test_a_creator_that_comes_between_the_check_and_the_commit_wins(path, locks_
 
 def test_a_commit_waits_for_one_that_is_under_way(path, locks_off, monkeypatch):
     writer, waits = sio.Writer(path), []
-    turn = unlocked.turn_to_commit(str(path))
+    turn = locks.turn_to_commit(str(path))
     turn.__enter__()
 
     def let_it_end(seconds):
@@ -131,7 +131,7 @@ def test_prune_spares_a_live_writer_that_has_no_lock(path, monkeypatch, pruner_l
 
 def test_prune_spares_what_a_writer_without_a_lock_commits_meanwhile(path, monkeypatch):
     monkeypatch.setenv(SWITCH, "off")
-    writer, list_runs = sio.Writer(path, **SMALL), pruning.runs_with_shards
+    writer, list_runs = sio.Writer(path, **SMALL), prune.runs_with_shards
     writer.write(1), writer.write(2)
 
     def then_commit(storage):
@@ -141,7 +141,7 @@ def test_prune_spares_what_a_writer_without_a_lock_commits_meanwhile(path, monke
         return runs
 
     monkeypatch.setenv(SWITCH, "on")
-    monkeypatch.setattr(pruning, "runs_with_shards", then_commit)
+    monkeypatch.setattr(prune, "runs_with_shards", then_commit)
     sio.prune(path, delete=True, quiet_hours=24)
     assert list(sio.open(path)) == [1, 2]
 

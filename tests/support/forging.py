@@ -5,9 +5,9 @@ import struct
 
 from crc32c import crc32c
 
+from snapshot_io._catalog.metadata import encode_metadata
 from snapshot_io._formats.columnar.frames import FRAME_BYTES, decode_frame
 from snapshot_io._proto.snapshot_pb2 import ShardSummary, SnapshotTensorMetadata, Stream
-from snapshot_io._store.metadata import encode_metadata
 from tests.support.native import read_record
 
 

@@ -3,10 +3,10 @@
 from dataclasses import dataclass
 from fractions import Fraction
 
-from snapshot_io._errors import Misfit
-from snapshot_io._types.field_type import FieldType
-from snapshot_io._types.shaped_type import PartsCollector
-from snapshot_io._types.specs import TensorSpec
+from snapshot_io._base.errors import Misfit
+from snapshot_io._columns.columns import TensorSpec
+from snapshot_io._schema.field_type import FieldType
+from snapshot_io._schema.kinds.base import PartsCollector
 
 
 @dataclass(frozen=True)

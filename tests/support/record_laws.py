@@ -8,7 +8,7 @@ import uuid
 import numpy as np
 
 import snapshot_io as sio
-from snapshot_io._types.batches import ListBatch, rows_of
+from snapshot_io._columns.batches import ListBatch, rows_of
 from snapshot_io._views.snapshot import view_of
 from tests.support.record_model import (
     can_join,

@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 
 import snapshot_io as sio
-from snapshot_io._types.batches import rows_of
+from snapshot_io._columns.batches import rows_of
 from tests.support.elements import assert_same, records
 from tests.support.every_kind import EVERY_KIND, HINTS
 from tests.support.optional import need

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import snapshot_io as sio
-from snapshot_io._order.schedule import MAX_LENGTH, Schedule
+from snapshot_io._order.mix import MAX_LENGTH, Schedule
 from tests.support.view_model import check_mix
 
 WEIGHTS = {

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import snapshot_io as sio
-from snapshot_io._order.bins import fill_bins
+from snapshot_io._views.pack import fill_bins
 from tests.support.plain import plain
 from tests.support.view_model import check_whole_pack, packed_end_to_end
 

@@ -9,8 +9,8 @@ from contextlib import contextmanager
 import pytest
 
 import snapshot_io as sio
-from snapshot_io._views import splitting
-from snapshot_io._views.sequences import Sequences
+from snapshot_io._views import split
+from snapshot_io._views.pack import Sequences
 from snapshot_io._views.view import View
 from tests.support.elements import records
 from tests.support.optional import need
@@ -20,7 +20,7 @@ HUNG = 30  # Seconds. Only a failing test waits for them.
 
 # A view that is finished on first use, and a function that is called in the midst of that.
 LAZY = {
-    "split": (lambda snap: snap.split([0.8, 0.2], key="id")[0].split([0.5, 0.5])[0], splitting, "_batch_words"),
+    "split": (lambda snap: snap.split([0.8, 0.2], key="id")[0].split([0.5, 0.5])[0], split, "_batch_words"),
     "pack": (lambda snap: snap.pack("seq", 4), Sequences, "all_lengths"),
 }
 
@@ -86,7 +86,7 @@ def test_nobody_waits_for_a_thread_that_is_finishing_a_view(path, monkeypatch, n
 
 def test_a_view_is_pickled_while_another_thread_uses_it(path, monkeypatch):
     part = sio.write(path, records(50)).split([0.8, 0.2], key="id")[0]
-    with paused_in(monkeypatch, splitting, "_batch_words", lambda: pickle.dumps(part)) as pickling:
+    with paused_in(monkeypatch, split, "_batch_words", lambda: pickle.dumps(part)) as pickling:
         expected = use(part)
     assert use(pickle.loads(pickling.result())) == expected
 

@@ -1,22 +1,42 @@
-"""Reading dictionaries, with which pages of a few KiB compress as well as large ones do without."""
+"""Dictionaries, with which pages of a few KiB compress as well as large ones, and their training on a sample."""
 
 import hashlib
+import threading
 from collections.abc import Callable
 from functools import partial
+from typing import NamedTuple
 
+import numpy as np
+
+from snapshot_io._base.allocator import mapped_zeros
+from snapshot_io._base.caches import BoundedCache, cached_property
+from snapshot_io._base.errors import Malformed
+from snapshot_io._base.limits import KIB, MAX_PAGE_BYTES, MIB
 from snapshot_io._codecs import zstd
-from snapshot_io._errors import Malformed
-from snapshot_io._formats.bounded_cache import BoundedCache
+from snapshot_io._columns import dtypes
+from snapshot_io._columns.columns import Column, estimated_bytes, flat_values
+from snapshot_io._columns.dtypes import Array, DType
 from snapshot_io._formats.columnar.frames import DICTIONARY, FRAME_BYTES, decode_frame, read_header
+from snapshot_io._kernels import phrases
+from snapshot_io._kernels.encoding import Encoding
+from snapshot_io._kernels.pages import encode_pages
 from snapshot_io._kernels.phrases import spellings_of
-from snapshot_io._lazy import cached_property
-from snapshot_io._limits import KIB, MAX_PAGE_BYTES, MIB
-from snapshot_io._proto.snapshot_pb2 import Shard, ShardSummary
+from snapshot_io._proto.snapshot_pb2 import Shard, ShardSummary, Stream
 from snapshot_io._storage.base import InputFile, Storage
-from snapshot_io._types.dtypes import Array
 
 # Its table, or a decompressor for each of a few threads, comes with a dictionary.
 _WEIGHT = 256 * KIB
+PAGE_BYTES = 4 * KIB
+IN_PHRASES = Encoding(Stream.PHRASES, PAGE_BYTES, width=1)
+# At level 1, pages may be this much larger than zstd's usual ones, for a way that decodes much quicker.
+WORTH_THE_SPEED = 1.5
+_DICTIONARY_BYTES = 32 * KIB
+_MIN_SAMPLE_BYTES = 128 * KIB
+_MAX_SAMPLE_BYTES = 256 * KIB
+# What a dictionary has to leave of the size of pages that it was not trained on.
+_WORTHWHILE = 0.95
+# A phrase gets a code if it comes once in so many bytes. For usual text, the codes then last to the sample's end.
+_BYTES_PER_PHRASE = 26_000
 
 
 class Dictionary:
@@ -82,3 +102,106 @@ class StoredDictionaries:
             return found
         with self._storage.open_listed(name, size) as file:
             return self._found.put(id, read_dictionary(file, summary, id), _WEIGHT)
+
+
+class Learned(NamedTuple):
+    """A dictionary, ready to encode with: a zstd codec with the level that it is for, or a table of phrases."""
+
+    id: int
+    stored: bytes  # As one zstd frame.
+    codec: zstd.Codec = zstd.PLAIN
+    level: int = 1
+    successors: "Array | None" = None
+
+
+def _learned(content: bytes) -> Learned:
+    stored = bytes(zstd.PLAIN.compress_pages([content], 3)[0])
+    return Learned(id_of(stored), stored)
+
+
+class Lesson:
+    """A sample of a column. The first encoder to want a dictionary trains it, and any other waits for that."""
+
+    def __init__(self, sample: bytes, level: int) -> None:
+        self._pages = [sample[at : at + PAGE_BYTES] for at in range(0, len(sample), PAGE_BYTES)]
+        self._level = level
+        self._lock = threading.Lock()
+        self._by_codec: dict[int, Learned | None] = {}
+
+    def dictionary(self, codec: int) -> Learned | None:
+        """For Stream.ZSTD or Stream.PHRASES. None if one wouldn't help."""
+        with self._lock:
+            if codec not in self._by_codec:
+                is_zstd = codec == Stream.ZSTD
+                self._by_codec[codec] = _for_zstd(self._pages, self._level) if is_zstd else _phrases_in(self._pages)
+        return self._by_codec[codec]
+
+
+def _for_zstd(all_pages: list[bytes], level: int) -> Learned | None:
+    held_out, pages = all_pages[::16], all_pages.copy()
+    del pages[::16]
+    trained = zstd.train_dictionary(pages, min(_DICTIONARY_BYTES, sum(map(len, all_pages)) // 8), level)
+    if trained is None:
+        return None
+    learned = _learned(trained)
+    usual, quick = (
+        learned._replace(codec=zstd.Codec(trained).prepare_to_compress(own), level=own)
+        for own in (level, min(level, zstd.MATCHES_ONLY))
+    )
+    size = _size_of(held_out, usual.codec, level)
+    if size > _WORTHWHILE * _size_of(held_out, zstd.PLAIN, level):
+        return None
+    is_worth_it = level == 1 and _size_of(held_out, quick.codec, quick.level) <= WORTH_THE_SPEED * size
+    return quick if is_worth_it else usual
+
+
+def _size_of(pages: list[bytes], codec: zstd.Codec, level: int) -> int:
+    return sum(map(len, codec.compress_pages(pages, level)))
+
+
+def _phrases_in(pages: list[bytes]) -> Learned | None:
+    """Two pages at a time are encoded with the phrases so far. One that a byte has often followed gets a longer one."""
+    successors = phrases.successors_of_bytes()
+    table, counts = successors.reshape(-1), mapped_zeros(successors.size, np.uint8)
+    first_bytes, lengths = np.arange(phrases.CODES) % 256, np.ones(phrases.CODES, np.intp)
+    needed, num_codes, added = sum(map(len, pages)) // _BYTES_PER_PHRASE, 256, []
+    for first in range(0, len(pages), 2):
+        stored, _ = encode_pages(np.frombuffer(b"".join(pages[first : first + 2]), np.uint8), IN_PHRASES, successors)
+        codes = phrases.codes_in(np.frombuffer(stored, np.uint8))
+        codes = codes[codes != phrases.PADDING]
+        pairs = first_bytes[codes[1:]] * phrases.CODES + codes[:-1]
+        pairs, times = np.unique(pairs[lengths[codes[:-1]] < phrases.MAX_LENGTH], return_counts=True)
+        counts[pairs] = times = np.minimum(times + counts[pairs], needed)
+        common = pairs[times == needed]
+        new = common[table[common] < 256][: phrases.PADDING - num_codes]
+        parents, own = new % phrases.CODES, np.arange(num_codes, num_codes + len(new))
+        table[new], first_bytes[own], lengths[own] = own, first_bytes[parents], lengths[parents] + 1
+        num_codes += len(new)
+        added.append(new)
+    endings, parents = np.divmod(np.concatenate(added), phrases.CODES)
+    content = parents.astype("<u2").tobytes() + endings.astype(np.uint8).tobytes()
+    return _learned(content)._replace(successors=successors) if content else None
+
+
+def lesson_from(column: Column, dtype: DType, level: int) -> Lesson | None:
+    sample = _sample_of(column, dtype)
+    return Lesson(sample, level) if len(sample) >= _MIN_SAMPLE_BYTES else None
+
+
+def _sample_of(column: Column, dtype: DType) -> bytes:
+    """Some of the column's bytes, or none if it looks too small for a dictionary."""
+    if (size := estimated_bytes(column)) < _MIN_SAMPLE_BYTES:
+        return b""
+    values = flat_values(column)
+    if not dtypes.is_string(dtype):
+        return values[: _MAX_SAMPLE_BYTES // values.itemsize].tobytes()
+    # The starts of many strings teach more than a few whole ones. An odd stride sees both sides of a dialogue.
+    longest = max(4 * PAGE_BYTES, _MAX_SAMPLE_BYTES // len(values))
+    stride = max(1, min(size, longest * len(values)) // _MAX_SAMPLE_BYTES - 1) | 1
+    sample = bytearray()
+    for value in values[::stride]:
+        start = value[:longest]
+        sample += dtypes.encode_text(start) if isinstance(start, str) else start
+        if len(sample) >= _MAX_SAMPLE_BYTES:
+            break
+    return bytes(sample[:_MAX_SAMPLE_BYTES])

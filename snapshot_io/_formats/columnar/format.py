@@ -3,20 +3,17 @@
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from snapshot_io._formats.columnar import shard_files
+from snapshot_io._base.limits import MAX_ELEMENT_BYTES
+from snapshot_io._catalog.metadata import COLUMNAR_FEATURES, COLUMNAR_VERSION, COLUMNAR_VERSIONS
+from snapshot_io._catalog.runs import Pending, RunListing
+from snapshot_io._columns import dtypes
+from snapshot_io._formats.columnar import shards
 from snapshot_io._formats.columnar.table import ColumnarTable
 from snapshot_io._formats.format import GrowingFormat, Layout, Levels, Sink, SinkOptions
-from snapshot_io._formats.salvaging import Salvageable
-from snapshot_io._formats.table import StoredTable, Table
-from snapshot_io._limits import MAX_ELEMENT_BYTES
+from snapshot_io._formats.table import Salvageable, StoredTable, Table
 from snapshot_io._proto.snapshot_pb2 import Shard, SnapshotMetadataRecord
+from snapshot_io._schema.schema import Schema
 from snapshot_io._storage.base import Storage
-from snapshot_io._store.features import COLUMNAR_FEATURES
-from snapshot_io._store.metadata import COLUMNAR_VERSION, COLUMNAR_VERSIONS
-from snapshot_io._store.pending import Pending
-from snapshot_io._store.runs import RunListing
-from snapshot_io._types import dtypes
-from snapshot_io._types.schema import Schema
 
 
 class ColumnarFormat(GrowingFormat):
@@ -38,11 +35,11 @@ class ColumnarFormat(GrowingFormat):
     def open_runs(self, storage: Storage, runs: dict[str, RunListing], pending: Pending | None) -> Salvageable | None:
         if pending is not None and pending.format != self.name:
             return None
-        from snapshot_io._formats.columnar.unlisted import UnlistedShards  # Only a recovery pays for the import.
+        from snapshot_io._formats.columnar.salvage import UnlistedShards  # Only a recovery pays for the import.
 
         names = [] if pending is None else list(pending.taken_over(storage).values())
         names += [name for run in runs.values() for name in run.sizes]
-        descriptions = {name: shard_files.describe(storage, name) for name in names}
+        descriptions = {name: shards.describe(storage, name) for name in names}
         if not any(description.schemas for description in descriptions.values()):
             return None
         return UnlistedShards(storage, descriptions)
@@ -50,7 +47,7 @@ class ColumnarFormat(GrowingFormat):
     def layout_of(self, source: Table | Salvageable) -> Layout:
         if isinstance(source, Table):
             return super().layout_of(source)
-        from snapshot_io._formats.columnar.unlisted import UnlistedShards
+        from snapshot_io._formats.columnar.salvage import UnlistedShards
 
         return source.layout if isinstance(source, UnlistedShards) else Layout()
 
@@ -63,7 +60,7 @@ class ColumnarFormat(GrowingFormat):
         return [dtypes.code_of(column.dtype) for column in schema.columns]
 
     def finished_shards(self, storage: Storage, names: Sequence[str]) -> tuple[list[Shard], Schema | None]:
-        return shard_files.finished_shards(storage, names)
+        return shards.finished_shards(storage, names)
 
     def checked_bytes(self, storage: Storage, shard: Shard) -> Iterator[Any]:
-        return shard_files.checked_bytes(storage, shard)
+        return shards.checked_bytes(storage, shard)

@@ -1,20 +1,25 @@
-"""Frames: what a shard file is a sequence of. Each can be found and checked without the shard's index."""
+"""Frames, of which a shard file is a sequence, and the summaries in its first frame and its index."""
 
 import struct
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from snapshot_io._base.errors import Malformed
+from snapshot_io._base.limits import MAX_BLOCK_BYTES, MAX_BLOCK_ELEMENTS, MAX_METADATA_BYTES, MIB
+from snapshot_io._catalog.metadata import COLUMNAR_FEATURES, COLUMNAR_VERSION, NewerFormatError, check_readable
+from snapshot_io._codecs import wire
 from snapshot_io._codecs.checksum import checksum
-from snapshot_io._errors import Malformed
-from snapshot_io._limits import MAX_BLOCK_BYTES, MAX_BLOCK_ELEMENTS, MAX_METADATA_BYTES, MIB
+from snapshot_io._proto.snapshot_pb2 import Features, ShardSummary
 from snapshot_io._storage.base import InputFile
 
 MAGIC = b"\x89SIOfr\r\n"
 # Blocks of version 1002 have a kind of their own, so that no earlier release reads one under another schema.
 START, BLOCK_1001, INDEX, BLOCK, DICTIONARY = 1, 2, 3, 4, 5
-
 _FIELDS = struct.Struct("<8sQIIQIIQI")
 FRAME_BYTES = _FIELDS.size + 4
+# Readers of version 1001 never ask a shard for its version. Where they expect its schema they find this, whose kind
+# they refuse by name. Otherwise they would resume a run of later shards, and publish it as their own version.
+_STOP_FOR_1001 = f'{{"declared":false,"spec":{{"kind":"format version {COLUMNAR_VERSION}"}}}}'
 
 
 class Frame(NamedTuple):
@@ -92,3 +97,35 @@ def _find_frame(file: InputFile, start: int, stop: int, token: int | None, other
                 continue
             return window + at
     return stop if otherwise is None else otherwise
+
+
+def new_summary(metadata_json: str, compression: str) -> ShardSummary:
+    return ShardSummary(
+        version=COLUMNAR_VERSION,
+        features=Features(to_read=COLUMNAR_FEATURES),
+        schema_1001=_STOP_FOR_1001,
+        metadata=metadata_json,
+        compression=compression,
+    )
+
+
+def parse_summary(header: bytes, where: str) -> ShardSummary:
+    summary = wire.parse(ShardSummary, header)
+    if summary.version > COLUMNAR_VERSION:
+        raise NewerFormatError(
+            f"{where} says version {summary.version}, and this release reads up to {COLUMNAR_VERSION}. "
+            "Upgrade snapshot_io."
+        )
+    if summary.version not in (0, COLUMNAR_VERSION):
+        raise Malformed(f"it says version {summary.version}")
+    check_readable(summary.features, where)
+    return summary
+
+
+def is_1001(summary: ShardSummary) -> bool:
+    return not summary.version
+
+
+def schema_text(summary: ShardSummary) -> str:
+    """The JSON of the schema that fits all the elements up to the summary."""
+    return summary.schema_1001 if is_1001(summary) else summary.schema

@@ -4,19 +4,17 @@ import os
 from collections.abc import Callable
 from functools import partial
 
+from snapshot_io._base.limits import MIB
+from snapshot_io._catalog.runs import shard_name
 from snapshot_io._codecs.checksum import checksum
-from snapshot_io._formats.columnar.advice import Advisers
-from snapshot_io._formats.columnar.block_encoding import EncodedBlock, encode_block
-from snapshot_io._formats.columnar.frames import BLOCK, DICTIONARY, FRAME_BYTES, INDEX, START, Frame
-from snapshot_io._formats.columnar.lessons import Learned
-from snapshot_io._formats.columnar.summaries import new_summary
+from snapshot_io._columns.columns import Chunk
+from snapshot_io._formats.columnar.block_encoding import Advisers, EncodedBlock, encode_block
+from snapshot_io._formats.columnar.dictionaries import Learned
+from snapshot_io._formats.columnar.frames import BLOCK, DICTIONARY, FRAME_BYTES, INDEX, START, Frame, new_summary
 from snapshot_io._formats.format import Layout, Sink, SinkOptions
-from snapshot_io._limits import MIB
 from snapshot_io._proto.snapshot_pb2 import Shard, ShardSummary
+from snapshot_io._schema.schema import Schema
 from snapshot_io._storage.base import OutputFile, Storage
-from snapshot_io._store.runs import shard_name
-from snapshot_io._types.columns import Chunk
-from snapshot_io._types.schema import Schema
 
 # The writer and a remote reader hold a shard's index in memory, so a shard of very many blocks or columns ends early.
 _MAX_INDEX_BYTES = 8 * MIB

@@ -10,21 +10,21 @@ from typing import NamedTuple
 
 import numpy as np
 
+from snapshot_io._base.errors import Malformed, corrupt
+from snapshot_io._base.limits import MIB
+from snapshot_io._base.threads import run_ahead
 from snapshot_io._codecs import wire
-from snapshot_io._errors import Malformed, corrupt
-from snapshot_io._formats.columnar.shard_index import ShardIndex, read_index
-from snapshot_io._formats.columnar.summaries import schema_text
+from snapshot_io._columns.containers import equal_groups, offsets_of
+from snapshot_io._columns.dtypes import Array
+from snapshot_io._columns.nests import Path
+from snapshot_io._formats.columnar.frames import schema_text
+from snapshot_io._formats.columnar.shards import ShardIndex, read_index
 from snapshot_io._formats.columnar.table import ColumnarTable
 from snapshot_io._formats.listed_table import check_size
-from snapshot_io._limits import MIB
 from snapshot_io._proto.snapshot_pb2 import Shard, SnapshotTensorMetadata, Stream, TensorMetadata
-from snapshot_io._storage.prefetched import Prefetched
-from snapshot_io._threads import run_ahead
-from snapshot_io._types.containers import equal_groups, offsets_of
-from snapshot_io._types.dtypes import Array
-from snapshot_io._types.nests import Path
-from snapshot_io._types.schema import Schema
-from snapshot_io._types.selecting import column_paths
+from snapshot_io._schema.schema import Schema
+from snapshot_io._schema.selection import column_paths
+from snapshot_io._storage.base import Prefetched
 
 SAMPLED_BLOCKS = 64
 # Past this size of all indexes together, or past as many shards as a sample could touch, a sample is taken.

@@ -8,26 +8,23 @@ from typing import Any
 
 import numpy as np
 
-from snapshot_io._errors import Malformed, SnapshotError, corrupt
-from snapshot_io._formats.bounded_cache import BoundedCache
-from snapshot_io._formats.columnar.block_decoding import StoredBlock
-from snapshot_io._formats.columnar.block_schemas import Block, BlockOpener
+from snapshot_io._base.caches import BoundedCache
+from snapshot_io._base.errors import Malformed, SnapshotError, corrupt
+from snapshot_io._base.limits import KIB, MAX_BLOCK_ELEMENTS, MIB
+from snapshot_io._catalog.metadata import COLUMNAR_VERSION, elements_of
+from snapshot_io._catalog.runs import stray_notes, unlisted_files
+from snapshot_io._columns.columns import Chunk, join_chunks
+from snapshot_io._columns.containers import equal_groups, offsets_of, ranges_joined, spread
+from snapshot_io._columns.dtypes import Array
+from snapshot_io._formats.columnar.block_decoding import Block, BlockOpener, StoredBlock
 from snapshot_io._formats.columnar.dictionaries import StoredDictionaries
-from snapshot_io._formats.columnar.gathering import Description, Gathering, can_gather, describe
-from snapshot_io._formats.columnar.shard_index import ShardIndex, index_range, read_index
-from snapshot_io._formats.columnar.summaries import is_1001
+from snapshot_io._formats.columnar.frames import is_1001
+from snapshot_io._formats.columnar.gather import Description, Gathering, can_gather, describe
+from snapshot_io._formats.columnar.shards import ShardIndex, index_range, read_index
 from snapshot_io._formats.listed_table import BlockPart, ListedTable, check_size, parts_between
-from snapshot_io._formats.salvaging import Findings, Gap
-from snapshot_io._formats.table import Blocks, Pickable, Range, ReadCosts
-from snapshot_io._limits import KIB, MAX_BLOCK_ELEMENTS, MIB
+from snapshot_io._formats.table import Blocks, Findings, Gap, Pickable, Range, ReadCosts
 from snapshot_io._proto.snapshot_pb2 import SnapshotMetadataRecord
-from snapshot_io._storage.base import InputFile, Storage
-from snapshot_io._storage.prefetched import Loaded, Prefetched
-from snapshot_io._store.metadata import COLUMNAR_VERSION, elements_of
-from snapshot_io._store.runs import stray_notes, unlisted_files
-from snapshot_io._types.columns import Chunk, join_chunks
-from snapshot_io._types.containers import equal_groups, offsets_of, ranges_joined, spread
-from snapshot_io._types.dtypes import Array
+from snapshot_io._storage.base import InputFile, Loaded, Prefetched, Storage
 
 # Fetching this much costs less than another round trip.
 _SMALL_BYTES = 64 * KIB

@@ -1,19 +1,74 @@
-"""Reading one tensor of a block, whose bytes are one stream, or a stream for each byte plane."""
+"""The up to three tensors that store one column of a block, each as one stream or as a stream for each byte plane."""
 
 import math
-from typing import NamedTuple
+from collections.abc import Iterator, Sequence
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
+from snapshot_io import _kernels
+from snapshot_io._base.errors import Malformed
+from snapshot_io._base.limits import MAX_BLOCK_BYTES
 from snapshot_io._codecs import wire
-from snapshot_io._errors import Malformed
+from snapshot_io._columns import dtypes
+from snapshot_io._columns.columns import Column, Shape, common_shape_of, encoded_strings
+from snapshot_io._columns.containers import VarLen
+from snapshot_io._columns.dtypes import INT64, UINT8, Array, DType
+from snapshot_io._columns.strings import JoinedStrings
 from snapshot_io._formats.columnar.dictionaries import FindDictionary
-from snapshot_io._formats.columnar.planes import join_planes
-from snapshot_io._formats.columnar.streams import Request, StoredStream, read_streams
-from snapshot_io._limits import MAX_BLOCK_BYTES
+from snapshot_io._formats.columnar.pages import Request, StoredStream, read_streams
 from snapshot_io._proto.snapshot_pb2 import TensorMetadata
 from snapshot_io._storage.base import InputFile
-from snapshot_io._types.dtypes import Array, DType
+
+
+def split_planes(data: Array, width: int) -> list[Array]:
+    """The planes of values that are `width` bytes each, without those at the end that are all zero, but never none."""
+    planes = list(np.ascontiguousarray(data.reshape(-1, width).T))
+    while len(planes) > 1 and not planes[-1][0] and planes[-1].tobytes() == bytes(len(planes[-1])):
+        planes.pop()
+    return planes
+
+
+def join_planes(planes: Sequence[Any], width: int) -> Array:
+    first = np.frombuffer(planes[0], UINT8)
+    # Widening places the first plane and zeroes the others in one vectorised pass.
+    joined = first.astype(f"<u{width}") if width <= 8 else np.outer(first, np.arange(width) == 0)
+    matrix = joined.view(UINT8).reshape(-1, width)
+    for byte, plane in enumerate(planes[1:], 1):
+        matrix[:, byte] = np.frombuffer(plane, UINT8)
+    return matrix.reshape(-1)
+
+
+class Tensor(NamedTuple):
+    array: Array
+    num_elements: int
+    holds: Literal["numbers", "strings", "sizes"]
+    element_shape: Shape = None
+
+
+def tensors_of(column: Column, dtype: DType) -> Iterator[tuple[Any, Tensor]]:
+    """Each with its role. The values come last."""
+    values, count = column, len(column)
+    if isinstance(column, VarLen):
+        yield TensorMetadata.SHAPES, Tensor(column.shapes, count, holds="sizes")
+        values = column.values
+    assert not isinstance(values, VarLen)
+    if not dtypes.is_string(dtype):
+        yield TensorMetadata.VALUES, Tensor(values, count, "numbers", common_shape_of(column))
+        return
+    lengths, joined = _joined_strings(values, dtype)
+    yield TensorMetadata.LENGTHS, Tensor(lengths.reshape(values.shape), count, holds="sizes")
+    yield TensorMetadata.VALUES, Tensor(joined, count, holds="strings")
+
+
+def _joined_strings(values: Array, dtype: DType) -> tuple[Array, Array]:
+    """The strings' lengths in bytes, and those bytes end to end."""
+    if isinstance(values, JoinedStrings):
+        return values.lengths(), values.joined()
+    if _kernels.compiled is not None and (joined := _kernels.compiled.join_strings(values.reshape(-1).tolist())):
+        return joined[0], joined[1]
+    strings = encoded_strings(values, dtype)
+    return np.fromiter(map(len, strings), INT64, len(strings)), np.frombuffer(b"".join(strings), UINT8)
 
 
 class Body(NamedTuple):

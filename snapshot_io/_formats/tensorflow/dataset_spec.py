@@ -1,19 +1,20 @@
 """dataset_spec.pb: an element's structure as TensorFlow stores it."""
 
-from typing import Any
+from typing import Any, TypeAlias
 
+from snapshot_io._base.errors import Malformed, Misfit
 from snapshot_io._codecs import wire
-from snapshot_io._errors import Malformed, Misfit
-from snapshot_io._formats.tensorflow.field_specs import LeafSpec
+from snapshot_io._columns import dtypes, nests
+from snapshot_io._columns.columns import Shape, TensorSpec
 from snapshot_io._proto.structure_pb2 import StructuredValue
 from snapshot_io._proto.tensor_pb2 import TensorShapeProto
-from snapshot_io._types import dtypes, nests
-from snapshot_io._types.kinds.opaque import OpaqueSpec
-from snapshot_io._types.kinds.ragged import RaggedSpec
-from snapshot_io._types.kinds.sparse import SparseSpec
-from snapshot_io._types.schema import Schema
-from snapshot_io._types.specs import Shape, TensorSpec
+from snapshot_io._schema.kinds.empty import OpaqueSpec
+from snapshot_io._schema.kinds.ragged import RaggedSpec
+from snapshot_io._schema.kinds.sparse import SparseSpec
+from snapshot_io._schema.schema import Schema
 
+ValueSpec: TypeAlias = TensorSpec | RaggedSpec | SparseSpec
+LeafSpec: TypeAlias = ValueSpec | OpaqueSpec
 _SPARSE, _RAGGED, _DATASET, _REGISTERED = 1, 3, 5, 12
 _NONE_SPEC = "tf.NoneTensorSpec"
 

@@ -10,22 +10,30 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from snapshot_io import _kernels
+from snapshot_io._base.errors import Malformed
+from snapshot_io._base.profiling import timed
 from snapshot_io._codecs import snappy, wire
-from snapshot_io._codecs.varints import varint
-from snapshot_io._errors import Malformed
+from snapshot_io._codecs.wire import varint
+from snapshot_io._columns import dtypes
+from snapshot_io._columns.columns import (
+    Chunk,
+    Column,
+    TensorSpec,
+    flat_values,
+    from_shapes,
+    object_array,
+    shape_fits,
+    shape_fitting,
+    stack,
+)
+from snapshot_io._columns.containers import VarLen
+from snapshot_io._columns.dtypes import BYTES, UINT8, Array
 from snapshot_io._formats.tensorflow.records import HEADER_BYTES, TRAILER_BYTES, Data, Framing, check_records
-from snapshot_io._formats.tensorflow.tensors import decode_tensor, element_shape, from_content
-from snapshot_io._formats.tensorflow.variants import decode_variant
-from snapshot_io._profiling.stages import timed
+from snapshot_io._formats.tensorflow.tensors import decode_tensor, decode_variant, element_shape, from_content
 from snapshot_io._proto.snapshot_pb2 import SnapshotRecord, SnapshotTensorMetadata
 from snapshot_io._proto.tensor_pb2 import TensorProto
-from snapshot_io._types import dtypes
-from snapshot_io._types.columns import Chunk, Column, flat_values, from_shapes, object_array, shape_fitting, stack
-from snapshot_io._types.containers import VarLen
-from snapshot_io._types.dtypes import BYTES, UINT8, Array
-from snapshot_io._types.field_type import type_of
-from snapshot_io._types.schema import Schema
-from snapshot_io._types.specs import TensorSpec, shape_fits
+from snapshot_io._schema.field_type import type_of
+from snapshot_io._schema.schema import Schema
 
 _MAX_KNOWN_HEADS = 4096
 _PREFIX = itemgetter(0)

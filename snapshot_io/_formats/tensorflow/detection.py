@@ -3,23 +3,22 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from snapshot_io._errors import Malformed, SnapshotError, UnsupportedError, corrupt, refuse_lfs_pointer
+from snapshot_io._base.errors import Malformed, SnapshotError, UnsupportedError, corrupt, refuse_lfs_pointer
+from snapshot_io._base.limits import MAX_FIELDS
+from snapshot_io._catalog.metadata import METADATA_NAME, SPEC_NAME
+from snapshot_io._columns import dtypes
+from snapshot_io._columns.columns import TensorSpec
 from snapshot_io._formats.tensorflow.cursors import FileCursor
-from snapshot_io._formats.tensorflow.dataset_spec import opaque
+from snapshot_io._formats.tensorflow.dataset_spec import LeafSpec, opaque
 from snapshot_io._formats.tensorflow.decoding import Encoding
-from snapshot_io._formats.tensorflow.field_specs import LeafSpec
 from snapshot_io._formats.tensorflow.layouts import Layout
 from snapshot_io._formats.tensorflow.records import HEADER_BYTES, check_records, header_is_intact
 from snapshot_io._formats.tensorflow.streams import COMPRESSIONS, DataFile, open_stream
-from snapshot_io._formats.tensorflow.variants import infer_variant_spec
-from snapshot_io._limits import MAX_FIELDS
+from snapshot_io._formats.tensorflow.tensors import infer_variant_spec
 from snapshot_io._proto.tensor_pb2 import TensorProto
+from snapshot_io._schema.kinds.empty import OpaqueSpec
+from snapshot_io._schema.schema import Schema
 from snapshot_io._storage.base import Storage
-from snapshot_io._store.metadata import METADATA_NAME, SPEC_NAME
-from snapshot_io._types import dtypes
-from snapshot_io._types.kinds.opaque import OpaqueSpec
-from snapshot_io._types.schema import Schema
-from snapshot_io._types.specs import TensorSpec
 
 
 class Detected(NamedTuple):

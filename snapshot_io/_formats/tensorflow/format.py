@@ -5,16 +5,14 @@ Its modules are imported late, so that those who use only the columnar format do
 
 from typing import Any
 
+from snapshot_io._base.limits import MAX_PROTOBUF_BYTES
+from snapshot_io._catalog.metadata import SPEC_NAME, TENSORFLOW_VERSION
+from snapshot_io._catalog.runs import Pending, RunListing, shard_name
 from snapshot_io._formats.format import Format, Levels, Sink, SinkOptions
-from snapshot_io._formats.salvaging import Salvageable
-from snapshot_io._formats.table import StoredTable
-from snapshot_io._limits import MAX_PROTOBUF_BYTES
+from snapshot_io._formats.table import Salvageable, StoredTable
 from snapshot_io._proto.snapshot_pb2 import SnapshotMetadataRecord
+from snapshot_io._schema.schema import Schema
 from snapshot_io._storage.base import Storage
-from snapshot_io._store.metadata import SPEC_NAME, TENSORFLOW_VERSION
-from snapshot_io._store.pending import Pending
-from snapshot_io._store.runs import RunListing, shard_name
-from snapshot_io._types.schema import Schema
 
 _DEFLATE_LEVELS = Levels(1, range(1, 10))
 
@@ -60,8 +58,8 @@ class TensorFlowFormat(Format):
 
     def open_runs(self, storage: Storage, runs: dict[str, RunListing], pending: Pending | None) -> Salvageable | None:
         from snapshot_io._formats.tensorflow.layouts import read_layout
-        from snapshot_io._formats.tensorflow.marker import read_marker
         from snapshot_io._formats.tensorflow.scanned_table import ScannedTable
+        from snapshot_io._formats.tensorflow.shard_files import read_marker
 
         run_id, run = list(runs.items())[-1]
         is_legacy = None in run.folders
@@ -76,14 +74,14 @@ class TensorFlowFormat(Format):
         return table if table.outline.fields else None
 
     def check_schema(self, schema: Schema) -> None:
-        from snapshot_io._formats.tensorflow.refusals import refuse_what_tensorflow_lacks
+        from snapshot_io._formats.tensorflow.types import refuse_what_tensorflow_lacks
 
         refuse_what_tensorflow_lacks(schema)
 
     def stored_schema(self, schema: Schema) -> Schema:
-        from snapshot_io._formats.tensorflow import stored_form
+        from snapshot_io._formats.tensorflow import types
 
-        return stored_form.stored_schema(schema)
+        return types.stored_schema(schema)
 
     def sink(self, storage: Storage, run_id: str, options: SinkOptions, folder: int, first_file: int) -> Sink[Any]:
         from snapshot_io._formats.tensorflow.sink import TensorFlowSink

@@ -6,27 +6,25 @@ from itertools import chain, pairwise, repeat
 
 import numpy as np
 
+from snapshot_io._base.errors import Malformed, Problem, SnapshotError, corrupt, missing, problem_of
+from snapshot_io._base.limits import MAX_BLOCK_BYTES, MAX_METADATA_BYTES, MIB
+from snapshot_io._base.threads import run_ahead
+from snapshot_io._catalog.metadata import METADATA_NAME, SPEC_NAME
+from snapshot_io._catalog.runs import stray_notes, unlisted_files
 from snapshot_io._codecs import deflate, snappy
 from snapshot_io._codecs.checksum import checksum
-from snapshot_io._errors import Malformed, Problem, SnapshotError, corrupt, missing, problem_of
+from snapshot_io._columns.columns import Chunk
+from snapshot_io._columns.containers import offsets_of
 from snapshot_io._formats.listed_table import BlockPart, ListedTable, check_size, parts_between
-from snapshot_io._formats.salvaging import Findings, Gap
-from snapshot_io._formats.table import Blocks, Placement, ReadCosts
+from snapshot_io._formats.table import Blocks, Findings, Gap, Placement, ReadCosts
 from snapshot_io._formats.tensorflow.dataset_spec import encode_spec, loadable
 from snapshot_io._formats.tensorflow.decoding import Decoder, Encoding
-from snapshot_io._formats.tensorflow.ownership import FoundShard
 from snapshot_io._formats.tensorflow.records import Data
-from snapshot_io._formats.tensorflow.salvage import in_turn, salvage_stream
+from snapshot_io._formats.tensorflow.salvage import FoundShard, in_turn, salvage_stream
 from snapshot_io._formats.tensorflow.shard_files import wrapper_for
 from snapshot_io._formats.tensorflow.streams import COMPRESSIONS
-from snapshot_io._limits import MAX_BLOCK_BYTES, MAX_METADATA_BYTES, MIB
 from snapshot_io._proto.snapshot_pb2 import SnapshotMetadataRecord
 from snapshot_io._storage.base import InputFile, Storage
-from snapshot_io._store.metadata import METADATA_NAME, SPEC_NAME
-from snapshot_io._store.runs import stray_notes, unlisted_files
-from snapshot_io._threads import run_ahead
-from snapshot_io._types.columns import Chunk
-from snapshot_io._types.containers import offsets_of
 
 
 class IndexedTable(ListedTable):

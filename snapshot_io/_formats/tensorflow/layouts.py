@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 from google.protobuf import text_format
 
-from snapshot_io._errors import (
+from snapshot_io._base.errors import (
     IncompleteSnapshotError,
     Malformed,
     SnapshotError,
@@ -15,15 +15,15 @@ from snapshot_io._errors import (
     missing,
     refuse_lfs_pointer,
 )
+from snapshot_io._base.limits import KIB, MAX_METADATA_BYTES
+from snapshot_io._catalog.metadata import METADATA_NAME, NO_COUNT, SPEC_NAME, TENSORFLOW_VERSION, fingerprint_of
+from snapshot_io._catalog.runs import RunListing, is_litter
 from snapshot_io._formats.tensorflow.dataset_spec import decode_spec
 from snapshot_io._formats.tensorflow.streams import DataFile
-from snapshot_io._limits import KIB, MAX_METADATA_BYTES
 from snapshot_io._proto.snapshot_pb2 import DistributedSnapshotMetadata, SnapshotMetadataRecord
+from snapshot_io._schema.schema import Schema
 from snapshot_io._storage.base import Storage
 from snapshot_io._storage.local import LocalStorage
-from snapshot_io._store.metadata import METADATA_NAME, NO_COUNT, SPEC_NAME, TENSORFLOW_VERSION, fingerprint_of
-from snapshot_io._store.runs import RunListing, is_litter
-from snapshot_io._types.schema import Schema
 
 _CHUNK = re.compile(r"chunk_([0-9]+)_([0-9]+)_(-1|[0-9]+)")
 _SAVE_RUN = re.compile(r"[0-9]{12,20}")

@@ -8,14 +8,46 @@ from typing import NamedTuple
 
 import numpy as np
 
-from snapshot_io._allocator import RECYCLER, keep_freed_buffers
-from snapshot_io._errors import CorruptSnapshotError, Malformed, SnapshotError, corrupt, incomplete, refuse_lfs_pointer
-from snapshot_io._formats.salvaging import Findings, Gap, Salvageable
-from snapshot_io._formats.table import Blocks, Info, Placement, Range, ReadCosts, Scannable, StoredTable, Table
-from snapshot_io._formats.tensorflow.checkpoints import REPEATS_ADVICE, UNCOUNTED_NOTE, RepeatWatch
+from snapshot_io._base.allocator import RECYCLER, keep_freed_buffers
+from snapshot_io._base.errors import (
+    CorruptSnapshotError,
+    Malformed,
+    SnapshotError,
+    corrupt,
+    incomplete,
+    refuse_lfs_pointer,
+)
+from snapshot_io._base.threads import in_background, run_ahead
+from snapshot_io._catalog.metadata import METADATA_NAME, created_at
+from snapshot_io._catalog.runs import stray_notes
+from snapshot_io._columns.columns import Chunk, join_chunks
+from snapshot_io._columns.containers import offsets_of
+from snapshot_io._columns.dtypes import Array
+from snapshot_io._formats.table import (
+    Blocks,
+    Findings,
+    Gap,
+    Info,
+    Placement,
+    Range,
+    ReadCosts,
+    Salvageable,
+    Scannable,
+    StoredTable,
+    Table,
+)
+from snapshot_io._formats.tensorflow.consistency import (
+    POSITION_NOTE,
+    REPEATS_ADVICE,
+    UNCOUNTED_NOTE,
+    Positions,
+    RepeatWatch,
+)
 from snapshot_io._formats.tensorflow.cursors import (
     FileCursor,
+    FileIndex,
     Piece,
+    Seeker,
     ShardCursor,
     deal_back,
     decode_rounds,
@@ -24,19 +56,10 @@ from snapshot_io._formats.tensorflow.cursors import (
 from snapshot_io._formats.tensorflow.decoding import Decoder
 from snapshot_io._formats.tensorflow.detection import detect
 from snapshot_io._formats.tensorflow.layouts import Layout
-from snapshot_io._formats.tensorflow.positions import POSITION_NOTE, Positions
 from snapshot_io._formats.tensorflow.salvage import in_turn, salvage_stream
-from snapshot_io._formats.tensorflow.seeking import FileIndex, Seeker
-from snapshot_io._formats.tensorflow.streams import DataFile, open_stream
-from snapshot_io._formats.tensorflow.streams_ahead import StreamAhead, open_ahead
+from snapshot_io._formats.tensorflow.streams import DataFile, StreamAhead, open_ahead, open_stream
+from snapshot_io._schema.schema import Schema
 from snapshot_io._storage.base import Storage
-from snapshot_io._store.metadata import METADATA_NAME, created_at
-from snapshot_io._store.runs import stray_notes
-from snapshot_io._threads import in_background, run_ahead
-from snapshot_io._types.columns import Chunk, join_chunks
-from snapshot_io._types.containers import offsets_of
-from snapshot_io._types.dtypes import Array
-from snapshot_io._types.schema import Schema
 
 
 class _Index(NamedTuple):

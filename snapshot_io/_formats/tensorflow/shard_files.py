@@ -1,13 +1,28 @@
-"""The shard files of a run that is being written: blocks of records go in, and can be read back."""
+"""The shard files of a run that is being written, and what its marker says of their records."""
 
+import json
 from collections.abc import Generator
 from typing import NamedTuple
 
+from snapshot_io._base.errors import CorruptSnapshotError, Problem
+from snapshot_io._catalog.runs import Pending, read_pending
 from snapshot_io._codecs import deflate, snappy
 from snapshot_io._codecs.checksum import checksum
-from snapshot_io._errors import CorruptSnapshotError, Problem
 from snapshot_io._proto.snapshot_pb2 import Shard
+from snapshot_io._schema.schema import Schema
 from snapshot_io._storage.base import Storage
+
+
+def update_marker(storage: Storage, run_id: str, stored: Schema, file: int) -> None:
+    # A run that has lost its marker is being removed, and must not get a new one.
+    if (pending := read_pending(storage, run_id)) is not None:
+        described = json.loads(stored.admitted().to_json()) | {"file": file}
+        pending._replace(schema=json.dumps(described)).write(storage, run_id)
+
+
+def read_marker(pending: Pending) -> tuple[Schema, int]:
+    """Raises Malformed if the schema can't be read."""
+    return Schema.from_json(pending.schema), 1 if json.loads(pending.schema).get("file") == 1 else 0
 
 
 class Block(NamedTuple):

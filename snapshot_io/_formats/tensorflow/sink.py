@@ -1,34 +1,121 @@
-"""Writing version 2 shard files that TensorFlow loads, in blocks that our own reader can seek to.
+"""The sink for version 2 shard files that TensorFlow loads: columns become TFRecords, in blocks that decode alone.
 
 All of a field's records must have one type. If it widens after some were written, each shard is written anew beside its
 old file, as file 1 in place of file 0 or the other way round. The run's marker then switches to the new files and their
 schema in one step, so that `recover` always finds one whole set. TensorFlow starts at file 0, so the shards end there.
 """
 
-from collections.abc import Callable, Iterable, Iterator
+import functools
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import closing
 from functools import partial
-from itertools import pairwise
+from itertools import pairwise, repeat
 from typing import Any
 
 import numpy as np
 
-from snapshot_io._codecs.checksum import checksum
+from snapshot_io._base.crc32c import crc32c
+from snapshot_io._base.limits import KIB, MAX_PROTOBUF_BYTES
+from snapshot_io._base.profiling import timed
+from snapshot_io._catalog.runs import shard_name
+from snapshot_io._codecs import wire
+from snapshot_io._codecs.checksum import checksum, checksum_of
+from snapshot_io._codecs.wire import varint
+from snapshot_io._columns import dtypes, nests
+from snapshot_io._columns.columns import Chunk, Column, TensorSpec, as_varlen, encoded_strings
+from snapshot_io._columns.containers import VarLen
+from snapshot_io._columns.dtypes import INT64, Array
 from snapshot_io._formats.format import Sink, SinkOptions
+from snapshot_io._formats.tensorflow.dataset_spec import ValueSpec
 from snapshot_io._formats.tensorflow.decoding import Decoder, Encoding
-from snapshot_io._formats.tensorflow.encoding import encode_records
-from snapshot_io._formats.tensorflow.marker import update_marker
-from snapshot_io._formats.tensorflow.shard_files import Block, ShardFile, compress
-from snapshot_io._formats.tensorflow.stored_form import records_fit, stored_chunk, stored_schema, widened_chunk
-from snapshot_io._limits import KIB
+from snapshot_io._formats.tensorflow.records import HEADER_BYTES, TRAILER_BYTES, mask, record_header
+from snapshot_io._formats.tensorflow.shard_files import Block, ShardFile, compress, update_marker
+from snapshot_io._formats.tensorflow.tensors import encode_variant, join_strings
+from snapshot_io._formats.tensorflow.types import (
+    beyond_tensorflow,
+    records_fit,
+    stored_chunk,
+    stored_schema,
+    widened_chunk,
+)
+from snapshot_io._schema.schema import Schema
 from snapshot_io._storage.base import Storage
-from snapshot_io._store.runs import shard_name
-from snapshot_io._types.columns import Chunk
-from snapshot_io._types.dtypes import Array
-from snapshot_io._types.schema import Schema
 
+_SMALL_CONTENT_BYTES = 512
 _BLOCK_BYTES = 256 * KIB
 _MAX_OPEN_FILES = 32
+
+
+@functools.lru_cache(20_000)
+def _head(code: int, shape: tuple[int, ...], size: int, is_one_string: bool = False) -> tuple[bytes, int]:
+    """A record up to the `size` bytes of its values, and the CRC of its payload that far."""
+    lengths = varint(size) if is_one_string else b""
+    prefix = wire.tensor_start(code, shape, len(lengths) + size) + lengths
+    return record_header(len(prefix) + size) + prefix, checksum_of(prefix)
+
+
+@timed("encode")
+def encode_records(chunk: Chunk, schema: Schema, indices: range) -> tuple[list[Any], Array]:
+    """The pieces of all the records, the same number for each element, and the bytes that each element takes."""
+    by_place: list[Sequence[Any]] = []
+    element_bytes = np.zeros(chunk.size, INT64)
+    for path, field, span in zip(schema.paths, schema.fields, schema.spans, strict=True):
+        if (records := _small_records(field, chunk.columns[span.start])) is not None:
+            by_place.append(records)
+            element_bytes += len(records[0])
+            continue
+        described, contents = _heads_and_contents(field, chunk.columns[span])
+        heads, seeds = zip(*described, strict=True)
+        sizes = np.fromiter(map(len, heads), INT64, chunk.size) + np.fromiter(map(len, contents), INT64, chunk.size)
+        if sizes.max() - HEADER_BYTES > MAX_PROTOBUF_BYTES:
+            where = f"Element {indices[sizes.argmax()]}, {nests.field_name(path)}"
+            raise beyond_tensorflow(f"{where}: TensorFlow can't hold a tensor past protobuf's 2 GiB.", "Split it")
+        element_bytes += sizes + TRAILER_BYTES
+        by_place += [heads, contents, _trailers(contents, seeds, checksum_of).tolist()]
+    pieces: list[Any] = [None] * (len(by_place) * chunk.size)
+    for place, own in enumerate(by_place):
+        pieces[place :: len(by_place)] = own
+    return pieces, element_bytes
+
+
+@timed("checksum", lambda result, contents, seeds, function: sum(map(len, contents)))
+def _trailers(contents: list[Any], seeds: Iterable[int], function: Callable[[Any, int], int]) -> Array:
+    return np.asarray(mask(np.fromiter(map(function, contents, seeds), np.uint32, len(contents)))).view("V4")
+
+
+def _small_records(field: ValueSpec, column: Column) -> list[bytes] | None:
+    """Whole records, built side by side in one array, for a few numbers of one shape."""
+    if not isinstance(field, TensorSpec) or isinstance(column, VarLen) or dtypes.is_string(field.dtype):
+        return None
+    if not 0 < (size := column.nbytes // len(column)) <= _SMALL_CONTENT_BYTES:
+        return None
+    head, seed = _head(dtypes.code_of(field.dtype), column.shape[1:], size)
+    contents = dtypes.as_bytes(column).view(f"V{size}")
+    records = np.empty(len(column), f"V{len(head)},V{size},V{TRAILER_BYTES}")
+    records["f0"], records["f1"], records["f2"] = head, contents, _trailers(contents.tolist(), repeat(seed), crc32c)
+    return list(records.view(f"V{records.itemsize}").tolist())
+
+
+def _heads_and_contents(field: ValueSpec, columns: list[Column]) -> tuple[list[tuple[bytes, int]], list[Any]]:
+    if not isinstance(field, TensorSpec):
+        boxed = [encode_variant(arrays, field) for arrays in zip(*columns, strict=True)]
+        return [_head(dtypes.VARIANT_CODE, shape, len(content)) for shape, content in boxed], [c for _, c in boxed]
+    (column,), code = columns, dtypes.code_of(field.dtype)
+    contents: list[Any]
+    if dtypes.is_string(field.dtype) and not isinstance(column, VarLen) and column.ndim == 1:
+        contents = encoded_strings(column, field.dtype)
+        return [_head(code, (), len(content), True) for content in contents], contents
+    rows = as_varlen(column)
+    if dtypes.is_string(field.dtype):
+        strings, bounds = encoded_strings(rows, field.dtype), rows.offsets.tolist()
+        contents = [join_strings(strings[span]) for span in map(slice, bounds, bounds[1:])]
+    else:
+        data, bounds = dtypes.as_bytes(rows.values).data, (rows.offsets * rows.values.itemsize).tolist()
+        contents = list(map(data.__getitem__, map(slice, bounds, bounds[1:])))
+    shapes = rows.shapes.tolist()
+    if rows.shapes.min(initial=0) < 0:
+        shapes = [[size for size in shape if size >= 0] for shape in shapes]
+    return [_head(code, tuple(shape), len(content)) for shape, content in zip(shapes, contents, strict=True)], contents
 
 
 class TensorFlowSink(Sink[list[Block]]):

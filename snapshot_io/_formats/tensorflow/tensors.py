@@ -1,26 +1,34 @@
-"""From a TensorProto to an array."""
+"""TensorProtos as arrays, and the ragged and sparse tensors that TensorFlow boxes in variants."""
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
+from snapshot_io._base.errors import Malformed
+from snapshot_io._base.limits import MAX_RANK, MIB
 from snapshot_io._codecs import wire
-from snapshot_io._codecs.varints import read_varint, varint
-from snapshot_io._errors import Malformed
-from snapshot_io._limits import MAX_RANK, MIB
-from snapshot_io._proto.tensor_pb2 import TensorFloatBits, TensorProto
-from snapshot_io._types import dtypes
-from snapshot_io._types.columns import object_array
-from snapshot_io._types.dtypes import Array, DType
+from snapshot_io._codecs.wire import read_varint, varint
+from snapshot_io._columns import dtypes
+from snapshot_io._columns.columns import TensorSpec, encoded_strings, object_array
+from snapshot_io._columns.containers import offsets_of
+from snapshot_io._columns.dtypes import INT64, Array, DType
+from snapshot_io._formats.tensorflow.dataset_spec import LeafSpec, ValueSpec
+from snapshot_io._proto.tensor_pb2 import TensorFloatBits, TensorProto, VariantTensorDataProto
+from snapshot_io._schema.field_type import type_of
+from snapshot_io._schema.kinds.empty import OpaqueSpec
+from snapshot_io._schema.kinds.ragged import RaggedSpec
+from snapshot_io._schema.kinds.sparse import SparseSpec
 
 # A typed field may hold fewer values than the shape, and its last then repeats. Snapshots hardly use that.
 _MAX_REPEATED_BYTES = 64 * MIB
-
 _TYPED_FIELDS = {
     "float64": ("double_val", "<f8"), "complex128": ("dcomplex_val", "<f8"), "int64": ("int64_val", "<i8"),
     "uint32": ("uint32_val", "<u4"), "uint64": ("uint64_val", "<u8"), "bool": ("bool_val", "?"),
 }  # fmt: skip
+_RAGGED = "RaggedTensorVariant"
+_TENSOR = "tensorflow::Tensor"
 
 
 def element_shape(proto: Any) -> tuple[int, ...]:
@@ -94,3 +102,102 @@ def split_strings(content: bytes, count: int) -> list[bytes]:
 
 def join_strings(strings: list[bytes]) -> bytes:
     return b"".join([*map(varint, map(len, strings)), *strings])
+
+
+def _unbox(proto: TensorProto) -> tuple[Sequence[VariantTensorDataProto], tuple[int, ...]]:
+    shape, content = element_shape(proto), proto.tensor_content
+    count = math.prod(shape)
+    boxes: Sequence[VariantTensorDataProto] = proto.variant_val
+    if content:
+        boxes = [wire.parse(VariantTensorDataProto, box) for box in split_strings(content, count)]
+    if len(boxes) != count or (not count and math.prod(size or 1 for size in shape) > 2**20):
+        raise Malformed(f"a variant tensor of shape {shape} holds {len(boxes)} values")
+    return boxes, shape
+
+
+def infer_variant_spec(proto: TensorProto) -> LeafSpec:
+    """What a variant component holds, for a snapshot that stores no spec."""
+    try:
+        boxes, shape = _unbox(proto)
+    except Malformed:
+        return OpaqueSpec("variant tensor")
+    name = boxes[0].type_name if boxes else ""
+    if name == _RAGGED and boxes[0].tensors:
+        *splits, (_, dtype) = map(decode_tensor, boxes[0].tensors)
+        rank = len(splits) + len(shape)
+        narrow = splits and splits[0][1] == np.int32
+        return RaggedSpec(None, dtype, rank, np.int32 if narrow else INT64) if rank else TensorSpec(None, dtype)
+    if name == _TENSOR and shape[-1:] == (3,) and boxes[1].tensors:
+        return SparseSpec(None, decode_tensor(boxes[1].tensors[0])[1])
+    return OpaqueSpec("nested dataset" if "Dataset" in name else f"variant of {name or 'an unknown type'}")
+
+
+def decode_variant(proto: TensorProto, spec: ValueSpec) -> list[Array]:
+    """One element's arrays, one for each column."""
+    boxes, shape = _unbox(proto)
+    sparse = isinstance(spec, SparseSpec)
+    if any(box.type_name != (_TENSOR if sparse else _RAGGED) or not box.tensors for box in boxes):
+        raise Malformed(f"a variant doesn't hold the {spec} that it should")
+    unboxed = [[decode_tensor(tensor)[0] for tensor in box.tensors] for box in boxes]
+    try:
+        if sparse:
+            return _stack_sparse([arrays[0] for arrays in unboxed], shape, spec)
+        return _stack_ragged(unboxed, shape, spec) if shape else unboxed[0]
+    except (ValueError, IndexError, TypeError) as error:
+        raise Malformed(f"the parts of a {spec} don't agree ({error})") from None
+
+
+def _stack_ragged(rows: list[list[Array]], shape: tuple[int, ...], spec: ValueSpec) -> list[Array]:
+    """`batch` and `ragged_batch` leave each row in a variant of its own."""
+    if not isinstance(spec, RaggedSpec):
+        return [np.stack([row[0] for row in rows]).reshape(*shape, *rows[0][0].shape)]
+    lengths = [np.full(math.prod(shape[:axis]), shape[axis]) for axis in range(1, len(shape))]
+    if rows:
+        lengths.append(np.array([len(row[0]) - (len(row) > 1) for row in rows]))
+        *levels, values = zip(*rows, strict=True)
+        lengths += [np.concatenate([np.diff(splits) for splits in level]) for level in levels]
+        flat = np.concatenate([piece for piece in values if len(piece)] or values[:1], casting="no")
+    else:
+        lengths += [np.empty(0, INT64)] * (spec.ragged_rank - len(lengths))
+        flat = _empty(type_of(spec).columns[-1])
+    return [*(offsets_of(level).astype(spec.row_splits_dtype) for level in lengths), flat]
+
+
+def _stack_sparse(arrays: list[Array], shape: tuple[int, ...], spec: ValueSpec) -> list[Array]:
+    """`batch` leaves each row as its own indices, values and dense shape."""
+    *outer, three = shape
+    if three != 3:
+        raise ValueError(f"it has {three} parts")
+    if not outer:
+        return arrays
+    if not arrays:
+        inner = [size or 0 for size in (spec.shape or ())[len(outer) :]]
+        return [
+            np.empty((0, len(outer) + len(inner)), INT64),
+            _empty(type_of(spec).columns[1]),
+            np.array(outer + inner),
+        ]
+    indices, values, shapes = arrays[::3], arrays[1::3], arrays[2::3]
+    rows = np.repeat(np.array(list(np.ndindex(*outer))), [len(piece) for piece in indices], axis=0)
+    dense_shape = np.concatenate([outer, np.max(shapes, axis=0)])
+    return [np.hstack([rows, np.concatenate(indices)]), np.concatenate(values, casting="no"), dense_shape]
+
+
+def _empty(spec: TensorSpec) -> Array:
+    return np.empty([size or 0 for size in spec.shape or (0,)], dtypes.in_memory(spec.dtype))
+
+
+def encode_variant(arrays: Sequence[Any], spec: ValueSpec) -> tuple[tuple[int, ...], bytes]:
+    """The shape and the tensor_content of the variant tensor for one element."""
+    tensors = []
+    for array, column in zip(arrays, type_of(spec).columns, strict=True):
+        content = join_strings(encoded_strings(array, column.dtype)) if array.dtype == object else array.tobytes()
+        start = wire.tensor_start(dtypes.code_of(column.dtype), array.shape, len(content))
+        tensors.append(wire.field_start(3, len(start) + len(content)) + start + content)
+    if isinstance(spec, SparseSpec):
+        return (3,), join_strings([_box(_TENSOR, [tensor]) for tensor in tensors])
+    return (), join_strings([_box(_RAGGED, tensors)])
+
+
+def _box(type_name: str, tensor_fields: list[bytes]) -> bytes:
+    return b"".join([wire.field_start(1, len(type_name)), type_name.encode(), *tensor_fields])

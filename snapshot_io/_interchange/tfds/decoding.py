@@ -11,6 +11,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from snapshot_io._base.limits import MAX_PROTOBUF_BYTES
+from snapshot_io._columns.batches import ListBatch
+from snapshot_io._columns.columns import densified, object_array
+from snapshot_io._columns.containers import VarLen, offsets_of
+from snapshot_io._columns.dtypes import BYTES, INT64, STR, Array, DType
 from snapshot_io._interchange.tfds.features import Node, Sequence, Tensor
 from snapshot_io._interchange.tfrecord.examples import (
     KIND_NAMES,
@@ -20,11 +25,6 @@ from snapshot_io._interchange.tfrecord.examples import (
     kind_of,
 )
 from snapshot_io._interchange.tfrecord.layout import in_rows, values_of
-from snapshot_io._limits import MAX_PROTOBUF_BYTES
-from snapshot_io._types.batches import ListBatch
-from snapshot_io._types.columns import densified, object_array
-from snapshot_io._types.containers import VarLen, offsets_of
-from snapshot_io._types.dtypes import BYTES, INT64, STR, Array, DType
 
 _Fixed = tuple[int | None, ...]  # For each sequence around a feature, its length if that is fixed.
 

@@ -10,14 +10,14 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from snapshot_io._errors import UnsupportedError
+from snapshot_io._base.errors import UnsupportedError
+from snapshot_io._base.limits import MAX_DEPTH
+from snapshot_io._columns import dtypes
+from snapshot_io._columns.columns import TensorSpec
+from snapshot_io._columns.dtypes import BYTES, INT64, STR, DType
 from snapshot_io._interchange.source_file import SourceFile
-from snapshot_io._limits import MAX_DEPTH
-from snapshot_io._types import dtypes
-from snapshot_io._types.dtypes import BYTES, INT64, STR, DType
-from snapshot_io._types.kinds.list import ListSpec
-from snapshot_io._types.kinds.nullable import NullableSpec
-from snapshot_io._types.specs import TensorSpec
+from snapshot_io._schema.kinds.list import ListSpec
+from snapshot_io._schema.kinds.nullable import NullableSpec
 
 AS_TFRECORDS = 'To read the records as they are stored, convert the data files with the source format "tfrecord".'
 

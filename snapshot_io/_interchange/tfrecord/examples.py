@@ -7,15 +7,15 @@ import numpy as np
 from google.protobuf.message import DecodeError
 
 from snapshot_io import _kernels
+from snapshot_io._base.limits import MAX_FEATURES
+from snapshot_io._base.profiling import timed
+from snapshot_io._columns import dtypes
+from snapshot_io._columns.containers import equal_groups, offsets_of
+from snapshot_io._columns.dtypes import INT64, UINT8, Array, DType
+from snapshot_io._columns.strings import JoinedStrings
 from snapshot_io._interchange.tfrecord.lockstep import FIELD_1, FIELD_2, FIELD_3, Irregular, Spans, Wire
 from snapshot_io._interchange.tfrecord.records import Records
-from snapshot_io._limits import MAX_FEATURES
-from snapshot_io._profiling.stages import timed
 from snapshot_io._proto.example_pb2 import SequenceExample
-from snapshot_io._types import dtypes
-from snapshot_io._types.containers import equal_groups, offsets_of
-from snapshot_io._types.dtypes import INT64, UINT8, Array, DType
-from snapshot_io._types.joined_strings import JoinedStrings
 
 # A Feature's kind is the tag of its list.
 NO_KIND, BYTES_LIST, FLOAT_LIST, INT64_LIST = 0, FIELD_1, FIELD_2, FIELD_3

@@ -1,36 +1,241 @@
-"""Each element as one record: bytes as they are, a context with feature lists as a SequenceExample, or an Example."""
+"""The exporter to TFRecord: from fields of any structure to flat features, and on to Examples.
+
+A feature is named by the keys that lead to its field, and has all of that field's values in one element, end to end.
+What it takes to put those back in shape goes into further features: `shape`, `lengths` and `valid`.
+"""
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import closing
-from typing import BinaryIO
+from functools import lru_cache
+from itertools import pairwise
+from typing import BinaryIO, NamedTuple
 
 import numpy as np
 
-from snapshot_io._errors import Misfit, Problem, UnsupportedError
-from snapshot_io._interchange.exporter import Exporter
-from snapshot_io._interchange.tfrecord.encoding import (
-    Lossy,
-    entries_of,
-    features_of,
-    framed,
-    in_field,
-    joined_in_groups,
+from snapshot_io._base.errors import Misfit, Problem, UnsupportedError
+from snapshot_io._base.limits import MAX_PROTOBUF_BYTES
+from snapshot_io._codecs.checksum import checksum_of
+from snapshot_io._codecs.wire import field_start
+from snapshot_io._columns import dtypes
+from snapshot_io._columns.columns import (
+    Chunk,
+    Column,
+    TensorSpec,
+    as_varlen,
+    empty_column,
+    flat_values,
+    is_fixed,
+    object_array,
+    with_values,
 )
-from snapshot_io._interchange.tfrecord.flattening import Flat, cannot_hold, flattened, spread
-from snapshot_io._limits import MAX_PROTOBUF_BYTES
-from snapshot_io._types.columns import Chunk, Column, empty_column, flat_values
-from snapshot_io._types.dtypes import Array
-from snapshot_io._types.field_type import FieldType
-from snapshot_io._types.kinds.list import ListType
-from snapshot_io._types.kinds.none import UNKNOWN
-from snapshot_io._types.kinds.nullable import IS_PRESENT, NullableType
-from snapshot_io._types.kinds.record import RecordType
-from snapshot_io._types.specs import TensorSpec
-from snapshot_io._types.widening import convert, join
+from snapshot_io._columns.containers import offsets_of
+from snapshot_io._columns.dtypes import INT64, STR, UINT8, Array, DType
+from snapshot_io._formats.tensorflow.records import TRAILER_BYTES, mask, record_header
+from snapshot_io._interchange.exporting import Exporter
+from snapshot_io._interchange.tfrecord.examples import BYTES_LIST, FLOAT_LIST, kind_of
+from snapshot_io._schema.field_type import FieldType
+from snapshot_io._schema.kinds.empty import UNKNOWN
+from snapshot_io._schema.kinds.json import JsonType
+from snapshot_io._schema.kinds.list import ListType
+from snapshot_io._schema.kinds.nullable import IS_PRESENT, NullableType
+from snapshot_io._schema.kinds.ragged import RaggedType
+from snapshot_io._schema.kinds.record import RecordType
+from snapshot_io._schema.kinds.sparse import SparseType
+from snapshot_io._schema.kinds.tensor import TensorType
+from snapshot_io._schema.widening import convert, join
 from snapshot_io._views.snapshot import Snapshot, view_of
 
+_Keys = tuple[str, ...]
+_field_start = lru_cache(1 << 14)(field_start)
+_record_header = lru_cache(1 << 14)(record_header)
 _ANY_LISTS = NullableType(ListType(UNKNOWN))
+
+
+class Flat(NamedTuple):
+    """One feature of some rows. Each row has `counts` of the values, or lacks the feature if it isn't `present`."""
+
+    name: str
+    dtype: DType
+    values: Array
+    counts: Array
+    present: Array
+
+
+def flattened(field: FieldType, columns: Sequence[Column], keys: _Keys = (), depth: int = 0) -> Iterator[Flat]:
+    """`depth` counts the lists around the field. The names depend only on the type."""
+    if isinstance(field, RecordType):
+        for key, (member, own) in zip(field.keys, field.by_field(columns), strict=True):
+            yield from flattened(member, own, (*keys, str(key)), depth)
+    elif isinstance(field, NullableType):
+        states, inner_columns, _ = field.unwrapped(columns)
+        valid = states == IS_PRESENT
+        if depth:
+            yield _one_each(keys, "valid", depth, valid)
+        for flat in flattened(field.inner, inner_columns, keys, depth):
+            yield flat._replace(counts=spread(flat.counts, valid), present=spread(flat.present, valid))
+    elif isinstance(field, ListType):
+        lengths, inner_columns, _ = field.unwrapped(columns)
+        if depth or not field.inner.columns:
+            yield _one_each(keys, "lengths", depth, lengths)
+        for flat in flattened(field.inner, inner_columns, keys, depth + 1):
+            counts = np.diff(offsets_of(flat.counts)[offsets_of(lengths)])
+            yield flat._replace(counts=counts, present=np.ones(len(counts), bool))
+    elif isinstance(field, TensorType):
+        arrays = as_varlen(field.batch(columns))
+        if field.spec.dtype in dtypes.BOXES:
+            texts = with_values(arrays, object_array(list(map(str, arrays.values))))
+            yield from _arrays(keys, texts, TensorSpec(field.spec.shape, STR), depth)
+        else:
+            yield from _arrays(keys, arrays, field.spec, depth)
+    else:
+        for part, column, spec in zip(_names_of_columns(field, keys), columns, field.columns, strict=True):
+            yield from _arrays((*keys, *part), column, spec, depth)
+
+
+def spread(values: Array, valid: Array) -> Array:
+    result = np.zeros(len(valid), values.dtype)
+    result[valid] = values
+    return result
+
+
+def _name(keys: _Keys) -> str:
+    return "/".join(keys) if keys else "value"
+
+
+def _names_of_columns(field: FieldType, keys: _Keys) -> list[_Keys]:
+    if isinstance(field, JsonType):
+        return [()]
+    if isinstance(field, SparseType):
+        return [("indices",), ("values",), ("dense_shape",)]
+    if isinstance(field, RaggedType):
+        return [*((f"row_splits_{level}",) for level in range(field.spec.ragged_rank)), ("values",)]
+    if field.spec is None:
+        return []
+    raise cannot_hold(_name(keys), field)
+
+
+def cannot_hold(name: str, what: object) -> UnsupportedError:
+    advice = "Leave it out with select(), or export to Parquet."
+    command_advice = "Leave it out by naming the others with --field, or export to Parquet."
+    return UnsupportedError(
+        Problem(f"A TFRecord can't hold the field {name!r}, which is {what}.", advice, command_advice)
+    )
+
+
+def _one_each(keys: _Keys, word: str, depth: int, values: Array) -> Flat:
+    name = _name((*keys, word if depth < 2 else f"{word}_{depth}"))
+    return Flat(name, values.dtype, values, np.ones(len(values), INT64), np.ones(len(values), bool))
+
+
+def _arrays(keys: _Keys, column: Column, spec: TensorSpec, depth: int) -> Iterator[Flat]:
+    arrays = as_varlen(column)
+    present = np.ones(len(arrays), bool)
+    yield Flat(_name(keys), spec.dtype, arrays.values, np.diff(arrays.offsets), present)
+    shape = spec.shape
+    count_tells_shape = shape is not None and shape.count(None) < 2 and 0 not in shape and not depth
+    if not count_tells_shape and not is_fixed(shape):
+        is_axis = arrays.shapes >= 0
+        ranks = is_axis.sum(axis=1)
+        yield Flat(_name((*keys, "shape")), INT64, arrays.shapes[is_axis], ranks, present)
+        if shape is None and depth:
+            yield _one_each(keys, "rank", 0, ranks)
+
+
+class Lossy(Exception):
+    """A value in that row would not be read back as it is. `needs_rounding` if rounding is all that it lacks."""
+
+    def __init__(self, flat: Flat, index: int, reason: str, needs_rounding: bool = False) -> None:
+        super().__init__(f"the feature {flat.name!r} has {flat.values.item(index)!r:.80}, {reason}")
+        self.row = int(np.cumsum(flat.counts).searchsorted(index, "right"))
+        self.needs_rounding = needs_rounding
+
+
+def in_field(number: int, contents: Sequence[bytes]) -> list[bytes]:
+    return [_field_start(number, len(content)) + content for content in contents]
+
+
+def joined_in_groups(pieces: Sequence[bytes], lengths: Array) -> list[bytes]:
+    return [b"".join(pieces[start:stop]) for start, stop in pairwise(offsets_of(lengths).tolist())]
+
+
+def features_of(flat: Flat, round_floats: bool) -> list[bytes]:
+    """A Feature for each row. That of a row which lacks it has no kind."""
+    kind = kind_of(flat.dtype)
+    if kind == BYTES_LIST:
+        lists = joined_in_groups(in_field(1, _strings(flat)), flat.counts)
+    else:
+        if kind == FLOAT_LIST:
+            data, bounds = _floats(flat, round_floats).tobytes(), 4 * offsets_of(flat.counts)
+        else:
+            data, sizes = _varints(_integers(flat))
+            bounds = offsets_of(sizes)[offsets_of(flat.counts)]
+        lists = [_field_start(1, b - a) + data[a:b] if a < b else b"" for a, b in pairwise(bounds.tolist())]
+    features = in_field(kind >> 3, lists)
+    for row in np.flatnonzero(~flat.present).tolist():
+        features[row] = b""
+    return features
+
+
+def entries_of(name: str, values: Sequence[bytes], present: Array) -> list[bytes]:
+    """For each row the entry of a map, or nothing."""
+    (key,) = in_field(1, [name.encode()])
+    entries = in_field(1, [key + _field_start(2, len(value)) + value for value in values])
+    for row in np.flatnonzero(~present).tolist():
+        entries[row] = b""
+    return entries
+
+
+def framed(payloads: Sequence[bytes]) -> bytes:
+    pieces = []
+    for payload in payloads:
+        pieces += [_record_header(len(payload)), payload, mask(checksum_of(payload)).to_bytes(TRAILER_BYTES, "little")]
+    return b"".join(pieces)
+
+
+def _strings(flat: Flat) -> list[bytes]:
+    if flat.dtype != STR:
+        return list(flat.values)
+    strings = []
+    for index, text in enumerate(flat.values):
+        try:
+            strings.append(text.encode("utf-8", "surrogateescape"))
+        except UnicodeEncodeError:
+            raise Lossy(flat, index, "which has half of a surrogate pair, and so is no UTF-8") from None
+    return strings
+
+
+def _floats(flat: Flat, round_floats: bool) -> Array:
+    values = dtypes.in_numpy_dtype(flat.values)
+    with np.errstate(all="ignore"):
+        floats = values.astype("<f4")
+        is_same = (floats == values) | np.isnan(values)
+    if not is_same.all():
+        if (is_too_large := np.isinf(floats) & ~is_same).any():
+            raise Lossy(flat, int(is_too_large.argmax()), "which is outside the range of an Example's float32")
+        if not round_floats:
+            raise Lossy(flat, int(is_same.argmin()), "which an Example's float32 doesn't hold exactly", True)
+    return floats
+
+
+def _integers(flat: Flat) -> Array:
+    integers = flat.values.astype(INT64, copy=False)
+    if flat.dtype == np.uint64 and (integers < 0).any():
+        raise Lossy(flat, int((integers < 0).argmax()), "which is too large for an Example's int64")
+    return integers
+
+
+def _varints(integers: Array) -> tuple[bytes, Array]:
+    """All their bytes, and how many each has."""
+    left = integers.astype(np.uint64)
+    width = max(1, -(-int(left.max(initial=0)).bit_length() // 7))
+    table, is_used = np.empty((len(left), width), UINT8), np.ones((len(left), width + 1), bool)
+    for place in range(width):
+        is_used[:, place + 1] = goes_on = left > 127
+        table[:, place] = left.astype(UINT8) | goes_on * np.uint8(128)
+        left >>= np.uint64(7)
+    return table[is_used[:, :width]].tobytes(), is_used[:, :width].sum(axis=1)
+
 
 # A feature of the steps, how many steps each row has, and whether the row has the list at all.
 _Steps = tuple[Flat, Array, Array]

@@ -10,15 +10,15 @@ from collections.abc import Generator, Iterable, Iterator
 from contextlib import closing
 from itertools import islice
 
+from snapshot_io._base.threads import in_background
+from snapshot_io._columns.nests import Path
 from snapshot_io._interchange.importer import Batch, Elements, Importer, Pieces, StartOver
 from snapshot_io._interchange.source_file import SourceFile
 from snapshot_io._interchange.tfrecord.examples import Examples, NoExample, parse_examples
 from snapshot_io._interchange.tfrecord.layout import Layout, Survey
 from snapshot_io._interchange.tfrecord.lockstep import Wire
 from snapshot_io._interchange.tfrecord.records import Records, records_in
-from snapshot_io._threads import in_background
-from snapshot_io._types.field_type import FieldType
-from snapshot_io._types.nests import Path
+from snapshot_io._schema.field_type import FieldType
 
 _MOST_CELLS = 1 << 21  # In a batch. A feature takes room also in the records that lack it.
 

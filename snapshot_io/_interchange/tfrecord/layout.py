@@ -6,7 +6,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from snapshot_io._errors import Problem, SpecError
+from snapshot_io._base.errors import Problem, SpecError
+from snapshot_io._base.limits import MAX_FEATURES
+from snapshot_io._columns.batches import ListBatch
+from snapshot_io._columns.columns import TensorSpec
+from snapshot_io._columns.containers import offsets_of
+from snapshot_io._columns.dtypes import EXACT_IN_FLOAT64, Array
+from snapshot_io._columns.foreign import in_lists, with_gaps
+from snapshot_io._columns.nests import Path
 from snapshot_io._interchange.tfrecord.examples import (
     BYTES_LIST,
     FLOAT_LIST,
@@ -19,18 +26,11 @@ from snapshot_io._interchange.tfrecord.examples import (
     too_many_features,
 )
 from snapshot_io._interchange.tfrecord.records import Records
-from snapshot_io._limits import MAX_FEATURES
-from snapshot_io._types.batches import ListBatch
-from snapshot_io._types.column_batches import in_lists, with_gaps
-from snapshot_io._types.containers import offsets_of
-from snapshot_io._types.dtypes import EXACT_IN_FLOAT64, Array
-from snapshot_io._types.field_type import FieldType
-from snapshot_io._types.kinds.list import ListType
-from snapshot_io._types.kinds.tensor import TensorType
-from snapshot_io._types.nests import Path
-from snapshot_io._types.selecting import branches
-from snapshot_io._types.specs import TensorSpec
-from snapshot_io._types.widening import without_gaps
+from snapshot_io._schema.field_type import FieldType
+from snapshot_io._schema.kinds.list import ListType
+from snapshot_io._schema.kinds.tensor import TensorType
+from snapshot_io._schema.selection import branches
+from snapshot_io._schema.widening import without_gaps
 
 
 class Form(NamedTuple):

@@ -7,12 +7,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from snapshot_io._codecs.varints import read_varint
-from snapshot_io._errors import Malformed
-from snapshot_io._limits import KIB
-from snapshot_io._types.columns import object_array
-from snapshot_io._types.containers import offsets_of, ranges_joined
-from snapshot_io._types.dtypes import INT64, UINT8, Array
+from snapshot_io._base.errors import Malformed
+from snapshot_io._base.limits import KIB
+from snapshot_io._codecs.wire import read_varint
+from snapshot_io._columns.columns import object_array
+from snapshot_io._columns.containers import offsets_of, ranges_joined
+from snapshot_io._columns.dtypes import INT64, UINT8, Array
 
 FIELD_1, FIELD_2, FIELD_3 = 0x0A, 0x12, 0x1A  # As tags.
 

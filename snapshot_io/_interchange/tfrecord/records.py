@@ -4,7 +4,12 @@ from collections.abc import Generator, Iterator
 from contextlib import closing
 from typing import Any, NamedTuple
 
-from snapshot_io._errors import Malformed
+from snapshot_io._base.errors import Malformed
+from snapshot_io._base.limits import MAX_PROTOBUF_BYTES, MIB
+from snapshot_io._columns import nests
+from snapshot_io._columns.batches import rows_of
+from snapshot_io._columns.dtypes import Array
+from snapshot_io._columns.foreign import as_written
 from snapshot_io._formats.tensorflow.records import (
     HEADER_BYTES,
     TRAILER_BYTES,
@@ -15,11 +20,6 @@ from snapshot_io._formats.tensorflow.records import (
 from snapshot_io._interchange.importer import Batch, Elements
 from snapshot_io._interchange.source_file import SourceFile
 from snapshot_io._interchange.tfrecord.lockstep import Spans
-from snapshot_io._limits import MAX_PROTOBUF_BYTES, MIB
-from snapshot_io._types import nests
-from snapshot_io._types.batches import rows_of
-from snapshot_io._types.column_batches import as_written
-from snapshot_io._types.dtypes import Array
 
 # Numpy needs many records in a piece to be quick, and the processor's cache not too many.
 _FEWEST_BYTES, _MOST_BYTES, _RECORDS_IN_A_PIECE = MIB, 2 * MIB, 8192

@@ -337,7 +337,7 @@ static bool is_tuple_like(PyObject *tuple, PyObject *other) {
     return PyTuple_Check(tuple) && PyTuple_GET_SIZE(tuple) == PyTuple_GET_SIZE(other);
 }
 
-/* The arguments are a kind, a fallback, and the parts of the collector. See the `adder` methods in _types. */
+/* The arguments are a kind, a fallback, and the parts of the collector. See the `adder` methods in _schema. */
 static bool read_arguments(Adder *a, PyObject *args) {
     const char *kind = PyTuple_GET_SIZE(args) ? PyUnicode_AsUTF8(PyTuple_GET_ITEM(args, 0)) : NULL;
     if (!kind) return false;

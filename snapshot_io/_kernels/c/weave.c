@@ -1,5 +1,5 @@
-/* The loops of mixes and packs: whose turn it is (_order/schedule.py), copying rows into turn (_types/interleaving.py),
-   and numbering the items of a row (_views/packed_rows.py). */
+/* The loops of mixes and packs: whose turn it is (_order/mix.py), copying rows into turn (_columns/columns.py),
+   and numbering the items of a row (_views/pack.py). */
 #include "kernels.h"
 
 typedef struct {

@@ -3,9 +3,9 @@
 import pytest
 
 import snapshot_io as sio
+from snapshot_io._catalog.runs import Pending
 from snapshot_io._codecs import wire
 from snapshot_io._storage.locate import storage_at
-from snapshot_io._store.pending import Pending
 from tests.support.elements import contents, shard_files
 from tests.support.forging import forge_index, write_record
 from tests.support.native import read_record

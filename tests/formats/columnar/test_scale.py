@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import snapshot_io as sio
-from snapshot_io._store.runs import shard_name
+from snapshot_io._catalog.runs import shard_name
 from snapshot_io._views.snapshot import view_of
 from tests.support.elements import assert_same, flip, ids, noise, shard_files
 from tests.support.forging import write_record

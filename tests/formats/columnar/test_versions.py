@@ -9,7 +9,7 @@ import pytest
 import snapshot_io as sio
 from snapshot_io._formats.columnar.frames import FRAME_BYTES
 from snapshot_io._proto.snapshot_pb2 import ShardSummary
-from snapshot_io._types.schema import Schema
+from snapshot_io._schema.schema import Schema
 from tests.support.elements import assert_same, contents, flip, ids, records, shard_files
 from tests.support.forging import forge_block, frames_in
 from tests.support.native import read_record

@@ -10,11 +10,10 @@ import numpy as np
 import pytest
 
 import snapshot_io as sio
-from snapshot_io._codecs.varints import varint
+from snapshot_io._codecs.wire import varint
 from snapshot_io._formats.tensorflow.cursors import FileCursor
 from snapshot_io._formats.tensorflow.records import Framing, record_header
-from snapshot_io._formats.tensorflow.streams import DataFile
-from snapshot_io._formats.tensorflow.streams_ahead import _ROOM_BYTES, open_ahead
+from snapshot_io._formats.tensorflow.streams import _ROOM_BYTES, DataFile, open_ahead
 from snapshot_io._storage.local import LocalStorage
 
 TASK_BYTES = 4096

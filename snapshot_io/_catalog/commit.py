@@ -1,0 +1,195 @@
+"""A writer's claim on a path, from taking the lock to publishing its metadata or giving up.
+
+The arrival of the metadata commits a snapshot. One rule keeps data safe whatever fails, and whenever: a shard is
+removed only if no metadata that lists it is there or can still arrive. Whatever is kept in doubt, `prune` finds later.
+Without locks `prune` can take a quiet writer for dead, so a commit looks for its shards before and after it arrives.
+"""
+
+import contextlib
+import os
+import weakref
+from collections.abc import Callable, Iterable, Sequence
+
+from snapshot_io._base.errors import IncompleteSnapshotError, Problem, SnapshotError, SnapshotExistsError
+from snapshot_io._base.limits import MAX_METADATA_BYTES
+from snapshot_io._catalog.metadata import METADATA_NAME, listed_shards, read_metadata
+from snapshot_io._catalog.runs import (
+    Pending,
+    RunListing,
+    discard_run,
+    new_run_id,
+    read_pending,
+    remove_files,
+    remove_run,
+)
+from snapshot_io._proto.snapshot_pb2 import Shard
+from snapshot_io._storage.base import FileChanged, Storage
+
+# From a snapshot's metadata to the files, by name, that repeat parts of it for other readers.
+SideFiles = Callable[[bytes], dict[str, bytes]]
+
+
+def _release_in(process: int, release: Callable[[], None]) -> None:
+    if process == os.getpid():
+        release()
+
+
+class Commit:
+    """Holds the path's lock, where the storage has locks. `previous` is the metadata that it found there."""
+
+    def __init__(self, storage: Storage, side_files_of: SideFiles) -> None:
+        self.storage = storage
+        self.run_id = new_run_id()
+        self.earlier_runs: list[str] = []  # Of the attempts that this one resumes, oldest first.
+        self._side_files_of = side_files_of
+        self._process = os.getpid()
+        self._sent: bytes | None = None
+        self._last_shard: Shard | None = None
+        self._may_land_late = False
+        self.release = weakref.finalize(self, _release_in, self._process, storage.lock())
+        try:
+            self.previous = read_metadata(storage)
+        except BaseException:
+            self.release()
+            raise
+
+    def mark_pending(self, pending: Pending) -> None:
+        pending.write(self.storage, self.run_id)
+
+    def take_over(self, pending: Pending) -> None:
+        """Begin as the next attempt at an interrupted write, whose runs the marker names."""
+        self.earlier_runs = [run_id for run_id, _ in pending.resumes]
+        self.run_id = new_run_id(after=self.earlier_runs[-1])
+        self.mark_pending(pending)
+        if read_pending(self.storage, self.earlier_runs[-1]) is None:
+            raise SnapshotExistsError(f"Another writer has just ended the write to {self.storage.root}. Resume again.")
+
+    def refuse_missing(self, shards: Sequence[Shard]) -> None:
+        """Raise unless those of `shards` that no commit has listed yet are there."""
+        listings = self._listings()
+        lost = self._missing(shards, listings)
+        # A resume that has won removes the marker, and any shards that it didn't take over.
+        if (lost or not listings[self.run_id].pending) and read_metadata(self.storage) != self.previous:
+            raise self.overtaken()
+        if lost:
+            raise self._incomplete(lost[0])
+
+    def _listings(self) -> dict[str, RunListing]:
+        return {run_id: RunListing(self.storage, run_id) for run_id in (self.run_id, *self.earlier_runs)}
+
+    @staticmethod
+    def _missing(shards: Sequence[Shard], listings: dict[str, RunListing]) -> list[str]:
+        found = ((shard, listings.get(shard.name.partition("/")[0])) for shard in shards)
+        return [shard.name for shard, run in found if run and run.sizes.get(shard.name) != shard.stored_bytes]
+
+    def _incomplete(self, name: str) -> IncompleteSnapshotError:
+        what = f"{self.storage.describe(name)} is not there as it was written, so nothing is committed."
+        advice = (
+            "Write again. If `prune` took this writer for dead, give it more quiet hours. The workers of a transaction "
+            "must all write to one shared file system or object store."
+        )
+        return IncompleteSnapshotError(Problem(what, advice))
+
+    def overtaken(self) -> SnapshotExistsError:
+        return SnapshotExistsError(
+            f"Another writer has committed to {self.storage.root} during this write, so this one is not "
+            "part of the snapshot. Open what is there, or write again."
+        )
+
+    def publish(self, metadata: bytes, shards: Sequence[Shard], previous_files: Iterable[str]) -> None:
+        """Commit the metadata, whose `shards` have passed `refuse_missing`. Then remove what nothing lists any more."""
+        side_files = self._side_files_of(metadata)
+        kept = {shard.name for shard in shards} | set(side_files)
+        replaced = [name for name in previous_files if name not in kept]
+        self._last_shard = shards[-1] if shards and shards[-1].name.startswith(self.run_id) else None
+        self._swap(metadata, side_files)
+        lost = []
+        # What can't be removed now does no harm.
+        with contextlib.suppress(OSError):
+            listings = self._listings()
+            if not (lost := self._missing(shards, listings)):
+                for run_id, listing in listings.items():
+                    remove_run(self.storage, run_id, keep=kept, listing=listing)
+                remove_files(self.storage, replaced)
+        if lost and self._take_back(metadata):
+            raise self._incomplete(lost[0])
+        # Side files lie beside the metadata, and shards lie in folders.
+        if side_files or any("/" not in name for name in replaced):
+            try:
+                self._settle_side_files()
+            except OSError as error:
+                raise OSError(
+                    f"{error} The snapshot is committed, but TensorFlow may not load it. `snapshot-io verify` tells."
+                ) from error
+
+    def _swap(self, metadata: bytes, side_files: dict[str, bytes]) -> None:
+        storage = self.storage
+        self._may_land_late = storage.requests_can_land_late
+        self._sent = metadata
+        try:
+            try:
+                storage.swap(METADATA_NAME, self.previous, metadata, side_files)
+            except FileChanged as changed:
+                # If only the reply was lost, another writer may have appended to our snapshot by now.
+                if not self._is_committed():
+                    self._may_land_late = changed.may_still_land
+                    raise self.overtaken() from None
+        except OSError as error:
+            if isinstance(error, SnapshotError) or not self._may_land_late:
+                raise
+            what = f"{error} The commit may have arrived all the same, so its files are kept."
+            raise type(error)(Problem(what, f"Open {storage.root} to see, before you write again.")) from error
+
+    def _is_committed(self) -> bool:
+        present = read_metadata(self.storage)
+        if present is None or present == self._sent:
+            return present is not None
+        return any(shard == self._last_shard for shard in listed_shards(present))
+
+    def _take_back(self, metadata: bytes) -> bool:
+        """Restore what the path held. False if a later writer has replaced this commit, and so removed its shards."""
+        if read_metadata(self.storage) != metadata:
+            return False
+        if self.previous is None:
+            self.storage.remove(METADATA_NAME)
+            return True
+        try:
+            self.storage.swap(METADATA_NAME, metadata, self.previous, self._side_files_of(self.previous))
+        except FileChanged:
+            return False
+        return True
+
+    def _settle_side_files(self) -> None:
+        """Make them match the snapshot that is there, which with no lock may be a later writer's by now."""
+        storage = self.storage
+        metadata = read_metadata(storage)
+        while metadata is not None:
+            is_settled = True
+            for name, data in self._side_files_of(metadata).items():
+                present = storage.read_small(name, MAX_METADATA_BYTES)
+                # In this order, a later writer either shows in the metadata or makes the swap fail.
+                if present != data and read_metadata(storage) == metadata:
+                    try:
+                        storage.swap(name, present, data, {})
+                    except FileChanged:
+                        is_settled = storage.read_small(name, MAX_METADATA_BYTES) == present
+            latest = read_metadata(storage)
+            if is_settled and latest == metadata:
+                return
+            metadata = latest
+
+    def abandon(self, for_resuming: bool) -> None:
+        """Publish nothing more, and remove the run unless it may be committed, or is wanted and fit for a resume."""
+        if self._process != os.getpid() or not self.release.alive:
+            return
+        try:
+            with contextlib.suppress(OSError):
+                if self._sent is not None and self._is_committed():
+                    self._settle_side_files()
+                elif not self._may_land_late and not (for_resuming and self._can_be_resumed()):
+                    discard_run(self.storage, self.run_id)
+        finally:
+            self.release()
+
+    def _can_be_resumed(self) -> bool:
+        return bool(RunListing(self.storage, self.run_id).sizes) and read_metadata(self.storage) == self.previous

@@ -1,0 +1,158 @@
+"""prune: finding and removing the runs that no snapshot uses."""
+
+import contextlib
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+from snapshot_io._base.arguments import flag
+from snapshot_io._base.errors import IncompleteSnapshotError
+from snapshot_io._catalog.discovery import find_metadata, pipeline_folders, runs_with_shards
+from snapshot_io._catalog.metadata import METADATA_NAME, OUR_RUN, SPEC_NAME, check_changeable, read_metadata, record_in
+from snapshot_io._catalog.runs import discard_run, read_pending
+from snapshot_io._storage.base import Storage
+from snapshot_io._storage.local import LOCK_NAME, STAGED_SUFFIX
+from snapshot_io._storage.locate import PathLike, storage_at
+from snapshot_io._storage.locks import all_writers_lock, marks_in
+
+# Where no lock can show that a writer is alive, a run counts as live for this long after its last file.
+DEFAULT_QUIET_HOURS = 24.0
+
+
+@dataclass(frozen=True)
+class Leftover:
+    """A run folder or a file that `prune` has found, and that the snapshot doesn't use.
+
+    Attributes:
+        path: Where it is.
+        bytes: The size of what the snapshot doesn't use.
+        kind: What it is, in words.
+        removable: Whether `delete=True` removes it.
+    """
+
+    path: str
+    bytes: int
+    kind: str
+    removable: bool
+
+
+def prune(
+    path: PathLike,
+    *,
+    delete: bool = False,
+    quiet_hours: float = DEFAULT_QUIET_HOURS,
+    storage_options: dict[str, Any] | None = None,
+) -> list[Leftover]:
+    """List what dead writers and TensorFlow's stale runs have left in a snapshot's folder, and remove it if asked.
+
+    Args:
+        path: The snapshot's folder, or an fsspec URL.
+        delete: Whether to remove the leftovers that are `removable`. That includes what a resume could carry on.
+        quiet_hours: Where writers hold no lock, as on an object store, a run with a newer file than this is kept.
+        storage_options: Arguments for a URL's file system, such as `{"anon": True}`.
+
+    Raises:
+        SnapshotNotFoundError: There is no snapshot at the path.
+        CorruptSnapshotError: The metadata is damaged, so nothing tells the snapshot's runs from stale ones.
+        UnsupportedError: A later release wrote the snapshot, which may use files that this one doesn't know of.
+
+    Example:
+        >>> _ = sio.write("a.snap", range(10))
+        >>> sio.prune("a.snap", delete=True)
+        []
+    """
+    delete = flag("delete", delete)
+    if not isinstance(quiet_hours, int | float) or not quiet_hours >= 0:
+        raise ValueError(f"quiet_hours must be a number that is 0 or more, not {quiet_hours!r}")
+    root = storage_at(path, storage_options)
+    folders = [folder for folder, _ in pipeline_folders(root)]
+    if read_metadata(root) is not None or runs_with_shards(root) or root.unfinished_uploads("run-"):
+        folders.append(root)
+    elif not folders and not root.is_file(LOCK_NAME):
+        with contextlib.suppress(IncompleteSnapshotError):
+            find_metadata(root)  # Raises, and says which path to pass.
+    return [leftover for folder in folders for leftover in _prune_folder(folder, delete, quiet_hours)]
+
+
+def _prune_folder(storage: Storage, delete: bool, quiet_hours: float) -> list[Leftover]:
+    with contextlib.ExitStack() as stack:
+        # A listing holds no lock, so that it needs no write access.
+        busy = storage.is_locked()
+        if delete and not busy:
+            stack.callback(storage.lock())
+        found = _leftovers(storage, busy, quiet_hours)
+        # The latest run goes first, since it holds on to the attempts before it.
+        for leftover, remove in reversed(found):
+            if delete and leftover.removable:
+                remove()
+        if delete and not busy:
+            _remove_old_marks(storage, quiet_hours)
+        return [leftover for leftover, _ in found]
+
+
+def _is_recent(modified: float, quiet_hours: float) -> bool:
+    return time.time() - modified < 3600 * quiet_hours
+
+
+def _remove_old_marks(storage: Storage, quiet_hours: float) -> None:
+    """A writer without a lock may have begun long ago and be alive, so its mark stays while any run is recent."""
+    old = [name for name, mark in marks_in(storage).items() if not _is_recent(mark.modified, quiet_hours)]
+    if old and not any(_is_recent(run.modified, quiet_hours) for run in runs_with_shards(storage).values()):
+        for name in old:
+            storage.remove(name)
+
+
+def _leftovers(storage: Storage, busy: bool, quiet_hours: float) -> list[tuple[Leftover, Callable[[], None]]]:
+    """Each with the call that removes it."""
+    metadata = read_metadata(storage)
+    # Damaged metadata raises here, since nothing could then tell the snapshot's runs from stale ones.
+    record = None if metadata is None else record_in(storage, metadata)
+    if record is not None:
+        check_changeable(record.manifest.features, storage.root)
+    listed = {shard.name for shard in record.manifest.shards} if record else set()
+    runs = runs_with_shards(storage)
+    # In this order, a writer without a lock that made one of these runs shows by its mark or by its commit.
+    lock_tells = all_writers_lock(storage) and read_metadata(storage) == metadata
+
+    def may_be_live(modified: float) -> bool:
+        return busy or (not lock_tells and _is_recent(modified, quiet_hours))
+
+    found: list[tuple[Leftover, Callable[[], None]]] = []
+    for upload in storage.unfinished_uploads("run-"):
+        removable = not may_be_live(upload.modified)
+        leftover = Leftover(storage.describe(upload.name), upload.size, "an unfinished upload", removable)
+        found.append((leftover, upload.abort))
+    markers = {name: read_pending(storage, name) for name, run in runs.items() if run.pending}
+    # The attempts that a live writer has taken over live with it.
+    live = {name for name, run in runs.items() if may_be_live(run.modified)}
+    live |= {earlier for name in live if (marker := markers.get(name)) for earlier, _ in marker.resumes}
+    for name, run in runs.items():
+        ours = bool(OUR_RUN.fullmatch(name))
+        unused = {file: size for file, size in run.sizes.items() if file not in listed}
+        if (record and name == record.run_id and not ours) or (run.sizes and not unused and not run.pending):
+            continue
+        if not run.sizes and not run.pending and run.strays:
+            continue
+        pending = markers.get(name)
+        if name in live:
+            kind, removable = "perhaps a live writer's run", False
+        elif record is not None and not record.finalized and not run.pending:
+            kind, removable = "an earlier run, and TensorFlow's latest is not finished", False
+        elif run.sizes and not run.pending and record is None and metadata is None:
+            kind, removable = "data whose metadata is lost; recover can save it", False
+        elif pending and pending.can_carry_on(metadata) and not run.is_sequential:
+            kind, removable = "the parts of an interrupted transaction or merge; recover can save them", True
+        elif pending and pending.can_carry_on(metadata) and unused:
+            kind, removable = 'an interrupted write, which mode="resume" would carry on', True
+        else:
+            kind, removable = "a dead writer's run" if ours else "a stale TensorFlow run", True
+        leftover = Leftover(storage.describe(name), sum(unused.values()), kind, removable)
+        found.append((leftover, partial(discard_run, storage, name)))
+    for name, entry in storage.list().items():
+        if name in (METADATA_NAME + STAGED_SUFFIX, SPEC_NAME + STAGED_SUFFIX):
+            removable = not may_be_live(entry.modified)
+            leftover = Leftover(storage.describe(name), entry.size, "an unfinished commit", removable)
+            found.append((leftover, partial(storage.remove, name)))
+    return found

@@ -1,0 +1,189 @@
+"""Run folders: their names and shard files, which both formats share, and the marker of one that isn't committed.
+
+Each attempt at a write has a run of its own, so no two overwrite each other's files. A resume's marker names the shards
+that it takes over from the earlier attempts, which stay where they are.
+"""
+
+import json
+import os
+import re
+import time
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
+
+from snapshot_io._base.limits import MAX_METADATA_BYTES
+from snapshot_io._catalog.metadata import OUR_RUN, fingerprint_of, listed_shards, read_metadata
+from snapshot_io._storage.base import Storage
+from snapshot_io._storage.local import STAGED_SUFFIX
+
+# Left in a run folder until its commit; it says what a resumed write carries on.
+PENDING_NAME = "pending.json"
+# The shard folders of a columnar run. A resume numbers its files on from those that it takes over.
+FIRST_FOLDER, COPIES_FOLDER, RESUMED_FOLDER = range(3)
+LEAST_PART_FOLDER = 10**8
+_MARKER_NAMES = (PENDING_NAME, PENDING_NAME + STAGED_SUFFIX)
+_SHARD_FOLDER = re.compile(r"([0-9]{8,20})\.shard")
+_SHARD_FILE = re.compile(r"([0-9]{8,20})\.snapshot")
+_LITTER = re.compile(r"\..*|Thumbs\.db|desktop\.ini|__MACOSX|.*:Zone\.Identifier", re.IGNORECASE | re.DOTALL)
+
+
+def new_run_id(after: str | None = None) -> str:
+    """Ids sort by age, which orders the runs of a snapshot whose metadata is lost. Machines' clocks may differ."""
+    earliest = 0 if after is None else int(after[4:18], 16) + 1
+    return f"run-{max(time.time_ns() // 1000, earliest):014x}{os.urandom(5).hex()}"
+
+
+def shard_name(run_id: str, folder: int, file: int) -> str:
+    return f"{run_id}/{folder:08d}.shard/{file:08d}.snapshot"
+
+
+def is_litter(name: str) -> bool:
+    return bool(_LITTER.fullmatch(name))
+
+
+class RunListing:
+    """The shard files of a run folder in numeric order, by shard folder. Legacy files have the folder None."""
+
+    def __init__(self, storage: Storage, run_id: str) -> None:
+        self.folders: dict[int | None, dict[int, str]] = {}
+        self.sizes: dict[str, int] = {}
+        self.modified = 0.0
+        self.strays: list[str] = []
+        self.pending = False
+        self._storage = storage
+        self._list(run_id, None)
+
+    @property
+    def is_sequential(self) -> bool:
+        """Whether its shards are the start of a write, unlike the parts of a transaction or the copies of a merge."""
+        return set(self.folders) <= {FIRST_FOLDER, RESUMED_FOLDER}
+
+    @property
+    def sequence(self) -> dict[int, str]:
+        """The shards of a sequential run, by their numbers."""
+        return self.folders.get(FIRST_FOLDER, {}) | self.folders.get(RESUMED_FOLDER, {})
+
+    def _list(self, path: str, folder: int | None) -> None:
+        entries = self._storage.list(path)
+        for name in sorted(entries, key=lambda name: (len(name), name)):
+            entry, full_name = entries[name], f"{path}/{name}"
+            if folder is None and entry.is_folder and (match := _SHARD_FOLDER.fullmatch(name)):
+                self.folders[int(match[1])] = {}
+                self._list(full_name, int(match[1]))
+            elif not entry.is_folder and (match := _SHARD_FILE.fullmatch(name)):
+                self.folders.setdefault(folder, {})[int(match[1])] = full_name
+                self.sizes[full_name] = entry.size
+                self.modified = max(self.modified, entry.modified)
+            elif folder is None and name in _MARKER_NAMES:
+                self.pending = True
+                self.modified = max(self.modified, entry.modified)
+            elif not is_litter(name):
+                self.strays.append(full_name)
+
+
+def stray_notes(storage: Storage, names: Iterable[str]) -> list[str]:
+    return [f"{storage.describe(name)} is no part of the snapshot, and is ignored." for name in names]
+
+
+def unlisted_files(storage: Storage, listed: Iterable[str]) -> list[str]:
+    """What lies in the run folders of the listed shards without being one of them."""
+    names = set(listed)
+    listings = [RunListing(storage, run_id) for run_id in sorted({name.partition("/")[0] for name in names})]
+    return [name for listing in listings for name in (*listing.strays, *listing.sizes) if name not in names]
+
+
+def remove_files(storage: Storage, names: Iterable[str]) -> None:
+    """Remove the files, and then those of their folders that are left empty."""
+    folders = set()
+    for name in names:
+        storage.remove(name)
+        while name := name.rpartition("/")[0]:
+            folders.add(name)
+    for folder in sorted(folders, key=len, reverse=True):
+        storage.remove_if_empty(folder)
+
+
+def remove_run(storage: Storage, run_id: str, keep: Iterable[str] = (), listing: RunListing | None = None) -> None:
+    """Remove what a writer put in a run folder, apart from `keep`. Anything else there stays."""
+    listing, kept = listing or RunListing(storage, run_id), set(keep)
+    # The marker goes first, so that a half-removed run is never resumed.
+    markers = [f"{run_id}/{name}" for name in _MARKER_NAMES] if listing.pending else []
+    remove_files(storage, [name for name in (*markers, *listing.sizes) if name not in kept])
+    for folder in listing.folders:
+        if folder is not None and not listing.folders[folder]:
+            storage.remove_if_empty(f"{run_id}/{folder:08d}.shard")
+    storage.remove_if_empty(run_id)
+
+
+class Pending(NamedTuple):
+    format: str
+    compression: str
+    replaces: str  # The fingerprint of the metadata that the run found, or "" if there was none.
+    appends: bool
+    metadata: str
+    schema: str  # In the TensorFlow format, whose shards don't describe themselves; otherwise "".
+    # With spaces between: where in the snapshot the write's elements start, and for a conversion what it reads.
+    source: str = ""
+    layout: Sequence[int | None] = ()  # The level, shard_bytes and block_bytes, if any was chosen.
+    # The earlier attempts, oldest first. Each has its run, and the number at which the shards taken from it stop.
+    resumes: Sequence[tuple[str, int]] = ()
+
+    def can_carry_on(self, metadata: bytes | None) -> bool:
+        """Whether a resume may take the run over. Its shards describe themselves, and no commit has come since."""
+        return not self.schema and self.replaces == fingerprint_of(metadata)
+
+    def taken_over(self, storage: Storage) -> dict[int, str]:
+        """Those of the earlier attempts' shards that are still there, by their numbers."""
+        shards: dict[int, str] = {}
+        start = 0
+        for run_id, stop in self.resumes:
+            shards |= {n: name for n, name in RunListing(storage, run_id).sequence.items() if start <= n < stop}
+            start = stop
+        return shards
+
+    def write(self, storage: Storage, run_id: str) -> None:
+        fields = {name: value for name, value in self._asdict().items() if value or name not in self._field_defaults}
+        storage.publish({f"{run_id}/{PENDING_NAME}": json.dumps(fields).encode()})
+
+
+def read_pending(storage: Storage, run_id: str) -> Pending | None:
+    try:
+        pending = Pending(**json.loads(storage.read_small(f"{run_id}/{PENDING_NAME}", MAX_METADATA_BYTES) or b""))
+        is_sound = (
+            _types(pending[:7]) == [str, str, str, bool, str, str, str]
+            and isinstance(json.loads(pending.metadata), dict)
+            and len(pending.layout) in (0, 3)
+            and set(_types(pending.layout)) <= {int, type(None)}
+            and all(size is None or 0 < size < 2**63 for size in pending.layout[1:])
+            and all(_types(attempt) == [str, int] and OUR_RUN.fullmatch(attempt[0]) for attempt in pending.resumes)
+        )
+    except (ValueError, TypeError, RecursionError):
+        return None
+    return pending if is_sound else None
+
+
+def _types(values: Sequence[Any]) -> list[type]:
+    return list(map(type, values))
+
+
+def our_runs(storage: Storage) -> list[str]:
+    """The run folders that writers of ours have made, oldest first."""
+    return sorted(name for name, entry in storage.list().items() if entry.is_folder and OUR_RUN.fullmatch(name))
+
+
+def discard_run(storage: Storage, run_id: str) -> None:
+    """Remove a run, unless a later attempt has taken it over. The shards that are committed stay."""
+    pending = read_pending(storage, run_id)
+    can_be_resumed = pending is not None and pending.can_carry_on(read_metadata(storage))
+    if can_be_resumed and _is_taken_over(storage, run_id):
+        return
+    storage.remove(f"{run_id}/{PENDING_NAME}")
+    # A resume writes its marker and then looks for this one, and it commits before it removes its own. So in this
+    # order, either it gives up, or its marker shows, or its commit does.
+    if not (can_be_resumed and _is_taken_over(storage, run_id)):
+        remove_run(storage, run_id, keep=(shard.name for shard in listed_shards(read_metadata(storage))))
+
+
+def _is_taken_over(storage: Storage, run_id: str) -> bool:
+    markers = (read_pending(storage, later) for later in our_runs(storage) if later > run_id)
+    return any(marker is not None and run_id in dict(marker.resumes) for marker in markers)

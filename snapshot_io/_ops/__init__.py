@@ -1,0 +1,1 @@
+"""Operations on whole snapshots, a file for each, built on the public read and write paths."""

@@ -1,0 +1,385 @@
+"""convert and merge: new snapshots from the elements of others, or from the files of other formats."""
+
+import dataclasses
+import os
+from collections.abc import Iterable, Iterator, Mapping, Sequence, Set
+from contextlib import closing
+from functools import partial
+from typing import Any
+
+from snapshot_io._base.arguments import choice, listing_its_options
+from snapshot_io._base.errors import SnapshotNotFoundError, SpecError
+from snapshot_io._catalog.discovery import WrongLevelError, kind_by_name
+from snapshot_io._catalog.labels import joined_metadata
+from snapshot_io._catalog.metadata import check_changeable, elements_of
+from snapshot_io._catalog.runs import COPIES_FOLDER, shard_name
+from snapshot_io._columns.columns import Chunk
+from snapshot_io._columns.nests import Path
+from snapshot_io._formats.format import GrowingFormat
+from snapshot_io._formats.listed_table import ListedTable
+from snapshot_io._interchange.importer import Batch, Elements, Pieces
+from snapshot_io._interchange.importing import import_files, settle_start
+from snapshot_io._interchange.listing import natural_key
+from snapshot_io._interchange.registry import FILE_FORMATS
+from snapshot_io._proto.snapshot_pb2 import Shard
+from snapshot_io._read.batching import has_large_gaps
+from snapshot_io._schema.field_type import FieldType
+from snapshot_io._schema.kinds.json import JsonType
+from snapshot_io._schema.schema import Schema
+from snapshot_io._schema.selection import branches
+from snapshot_io._schema.widening import without_gaps
+from snapshot_io._storage.base import Storage
+from snapshot_io._storage.locate import PathLike, storage_at
+from snapshot_io._views.examining import Examiner, joint_schema
+from snapshot_io._views.snapshot import Snapshot, view_of
+from snapshot_io._views.snapshot import open as open_snapshot
+from snapshot_io._views.view import View, origins_of
+from snapshot_io._write.options import DEFAULT, Options, ProgressOption, options_among
+from snapshot_io._write.progress import Progress
+from snapshot_io._write.run import Run, target_at
+from snapshot_io._write.run_writer import RunWriter
+
+
+@listing_its_options
+def convert(
+    source: "PathLike | Snapshot | Iterable[PathLike | Snapshot]",
+    target: PathLike,
+    *,
+    source_format: str | None = None,
+    split: str | None = None,
+    field: str | None = None,
+    structure: Any = None,
+    format: str = "columnar",
+    compression: str | None = DEFAULT,
+    level: int | None = None,
+    spec: Any = None,
+    hints: Mapping[Any, Any] | None = None,
+    widen: bool = True,
+    round_floats: bool = False,
+    mode: str = "create",
+    shard_bytes: int | None = None,
+    block_bytes: int | None = None,
+    num_shards: int = 1,
+    metadata: Mapping[str, Any] | None = None,
+    threads: int | None = None,
+    progress: ProgressOption = False,
+    storage_options: dict[str, Any] | None = None,
+    source_storage_options: dict[str, Any] | None = None,
+) -> Snapshot:
+    """Make a snapshot from files of another format, or from a snapshot or a view. Return the new one.
+
+    The compression, level and sizes default to the target's in an append, and otherwise to those of a source that is a
+    snapshot in the same format.
+
+    Args:
+        source: A Snapshot; the path or URL of a snapshot, a file or a folder; a pattern such as "data/*.jsonl" or
+            "shard-{000..127}.tar"; "-" for standard input; or a list of those. The files of a folder or a pattern are
+            taken in natural order.
+        target: The folder to make, or an fsspec URL.
+        source_format: "tfrecord", "tfds", "parquet", "arrow", "jsonl" or "webdataset". By default it is told from the
+            files' content and names. With "files", each file becomes an element.
+        split: The split to take, such as "train", which a source with several needs. "all" takes every one, and adds
+            a field `split`.
+        field: The key of a JSON file's object that holds the records. It isn't needed if only one key holds a list of
+            objects. With "", the whole object is an element.
+        structure: For a path, names for the components of a TensorFlow snapshot that stores none, as in `open`.
+        format: "columnar", or "tensorflow" for files that `tf.data.Dataset.load` reads.
+        compression: For the columnar format "zstd", the default, or "none". For TensorFlow's "none", the default,
+            "gzip", "zlib" or "snappy".
+        level: The compression level: -7 to 22 for zstd, and 1 to 9 for gzip and zlib. The default is 1.
+        spec: The spec of the copy. By default it is the source's.
+        hints: The specs of some fields, by key or by a tuple of keys, such as `{"args": JsonSpec()}`. The other fields
+            are inferred.
+        widen: Whether an inferred spec widens to take an element that doesn't fit it, such as a first None or a first
+            fraction.
+        round_floats: Whether floats may round into a narrower float type that `spec` or `hints` gives.
+        mode: "create" refuses an existing target, "overwrite" replaces it, and "append" adds to it. "resume" carries
+            on an interrupted conversion of the same source.
+        shard_bytes: The size at which a columnar shard file ends. The default is 256 MiB.
+        block_bytes: The size of the blocks that are compressed together. The default is 1 MiB.
+        num_shards: In the TensorFlow format, the number of shard files that elements are dealt to in turn.
+        metadata: Keys to add to the source's metadata, or for an append to the target's.
+        threads: How many threads compress. The default is the number of cores, at most 8, and 1 starts none.
+        progress: True for a progress bar, or a function that is called with the number of elements so far.
+        storage_options: Arguments for a URL's file system, such as `{"anon": True}`.
+        source_storage_options: The same for the source alone. By default `storage_options` serves both.
+
+    Raises:
+        SnapshotNotFoundError: There is nothing at the source, or it isn't clear what to import from it.
+        SnapshotExistsError: There is already a snapshot at the target, a resume has been given another source, or
+            files with no elements would replace a snapshot.
+        SpecError: An element doesn't fit the spec, or class names clash. For a file, the message names the place.
+        UnsupportedError: The format can't hold one of the fields, or a file passes a limit.
+        CorruptSnapshotError: The source is damaged. From a snapshot, `recover` copies what is intact.
+
+    Example:
+        >>> snap = sio.write("a.snap", range(10))
+        >>> sio.convert(snap[:5], "for_tf", format="tensorflow").info.format
+        'tensorflow'
+        >>> sio.export(snap, "a.jsonl")
+        >>> len(sio.convert("a.jsonl", "b.snap"))
+        10
+    """
+    options = options_among(locals())
+    reading = _for_sources(options, source_storage_options)
+    sources = _as_list(source)
+    if source_format is not None:
+        source_format = choice("source_format", source_format, list(FILE_FORMATS))
+    if split is not None and not isinstance(split, str):
+        raise TypeError(f"split must be the name of one, such as 'train', not {split!r}")
+    if field is not None and not isinstance(field, str):
+        raise TypeError(f"field must be the key that holds a JSON file's records, such as 'data', not {field!r}")
+    if structure is not None and any(isinstance(source, Snapshot) for source in sources):
+        raise ValueError("structure= is for a path. Pass it to open() instead.")
+    storage = target_at(target, storage_options)
+    if source_format is None and (first := _snapshot_at(sources[0], reading, structure)) is not None:
+        if split is not None:
+            raise ValueError("A snapshot has no named splits, so leave the split out. Snapshot.split makes some.")
+        if field is not None:
+            raise ValueError("field= is for JSON files. To copy some fields of a snapshot, pass its `select`.")
+        snapshots = [first, *(_opened(source, reading, structure) for source in sources[1:])]
+        return _join(snapshots, storage, options, may_copy_files=False)
+    if any(isinstance(source, Snapshot) for source in sources):
+        raise ValueError("A Snapshot has no source_format, and can't be one source among files of another format.")
+    if structure is not None:
+        raise ValueError("A structure names the components of a TensorFlow snapshot, which this source isn't.")
+    return import_files(sources, storage, options, source_format, split, field, reading.storage_options)
+
+
+def _as_list(source: Any) -> list[Any]:
+    if isinstance(source, str | bytes | os.PathLike | Snapshot) or not isinstance(source, Iterable):
+        return [source]
+    if hasattr(source, "read") or hasattr(source, "columns") or isinstance(source, Mapping):
+        raise TypeError(f"source must be a path or a list of paths, not {type(source).__name__}. For data use write().")
+    # A set, and what Path.glob yields, come in an order that differs between runs.
+    sources = list(source)
+    if isinstance(source, Set | Iterator) and all(isinstance(item, str | os.PathLike) for item in sources):
+        sources.sort(key=lambda item: natural_key(os.fsdecode(item)))
+    if not sources:
+        raise ValueError("convert() needs at least one source, and the list is empty")
+    return sources
+
+
+def _for_sources(options: Options, storage_options: dict[str, Any] | None) -> Options:
+    return options if storage_options is None else dataclasses.replace(options, storage_options=storage_options)
+
+
+def _snapshot_at(source: "PathLike | Snapshot", options: Options, structure: Any) -> Snapshot | None:
+    """None if the source should be imported."""
+    try:
+        return _opened(source, options, structure)
+    except WrongLevelError:
+        assert not isinstance(source, Snapshot)
+        if kind_by_name(os.path.basename(os.fsdecode(source))) is None:
+            raise
+    except SnapshotNotFoundError:
+        pass
+    except OSError:
+        # A server may answer anything when it is asked for what lies below a file, as with a signed URL.
+        assert not isinstance(source, Snapshot)
+        if not storage_at(source, options.storage_options).is_file():
+            raise
+    return None
+
+
+@listing_its_options
+def merge(
+    sources: Iterable["PathLike | Snapshot"],
+    target: PathLike,
+    *,
+    format: str = "columnar",
+    compression: str | None = DEFAULT,
+    level: int | None = None,
+    spec: Any = None,
+    hints: Mapping[Any, Any] | None = None,
+    widen: bool = True,
+    round_floats: bool = False,
+    mode: str = "create",
+    shard_bytes: int | None = None,
+    block_bytes: int | None = None,
+    num_shards: int = 1,
+    metadata: Mapping[str, Any] | None = None,
+    threads: int | None = None,
+    progress: ProgressOption = False,
+    storage_options: dict[str, Any] | None = None,
+    source_storage_options: dict[str, Any] | None = None,
+) -> Snapshot:
+    """Join snapshots end to end, and return the result.
+
+    Columnar files are checked and copied as they are, unless a source is a view or an option asks for other files. The
+    compression, level and sizes default to the target's in an append, and otherwise to the sources'.
+
+    Args:
+        sources: Snapshots, or their paths or URLs.
+        target: The folder to make, or an fsspec URL.
+        format: "columnar", or "tensorflow" for files that `tf.data.Dataset.load` reads.
+        compression: For the columnar format "zstd", the default, or "none". For TensorFlow's "none", the default,
+            "gzip", "zlib" or "snappy".
+        level: The compression level: -7 to 22 for zstd, and 1 to 9 for gzip and zlib. The default is 1.
+        spec: The spec of the result. By default it is the one that fits all the sources.
+        hints: The specs of some fields, by key or by a tuple of keys, such as `{"args": JsonSpec()}`. The other fields
+            are inferred.
+        widen: Whether an inferred spec widens to take an element that doesn't fit it, such as a first None or a first
+            fraction.
+        round_floats: Whether floats may round into a narrower float type that `spec` or `hints` gives.
+        mode: "create" refuses an existing target, "overwrite" replaces it, and "append" adds to it.
+        shard_bytes: The size at which a columnar shard file ends. The default is 256 MiB.
+        block_bytes: The size of the blocks that are compressed together. The default is 1 MiB.
+        num_shards: In the TensorFlow format, the number of shard files that elements are dealt to in turn.
+        metadata: Keys to add to the sources' metadata, in which the first source to have a key decides its value.
+        threads: How many threads compress. The default is the number of cores, at most 8, and 1 starts none.
+        progress: True for a progress bar, or a function that is called with the number of elements so far.
+        storage_options: Arguments for a URL's file system, such as `{"anon": True}`.
+        source_storage_options: The same for the sources alone. By default `storage_options` serves all.
+
+    Raises:
+        SnapshotExistsError: There is already a snapshot at the target.
+        SpecError: No one spec holds the elements of all the sources, or their class names clash.
+        CorruptSnapshotError: A source is damaged.
+
+    Example:
+        >>> first, second = sio.write("a.snap", [1, 2]), sio.write("b.snap", [3])
+        >>> sio.merge([first, second], "both.snap").to_numpy()
+        array([1, 2, 3])
+    """
+    options = options_among(locals())
+    if isinstance(sources, str | bytes | Snapshot) or not isinstance(sources, Iterable):
+        raise TypeError("sources must be a list of paths or snapshots")
+    if options.mode == "resume":
+        raise ValueError(
+            'merge() has no mode="resume", which is for write() and convert(). Pass the list to convert().'
+        )
+    snapshots = [_opened(source, _for_sources(options, source_storage_options)) for source in sources]
+    if not snapshots:
+        raise ValueError("merge() needs at least one source")
+    return _join(snapshots, target_at(target, storage_options), options, may_copy_files=True)
+
+
+def _opened(source: "PathLike | Snapshot", options: Options, structure: Any = None) -> Snapshot:
+    if isinstance(source, Snapshot):
+        return source
+    return open_snapshot(source, structure=structure, threads=options.threads, storage_options=options.storage_options)
+
+
+def _join(snapshots: Sequence[Snapshot], target: Storage, options: Options, may_copy_files: bool) -> Snapshot:
+    views = list(map(view_of, snapshots))
+    metadata = joined_metadata({f"source {n} ({view.table.name})": view.metadata() for n, view in enumerate(views)})
+    for view in views:
+        view.projection.refuse_opaque_fields()
+    is_inferred_anew = options.schema is not None or bool(options.hints)
+    if options.hints:
+        for view in views:
+            options = dataclasses.replace(options, hints=json_fields_in(view.projection.outline) | options.hints)
+    schema = None if is_inferred_anew else joint_schema(views, options.widen)
+    run = Run(target, options, [view.table for view in views])
+    try:
+        skip, tables = 0, []
+        if may_copy_files:
+            run.keep_metadata(metadata)
+            tables = _copyable_tables(views, options, run)
+        else:
+            source_id = "".join(f"{view.fingerprint}," for view in views)
+            skip = settle_start(run, source_id, metadata, partial(_pieces, views))
+        if schema is not None and run.schema is None:
+            run.schema = schema
+        elif schema is not None and run.schema is not None:
+            join = partial(_target_joined, widen=options.widen)
+            run.schema = Examiner([*run.stored_views(), *views]).joining(join, run.schema, schema)
+        for view in views:
+            run.origins.note(origins_of(view), view.length())
+        return _copy_files(tables, run) if tables else _copy_elements(views, run, skip)
+    finally:
+        run.abandon()
+
+
+def json_fields_in(schema: Schema) -> dict[Path, FieldType]:
+    """No batch shows that its values are JSON, so a copy that infers its spec anew has to be told."""
+    fields = [((), schema.root), *branches(schema.root)]
+    return {path: inner for path, field in fields if isinstance(inner := without_gaps(field), JsonType)}
+
+
+def _target_joined(target: Schema, source: Schema, widen: bool) -> Schema:
+    joined = target.joined(source, "The source", widen)
+    if not target.declared:
+        return joined
+    if joined.spec != target.spec:
+        raise SpecError(f"The source's spec {source.spec} doesn't fit the target's, {target.spec}.")
+    return Schema(joined.root.declared(True))
+
+
+def _copyable_tables(views: Sequence[View], options: Options, run: Run) -> list[ListedTable]:
+    """The views' tables, if the shard files of all of them can go into the target as they are. Otherwise none."""
+    compression, *sizes = options.layout
+    asks_for_other_files = options.schema or options.hints or sizes != [None] * len(sizes)
+    if asks_for_other_files or not isinstance(options.format, GrowingFormat):
+        return []
+    tables = []
+    for view in views:
+        table = view.table
+        if not view.is_whole_table or not isinstance(table, ListedTable) or not options.format.recognises(table.record):
+            return []
+        if (compression or run.appends) and table.record.manifest.compression != run.options.sink.compression:
+            return []
+        tables.append(table)
+    return tables
+
+
+def _copy_elements(views: Sequence[View], run: Run, skip: int) -> Snapshot:
+    with RunWriter(run) as writer:
+        writer.progress.expect(writer.num_elements - skip + sum(view.length() for view in views))
+        for view in views:
+            if skip:
+                view, skip = view_of(Snapshot(view)[skip:]), max(0, skip - view.length())
+            with closing(view.chunks()) as chunks:
+                for chunk in chunks:
+                    write_chunk(writer, view.projection.schema, chunk)
+    return writer.close()
+
+
+def _pieces(views: Sequence[View]) -> Pieces:
+    nowhere: Any = None  # Only the errors of an import name a file.
+    for view in views:
+        schema = view.projection.schema
+        with closing(view.chunks()) as chunks:
+            for chunk in chunks:
+                if _goes_as_batch(schema, chunk):
+                    yield Batch(schema.root.batch(chunk.columns), nowhere, str)
+                else:
+                    yield Elements(list(schema.root.elements(chunk.columns, chunk.size)), nowhere, str)
+
+
+def write_chunk(writer: RunWriter, schema: Schema, chunk: Chunk) -> None:
+    if _goes_as_batch(schema, chunk):
+        writer.write_batch(schema.root.batch(chunk.columns))
+    else:
+        writer.write_more(schema.root.elements(chunk.columns, chunk.size))
+
+
+def _goes_as_batch(schema: Schema, chunk: Chunk) -> bool:
+    """A batch with no array has no length, and one of mostly missing arrays is huge."""
+    return bool(chunk.columns) and not has_large_gaps(schema.root, chunk)
+
+
+def _copy_files(tables: Sequence[ListedTable], run: Run) -> Snapshot:
+    format = run.options.format.growing("copy shards")
+    copies: list[Shard] = []
+    done = run.num_elements
+    with closing(Progress(run.options.progress, "merge", done)) as progress:
+        progress.expect(done + sum(table.length() for table in tables))
+        for table in tables:
+            check_changeable(table.record.manifest.features, table.name)
+            for shard in table.shards:
+                copy = Shard.FromString(shard.SerializeToString())
+                copy.name = shard_name(run.id, COPIES_FOLDER, len(copies))
+                file = run.storage.create(copy.name)
+                try:
+                    with table.storage.forgetting_on_damage([shard.name]):
+                        for piece in format.checked_bytes(table.storage, shard):
+                            file.write([piece])
+                    file.finish()
+                finally:
+                    file.discard()
+                copies.append(copy)
+                done += elements_of(shard)
+                progress.report(done)
+    return run.commit(copies, run.schema)

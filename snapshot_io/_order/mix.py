@@ -1,0 +1,338 @@
+"""The order of a mix, whose sources take turns by a schedule and start again when they run out. It may never change.
+
+The sources are the leaves of a Huffman tree of their weights. A fork gives round(n * share) of its first n turns to
+its lighter side, and the rest to the heavier. So each fork is off by at most half a turn, of which a source below it
+gets its own share. Weights grow at least like the Fibonacci numbers on the way up a Huffman tree, so a source's count
+is always within (1 + 1 + 1/2 + 1/3 + 1/5 + ...) / 2 = 1.68 of its weight, however many sources there are.
+"""
+
+import heapq
+import math
+import struct
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from snapshot_io._columns.containers import ranges_joined
+from snapshot_io._columns.dtypes import INT64, Array
+from snapshot_io._kernels import compiled
+from snapshot_io._order.base import (
+    GATHER_BYTES,
+    Derived,
+    EvenCuts,
+    Order,
+    Origins,
+    Run,
+    Spans,
+    elements_read,
+    group_by_piece,
+    joined,
+    joined_spans,
+    overlaps,
+    plan_by_piece,
+    sliced,
+)
+from snapshot_io._order.concat import Placed
+from snapshot_io._order.permutation import derive_key, scramble
+from snapshot_io._order.shuffle import DEFAULT_WINDOW_BYTES, shuffled
+
+# Up to here a float64 tells every turn from the next, with room to spare.
+MAX_LENGTH = 2**48
+# Laps this short may be millions, so many of them are shuffled and read at once.
+_SHORT_LAP = 1024
+_LAPS_KEPT = 64
+
+
+class _Fork(NamedTuple):
+    """Each side is a source's number, or that of another fork plus the number of sources."""
+
+    share: float
+    light: int
+    heavy: int
+
+    def light_turns(self, turns: Array) -> Array:
+        """How many of the first `turns` go to the lighter side."""
+        return (turns * self.share + 0.5).astype(INT64)
+
+    def turn_of(self, own_turns: Array, side: int) -> Array:
+        """The fork's turns that are these turns of one side."""
+
+        def before(turns: Array) -> Array:
+            return self.light_turns(turns) if side == self.light else turns - self.light_turns(turns)
+
+        turns = ((own_turns + 0.5) / (self.share if side == self.light else 1 - self.share)).astype(INT64)
+        turns += before(turns + 1) <= own_turns
+        turns -= before(turns) > own_turns
+        return turns
+
+
+class Schedule:
+    def __init__(self, weights: Sequence[float]) -> None:
+        self.num_sources = len(weights)
+        self.forks: list[_Fork] = []
+        # Scaling by a power of two changes no share, and keeps the sums finite.
+        exponent = math.frexp(max(weights))[1]
+        heap = sorted((math.ldexp(weight, -exponent), number) for number, weight in enumerate(weights))
+        while len(heap) > 1:
+            (low, light), (high, heavy) = heapq.heappop(heap), heapq.heappop(heap)
+            heapq.heappush(heap, (low + high, self.num_sources + len(self.forks)))
+            self.forks.append(_Fork(low / (low + high) if low else 0.0, light, heavy))
+        self._root = heap[0][1]
+        self._packed_forks = b"".join(struct.pack("<dqq", *fork) for fork in self.forks)
+        self._above = {side: self.num_sources + n for n, fork in enumerate(self.forks) for side in fork[1:]}
+
+    def counts(self, lengths: Array) -> Array:
+        """A row for each source, with the elements that it gives to prefixes of these lengths."""
+        counts = np.empty((self._root + 1, len(lengths)), INT64)
+        counts[self._root] = lengths
+        for node in range(self._root, self.num_sources - 1, -1):
+            fork = self.forks[node - self.num_sources]
+            counts[fork.light] = fork.light_turns(counts[node])
+            counts[fork.heavy] = counts[node] - counts[fork.light]
+        return counts[: self.num_sources]
+
+    def counts_at(self, length: int) -> list[int]:
+        return list(self.counts(np.array([length]))[:, 0].tolist())
+
+    def longest(self, available: Sequence[int]) -> int:
+        """The length at which the next element would be one more than its source has."""
+        low, high = 0, min(sum(available), MAX_LENGTH)
+        while low < high:
+            middle = (low + high + 1) // 2
+            if all(count <= most for count, most in zip(self.counts_at(middle), available, strict=True)):
+                low = middle
+            else:
+                high = middle - 1
+        return low
+
+    def deal(self, positions: Array) -> Iterator[tuple[int, Array, Array]]:
+        """Each source that gives some of `positions`: its number, which of them, and its own count before each."""
+        pending = [(self._root, np.arange(len(positions)), positions)]
+        while pending:
+            node, chosen, turns = pending.pop()
+            if not len(chosen):
+                continue
+            if node < self.num_sources:
+                yield node, chosen, turns
+                continue
+            fork = self.forks[node - self.num_sources]
+            light_turns = fork.light_turns(turns)
+            is_light = fork.light_turns(turns + 1) > light_turns
+            light, heavy = np.flatnonzero(is_light), np.flatnonzero(~is_light)
+            pending.append((fork.light, chosen[light], light_turns[light]))
+            pending.append((fork.heavy, chosen[heavy], (turns - light_turns)[heavy]))
+
+    def deal_range(self, start: int, stop: int) -> list[tuple[int, int, Array]]:
+        """Each source that gives some of a range: its number, its own count before it, and its places within it."""
+        if compiled is None:
+            return [(source, int(turns[0]), chosen) for source, chosen, turns in self.deal(np.arange(start, stop))]
+        places, nodes = compiled.deal_range(self._packed_forks, start, stop - start)
+        sources = enumerate(nodes[:, : self.num_sources].T.tolist())
+        return [(source, first, places[begin : begin + count]) for source, (first, begin, count) in sources if count]
+
+    def deal_one(self, position: int) -> tuple[int, int]:
+        node, turn = self._root, position
+        while node >= self.num_sources:
+            share, light, heavy = self.forks[node - self.num_sources]
+            light_turns = int(turn * share + 0.5)
+            if int((turn + 1) * share + 0.5) > light_turns:
+                node, turn = light, light_turns
+            else:
+                node, turn = heavy, turn - light_turns
+        return node, turn
+
+    def positions_of(self, source: int, turns: Array) -> Array:
+        """The inverse of `deal`."""
+        node = source
+        while node != self._root:
+            side, node = node, self._above[node]
+            turns = self.forks[node - self.num_sources].turn_of(turns, side)
+        return turns
+
+
+def repeated(base: Order, length: int, key: int) -> Order:
+    """`length` elements: those of `base` as they are, and then again and again in new orders."""
+    if length <= base.length:
+        return sliced(base, range(length))
+    return _ShortLaps(base, length, key) if base.length <= _SHORT_LAP else _Laps(base, length, key)
+
+
+class _ShortLaps(Derived):
+    def __init__(self, base: Order, length: int, key: int) -> None:
+        super().__init__(base, length)
+        self.follows_blocks = False
+        self._key = key
+
+    def locate(self, positions: Array) -> Array:
+        size = self.base.length
+        lap_of_each, within = np.divmod(positions, size)
+        laps, rows = np.unique(lap_of_each, return_inverse=True)
+        shuffled_positions = np.empty(len(positions), INT64)
+        for number, chosen in group_by_piece(EvenCuts(len(laps), _SHORT_LAP), rows):
+            own = laps[number * _SHORT_LAP : (number + 1) * _SHORT_LAP]
+            orders = scramble(own[:, None] * size + np.arange(size), self._key).argsort(axis=1)
+            orders[own == 0] = np.arange(size)
+            shuffled_positions[chosen] = orders[rows[chosen] % _SHORT_LAP, within[chosen]]
+        return self.base.locate(shuffled_positions)
+
+
+class _Laps(Derived):
+    def __init__(self, base: Order, length: int, key: int, are_unmixed: bool = False) -> None:
+        super().__init__(base, length)
+        self.follows_blocks = False
+        self._key = key
+        self._are_unmixed = are_unmixed
+        self._cuts = EvenCuts(length, base.length)
+        self._made: dict[int, Order] = {}
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_made": {}}
+
+    def _lap(self, number: int) -> Order:
+        if (lap := self._made.get(number)) is not None:
+            return lap
+        lap = shuffled(self.base, derive_key(self._key, "lap", number), DEFAULT_WINDOW_BYTES) if number else self.base
+        if self._are_unmixed:
+            lap = lap.unmixed(0, lap.length)
+        if len(self._made) >= _LAPS_KEPT:
+            self._made.clear()
+        self._made[number] = lap
+        return lap
+
+    def locate(self, positions: Array) -> Array:
+        located = np.empty(len(positions), INT64)
+        for number, chosen in group_by_piece(self._cuts, positions):
+            located[chosen] = self._lap(number).locate(positions[chosen] % self.base.length)
+        return located
+
+    def locate_one(self, position: int) -> int:
+        number, within = divmod(position, self.base.length)
+        return self._lap(number).locate_one(within)
+
+    def plan(self, start: int, stop: int) -> Iterator["Spans | Array"]:
+        for number, first, last in overlaps(self._cuts, start, stop):
+            yield from self._lap(number).plan(first, last)
+
+    def plan_stretches(self, starts: Array, stops: Array) -> Iterator["Spans | Array"]:
+        return plan_by_piece(self._cuts, starts, stops, self._lap)
+
+    def runs(self, start: int, stop: int) -> Iterator[Run]:
+        end_of_first = self.base.length
+        if start < end_of_first:
+            yield from self._lap(0).runs(start, min(stop, end_of_first))
+        if stop > end_of_first:
+            yield Run(self, max(start, end_of_first), stop)
+
+    def unmixed(self, start: int, stop: int) -> Order:
+        """Every element stays in its lap."""
+        if self._are_unmixed or start == stop:
+            return super().unmixed(start, stop)
+        size = self.base.length
+        inner_start = min(stop, -(-start // size) * size)
+        inner_stop = max(inner_start, stop // size * size)
+        inner = sliced(_Laps(self.base, self.length, self._key, are_unmixed=True), range(inner_start, inner_stop))
+        return joined([*self._part_of_lap(start, inner_start), inner, *self._part_of_lap(inner_stop, stop)])
+
+    def _part_of_lap(self, start: int, stop: int) -> Iterator[Order]:
+        for number, first, last in overlaps(self._cuts, start, stop):
+            yield self._lap(number).unmixed(first, last)
+
+    def origins(self, start: int, stop: int) -> Origins:
+        if self._are_unmixed or start == stop:
+            return super().origins(start, stop)
+        size = self.base.length
+
+        def find(positions: Array) -> Array:
+            found = np.empty(len(positions), INT64)
+            for number, chosen in group_by_piece(self._cuts, positions + start):
+                begin = number * size
+                first, last = max(start - begin, 0), min(stop - begin, size)
+                in_lap = self._lap(number).origins(first, last)
+                found[chosen] = begin + in_lap(positions[chosen] + start - begin - first)
+            return found
+
+        return find
+
+
+class Mixture(Order):
+    """The turns of the schedule from `first` on. Each of the `strands` has just the elements that its source gives."""
+
+    follows_blocks = False
+
+    def __init__(
+        self, schedule: Schedule, strands: Sequence[Placed], element_bytes: float, digest: str, first: int = 0
+    ) -> None:
+        self.schedule = schedule
+        self.strands = strands
+        self.length = sum(strand.length for strand in strands)
+        self.element_bytes = element_bytes
+        self.digest = digest
+        self.first = first
+        self._skipped = schedule.counts_at(first)
+
+    def ranges(self, start: int, stop: int) -> list[tuple[int, int]]:
+        """The part of each strand that lies in [start, stop)."""
+        return [(first, last) for first, last in self._counts(np.array([start, stop])).tolist()]
+
+    def _counts(self, lengths: Array) -> Array:
+        return np.asarray(self.schedule.counts(lengths + self.first) - np.array(self._skipped)[:, None])
+
+    def _deal(self, positions: Array) -> Iterator[tuple[int, Array, Array]]:
+        for source, chosen, turns in self.schedule.deal(positions + self.first):
+            yield source, chosen, turns - self._skipped[source]
+
+    def deal_range(self, start: int, stop: int) -> list[tuple[int, int, Array]]:
+        """Each strand that gives some of a range: its number, its own first position, and its places in the range."""
+        dealt = self.schedule.deal_range(start + self.first, stop + self.first)
+        return [(source, first - self._skipped[source], places) for source, first, places in dealt]
+
+    def locate(self, positions: Array) -> Array:
+        located = np.empty(len(positions), INT64)
+        for source, chosen, own in self._deal(positions):
+            located[chosen] = self.strands[source].locate(own)
+        return located
+
+    def locate_one(self, position: int) -> int:
+        source, turn = self.schedule.deal_one(position + self.first)
+        return self.strands[source].locate_one(turn - self._skipped[source])
+
+    def plan(self, start: int, stop: int) -> Iterator["Spans | Array"]:
+        step = self._elements_in(GATHER_BYTES)
+        for first in range(start, stop, step):
+            yield from self.plan_stretches(np.array([first]), np.array([min(first + step, stop)]))
+
+    def plan_stretches(self, starts: Array, stops: Array) -> Iterator["Spans | Array"]:
+        """One group, which reads source after source, and picks from them in turn."""
+        positions = ranges_joined(starts, stops)
+        firsts, lasts = self._counts(starts), self._counts(stops)
+        stretches: list[tuple[int, int]] = []
+        picks, before = np.empty(len(positions), INT64), 0
+        for source, chosen, _ in self._deal(positions):
+            used = lasts[source] > firsts[source]
+            spans = joined_spans(self.strands[source].plan_stretches(firsts[source, used], lasts[source, used]))
+            if spans is None:
+                yield self.locate(positions)
+                return
+            stretches += spans.stretches
+            picks[chosen] = before + (np.arange(len(chosen)) if spans.picks is None else spans.picks)
+            before += elements_read(spans)
+        yield Spans(stretches, picks)
+
+    def unmixed(self, start: int, stop: int) -> Order:
+        # The sources still take turns, so every segment of a shuffle has their proportions.
+        strands = [strand.unmixed(*own) for strand, own in zip(self.strands, self.ranges(start, stop), strict=True)]
+        return Mixture(self.schedule, strands, self.element_bytes, self.digest, self.first + start)
+
+    def origins(self, start: int, stop: int) -> Origins:
+        ranges = self.ranges(start, stop)
+        in_strands = [strand.origins(*own) for strand, own in zip(self.strands, ranges, strict=True)]
+
+        def find(positions: Array) -> Array:
+            found = np.empty(len(positions), INT64)
+            for source, chosen, own in self._deal(positions + start):
+                turns = in_strands[source](own - ranges[source][0]) + self._skipped[source]
+                found[chosen] = self.schedule.positions_of(source, turns) - self.first
+            return found
+
+        return find

@@ -1,0 +1,249 @@
+"""The fetcher, which runs an order's reads on threads and turns their results into chunks."""
+
+from collections.abc import Generator, Iterable, Iterator, Sequence
+from contextlib import closing
+from dataclasses import dataclass
+from functools import partial
+from itertools import islice, pairwise
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from snapshot_io import _kernels
+from snapshot_io._base.allocator import RECYCLER, keep_freed_buffers
+from snapshot_io._base.caches import cached_property
+from snapshot_io._base.limits import KIB, MIB
+from snapshot_io._base.profiling import timed
+from snapshot_io._base.threads import run_ahead, run_together
+from snapshot_io._columns.columns import Chunk, TensorSpec, fixed_bytes, interleaved
+from snapshot_io._columns.containers import offsets_of
+from snapshot_io._columns.dtypes import Array
+from snapshot_io._formats.table import Pickable, Table
+from snapshot_io._order.base import GATHER_BYTES, Order, Spans, group_by_piece
+from snapshot_io._read.batching import Joiner
+from snapshot_io._read.planning import Part, ReadPlanner, Reads, join, take
+
+# Orders size their groups by the average element. One that is this much larger than planned is read in several passes.
+_TOLERATED_EXCESS = 1.5
+# Large beside the usual pages, and beside those of version 1001 or of a high level of zstd.
+_LARGE_ELEMENT_BYTES = 2 * KIB
+_HUGE_ELEMENT_BYTES = 32 * KIB
+_SPARSE = 32
+_ELEMENTS_WORTH_A_THREAD = 64
+_MANY_FILES = 100
+_MOST_STREAMS_WITH_THREADS = 16
+
+
+class _Picks(NamedTuple):
+    """How many elements are held, which of their rows to take, and the average size of one."""
+
+    num_held: int
+    rows: Array
+    element_bytes: float
+
+
+@dataclass(frozen=True)
+class _Step:
+    """A task. Its chunks are passed on, or with `picks` held until all that those are taken from have come."""
+
+    reads: Reads | Part
+    picks: _Picks | None = None
+
+    def __call__(self) -> tuple["_Step", list[Any]]:
+        return self, [self.reads.read()] if isinstance(self.reads, Part) else self.reads.read()
+
+
+class _Window:
+    """The elements that rows are picked from, as they come in."""
+
+    def __init__(self, size: int, specs: Sequence[TensorSpec]) -> None:
+        self.filled = 0
+        self.picks_with_the_gil = any(fixed_bytes(spec) is None for spec in specs)
+        self._size = size
+        self._joiner = Joiner(size, specs)
+        self._parts: list[Pickable] = []
+
+    def add(self, part: Any, as_it_is: bool) -> None:
+        self.filled += part.size
+        if as_it_is:
+            self._parts.append(part)
+            return
+        self._joiner.add(part)
+        if self.filled == self._size:
+            self._parts.append(self._joiner.finish())
+
+    @timed("decode")
+    def take(self, rows: Array) -> Chunk:
+        if len(self._parts) == 1:
+            return self._parts[0].take(rows)
+        cuts = offsets_of([part.size for part in self._parts])
+        places = dict(group_by_piece(cuts, rows))
+        chunks = [self._parts[number].take(rows[own] - cuts[number]) for number, own in places.items()]
+        return interleaved(chunks, list(places.values()))
+
+
+class Fetcher:
+    def __init__(self, table: Table, columns: Sequence[int], threads: int) -> None:
+        self._table = table
+        self._columns = columns
+        self._threads = threads
+
+    @cached_property
+    def _planner(self) -> ReadPlanner:
+        return ReadPlanner(self._table, self._columns, self._threads)
+
+    def chunks(self, order: Order, batch_size: int = 1) -> Generator[Chunk, None, None]:
+        """All the elements of an order. Chunks that have to be gathered anyway are made to end where batches do."""
+        keep_freed_buffers()
+        room = max(GATHER_BYTES, order.mixing.window_bytes if order.mixing else 0)
+        steps = self._steps(order.plan(0, order.length), room, batch_size)
+        threads, specs = self._planner.threads, [self._table.outline.columns[number] for number in self._columns]
+        held: _Window | None = None
+        done = 0
+        with RECYCLER, closing(self._results(steps, threads, order)) as results:
+            for step, chunks in results:
+                if (picks := step.picks) is None:
+                    done += sum(chunk.size for chunk in chunks)
+                    yield from chunks
+                    continue
+                held = held or _Window(picks.num_held, specs)
+                while chunks:
+                    held.add(chunks.pop(0), as_it_is=isinstance(step.reads, Part))
+                if held.filled == picks.num_held:
+                    yield from _picked(held, picks, -done % batch_size, batch_size, threads)
+                    done += len(picks.rows)
+                    held = None
+
+    def _results(
+        self, steps: Iterator[_Step], threads: int, order: Order
+    ) -> Generator[tuple[_Step, list[Any]], None, None]:
+        if order.mixing and self._table.costs.gathers and len(self._table.placement().file_starts) > _MANY_FILES:
+            # The first window opens hundreds of files in Python, so reading the next beside it would only delay it.
+            for step in islice(steps, 1):
+                yield step()
+        yield from run_ahead(steps, threads, lambda step: step.reads.size)
+
+    def gather(self, positions: Array) -> Chunk:
+        """The elements at some positions in storage, in that order."""
+        if self._table.costs.gathers:
+            return self._gather_in_parts(positions)
+        wanted, rows = np.unique(positions, return_inverse=True)
+        tasks = [reads.read for reads in self._planner.scattered(wanted)]
+        # Without the kernels, short reads are mostly Python, and threads would only take turns at the GIL.
+        is_parallel = len(tasks) > 2 and (_kernels.compiled is not None or self._table.costs.parallel_reads > 1)
+        threads = self._planner.threads if is_parallel else 1
+        chunk = join([chunk for chunks in run_ahead(tasks, threads) for chunk in chunks])
+        return chunk if np.array_equal(rows, np.arange(chunk.size)) else take(chunk, rows)
+
+    def _gather_in_parts(self, positions: Array) -> Chunk:
+        count = min(self._threads, len(positions) // _ELEMENTS_WORTH_A_THREAD)
+        if count < 2 or self._table.placement().element_bytes < _LARGE_ELEMENT_BYTES:
+            return self._table.gather(positions, self._columns)
+        cuts = [number * len(positions) // count for number in range(count + 1)]
+        tasks = [partial(self._table.gather, positions[start:stop], self._columns) for start, stop in pairwise(cuts)]
+        return join(run_together(tasks))
+
+    def _steps(self, plan: Iterable["Spans | Array"], room: int, batch_size: int) -> Iterator[_Step]:
+        done = 0
+        for group in plan:
+            if not isinstance(group, Spans):
+                yield from self._in_passes(group, room)
+                done += len(group)
+            elif group.picks is None:
+                start, stop = group.stretches[0]
+                batches = range(start - done % batch_size, stop, batch_size)
+                yield from map(_Step, self._planner.contiguous(group.stretches, batches=batches))
+                done += sum(stop - start for start, stop in group.stretches)
+            else:
+                yield from self._window(group.stretches, group.picks, room)
+                done += len(group.picks)
+
+    def _window(self, stretches: list[tuple[int, int]], rows: Array, room: int) -> Iterator[_Step]:
+        stretches, rows = _with_neighbours_joined(stretches, rows)
+        tasks: Sequence[Reads | Part] | None = self._planner.to_pick(stretches)
+        tasks = tasks or list(self._planner.contiguous(stretches, to_join=True))
+        size = sum(task.size for task in tasks)
+        if size <= _TOLERATED_EXCESS * room:
+            count = sum(stop - start for start, stop in stretches)
+            return _held(tasks, _Picks(count, rows, size / count))
+        positions = np.concatenate([np.arange(start, stop) for start, stop in stretches])
+        return self._in_passes(positions[rows], room)
+
+    def _in_passes(self, positions: Array, room: int) -> Iterator[_Step]:
+        """Each pass gathers as many of the next elements as fit in `room` bytes."""
+        sizes = self._planner.bytes_at(positions)
+        # Reading in stored order pays only where wanted elements share pages.
+        is_sparse = _SPARSE * len(positions) <= self._table.length()
+        if self._table.costs.gathers and sizes.mean() >= (_LARGE_ELEMENT_BYTES if is_sparse else _HUGE_ELEMENT_BYTES):
+            yield from map(_Step, self._planner.gathered(positions, sizes))
+            return
+        cuts = []
+        if sizes.sum() > _TOLERATED_EXCESS * room:
+            pass_of_each = (sizes.cumsum() - sizes) // room
+            cuts = (np.flatnonzero(np.diff(pass_of_each)) + 1).tolist()
+        for start, stop in pairwise([0, *cuts, len(positions)]):
+            wanted, firsts, rows = np.unique(positions[start:stop], return_index=True, return_inverse=True)
+            own_sizes = sizes[start:stop]
+            tasks = self._planner.scattered(wanted, own_sizes[firsts])
+            yield from _held(tasks, _Picks(len(wanted), rows, own_sizes.mean()))
+
+
+def _with_neighbours_joined(stretches: list[tuple[int, int]], rows: Array) -> tuple[list[tuple[int, int]], Array]:
+    """The same elements from fewer stretches, if most meet in storage, as all do where one window holds a snapshot."""
+    starts, stops = np.array(stretches).T
+    ascending = np.argsort(starts, kind="stable")
+    is_apart = starts[ascending[1:]] != stops[ascending[:-1]]
+    if 2 * is_apart.sum() >= len(is_apart):
+        return stretches, rows
+    sizes = stops - starts
+    shifts = -offsets_of(sizes)[:-1]
+    shifts[ascending] += offsets_of(sizes[ascending])[:-1]
+    firsts, lasts = ascending[np.append(True, is_apart)], ascending[np.append(is_apart, True)]
+    return list(zip(starts[firsts].tolist(), stops[lasts].tolist(), strict=True)), rows + shifts.repeat(sizes)[rows]
+
+
+def _held(tasks: Sequence[Reads | Part], picks: _Picks) -> Iterator[_Step]:
+    return (_Step(task, picks) for task in tasks)
+
+
+def _picked(window: _Window, picks: _Picks, to_end_of_batch: int, batch_size: int, threads: int) -> Iterator[Chunk]:
+    """The picked rows, in chunks of whole batches and about 1 MiB, after one that completes the present batch."""
+    step = max(1, int(MIB / picks.element_bytes) // batch_size) * batch_size
+    cuts = [0, *range(to_end_of_batch or step, len(picks.rows), step), len(picks.rows)]
+    tasks = (partial(window.take, picks.rows[start:stop]) for start, stop in pairwise(cuts))
+    is_parallel = len(cuts) > 3 and not window.picks_with_the_gil
+    return run_ahead(tasks, threads if is_parallel else 1, lambda task: step * picks.element_bytes)
+
+
+class Tap:
+    """Hands out the elements of a stream in any amounts, with no copy. Nobody may ask for more than it has."""
+
+    def __init__(self, chunks: Generator[Chunk, None, None]) -> None:
+        self._chunks = chunks
+        self._chunk = Chunk(0, [])
+        self._taken = 0
+
+    def ready(self) -> int:
+        """How many elements `take` can give in one piece."""
+        while self._taken == self._chunk.size:
+            self._chunk, self._taken = next(self._chunks), 0
+        return self._chunk.size - self._taken
+
+    def take(self, count: int) -> list[Chunk]:
+        pieces = []
+        while count:
+            size = min(count, self.ready())
+            pieces.append(self._chunk.cut(self._taken, self._taken + size))
+            self._taken += size
+            count -= size
+        return pieces
+
+    def close(self) -> None:
+        self._chunks.close()
+
+
+def threads_for_each(threads: int, streams: int) -> int:
+    """Every stream with threads reads ahead, so many streams get fewer."""
+    if streams > _MOST_STREAMS_WITH_THREADS:
+        return 1
+    return min(threads, max(2, 4 * threads // max(1, streams)))

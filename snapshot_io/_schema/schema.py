@@ -1,0 +1,221 @@
+"""Schema: the type of a whole element, with the hints that fix parts of it and the conversion from a narrower one."""
+
+import dataclasses
+import json
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import accumulate, pairwise
+from typing import Any, TypeVar
+
+from snapshot_io._base.caches import cached_property
+from snapshot_io._base.errors import CorruptSnapshotError, Malformed, Misfit, Problem, SpecError, UnsupportedError
+from snapshot_io._base.limits import MAX_FIELDS
+from snapshot_io._columns import nests
+from snapshot_io._columns.columns import Chunk, Column
+from snapshot_io._columns.dtypes import FLOAT64
+from snapshot_io._columns.nests import Path
+from snapshot_io._schema.field_type import FieldType, type_from_json, type_of, type_to_json
+from snapshot_io._schema.kinds.base import ShapedType
+from snapshot_io._schema.kinds.empty import NONE, UNKNOWN, NoneType, OpaqueType
+from snapshot_io._schema.kinds.record import RecordType
+from snapshot_io._schema.selection import branches, column_paths, hollowed
+from snapshot_io._schema.statistics import SeenValues
+from snapshot_io._schema.widening import Clash, convert, join, only_decides
+
+T = TypeVar("T")
+_NO_LEAVES = (RecordType.kind, NONE.kind, UNKNOWN.kind)
+_MISMATCH = "a block's spec doesn't fit the snapshot's"
+_NOTHING = SeenValues.blank(FLOAT64, is_guess=True)  # It gives way to any other.
+
+
+class Schema:
+    """`paths`, `types` and `fields` list the leaves of the element's dicts and tuples. A list or a nullable is one.
+
+    A `declared` spec was given and binds every element. Any other was inferred, though hints may bind parts of it.
+    """
+
+    def __init__(self, spec: Any, declared: bool = False) -> None:
+        """`spec` is a nest of specs, or the element's FieldType."""
+        self.root = spec if isinstance(spec, FieldType) else type_of(spec, declared)
+        self.spec = self.root.spec
+        self.declared = self.root.is_declared
+        leaves = _leaves(self.root, ())
+        if len(leaves) > MAX_FIELDS:
+            raise UnsupportedError(f"{len(leaves)} fields are over the limit of {MAX_FIELDS}. Stack some into arrays")
+        self.paths = [path for path, _ in leaves]
+        self.types = [field for _, field in leaves]
+        self.fields: list[Any] = [field.spec for field in self.types]
+        self.columns = self.root.columns
+
+    @cached_property
+    def spans(self) -> list[slice]:
+        bounds = accumulate((len(field.columns) for field in self.types), initial=0)
+        return [slice(start, stop) for start, stop in pairwise(bounds)]
+
+    def with_root(self, root: FieldType) -> "Schema":
+        return self if root is self.root else Schema(root)
+
+    def with_types(self, types: Sequence[FieldType]) -> "Schema":
+        """The same dicts and tuples around other leaves."""
+        return self.with_root(_with_leaves(self.root, iter(types)))
+
+    def by_field(self, columns: Sequence[T]) -> Iterator[tuple[FieldType, Sequence[T]]]:
+        """Each field's type, with its own among all the columns."""
+        return ((field, columns[span]) for field, span in zip(self.types, self.spans, strict=True))
+
+    def admitted(self) -> "Schema":
+        """The schema in which every inferred dimension may vary."""
+        return self.with_root(self.root.with_free_dimensions())
+
+    def observed(self, columns: Sequence[Column]) -> "Schema":
+        """The narrowest schema that fits some elements, for files that store no shapes."""
+        pairs = self.by_field(columns)
+        return self.with_types([f.narrowed_to(own) if isinstance(f, ShapedType) else f for f, own in pairs])
+
+    def widened(self, other: "Schema") -> "Schema":
+        """The narrowest schema that fits the shapes of two that were `observed`."""
+        pairs = zip(self.types, other.types, strict=True)
+        return self.with_types([a.with_shapes_of(b) if isinstance(a, ShapedType) else a for a, b in pairs])
+
+    def joined(self, other: "Schema", what: str, widen: bool = True, advice: str = "") -> "Schema":
+        """The schema for our elements and those of `other`. Raises SpecError, which calls the other `what`.
+
+        Without `widen`, and between two declared schemas, only dimensions may differ. It is declared if both are.
+        `advice` replaces the usual one for fields that clash.
+        """
+        ours, theirs = self.root, other.root
+        both_declared = self.declared and other.declared
+        if self.declared or other.declared:
+            ours, theirs = ours.declared(False), theirs.declared(False)
+        try:
+            joined = join(ours, theirs)
+            if (both_declared or not widen) and not (only_decides(ours, joined) and only_decides(theirs, joined)):
+                raise _first_difference(ours, theirs, both_declared)
+        except Misfit as error:
+            problem = f"{what} has another spec, in {nests.field_name(error.path)}: {error}."
+            if not isinstance(error, Clash):
+                raise SpecError(problem) from None
+            advice = advice or f"The field has to be written differently. {Clash.advice(error.remedy, error.path)}"
+            raise SpecError(Problem(problem, advice, "Leave that field out first, with convert --field.")) from None
+        return self.with_root(joined.declared(True) if both_declared else joined)
+
+    @cached_property
+    def _json(self) -> str:
+        stored = {"declared": self.declared, "spec": type_to_json(self.root, self.declared)}
+        return json.dumps(stored, separators=(",", ":"))
+
+    def to_json(self) -> str:
+        return self._json
+
+    @classmethod
+    def from_json(cls, text: str) -> "Schema":
+        try:
+            stored = json.loads(text)
+            return cls(type_from_json(stored["spec"], stored["declared"] is True))
+        except (ValueError, TypeError, LookupError, AttributeError, RecursionError, Misfit) as error:
+            raise Malformed(f"the spec can't be read ({error})") from None
+
+    @classmethod
+    def declare(cls, spec: Any, name: str = "spec") -> "Schema":
+        try:
+            root = type_of(spec, is_declared=True)
+        except RecursionError:
+            raise nests.too_deep() from None
+        except Misfit as error:
+            raise TypeError(f"{name}, {nests.field_name(error.path)}: {error}") from None
+        for path, field in [((), root), *branches(root)]:
+            if isinstance(field, OpaqueType):
+                raise TypeError(f"{name}, {nests.field_name(path)}: a {field.spec.kind} can't be written. Leave it out")
+        return cls(root.examined())  # It stands for no values yet.
+
+
+def _leaves(field: FieldType, path: nests.Path) -> list[tuple[nests.Path, FieldType]]:
+    if not isinstance(field, RecordType):
+        return [] if isinstance(field, NoneType) else [(path, field)]
+    found: list[tuple[nests.Path, FieldType]] = []
+    for key, member in zip(field.keys, field.fields, strict=True):
+        # This runs whenever a field widens, and isinstance is slow for abstract classes.
+        found += _leaves(member, (*path, key)) if member.kind in _NO_LEAVES else [((*path, key), member)]
+    return found
+
+
+def _with_leaves(field: FieldType, leaves: Iterator[FieldType]) -> FieldType:
+    if isinstance(field, RecordType):
+        return field.with_fields([_with_leaves(member, leaves) for member in field.fields])
+    return field if isinstance(field, NoneType) else next(leaves)
+
+
+def _first_difference(ours: FieldType, theirs: FieldType, both_declared: bool) -> Misfit:
+    if isinstance(ours, RecordType) and isinstance(theirs, RecordType) and ours.keys == theirs.keys:
+        for key, a, b in zip(ours.keys, ours.fields, theirs.fields, strict=True):
+            joined = join(a, b)
+            if not (only_decides(a, joined) and only_decides(b, joined)):
+                return _first_difference(a, b, both_declared).inside(key)
+    advice = "A spec that was given never widens" if both_declared else "With widen=True they are joined"
+    return Misfit(f"expected {ours.spec}, got {theirs.spec}. {advice}")
+
+
+def checked_hints(hints: Any) -> dict[Path, FieldType]:
+    if hints is None:
+        return {}
+    if not isinstance(hints, Mapping):
+        raise TypeError(f"hints must be a dict from fields to their specs, not {type(hints).__name__}")
+    checked = {}
+    for name, hint in hints.items():
+        path = name if isinstance(name, tuple) else (name,)
+        if not path or not all(isinstance(key, str) or (isinstance(key, int) and key >= 0) for key in path):
+            raise TypeError(f"hints: a field is a key, a position in a tuple, or a tuple of those, not {name!r}")
+        checked[path] = Schema.declare(hint, f"hints[{name!r}]").root
+    for path in checked:
+        if any(path[:depth] in checked for depth in range(1, len(path))):
+            raise ValueError(f"hints: {path} lies inside another field that has a hint. Give only one of the two.")
+    return checked
+
+
+class Conversion:
+    """How to get some columns of `target` from a block whose own schema is `source`.
+
+    Read the block's `source_columns`, and pass the chunk to `apply`. Raises Malformed if `target` can't hold the block.
+    """
+
+    def __init__(self, source: Schema, target: Schema, columns: Sequence[int]) -> None:
+        paths = column_paths(target.root)
+        kept = {paths[number][:depth] for number in columns for depth in range(len(paths[number]) + 1)}
+        self._source, self.source_columns = hollowed(source.root, kept)
+        self._target, target_columns = hollowed(target.root, kept)
+        places = {number: place for place, number in enumerate(target_columns)}
+        self._picks = [places[number] for number in columns]
+        self._is_sure_to_fit = source.root is target.root or _holds(target.root, source.root)
+        self.changes_nothing = self._is_sure_to_fit and self._source.layout == self._target.layout
+        if self.changes_nothing:
+            self.source_columns = [self.source_columns[place] for place in self._picks]
+
+    def apply(self, chunk: Chunk) -> Chunk:
+        if self.changes_nothing:
+            return chunk
+        try:
+            columns = convert(self._source, chunk.columns, chunk.size, self._target)
+            if not self._is_sure_to_fit and self._target.declared(False).observing(columns).spec != self._target.spec:
+                raise Malformed(_MISMATCH)
+        except (Misfit, CorruptSnapshotError) as error:
+            raise Malformed(f"{_MISMATCH} ({error})") from None
+        return Chunk(chunk.size, [columns[place] for place in self._picks])
+
+
+def _without_preferences(seen: SeenValues) -> SeenValues:
+    """Of several dtypes that hold the same values, a stored spec may have any."""
+    return dataclasses.replace(seen, has_unobserved=False, integers="")
+
+
+def _holds(target: FieldType, source: FieldType) -> bool:
+    """False if only the values can tell, as the source's dimensions are looser. Raises Malformed if it doesn't."""
+    target = target.declared(False).with_each_seen(_without_preferences)
+    source = source.declared(False).with_each_seen(lambda own: _NOTHING if own.is_blank else _without_preferences(own))
+    try:
+        joined = join(target, source)
+    except (Misfit, UnsupportedError):
+        raise Malformed(_MISMATCH) from None
+    if joined.spec == target.spec:
+        return True
+    if joined.with_free_dimensions().spec != target.with_free_dimensions().spec:
+        raise Malformed(_MISMATCH)
+    return False

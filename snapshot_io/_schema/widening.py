@@ -1,0 +1,270 @@
+"""Joining two types into one that holds the values of both, and converting columns to such a type.
+
+The join of some types is the same in any order, apart from the choice among dtypes that hold the same values. So
+whether a data set is accepted doesn't depend on where its blocks, appends or parts end.
+
+    one type            the other                  their join
+    unknown             any                        the other
+    None or nullable    any                        nullable, around the join of what is left
+    dict                dict                       the union of the keys. Those of only one are nullable
+    list                list, or array             a list of the join of their items
+    tuple               tuple                      a tuple of the joins
+    tuple in a list     array of that length       the same, since a tuple in a list may have become an array's axis
+    any other kind      the same kind              as its FieldType says
+
+A declared type joins only what it already holds.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from snapshot_io._base.errors import Misfit
+from snapshot_io._base.limits import MAX_OPTIONAL_KEYS
+from snapshot_io._columns import pools
+from snapshot_io._columns.columns import Column, as_varlen, densified, empty_column, take_column
+from snapshot_io._columns.containers import VarLen
+from snapshot_io._columns.dtypes import UINT8, Array
+from snapshot_io._columns.nests import Path
+from snapshot_io._schema.field_type import FieldType, Typed
+from snapshot_io._schema.kinds.base import WrapperType
+from snapshot_io._schema.kinds.empty import UNKNOWN, NoneType, UnknownType
+from snapshot_io._schema.kinds.json import JsonType
+from snapshot_io._schema.kinds.list import ListType, check_hollow_items
+from snapshot_io._schema.kinds.nullable import IS_ABSENT, IS_NONE, IS_PRESENT, NullableType
+from snapshot_io._schema.kinds.record import RecordType, tuples_match
+from snapshot_io._schema.kinds.tensor import TensorType
+from snapshot_io._schema.statistics import NeedsExamining
+
+
+class Clash(Misfit):
+    """No type holds the values of two others exactly. `remedy` is "json" if a JsonSpec would, and else "convert"."""
+
+    def __init__(self, reason: str, remedy: str) -> None:
+        super().__init__(reason)
+        self.remedy = remedy
+
+    @staticmethod
+    def advice(remedy: str, path: Path) -> str:
+        if remedy != "json":
+            return "Convert them to one type, or store them under two keys."
+        if not path:
+            return "To store any JSON value, pass spec=sio.JsonSpec()."
+        key = path[0] if len(path) == 1 else path
+        return f"To store any JSON value there, pass hints={{{key!r}: sio.JsonSpec()}}."
+
+
+def _fits_json(field: FieldType) -> bool:
+    if isinstance(field, WrapperType):
+        return _fits_json(field.inner)
+    if isinstance(field, RecordType):
+        return field.is_dict and all(map(_fits_json, field.fields))
+    if isinstance(field, TensorType):
+        return field.is_blank or field.spec.dtype.kind in "biufU"
+    return isinstance(field, NoneType | JsonType)
+
+
+def _clash(ours: FieldType, theirs: FieldType) -> Clash:
+    reason = f"got {theirs} after {ours}, and no one type holds all their values exactly"
+    return Clash(reason, "json" if _fits_json(ours) and _fits_json(theirs) else "convert")
+
+
+def join(ours: FieldType, theirs: FieldType, in_list: bool = False) -> FieldType:
+    """The type for our values and theirs, which come later. It is `ours` itself if they show nothing new."""
+    if theirs is ours or isinstance(theirs, UnknownType):
+        return ours
+    if isinstance(ours, UnknownType):
+        return theirs
+    if (ours.is_declared or theirs.is_declared) and not _wraps_json(ours, theirs):
+        return _join_declared(ours, theirs, in_list)
+    if isinstance(ours, NoneType) and isinstance(theirs, NoneType):
+        return ours
+    if isinstance(ours, NoneType | NullableType) or isinstance(theirs, NoneType | NullableType):
+        inner = join(without_gaps(ours), without_gaps(theirs), in_list)
+        may_be_absent = _may_be_absent(ours) or _may_be_absent(theirs)
+        if isinstance(ours, NullableType) and ours.may_be_absent == may_be_absent:
+            return ours.around(inner)
+        return NullableType(inner, may_be_absent=may_be_absent)
+    if isinstance(ours, ListType) or isinstance(theirs, ListType):
+        our_items, their_items = _item_type(ours), _item_type(theirs)
+        if our_items is None or their_items is None:
+            raise _clash(ours, theirs)
+        items = join(our_items, their_items, in_list=True)
+        return ours.around(items) if isinstance(ours, ListType) else ListType(items)
+    if isinstance(ours, RecordType) or isinstance(theirs, RecordType):
+        return _join_records(ours, theirs, in_list)
+    joined = ours.joined(theirs) if type(ours) is type(theirs) else None
+    if joined is None:
+        raise _clash(ours, theirs)
+    return joined
+
+
+def without_gaps(field: FieldType) -> FieldType:
+    if isinstance(field, NullableType):
+        field = field.inner
+    return UNKNOWN if isinstance(field, NoneType) else field
+
+
+def _may_be_absent(field: FieldType) -> bool:
+    return isinstance(field, NullableType) and field.may_be_absent
+
+
+def _wraps_json(ours: FieldType, theirs: FieldType) -> bool:
+    """A JsonSpec is asked for to take anything, so its key may be absent too."""
+    fields = (ours, theirs)
+    has_gaps = any(isinstance(field, NoneType | NullableType) and not field.is_declared for field in fields)
+    return has_gaps and any(isinstance(without_gaps(field), JsonType) for field in fields)
+
+
+def _join_declared(ours: FieldType, theirs: FieldType, in_list: bool) -> FieldType:
+    given, other = (ours, theirs) if ours.is_declared else (theirs, ours)
+    undeclared = ours.declared(False)
+    joined = join(undeclared, theirs.declared(False), in_list)
+    if joined.spec != given.spec:
+        raise Misfit(f"expected {given.spec}, which was given as its spec, got {other}")
+    return ours if joined is undeclared and ours is given else joined.declared(True)
+
+
+def _item_type(field: FieldType) -> FieldType | None:
+    """The type of what a list or an array holds along its first axis. None for anything that may have no such axis."""
+    if isinstance(field, ListType):
+        return field.inner
+    if not isinstance(field, TensorType) or () in field.shapes.by_rank:
+        return None
+    shapes = field.shapes.of_items(may_be_scalars=not field.is_blank)
+    return TensorType.having(shapes, field.seen) if shapes.by_rank or shapes.has_empty_vector else UNKNOWN
+
+
+def _as_tuple_like(field: FieldType, other: FieldType) -> FieldType:
+    """An array's type as that of a tuple, if `other` is a tuple and all the arrays have its length."""
+    if not isinstance(field, TensorType) or not isinstance(other, RecordType) or other.is_dict:
+        return field
+    lengths = {shape[:1] for shape in field.shapes.by_rank} | ({(0,)} if field.shapes.has_empty_vector else set())
+    items = _item_type(field)
+    if lengths != {(len(other.keys),)} or items is None:
+        return field
+    return RecordType(other.spec, dict.fromkeys(other.keys, items))
+
+
+def _join_records(ours: FieldType, theirs: FieldType, in_list: bool) -> FieldType:
+    a, b = (_as_tuple_like(ours, theirs), _as_tuple_like(theirs, ours)) if in_list else (ours, theirs)
+    if not isinstance(a, RecordType) or not isinstance(b, RecordType) or a.is_dict != b.is_dict:
+        raise _clash(ours, theirs)
+    if not a.is_dict and not tuples_match(a.spec, b.spec):
+        raise _clash(ours, theirs)
+    their_members = b.members if a.is_dict else dict(zip(a.keys, b.fields, strict=True))
+    members = {}
+    for key in a.members | their_members:
+        our_field, their_field = a.members.get(key), their_members.get(key)
+        try:
+            if our_field is not None and their_field is not None:
+                members[key] = join(our_field, their_field, in_list and not a.is_dict)
+            else:
+                members[key] = optional(our_field or their_members[key])
+        except Misfit as error:
+            raise error.inside(key) from None
+        except NeedsExamining as need:
+            need.path = (key, *need.path)
+            raise
+    return with_members(a, members)
+
+
+def with_members(before: RecordType, members: dict[Any, FieldType]) -> RecordType:
+    """The record around members that were joined from its own, and any new ones."""
+    if members == before.members:
+        return before
+    record = RecordType(before.spec, members)
+    if len(record.optional_keys) > max(MAX_OPTIONAL_KEYS, len(before.optional_keys)):
+        reason = f"got a dict whose keys keep changing: over {MAX_OPTIONAL_KEYS:,} of them are sometimes absent"
+        raise Clash(reason, "json")
+    return record
+
+
+def optional(field: FieldType) -> NullableType:
+    """The type for the value of a key that may also be absent."""
+    if isinstance(field, NullableType) and field.may_be_absent:
+        return field
+    if field.is_declared and not isinstance(field, JsonType):
+        raise Misfit(
+            f"expected this key in every element, as its spec is {field.spec}. A NullableSpec lets it be absent"
+        )
+    return NullableType(without_gaps(field), may_be_absent=True)
+
+
+def only_decides(before: FieldType, after: FieldType) -> bool:
+    """Whether a join has done no more than settle what empty values had left open. That needs no `widen`."""
+    if after is before or isinstance(before, UnknownType):
+        return True
+    if type(before) is not type(after) or _may_be_absent(before) != _may_be_absent(after):
+        return False
+    if isinstance(before, WrapperType) and isinstance(after, WrapperType):
+        return only_decides(before.inner, after.inner)
+    if isinstance(before, RecordType) and isinstance(after, RecordType):
+        return before.keys == after.keys and all(map(only_decides, before.fields, after.fields))
+    shapes = [getattr(field.spec, "shape", ()) for field in (before, after)]
+    if shapes[1] is None and shapes[0] is not None:
+        return False
+    return before.is_blank or getattr(before.spec, "dtype", None) == getattr(after.spec, "dtype", None)
+
+
+def convert(source: FieldType, columns: Sequence[Column], count: int, target: FieldType) -> list[Column]:
+    """The columns of `count` values in a type that was joined from their own, or in a part of such a type."""
+    if not target.columns:
+        return []
+    if source.layout == target.layout:
+        return list(columns)
+    if not count:
+        return [empty_column(spec) for spec in target.columns]
+    if isinstance(target, NullableType):
+        if isinstance(source, NullableType):
+            return _rewrapped(source.inner, *source.unwrapped(columns), target)
+        if isinstance(source, NoneType):
+            return all_in_state(IS_NONE, count, target)
+        return _rewrapped(source, np.full(count, IS_PRESENT, UINT8), columns, count, target)
+    if isinstance(target, ListType) and isinstance(source, ListType):
+        return _rewrapped(source.inner, *source.unwrapped(columns), target)
+    if isinstance(target, ListType | RecordType) and (item_type := _item_type(source)) is not None:
+        lengths, items = _split_first_axis(columns[0])
+        if isinstance(target, ListType):
+            return _rewrapped(item_type, lengths, [items], len(items), target)
+        members = [take_column(items, np.arange(n, len(items), len(target.keys))) for n in range(len(target.keys))]
+        pairs = zip(members, target.fields, strict=True)
+        return [column for member, field in pairs for column in convert(item_type, [member], count, field)]
+    if isinstance(target, RecordType) and isinstance(source, RecordType):
+        return _convert_record(source, columns, count, target)
+    if type(source) is not type(target):
+        raise pools.inconsistent(f"it has values where its type is {source}")
+    return target.converted(source, columns)
+
+
+def _rewrapped(
+    inner: FieldType, own: Array, columns: Sequence[Column], count: int, target: WrapperType
+) -> list[Column]:
+    return target.wrapped(own, Typed(target.inner, convert(inner, columns, count, target.inner))).columns
+
+
+def all_in_state(state: int, count: int, target: NullableType) -> list[Column]:
+    """The columns of `count` elements that are all None, or all absent."""
+    return target.only_gaps(np.full(count, state, UINT8))
+
+
+def _convert_record(source: RecordType, columns: Sequence[Column], count: int, target: RecordType) -> list[Column]:
+    own_keys = source.keys if target.is_dict else target.keys
+    own = dict(zip(own_keys, source.by_field(columns), strict=True))
+    converted = []
+    for key, field in zip(target.keys, target.fields, strict=True):
+        if key in own:
+            converted += convert(*own[key], count, field)
+        elif isinstance(field, NullableType):
+            converted += all_in_state(IS_ABSENT, count, field)
+    return converted
+
+
+def _split_first_axis(column: Column) -> tuple[Array, Column]:
+    """Each array's length, and the column of all their items."""
+    arrays = as_varlen(column)
+    lengths = arrays.shapes[:, 0]
+    # Items that hold no values would otherwise be counted out however many a shape claims.
+    check_hollow_items(UNKNOWN, int(lengths[np.diff(arrays.offsets) == 0].max(initial=0)))
+    return lengths, densified(VarLen(arrays.values, np.repeat(arrays.shapes[:, 1:], lengths, axis=0)))

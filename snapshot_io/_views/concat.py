@@ -1,0 +1,257 @@
+"""The table under a concat or a mix: the storage of its sources end to end, and the interleaving of their elements."""
+
+import bisect
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import closing
+from dataclasses import dataclass
+from functools import partial
+from itertools import groupby
+from operator import itemgetter
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from snapshot_io._base.allocator import keep_freed_buffers
+from snapshot_io._base.caches import BoundedCache, cached_property
+from snapshot_io._base.limits import KIB, MIB
+from snapshot_io._base.threads import run_ahead
+from snapshot_io._columns.columns import Chunk
+from snapshot_io._columns.containers import offsets_of
+from snapshot_io._columns.dtypes import INT64, Array
+from snapshot_io._formats.table import Blocks, Placement, Range, Table
+from snapshot_io._order.base import Order, Run, group_by_piece
+from snapshot_io._order.concat import Placed, chained
+from snapshot_io._order.mix import Mixture
+from snapshot_io._order.permutation import scramble
+from snapshot_io._read.fetching import Tap, threads_for_each
+from snapshot_io._read.planning import ReadPlanner, join
+from snapshot_io._schema.schema import Conversion, Schema
+from snapshot_io._views.composed import (
+    Chunks,
+    ComposedTable,
+    chunk_length,
+    chunks_of,
+    count_items,
+    gather_from,
+    is_cheap_in_pieces,
+    part_of,
+    read_ranges,
+    weave,
+)
+from snapshot_io._views.view import View
+
+# Each chunk makes a read of every source, so it is larger where there are many.
+_CHUNK_BYTES = 3 * MIB
+_BYTES_FOR_A_SOURCE = 128 * KIB
+_MAX_CHUNK_BYTES = 8 * MIB
+_SAMPLES_IN_A_CHUNK = 64
+_CHUNKS_SAMPLED_AT_ONCE = 32
+BytesAt = Callable[[Array], Array]  # The sizes of the elements at some positions in storage.
+_READERS_KEPT = 4096
+
+
+class Strand(NamedTuple):
+    """The two ways to read a range of one source's elements."""
+
+    stream: Callable[[int, int, int], Chunks]  # On some number of threads.
+    read: Callable[[int, int], Chunk] | None  # Only where that is as cheap in small pieces.
+
+
+@dataclass(frozen=True)
+class _Task:
+    """Makes the chunk [start, stop) of a mixture, for which the strands that are streamed have given `taken`."""
+
+    mixture: Mixture
+    strands: Mapping[int, Strand]
+    start: int
+    stop: int
+    size: float
+    taken: Mapping[int, list[Chunk]]
+
+    def __call__(self) -> Chunk:
+        chunks, places = [], []
+        for number, first, own in self.mixture.deal_range(self.start, self.stop):
+            read, done = self.strands[number].read, 0
+            for chunk in self.taken[number] if read is None else [read(first, first + len(own))]:
+                chunks.append(chunk)
+                places.append(own[done : done + chunk.size])
+                done += chunk.size
+        return weave(chunks, places)
+
+
+def woven(run: Run, strands: Mapping[int, Strand], bytes_at: BytesAt | None, threads: int, batch_size: int) -> Chunks:
+    """`bytes_at` is None if all elements have the same size."""
+    mixture = run.order
+    assert isinstance(mixture, Mixture)
+    ranges = mixture.ranges(run.start, run.stop)
+    used = [number for number, (first, last) in enumerate(ranges) if first < last]
+    streamed = [number for number in used if strands[number].read is None]
+    own_threads = threads_for_each(threads, len(streamed))
+    taps = {number: Tap(strands[number].stream(*ranges[number], own_threads)) for number in streamed}
+    chunk_bytes = min(max(_CHUNK_BYTES, len(used) * _BYTES_FOR_A_SOURCE), _MAX_CHUNK_BYTES)
+    step = chunk_length(chunk_bytes / max(8, mixture.element_bytes), batch_size)
+    keep_freed_buffers(2 * _MAX_CHUNK_BYTES)
+
+    def tasks() -> Iterator[_Task]:
+        for start, stop, size in _chunk_ranges(run, step, bytes_at):
+            own = mixture.ranges(start, stop) if taps else []
+            taken = {number: tap.take(own[number][1] - own[number][0]) for number, tap in taps.items()}
+            yield _Task(mixture, strands, start, stop, size, taken)
+
+    try:
+        with closing(run_ahead(tasks(), threads if len(taps) < len(used) else 1, lambda task: task.size)) as chunks:
+            yield from chunks
+    finally:
+        for tap in taps.values():
+            tap.close()
+
+
+def _chunk_ranges(run: Run, step: int, bytes_at: BytesAt | None) -> Iterator[tuple[int, int, float]]:
+    """Ranges of `step` elements, or of fewer where those are far larger than the average, with their sizes."""
+    for first in range(run.start, run.stop, step * _CHUNKS_SAMPLED_AT_ONCE):
+        starts = np.arange(first, min(first + step * _CHUNKS_SAMPLED_AT_ONCE, run.stop), step)
+        stops = np.minimum(starts + step, run.stop)
+        sizes = np.full(len(starts), run.order.element_bytes)
+        if bytes_at is not None:
+            # At random, since evenly spaced samples could all come from one source.
+            draws = (scramble(np.arange(_SAMPLES_IN_A_CHUNK), 0) >> np.uint64(1)).astype(INT64)
+            samples = starts[:, None] + draws % (stops - starts)[:, None]
+            sizes = bytes_at(run.order.locate(samples.reshape(-1))).reshape(samples.shape).max(axis=1)
+        for start, stop, size in zip(starts.tolist(), stops.tolist(), sizes.tolist(), strict=True):
+            length = step if size <= 4 * run.order.element_bytes else max(1, int(_MAX_CHUNK_BYTES / size))
+            for own in range(start, stop, length):
+                yield own, min(own + length, stop), min(length, stop - own) * size
+
+
+class _Reader:
+    """Reads some of the joint columns from one source."""
+
+    def __init__(self, source: View, joint: Schema, columns: Sequence[int]) -> None:
+        self.table: Table = source.table
+        self._conversion = Conversion(source.projection.schema, joint, columns)
+        self.columns = source.table_columns(self._conversion.source_columns)
+        self.converted = self._conversion.apply
+
+    def stream(self, order: Order, start: int, stop: int, threads: int, batch_size: int = 1) -> Chunks:
+        with closing(chunks_of(self.table, part_of(order, start, stop), self.columns, threads, batch_size)) as chunks:
+            yield from map(self.converted, chunks)
+
+    def read(self, order: Order, start: int, stop: int) -> Chunk:
+        return self.converted(read_ranges(self.table, order, np.array([start]), np.array([stop]), self.columns))
+
+    def read_one(self, position: int) -> list[Any]:
+        if self._conversion.changes_nothing:
+            return self.table.read_one(position, self.columns)
+        (chunk,) = self.table.read([(position, position + 1)], self.columns)
+        return [column[0] for column in self.converted(chunk).columns]
+
+
+class ConcatTable(ComposedTable):
+    """Its positions cover all of each source's table. `order` leads to just the elements that the sources show."""
+
+    def __init__(self, kind: str, sources: Sequence[View], joint: Schema) -> None:
+        super().__init__(kind, sources)
+        self.outline = joint
+        self._cuts = offsets_of([source.table.length() for source in sources])
+        self._starts: list[int] = self._cuts.tolist()
+        self.stated_length = self._starts[-1]
+        self.order = chained([self.placed(number, source.order) for number, source in enumerate(sources)])
+        self._readers: BoundedCache[_Reader] = BoundedCache(_READERS_KEPT)
+
+    def placed(self, number: int, order: Order) -> Placed:
+        """An order of one source's table, as one of this table."""
+        return Placed(order, number, self._starts[number])
+
+    def _reader(self, number: int, columns: Sequence[int]) -> _Reader:
+        key = (number, *columns)
+        return self._readers.get(key) or self._readers.put(key, _Reader(self.sources[number], self.outline, columns), 1)
+
+    def placement(self) -> Placement:
+        return self._placement
+
+    @cached_property
+    def _placement(self) -> Placement:
+        own = [source.table.placement() for source in self.sources]
+        files = [placement.file_starts[:-1] + start for placement, start in zip(own, self._starts, strict=False)]
+        return Placement(np.concatenate([*files, self._starts[-1:]]), sum(placement.raw_bytes for placement in own))
+
+    @cached_property
+    def _first_files(self) -> list[int]:
+        return list(offsets_of([len(source.table.placement().file_starts) - 1 for source in self.sources]).tolist())
+
+    def blocks_in(self, file: int, many_wanted: bool) -> Blocks:
+        number = bisect.bisect_right(self._first_files, file) - 1
+        return self.sources[number].table.blocks_in(file - self._first_files[number], many_wanted)
+
+    def _source_at(self, position: int) -> int:
+        return bisect.bisect_right(self._starts, position) - 1
+
+    def sources_at(self, positions: Array) -> Iterator[tuple[View, Array, Array]]:
+        """Each source that holds some of the positions, with which of them, and where they are in its own storage."""
+        for number, chosen in group_by_piece(self._cuts, positions):
+            yield self.sources[number], chosen, positions[chosen] - self._starts[number]
+
+    def read(self, ranges: Sequence[Range], columns: Sequence[int]) -> list[Chunk]:
+        return [join(self.read_in_pieces([own], columns)) for own in ranges]
+
+    def read_in_pieces(self, ranges: Sequence[Range], columns: Sequence[int]) -> list[Chunk]:
+        chunks: list[Chunk] = []
+        for number, parts in groupby(self._parts(ranges), itemgetter(0)):
+            reader = self._reader(number, columns)
+            chunks += map(reader.converted, reader.table.read_in_pieces([own for _, own in parts], reader.columns))
+        return chunks
+
+    def _parts(self, ranges: Sequence[Range]) -> Iterator[tuple[int, Range]]:
+        for start, stop in ranges:
+            while start < stop:
+                number = self._source_at(start)
+                origin, end = self._starts[number], min(stop, self._starts[number + 1])
+                yield number, (start - origin, end - origin)
+                start = end
+
+    def read_one(self, position: int, columns: Sequence[int]) -> list[Any]:
+        number = self._source_at(position)
+        return self._reader(number, columns).read_one(position - self._starts[number])
+
+    def gather(self, positions: Array, columns: Sequence[int]) -> Chunk:
+        chunks, places = [], []
+        for number, chosen in group_by_piece(self._cuts, positions):
+            reader = self._reader(number, columns)
+            own = positions[chosen] - self._starts[number]
+            chunks.append(reader.converted(gather_from(reader.table, own, reader.columns)))
+            places.append(chosen)
+        return weave(chunks, places)
+
+    def item_counts(self, positions: Array, column: int) -> Array:
+        counts = np.empty(len(positions), INT64)
+        for number, chosen in group_by_piece(self._cuts, positions):
+            reader = self._reader(number, [column])
+            (own,) = reader.columns
+            counts[chosen] = count_items(reader.table, positions[chosen] - self._starts[number], own)
+        return counts
+
+    def read_items(self, position: int, column: int, start: int, stop: int) -> "Array | None":
+        number = self._source_at(position)
+        reader = self._reader(number, [column])
+        return reader.table.read_items(position - self._starts[number], reader.columns[-1], start, stop)
+
+    def streams(self, order: Order) -> bool:
+        if isinstance(order, Placed):
+            # Stored sources that read alike share one Fetcher, which reads ahead from each into the next.
+            table = self.sources[order.number].table
+            return isinstance(table, ComposedTable) or table.costs != self.costs
+        return isinstance(order, Mixture)
+
+    def stream(self, run: Run, columns: Sequence[int], threads: int, batch_size: int) -> Chunks:
+        order = run.order
+        if isinstance(order, Mixture):
+            strands = {own.number: self._strand(own, columns) for own in order.strands if own.length}
+            bytes_at = None if self.has_one_size(columns) else ReadPlanner(self, columns, threads).bytes_at
+            return woven(run, strands, bytes_at, threads, batch_size)
+        assert isinstance(order, Placed)
+        return self._reader(order.number, columns).stream(order.base, run.start, run.stop, threads, batch_size)
+
+    def _strand(self, order: Placed, columns: Sequence[int]) -> Strand:
+        reader = self._reader(order.number, columns)
+        is_cheap = is_cheap_in_pieces(reader.table, order.base)
+        return Strand(partial(reader.stream, order.base), partial(reader.read, order.base) if is_cheap else None)

@@ -1,0 +1,137 @@
+"""The table under a zip: the fields of equally long views, side by side."""
+
+from collections.abc import Sequence
+from itertools import groupby
+from operator import itemgetter
+from typing import Any, NamedTuple
+
+from snapshot_io._base.caches import BoundedCache
+from snapshot_io._columns.columns import Chunk
+from snapshot_io._columns.dtypes import Array
+from snapshot_io._formats.table import Blocks, Placement
+from snapshot_io._order.base import Counted, Order, Run
+from snapshot_io._read.fetching import Tap, threads_for_each
+from snapshot_io._schema.field_type import FieldType
+from snapshot_io._schema.kinds.record import RecordType
+from snapshot_io._schema.schema import Schema
+from snapshot_io._views.composed import (
+    Chunks,
+    ComputedTable,
+    chunks_of,
+    count_items,
+    gather_from,
+    is_cheap_in_pieces,
+    part_of,
+    read_ranges,
+)
+from snapshot_io._views.view import View
+
+_SELECTIONS_KEPT = 64
+
+
+class _Selection(NamedTuple):
+    """The sources that have some wanted columns, each with the numbers of those in its table."""
+
+    sources: list[tuple[View, list[int]]]
+    places: list[int]  # Of each wanted column, among those of one source after another.
+
+    def arranged(self, by_source: Sequence[Sequence[Any]]) -> list[Any]:
+        columns = [column for own in by_source for column in own]
+        return [columns[place] for place in self.places]
+
+    def chunk(self, size: int, chunks: Sequence[Chunk]) -> Chunk:
+        return Chunk(size, self.arranged([chunk.columns for chunk in chunks]))
+
+
+class ZipTable(ComputedTable):
+    """`records` are the types of the sources' elements: dicts with no key in common."""
+
+    def __init__(self, sources: Sequence[View], records: Sequence[RecordType]) -> None:
+        super().__init__("zip", sources)
+        self.stated_length = sources[0].length()
+        self.element_bytes = sum(source.order.element_bytes for source in sources)
+        is_declared = all(record.is_declared for record in records)
+        members: dict[str, FieldType] = {}
+        owners: dict[str, list[tuple[int, int]]] = {}
+        for number, record in enumerate(records):
+            members |= (record.declared(False) if record.is_declared and not is_declared else record).members
+            for key, (_, own) in zip(record.keys, record.by_field(range(len(record.columns))), strict=True):
+                owners[key] = [(number, column) for column in own]
+        root = RecordType({}, members, is_declared)
+        self.outline = Schema(root)
+        self._owners = [owner for key in root.keys for owner in owners[key]]  # A source and its column, for each.
+        self._selections: BoundedCache[_Selection] = BoundedCache(_SELECTIONS_KEPT)
+        largest = max(sources, key=lambda source: source.order.element_bytes)
+        # The blocks of a source that is read as it is stored say how large its elements are, and where reads best end.
+        self._leader = largest if isinstance(largest.order, Counted) else None
+
+    def placement(self) -> Placement:
+        if self._leader is None:
+            return super().placement()
+        return Placement(self._leader.table.placement().file_starts, round(self.length() * self.element_bytes))
+
+    def blocks_in(self, file: int, many_wanted: bool) -> Blocks:
+        if self._leader is None:
+            return super().blocks_in(file, many_wanted)
+        starts, raw_bytes = self._leader.table.blocks_in(file, many_wanted)
+        others = self.element_bytes - self._leader.order.element_bytes
+        return Blocks(starts, lambda numbers: raw_bytes(numbers) + (starts[numbers + 1] - starts[numbers]) * others)
+
+    def _selection(self, columns: Sequence[int]) -> _Selection:
+        key = tuple(columns)
+        return self._selections.get(key) or self._selections.put(key, self._select(columns), 1)
+
+    def _select(self, columns: Sequence[int]) -> _Selection:
+        wanted = sorted({self._owners[column] for column in columns})
+        sources = []
+        for number, owners in groupby(wanted, itemgetter(0)):
+            source = self.sources[number]
+            sources.append((source, source.table_columns([column for _, column in owners])))
+        places = {owner: place for place, owner in enumerate(wanted)}
+        return _Selection(sources, [places[self._owners[column]] for column in columns])
+
+    def read_joined(self, starts: Array, stops: Array, columns: Sequence[int]) -> Chunk:
+        selection = self._selection(columns)
+        chunks = [read_ranges(source.table, source.order, starts, stops, own) for source, own in selection.sources]
+        return selection.chunk(int((stops - starts).sum()), chunks)
+
+    def read_one(self, position: int, columns: Sequence[int]) -> list[Any]:
+        selection = self._selection(columns)
+        return selection.arranged(
+            [source.table.read_one(source.order.locate_one(position), own) for source, own in selection.sources]
+        )
+
+    def gather(self, positions: Array, columns: Sequence[int]) -> Chunk:
+        selection = self._selection(columns)
+        chunks = [gather_from(source.table, source.order.locate(positions), own) for source, own in selection.sources]
+        return selection.chunk(len(positions), chunks)
+
+    def item_counts(self, positions: Array, column: int) -> Array:
+        ((source, (own,)),) = self._selection([column]).sources
+        return count_items(source.table, source.order.locate(positions), own)
+
+    def read_items(self, position: int, column: int, start: int, stop: int) -> "Array | None":
+        ((source, (own,)),) = self._selection([column]).sources
+        return source.table.read_items(source.order.locate_one(position), own, start, stop)
+
+    def streams(self, order: Order) -> bool:
+        knows_sizes = self._leader is not None or self.has_one_size(range(len(self.outline.columns)))
+        is_cheap = knows_sizes and all(is_cheap_in_pieces(source.table, source.order) for source in self.sources)
+        return super().streams(order) and not is_cheap
+
+    def stream(self, run: Run, columns: Sequence[int], threads: int, batch_size: int) -> Chunks:
+        selection = self._selection(columns)
+        threads = threads_for_each(threads, len(selection.sources))
+        taps = [
+            Tap(chunks_of(source.table, part_of(source.order, run.start, run.stop), own, threads, batch_size))
+            for source, own in selection.sources
+        ]
+        left = run.stop - run.start
+        try:
+            while left:
+                size = min((tap.ready() for tap in taps), default=min(left, self.block_length))
+                yield selection.chunk(size, [tap.take(size)[0] for tap in taps])
+                left -= size
+        finally:
+            for tap in taps:
+                tap.close()

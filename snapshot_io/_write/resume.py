@@ -1,0 +1,174 @@
+"""Where an append or a resume starts from.
+
+Theory of operation. A write makes a run folder with a marker, fills it with shards numbered from 0, and commits by
+publishing metadata that lists them. The marker names the metadata that the write found, and says whether the write
+adds to that snapshot or replaces it. A shard is finished once its index is durable, and a checkpoint finishes one.
+
+So a path holds at most two things to carry on from: the committed snapshot, and an interrupted run, which is the latest
+whose marker names the metadata that is there now. A marker that names other metadata has been overtaken by a commit.
+
+    mode      committed    interrupted    starts from
+    append    no           ignored        nothing
+    append    yes          ignored        the snapshot
+    resume    no           no             nothing
+    resume    any          yes            the snapshot, if the run was adding to it, and then the run's finished shards
+    resume    yes          no             the snapshot if a resume wrote it. Any other is refused
+
+A resume writes a run of its own, whose marker names the shards that it has taken over. So it can itself be interrupted
+and resumed any number of times, and it changes nothing of an attempt that is still alive. The parts of a transaction
+have no order before their commit, so a resume leaves them alone.
+
+The elements of an append start after those of the snapshot, and so do those of its resume. The marker says where, and
+once the resume is finished the manifest does.
+"""
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from functools import partial
+from itertools import count, takewhile
+
+from snapshot_io._base.errors import Misfit, Problem, SnapshotExistsError, SpecError, UnsupportedOptionError
+from snapshot_io._catalog.metadata import check_changeable, elements_of, record_in
+from snapshot_io._catalog.runs import Pending, RunListing, our_runs, read_pending
+from snapshot_io._columns import nests
+from snapshot_io._formats.format import GrowingFormat, Layout
+from snapshot_io._formats.listed_table import ListedTable
+from snapshot_io._formats.registry import format_of, table_from
+from snapshot_io._proto.snapshot_pb2 import Shard, SnapshotMetadataRecord
+from snapshot_io._schema.field_type import FieldType
+from snapshot_io._schema.kinds.json import JsonType
+from snapshot_io._schema.schema import Schema
+from snapshot_io._schema.selection import changed_at
+from snapshot_io._schema.statistics import NeedsExamining
+from snapshot_io._schema.widening import join, without_gaps
+from snapshot_io._storage.base import Storage
+from snapshot_io._views.examining import Examiner
+from snapshot_io._write.options import Options
+
+
+@dataclasses.dataclass
+class Start:
+    """What a write begins with. The options have inherited what the user left out."""
+
+    options: Options
+    schema: Schema | None = None  # Of the stored elements.
+    appended_to: Schema | None = None  # Of those among them that are committed.
+    shards: list[Shard] = dataclasses.field(default_factory=list)
+    record: SnapshotMetadataRecord = dataclasses.field(default_factory=SnapshotMetadataRecord)  # What is added to.
+    graph_hash: str = ""
+    appends: bool = False
+    # Where among the stored elements the write's own may start, the likeliest first. A comparison tells which.
+    firsts: list[int] = dataclasses.field(default_factory=lambda: [0])
+    resumed: Pending | None = None  # The interrupted run's marker.
+    attempts: list[tuple[str, int]] = dataclasses.field(default_factory=list)  # As in a marker's `resumes`.
+
+
+def find_start(storage: Storage, options: Options, metadata: bytes | None) -> Start:
+    """`metadata` is that of the committed snapshot. This only reads."""
+    start = Start(options)
+    if options.mode not in ("append", "resume"):
+        return start
+    format = options.format.growing(options.mode)
+    run_id, pending = _interrupted_run(storage, metadata) if options.mode == "resume" else ("", None)
+    if pending is not None:
+        start.options = options.inheriting(Layout(pending.compression, *pending.layout))
+    if metadata is not None and (pending is None or pending.appends):
+        table = _committed_table(storage, metadata, options.mode)
+        if options.mode == "resume" and pending is None and not table.record.manifest.resumable:
+            what = f"{storage.root} holds a finished snapshot, and no interrupted write to resume."
+            advice = "Pass {} to add to it, or {} to replace it."
+            in_python, in_command = ('mode="append"', 'mode="overwrite"'), ("--append", "--overwrite")
+            raise SnapshotExistsError(Problem(what, advice.format(*in_python), advice.format(*in_command)))
+        start.appends, start.record, start.graph_hash = True, table.record, table.record.graph_hash
+        start.options = start.options.inheriting(Layout.stored_in(table.record.manifest))
+        _take_over(start, table.shards, table.outline)
+        start.appended_to = start.schema
+        start.firsts = [table.length()] if options.mode == "append" else _firsts(table.record, pending)
+    if pending is not None:
+        found = pending.taken_over(storage) | RunListing(storage, run_id).sequence
+        names = [found[number] for number in takewhile(found.__contains__, count())]
+        shards, schema = format.finished_shards(storage, names)
+        start.resumed = pending
+        start.attempts = [(earlier, min(stop, len(shards))) for earlier, stop in pending.resumes]
+        start.attempts.append((run_id, len(shards)))
+        if schema is not None:
+            _take_over(start, shards, schema)
+    return start
+
+
+def _firsts(committed: SnapshotMetadataRecord, pending: Pending | None) -> list[int]:
+    """For a resume that adds to a snapshot. It may always be given the whole snapshot's elements, too."""
+    manifest, length = committed.manifest, committed.num_elements
+    if pending is None:
+        firsts = [manifest.resumes_from, 0]
+    elif (marked := pending.source.partition(" ")[0]).isdecimal():
+        firsts = [int(marked), 0]
+    else:
+        # The markers of earlier releases don't tell an append from the resume of a finished write.
+        firsts = [0, length] if manifest.resumable else [length, 0]
+    return list(dict.fromkeys(min(first, length) for first in firsts))
+
+
+def remove_unfinished_shards(storage: Storage, run_id: str, first_file: int) -> None:
+    # From the back, so that a crash here leaves no later shard to be taken for the next one.
+    for number, name in reversed(RunListing(storage, run_id).sequence.items()):
+        if number >= first_file:
+            storage.remove(name)
+
+
+def _interrupted_run(storage: Storage, metadata: bytes | None) -> tuple[str, Pending | None]:
+    for run_id in reversed(our_runs(storage)):
+        pending = read_pending(storage, run_id)
+        if pending is not None and pending.can_carry_on(metadata) and RunListing(storage, run_id).is_sequential:
+            return run_id, pending
+    return "", None
+
+
+def _committed_table(storage: Storage, metadata: bytes, mode: str) -> ListedTable:
+    table = table_from(storage, metadata)
+    format = format_of(table.record if isinstance(table, ListedTable) else record_in(storage, metadata))
+    if not isinstance(format, GrowingFormat) or not isinstance(table, ListedTable):
+        raise UnsupportedOptionError(
+            f"{storage.root} is in the {format.title} format, which can't {mode}. "
+            "`convert` it to the columnar format first."
+        )
+    check_changeable(table.record.manifest.features, storage.root)
+    return table
+
+
+def _take_over(start: Start, shards: Sequence[Shard], schema: Schema) -> None:
+    start.shards += shards
+    # An empty snapshot's inferred spec says nothing about the elements to come.
+    if schema.declared or any(map(elements_of, shards)):
+        start.schema = schema
+
+
+def bound(stored: Schema | None, options: Options, examiner: Callable[[], Examiner], storage: Storage) -> Schema | None:
+    """The schema of the stored elements, under the spec or the hints that this write was given."""
+    if stored is None:
+        return options.schema
+    given = options.hints if options.schema is None else {(): options.schema.root}
+    if options.schema is None and stored.declared:
+        return stored
+
+    def bind(schema: Schema) -> Schema:
+        root = schema.root
+        for path, field in given.items():
+            try:
+                root = changed_at(root, path, partial(_bound_field, field))
+            except NeedsExamining as need:
+                need.path = (*path, *need.path)
+                raise
+            except Misfit:
+                what = f"The hint {field.spec} for {nests.field_name(path)}" if path else f"The spec {field.spec}"
+                raise SpecError(f"{what} doesn't fit {storage.root}, which has {stored.spec}.") from None
+        return schema.with_root(root)
+
+    return examiner().joining(bind, stored) if given else stored
+
+
+def _bound_field(given: FieldType, stored: FieldType) -> FieldType:
+    # A JsonSpec that was hinted lets its key be absent, so the stored type may have wrapped it.
+    if isinstance(given, JsonType) and isinstance(without_gaps(stored), JsonType):
+        return stored
+    return join(stored.declared(False), given)

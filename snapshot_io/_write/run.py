@@ -1,0 +1,347 @@
+"""Run: one write's folder of shards, with its target, what it starts from, and the metadata that commits it."""
+
+import dataclasses
+import json
+import os
+import re
+import time
+import warnings
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from typing import Any
+
+from snapshot_io._arrow.origins import OriginTally, origins_for, origins_from_json
+from snapshot_io._base.errors import Problem, SnapshotError, SnapshotExistsError
+from snapshot_io._catalog.commit import Commit
+from snapshot_io._catalog.discovery import ending_of, kind_by_name, pipeline_folders, runs_with_shards
+from snapshot_io._catalog.metadata import drop_block_counts, elements_in, encode_metadata, fingerprint_of, read_metadata
+from snapshot_io._catalog.runs import Pending, discard_run
+from snapshot_io._columns.columns import Column, flat_values
+from snapshot_io._columns.nests import Path, path_name
+from snapshot_io._formats.format import GrowingFormat
+from snapshot_io._formats.registry import side_files_of, table_from
+from snapshot_io._formats.table import Salvageable, Table
+from snapshot_io._proto.snapshot_pb2 import Shard, SnapshotMetadataRecord
+from snapshot_io._schema.field_type import FieldType
+from snapshot_io._schema.kinds.base import WrapperType
+from snapshot_io._schema.kinds.empty import NoneType
+from snapshot_io._schema.kinds.nullable import IS_ABSENT, NullableType
+from snapshot_io._schema.kinds.record import RecordType
+from snapshot_io._schema.schema import Schema
+from snapshot_io._schema.selection import branches
+from snapshot_io._storage.base import Storage
+from snapshot_io._storage.locate import PathLike, storage_at
+from snapshot_io._storage.locks import all_writers_lock
+from snapshot_io._views.examining import Examiner
+from snapshot_io._views.snapshot import Snapshot
+from snapshot_io._views.view import View
+from snapshot_io._write.options import Metadata, Options, with_layout_of
+from snapshot_io._write.resume import bound, find_start, remove_unfinished_shards
+
+# Of data files and archives, beside the endings of the formats that are imported.
+_OTHER_ENDINGS = re.compile(
+    r"\.(txt|text|xml|ya?ml|xlsx?|ods|npy|npz|safetensors|pt|pth|pkl|pickle|joblib|bin|mat|h5|hdf5?|nc|zarr|avro|orc"
+    r"|lance|array_record|msgpack|db|sqlite3?|duckdb|zip|7z|rar|gz|bz2|xz|zst|lz4|br)$"
+)
+
+
+def target_at(path: PathLike, storage_options: dict[str, Any] | None) -> Storage:
+    """The folder to write a snapshot to. Whoever names it like a data file expects such a file, so that is refused."""
+    storage = storage_at(path, storage_options)
+    name = (storage.parent() or (storage, ""))[1].lower()
+    ending = f".{ending_of(name.removesuffix('.snappy'))}"
+    is_named_like_a_file = kind_by_name(ending) or _OTHER_ENDINGS.search(ending) or _OTHER_ENDINGS.search(name)
+    if not is_named_like_a_file or os.fsdecode(path).endswith(("/", os.sep)):
+        return storage
+    if read_metadata(storage) is not None or runs_with_shards(storage) or pipeline_folders(storage):
+        return storage
+    what = f"A snapshot is a folder, but {storage.root} is named like a file of another format."
+    advice = (
+        "Choose a name such as data.snap, or end this one with a slash. "
+        "`{}` writes a snapshot as a Parquet, JSON Lines or TFRecord file."
+    )
+    raise ValueError(Problem(what, advice.format("export"), advice.format("snapshot-io export")))
+
+
+def refuse_existing(storage: Storage, mode: str, metadata: bytes | None) -> None:
+    if metadata is not None:
+        is_refused = mode == "create"
+    else:
+        # What Dataset.snapshot wrote lies a folder further down, and can't be added to.
+        is_refused = mode != "overwrite" and bool(pipeline_folders(storage))
+    if is_refused:
+        problem = Problem(
+            f"There is already a snapshot at {storage.root}.",
+            'Pass mode="overwrite" to replace it, or choose another path.',
+            "Pass --overwrite to replace it, or choose another path.",
+        )
+        raise SnapshotExistsError(problem)
+
+
+def hints_new_to(schema: Schema | None, hinted: frozenset[Path]) -> frozenset[Path]:
+    return hinted.difference(dict(branches(schema.root))) if hinted and schema is not None else hinted
+
+
+def has_key(field: FieldType, columns: Sequence[Column], path: Path) -> bool:
+    """Whether any of some values has a key, if only with None."""
+    while isinstance(field, WrapperType):
+        columns = field.unwrapped(columns)[1]
+        field = field.inner
+    if not isinstance(field, RecordType) or path[0] not in field.members:
+        return False
+    member, own = list(field.by_field(columns))[field.keys.index(path[0])]
+    if len(path) > 1:
+        return has_key(member, own, path[1:])
+    return not isinstance(member, NullableType) or bool((flat_values(own[0]) != IS_ABSENT).any())
+
+
+def warn_of_unused_hints(hinted: Iterable[Path], schema: Schema, unmet: Collection[Path]) -> None:
+    """`unmet` are the hints whose keys no element has had."""
+    fields = {(): schema.root, **dict(branches(schema.root))}
+    paths = list(fields)[1:]
+    for hint in hinted:
+        innermost = fields[max((path for path in fields if hint[: len(path)] == path), key=len)]
+        nested = [path for path in paths if len(path) > len(hint) and path_name(path) == path_name(hint)]
+        if nested:
+            message = f"The hint for {hint[-1]!r} didn't reach the nested field of that name. Name it {nested[0]}."
+        elif hint not in paths and _has_values(innermost):
+            names = [path_name(path) for path in paths[:50]]
+            message = f"The hint for {hint} had no effect, as no element had that field. The fields are {names}."
+        elif hint in paths and hint in unmet:
+            names = [path_name(path) for path in paths if path not in unmet][:50]
+            message = (
+                f"The hint for {hint} had no effect but to add a field that no element had. The others are {names}."
+            )
+        else:
+            continue
+        warnings.warn(message, stacklevel=1)
+
+
+def _has_values(field: FieldType) -> bool:
+    """Empty lists and None can't show whether a hint for what is inside them is right."""
+    if isinstance(field, WrapperType):
+        return _has_values(field.inner)
+    return not field.is_blank and not isinstance(field, NoneType)
+
+
+class Run:
+    """`shards` and `schema` start as those of the elements that the run carries on from, if there are any.
+
+    A new snapshot gets the layout of the `sources` that it is a rewrite of, and `metadata` is as for `keep_metadata`.
+    `firsts` lists where among the stored elements this write's own may start, the likeliest first.
+    """
+
+    def __init__(
+        self,
+        storage: Storage,
+        options: Options,
+        sources: Iterable[Table | Salvageable] = (),
+        metadata: Mapping[str, Any] | None = None,
+        abandoned: "Run | None" = None,
+    ) -> None:
+        if storage.is_file():
+            raise SnapshotExistsError(f"{storage.root} is a file, and a snapshot is a folder. Choose another path.")
+        # Asked before the lock too, so that the answer doesn't depend on write access or on another writer.
+        refuse_existing(storage, options.mode, read_metadata(storage))
+        self.storage = storage
+        self.resumable = options.mode == "resume"
+        self.build_started: float | None = None
+        self._commit = Commit(storage, side_files_of)
+        self.previous = self._commit.previous
+        try:
+            refuse_existing(storage, options.mode, self.previous)
+            if self.previous is not None:
+                storage.check_can_swap()
+            start = find_start(storage, options, self.previous)
+            self.options, self.schema, self.shards = start.options, start.schema, start.shards
+            self.graph_hash, self.appends, self.firsts = start.graph_hash, start.appends, start.firsts
+            self._inherited, self._attempts = start.record, start.attempts
+            self.found_schema, self.appended_to = start.schema, start.appended_to
+            self.first_file = start.attempts[-1][1] if start.attempts else 0
+            # What the interrupted conversion was reading, and what this one is known to be. A Writer has none.
+            self.found_source, self.source = "", ""
+            self._marker: Pending | None = None
+            stored_json = start.record.manifest.metadata
+            if start.resumed is not None:
+                self.found_source, stored_json = start.resumed.source.partition(" ")[2], start.resumed.metadata
+            elif not start.appends:
+                self.options = with_layout_of(sources, self.options)
+            self._metadata = Metadata(
+                json.loads(options.metadata_json), metadata or {}, json.loads(stored_json or "{}")
+            )
+            if abandoned is not None:
+                if self.previous != abandoned.previous:
+                    raise self._commit.overtaken()
+                self.options = dataclasses.replace(self.options, mode=abandoned.options.mode)
+                self.resumable, self.firsts = abandoned.resumable, abandoned.firsts[:1]
+            self.origins = OriginTally()
+            if start.schema is not None and start.record.num_elements:
+                stored = origins_from_json(start.record.manifest.arrow_columns)
+                self.origins.note(origins_for(start.schema.root, stored), start.record.num_elements)
+            self.schema = bound(self.schema, options, self.examiner, storage)
+            if start.attempts:
+                self._commit.take_over(self._pending(self.found_source))
+                if all_writers_lock(storage):
+                    remove_unfinished_shards(storage, *start.attempts[-1])
+            elif options.format.shards_hold_schema:
+                self.mark_pending()
+        except BaseException:
+            self.abandon()
+            raise
+
+    @property
+    def id(self) -> str:
+        return self._commit.run_id
+
+    @property
+    def num_elements(self) -> int:
+        return elements_in(self.shards)
+
+    @property
+    def num_committed(self) -> int:
+        return self._inherited.num_elements
+
+    def stored_views(self) -> list[View]:
+        """The elements that the run carries on from, if some of their values have not been observed."""
+        if self.schema is None or not self.shards or self.schema.root.examined() is self.schema.root:
+            return []
+        return [self.stored()]
+
+    def stored(self) -> View:
+        """The elements that the run carries on from, of which there are some."""
+        assert self.schema is not None
+        return View.whole(table_from(self.storage, self._metadata_for(self.shards, self.schema)), self.options.threads)
+
+    def bind(self, schema: Schema | None, hints: dict[Path, FieldType]) -> None:
+        """Take another spec or other hints, before anything is written."""
+        self.options = dataclasses.replace(self.options, schema=schema, hints=hints)
+        self.schema = bound(self.found_schema, self.options, self.examiner, self.storage)
+
+    def anew(self, options: Options) -> "Run":
+        """Drop this run and the earlier attempts with all their shards, and begin another with the same aim."""
+        self.abandon()
+        mode = "append" if self.appends else "create" if self.previous is None else "overwrite"
+        run = Run(self.storage, dataclasses.replace(options, mode=mode, layout=self.options.layout), abandoned=self)
+        for run_id in reversed([*self._commit.earlier_runs, self.id]):
+            discard_run(self.storage, run_id)
+        return run
+
+    def examiner(self) -> Examiner:
+        return Examiner(self.stored_views())
+
+    @property
+    def has_elements_to_compare(self) -> bool:
+        """Whether any of the stored elements may be this write's own, and so be given to it again."""
+        return self.num_elements > min(self.firsts)
+
+    def replaces_elements(self) -> bool:
+        """Whether the commit would do away with a snapshot that has elements, or may have."""
+        previous = None if self.appends else self.previous
+        try:
+            return previous is not None and table_from(self.storage, previous).stated_length != 0
+        except SnapshotError:
+            return True
+
+    def keep_metadata(self, metadata: Mapping[str, Any]) -> None:
+        """Take in the metadata of the elements to come. Raises SpecError if their classes clash with the stored."""
+        self._metadata = self._metadata._replace(source=metadata)
+        self._metadata_json()
+
+    def forget_marked_metadata(self) -> None:
+        """For a resume that has taken over no shards, and may have another source than the interrupted run."""
+        self._metadata = self._metadata._replace(stored=json.loads(self._inherited.manifest.metadata or "{}"))
+
+    def _metadata_json(self) -> str:
+        return json.dumps(self._metadata.joined(self.storage.root, self.options.mode == "append" or self.firsts[0] > 0))
+
+    def mark_pending(self, schema: Schema | None = None) -> None:
+        """Bring the marker up to date."""
+        if (pending := self._pending(self.source, schema)) != self._marker:
+            self._commit.mark_pending(pending)
+            self._marker = pending
+
+    def _pending(self, source: str, schema: Schema | None = None) -> Pending:
+        first, layout = self.firsts[0], self.options.layout[1:]
+        is_unclear = first < max(self.firsts)  # That stays so until a comparison tells.
+        return Pending(
+            format=self.options.format.name,
+            compression=self.options.sink.compression,
+            replaces=fingerprint_of(self.previous),
+            appends=self.appends,
+            metadata=self._metadata_json(),
+            schema=schema.to_json() if schema else "",
+            source=f"{first} {source}" if source or (self.appends and not is_unclear) else "",
+            layout=() if layout == (None, None, None) else layout,
+            resumes=self._attempts,
+        )
+
+    def sink_options(self) -> Options:
+        """The options for the shards, which repeat the metadata."""
+        return dataclasses.replace(self.options, metadata_json=self._metadata_json())
+
+    def refuse_missing(self, new_shards: Sequence[Shard]) -> None:
+        self._commit.refuse_missing([*self.shards, *new_shards])
+
+    def commit(
+        self,
+        new_shards: Sequence[Shard],
+        schema: Schema | None,
+        unmet_hints: Collection[Path] = (),
+        *,
+        is_checked: bool = False,
+    ) -> Snapshot:
+        """Publish the shards taken over and `new_shards`, all of which are durable, and clear up."""
+        if not is_checked:
+            self.refuse_missing(new_shards)
+        shards = [*self.shards, *new_shards]
+        metadata = self._metadata_for(shards, self.options.format.stored_schema(schema or Schema(None)))
+        self._commit.publish(metadata, shards, self._previous_files())
+        # It is opened first, since a cache may evict it as soon as the lock is released.
+        table = table_from(self.storage, metadata)
+        self._commit.release()
+        if self.options.hints and schema is not None and shards:
+            warn_of_unused_hints(self.options.hints, schema, unmet_hints)
+        return Snapshot(View.whole(table, self.options.threads))
+
+    def _metadata_for(self, shards: list[Shard], schema: Schema) -> bytes:
+        format = self.options.format
+        # Starting from the metadata that is appended to keeps the fields that only a later release knows.
+        record = SnapshotMetadataRecord()
+        record.CopyFrom(self._inherited)
+        record.ClearField("crc32c")
+        manifest = record.manifest
+        manifest.schema = schema.to_json()
+        manifest.metadata = self._metadata_json()
+        manifest.arrow_columns = self.origins.to_json(elements_in(shards))
+        self.options.layout._replace(compression=self.options.sink.compression).store_in(manifest)
+        manifest.resumable = self.options.mode == "resume"
+        manifest.resumes_from = self.firsts[0] if manifest.resumable else 0
+        manifest.shards.extend(shards[len(manifest.shards) :])
+        if isinstance(format, GrowingFormat):
+            drop_block_counts(manifest.shards)
+            named = manifest.features.to_read
+            named.extend([name for name in format.features if name not in named])
+        manifest.ClearField("build_seconds")
+        if self.build_started is not None:
+            manifest.build_seconds = time.monotonic() - self.build_started
+        record.graph_hash = self.graph_hash
+        # TensorFlow refuses a version by name only if this folder holds a shard.
+        record.run_id = shards[-1].name.partition("/")[0] if shards else self.id
+        record.creation_timestamp = time.time_ns() // 1000
+        record.version = format.version
+        record.dtype[:] = format.dtype_codes(schema)
+        record.num_elements = elements_in(shards)
+        record.finalized = True
+        return encode_metadata(record)
+
+    def _previous_files(self) -> list[str]:
+        previous = self.previous
+        if self.appends:
+            return []
+        try:
+            return [] if previous is None else table_from(self.storage, previous).files()
+        except SnapshotError:
+            return []
+
+    def abandon(self) -> None:
+        """Publish nothing more, and remove the run unless a resume or the committed snapshot needs it."""
+        self._commit.abandon(for_resuming=self.resumable)

@@ -1,0 +1,126 @@
+"""Elements in, shard files out: the buffer, the threads that encode its blocks, and the sink."""
+
+from collections import deque
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from snapshot_io._base.profiling import from_user
+from snapshot_io._base.threads import thread_count
+from snapshot_io._ingest.inference import Fitter
+from snapshot_io._proto.snapshot_pb2 import Shard
+from snapshot_io._schema.field_type import Collecting
+from snapshot_io._schema.schema import Schema
+from snapshot_io._storage.base import Storage
+from snapshot_io._views.examining import Examiner
+from snapshot_io._write.buffer import BlockBuffer
+from snapshot_io._write.comparison import Comparison
+from snapshot_io._write.options import Options
+from snapshot_io._write.run import has_key, hints_new_to
+from snapshot_io._write.tables import batches_in
+from snapshot_io._write.workers import Task, Workers
+
+
+class ShardWriter:
+    """After an error from anything but the buffer, blocks may be lost, and the only thing left to do is `close`.
+
+    With a `comparison`, the elements start with stored ones, which are passed over. The next one has `first_index`.
+    """
+
+    def __init__(
+        self,
+        storage: Storage,
+        run_id: str,
+        options: Options,
+        schema: Schema | None,
+        *,
+        examiner: Examiner,
+        first_index: int = 0,
+        folder: int = 0,
+        first_file: int = 0,
+        comparison: Comparison | None = None,
+        on_block: Callable[[int, Schema], None] = lambda written, schema: None,
+    ) -> None:
+        self.schema = schema  # It fits every element that has reached the sink.
+        self.unmet_hints = hints_new_to(schema, options.users_hints)  # No element so far has had these keys.
+        self._on_block = on_block
+        self._comparison = comparison
+        self._submitted = self._written = first_index
+        format = options.format
+        self._sink = format.sink(storage, run_id, options.sink, folder, first_file)
+        collecting = Collecting(format.max_element_bytes, options.round_floats, format.joins_strings)
+        fitter = Fitter(collecting, options.hints, options.widen)
+        first_given = first_index if comparison is None else comparison.first
+        self.buffer = BlockBuffer(schema, first_given, options.block_bytes, format, fitter, examiner)
+        threads = thread_count(options.threads)
+        self._max_threads = 0 if threads == 1 else threads
+        self._encoders = Workers()
+        self._encoding: deque[tuple[Task[Any], int, Schema]] = deque()  # With their numbers of elements.
+
+    @property
+    def encodes_on_this_thread(self) -> bool:
+        return self._encoders.include_this_thread
+
+    def write_all(self, elements: Iterable[Any]) -> None:
+        remaining = iter(from_user(elements))
+        while self.buffer.add_until_full(remaining):
+            self.submit_blocks()
+
+    def write_batch(self, batch: Any) -> None:
+        decides_spec = not self.buffer.has_spec
+        for piece in batches_in(batch, self.buffer):
+            self.buffer.add_batch(piece, widen=decides_spec)
+            self.submit_blocks()
+
+    def submit_blocks(self) -> None:
+        while self.buffer.has_full_block:
+            self.submit_block()
+
+    def submit_block(self) -> None:
+        """Start to encode the next full block if there is one, and store those that are encoded."""
+        if (block := self.buffer.take_block()) is None:
+            return
+        encoding, chunk = self._encoding, block.joined()
+        self.unmet_hints -= {path for path in self.unmet_hints if has_key(block.schema.root, chunk.columns, path)}
+        if self._comparison is not None and not (chunk := self._comparison.new_part(chunk, block.schema)).size:
+            return
+        if len(self._encoders) < min(self._max_threads, len(encoding) + 1):
+            self._encoders.add_thread()
+        encode = self._sink.encoder(chunk, block.schema, self._submitted)
+        encoding.append((self._encoders.submit(encode), chunk.size, block.schema))
+        self._submitted += chunk.size
+        while encoding and (len(encoding) > 2 * self._max_threads or encoding[0][0].is_done):
+            self._put_next()
+
+    def _put_next(self) -> None:
+        if self._encoders:
+            self._encoders.refuse_fork()
+        task, size, schema = self._encoding.popleft()
+        block = task.result()
+        self.schema = schema
+        self._sink.put(block, schema)
+        if self._max_threads:
+            self._sink.sync_early()
+        self._written += size
+        self._on_block(self._written, schema)
+
+    def store_all(self) -> None:
+        """Hand all the elements so far to the sink."""
+        self.buffer.end_block()
+        self.submit_blocks()
+        while self._encoding:
+            self._put_next()
+
+    def finish_shards(self, at_least_one: bool = False) -> list[Shard]:
+        """Make all the elements so far durable, and list all the shards so far."""
+        self.store_all()
+        self._sink.finish_shards(self.schema or Schema(None), at_least_one)
+        return self._sink.shards
+
+    def close(self) -> None:
+        for task, _, _ in tuple(self._encoding):
+            task.cancel()
+        self._encoding.clear()
+        self._encoders.close()
+        if self._comparison is not None:
+            self._comparison.close()
+        self._sink.discard()

@@ -1,0 +1,229 @@
+"""Writing one snapshot from many processes or machines: begin, write parts, commit."""
+
+import dataclasses
+import os
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from functools import partial
+from types import TracebackType
+from typing import Any, NamedTuple
+
+from snapshot_io._arrow.origins import Origins
+from snapshot_io._base.arguments import listing_its_options
+from snapshot_io._catalog.labels import joined_metadata
+from snapshot_io._catalog.runs import LEAST_PART_FOLDER
+from snapshot_io._columns.nests import Path
+from snapshot_io._ingest.inputs import check_iterable
+from snapshot_io._proto.snapshot_pb2 import Shard
+from snapshot_io._schema.schema import Schema
+from snapshot_io._storage.locate import PathLike
+from snapshot_io._views.snapshot import Snapshot
+from snapshot_io._write.options import DEFAULT, Options, classes_of, options_among
+from snapshot_io._write.run import Run, hints_new_to, target_at
+from snapshot_io._write.shard_writer import ShardWriter
+from snapshot_io._write.tables import as_table, is_table
+
+
+class _Receipt(NamedTuple):
+    run_id: str
+    shards: tuple[bytes, ...]  # Their manifest entries, serialized.
+    schema: Schema | None
+    origins: tuple[Origins, int]
+    unmet_hints: frozenset[Path]
+    metadata: dict[str, Any]  # The class names, if the part is a copy of a snapshot.
+
+
+@dataclass(frozen=True)
+class Part:
+    """What `Transaction.write_part` returns, for `Transaction.commit`. It is small, and can be pickled.
+
+    Attributes:
+        num_elements: How many elements the part holds.
+    """
+
+    num_elements: int
+    _receipt: _Receipt = field(repr=False)
+
+
+def _receipt_for(part: object, run_id: str) -> _Receipt | None:
+    receipt = part._receipt if isinstance(part, Part) else None  # noqa: SLF001 - Part is this module's own.
+    return receipt if receipt and receipt.run_id == run_id else None
+
+
+@listing_its_options
+def begin(
+    path: PathLike,
+    *,
+    compression: str | None = DEFAULT,
+    level: int | None = None,
+    spec: Any = None,
+    hints: Mapping[Any, Any] | None = None,
+    widen: bool = True,
+    round_floats: bool = False,
+    mode: str = "create",
+    shard_bytes: int | None = None,
+    block_bytes: int | None = None,
+    metadata: Mapping[str, Any] | None = None,
+    threads: int | None = None,
+    storage_options: dict[str, Any] | None = None,
+) -> "Transaction":
+    """Claim a path for one columnar snapshot that several processes or machines write, each a part of it.
+
+    Args:
+        path: The folder to make, or an fsspec URL. Every worker must be able to reach it.
+        compression: "zstd", the default, or "none".
+        level: The level of zstd, from -7 to 22. The default is 1.
+        spec: The structure of an element, with a spec such as a TensorSpec at each leaf. By default it is inferred.
+        hints: The specs of some fields, by key or by a tuple of keys, such as `{"args": JsonSpec()}`. The other fields
+            are inferred.
+        widen: Whether an inferred spec widens to take an element that doesn't fit it, such as a first None or a first
+            fraction.
+        round_floats: Whether floats may round into a narrower float type that `spec` or `hints` gives.
+        mode: "create" refuses an existing snapshot, "overwrite" replaces it, and "append" adds to it. An append
+            keeps the snapshot's compression, level and sizes, unless others are given.
+        shard_bytes: The size at which a shard file ends. The default is 256 MiB.
+        block_bytes: The size of the blocks that are compressed together. The default is 1 MiB.
+        metadata: A dict of your own, which JSON must be able to hold. An append adds its keys to the stored ones.
+        threads: How many threads compress in each worker. The default is 1.
+        storage_options: Arguments for a URL's file system, such as `{"anon": True}`.
+
+    Raises:
+        SnapshotExistsError: There is already a snapshot at the path, or another writer is at work there.
+
+    Example:
+        >>> with sio.begin("a.snap") as transaction:
+        ...     parts = [transaction.write_part(range(start, start + 10)) for start in (0, 10)]
+        ...     snap = transaction.commit(parts)
+        >>> len(snap)
+        20
+    """
+    return begin_with(path, options_among(locals()))
+
+
+def begin_with(path: PathLike, options: Options) -> "Transaction":
+    if options.mode == "resume":
+        raise ValueError('A transaction has no mode="resume". Write again those parts that have failed.')
+    return Transaction(Run(target_at(path, options.storage_options), options))
+
+
+class Transaction:
+    """A snapshot that is being written in parts, from `begin`, which has an example.
+
+    Pickle it to the workers, which call `write_part`. Then call `commit` in the process that began it. Leaving its
+    `with` block without a commit aborts it.
+    """
+
+    def __init__(self, run: Run) -> None:
+        self._run: Run | None = run
+        self._process = os.getpid()
+        self._storage, self._run_id, self._schema = run.storage, run.id, run.schema
+        self._examiner = run.examiner()
+        # The workers are the parallelism, so each uses one thread unless told otherwise.
+        self._options = dataclasses.replace(run.sink_options(), threads=run.options.threads or 1)
+
+    def __getstate__(self) -> dict[str, Any]:
+        # Unlike a snapshot's pickle, this one carries the credentials, since it exists to be sent.
+        return self.__dict__ | {"_run": None, "_secrets": self._storage.secrets()}
+
+    def write_part(self, elements: Iterable[Any], *, batched: bool = False) -> Part:
+        """Write one part. Every call has files of its own, so a worker that has failed can simply try again.
+
+        Args:
+            elements: Any iterable of elements, or a table as `write` takes it.
+            batched: Whether it yields batches, as `Writer.write_batch` takes them, in place of elements.
+
+        Raises:
+            SpecError: An element doesn't fit the spec.
+
+        Example:
+            >>> with sio.begin("a.snap") as transaction:
+            ...     transaction.write_part([np.arange(5), np.arange(3)], batched=True)
+            Part(num_elements=8)
+        """
+        check_iterable(elements)
+        elements = elements if batched else as_table(elements)
+        classes = classes_of(elements)
+        folder = LEAST_PART_FOLDER + int.from_bytes(os.urandom(7), "little")
+        writer = ShardWriter(
+            self._storage, self._run_id, self._options, self._schema, examiner=self._examiner, folder=folder
+        )
+        try:
+            if is_table(elements):
+                writer.write_batch(elements)
+            elif batched:
+                for batch in elements:
+                    writer.write_batch(batch)
+            else:
+                writer.write_all(elements)
+            shards = tuple(shard.SerializeToString() for shard in writer.finish_shards())
+        finally:
+            writer.close()
+        origins = writer.buffer.origins.noted
+        receipt = _Receipt(self._run_id, shards, writer.schema, origins, writer.unmet_hints, classes)
+        return Part(writer.buffer.num_elements, receipt)
+
+    def commit(self, parts: Iterable[Part]) -> Snapshot:
+        """Publish the snapshot and return it. The files of any part that is left out are removed.
+
+        Args:
+            parts: What the calls of `write_part` have returned, in the order that their elements are to have.
+
+        Raises:
+            SpecError: No one spec holds the elements of all the parts, or they are snapshots whose class names clash.
+            IncompleteSnapshotError: A worker's files are not at the path, or `prune` has removed them.
+            ValueError: A part is another transaction's or comes twice, or this process didn't begin the transaction.
+
+        Example:
+            >>> with sio.begin("a.snap") as transaction:
+            ...     first, second = transaction.write_part(["a"]), transaction.write_part(["b"])
+            ...     list(transaction.commit([second, first]))
+            ['b', 'a']
+        """
+        run = self._run
+        if run is None or self._process != os.getpid():
+            raise ValueError("Only the process that began a transaction can commit it, and only once.")
+        schema = run.schema
+        shards: list[Shard] = []
+        origins, metadata = [], {}
+        unmet_hints = hints_new_to(schema, self._options.users_hints)
+        for number, part in enumerate(parts):
+            if (receipt := _receipt_for(part, run.id)) is None:
+                raise ValueError(f"Part {number} is not what write_part of this transaction returned: {part!r}")
+            if receipt.schema is not None:
+                join = partial(Schema.joined, what=f"Part {number}", widen=self._options.widen)
+                schema = self._examiner.joining(join, schema, receipt.schema) if schema else receipt.schema
+            shards += map(Shard.FromString, receipt.shards)
+            origins.append(receipt.origins)
+            metadata[f"part {number}"] = receipt.metadata
+            unmet_hints &= receipt.unmet_hints
+        if len({shard.name for shard in shards}) < len(shards):
+            raise ValueError("A part was passed twice, which would repeat its elements.")
+        run.keep_metadata(joined_metadata(metadata))
+        run.refuse_missing(shards)
+        if not shards and not run.shards:
+            writer = ShardWriter(run.storage, run.id, self._options, schema, examiner=self._examiner)
+            shards = writer.finish_shards(at_least_one=True)
+        for noted in origins:
+            run.origins.note(*noted)
+        try:
+            return run.commit(shards, schema, unmet_hints, is_checked=True)
+        finally:
+            self.abort()
+
+    def abort(self) -> None:
+        """Publish nothing, and remove the parts. Stop the workers first.
+
+        Example:
+            >>> sio.begin("a.snap").abort()
+        """
+        run, self._run = self._run, None
+        if run is not None:
+            run.abandon()
+
+    def __enter__(self) -> "Transaction":
+        return self
+
+    def __exit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, trace: TracebackType | None
+    ) -> None:
+        self.abort()

@@ -1,1 +1,0 @@
-"""Writers, and the protocol that commits their files."""
