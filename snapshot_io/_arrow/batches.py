@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from snapshot_io._base.errors import Misfit
+from snapshot_io._base.errors import TypeMismatch
 from snapshot_io._columns import dtypes, libraries, nests
 from snapshot_io._columns.columns import as_varlen
 from snapshot_io._columns.containers import Ragged, offsets_of
@@ -25,7 +25,7 @@ TIME_UNITS = ("s", "ms", "us", "ns")
 
 
 def check_has_arrow_type(field: FieldType) -> None:
-    """Raise Misfit for a field that `to_column` can't take, whatever its values are."""
+    """Raise TypeMismatch for a field that `to_column` can't take, whatever its values are."""
     if isinstance(field, WrapperType):
         check_has_arrow_type(field.inner)
     elif isinstance(field, RecordType):
@@ -33,11 +33,11 @@ def check_has_arrow_type(field: FieldType) -> None:
             check_has_arrow_type(member)
     elif isinstance(field, TensorType | RaggedType):
         if field.spec.shape is None:
-            raise Misfit(f"{field.spec}, whose rank varies")
+            raise TypeMismatch(f"{field.spec}, whose rank varies")
         if field.spec.dtype.kind == "c":
-            raise Misfit(f"a {field.spec}")
+            raise TypeMismatch(f"a {field.spec}")
     elif not isinstance(field, NoneType | JsonType):
-        raise Misfit(f"a {field.spec}")
+        raise TypeMismatch(f"a {field.spec}")
 
 
 def arrow_field(name: str, field: FieldType, column: pa.Array) -> pa.Field:
@@ -58,7 +58,7 @@ def _marked(name: str, column: pa.Array, mark: str) -> pa.Field:
 
 
 def to_column(field: FieldType, batch: Any, count: int, gaps: "Array | None" = None) -> pa.Array:
-    """A field's batch of `count` elements, with nulls in the `gaps`. Raises Misfit for values that Arrow can't hold."""
+    """A field's batch of `count` elements, with nulls in the `gaps`. What Arrow can't hold is a TypeMismatch."""
     if isinstance(field, NoneType):
         return pa.nulls(count)
     if isinstance(field, NullableType):
@@ -146,7 +146,7 @@ def _scalars(field: ShapedType, values: Array, gaps: "Array | None") -> pa.Array
         try:
             return pa.array(values, pa.large_string() if name == "str" else pa.large_binary(), mask=gaps)
         except UnicodeEncodeError:
-            raise Misfit("text with a lone surrogate") from None
+            raise TypeMismatch("text with a lone surrogate") from None
     if values.dtype.kind in "mM":
         return _times(values, bool(field.seen.is_zoned), gaps)
     return pa.array(dtypes.in_numpy_dtype(values), mask=gaps)
@@ -157,10 +157,10 @@ def _decimal_type(values: Array) -> pa.DataType:
     whole, scale = 1, 0
     for value in values:
         if not value.is_finite():
-            raise Misfit(f"the Decimal {value}")
+            raise TypeMismatch(f"the Decimal {value}")
         whole, scale = max(whole, value.adjusted() + 1), max(scale, -value.as_tuple().exponent)
     if whole + scale > 76:
-        raise Misfit(f"Decimals that need {whole + scale} digits")
+        raise TypeMismatch(f"Decimals that need {whole + scale} digits")
     return (pa.decimal128 if whole + scale <= 38 else pa.decimal256)(whole + scale, scale)
 
 
@@ -174,7 +174,7 @@ def _times(values: Array, is_zoned: bool, gaps: "Array | None") -> pa.Array:
         missing = np.isnat(values) if gaps is None else gaps | np.isnat(values)
         if is_date:
             return pa.array(cast_exactly(np.where(missing, 0, counts), np.dtype(np.int32)), pa.date32(), mask=missing)
-    except Misfit:
-        raise Misfit(f"these values of {values.dtype}") from None
+    except TypeMismatch:
+        raise TypeMismatch(f"these values of {values.dtype}") from None
     kind = pa.duration(unit) if values.dtype.kind == "m" else pa.timestamp(unit, "UTC" if is_zoned else None)
     return pa.array(counts, kind, mask=missing)

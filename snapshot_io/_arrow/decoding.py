@@ -1,7 +1,7 @@
 """Arrow's tables as batches for the writer, also those that `encoding` made from our columns.
 
 Other programs keep a column's metadata when they change its values, so nothing is taken on trust: whatever the field
-can't hold exactly raises Misfit.
+can't hold exactly raises TypeMismatch.
 """
 
 import functools
@@ -14,7 +14,7 @@ import pyarrow as pa
 
 from snapshot_io._arrow import annotations
 from snapshot_io._arrow.origins import LEAST_ROW_BYTES, Origin, TableRows, TypedRows
-from snapshot_io._base.errors import CorruptSnapshotError, Misfit, SnapshotError
+from snapshot_io._base.errors import CorruptSnapshotError, SnapshotError, TypeMismatch
 from snapshot_io._base.limits import KIB, MAX_RANK
 from snapshot_io._columns import dtypes, libraries, nests
 from snapshot_io._columns.coercion import to_array
@@ -35,12 +35,12 @@ from snapshot_io._schema.kinds.sparse import SparseType
 from snapshot_io._schema.kinds.tensor import TensorType
 
 _MOST_CATEGORY_BYTES = 256 * KIB
-_UNUSABLE_TYPE = (Misfit, SnapshotError, ValueError, TypeError, LookupError, AttributeError, RecursionError)
+_UNUSABLE_TYPE = (TypeMismatch, SnapshotError, ValueError, TypeError, LookupError, AttributeError, RecursionError)
 
 
 def _expect(condition: object) -> None:
     if not condition:
-        raise Misfit("the column has changed since its type was noted")
+        raise TypeMismatch("the column has changed since its type was noted")
 
 
 def absences_among(fields: Sequence[pa.Field], arrays: Sequence[pa.Array]) -> dict[str, Array]:
@@ -128,7 +128,7 @@ def _composite(field: RaggedType | SparseType, array: pa.Array) -> Typed:
         try:
             list(field.elements(columns, len(array)))
         except CorruptSnapshotError as error:
-            raise Misfit(str(error)) from None
+            raise TypeMismatch(str(error)) from None
     return Typed(field.observing(columns), columns)
 
 
@@ -254,7 +254,7 @@ def table_of_values(column: "pa.Array | pa.ChunkedArray") -> pa.Table:
 
 
 def rows_of_table(table: pa.Table) -> TableRows:
-    """Raises Misfit for a column that no field holds."""
+    """Raises TypeMismatch for a column that no field holds."""
     fields, names = list(table.schema), set(table.column_names)
     refuse_repeated_names(table.column_names)
     flags = {field.name for field in fields if annotations.mark(field, annotations.ABSENCES_OF) in names}
@@ -283,10 +283,10 @@ def rows_of_column(field: pa.Field, column: pa.ChunkedArray, absent: Any = None)
             pass  # Another program has changed the column, so it is read as any other is.
     try:
         return from_column(column, libraries.mark_of(field), in_table=True) if len(column) else []
-    except Misfit as error:
+    except TypeMismatch as error:
         raise error.inside(field.name) from None
     except (pa.ArrowException, ValueError, OverflowError) as error:
-        raise Misfit(f"got a column of {field.type} that can't be read ({error})", (field.name,)) from None
+        raise TypeMismatch(f"got a column of {field.type} that can't be read ({error})", (field.name,)) from None
 
 
 def noted_spec(schema: pa.Schema) -> Any:

@@ -1,4 +1,4 @@
-"""A field's columns as an Arrow array of a type that `choosing` gave. A value that it would change raises Misfit.
+"""A field's columns as an Arrow array of a type that `choosing` gave. A value that it would change raises TypeMismatch.
 
 Columns hold only the values that exist, whereas Arrow has a slot for each gap as well, down to the leaves. `filled`
 says which slots get the values, and is None if all do.
@@ -12,7 +12,7 @@ import pyarrow as pa
 
 from snapshot_io import _kernels
 from snapshot_io._arrow import annotations
-from snapshot_io._base.errors import Misfit
+from snapshot_io._base.errors import TypeMismatch
 from snapshot_io._columns import dtypes
 from snapshot_io._columns.columns import Column, as_varlen, flat_values
 from snapshot_io._columns.containers import Ragged, VarLen, offsets_of
@@ -75,7 +75,7 @@ def encode_members(
         key = target.name if record.is_dict else record.keys[number]
         try:
             arrays.append(encode(*members[key], count, target, filled))
-        except Misfit as error:
+        except TypeMismatch as error:
             raise error.inside(key) from None
     return arrays
 
@@ -85,7 +85,7 @@ def in_categories(array: pa.Array, categories: pa.Array, kind: pa.DataType) -> p
 
     indices = index_in(_hashable(array), _hashable(categories), skip_nulls=True)
     if indices.null_count != array.null_count:
-        raise Misfit("a value that is none of its categories")
+        raise TypeMismatch("a value that is none of its categories")
     return pa.DictionaryArray.from_arrays(indices.cast(kind.index_type), categories, ordered=kind.ordered)
 
 
@@ -135,7 +135,7 @@ def _structs(members: list[pa.Array], count: int, target: pa.Field, filled: "Arr
 def _offsets(lengths: Array, filled: "Array | None", is_large: bool) -> Array:
     offsets = offsets_of(_spread(lengths, filled))
     if not is_large and offsets[-1] >= 2**31:
-        raise Misfit("over 2 GiB in a type with 32-bit offsets")
+        raise TypeMismatch("over 2 GiB in a type with 32-bit offsets")
     return offsets if is_large else offsets.astype(_INT32)
 
 
@@ -143,7 +143,7 @@ def _lists(lengths: Array, items: pa.Array, target: pa.Field, filled: "Array | N
     kind = target.type
     if pa.types.is_fixed_size_list(kind):
         if (lengths != kind.list_size).any():
-            raise Misfit(f"a list whose length is not {kind.list_size}")
+            raise TypeMismatch(f"a list whose length is not {kind.list_size}")
         return _array(target, len(lengths), filled, [], [items])
     offsets = _offsets(lengths, filled, pa.types.is_large_list(kind) or pa.types.is_large_list_view(kind))
     is_view = pa.types.is_list_view(kind) or pa.types.is_large_list_view(kind)
@@ -194,7 +194,7 @@ def _nested(field: Any, column: Column, rank: int, target: pa.Field, filled: "Ar
         return pa.nulls(0 if filled is None else len(filled), kind)
     shapes = arrays.shapes
     if not shapes.shape[1] or shapes[:, 0].min() < 0 or shapes[:, rank:].max(initial=-1) >= 0:
-        raise Misfit("an array of another rank")
+        raise TypeMismatch("an array of another rank")
     lengths = shapes[:, 0]
     items = arrays.values if rank == 1 else VarLen(arrays.values, np.repeat(shapes[:, 1:], lengths, axis=0))
     return _lists(lengths, _nested(field, items, rank - 1, kind.field(0), _item_slots(kind, filled)), target, filled)
@@ -234,7 +234,7 @@ def _strings(values: Array, target: pa.Field, filled: "Array | None", is_text: b
     lengths, data = _joined(values, is_text)
     if pa.types.is_fixed_size_binary(kind):
         if (lengths != kind.byte_width).any():
-            raise Misfit(f"bytes whose length is not {kind.byte_width}")
+            raise TypeMismatch(f"bytes whose length is not {kind.byte_width}")
         return _array(target, len(values), filled, [_spread(data.reshape(len(values), kind.byte_width), filled)])
     is_view = kind in (pa.string_view(), pa.binary_view())
     plain = target.with_type(pa.string() if is_text else pa.binary()) if is_view else target
@@ -244,7 +244,7 @@ def _strings(values: Array, target: pa.Field, filled: "Array | None", is_text: b
         try:
             array.validate(full=True)
         except pa.ArrowInvalid:
-            raise Misfit("text with a lone surrogate, which is no UTF-8. Store it as bytes") from None
+            raise TypeMismatch("text with a lone surrogate, which is no UTF-8. Store it as bytes") from None
     return array.cast(kind) if is_view else array
 
 
@@ -268,7 +268,7 @@ def _decimals(values: Array, target: pa.Field, filled: "Array | None") -> pa.Arr
     try:
         return pa.array(slots, target.type)
     except (pa.ArrowException, TypeError, ValueError):
-        raise Misfit(f"a Decimal that {target.type} can't hold") from None
+        raise TypeMismatch(f"a Decimal that {target.type} can't hold") from None
 
 
 def _times(values: Array, target: pa.Field, filled: "Array | None") -> pa.Array:
@@ -278,7 +278,7 @@ def _times(values: Array, target: pa.Field, filled: "Array | None") -> pa.Array:
     is_time = ~np.isnat(values)
     if not is_time.all():
         if not target.nullable:
-            raise Misfit("NaT in a field that can't be null")
+            raise TypeMismatch("NaT in a field that can't be null")
         values, filled = values[is_time], _narrowed(filled, is_time)
     unit = "D" if pa.types.is_date32(kind) else getattr(kind, "unit", "ms")
     try:
@@ -287,7 +287,7 @@ def _times(values: Array, target: pa.Field, filled: "Array | None") -> pa.Array:
         values = cast_exactly(values, np.dtype(f"{values.dtype.kind}8[{unit}]"))
         counts = values.view(INT64)
         if pa.types.is_time(kind) and ((counts < 0) | (values >= _DAY)).any():
-            raise Misfit("no time of day")
+            raise TypeMismatch("no time of day")
         return _numbers(cast_exactly(counts, _INT32) if kind.bit_width == 32 else counts, target, filled)
-    except Misfit:
-        raise Misfit(f"a time that {kind} can't hold") from None
+    except TypeMismatch:
+        raise TypeMismatch(f"a time that {kind} can't hold") from None

@@ -13,7 +13,7 @@ import pyarrow as pa
 from snapshot_io._arrow import annotations
 from snapshot_io._arrow.batches import TIME_UNITS
 from snapshot_io._arrow.encoding import encode
-from snapshot_io._base.errors import Misfit
+from snapshot_io._base.errors import TypeMismatch
 from snapshot_io._columns import dtypes, libraries
 from snapshot_io._columns.columns import Chunk, TensorSpec, as_varlen, flat_values
 from snapshot_io._columns.nests import Path
@@ -106,7 +106,7 @@ class Chooser:
         try:
             for chunk in self.scan(place):
                 encode(field, chunk.columns, chunk.size, pa.field("values", kind))
-        except Misfit:
+        except TypeMismatch:
             return False
         return True
 
@@ -257,7 +257,7 @@ class Chooser:
             for chunk in self.scan(place):
                 values = flat_values(chunk.columns[0])
                 encode(scalars, [values], len(values), pa.field("values", kind))
-        except Misfit:
+        except TypeMismatch:
             return False
         return True
 

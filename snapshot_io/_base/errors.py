@@ -94,29 +94,29 @@ class Malformed(Exception):
         self.offset = offset
 
 
-class Misfit(Exception):
+class TypeMismatch(Exception):
     """A value doesn't fit. The writer adds the element's index and raises a SpecError."""
 
     def __init__(self, reason: str, path: tuple[str | int, ...] = ()) -> None:
         super().__init__(reason)
         self.path = path
 
-    def detached(self) -> "Misfit":
+    def detached(self) -> "TypeMismatch":
         """A copy with no traceback. One that a frame keeps would form a cycle, and keep a forgotten writer alive."""
-        copy = Misfit(str(self))
+        copy = TypeMismatch(str(self))
         vars(copy).update(vars(self))
         return copy
 
-    def inside(self, key: str | int) -> "Misfit":
+    def inside(self, key: str | int) -> "TypeMismatch":
         """The same error, as the record around the value sees it."""
         self.path = (key, *self.path)
         return self
 
 
-class RowMisfit(Misfit):
-    """A Misfit in one element of a batch."""
+class RowTypeMismatch(TypeMismatch):
+    """A TypeMismatch in one element of a batch."""
 
-    def __init__(self, error: Misfit, row: int) -> None:
+    def __init__(self, error: TypeMismatch, row: int) -> None:
         super().__init__(str(error), error.path)
         vars(self).update(vars(error))
         self.row = row

@@ -14,8 +14,8 @@ from snapshot_io._base.errors import IncompleteSnapshotError, Problem, SnapshotE
 from snapshot_io._base.limits import MAX_METADATA_BYTES
 from snapshot_io._catalog.metadata import METADATA_NAME, listed_shards, read_metadata
 from snapshot_io._catalog.runs import (
-    Pending,
     RunListing,
+    RunMarker,
     discard_run,
     new_run_id,
     read_pending,
@@ -53,10 +53,10 @@ class Commit:
             self.release()
             raise
 
-    def mark_pending(self, pending: Pending) -> None:
+    def mark_pending(self, pending: RunMarker) -> None:
         pending.write(self.storage, self.run_id)
 
-    def take_over(self, pending: Pending) -> None:
+    def take_over(self, pending: RunMarker) -> None:
         """Begin as the next attempt at an interrupted write, whose runs the marker names."""
         self.earlier_runs = [run_id for run_id, _ in pending.resumes]
         self.run_id = new_run_id(after=self.earlier_runs[-1])

@@ -115,7 +115,7 @@ def remove_run(storage: Storage, run_id: str, keep: Iterable[str] = (), listing:
     storage.remove_if_empty(run_id)
 
 
-class Pending(NamedTuple):
+class RunMarker(NamedTuple):
     format: str
     compression: str
     replaces: str  # The fingerprint of the metadata that the run found, or "" if there was none.
@@ -146,9 +146,9 @@ class Pending(NamedTuple):
         storage.publish({f"{run_id}/{PENDING_NAME}": json.dumps(fields).encode()})
 
 
-def read_pending(storage: Storage, run_id: str) -> Pending | None:
+def read_pending(storage: Storage, run_id: str) -> RunMarker | None:
     try:
-        pending = Pending(**json.loads(storage.read_small(f"{run_id}/{PENDING_NAME}", MAX_METADATA_BYTES) or b""))
+        pending = RunMarker(**json.loads(storage.read_small(f"{run_id}/{PENDING_NAME}", MAX_METADATA_BYTES) or b""))
         is_sound = (
             _types(pending[:7]) == [str, str, str, bool, str, str, str]
             and isinstance(json.loads(pending.metadata), dict)

@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from snapshot_io._base.errors import Misfit, UnsupportedError
+from snapshot_io._base.errors import TypeMismatch, UnsupportedError
 from snapshot_io._columns import dtypes, nests
 from snapshot_io._columns.dtypes import (
     BYTES,
@@ -74,7 +74,7 @@ def converted(value: Any) -> Any:
     if isinstance(value, os.PathLike):
         return os.fsdecode(value)
     if is_missing(value):
-        raise Misfit("got pandas' NaT, which is a missing value")
+        raise TypeMismatch("got pandas' NaT, which is a missing value")
     if is_from("pandas", value, "Timestamp", "Timedelta"):
         return value.to_numpy()
     if isinstance(value, datetime.datetime):
@@ -84,7 +84,7 @@ def converted(value: Any) -> Any:
         return np.datetime64(value, "D")
     microseconds = value // _MICROSECOND
     if abs(microseconds) >= 2**63:
-        raise Misfit(f"got {value!r}, which is too long for a timedelta64 of microseconds")
+        raise TypeMismatch(f"got {value!r}, which is too long for a timedelta64 of microseconds")
     return np.timedelta64(microseconds, "us")
 
 
@@ -98,7 +98,7 @@ def is_zoned(value: Any) -> bool | None:
         return _is_column_zoned(value)
     found = set(map(is_zoned, value)) - {None}
     if len(found) > 1:
-        raise Misfit("got a list of times with and without a time zone. Give all of them a zone, or none")
+        raise TypeMismatch("got a list of times with and without a time zone. Give all of them a zone, or none")
     return found.pop() if found else None
 
 
@@ -127,17 +127,19 @@ def offers_array(value: Any) -> bool:
 
 
 def refuse_if_known(value: Any) -> None:
-    """Raise Misfit, with advice, for the values of well-known libraries that offer no array."""
+    """Raise TypeMismatch, with advice, for the values of well-known libraries that offer no array."""
     if is_from("scipy.sparse", value, "sparray", "spmatrix"):
-        raise Misfit(f"got scipy's {type(value).__name__}. {_AS_SPARSE}")
+        raise TypeMismatch(f"got scipy's {type(value).__name__}. {_AS_SPARSE}")
     if is_from("tensorflow", value, "SparseTensor"):
-        raise Misfit(f"got TensorFlow's SparseTensor. {_AS_SPARSE}")
+        raise TypeMismatch(f"got TensorFlow's SparseTensor. {_AS_SPARSE}")
     if is_from("tensorflow", value, "RaggedTensor"):
-        raise Misfit(f"got TensorFlow's RaggedTensor. {_AS_RAGGED}")
+        raise TypeMismatch(f"got TensorFlow's RaggedTensor. {_AS_RAGGED}")
     if isinstance(value, datetime.time):
-        raise Misfit(f"got the time {value}. {TIME_OF_DAY}")
+        raise TypeMismatch(f"got the time {value}. {TIME_OF_DAY}")
     if is_from("pyarrow", value, "Scalar"):
-        raise Misfit(f"got Arrow's {type(value).__name__}. Convert it with as_py(), or its array with to_pylist()")
+        raise TypeMismatch(
+            f"got Arrow's {type(value).__name__}. Convert it with as_py(), or its array with to_pylist()"
+        )
 
 
 def from_array_like(value: Any) -> Array:
@@ -154,25 +156,25 @@ def from_array_like(value: Any) -> Array:
         # TensorFlow's __array__ gives a string as fixed-width bytes, which drop NULs at the end.
         return np.array(value.numpy(), object) if array.dtype.kind == "S" and hasattr(value, "numpy") else array
     except (TypeError, ValueError, RuntimeError, OverflowError) as error:
-        raise Misfit(f"got {type(value).__name__}, which gives no array: {error}") from error
+        raise TypeMismatch(f"got {type(value).__name__}, which gives no array: {error}") from error
 
 
 def _unmasked(array: Any) -> Array:
     # Structured arrays are refused for their dtype.
     if hasattr(array, "mask") and not array.dtype.names and np.any(array.mask):
-        raise Misfit("got a masked array, whose mask one array would lose. Fill its gaps first")
+        raise TypeMismatch("got a masked array, whose mask one array would lose. Fill its gaps first")
     return np.asarray(array)
 
 
 def _from_image(image: Any) -> Array:
     if image.mode.partition(";")[0] not in _PLAIN_MODES:
         lost, kept = ("palette", "indices, as in a mask") if image.mode in ("P", "PA") else ("colour space", "channels")
-        raise Misfit(
+        raise TypeMismatch(
             f'got an image of mode {image.mode}, whose {lost} an array would lose. Pass image.convert("RGB") or "RGBA" '
             f"for the colours, or np.asarray(image) for the {kept}"
         )
     if _has_further_pages(image):
-        raise Misfit(
+        raise TypeMismatch(
             f"got an image with {image.n_frames} pages or frames, and an array would keep only the first. Pass "
             "PIL.ImageSequence.all_frames(image) for all of them, or image.copy() for the current one"
         )
@@ -181,7 +183,7 @@ def _from_image(image: Any) -> Array:
     if may_need_turning and image.getexif().get(_EXIF_ORIENTATION) in range(2, 9):
         # An image that was made from another keeps the tag, even if its maker has turned it.
         if image.format is None:
-            raise Misfit(
+            raise TypeMismatch(
                 "got an edited image whose EXIF data says to turn it, which may have been done. Call "
                 "PIL.ImageOps.exif_transpose(image) right after opening it, or pass np.asarray(image) as it is"
             )
@@ -203,11 +205,11 @@ def _from_torch(tensor: Any) -> Array:
     import torch
 
     if tensor.is_nested:
-        raise Misfit(f"got a nested tensor. {_AS_RAGGED}")
+        raise TypeMismatch(f"got a nested tensor. {_AS_RAGGED}")
     if tensor.layout != torch.strided:
-        raise Misfit(f"got a tensor with the layout {tensor.layout}. {_AS_SPARSE}")
+        raise TypeMismatch(f"got a tensor with the layout {tensor.layout}. {_AS_SPARSE}")
     if tensor.is_quantized:
-        raise Misfit("got a quantized tensor. Pass dequantize(), or int_repr() with the scale and the zero point")
+        raise TypeMismatch("got a quantized tensor. Pass dequantize(), or int_repr() with the scale and the zero point")
     if tensor.requires_grad or tensor.is_conj() or tensor.is_neg():
         tensor = tensor.detach().resolve_conj().resolve_neg()
     name = str(tensor.dtype).removeprefix("torch.")
@@ -278,10 +280,10 @@ def _from_mixed(value: list[Any], dtype: "DType | None") -> Array:
         refuse_if_known(item)
         if type(item) not in _PLAIN and nests.as_mapping(item) is not None:
             # Numpy would take the keys of any Mapping but a dict, and the values of a frame.
-            raise Misfit(f"expected {expectation(dtype)}, got a list that holds {describe(item)}")
+            raise TypeMismatch(f"expected {expectation(dtype)}, got a list that holds {describe(item)}")
         if _is_sequence(item):
             if depth >= _MAX_DEPTH:
-                raise Misfit(f"got lists that are nested over {_MAX_DEPTH} deep")
+                raise TypeMismatch(f"got lists that are nested over {_MAX_DEPTH} deep")
             return [unpacked(inner, depth + 1) for inner in item]
         array = _guess(item, None)
         if array.dtype != object:
@@ -312,9 +314,11 @@ def _guess(value: Any, dtype: "type | None") -> Array:
     try:
         return np.array(value, dtype)
     except OverflowError as error:
-        raise Misfit(f"got {describe(value)}, which no one dtype holds ({error}). Give its items one dtype") from None
+        raise TypeMismatch(
+            f"got {describe(value)}, which no one dtype holds ({error}). Give its items one dtype"
+        ) from None
     except (ValueError, TypeError, RuntimeError) as error:
-        raise Misfit(
+        raise TypeMismatch(
             f"got {describe(value)}, which makes no array ({error}). For rows of different lengths use Ragged"
         ) from None
 
@@ -348,7 +352,7 @@ def _from_large_numbers(value: Any, dtype: DType) -> Array:
             return array.reshape(boxed.shape)
     except (ArithmeticError, TypeError, ValueError, DeprecationWarning):  # numpy 1 warns of an overflow.
         pass
-    raise Misfit(f"expected {expectation(dtype)}, got {describe(value)}, which it can't hold exactly")
+    raise TypeMismatch(f"expected {expectation(dtype)}, got {describe(value)}, which it can't hold exactly")
 
 
 def to_array(value: Any, dtype: "DType | None" = None) -> tuple[Array, DType]:
@@ -360,7 +364,7 @@ def to_array(value: Any, dtype: "DType | None" = None) -> tuple[Array, DType]:
         try:
             dtype = _normalized(array.dtype)
         except UnsupportedError as error:
-            raise Misfit(f"got {describe(array)}. {error}") from None
+            raise TypeMismatch(f"got {describe(array)}. {error}") from None
     if not array.size and dtypes.in_memory(dtype).kind == "O":
         return np.empty(array.shape, object), dtype
     return cast_exactly(array, dtype), dtype
@@ -370,7 +374,7 @@ def to_rounded_array(value: Any, dtype: DType) -> tuple[Array, DType]:
     """Like `to_array`, but floats may round to a narrower float type. They may not leave its range."""
     try:
         return to_array(value, dtype)
-    except Misfit:
+    except TypeMismatch:
         floats = dtypes.in_numpy_dtype(to_array(value)[0])
         kinds = floats.dtype.kind + dtypes.numpy_dtype(dtype).kind
         if kinds not in ("ff", "fc", "cc"):
@@ -383,7 +387,7 @@ def to_rounded_array(value: Any, dtype: DType) -> tuple[Array, DType]:
         result = dtypes.in_numpy_dtype(rounded)
         changed = too_large | (np.isnan(result) != np.isnan(floats)) | (np.isinf(result) != np.isinf(floats))
     if changed.any():
-        raise Misfit(f"expected {expectation(dtype)}, got {floats[changed].flat[0]}, which is outside its range")
+        raise TypeMismatch(f"expected {expectation(dtype)}, got {floats[changed].flat[0]}, which is outside its range")
     return rounded, dtype
 
 
@@ -403,7 +407,7 @@ def _as_array(value: Any, dtype: "DType | None") -> Array:
     if offers_array(value):
         return from_array_like(value)
     refuse_if_known(value)
-    raise Misfit(f"expected {expectation(dtype)}, got {describe(value)}. Convert it first; nothing is pickled")
+    raise TypeMismatch(f"expected {expectation(dtype)}, got {describe(value)}. Convert it first; nothing is pickled")
 
 
 def _box_of(value: Any) -> "DType | None":
@@ -413,7 +417,7 @@ def _box_of(value: Any) -> "DType | None":
 def _as_boxed(array: Array, dtype: DType) -> tuple[Array, DType]:
     for item in {type(item): item for item in array.flat}.values():
         if _box_of(item) is not dtype:
-            raise Misfit(f"expected {expectation(dtype)}, got {describe(item)}")
+            raise TypeMismatch(f"expected {expectation(dtype)}, got {describe(item)}")
     return array.astype(object), dtype
 
 
@@ -432,7 +436,7 @@ def _as_strings(array: Array, dtype: "DType | None") -> tuple[Array, DType]:
     kinds = set(map(type, items))
     for kind in kinds:
         if not issubclass(kind, allowed):
-            raise Misfit(f"expected {expected}, got {describe(next(i for i in items if type(i) is kind))}")
+            raise TypeMismatch(f"expected {expected}, got {describe(next(i for i in items if type(i) is kind))}")
     if dtype.kind == "S" and kinds != {bytes}:
         items = list(map(bytes, items))
     elif array.dtype == object and type(array) is np.ndarray and dtypes.is_string(dtype):

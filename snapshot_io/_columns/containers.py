@@ -9,7 +9,7 @@ import numpy as np
 
 from snapshot_io import _kernels
 from snapshot_io._base.arguments import choice, integer
-from snapshot_io._base.errors import Misfit
+from snapshot_io._base.errors import TypeMismatch
 from snapshot_io._columns import dtypes
 from snapshot_io._columns.coercion import to_array
 from snapshot_io._columns.dtypes import INT64, Array, DType, cast_exactly
@@ -28,7 +28,7 @@ def filled_with(shape: Sequence[int], fill: Any, like: Array) -> Array:
         # A float may round, as it does when it is assigned, but -1 must not become 255.
         exact = like.dtype.kind in "biu"
         return np.full(shape, cast_exactly(np.asarray(fill), like.dtype) if exact else fill, like.dtype)
-    except Misfit as error:
+    except TypeMismatch as error:
         raise ValueError(f"fill: {error}") from None
 
 
@@ -53,7 +53,7 @@ def in_dtype(values: Array, dtype: Any) -> Array:
 def _exactly_in(values: Array, dtype: Any) -> Array:
     try:
         return cast_exactly(values, dtype)
-    except Misfit:
+    except TypeMismatch:
         raise ValueError(
             f"dtype: {dtypes.name_of(dtype)} can't hold all these values of {values.dtype}. Choose a dtype that does"
         ) from None
@@ -190,7 +190,7 @@ def _array(name: str, value: Any, dtype: "DType | None" = None) -> Array:
         return value
     try:
         return to_array(list(value) if isinstance(value, tuple) else value, dtype)[0]
-    except Misfit as error:
+    except TypeMismatch as error:
         raise ValueError(f"{name}: {error}") from None
 
 

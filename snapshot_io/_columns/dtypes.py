@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from snapshot_io._base.errors import Malformed, Misfit, UnsupportedError
+from snapshot_io._base.errors import Malformed, TypeMismatch, UnsupportedError
 
 Array: TypeAlias = "np.ndarray[Any, np.dtype[Any]]"
 DType: TypeAlias = "np.dtype[Any]"
@@ -184,21 +184,21 @@ def expectation(dtype: "DType | None") -> str:
 
 
 def check_joined(part: Array, joined: DType, whole: str, advice: str) -> None:
-    """Raise Misfit unless `part` is unchanged in the dtype that a library has chosen for all the parts of `whole`."""
+    """Raise TypeMismatch unless `part` is unchanged in the dtype that a library chose for all parts of `whole`."""
     # The items of an object array are checked one by one, when it is taken for strings.
     if joined.kind == "O" and part.dtype.kind in "OSUT":
         return
     try:
         cast_exactly(part, joined)
-    except Misfit:
-        raise Misfit(
+    except TypeMismatch:
+        raise TypeMismatch(
             f"got {whole} that mixes {part.dtype} values with others, and one array of {joined} would change them. "
             f"{advice}"
         ) from None
 
 
 def cast_exactly(array: Array, dtype: DType) -> Array:
-    """The same values in `dtype`, or Misfit if any would change."""
+    """The same values in `dtype`, or TypeMismatch if any would change."""
     if array.dtype == dtype:
         return array
     if name_of(array.dtype) == name_of(dtype):
@@ -207,14 +207,14 @@ def cast_exactly(array: Array, dtype: DType) -> Array:
         return np.empty(array.shape, dtype)
     kinds = {array.dtype.kind, dtype.kind}
     if kinds & set("OSUT") or array.dtype.names or (kinds & set("mM") and len(kinds) > 1):
-        raise Misfit(f"expected {expectation(dtype)}, got {describe(array)}")
+        raise TypeMismatch(f"expected {expectation(dtype)}, got {describe(array)}")
     try:
         with np.errstate(all="ignore"):
             cast, kept = _cast_times(array, dtype) if kinds & set("mM") else _cast_numbers(in_numpy_dtype(array), dtype)
     except (TypeError, ValueError, OverflowError):
-        raise Misfit(f"expected {expectation(dtype)}, got {describe(array)}") from None
+        raise TypeMismatch(f"expected {expectation(dtype)}, got {describe(array)}") from None
     if not kept.all():
-        raise Misfit(
+        raise TypeMismatch(
             f"expected {expectation(dtype)}, got the {array.dtype.name} value {array[~kept].flat[0]}, which it can't "
             "hold exactly. Cast it yourself, or give a spec with a wider dtype"
         )

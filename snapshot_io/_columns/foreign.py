@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from snapshot_io._base.errors import Misfit
+from snapshot_io._base.errors import TypeMismatch
 from snapshot_io._columns import libraries, nests
 from snapshot_io._columns.batches import ListBatch, Nullable, rows_of, take_rows
 from snapshot_io._columns.coercion import TIME_OF_DAY, is_zoned, to_array
@@ -130,7 +130,7 @@ def as_sparse(value: Any) -> Sparse | None:
         if is_from("tensorflow", value, "SparseTensor"):
             return Sparse(value.indices, value.values, value.dense_shape)
     except (TypeError, ValueError, RuntimeError) as error:
-        raise Misfit(f"got {type(value).__name__}, which makes no Sparse: {error}") from error
+        raise TypeMismatch(f"got {type(value).__name__}, which makes no Sparse: {error}") from error
     return None
 
 
@@ -146,7 +146,7 @@ def _from_sparse_torch(tensor: Any) -> Sparse:
 def sparse_rows(batch: Sparse) -> list[Sparse]:
     """The values along the first axis."""
     if len(batch.dense_shape) < 2:
-        raise Misfit("expected a batch, got a sparse value with under two axes. For one element use write()")
+        raise TypeMismatch("expected a batch, got a sparse value with under two axes. For one element use write()")
     order = np.argsort(batch.indices[:, 0], kind="stable")
     indices, values = batch.indices[order], batch.values[order]
     bounds = np.searchsorted(indices[:, 0], np.arange(batch.dense_shape[0] + 1)).tolist()
@@ -166,7 +166,7 @@ def as_ragged(value: Any) -> Ragged | None:
             inner = as_ragged(value.values)
             return Ragged(value.values if inner is None else inner, to_array(value.row_splits)[0])
     except (TypeError, ValueError, RuntimeError) as error:
-        raise Misfit(f"got {type(value).__name__}, which makes no Ragged: {error}") from error
+        raise TypeMismatch(f"got {type(value).__name__}, which makes no Ragged: {error}") from error
     return None
 
 
@@ -175,7 +175,9 @@ def _from_nested_torch(tensor: Any) -> Ragged:
     if not rows:
         return Ragged(to_array(tensor.values())[0][:0], [0])
     if not rows[0].ndim or len({row.shape[1:] for row in rows}) > 1:
-        raise Misfit("got a nested tensor whose rows don't differ in just their first axis. Pass list(tensor.unbind())")
+        raise TypeMismatch(
+            "got a nested tensor whose rows don't differ in just their first axis. Pass list(tensor.unbind())"
+        )
     return Ragged(np.concatenate(rows), offsets_of(list(map(len, rows))))
 
 
@@ -227,13 +229,13 @@ def _without_nulls(column: Any, mark: str, in_table: bool) -> Any:
     if pa.types.is_time(kind):
         if in_table:
             return times_of_day(column)
-        raise Misfit(f"got an Arrow array of {kind}. {TIME_OF_DAY}")
+        raise TypeMismatch(f"got an Arrow array of {kind}. {TIME_OF_DAY}")
     if in_table and (strings := joined_strings(column)) is not None:
         return strings
     if pa.types.is_decimal(kind):
         return object_array(column.to_pylist())
     if pa.types.is_union(kind) or pa.types.is_interval(kind):
-        raise Misfit(f"got an Arrow array of {kind}, which no field holds. Make it a struct")
+        raise TypeMismatch(f"got an Arrow array of {kind}, which no field holds. Make it a struct")
     return with_zone(column.to_numpy(zero_copy_only=False), is_zoned(column))
 
 
@@ -267,7 +269,7 @@ def _members(fields: list[Any], columns: list[Any], in_table: bool) -> dict[str,
     for field, column in zip(fields, columns, strict=True):
         try:
             members[field.name] = from_column(column, libraries.mark_of(field), in_table)
-        except Misfit as error:
+        except TypeMismatch as error:
             raise error.inside(field.name) from None
     return members
 
@@ -281,7 +283,7 @@ def _from_extension(column: Any, in_table: bool) -> Any:
     if kind.extension_name == "libraries.fixed_shape_tensor":
         if kind.permutation and kind.permutation != sorted(kind.permutation):
             # The conversions that pyarrow has for these don't agree on what the permutation means.
-            raise Misfit("got Arrow tensors whose axes are permuted. Make them from a C-contiguous array")
+            raise TypeMismatch("got Arrow tensors whose axes are permuted. Make them from a C-contiguous array")
         return in_shape(from_column(column.storage.flatten()), (len(column), *kind.shape))
     # Hugging Face's arrays are nested lists, and must not read differently once its library is imported.
     is_lists = in_table and kind.extension_name.startswith("datasets.")
@@ -295,7 +297,7 @@ def _json_values(texts: list[str | None]) -> Any:
     try:
         return object_array([None if text is None else json.loads(text) for text in texts]).view(JsonValues)
     except (ValueError, RecursionError) as error:
-        raise Misfit(f"got a column of JSON with a text that is none ({error})") from None
+        raise TypeMismatch(f"got a column of JSON with a text that is none ({error})") from None
 
 
 def foreign_batch(value: Any) -> Any:
@@ -314,7 +316,7 @@ def foreign_batch(value: Any) -> Any:
         if is_from("polars", value, "Series"):
             return _from_polars(value)
     except (TypeError, ValueError, RuntimeError, OverflowError) as error:
-        raise Misfit(f"got {type(value).__name__}, which gives no array: {error}") from error
+        raise TypeMismatch(f"got {type(value).__name__}, which gives no array: {error}") from error
     return None
 
 
@@ -322,7 +324,7 @@ def items_of_column(value: Any) -> list[Any] | None:
     """The items of an array or of a column, one by one. None if it has no axis, or is a ragged value."""
     try:
         array = with_zone(to_array(value)[0], is_zoned(value))
-    except Misfit:
+    except TypeMismatch:
         if as_ragged(value) is not None:
             return None
         if (batch := foreign_batch(value)) is None:

@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from snapshot_io._base.errors import Misfit
+from snapshot_io._base.errors import TypeMismatch
 from snapshot_io._columns.dtypes import Array, check_joined
 
 # A mark in a field's metadata says what its values were in a snapshot, where the Arrow type doesn't.
@@ -188,13 +188,13 @@ def _index_columns(frame: Any) -> Iterator[tuple[str, Any]]:
         if name not in labels:
             yield name, values
         elif frame[name].ndim != 1 or not values.equals(sys.modules["pandas"].Index(frame[name])):
-            raise Misfit("got an index and a column of this name that differ. Rename one of them", (name,))
+            raise TypeMismatch("got an index and a column of this name that differ. Rename one of them", (name,))
 
 
 def refuse_repeated_names(names: list[str]) -> None:
     for name, count in Counter(names).items():
         if count > 1:
-            raise Misfit("got several columns of this name, and a dict keeps only one. Rename them", (name,))
+            raise TypeMismatch("got several columns of this name, and a dict keeps only one. Rename them", (name,))
 
 
 def is_pandas_column(value: Any) -> bool:
@@ -231,13 +231,13 @@ def _checked_table(array: Array, columns: list[Array]) -> Array:
     return array
 
 
-def _nulls(what: str, name: Any = None) -> Misfit:
+def _nulls(what: str, name: Any = None) -> TypeMismatch:
     named = "" if name in (None, "") else f" named {name!r}"
-    return Misfit(f"got {what}{named} with missing values, which one array can't hold. Fill or drop them first")
+    return TypeMismatch(f"got {what}{named} with missing values, which one array can't hold. Fill or drop them first")
 
 
-def _nested(kind: Any) -> Misfit:
-    return Misfit(f"got a column of {kind}, which one array can't hold")
+def _nested(kind: Any) -> TypeMismatch:
+    return TypeMismatch(f"got a column of {kind}, which one array can't hold")
 
 
 def _from_pandas(column: Any) -> Array:

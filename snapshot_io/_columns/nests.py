@@ -9,7 +9,7 @@ import functools
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, TypeAlias
 
-from snapshot_io._base.errors import Misfit, UnsupportedError
+from snapshot_io._base.errors import TypeMismatch, UnsupportedError
 from snapshot_io._base.limits import MAX_DEPTH
 from snapshot_io._columns.libraries import is_frame, is_from, named_columns
 
@@ -48,7 +48,7 @@ def checked_children(record: Any) -> dict[Any, Any]:
     items = children(record) or {}
     for key in items if isinstance(record, Mapping) else ():
         if not isinstance(key, str):
-            raise Misfit(f"expected dict keys of type str, got the key {key!r}. Convert the keys with str()")
+            raise TypeMismatch(f"expected dict keys of type str, got the key {key!r}. Convert the keys with str()")
     return items
 
 
@@ -98,7 +98,9 @@ def map_leaves(function: Callable[[Path, Any], Any], node: Any, path: Path = (),
     if isinstance(node, Mapping):
         for key in keys:
             if not isinstance(key, str):
-                raise Misfit(f"expected dict keys of type str, got the key {key!r}. Convert the keys with str()", path)
+                raise TypeMismatch(
+                    f"expected dict keys of type str, got the key {key!r}. Convert the keys with str()", path
+                )
         keys.sort()
     for key in keys:
         items[key] = map_leaves(function, items[key], (*path, key), none_is_leaf=none_is_leaf)

@@ -6,7 +6,7 @@ from contextlib import suppress
 from typing import Any, Generic, NamedTuple, TypeVar
 
 from snapshot_io._base.errors import SnapshotError, UnsupportedOptionError
-from snapshot_io._catalog.runs import Pending, RunListing
+from snapshot_io._catalog.runs import RunListing, RunMarker
 from snapshot_io._columns.columns import Chunk
 from snapshot_io._formats.listed_table import ListedTable
 from snapshot_io._formats.table import Salvageable, StoredTable, Table
@@ -106,7 +106,7 @@ class Format(ABC):
         return None
 
     @abstractmethod
-    def open_runs(self, storage: Storage, runs: dict[str, RunListing], pending: Pending | None) -> Salvageable | None:
+    def open_runs(self, storage: Storage, runs: dict[str, RunListing], pending: RunMarker | None) -> Salvageable | None:
         """Runs with no metadata, if they are in this format. `pending` is the marker of the last."""
 
     def layout_of(self, source: Table | Salvageable) -> Layout:

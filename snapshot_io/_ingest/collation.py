@@ -10,12 +10,12 @@ from typing import Any
 
 import numpy as np
 
-from snapshot_io._base.errors import Misfit, SpecError, UnsupportedError
+from snapshot_io._base.errors import SpecError, TypeMismatch, UnsupportedError
 from snapshot_io._base.limits import MAX_DEPTH
 from snapshot_io._columns import nests
 from snapshot_io._columns.columns import is_fixed
 from snapshot_io._columns.nests import ABSENT, Path
-from snapshot_io._ingest.inference import Fitter
+from snapshot_io._ingest.inference import TypeInferrer
 from snapshot_io._schema.field_type import Collecting, FieldType
 from snapshot_io._schema.kinds.empty import UNKNOWN
 from snapshot_io._schema.kinds.record import RecordType
@@ -84,7 +84,7 @@ def collate(
     """There is at least one element. Raises SpecError, in which `name_of(row)` says which one doesn't fit."""
     try:
         return _Collator(hints, originals).batch(elements, ())
-    except (Misfit, UnsupportedError) as error:
+    except (TypeMismatch, UnsupportedError) as error:
         path = getattr(error, "path", ())
         where = name_of(getattr(error, "row", 0)) + (f", {nests.field_name(path)}" if path else "")
         advice = f" {Clash.advice(remedy, path)}" if path and (remedy := getattr(error, "remedy", "")) else ""
@@ -95,13 +95,13 @@ class _Collator:
     def __init__(self, hints: Mapping[Path, FieldType], originals: Originals | None) -> None:
         self._hints = hints
         self._originals = originals
-        self._fitter = Fitter(Collecting(), hints, widen=True)
+        self._fitter = TypeInferrer(Collecting(), hints, widen=True)
 
     def batch(self, values: Sequence[Any], path: Path) -> Any:
         """Plain dicts, tuples and arrays are taken apart here, because that is quicker than finding them a type."""
         stored = None if self._originals is None or path in self._hints else self._originals.type_of(path, values)
         if stored is not None:
-            with suppress(Misfit, NeedsExamining):  # The values may have been changed in place.
+            with suppress(TypeMismatch, NeedsExamining):  # The values may have been changed in place.
                 return self.fitted(values, stored, path)
         first = values[0]
         if path not in self._hints and len(path) < MAX_DEPTH and all(type(value) is type(first) for value in values):
@@ -127,7 +127,7 @@ class _Collator:
             if not getattr(known, "may_be_absent", False) and not any(value is ABSENT for value in values):
                 field, columns = self._fitter.rows(values, known, path, len(path))
                 return field.batch(columns)
-        except (Misfit, UnsupportedError) as error:
+        except (TypeMismatch, UnsupportedError) as error:
             vars(error)["path"] = (*path, *getattr(error, "path", ()))
             raise
         return self._with_absences(values, known, path)

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from snapshot_io._arrow.origins import TypedRows
-from snapshot_io._base.errors import Misfit, RowMisfit, UnsupportedError
+from snapshot_io._base.errors import RowTypeMismatch, TypeMismatch, UnsupportedError
 from snapshot_io._base.limits import MAX_DEPTH
 from snapshot_io._columns import nests
 from snapshot_io._columns.batches import ListBatch, Nullable, rows_of, take_rows
@@ -34,7 +34,7 @@ from snapshot_io._schema.kinds.list import ListCollector, ListType, check_hollow
 from snapshot_io._schema.kinds.nullable import IS_ABSENT, IS_NONE, IS_PRESENT, NullableCollector, NullableType
 from snapshot_io._schema.kinds.record import RecordCollector, RecordType, tuples_match
 from snapshot_io._schema.kinds.tensor import TensorType
-from snapshot_io._schema.statistics import NeedsExamining, SeenShapes
+from snapshot_io._schema.statistics import NeedsExamining, ShapeStatistics
 from snapshot_io._schema.widening import (
     Clash,
     all_in_state,
@@ -105,7 +105,7 @@ class _Continued(Collector):
         return Typed(field, join_chunks(chunks).columns)
 
 
-class Fitter:
+class TypeInferrer:
     """`hints` has declared types by the keys that lead to them, through any lists and nullables.
 
     A `known` type is the one that earlier values have in that place. Without `widen`, all that may change in it is what
@@ -118,10 +118,12 @@ class Fitter:
         self.widen = widen
         self._hints = hints
 
-    def widening(self) -> "Fitter":
-        return Fitter(self.collecting, self._hints, widen=True)
+    def widening(self) -> "TypeInferrer":
+        return TypeInferrer(self.collecting, self._hints, widen=True)
 
-    def refit(self, so_far: Collected, value: Any, misfit: Misfit, place: _Place = _ELEMENT) -> tuple[Collected, int]:
+    def refit(
+        self, so_far: Collected, value: Any, misfit: TypeMismatch, place: _Place = _ELEMENT
+    ) -> tuple[Collected, int]:
         """For a value that a collector has refused: one that holds it too, and the value's size in bytes.
 
         The two may share parts. To go on with the old one instead, also after an error, truncate it.
@@ -137,7 +139,7 @@ class Fitter:
             earlier, num_earlier, longer = earlier + longer.earlier, num_earlier + longer.num_earlier, longer.current
         return Collected(_Continued(earlier, num_earlier, longer), field, count + 1), size
 
-    def _refit_whole(self, so_far: Collected, value: Any, misfit: Misfit, place: _Place) -> tuple[Collected, int]:
+    def _refit_whole(self, so_far: Collected, value: Any, misfit: TypeMismatch, place: _Place) -> tuple[Collected, int]:
         collector, known, count = so_far
         if known.is_declared and value is not ABSENT:
             raise misfit.detached()
@@ -156,7 +158,7 @@ class Fitter:
         )
         return Collected(longer, joined, count + 1), sum(int(row_sizes(column)[0]) for column in own.columns)
 
-    def _joined(self, value: Any, known: FieldType, misfit: Misfit, place: _Place) -> tuple[Typed, FieldType]:
+    def _joined(self, value: Any, known: FieldType, misfit: TypeMismatch, place: _Place) -> tuple[Typed, FieldType]:
         """A value's own Typed, and the type that holds both it and `known`."""
         try:
             own = self._value(value, known, place.path, place.depth)
@@ -165,7 +167,7 @@ class Fitter:
             except NeedsExamining as need:
                 need.path = (*place.path, *need.path)
                 raise
-        except Misfit:
+        except TypeMismatch:
             if self.widen or known is UNKNOWN:
                 raise
             raise misfit.detached() from None
@@ -214,11 +216,11 @@ class Fitter:
                 try:
                     total += before.adders[collectors[key]](value)
                     continue
-                except Misfit as error:
+                except TypeMismatch as error:
                     misfit = error.detached()
                 inside = _Place((*place.path, key), place.depth + 1, place.in_list and not known.is_dict)
                 longer, size = self.refit(Collected(collectors[key], members[key], count), value, misfit, inside)
-            except (Misfit, UnsupportedError) as error:
+            except (TypeMismatch, UnsupportedError) as error:
                 vars(error)["path"] = (key, *getattr(error, "path", ()))
                 raise
             collectors[key], members[key], total = longer.collector, longer.field, total + size
@@ -228,7 +230,7 @@ class Fitter:
     def _extended(self, so_far: Collected, value: Any, place: _Place) -> tuple[Collected, int]:
         try:
             return so_far._replace(num_values=so_far.num_values + 1), so_far.collector.add(value)
-        except Misfit as error:
+        except TypeMismatch as error:
             misfit = error.detached()
         return self.refit(so_far, value, misfit, place)
 
@@ -248,7 +250,7 @@ class Fitter:
             return self._list(value, known, path, depth)
         try:
             return self._leaf(value, known)
-        except Misfit:
+        except TypeMismatch:
             items = items_of(value) if may_be_list else None
             if items is None:
                 raise
@@ -271,7 +273,7 @@ class Fitter:
             # They may make an array after all, in a dtype that numpy didn't think of.
             column = densified(inner.columns[0])
             if not isinstance(column, VarLen):
-                return Typed(TensorType.having(SeenShapes.of([column.shape]), inner.field.seen), [column[None]])
+                return Typed(TensorType.having(ShapeStatistics.of([column.shape]), inner.field.seen), [column[None]])
         return ListType(inner.field).wrapped(np.array([len(items)], INT64), inner)
 
     def _declared(self, known: FieldType, path: Path) -> FieldType | None:
@@ -297,7 +299,7 @@ class Fitter:
         for dtype in (*dtypes, None, *(_PAST_INT64 if self.widen and isinstance(value, int) else ())):
             try:
                 field = TensorType.infer(value, dtype)
-            except Misfit as error:
+            except TypeMismatch as error:
                 misfit = error.detached() if dtype is None else misfit
             else:
                 return self._one(field, value)
@@ -315,7 +317,7 @@ class Fitter:
         for key, member in members.items():
             try:
                 typed[key] = fit(member, known_members.get(key, UNKNOWN), (*path, key))
-            except (Misfit, UnsupportedError) as error:
+            except (TypeMismatch, UnsupportedError) as error:
                 vars(error)["path"] = (key, *getattr(error, "path", ()))
                 raise
         for hint_path, hint in self._hints.items():
@@ -332,15 +334,15 @@ class Fitter:
             try:
                 add(row)
                 continue
-            except Misfit as error:
+            except TypeMismatch as error:
                 misfit = error.detached()
             try:
                 (collector, known, _), _ = self.refit(Collected(collector, known, number), row, misfit, place)
-            except Misfit as error:
+            except TypeMismatch as error:
                 # An item of a list is no element of a batch.
                 if place.in_list:
                     raise
-                raise RowMisfit(error, number) from None
+                raise RowTypeMismatch(error, number) from None
             add = collector.adder()
         return collector.drain()
 
@@ -351,7 +353,7 @@ class Fitter:
             joined = join(known, own.field)
             if self.widen or only_decides(known, joined):
                 return own, joined
-        except Misfit:
+        except TypeMismatch:
             pass  # Element by element finds the one to name.
         own = self.rows(rows_of(batch, count), known)
         return own, own.field
@@ -407,13 +409,13 @@ class Fitter:
         if isinstance(known, TensorType) and not known.is_blank:
             try:
                 return known.collect(batch, self.collecting)
-            except Misfit:
+            except TypeMismatch:
                 pass
         if known.is_declared:
             return None
         try:
             return TensorType.infer_from_batch(batch).collect(batch, self.collecting)
-        except Misfit:
+        except TypeMismatch:
             return None
 
 
@@ -459,5 +461,7 @@ def _absent(hint: FieldType, key: Any, count: int, record: Any) -> Typed:
     field = NullableType(hint, may_be_absent=True) if isinstance(hint, JsonType) else hint
     if not isinstance(field, NullableType) or not isinstance(record, Mapping):
         keys = list(nests.children(record) or ())[:20]
-        raise Misfit(f"expected this key, which has a hint, got only {keys}. A NullableSpec lets it be absent", (key,))
+        raise TypeMismatch(
+            f"expected this key, which has a hint, got only {keys}. A NullableSpec lets it be absent", (key,)
+        )
     return Typed(field, all_in_state(IS_ABSENT, count, field))

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from snapshot_io._arrow.origins import LEAST_ROW_BYTES, Origin, TableRows
-from snapshot_io._base.errors import Misfit
+from snapshot_io._base.errors import TypeMismatch
 from snapshot_io._base.limits import MAX_DEPTH
 from snapshot_io._columns import nests
 from snapshot_io._columns.batches import ListBatch, Nullable
@@ -48,7 +48,7 @@ def checked_batch(batch: Any, read_frame: ReadFrame = lambda frame, path: frame)
     """The batch with each field as an array, a list or one of our containers, and the number of its elements."""
     checked, count = _checked(batch, None, (), 0, read_frame)
     if count is None:
-        raise Misfit("expected a batch with some array, which gives its length. Use write() for these")
+        raise TypeMismatch("expected a batch with some array, which gives its length. Use write() for these")
     return checked, count
 
 
@@ -65,13 +65,13 @@ def _checked(batch: Any, count: int | None, path: nests.Path, depth: int, read: 
         for key in members if isinstance(record, tuple) else sorted(members):
             try:
                 members[key], count = _checked(members[key], count, (*path, key), depth + 1, read)
-            except Misfit as error:
+            except TypeMismatch as error:
                 raise error.inside(key) from None
         return nests.rebuild(record, members), count
     rows = _as_rows(batch, path, depth, read)
     length = len(batch if isinstance(rows, dict | tuple) else rows)
     if count is not None and length != count:
-        raise Misfit(f"expected a batch of {count} like the fields before it, got {length}")
+        raise TypeMismatch(f"expected a batch of {count} like the fields before it, got {length}")
     return rows, length
 
 
@@ -84,12 +84,14 @@ def _as_rows(value: Any, path: nests.Path, depth: int, read: ReadFrame) -> Any:
         return value
     try:
         array = value if type(value) is np.ndarray else with_zone(to_array(value)[0], is_zoned(value))
-    except Misfit:
+    except TypeMismatch:
         if (rows := _foreign_rows(value)) is None:
             raise
         return rows
     if not array.ndim:
-        raise Misfit(f"expected a batch, which has a leading axis, got {describe(value)}. For one element use write()")
+        raise TypeMismatch(
+            f"expected a batch, which has a leading axis, got {describe(value)}. For one element use write()"
+        )
     return from_objects(array)
 
 
@@ -169,7 +171,7 @@ def _rows_in(piece_bytes: int, size: float, count: int) -> int:
 
 
 def batch_of(piece: Any, expects_arrays: bool) -> Any:
-    """A piece's TableRows or batch, or the piece itself where it is a matrix. Raises Misfit."""
+    """A piece's TableRows or batch, or the piece itself where it is a matrix. Raises TypeMismatch."""
     if is_from("pandas", piece, "DataFrame"):
         columns = None if expects_arrays else named_columns(piece)
         return piece if columns is None else _pandas_rows(columns, len(piece))
@@ -202,7 +204,7 @@ def _polars_rows(frame: Any) -> TableRows:
             column = column.cast(polars.Int64).cast(polars.Duration("ns"))
         try:
             members[column.name] = foreign_batch(column)
-        except Misfit as error:
+        except TypeMismatch as error:
             raise error.inside(column.name) from None
     return TableRows(members, len(frame), dict.fromkeys(members, Origin()))
 

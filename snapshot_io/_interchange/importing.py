@@ -20,7 +20,7 @@ from snapshot_io._base.errors import (
 )
 from snapshot_io._base.threads import thread_count
 from snapshot_io._columns.nests import Path
-from snapshot_io._ingest.inference import Fitter
+from snapshot_io._ingest.inference import TypeInferrer
 from snapshot_io._interchange.detection import choose
 from snapshot_io._interchange.importer import Batch, Elements, Importer, Pieces, Request, StartOver
 from snapshot_io._interchange.listing import list_sources
@@ -75,7 +75,9 @@ def _compare(run: Run, read_all: Callable[[], Pieces]) -> None:
 def _blocks(run: Run, pieces: Pieces) -> Iterator[Block]:
     """The elements as the writer would store them, up to one that doesn't fit. That may lie beyond the stored ones."""
     options = run.options
-    fitter = Fitter(Collecting(options.format.max_element_bytes, options.round_floats), options.hints, options.widen)
+    fitter = TypeInferrer(
+        Collecting(options.format.max_element_bytes, options.round_floats), options.hints, options.widen
+    )
     buffer = BlockBuffer(run.schema, 0, None, options.format, fitter, run.examiner())
     for piece in pieces:
         has_failed = False

@@ -18,7 +18,7 @@ _MOST_LOOKS = 3
 
 
 @dataclass
-class Bookmark:
+class LoaderState:
     """The finished stages, and what is known of the lanes of the current one; a worker knows only its own."""
 
     epoch: int
@@ -34,7 +34,7 @@ class Bookmark:
         """Whether every step of the current stage has been planned to take `size` elements over all ranks."""
         return all(leg.ranks * leg.batch_size == size for legs in self.lanes.values() for leg in legs)
 
-    def for_worker(self, worker: int, workers: int, ranks: int, batch_size: int, keep_lanes: bool) -> "Bookmark":
+    def for_worker(self, worker: int, workers: int, ranks: int, batch_size: int, keep_lanes: bool) -> "LoaderState":
         """A bookmark of only the lane that this worker goes on with, whose last leg has these ranks and batch size.
 
         Without `keep_lanes`, a new stage begins if it can, even with as many workers as before.
@@ -51,7 +51,7 @@ class Bookmark:
             raise ValueError("To resume with another number of workers, pass the loader's state to the dataset.")
         if not legs or (legs[-1].ranks, legs[-1].batch_size) != (ranks, batch_size):
             legs.append(Leg(ranks, batch_size, steps_done=0))
-        return Bookmark(self.epoch, stages, workers, {number: legs})
+        return LoaderState(self.epoch, stages, workers, {number: legs})
 
     def _lane_for(self, worker: int) -> int:
         if not self.has_every_lane:
@@ -86,7 +86,7 @@ def states_in(saved: Any) -> list[State]:
     return []
 
 
-def read_states(states: Sequence[State], identity: Identity, changed_split: Callable[[], str | None]) -> Bookmark:
+def read_states(states: Sequence[State], identity: Identity, changed_split: Callable[[], str | None]) -> LoaderState:
     """One bookmark from the states that one or more workers had at the same step.
 
     `changed_split` says how the view differs from the one that an earlier release made, if it does.
@@ -106,7 +106,7 @@ def read_states(states: Sequence[State], identity: Identity, changed_split: Call
     return merged
 
 
-def _read_state(state: State, identity: Identity) -> Bookmark:
+def _read_state(state: State, identity: Identity) -> LoaderState:
     if state[_MARKER] != _STATE_VERSION:
         raise ValueError("This state is from a newer snapshot_io. Upgrade it.")
     if state.get(DISPATCHED):
@@ -121,7 +121,7 @@ def _read_state(state: State, identity: Identity) -> Bookmark:
     try:
         stages = [[_as_legs(lane) for lane in stage] for stage in state["stages"]]
         lanes = {_count(number): _as_legs(lane) for number, lane in state["lanes"]}
-        return Bookmark(_count(state["epoch"]), stages, _count(state["workers"]), lanes)
+        return LoaderState(_count(state["epoch"]), stages, _count(state["workers"]), lanes)
     except (KeyError, TypeError, ValueError) as error:
         raise ValueError(f"This state has been changed since it was saved ({error!r}). Load it as it was.") from None
 

@@ -27,7 +27,7 @@ Which epoch a pass gets
 -----------------------
 
 Each pass is a new epoch, however the last one ended, unless `set_epoch` or a loaded state has chosen for it. All copies
-of the stream record their passes in a Mailbox, and the next pass follows from the latest record (passes.py).
+of the stream record their passes in a WorkerChannel, and the next pass follows from the latest record (passes.py).
 
 Ranks never talk, so one that looks at a batch on its own would be an epoch ahead for good. With several ranks, the
 extent of a pass therefore decides what follows it. With one, every pass that was asked for a batch is an epoch.
@@ -63,9 +63,9 @@ from snapshot_io._base.arguments import integer
 from snapshot_io._loader.division import InPieces, InTurns, Lane, Leg, Share
 from snapshot_io._loader.state import (
     ALONE,
-    Bookmark,
     Extent,
     Identity,
+    LoaderState,
     Milestones,
     Pass,
     Place,
@@ -76,7 +76,7 @@ from snapshot_io._loader.state import (
     read_states,
 )
 from snapshot_io._loader.transforms import Transform, TransformedPass, each_located
-from snapshot_io._loader.workers import Mailbox
+from snapshot_io._loader.workers import WorkerChannel
 from snapshot_io._order.base import Order, Positions
 from snapshot_io._order.permutation import derive_key
 from snapshot_io._order.shuffle import DEFAULT_WINDOW_BYTES, Uniform, shuffled
@@ -170,9 +170,9 @@ class Stream:
             "window_bytes": self._window_bytes,
             "segment_bytes": self._segment_bytes,
         }
-        self._mailbox = Mailbox(worker)
-        self._bookmark = Bookmark(0)
-        self._ignored: Bookmark | None = None  # A state that came too late for the next pass.
+        self._mailbox = WorkerChannel(worker)
+        self._bookmark = LoaderState(0)
+        self._ignored: LoaderState | None = None  # A state that came too late for the next pass.
         if self.shuffle == _IN_WINDOWS and isinstance(view.order, Uniform):
             warnings.warn(
                 "shuffle=True mixes within windows, and replaces this view's uniform shuffle. For a uniform order "
@@ -220,7 +220,7 @@ class Stream:
                 "new loader that has loaded no state."
             )
         if epoch != self._bookmark.epoch or (self.workers_have_begun and not keeps_state):
-            self._bookmark = Bookmark(epoch)
+            self._bookmark = LoaderState(epoch)
         self._mailbox.choose(
             Pass(epoch, is_set=True, is_loaded=keeps_state, is_own_count=True, earliest=epoch if keeps_state else 0)
         )
@@ -233,8 +233,8 @@ class Stream:
         """Let the state stand for the place where the next pass begins."""
         self._bookmark = self._bookmark_at(self.next_pass)
 
-    def _bookmark_at(self, start: Pass) -> Bookmark:
-        return self.read([self._mailbox.state]) if start.is_loaded else Bookmark(start.epoch)
+    def _bookmark_at(self, start: Pass) -> LoaderState:
+        return self.read([self._mailbox.state]) if start.is_loaded else LoaderState(start.epoch)
 
     def state(self) -> State:
         """How far this copy of the stream has got."""
@@ -242,9 +242,9 @@ class Stream:
 
     def state_at(self, epoch: int) -> State:
         """The state at the start of an epoch."""
-        return Bookmark(epoch).to_state(self._identity)
+        return LoaderState(epoch).to_state(self._identity)
 
-    def read(self, states: Sequence[State]) -> Bookmark:
+    def read(self, states: Sequence[State]) -> LoaderState:
         """What the states of one or more workers say, or ValueError if they aren't this stream's."""
         return read_states(states, self._identity, lambda: changed_split(self.view))
 
@@ -299,7 +299,7 @@ class Stream:
             items = self._batches(share, done)
         return _counted(items, legs, extents, reach)
 
-    def _lane_at(self, start: Pass, reader: Reader, worker: Place) -> Bookmark:
+    def _lane_at(self, start: Pass, reader: Reader, worker: Place) -> LoaderState:
         bookmark, ranks = self._bookmark_at(start), reader.rank.total
         # A uniform epoch's steps are cut from all that is left, so a step of another size needs new lanes.
         keep_lanes = self.shuffle != _UNIFORM or bookmark.has_only_steps_of(ranks * self.batch_size)
@@ -325,7 +325,7 @@ class Stream:
         # With single elements, some ranks have no part in the last step.
         return steps_done >= (share.steps.full if self.yields_elements else share.steps.length)
 
-    def _share(self, order: Order, bookmark: Bookmark, rank: Place) -> Share:
+    def _share(self, order: Order, bookmark: LoaderState, rank: Place) -> Share:
         key = derive_key(self._seed, "epoch", bookmark.epoch)
         if self.shuffle == _UNIFORM:
             order = Uniform(order, key)

@@ -85,7 +85,7 @@ _STATE_START = (1 + _SHAPE[0] * _SHAPE[1]) * INT64.itemsize
 _CHOICE = 2**32  # A choice outranks the passes that workers are only about to record.
 
 
-class Mailbox:
+class WorkerChannel:
     """`worker` says which of a loader's workers the calling process is, if any."""
 
     _slot: SharedSlot
@@ -251,7 +251,7 @@ def _latest_of(rows: Sequence[Row]) -> Row:
     return latest._replace(record=latest.record._replace(extent=extent))
 
 
-_mailboxes: "weakref.WeakSet[Mailbox]" = weakref.WeakSet()
+_mailboxes: "weakref.WeakSet[WorkerChannel]" = weakref.WeakSet()
 
 
 def _before_fork() -> None:

@@ -215,7 +215,7 @@ def _picked(window: _Window, picks: _Picks, to_end_of_batch: int, batch_size: in
     return run_ahead(tasks, threads if is_parallel else 1, lambda task: step * picks.element_bytes)
 
 
-class Tap:
+class ChunkCursor:
     """Hands out the elements of a stream in any amounts, with no copy. Nobody may ask for more than it has."""
 
     def __init__(self, chunks: Generator[Chunk, None, None]) -> None:

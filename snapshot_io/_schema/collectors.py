@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from snapshot_io import _kernels
-from snapshot_io._base.errors import Misfit, too_large
+from snapshot_io._base.errors import TypeMismatch, too_large
 from snapshot_io._columns import dtypes
 from snapshot_io._columns.coercion import to_array, to_rounded_array
 from snapshot_io._columns.columns import (
@@ -30,21 +30,21 @@ from snapshot_io._columns.libraries import is_frame
 from snapshot_io._columns.strings import JoinedStrings
 from snapshot_io._kernels.collecting import kernel_or, new_pieces
 from snapshot_io._schema.field_type import Adder, Collecting
-from snapshot_io._schema.statistics import SeenValues
+from snapshot_io._schema.statistics import ValueStatistics
 
 _MAX_KNOWN_SHAPES = 4096
 _NDARRAY = np.ndarray
 
 
-def wrong_shape(expected: Shape, shape: Any) -> Misfit:
+def wrong_shape(expected: Shape, shape: Any) -> TypeMismatch:
     if expected is not None and shape is not None and len(shape) != len(expected):
-        return Misfit(
+        return TypeMismatch(
             f"expected {len(expected)} axes, got the shape {shape}. Reshape it, or give a spec whose shape is None"
         )
-    return Misfit(f"expected the shape {expected}, got {shape}. In a spec, None lets a dimension vary")
+    return TypeMismatch(f"expected the shape {expected}, got {shape}. In a spec, None lets a dimension vary")
 
 
-def converter(dtype: DType, seen: SeenValues | None, collecting: Collecting) -> Callable[[Any], Array]:
+def converter(dtype: DType, seen: ValueStatistics | None, collecting: Collecting) -> Callable[[Any], Array]:
     """What makes arrays of `dtype` for a field. An inferred one has `seen`, and one whose dtype was given has None."""
     if seen is not None and seen.holders:
         return functools.partial(seen.to_array, widen=collecting.widen)
@@ -55,7 +55,9 @@ def converter(dtype: DType, seen: SeenValues | None, collecting: Collecting) -> 
 class ArrayCollector(ABC):
     """An empty vector fits any spec that allows no rows. It gets the spec's other axes, unless `keeps_empties`."""
 
-    def __init__(self, spec: TensorSpec, collecting: Collecting, seen: SeenValues | None, keeps_empties: bool) -> None:
+    def __init__(
+        self, spec: TensorSpec, collecting: Collecting, seen: ValueStatistics | None, keeps_empties: bool
+    ) -> None:
         self._spec = spec
         self._dtype = spec.dtype
         self._collecting = collecting
@@ -104,7 +106,7 @@ def _is_like_python_number(dtype: DType) -> bool:
 
 
 @functools.lru_cache(256)
-def _plain_numbers(dtype: DType, seen: SeenValues | None) -> tuple[str, int, int, int]:
+def _plain_numbers(dtype: DType, seen: ValueStatistics | None) -> tuple[str, int, int, int]:
     """For a kernel: the dtype's kind and size, and the lowest and highest int that is stored with no further check.
 
     With `seen`, Python's numbers count as int64 and float64, and so are left out where those would widen the dtype.
@@ -245,7 +247,7 @@ class _Boxed(_Strings):
 
 
 def array_collector(
-    spec: TensorSpec, collecting: Collecting, seen: SeenValues | None = None, *, keeps_empties: bool = False
+    spec: TensorSpec, collecting: Collecting, seen: ValueStatistics | None = None, *, keeps_empties: bool = False
 ) -> ArrayCollector:
     kind: Any = _Arrays
     if spec.dtype in dtypes.BOXES:

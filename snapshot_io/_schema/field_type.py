@@ -12,14 +12,14 @@ from typing import Any, ClassVar, NamedTuple, TypeVar
 import numpy as np
 
 from snapshot_io._base.caches import cached_property
-from snapshot_io._base.errors import Misfit, RowMisfit, UnsupportedError
+from snapshot_io._base.errors import RowTypeMismatch, TypeMismatch, UnsupportedError
 from snapshot_io._base.limits import MAX_ELEMENT_BYTES
 from snapshot_io._columns import pools
 from snapshot_io._columns.columns import Column, TensorSpec, take_column, zero_column
 from snapshot_io._columns.containers import BatchContainer, Padding, position_in
 from snapshot_io._columns.dtypes import Array
 from snapshot_io._columns.libraries import labels_of
-from snapshot_io._schema.statistics import SeenValues
+from snapshot_io._schema.statistics import ValueStatistics
 
 F = TypeVar("F", bound="FieldType")
 Adder = Callable[[Any], int]
@@ -41,18 +41,18 @@ class Collecting:
         self.max_bytes = max_bytes
         self.round_floats = round_floats
         self.joins_text = joins_text  # Whether a column of text may come out as JoinedStrings.
-        self.widen = False  # Whether a value of another dtype is left to the Fitter, if the two have a wider one.
+        self.widen = False  # Whether a value of another dtype is left to the TypeInferrer, if the two have a wider one.
         self._label_places: dict[tuple[int, Any], int] = {}
 
     def __deepcopy__(self, memo: object) -> "Collecting":
         return self
 
     def check_matrix(self, table: Any) -> None:
-        """Raise Misfit if a table that is to be an array has a label elsewhere than an earlier one of its width had."""
+        """Raise TypeMismatch if a table that is to be an array has its labels in another order than the last."""
         labels = labels_of(table)
         for place, label in enumerate(labels):
             if (earlier := self._label_places.setdefault((len(labels), label), place)) != place:
-                raise Misfit(
+                raise TypeMismatch(
                     f"got a table with the column {label!r} at position {place}, after one that had it at {earlier}. "
                     "An array keeps no names, so put the columns in one order, or pass to_numpy()"
                 )
@@ -63,7 +63,7 @@ class Collector(ABC):
 
     @abstractmethod
     def add(self, value: Any) -> int:
-        """Take a copy of `value` and return its size in bytes, or raise Misfit."""
+        """Take a copy of `value` and return its size in bytes, or raise TypeMismatch."""
 
     def adder(self) -> Adder:
         """What to call in place of `add` for many values: a kernel, if there is one for this collector.
@@ -167,8 +167,8 @@ class FieldType(ABC):
         for number, row in enumerate(rows):
             try:
                 add(row)
-            except Misfit as error:
-                raise RowMisfit(error, number) from None
+            except TypeMismatch as error:
+                raise RowTypeMismatch(error, number) from None
         return collector.drain()
 
     # Widening. These suit a kind that never widens as they are.
@@ -187,9 +187,9 @@ class FieldType(ABC):
 
     def examined(self) -> "FieldType":
         """This type, once it has observed every value that it stands for."""
-        return self.with_each_seen(SeenValues.examined)
+        return self.with_each_seen(ValueStatistics.examined)
 
-    def with_each_seen(self, change: Callable[[SeenValues], SeenValues]) -> "FieldType":
+    def with_each_seen(self, change: Callable[[ValueStatistics], ValueStatistics]) -> "FieldType":
         return self
 
     def with_free_dimensions(self) -> "FieldType":
@@ -301,11 +301,11 @@ def all_kinds() -> list[type[FieldType]]:
 
 
 def type_of(spec: Any, is_declared: bool = False) -> FieldType:
-    """The type for a spec or a nest of specs. Raises Misfit for anything else."""
+    """The type for a spec or a nest of specs. Raises TypeMismatch for anything else."""
     for kind in _KINDS.values():
         if kind.has_spec(spec):
             return kind.from_spec(spec, is_declared)
-    raise Misfit(f"expected one of snapshot_io's specs, such as a TensorSpec, got {spec!r}")
+    raise TypeMismatch(f"expected one of snapshot_io's specs, such as a TensorSpec, got {spec!r}")
 
 
 def type_to_json(field: FieldType, inside_declared: bool) -> Any:

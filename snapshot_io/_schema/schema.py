@@ -7,7 +7,7 @@ from itertools import accumulate, pairwise
 from typing import Any, TypeVar
 
 from snapshot_io._base.caches import cached_property
-from snapshot_io._base.errors import CorruptSnapshotError, Malformed, Misfit, Problem, SpecError, UnsupportedError
+from snapshot_io._base.errors import CorruptSnapshotError, Malformed, Problem, SpecError, TypeMismatch, UnsupportedError
 from snapshot_io._base.limits import MAX_FIELDS
 from snapshot_io._columns import nests
 from snapshot_io._columns.columns import Chunk, Column
@@ -18,13 +18,13 @@ from snapshot_io._schema.kinds.base import ShapedType
 from snapshot_io._schema.kinds.empty import NONE, UNKNOWN, NoneType, OpaqueType
 from snapshot_io._schema.kinds.record import RecordType
 from snapshot_io._schema.selection import branches, column_paths, hollowed
-from snapshot_io._schema.statistics import SeenValues
+from snapshot_io._schema.statistics import ValueStatistics
 from snapshot_io._schema.widening import Clash, convert, join, only_decides
 
 T = TypeVar("T")
 _NO_LEAVES = (RecordType.kind, NONE.kind, UNKNOWN.kind)
 _MISMATCH = "a block's spec doesn't fit the snapshot's"
-_NOTHING = SeenValues.blank(FLOAT64, is_guess=True)  # It gives way to any other.
+_NOTHING = ValueStatistics.blank(FLOAT64, is_guess=True)  # It gives way to any other.
 
 
 class Schema:
@@ -90,7 +90,7 @@ class Schema:
             joined = join(ours, theirs)
             if (both_declared or not widen) and not (only_decides(ours, joined) and only_decides(theirs, joined)):
                 raise _first_difference(ours, theirs, both_declared)
-        except Misfit as error:
+        except TypeMismatch as error:
             problem = f"{what} has another spec, in {nests.field_name(error.path)}: {error}."
             if not isinstance(error, Clash):
                 raise SpecError(problem) from None
@@ -111,7 +111,7 @@ class Schema:
         try:
             stored = json.loads(text)
             return cls(type_from_json(stored["spec"], stored["declared"] is True))
-        except (ValueError, TypeError, LookupError, AttributeError, RecursionError, Misfit) as error:
+        except (ValueError, TypeError, LookupError, AttributeError, RecursionError, TypeMismatch) as error:
             raise Malformed(f"the spec can't be read ({error})") from None
 
     @classmethod
@@ -120,7 +120,7 @@ class Schema:
             root = type_of(spec, is_declared=True)
         except RecursionError:
             raise nests.too_deep() from None
-        except Misfit as error:
+        except TypeMismatch as error:
             raise TypeError(f"{name}, {nests.field_name(error.path)}: {error}") from None
         for path, field in [((), root), *branches(root)]:
             if isinstance(field, OpaqueType):
@@ -144,14 +144,14 @@ def _with_leaves(field: FieldType, leaves: Iterator[FieldType]) -> FieldType:
     return field if isinstance(field, NoneType) else next(leaves)
 
 
-def _first_difference(ours: FieldType, theirs: FieldType, both_declared: bool) -> Misfit:
+def _first_difference(ours: FieldType, theirs: FieldType, both_declared: bool) -> TypeMismatch:
     if isinstance(ours, RecordType) and isinstance(theirs, RecordType) and ours.keys == theirs.keys:
         for key, a, b in zip(ours.keys, ours.fields, theirs.fields, strict=True):
             joined = join(a, b)
             if not (only_decides(a, joined) and only_decides(b, joined)):
                 return _first_difference(a, b, both_declared).inside(key)
     advice = "A spec that was given never widens" if both_declared else "With widen=True they are joined"
-    return Misfit(f"expected {ours.spec}, got {theirs.spec}. {advice}")
+    return TypeMismatch(f"expected {ours.spec}, got {theirs.spec}. {advice}")
 
 
 def checked_hints(hints: Any) -> dict[Path, FieldType]:
@@ -196,12 +196,12 @@ class Conversion:
             columns = convert(self._source, chunk.columns, chunk.size, self._target)
             if not self._is_sure_to_fit and self._target.declared(False).observing(columns).spec != self._target.spec:
                 raise Malformed(_MISMATCH)
-        except (Misfit, CorruptSnapshotError) as error:
+        except (TypeMismatch, CorruptSnapshotError) as error:
             raise Malformed(f"{_MISMATCH} ({error})") from None
         return Chunk(chunk.size, [columns[place] for place in self._picks])
 
 
-def _without_preferences(seen: SeenValues) -> SeenValues:
+def _without_preferences(seen: ValueStatistics) -> ValueStatistics:
     """Of several dtypes that hold the same values, a stored spec may have any."""
     return dataclasses.replace(seen, has_unobserved=False, integers="")
 
@@ -212,7 +212,7 @@ def _holds(target: FieldType, source: FieldType) -> bool:
     source = source.declared(False).with_each_seen(lambda own: _NOTHING if own.is_blank else _without_preferences(own))
     try:
         joined = join(target, source)
-    except (Misfit, UnsupportedError):
+    except (TypeMismatch, UnsupportedError):
         raise Malformed(_MISMATCH) from None
     if joined.spec == target.spec:
         return True

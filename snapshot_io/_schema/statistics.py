@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from snapshot_io._base.errors import Misfit
+from snapshot_io._base.errors import TypeMismatch
 from snapshot_io._columns import dtypes
 from snapshot_io._columns.coercion import to_array
 from snapshot_io._columns.columns import Column, Shape, TensorSpec, common_shape, shape_fitting
@@ -49,7 +49,7 @@ def _widest_dtypes(dtype: DType) -> tuple[str, ...]:
 
 
 @dataclasses.dataclass(frozen=True)
-class SeenValues:
+class ValueStatistics:
     dtype: DType
     holders: tuple[str, ...]  # Those of the family's widest dtypes that hold every observed value exactly.
     is_blank: bool = False  # Only empty arrays were seen, so the dtype gives way to any other.
@@ -61,28 +61,28 @@ class SeenValues:
     integers: str = ""
 
     @classmethod
-    def unobserved(cls, dtype: DType) -> "SeenValues":
+    def unobserved(cls, dtype: DType) -> "ValueStatistics":
         return cls(dtype, _widest_dtypes(dtype), has_unobserved=True)
 
     @classmethod
-    def blank(cls, dtype: DType, is_guess: bool = False) -> "SeenValues":
+    def blank(cls, dtype: DType, is_guess: bool = False) -> "ValueStatistics":
         return cls(dtype, _widest_dtypes(dtype), is_blank=True, is_guess=is_guess)
 
     @classmethod
-    def about_to_see(cls, array: Array, dtype: DType, is_guess: bool) -> "SeenValues":
+    def about_to_see(cls, array: Array, dtype: DType, is_guess: bool) -> "ValueStatistics":
         """For the type that is to collect `array`, and will then observe it."""
         return cls(dtype, _widest_dtypes(dtype)) if array.size else cls.blank(dtype, is_guess)
 
-    def observing(self, values: Array) -> "SeenValues":
+    def observing(self, values: Array) -> "ValueStatistics":
         if not self.holders or not values.size:
             return self
         holders = _holders_of(dtypes.in_numpy_dtype(values), self.holders)
         return self if holders == self.holders else dataclasses.replace(self, holders=holders)
 
-    def with_zone(self, is_zoned: bool | None) -> "SeenValues":
+    def with_zone(self, is_zoned: bool | None) -> "ValueStatistics":
         return self if is_zoned in (None, self.is_zoned) else dataclasses.replace(self, is_zoned=is_zoned)
 
-    def joined(self, other: "SeenValues") -> "SeenValues | None":
+    def joined(self, other: "ValueStatistics") -> "ValueStatistics | None":
         if other.is_blank:
             return other if self.is_blank and other._precedence > self._precedence else self  # noqa: SLF001
         if self.is_blank:
@@ -105,14 +105,14 @@ class SeenValues:
         if dtype is None:
             return None
         is_zoned = other.is_zoned if self.is_zoned is None else self.is_zoned
-        return SeenValues(dtype, holders, has_unobserved=has_unobserved, is_zoned=is_zoned, integers=integers)
+        return ValueStatistics(dtype, holders, has_unobserved=has_unobserved, is_zoned=is_zoned, integers=integers)
 
     @property
     def _precedence(self) -> tuple[Any, ...]:
         """Among empty arrays, float64 may be numpy's default and gives way. Of the other dtypes the widest wins."""
         return not self.is_guess, self.dtype != np.float64, self.dtype.itemsize, dtypes.name_of(self.dtype)
 
-    def examined(self) -> "SeenValues":
+    def examined(self) -> "ValueStatistics":
         return dataclasses.replace(self, has_unobserved=False) if self.has_unobserved else self
 
     def absorbs(self, dtype: DType) -> bool:
@@ -120,12 +120,12 @@ class SeenValues:
         return _absorbs(self, dtype)
 
     def to_array(self, value: Any, widen: bool) -> Array:
-        """A value in our dtype. Raises Misfit if that changes it, or with `widen` if its own dtype asks for another."""
+        """A value in our dtype. Raises TypeMismatch if that changes it, or with `widen` if it needs a wider one."""
         if type(value) is np.ndarray and value.dtype == self.dtype:
             return value
         try:
             array, own = to_array(value)
-        except Misfit:
+        except TypeMismatch:
             # Integers past int64 have no dtype of their own, so any of the widest that holds them is right.
             if widen and dtypes.name_of(self.dtype) not in self.holders:
                 raise
@@ -136,9 +136,9 @@ class SeenValues:
                 return array
             cast = to_array(array, self.dtype)[0]
             if widen and array.size and not self.absorbs(own):
-                raise Misfit(f"expected {expectation(self.dtype)}, got {describe(value)}")
+                raise TypeMismatch(f"expected {expectation(self.dtype)}, got {describe(value)}")
         if loses_negative_zero(array, self.dtype):
-            raise Misfit(f"expected {expectation(self.dtype)}, got -0.0, whose sign it can't hold")
+            raise TypeMismatch(f"expected {expectation(self.dtype)}, got -0.0, whose sign it can't hold")
         return cast
 
     def __str__(self) -> str:
@@ -161,7 +161,7 @@ class SeenValues:
         return stored
 
     @classmethod
-    def from_json(cls, stored: dict[str, Any], dtype: DType) -> "SeenValues":
+    def from_json(cls, stored: dict[str, Any], dtype: DType) -> "ValueStatistics":
         if "blank" in stored:
             return cls.blank(dtype, stored["blank"] == "lists")
         widest = _widest_dtypes(dtype)
@@ -173,12 +173,12 @@ class SeenValues:
 
 
 @functools.lru_cache(1024)
-def _absorbs(seen: SeenValues, dtype: DType) -> bool:
-    joined = seen.examined().joined(SeenValues(dtype, _widest_dtypes(dtype)))
+def _absorbs(seen: ValueStatistics, dtype: DType) -> bool:
+    joined = seen.examined().joined(ValueStatistics(dtype, _widest_dtypes(dtype)))
     return joined is not None and (joined.dtype, joined.integers) == (seen.dtype, seen.integers)
 
 
-def _with_integers(floats: DType, *both: SeenValues) -> tuple[DType, str]:
+def _with_integers(floats: DType, *both: ValueStatistics) -> tuple[DType, str]:
     """The dtype for some short floats and all the integers among them, and the latter's if it still matters."""
     names = [seen.integers or numpy_dtype(seen.dtype).name for seen in both]
     if not (found := [name for name in names if name in _SHORT_INTEGERS]):
@@ -244,13 +244,13 @@ def _is_whole(floats: Array) -> bool:
 def _holds(name: str, values: Array) -> bool:
     try:
         cast_exactly(values, np.dtype(name))
-    except Misfit:
+    except TypeMismatch:
         return False
     return True
 
 
 @dataclasses.dataclass(frozen=True)
-class SeenShapes:
+class ShapeStatistics:
     """`by_rank` has the narrowest shape for each rank that was seen, by ascending rank.
 
     An empty vector, such as `[]`, can't say what its rows would have looked like. It is noted apart, and is read with
@@ -261,7 +261,7 @@ class SeenShapes:
     has_empty_vector: bool = False
 
     @classmethod
-    def of(cls, shapes: Iterable[Dimensions], has_empty_vector: bool = False) -> "SeenShapes":
+    def of(cls, shapes: Iterable[Dimensions], has_empty_vector: bool = False) -> "ShapeStatistics":
         by_rank: dict[int, Any] = {}
         for shape in shapes:
             if shape == _EMPTY_VECTOR:
@@ -271,7 +271,7 @@ class SeenShapes:
         return cls(tuple(by_rank[rank] for rank in sorted(by_rank)), has_empty_vector)
 
     @classmethod
-    def within(cls, shape: Shape) -> "SeenShapes":
+    def within(cls, shape: Shape) -> "ShapeStatistics":
         """For arrays of which only the spec is known."""
         return cls(((), (None,)) if shape is None else (shape,))
 
@@ -291,41 +291,41 @@ class SeenShapes:
         """Whether some stored arrays lack axes that the spec has."""
         return self.has_empty_vector and len(self.shape or ()) > 1
 
-    def joined(self, other: "SeenShapes") -> "SeenShapes":
+    def joined(self, other: "ShapeStatistics") -> "ShapeStatistics":
         if other == self:
             return self
-        return SeenShapes.of([*self.by_rank, *other.by_rank], self.has_empty_vector or other.has_empty_vector)
+        return ShapeStatistics.of([*self.by_rank, *other.by_rank], self.has_empty_vector or other.has_empty_vector)
 
-    def observing(self, column: Column) -> "SeenShapes":
+    def observing(self, column: Column) -> "ShapeStatistics":
         if not len(column):
             return self
         if not isinstance(column, VarLen):
-            return self.joined(SeenShapes.of([column.shape[1:]]))
+            return self.joined(ShapeStatistics.of([column.shape[1:]]))
         shapes = column.shapes
         if shapes.min(initial=1) > 0:  # One rank, and no empty vector.
-            return self.joined(SeenShapes.of([shape_fitting(shapes) or ()]))
+            return self.joined(ShapeStatistics.of([shape_fitting(shapes) or ()]))
         ranks = (shapes >= 0).sum(axis=1)
         is_empty_vector = (ranks == 1) & (shapes[:, :1] == 0).all(axis=1)
         others, ranks = shapes[~is_empty_vector], ranks[~is_empty_vector]
         found: list[Any] = [shape_fitting(others[ranks == rank]) for rank in np.unique(ranks)]
-        return self.joined(SeenShapes.of(found, bool(is_empty_vector.any())))
+        return self.joined(ShapeStatistics.of(found, bool(is_empty_vector.any())))
 
-    def of_items(self, may_be_scalars: bool) -> "SeenShapes":
+    def of_items(self, may_be_scalars: bool) -> "ShapeStatistics":
         """The shapes of the arrays' items along their first axis. None of the arrays may be a scalar."""
         inner = [shape[1:] for shape in self.by_rank if shape[0] != 0]
-        return SeenShapes.of(shape for shape in inner if shape or may_be_scalars)
+        return ShapeStatistics.of(shape for shape in inner if shape or may_be_scalars)
 
     def to_json(self) -> dict[str, Any]:
         """What differs from `within` the spec's shape."""
         stored: dict[str, Any] = {}
-        if self.by_rank != SeenShapes.within(self.shape).by_rank:
+        if self.by_rank != ShapeStatistics.within(self.shape).by_rank:
             stored["shapes"] = self.by_rank
         if self.has_empty_vector:
             stored["empty_vector"] = True
         return stored
 
     @classmethod
-    def from_json(cls, stored: dict[str, Any], shape: Shape) -> "SeenShapes":
+    def from_json(cls, stored: dict[str, Any], shape: Shape) -> "ShapeStatistics":
         listed = stored.get("shapes", cls.within(shape).by_rank)
         checked: list[Any] = [TensorSpec(list(dimensions), bool).shape for dimensions in listed]
         seen = cls.of(checked, stored.get("empty_vector") is True)

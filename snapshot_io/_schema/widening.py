@@ -20,7 +20,7 @@ from typing import Any
 
 import numpy as np
 
-from snapshot_io._base.errors import Misfit
+from snapshot_io._base.errors import TypeMismatch
 from snapshot_io._base.limits import MAX_OPTIONAL_KEYS
 from snapshot_io._columns import pools
 from snapshot_io._columns.columns import Column, as_varlen, densified, empty_column, take_column
@@ -38,7 +38,7 @@ from snapshot_io._schema.kinds.tensor import TensorType
 from snapshot_io._schema.statistics import NeedsExamining
 
 
-class Clash(Misfit):
+class Clash(TypeMismatch):
     """No type holds the values of two others exactly. `remedy` is "json" if a JsonSpec would, and else "convert"."""
 
     def __init__(self, reason: str, remedy: str) -> None:
@@ -122,7 +122,7 @@ def _join_declared(ours: FieldType, theirs: FieldType, in_list: bool) -> FieldTy
     undeclared = ours.declared(False)
     joined = join(undeclared, theirs.declared(False), in_list)
     if joined.spec != given.spec:
-        raise Misfit(f"expected {given.spec}, which was given as its spec, got {other}")
+        raise TypeMismatch(f"expected {given.spec}, which was given as its spec, got {other}")
     return ours if joined is undeclared and ours is given else joined.declared(True)
 
 
@@ -162,7 +162,7 @@ def _join_records(ours: FieldType, theirs: FieldType, in_list: bool) -> FieldTyp
                 members[key] = join(our_field, their_field, in_list and not a.is_dict)
             else:
                 members[key] = optional(our_field or their_members[key])
-        except Misfit as error:
+        except TypeMismatch as error:
             raise error.inside(key) from None
         except NeedsExamining as need:
             need.path = (key, *need.path)
@@ -186,7 +186,7 @@ def optional(field: FieldType) -> NullableType:
     if isinstance(field, NullableType) and field.may_be_absent:
         return field
     if field.is_declared and not isinstance(field, JsonType):
-        raise Misfit(
+        raise TypeMismatch(
             f"expected this key in every element, as its spec is {field.spec}. A NullableSpec lets it be absent"
         )
     return NullableType(without_gaps(field), may_be_absent=True)

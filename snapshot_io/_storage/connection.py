@@ -15,7 +15,7 @@ from snapshot_io._base.errors import IncompleteSnapshotError, Problem
 from snapshot_io._base.limits import MIB
 from snapshot_io._storage.base import NoRangesError, Storage
 from snapshot_io._storage.clients import AzureClient, Client, FtpClient, S3Client
-from snapshot_io._storage.failures import Settled, Unusable, Verdict, judge
+from snapshot_io._storage.failures import FinalError, Unusable, Verdict, judge
 from snapshot_io._storage.http_client import HttpClient
 from snapshot_io._storage.secrets import Credentials
 
@@ -46,7 +46,7 @@ class _RemoteFile(io.RawIOBase):
         except IncompleteSnapshotError:
             raise FileNotFoundError(f"there is no file {self.name}") from None
         except OSError as failure:
-            raise Settled(failure) from None
+            raise FinalError(failure) from None
         self._whole: BinaryIO | None = io.BytesIO(self._fetch(0, self._size)) if self._size <= _WHOLE_BYTES else None
 
     def _fetch(self, offset: int, size: int) -> Any:
@@ -63,8 +63,8 @@ class _RemoteFile(io.RawIOBase):
         except IncompleteSnapshotError:
             pass
         except OSError as failure:
-            raise Settled(failure) from None
-        raise Settled(
+            raise FinalError(failure) from None
+        raise FinalError(
             OSError(Problem(f"{self.name} has been changed or removed since it was opened.", "Open it again."))
         )
 

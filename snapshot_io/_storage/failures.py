@@ -40,7 +40,7 @@ class WholeFilesOnly(Unusable):
     """The server can't send a part of a file."""
 
 
-class Settled(Exception):
+class FinalError(Exception):
     """Carries a failure that is already explained past libraries that would swallow an OSError."""
 
     def __init__(self, failure: OSError) -> None:
@@ -90,7 +90,7 @@ def http_status(error: BaseException) -> int | None:
 
 
 def judge(error: BaseException) -> Verdict:
-    if isinstance(error, Unusable | Settled):
+    if isinstance(error, Unusable | FinalError):
         return Verdict.PERMANENT
     if isinstance(error, FileExistsError):
         return Verdict.TAKEN
@@ -158,7 +158,7 @@ def explained(error: Exception, url: str, where: str, attempts: int, keep_misuse
 
     Its cause is the library's exception, unless that could show a secret. `http_status` works either way.
     """
-    if isinstance(error, Settled):
+    if isinstance(error, FinalError):
         return error.failure
     kind, message = _kind_and_message(error, attempts)
     if keep_misuse and not isinstance(error, OSError):

@@ -17,7 +17,7 @@ from snapshot_io._arrow import annotations
 from snapshot_io._arrow.encoding import encode, encode_members, in_categories
 from snapshot_io._arrow.origins import Origin
 from snapshot_io._arrow.types import Chooser, Place
-from snapshot_io._base.errors import Misfit, Problem, SnapshotError, UnsupportedError
+from snapshot_io._base.errors import Problem, SnapshotError, TypeMismatch, UnsupportedError
 from snapshot_io._base.limits import MIB
 from snapshot_io._columns import dtypes, nests
 from snapshot_io._columns.columns import Chunk, flat_values, with_values
@@ -138,7 +138,7 @@ class ArrowLayout:
             for name, categories in self._categories.items():
                 number = self.schema.get_field_index(name)
                 arrays[number] = in_categories(arrays[number], categories, self.schema.field(number).type)
-        except Misfit as error:
+        except TypeMismatch as error:
             what = f"Arrow can't hold {nests.field_name(error.path)}, which has {error}."
             advice = "Use select() to leave the field out.", "Name the other fields with --field."
             raise UnsupportedError(Problem(what, *advice)) from None
@@ -170,7 +170,7 @@ def _are_among(
     try:
         for chunk in chunks:
             in_categories(encode(field, chunk.columns, chunk.size, plain), categories, kind)
-    except Misfit:
+    except TypeMismatch:
         return False
     return True
 

@@ -23,7 +23,7 @@ from snapshot_io._order.base import Order, Run, group_by_piece
 from snapshot_io._order.concat import Placed, chained
 from snapshot_io._order.mix import Mixture
 from snapshot_io._order.permutation import scramble
-from snapshot_io._read.fetching import Tap, threads_for_each
+from snapshot_io._read.fetching import ChunkCursor, threads_for_each
 from snapshot_io._read.planning import ReadPlanner, join
 from snapshot_io._schema.schema import Conversion, Schema
 from snapshot_io._views.composed import (
@@ -87,7 +87,7 @@ def woven(run: Run, strands: Mapping[int, Strand], bytes_at: BytesAt | None, thr
     used = [number for number, (first, last) in enumerate(ranges) if first < last]
     streamed = [number for number in used if strands[number].read is None]
     own_threads = threads_for_each(threads, len(streamed))
-    taps = {number: Tap(strands[number].stream(*ranges[number], own_threads)) for number in streamed}
+    taps = {number: ChunkCursor(strands[number].stream(*ranges[number], own_threads)) for number in streamed}
     chunk_bytes = min(max(_CHUNK_BYTES, len(used) * _BYTES_FOR_A_SOURCE), _MAX_CHUNK_BYTES)
     step = chunk_length(chunk_bytes / max(8, mixture.element_bytes), batch_size)
     keep_freed_buffers(2 * _MAX_CHUNK_BYTES)

@@ -28,7 +28,7 @@ from snapshot_io._formats.table import MAX_SKIPPED_BYTES
 from snapshot_io._kernels import compiled
 from snapshot_io._order.base import GATHER_BYTES, INDEX_BYTES, Order, Run, Spans
 from snapshot_io._order.selection import Chosen
-from snapshot_io._read.fetching import Tap
+from snapshot_io._read.fetching import ChunkCursor
 from snapshot_io._read.planning import join
 from snapshot_io._schema.kinds.tensor import TensorType
 from snapshot_io._schema.schema import Schema
@@ -521,7 +521,7 @@ class WholeTable(PackTable):
 
     def _load_in_order(self, start: int, stop: int, threads: int, step: int) -> Generator[PackedRows, None, None]:
         members = Chosen(self._sequences.view.order, self._members[self._cuts[start] : self._cuts[stop]])
-        with closing(Tap(self._sequences.chunks(members, threads))) as tap:
+        with closing(ChunkCursor(self._sequences.chunks(members, threads))) as tap:
             for first in range(start, stop, step):
                 counts = np.diff(self._cuts[first : min(first + step, stop) + 1])
                 yield self._bins(self._sequences.items_in(join(tap.take(int(counts.sum())))), counts)

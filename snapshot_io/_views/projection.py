@@ -5,7 +5,7 @@ from functools import partial
 from typing import Any
 
 from snapshot_io._base.caches import cached_property
-from snapshot_io._base.errors import Misfit, Problem, SpecError, UnsupportedError
+from snapshot_io._base.errors import Problem, SpecError, TypeMismatch, UnsupportedError
 from snapshot_io._columns import nests
 from snapshot_io._columns.columns import Chunk, empty_column
 from snapshot_io._formats.table import StoredTable, Table
@@ -41,7 +41,7 @@ class Projection:
         try:
             # None is the obvious way to write a leaf that is ignored, but in a spec it stands for no component.
             readings = [nests.map_leaves(lambda path, leaf: 0, structure, none_is_leaf=n) for n in (True, False)]
-        except Misfit as error:
+        except TypeMismatch as error:
             raise TypeError(f"structure: {error}") from None
         counts = [len(nests.leaves(reading)) for reading in readings]
         for reading, count in zip(readings, counts, strict=True):

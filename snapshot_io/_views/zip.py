@@ -10,7 +10,7 @@ from snapshot_io._columns.columns import Chunk
 from snapshot_io._columns.dtypes import Array
 from snapshot_io._formats.table import Blocks, Placement
 from snapshot_io._order.base import Counted, Order, Run
-from snapshot_io._read.fetching import Tap, threads_for_each
+from snapshot_io._read.fetching import ChunkCursor, threads_for_each
 from snapshot_io._schema.field_type import FieldType
 from snapshot_io._schema.kinds.record import RecordType
 from snapshot_io._schema.schema import Schema
@@ -123,7 +123,7 @@ class ZipTable(ComputedTable):
         selection = self._selection(columns)
         threads = threads_for_each(threads, len(selection.sources))
         taps = [
-            Tap(chunks_of(source.table, part_of(source.order, run.start, run.stop), own, threads, batch_size))
+            ChunkCursor(chunks_of(source.table, part_of(source.order, run.start, run.stop), own, threads, batch_size))
             for source, own in selection.sources
         ]
         left = run.stop - run.start

@@ -10,7 +10,15 @@ import numpy as np
 
 from snapshot_io import _kernels
 from snapshot_io._arrow.origins import OriginTally, TableRows
-from snapshot_io._base.errors import Misfit, Refusal, SnapshotError, SpecError, UnsupportedError, problem_of, too_large
+from snapshot_io._base.errors import (
+    Refusal,
+    SnapshotError,
+    SpecError,
+    TypeMismatch,
+    UnsupportedError,
+    problem_of,
+    too_large,
+)
 from snapshot_io._base.limits import KIB, MAX_BLOCK_ELEMENTS, MIB
 from snapshot_io._base.profiling import timed
 from snapshot_io._columns import nests
@@ -20,7 +28,7 @@ from snapshot_io._columns.containers import offsets_of
 from snapshot_io._columns.dtypes import INT64, Array
 from snapshot_io._columns.libraries import named_columns
 from snapshot_io._formats.format import Format
-from snapshot_io._ingest.inference import Collected, Fitter
+from snapshot_io._ingest.inference import Collected, TypeInferrer
 from snapshot_io._ingest.inputs import checked_batch
 from snapshot_io._kernels.collecting import Tally
 from snapshot_io._schema.field_type import Collector, FieldType, Typed
@@ -37,7 +45,7 @@ _MAX_UNDECIDED_BYTES = 64 * MIB
 
 RunStep = Callable[[Callable[[], None]], None]
 # From a fitter and the type so far, to some new values in a type of their own and the type that holds both.
-_Fit = Callable[[Fitter, FieldType], tuple[Typed, FieldType]]
+_Fit = Callable[[TypeInferrer, FieldType], tuple[Typed, FieldType]]
 
 
 def _at_once(step: Callable[[], None]) -> None:
@@ -112,7 +120,7 @@ class BlockBuffer:
         first_index: int,
         block_bytes: int | None,
         format: Format,
-        fitter: Fitter,
+        fitter: TypeInferrer,
         examiner: Examiner,
     ) -> None:
         self.origins = OriginTally()
@@ -161,7 +169,7 @@ class BlockBuffer:
             block.forget_unfinished_element()
             self._is_adding = False
             raise self.located(error) from None
-        except Misfit as error:
+        except TypeMismatch as error:
             misfit = error.detached()
         else:
             block.in_collector += 1
@@ -192,10 +200,10 @@ class BlockBuffer:
             misfit = None
             try:
                 is_full = block.fill(elements, block.layout.add, left, *limits)
-            except (Misfit, UnsupportedError) as error:
+            except (TypeMismatch, UnsupportedError) as error:
                 if not left:  # It comes from the iterator.
                     raise
-                misfit = error.detached() if isinstance(error, Misfit) else None
+                misfit = error.detached() if isinstance(error, TypeMismatch) else None
             if left:
                 element = left.pop()
                 if self._add_refused(block, element, misfit, run_step) if misfit else self.add(element, run_step):
@@ -207,11 +215,11 @@ class BlockBuffer:
             if is_full and self._mark_full(block):
                 return True
 
-    def _add_refused(self, block: _OpenBlock, element: Any, misfit: Misfit, run_step: RunStep) -> bool:
+    def _add_refused(self, block: _OpenBlock, element: Any, misfit: TypeMismatch, run_step: RunStep) -> bool:
         """The rest of an `add` whose element the block's collector has refused."""
         try:
             layout, size = self._refitted(block, element, misfit)
-        except (Misfit, UnsupportedError, NeedsExamining):
+        except (TypeMismatch, UnsupportedError, NeedsExamining):
             pass  # With all the values so far observed, it can be examined or refused with the right advice.
         else:
             block.layout = layout
@@ -224,7 +232,7 @@ class BlockBuffer:
         return self._add_as_chunk(element, run_step)
 
     @timed("encode")
-    def _refitted(self, block: _OpenBlock, element: Any, misfit: Misfit) -> tuple[_Layout, int]:
+    def _refitted(self, block: _OpenBlock, element: Any, misfit: TypeMismatch) -> tuple[_Layout, int]:
         """A layout whose collector holds the element after the block's others, and the element's size."""
         schema = block.layout.schema
         so_far = Collected(block.layout.collector, schema.root, block.in_collector)
@@ -236,7 +244,7 @@ class BlockBuffer:
         return _Layout(schema, longer.collector, self._block_bytes), size
 
     def _add_as_chunk(self, element: Any, run_step: RunStep) -> bool:
-        def fit(fitter: Fitter, known: FieldType) -> tuple[Typed, FieldType]:
+        def fit(fitter: TypeInferrer, known: FieldType) -> tuple[Typed, FieldType]:
             own = fitter.rows([element], known)
             return own, own.field
 
@@ -262,7 +270,7 @@ class BlockBuffer:
             return
         try:
             batch, count = checked_batch(batch, self._read_frame)
-        except (Misfit, UnsupportedError) as error:
+        except (TypeMismatch, UnsupportedError) as error:
             raise self.located(error) from None
         self._add_checked(batch, count, run_step, widen=False)
 
@@ -274,7 +282,7 @@ class BlockBuffer:
         return matrix
 
     def _add_checked(self, batch: Any, count: int, run_step: RunStep, widen: bool) -> None:
-        def fit(fitter: Fitter, known: FieldType) -> tuple[Typed, FieldType]:
+        def fit(fitter: TypeInferrer, known: FieldType) -> tuple[Typed, FieldType]:
             return (fitter.widening() if widen else fitter).batch(batch, count, known)
 
         if not count:
@@ -337,7 +345,7 @@ class BlockBuffer:
             if schema is not layout.schema:
                 self._format.check_schema(schema)
                 layout = self._layout_of(schema)
-        except (Misfit, UnsupportedError) as error:
+        except (TypeMismatch, UnsupportedError) as error:
             raise self.located(error, self._widening_would_fit(fit, error)) from None
         return layout, own.field, Chunk(count, own.columns), offsets_of(sizes)
 
@@ -347,11 +355,11 @@ class BlockBuffer:
         return own, schema.with_root(root)
 
     def _widening_would_fit(self, fit: _Fit, error: Exception) -> bool:
-        if self._fitter.widen or not isinstance(error, Misfit):
+        if self._fitter.widen or not isinstance(error, TypeMismatch):
             return False
         try:
             fit(self._fitter.widening(), self._block.layout.schema.root)
-        except (Misfit, UnsupportedError):
+        except (TypeMismatch, UnsupportedError):
             return False
         except NeedsExamining:
             pass  # That isn't worth a read of the stored values.
@@ -408,4 +416,4 @@ class BlockBuffer:
             refusal = refusal._replace(remedy=Clash.advice(remedy, path), needs_json=remedy == "json")
         message = problem.restated(refusal.told(f"Element {element}"))
         message.refusal = refusal
-        return SpecError(message) if isinstance(error, Misfit) else UnsupportedError(message)
+        return SpecError(message) if isinstance(error, TypeMismatch) else UnsupportedError(message)

@@ -27,9 +27,9 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import count, takewhile
 
-from snapshot_io._base.errors import Misfit, Problem, SnapshotExistsError, SpecError, UnsupportedOptionError
+from snapshot_io._base.errors import Problem, SnapshotExistsError, SpecError, TypeMismatch, UnsupportedOptionError
 from snapshot_io._catalog.metadata import check_changeable, elements_of, record_in
-from snapshot_io._catalog.runs import Pending, RunListing, our_runs, read_pending
+from snapshot_io._catalog.runs import RunListing, RunMarker, our_runs, read_pending
 from snapshot_io._columns import nests
 from snapshot_io._formats.format import GrowingFormat, Layout
 from snapshot_io._formats.listed_table import ListedTable
@@ -59,7 +59,7 @@ class Start:
     appends: bool = False
     # Where among the stored elements the write's own may start, the likeliest first. A comparison tells which.
     firsts: list[int] = dataclasses.field(default_factory=lambda: [0])
-    resumed: Pending | None = None  # The interrupted run's marker.
+    resumed: RunMarker | None = None  # The interrupted run's marker.
     attempts: list[tuple[str, int]] = dataclasses.field(default_factory=list)  # As in a marker's `resumes`.
 
 
@@ -96,7 +96,7 @@ def find_start(storage: Storage, options: Options, metadata: bytes | None) -> St
     return start
 
 
-def _firsts(committed: SnapshotMetadataRecord, pending: Pending | None) -> list[int]:
+def _firsts(committed: SnapshotMetadataRecord, pending: RunMarker | None) -> list[int]:
     """For a resume that adds to a snapshot. It may always be given the whole snapshot's elements, too."""
     manifest, length = committed.manifest, committed.num_elements
     if pending is None:
@@ -116,7 +116,7 @@ def remove_unfinished_shards(storage: Storage, run_id: str, first_file: int) -> 
             storage.remove(name)
 
 
-def _interrupted_run(storage: Storage, metadata: bytes | None) -> tuple[str, Pending | None]:
+def _interrupted_run(storage: Storage, metadata: bytes | None) -> tuple[str, RunMarker | None]:
     for run_id in reversed(our_runs(storage)):
         pending = read_pending(storage, run_id)
         if pending is not None and pending.can_carry_on(metadata) and RunListing(storage, run_id).is_sequential:
@@ -159,7 +159,7 @@ def bound(stored: Schema | None, options: Options, examiner: Callable[[], Examin
             except NeedsExamining as need:
                 need.path = (*path, *need.path)
                 raise
-            except Misfit:
+            except TypeMismatch:
                 what = f"The hint {field.spec} for {nests.field_name(path)}" if path else f"The spec {field.spec}"
                 raise SpecError(f"{what} doesn't fit {storage.root}, which has {stored.spec}.") from None
         return schema.with_root(root)

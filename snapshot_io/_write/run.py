@@ -14,7 +14,7 @@ from snapshot_io._base.errors import Problem, SnapshotError, SnapshotExistsError
 from snapshot_io._catalog.commit import Commit
 from snapshot_io._catalog.discovery import ending_of, kind_by_name, pipeline_folders, runs_with_shards
 from snapshot_io._catalog.metadata import drop_block_counts, elements_in, encode_metadata, fingerprint_of, read_metadata
-from snapshot_io._catalog.runs import Pending, discard_run
+from snapshot_io._catalog.runs import RunMarker, discard_run
 from snapshot_io._columns.columns import Column, flat_values
 from snapshot_io._columns.nests import Path, path_name
 from snapshot_io._formats.format import GrowingFormat
@@ -159,7 +159,7 @@ class Run:
             self.first_file = start.attempts[-1][1] if start.attempts else 0
             # What the interrupted conversion was reading, and what this one is known to be. A Writer has none.
             self.found_source, self.source = "", ""
-            self._marker: Pending | None = None
+            self._marker: RunMarker | None = None
             stored_json = start.record.manifest.metadata
             if start.resumed is not None:
                 self.found_source, stored_json = start.resumed.source.partition(" ")[2], start.resumed.metadata
@@ -259,10 +259,10 @@ class Run:
             self._commit.mark_pending(pending)
             self._marker = pending
 
-    def _pending(self, source: str, schema: Schema | None = None) -> Pending:
+    def _pending(self, source: str, schema: Schema | None = None) -> RunMarker:
         first, layout = self.firsts[0], self.options.layout[1:]
         is_unclear = first < max(self.firsts)  # That stays so until a comparison tells.
-        return Pending(
+        return RunMarker(
             format=self.options.format.name,
             compression=self.options.sink.compression,
             replaces=fingerprint_of(self.previous),

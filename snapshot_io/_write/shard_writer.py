@@ -6,7 +6,7 @@ from typing import Any
 
 from snapshot_io._base.profiling import from_user
 from snapshot_io._base.threads import thread_count
-from snapshot_io._ingest.inference import Fitter
+from snapshot_io._ingest.inference import TypeInferrer
 from snapshot_io._proto.snapshot_pb2 import Shard
 from snapshot_io._schema.field_type import Collecting
 from snapshot_io._schema.schema import Schema
@@ -48,7 +48,7 @@ class ShardWriter:
         format = options.format
         self._sink = format.sink(storage, run_id, options.sink, folder, first_file)
         collecting = Collecting(format.max_element_bytes, options.round_floats, format.joins_strings)
-        fitter = Fitter(collecting, options.hints, options.widen)
+        fitter = TypeInferrer(collecting, options.hints, options.widen)
         first_given = first_index if comparison is None else comparison.first
         self.buffer = BlockBuffer(schema, first_given, options.block_bytes, format, fitter, examiner)
         threads = thread_count(options.threads)

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator
 from itertools import chain, islice
 from typing import Any
 
-from snapshot_io._base.errors import Misfit, UnsupportedError
+from snapshot_io._base.errors import TypeMismatch, UnsupportedError
 from snapshot_io._base.limits import MIB
 from snapshot_io._columns.libraries import is_frame, is_from
 from snapshot_io._ingest.inputs import batch_of, has_rows, pieces_of
@@ -94,6 +94,6 @@ class TableBatches:
         for piece in self._pieces:
             try:
                 batch = piece if isinstance(piece, list) else batch_of(piece, self._buffer.array_spec is not None)
-            except (Misfit, UnsupportedError) as error:
+            except (TypeMismatch, UnsupportedError) as error:
                 raise self._buffer.located(error) from None
             yield batch

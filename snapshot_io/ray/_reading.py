@@ -13,7 +13,7 @@ from ray.data.block import BlockAccessor, BlockMetadata
 from ray.data.datasource import Datasource, ReadTask
 
 from snapshot_io._arrow.batches import TIME_UNITS, arrow_field, check_has_arrow_type, to_column
-from snapshot_io._base.errors import Misfit, UnsupportedError
+from snapshot_io._base.errors import TypeMismatch, UnsupportedError
 from snapshot_io._base.limits import MIB
 from snapshot_io._columns import dtypes, nests
 from snapshot_io._columns.columns import object_array
@@ -132,7 +132,7 @@ def _fields_as_written(field: FieldType, path: nests.Path = ()) -> Iterator[tupl
 def _naming(name: str) -> Iterator[None]:
     try:
         yield
-    except Misfit as error:
+    except TypeMismatch as error:
         raise UnsupportedError(f"Ray has no type for field {name!r}, {error}. Leave it out with columns=.") from None
 
 

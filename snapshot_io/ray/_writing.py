@@ -10,7 +10,7 @@ from ray.data.block import BlockAccessor
 from ray.data.datasource import Datasink
 
 from snapshot_io._base.arguments import listing_its_options
-from snapshot_io._base.errors import Misfit, SpecError
+from snapshot_io._base.errors import SpecError, TypeMismatch
 from snapshot_io._columns import nests
 from snapshot_io._columns.foreign import as_written, from_table
 from snapshot_io._storage.locate import PathLike
@@ -108,5 +108,5 @@ class _SnapshotDatasink(Datasink[_Written]):
 def _to_batch(table: pa.Table) -> Any:
     try:
         return as_written(from_table(table), table.num_rows)
-    except Misfit as error:
+    except TypeMismatch as error:
         raise SpecError(f"The column {nests.path_name(error.path)!r}: {error}.") from None

@@ -170,7 +170,7 @@ LIBRARIES = [pytest.param(name, marks=pytest.mark.slow) for name in ("pyarrow", 
 def test_the_dtype_is_kept_with_no_loop_over_the_rows(path, library, monkeypatch):
     column, spec = short_integers(library), sio.NullableSpec(sio.TensorSpec((), "int16"))
     assert sio.write(path / "element", [column]).spec == sio.ListSpec(spec)
-    monkeypatch.delattr(inference.Fitter, "rows")
+    monkeypatch.delattr(inference.TypeInferrer, "rows")
     assert write_batches(path / "batch", column).spec == {"v": spec}
 
 

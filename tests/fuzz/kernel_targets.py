@@ -16,7 +16,7 @@ from snapshot_io._codecs import zstd
 from snapshot_io._columns.columns import Chunk
 from snapshot_io._formats.columnar import block_encoding, encoding_choice
 from snapshot_io._formats.columnar.block_decoding import BlockOpener
-from snapshot_io._formats.columnar.dictionaries import Lesson, dictionary_from
+from snapshot_io._formats.columnar.dictionaries import DictionaryTrainer, dictionary_from
 from snapshot_io._formats.columnar.frames import BLOCK
 from snapshot_io._formats.columnar.gather import Description, Gathering
 from snapshot_io._formats.columnar.shards import BlockPlace
@@ -40,7 +40,7 @@ PAGES, VALUES, RECORDS, EXAMPLES, FIRST_BLOCK = range(5)
 ENCODING = struct.Struct("<BBHHHQB")
 # A forged tensor can claim a GiB of zeros in a few bytes, which is slow and no finding.
 MOST_BYTES = 1 << 20
-PHRASES = Lesson("".join(prose(600)).encode(), 1).dictionary(Stream.PHRASES)
+PHRASES = DictionaryTrainer("".join(prose(600)).encode(), 1).dictionary(Stream.PHRASES)
 SPELLINGS = dictionary_from(PHRASES.stored).spellings
 ANY_DICTIONARY = SimpleNamespace(codec=zstd.PLAIN, spellings=SPELLINGS)
 AN_EXAMPLE = tfrecords.example(
@@ -187,7 +187,7 @@ class KernelTargets:
         # A block as small as this would get no dictionary of its own.
         with (
             mock.patch.object(
-                block_encoding, "lesson_from", lambda *arguments: Lesson("".join(prose(600)).encode(), 1)
+                block_encoding, "lesson_from", lambda *arguments: DictionaryTrainer("".join(prose(600)).encode(), 1)
             ),
             mock.patch.object(encoding_choice, "_WORTH_A_DICTIONARY", 0),
         ):

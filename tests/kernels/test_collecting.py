@@ -17,11 +17,11 @@ from hypothesis import given, settings
 
 import snapshot_io as sio
 from snapshot_io import _kernels
-from snapshot_io._base.errors import Misfit
+from snapshot_io._base.errors import TypeMismatch
 from snapshot_io._base.limits import MAX_BLOCK_ELEMENTS, MIB
 from snapshot_io._columns.containers import VarLen
 from snapshot_io._formats.registry import FORMATS
-from snapshot_io._ingest.inference import Fitter
+from snapshot_io._ingest.inference import TypeInferrer
 from snapshot_io._kernels.collecting import Pieces
 from snapshot_io._schema.collectors import ArrayCollector
 from snapshot_io._schema.field_type import Collecting, type_of, type_to_json
@@ -41,7 +41,7 @@ Row = dataclasses.make_dataclass("Row", ["a", "b"])
 
 def new_buffer(spec=None, block_bytes=None, widen=True, rounds=False):
     schema = None if spec is None else Schema(type_of(spec, is_declared=True))
-    fitter = Fitter(Collecting(round_floats=rounds), {}, widen)
+    fitter = TypeInferrer(Collecting(round_floats=rounds), {}, widen)
     return BlockBuffer(schema, 0, block_bytes, FORMATS["columnar"], fitter, Examiner())
 
 
@@ -256,7 +256,7 @@ def test_a_generator_can_reuse_its_values_count_and_end_blocks():
     assert exact(values_in(buffer)) == exact([{"x": [i, i], "list": [i], "odd": 7} for i in range(700)])
 
 
-@pytest.mark.parametrize("error", [KeyboardInterrupt, Misfit("theirs"), sio.UnsupportedError("theirs")])
+@pytest.mark.parametrize("error", [KeyboardInterrupt, TypeMismatch("theirs"), sio.UnsupportedError("theirs")])
 def test_an_error_from_the_iterator_comes_through(error):
     def elements():
         yield from range(5)

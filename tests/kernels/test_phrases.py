@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from snapshot_io import _kernels
 from snapshot_io._base.errors import Malformed
-from snapshot_io._formats.columnar.dictionaries import IN_PHRASES, Lesson, dictionary_from
+from snapshot_io._formats.columnar.dictionaries import IN_PHRASES, DictionaryTrainer, dictionary_from
 from snapshot_io._kernels.pages import decode_pages, encode_pages
 from snapshot_io._kernels.phrases import spellings_of
 from snapshot_io._proto.snapshot_pb2 import Stream
@@ -18,7 +18,7 @@ from tests.kernels.test_pages import needs_kernels, on_both_paths
 from tests.support.varied import prose
 
 TEXT = "".join(text + "a" * 40 for text in prose(500)).encode()
-LEARNED = Lesson(TEXT, 1).dictionary(Stream.PHRASES)
+LEARNED = DictionaryTrainer(TEXT, 1).dictionary(Stream.PHRASES)
 SPELLINGS = dictionary_from(LEARNED.stored).spellings
 
 pieces = st.binary(max_size=30) | st.builds(

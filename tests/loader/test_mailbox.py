@@ -5,7 +5,7 @@ import pickle
 import pytest
 
 from snapshot_io._loader.state import Extent, Pass, Place
-from snapshot_io._loader.workers import Mailbox
+from snapshot_io._loader.workers import WorkerChannel
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*fork")
 METHODS = [
@@ -31,7 +31,7 @@ def make_pass(mailbox):
 
 
 def serve(mailbox, connection):
-    Mailbox(worker).choose(Pass(99))
+    WorkerChannel(worker).choose(Pass(99))
     while connection.recv():
         connection.send(make_pass(mailbox))
 
@@ -58,8 +58,8 @@ def start_worker():
 
 @pytest.mark.parametrize("method", METHODS)
 def test_a_running_worker_shares_the_mailbox_and_no_other(start_worker, method):
-    mailbox = Mailbox(worker)
-    work, later = start_worker(mailbox, 0, method), Mailbox(worker)
+    mailbox = WorkerChannel(worker)
+    work, later = start_worker(mailbox, 0, method), WorkerChannel(worker)
     assert work() == (0, None)
     mailbox.choose(Pass(5, is_loaded=True), {"a": 2})
     assert [work(), work(), make_pass(mailbox), work()] == [(5, {"a": 2}), (6, None), (7, None), (8, None)]
@@ -68,7 +68,7 @@ def test_a_running_worker_shares_the_mailbox_and_no_other(start_worker, method):
 
 @pytest.mark.parametrize("method", METHODS)
 def test_workers_agree_on_the_epoch_however_they_are_timed(start_worker, method):
-    mailbox = Mailbox(worker)
+    mailbox = WorkerChannel(worker)
     first = start_worker(mailbox, 0, method)
     assert first() == (0, None)
     second = start_worker(mailbox, 1, method)
@@ -79,7 +79,7 @@ def test_workers_agree_on_the_epoch_however_they_are_timed(start_worker, method)
 
 @pytest.mark.skipif("fork" not in multiprocessing.get_all_start_methods(), reason="needs fork")
 def test_a_late_worker_of_an_old_loader_undoes_no_choice(start_worker):
-    mailbox = Mailbox(worker)
+    mailbox = WorkerChannel(worker)
     late = start_worker(mailbox, 0)
     mailbox.choose(Pass(4))
     assert (late(), next_epoch(mailbox)) == ((0, None), 4)
@@ -101,7 +101,7 @@ def be_a_rank(mailbox, connection, method):
 @pytest.mark.parametrize("method", METHODS)
 def test_a_rank_goes_on_from_the_mailbox_as_it_was_at_its_start_and_shares_it_only_with_its_workers(method):
     context = multiprocessing.get_context(method)
-    mailbox, (ours, theirs) = Mailbox(worker), context.Pipe()
+    mailbox, (ours, theirs) = WorkerChannel(worker), context.Pipe()
     mailbox.choose(Pass(1, is_loaded=True), {"a": 1})
     rank = context.Process(target=be_a_rank, args=(mailbox, theirs, method))
     rank.start()
@@ -115,14 +115,14 @@ def test_a_rank_goes_on_from_the_mailbox_as_it_was_at_its_start_and_shares_it_on
 
 @pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda mailbox: pickle.loads(pickle.dumps(mailbox))])
 def test_a_copy_starts_the_same_and_goes_its_own_way(duplicate):
-    mailbox = Mailbox(worker)
+    mailbox = WorkerChannel(worker)
     mailbox.choose(Pass(3, is_loaded=True), {"a": 1})
     other = duplicate(mailbox)
     assert [make_pass(mailbox), make_pass(mailbox), make_pass(other)] == [(3, {"a": 1}), (4, None), (3, {"a": 1})]
 
 
 def test_a_state_that_is_too_long_is_refused_and_harms_no_neighbour():
-    mailbox, neighbour = Mailbox(worker), Mailbox(worker)
+    mailbox, neighbour = WorkerChannel(worker), WorkerChannel(worker)
     mailbox.choose(Pass(), {"a": "x" * 65_536})
     with pytest.raises(ValueError, match="too often"):
         mailbox.choose(Pass(), {"a": "x" * 100_000})

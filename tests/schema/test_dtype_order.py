@@ -11,7 +11,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import snapshot_io as sio
-from snapshot_io._schema.statistics import SeenValues
+from snapshot_io._schema.statistics import ValueStatistics
 from tests.support import record_laws
 from tests.support.record_model import plains
 from tests.support.record_strategies import NUMBER_DTYPES, random_cuts, randoms
@@ -56,7 +56,7 @@ def test_any_order_and_any_way_give_one_result(tmp_path_factory, numbers, place,
 
 
 def test_joining_three_dtypes_is_associative():
-    seen = [SeenValues.unobserved(dtype).examined() for dtype in (*NUMBER_DTYPES, np.dtype(ml_dtypes.uint4))]
+    seen = [ValueStatistics.unobserved(dtype).examined() for dtype in (*NUMBER_DTYPES, np.dtype(ml_dtypes.uint4))]
     for three in itertools.combinations_with_replacement(seen, 3):
         assert len({a.joined(b).joined(c) for a, b, c in itertools.permutations(three)}) == 1, three
 

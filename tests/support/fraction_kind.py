@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from fractions import Fraction
 
-from snapshot_io._base.errors import Misfit
+from snapshot_io._base.errors import TypeMismatch
 from snapshot_io._columns.columns import TensorSpec
 from snapshot_io._schema.field_type import FieldType
 from snapshot_io._schema.kinds.base import PartsCollector
@@ -35,5 +35,5 @@ class FractionType(FieldType):
 
 def _checked_parts(value):
     if not isinstance(value, Fraction):
-        raise Misfit(f"expected a Fraction, got {value!r}")
+        raise TypeMismatch(f"expected a Fraction, got {value!r}")
     return [value.numerator, value.denominator]

@@ -16,7 +16,7 @@ from snapshot_io._codecs.checksum import checksum
 from snapshot_io._columns import dtypes
 from snapshot_io._columns.columns import Chunk, Column, estimated_bytes
 from snapshot_io._columns.dtypes import Array, DType
-from snapshot_io._formats.columnar.dictionaries import Learned, Lesson, lesson_from
+from snapshot_io._formats.columnar.dictionaries import DictionaryTrainer, Learned, lesson_from
 from snapshot_io._formats.columnar.encoding_choice import WORTHWHILE, Plan, choose, usual_page_bytes
 from snapshot_io._formats.columnar.tensors import Tensor, split_planes, tensors_of
 from snapshot_io._kernels.encoding import Encoding
@@ -88,10 +88,12 @@ class _Advice(NamedTuple):
     element_shape: Any
 
 
-class Adviser:
+class EncodingSelector:
     """Chooses for the values of one block's column, when the first encoder asks. Any other waits for that."""
 
-    def __init__(self, column: Column, dtype: DType, block_bytes: int, level: int, lesson: Lesson | None) -> None:
+    def __init__(
+        self, column: Column, dtype: DType, block_bytes: int, level: int, lesson: DictionaryTrainer | None
+    ) -> None:
         self.dtype = dtype
         self.lesson = lesson
         self.level = level
@@ -121,13 +123,13 @@ class Adviser:
         return plan, *encode_tensor(tensor.array, plan)
 
 
-class Advisers:
+class EncodingSelectors:
     def __init__(self, level: int) -> None:
         self._level = level
         self._num_blocks = 0
-        self._advisers: list[Adviser] = []
+        self._advisers: list[EncodingSelector] = []
 
-    def for_block(self, chunk: Chunk, schema: Schema) -> list[Adviser]:
+    def for_block(self, chunk: Chunk, schema: Schema) -> list[EncodingSelector]:
         dtypes = [column.dtype for column in schema.columns]
         is_alike = dtypes == [adviser.dtype for adviser in self._advisers]
         if not is_alike or self._num_blocks % _BLOCKS_PER_CHOICE == 0:
@@ -135,7 +137,7 @@ class Advisers:
             lessons = [adviser.lesson for adviser in self._advisers] if keeps_lessons else [None] * len(dtypes)
             size = sum(map(estimated_bytes, chunk.columns))
             self._advisers = [
-                Adviser(column, dtype, size, self._level, lesson or lesson_from(column, dtype, self._level))
+                EncodingSelector(column, dtype, size, self._level, lesson or lesson_from(column, dtype, self._level))
                 for column, dtype, lesson in zip(chunk.columns, dtypes, lessons, strict=True)
             ]
         self._num_blocks += 1
@@ -153,7 +155,7 @@ class EncodedBlock(NamedTuple):
 
 
 @timed("encode", lambda result, *arguments: result.raw_bytes)
-def encode_block(chunk: Chunk, schema: Schema, advisers: Sequence[Adviser] | None) -> EncodedBlock:
+def encode_block(chunk: Chunk, schema: Schema, advisers: Sequence[EncodingSelector] | None) -> EncodedBlock:
     """Without advisers, nothing is compressed."""
     tensors = [
         (number, role, tensor)

@@ -119,7 +119,7 @@ def _learned(content: bytes) -> Learned:
     return Learned(id_of(stored), stored)
 
 
-class Lesson:
+class DictionaryTrainer:
     """A sample of a column. The first encoder to want a dictionary trains it, and any other waits for that."""
 
     def __init__(self, sample: bytes, level: int) -> None:
@@ -183,9 +183,9 @@ def _phrases_in(pages: list[bytes]) -> Learned | None:
     return _learned(content)._replace(successors=successors) if content else None
 
 
-def lesson_from(column: Column, dtype: DType, level: int) -> Lesson | None:
+def lesson_from(column: Column, dtype: DType, level: int) -> DictionaryTrainer | None:
     sample = _sample_of(column, dtype)
-    return Lesson(sample, level) if len(sample) >= _MIN_SAMPLE_BYTES else None
+    return DictionaryTrainer(sample, level) if len(sample) >= _MIN_SAMPLE_BYTES else None
 
 
 def _sample_of(column: Column, dtype: DType) -> bytes:

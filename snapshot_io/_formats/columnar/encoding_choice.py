@@ -16,7 +16,7 @@ from snapshot_io._columns import dtypes
 from snapshot_io._columns.columns import Shape
 from snapshot_io._columns.dtypes import Array, DType
 from snapshot_io._formats.columnar import dictionaries
-from snapshot_io._formats.columnar.dictionaries import Learned, Lesson
+from snapshot_io._formats.columnar.dictionaries import DictionaryTrainer, Learned
 from snapshot_io._formats.columnar.tensors import Tensor
 from snapshot_io._kernels.encoding import MAX_DIGITS, SIGNED, UNSIGNED, Encoding
 from snapshot_io._kernels.packing import lanes_of
@@ -170,7 +170,7 @@ def usual_page_bytes(block_bytes: int) -> int:
     return min(max(block_bytes // 32 // KIB * KIB, KIB), 4 * KIB)
 
 
-def choose(tensor: Tensor, level: int | None, page_bytes: int, lesson: Lesson | None) -> Plan:
+def choose(tensor: Tensor, level: int | None, page_bytes: int, lesson: DictionaryTrainer | None) -> Plan:
     raw, size = Plan(page_bytes), tensor.array.nbytes
     if level is None or size < _MIN_ENCODED_BYTES:
         return raw
@@ -221,7 +221,7 @@ def _try_zstd(data: Array, width: int, level: int) -> tuple[float, list[int | No
     return in_planes / len(sample), [level if packed else None for packed in is_packed]
 
 
-def _with_phrases(plan: Plan, data: Array, zstd_share: float, lesson: Lesson) -> Plan | None:
+def _with_phrases(plan: Plan, data: Array, zstd_share: float, lesson: DictionaryTrainer) -> Plan | None:
     """They decode about four times as fast as zstd, but know only what the lesson had, and no long repeats."""
     least, most = _PHRASE_SHARES[0], min(_PHRASE_SHARES[1], dictionaries.WORTH_THE_SPEED * zstd_share)
     if most < least or zstd_share * len(data) < _WORTH_A_DICTIONARY:
@@ -234,7 +234,7 @@ def _with_phrases(plan: Plan, data: Array, zstd_share: float, lesson: Lesson) ->
     return plan if share <= most else None
 
 
-def _with_zstd(plan: Plan, tensor: Tensor, level: int, page_bytes: int, lesson: Lesson | None) -> Plan:
+def _with_zstd(plan: Plan, tensor: Tensor, level: int, page_bytes: int, lesson: DictionaryTrainer | None) -> Plan:
     """Pages grow with the elements, of which a read wants at least one."""
     stream_bytes = tensor.array.nbytes // len(plan.levels)
     for_elements = min(_MAX_ZSTD_PAGE_BYTES, stream_bytes // tensor.num_elements // 2 // KIB * KIB)

@@ -5,7 +5,7 @@ from typing import Any
 
 from snapshot_io._base.limits import MAX_ELEMENT_BYTES
 from snapshot_io._catalog.metadata import COLUMNAR_FEATURES, COLUMNAR_VERSION, COLUMNAR_VERSIONS
-from snapshot_io._catalog.runs import Pending, RunListing
+from snapshot_io._catalog.runs import RunListing, RunMarker
 from snapshot_io._columns import dtypes
 from snapshot_io._formats.columnar import shards
 from snapshot_io._formats.columnar.table import ColumnarTable
@@ -32,7 +32,7 @@ class ColumnarFormat(GrowingFormat):
     def open(self, storage: Storage, metadata: bytes, record: SnapshotMetadataRecord | None) -> StoredTable:
         return ColumnarTable(storage, metadata, record)
 
-    def open_runs(self, storage: Storage, runs: dict[str, RunListing], pending: Pending | None) -> Salvageable | None:
+    def open_runs(self, storage: Storage, runs: dict[str, RunListing], pending: RunMarker | None) -> Salvageable | None:
         if pending is not None and pending.format != self.name:
             return None
         from snapshot_io._formats.columnar.salvage import UnlistedShards  # Only a recovery pays for the import.

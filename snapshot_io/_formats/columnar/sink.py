@@ -8,7 +8,7 @@ from snapshot_io._base.limits import MIB
 from snapshot_io._catalog.runs import shard_name
 from snapshot_io._codecs.checksum import checksum
 from snapshot_io._columns.columns import Chunk
-from snapshot_io._formats.columnar.block_encoding import Advisers, EncodedBlock, encode_block
+from snapshot_io._formats.columnar.block_encoding import EncodedBlock, EncodingSelectors, encode_block
 from snapshot_io._formats.columnar.dictionaries import Learned
 from snapshot_io._formats.columnar.frames import BLOCK, DICTIONARY, FRAME_BYTES, INDEX, START, Frame, new_summary
 from snapshot_io._formats.format import Layout, Sink, SinkOptions
@@ -99,7 +99,7 @@ class ColumnarSink(Sink[EncodedBlock]):
         self._folder = folder
         self._first_file = first_file
         self._open: _ShardFile | None = None
-        self._advisers = Advisers(options.level)
+        self._advisers = EncodingSelectors(options.level)
 
     def encoder(self, chunk: Chunk, schema: Schema, first_index: int) -> Callable[[], EncodedBlock]:
         advisers = self._advisers.for_block(chunk, schema) if self._options.compression == "zstd" else None

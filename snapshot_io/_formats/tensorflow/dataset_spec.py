@@ -2,7 +2,7 @@
 
 from typing import Any, TypeAlias
 
-from snapshot_io._base.errors import Malformed, Misfit
+from snapshot_io._base.errors import Malformed, TypeMismatch
 from snapshot_io._codecs import wire
 from snapshot_io._columns import dtypes, nests
 from snapshot_io._columns.columns import Shape, TensorSpec
@@ -26,7 +26,7 @@ def opaque(code: int) -> OpaqueSpec:
 def decode_spec(data: bytes) -> Schema:
     try:
         return Schema(_decode(wire.parse(StructuredValue, data)), declared=True)
-    except (ValueError, TypeError, IndexError, Misfit) as error:
+    except (ValueError, TypeError, IndexError, TypeMismatch) as error:
         raise Malformed(f"the spec makes no sense ({error})") from None
 
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from snapshot_io._base.limits import MAX_PROTOBUF_BYTES
 from snapshot_io._catalog.metadata import SPEC_NAME, TENSORFLOW_VERSION
-from snapshot_io._catalog.runs import Pending, RunListing, shard_name
+from snapshot_io._catalog.runs import RunListing, RunMarker, shard_name
 from snapshot_io._formats.format import Format, Levels, Sink, SinkOptions
 from snapshot_io._formats.table import Salvageable, StoredTable
 from snapshot_io._proto.snapshot_pb2 import SnapshotMetadataRecord
@@ -56,7 +56,7 @@ class TensorFlowFormat(Format):
             return None
         return ScannedTable(storage, read_layout(storage, metadata, record), despite_faults=True)
 
-    def open_runs(self, storage: Storage, runs: dict[str, RunListing], pending: Pending | None) -> Salvageable | None:
+    def open_runs(self, storage: Storage, runs: dict[str, RunListing], pending: RunMarker | None) -> Salvageable | None:
         from snapshot_io._formats.tensorflow.layouts import read_layout
         from snapshot_io._formats.tensorflow.scanned_table import ScannedTable
         from snapshot_io._formats.tensorflow.shard_files import read_marker

@@ -5,7 +5,7 @@ from collections.abc import Generator
 from typing import NamedTuple
 
 from snapshot_io._base.errors import CorruptSnapshotError, Problem
-from snapshot_io._catalog.runs import Pending, read_pending
+from snapshot_io._catalog.runs import RunMarker, read_pending
 from snapshot_io._codecs import deflate, snappy
 from snapshot_io._codecs.checksum import checksum
 from snapshot_io._proto.snapshot_pb2 import Shard
@@ -20,7 +20,7 @@ def update_marker(storage: Storage, run_id: str, stored: Schema, file: int) -> N
         pending._replace(schema=json.dumps(described)).write(storage, run_id)
 
 
-def read_marker(pending: Pending) -> tuple[Schema, int]:
+def read_marker(pending: RunMarker) -> tuple[Schema, int]:
     """Raises Malformed if the schema can't be read."""
     return Schema.from_json(pending.schema), 1 if json.loads(pending.schema).get("file") == 1 else 0
 

@@ -13,7 +13,7 @@ from typing import BinaryIO, NamedTuple
 
 import numpy as np
 
-from snapshot_io._base.errors import Misfit, Problem, UnsupportedError
+from snapshot_io._base.errors import Problem, TypeMismatch, UnsupportedError
 from snapshot_io._base.limits import MAX_PROTOBUF_BYTES
 from snapshot_io._codecs.checksum import checksum_of
 from snapshot_io._codecs.wire import field_start
@@ -315,7 +315,7 @@ def _feature_list_types(root: FieldType) -> dict[str, NullableType] | None:
         return None
     try:
         joined = {key: join(_ANY_LISTS, field.declared(False)) for key, field in lists.members.items()}
-    except Misfit:
+    except TypeMismatch:
         return None
     return {key: field for key, field in joined.items() if isinstance(field, NullableType)}
 

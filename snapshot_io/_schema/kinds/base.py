@@ -11,7 +11,7 @@ from typing import Any, ClassVar, TypeVar
 import numpy as np
 
 from snapshot_io._base.caches import cached_property
-from snapshot_io._base.errors import CorruptSnapshotError, Misfit
+from snapshot_io._base.errors import CorruptSnapshotError, TypeMismatch
 from snapshot_io._base.limits import MAX_DEPTH
 from snapshot_io._columns import dtypes, nests, pools
 from snapshot_io._columns.coercion import to_array
@@ -20,7 +20,7 @@ from snapshot_io._columns.containers import offsets_of
 from snapshot_io._columns.dtypes import Array, DType, describe
 from snapshot_io._schema.collectors import array_collector
 from snapshot_io._schema.field_type import Collecting, Collector, FieldType, Typed
-from snapshot_io._schema.statistics import SeenValues
+from snapshot_io._schema.statistics import ValueStatistics
 
 S = TypeVar("S", bound="ShapedType")
 W = TypeVar("W", bound="WrapperType")
@@ -30,18 +30,20 @@ class ShapedType(FieldType):
     values_column: ClassVar[int]  # The one that has the spec's dtype.
     takes_boxes: ClassVar[bool] = False  # Whether its values may be Decimals or UUIDs.
 
-    def __init__(self, spec: Any, is_declared: bool = False, seen: SeenValues | None = None) -> None:
+    def __init__(self, spec: Any, is_declared: bool = False, seen: ValueStatistics | None = None) -> None:
         if spec.dtype in dtypes.BOXES and not self.takes_boxes:
-            raise Misfit(f"a {self.kind} value can't hold a {dtypes.BOXES[spec.dtype].class_name}. Use lists of them")
+            raise TypeMismatch(
+                f"a {self.kind} value can't hold a {dtypes.BOXES[spec.dtype].class_name}. Use lists of them"
+            )
         super().__init__(spec, is_declared)
-        self.seen = seen or SeenValues.unobserved(spec.dtype)
+        self.seen = seen or ValueStatistics.unobserved(spec.dtype)
         self.is_blank = self.seen.is_blank
 
     @abstractmethod
     def observed_shape(self, columns: Sequence[Column]) -> Shape:
         """The narrowest that fits some values, of which there is at least one."""
 
-    def with_facts(self: S, shape: Shape, seen: SeenValues) -> S:
+    def with_facts(self: S, shape: Shape, seen: ValueStatistics) -> S:
         if shape == self.spec.shape and seen == self.seen:
             return self
         return type(self)(dataclasses.replace(self.spec, shape=shape, dtype=seen.dtype), self.is_declared, seen)
@@ -75,16 +77,16 @@ class ShapedType(FieldType):
     def converted(self: S, source: S, columns: Sequence[Column]) -> list[Column]:
         return [cast_column(column, spec.dtype) for column, spec in zip(columns, self.columns, strict=True)]
 
-    def with_each_seen(self, change: Callable[[SeenValues], SeenValues]) -> FieldType:
+    def with_each_seen(self, change: Callable[[ValueStatistics], ValueStatistics]) -> FieldType:
         return self.with_seen(change(self.seen))
 
-    def with_seen(self: S, seen: SeenValues) -> S:
+    def with_seen(self: S, seen: ValueStatistics) -> S:
         return self.with_facts(self.spec.shape, seen)
 
     def check_blank(self, array: Array, dtype: DType, is_guess: bool) -> None:
-        """For a type whose dtype is not decided. An array that says more is a Misfit, and so makes a new type."""
-        if array.size or self.seen.joined(SeenValues.blank(dtype, is_guess)) is not self.seen:
-            raise Misfit(f"expected something like the earlier empty values, got {describe(array)}")
+        """For a type whose dtype is not decided. An array that says more is a TypeMismatch, and so makes a new type."""
+        if array.size or self.seen.joined(ValueStatistics.blank(dtype, is_guess)) is not self.seen:
+            raise TypeMismatch(f"expected something like the earlier empty values, got {describe(array)}")
 
     def to_json(self) -> dict[str, Any]:
         return {"dtype": dtypes.name_of(self.spec.dtype), "shape": self.spec.shape, **self.seen.to_json()}
@@ -96,7 +98,7 @@ class ShapedType(FieldType):
     @classmethod
     def from_json(cls, stored: dict[str, Any], is_declared: bool) -> FieldType:
         spec = cls.spec_from_json(stored)
-        return cls(spec, is_declared, SeenValues.from_json(stored, spec.dtype))
+        return cls(spec, is_declared, ValueStatistics.from_json(stored, spec.dtype))
 
     def _inconsistent(self, error: ValueError) -> CorruptSnapshotError:
         return CorruptSnapshotError(f"A stored {self.spec} is inconsistent: {error}. Write the snapshot again.")
@@ -110,7 +112,7 @@ class PartsCollector(Collector):
         self._parts_of = parts_of
         admitted = field.with_free_dimensions().columns
         # Row splits widen as values do.
-        seens = [None if field.is_declared else SeenValues.unobserved(spec.dtype) for spec in admitted]
+        seens = [None if field.is_declared else ValueStatistics.unobserved(spec.dtype) for spec in admitted]
         if isinstance(field, ShapedType) and not field.is_declared:
             seens[field.values_column] = field.seen
         self._parts = [array_collector(spec, collecting, seen) for spec, seen in zip(admitted, seens, strict=True)]
@@ -194,7 +196,7 @@ class WrapperType(FieldType):
     def observing(self, columns: Sequence[Column]) -> FieldType:
         return self.around(self.inner.observing(self.unwrapped(columns)[1]))
 
-    def with_each_seen(self, change: Callable[[SeenValues], SeenValues]) -> FieldType:
+    def with_each_seen(self, change: Callable[[ValueStatistics], ValueStatistics]) -> FieldType:
         return self.around(self.inner.with_each_seen(change))
 
     def with_free_dimensions(self) -> FieldType:

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 from itertools import repeat
 from typing import Any, NoReturn
 
-from snapshot_io._base.errors import Misfit, UnsupportedError
+from snapshot_io._base.errors import TypeMismatch, UnsupportedError
 from snapshot_io._columns.coercion import is_missing
 from snapshot_io._columns.columns import Column, TensorSpec
 from snapshot_io._schema.field_type import Collecting, Collector, FieldType, Typed, register
@@ -57,9 +57,9 @@ class _Nones(Collector):
 
     def add(self, value: Any) -> int:
         if self._field.is_blank:
-            raise Misfit(f"expected no value, as in the elements before, got {type(value).__name__}")
+            raise TypeMismatch(f"expected no value, as in the elements before, got {type(value).__name__}")
         if not is_missing(value):
-            raise Misfit(f"expected None, as in the elements before, got {type(value).__name__}")
+            raise TypeMismatch(f"expected None, as in the elements before, got {type(value).__name__}")
         return 0
 
     def truncate(self, count: int) -> None:

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from snapshot_io._base.errors import CorruptSnapshotError, Misfit
+from snapshot_io._base.errors import CorruptSnapshotError, TypeMismatch
 from snapshot_io._base.limits import MAX_DEPTH
 from snapshot_io._columns import nests
 from snapshot_io._columns.coercion import is_missing
@@ -85,7 +85,9 @@ def _checked(value: Any, depth: int = 0) -> Any:
     if isinstance(value, list):
         return [_checked(item, depth + 1) for item in value]
     if (mapping := nests.as_mapping(value)) is None:
-        raise Misfit(f"expected JSON's dicts, lists, text, numbers, bools and None, got {describe(value)}. Convert it")
+        raise TypeMismatch(
+            f"expected JSON's dicts, lists, text, numbers, bools and None, got {describe(value)}. Convert it"
+        )
     return {key: _checked(item, depth + 1) for key, item in nests.checked_children(mapping).items()}
 
 
@@ -98,7 +100,7 @@ class _Texts(Collector):
         try:
             return self._texts.add(_encode(_checked(value)))
         except ValueError as error:
-            raise Misfit(f"got a number that is too long for JSON ({error})") from None
+            raise TypeMismatch(f"got a number that is too long for JSON ({error})") from None
 
     def truncate(self, count: int) -> None:
         self._texts.truncate(count)

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from snapshot_io._base.errors import Misfit, UnsupportedError
+from snapshot_io._base.errors import TypeMismatch, UnsupportedError
 from snapshot_io._base.limits import MAX_BLOCK_BYTES, MAX_HOLLOW_ITEMS
 from snapshot_io._columns import pools
 from snapshot_io._columns.batches import ListBatch, Nullable
@@ -142,7 +142,7 @@ class ListCollector(Collector):
     def add(self, value: Any) -> int:
         items = value if type(value) is list else items_of(value)
         if items is None:
-            raise Misfit(f"expected a list, got {describe(value)}")
+            raise TypeMismatch(f"expected a list, got {describe(value)}")
         items = tuple(items)  # Converting an item can run code that changes the list.
         length = len(items)
         if length > MAX_HOLLOW_ITEMS:

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from snapshot_io._base.caches import cached_property
-from snapshot_io._base.errors import Misfit
+from snapshot_io._base.errors import TypeMismatch
 from snapshot_io._columns import pools
 from snapshot_io._columns.batches import Nullable
 from snapshot_io._columns.coercion import is_missing
@@ -61,7 +61,7 @@ class NullableType(WrapperType):
 
     def __init__(self, inner: FieldType, is_declared: bool = False, may_be_absent: bool = False) -> None:
         if isinstance(inner, NullableType):
-            raise Misfit("expected a spec that is not nullable inside a NullableSpec")
+            raise TypeMismatch("expected a spec that is not nullable inside a NullableSpec")
         super().__init__(inner, is_declared)
         self.may_be_absent = may_be_absent
 
@@ -155,7 +155,7 @@ class NullableCollector(Collector):
     def add(self, value: Any) -> int:
         if value is ABSENT:
             if not self._field.may_be_absent:
-                raise Misfit("expected this key, as in the elements before")
+                raise TypeMismatch("expected this key, as in the elements before")
             self._states.append(IS_ABSENT)
         elif is_missing(value):
             self._states.append(IS_NONE)

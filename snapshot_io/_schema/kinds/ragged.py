@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from snapshot_io._base.arguments import integer
-from snapshot_io._base.errors import Misfit
+from snapshot_io._base.errors import TypeMismatch
 from snapshot_io._base.limits import MAX_RANK
 from snapshot_io._columns import dtypes
 from snapshot_io._columns.batches import ListBatch
@@ -31,7 +31,7 @@ from snapshot_io._schema.collectors import wrong_shape
 from snapshot_io._schema.field_type import Collecting, Collector, FieldType, register
 from snapshot_io._schema.kinds.base import PartsCollector, ShapedType
 from snapshot_io._schema.kinds.tensor import PREVIEW_VALUES
-from snapshot_io._schema.statistics import SeenValues
+from snapshot_io._schema.statistics import ValueStatistics
 
 
 @dataclass(frozen=True, init=False)
@@ -118,22 +118,22 @@ class RaggedType(ShapedType):
         shape = (len(value), *[None] * len(splits), *values.shape[1:])
         spec = RaggedSpec(shape, dtype, len(splits), np.result_type(*splits))
         # Its constructor has made an empty list float64.
-        return cls(spec, seen=SeenValues.about_to_see(values, dtype, is_guess=dtype == np.float64))
+        return cls(spec, seen=ValueStatistics.about_to_see(values, dtype, is_guess=dtype == np.float64))
 
     def collector(self, collecting: Collecting) -> Collector:
         return PartsCollector(self, self._checked_parts, collecting)
 
     def _checked_parts(self, given: Any) -> list[Array]:
         if type(given) is ListBatch or (value := as_ragged(given)) is None:
-            raise Misfit(f"expected a Ragged, got {describe(given)}")
+            raise TypeMismatch(f"expected a Ragged, got {describe(given)}")
         *splits, values = arrays = _parts(value)
         if len(splits) != self.spec.ragged_rank:
-            raise Misfit(f"expected {self.spec}, got a Ragged with {len(splits)} levels of row splits")
+            raise TypeMismatch(f"expected {self.spec}, got a Ragged with {len(splits)} levels of row splits")
         try:
             # Its arrays may have changed since it was made.
             _from_parts(arrays)
         except ValueError as error:
-            raise Misfit(str(error)) from None
+            raise TypeMismatch(str(error)) from None
         expected = self.admitted_shape
         if expected is not None:
             # A ragged axis has the spec's size if all its rows do.

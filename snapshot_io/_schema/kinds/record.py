@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 
 from snapshot_io import _kernels
 from snapshot_io._base.caches import cached_property
-from snapshot_io._base.errors import Misfit, UnsupportedError
+from snapshot_io._base.errors import TypeMismatch, UnsupportedError
 from snapshot_io._base.limits import MAX_DEPTH
 from snapshot_io._columns import nests
 from snapshot_io._columns.columns import Column, TensorSpec
@@ -24,7 +24,7 @@ from snapshot_io._schema.field_type import (
     type_of,
     type_to_json,
 )
-from snapshot_io._schema.statistics import SeenValues
+from snapshot_io._schema.statistics import ValueStatistics
 
 T = TypeVar("T")
 
@@ -58,7 +58,7 @@ class RecordType(FieldType):
         for key, member in nests.checked_children(spec).items():
             try:
                 members[key] = type_of(member, is_declared)
-            except Misfit as error:
+            except TypeMismatch as error:
                 raise error.inside(key) from None
         return cls(spec, members, is_declared)
 
@@ -106,7 +106,7 @@ class RecordType(FieldType):
     def observing(self, columns: Sequence[Column]) -> FieldType:
         return self.with_fields([field.observing(own) for field, own in self.by_field(columns)])
 
-    def with_each_seen(self, change: Callable[[SeenValues], SeenValues]) -> FieldType:
+    def with_each_seen(self, change: Callable[[ValueStatistics], ValueStatistics]) -> FieldType:
         return self.with_fields([field.with_each_seen(change) for field in self.fields])
 
     def with_free_dimensions(self) -> FieldType:
@@ -229,7 +229,7 @@ class RecordCollector(Collector):
         try:
             for add, member in zip(self._adds, members):  # noqa: B905 - strict=True costs 0.1 microseconds
                 size += add(member)
-        except (Misfit, UnsupportedError) as error:
+        except (TypeMismatch, UnsupportedError) as error:
             self._locate(error, self._adds.index(add))
             raise
         return size
@@ -246,28 +246,28 @@ class RecordCollector(Collector):
         return kernel
 
     def _locate(self, error: BaseException, field: int) -> None:
-        if isinstance(error, Misfit | UnsupportedError):
+        if isinstance(error, TypeMismatch | UnsupportedError):
             vars(error)["path"] = (self._record.keys[field], *getattr(error, "path", ()))
 
     def _members_of(self, value: Any) -> tuple[Any, ...]:
         record = self._record
         if not record.is_dict:
             if not isinstance(value, tuple):
-                raise Misfit(f"expected {record}, got {type(value).__name__}")
+                raise TypeMismatch(f"expected {record}, got {type(value).__name__}")
             if len(value) != len(record.keys) or (record.keys and not tuples_match(record.spec, value)):
-                raise Misfit(f"expected {record}, got {_describe_tuple(value)}")
+                raise TypeMismatch(f"expected {record}, got {_describe_tuple(value)}")
             return tuple(value)
         mapping = value if type(value) is dict else nests.as_mapping(value)
         if mapping is None:
-            raise Misfit(f"expected {record}, got {type(value).__name__}")
+            raise TypeMismatch(f"expected {record}, got {type(value).__name__}")
         members = [mapping[key] if key in mapping else ABSENT for key in record.keys]  # noqa: SIM401
         absent = [key for key, member in zip(record.keys, members, strict=True) if member is ABSENT]
         if not self._optional.issuperset(absent):
             key = next(key for key in absent if key not in self._optional)
-            raise Misfit(f"expected this key, got a dict with only {list(mapping)[:20]}", (key,))
+            raise TypeMismatch(f"expected this key, got a dict with only {list(mapping)[:20]}", (key,))
         if len(mapping) + len(absent) != len(members):
             extra = next(key for key in mapping if key not in record.members)
-            raise Misfit(f"expected only the keys {record.keys[:20]}, got this one too", (extra,))
+            raise TypeMismatch(f"expected only the keys {record.keys[:20]}, got this one too", (extra,))
         return tuple(members)
 
     def truncate(self, count: int) -> None:

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from snapshot_io._base.errors import Misfit
+from snapshot_io._base.errors import TypeMismatch
 from snapshot_io._columns import dtypes
 from snapshot_io._columns.coercion import to_array
 from snapshot_io._columns.columns import (
@@ -28,7 +28,7 @@ from snapshot_io._schema.collectors import wrong_shape
 from snapshot_io._schema.field_type import Collecting, Collector, FieldType, register
 from snapshot_io._schema.kinds.base import PartsCollector, ShapedType
 from snapshot_io._schema.kinds.tensor import preview_array
-from snapshot_io._schema.statistics import SeenValues
+from snapshot_io._schema.statistics import ValueStatistics
 
 
 @dataclass(frozen=True, init=False)
@@ -76,20 +76,20 @@ class SparseType(ShapedType):
         values, dtype = to_array(value.values)
         spec = SparseSpec(value.dense_shape.tolist(), dtype)
         # Its constructor has made an empty list float64.
-        return cls(spec, seen=SeenValues.about_to_see(values, dtype, is_guess=dtype == np.float64))
+        return cls(spec, seen=ValueStatistics.about_to_see(values, dtype, is_guess=dtype == np.float64))
 
     def collector(self, collecting: Collecting) -> Collector:
         return PartsCollector(self, self._checked_parts, collecting)
 
     def _checked_parts(self, given: Any) -> list[Array]:
         if (value := as_sparse(given)) is None:
-            raise Misfit(f"expected a Sparse, got {describe(given)}")
+            raise TypeMismatch(f"expected a Sparse, got {describe(given)}")
         arrays = [value.indices, value.values, value.dense_shape]
         try:
             # Its arrays may have changed since it was made.
             Sparse(*arrays)
         except ValueError as error:
-            raise Misfit(str(error)) from None
+            raise TypeMismatch(str(error)) from None
         shape = tuple(value.dense_shape.tolist())
         if not shape_fits(shape, self.admitted_shape):
             raise wrong_shape(self.admitted_shape, shape)

@@ -6,7 +6,7 @@ from typing import Any, cast
 import numpy as np
 
 from snapshot_io._base.caches import cached_property
-from snapshot_io._base.errors import Misfit
+from snapshot_io._base.errors import TypeMismatch
 from snapshot_io._columns import dtypes
 from snapshot_io._columns.coercion import is_zoned, to_array
 from snapshot_io._columns.columns import (
@@ -30,7 +30,7 @@ from snapshot_io._columns.strings import JoinedStrings
 from snapshot_io._schema.collectors import ArrayCollector, array_collector, converter, wrong_shape
 from snapshot_io._schema.field_type import Adder, Collecting, Collector, FieldType, Typed, register
 from snapshot_io._schema.kinds.base import ShapedType
-from snapshot_io._schema.statistics import SeenShapes, SeenValues
+from snapshot_io._schema.statistics import ShapeStatistics, ValueStatistics
 
 PREVIEW_VALUES = 12
 _PREVIEW_CHARACTERS = 100
@@ -48,11 +48,11 @@ class TensorType(ShapedType):
         self,
         spec: TensorSpec,
         is_declared: bool = False,
-        seen: SeenValues | None = None,
-        shapes: SeenShapes | None = None,
+        seen: ValueStatistics | None = None,
+        shapes: ShapeStatistics | None = None,
     ) -> None:
         super().__init__(spec, is_declared, seen)
-        self.shapes = shapes or SeenShapes.within(spec.shape)
+        self.shapes = shapes or ShapeStatistics.within(spec.shape)
         self._box = dtypes.BOXES.get(spec.dtype)
         self.is_its_column = self._box is None and not self.shapes.hides_empty_vectors
 
@@ -62,16 +62,16 @@ class TensorType(ShapedType):
         return "an empty list" if self.is_blank else f"an array of {self.seen} with the shape {self.spec.shape}"
 
     @classmethod
-    def having(cls, shapes: SeenShapes, seen: SeenValues, is_declared: bool = False) -> "TensorType":
+    def having(cls, shapes: ShapeStatistics, seen: ValueStatistics, is_declared: bool = False) -> "TensorType":
         return cls(TensorSpec(shapes.shape, seen.dtype), is_declared, seen, shapes)
 
-    def _having(self, shapes: SeenShapes, seen: SeenValues) -> "TensorType":
+    def _having(self, shapes: ShapeStatistics, seen: ValueStatistics) -> "TensorType":
         return self if (shapes, seen) == (self.shapes, self.seen) else self.having(shapes, seen, self.is_declared)
 
-    def with_facts(self, shape: Shape, seen: SeenValues) -> "TensorType":
+    def with_facts(self, shape: Shape, seen: ValueStatistics) -> "TensorType":
         if shape == self.spec.shape:
             return self._having(self.shapes, seen)
-        return self._having(SeenShapes(SeenShapes.within(shape).by_rank, self.shapes.has_empty_vector), seen)
+        return self._having(ShapeStatistics(ShapeStatistics.within(shape).by_rank, self.shapes.has_empty_vector), seen)
 
     def column_specs(self) -> list[TensorSpec]:
         if self.is_its_column:
@@ -91,15 +91,15 @@ class TensorType(ShapedType):
     @classmethod
     def infer(cls, value: Any, dtype: "DType | None" = None) -> "TensorType":
         array, dtype = to_array(value, dtype)
-        seen = SeenValues.about_to_see(array, dtype, is_guess=_says_no_dtype(value))
-        return cls.having(SeenShapes.of([array.shape]), seen)
+        seen = ValueStatistics.about_to_see(array, dtype, is_guess=_says_no_dtype(value))
+        return cls.having(ShapeStatistics.of([array.shape]), seen)
 
     @classmethod
     def infer_from_batch(cls, rows: Column) -> "TensorType":
         values = flat_values(rows)
         values, dtype = (values, values.spec_dtype) if isinstance(values, JoinedStrings) else to_array(values)
-        seen = SeenValues.about_to_see(values, dtype, is_guess=_says_no_dtype(values))
-        return cls.having(SeenShapes(()).observing(rows), seen)
+        seen = ValueStatistics.about_to_see(values, dtype, is_guess=_says_no_dtype(values))
+        return cls.having(ShapeStatistics(()).observing(rows), seen)
 
     def collector(self, collecting: Collecting) -> Collector:
         spec = TensorSpec(self.admitted_shape, self.spec.dtype)
@@ -109,7 +109,7 @@ class TensorType(ShapedType):
         return _Datetimes(self, arrays) if spec.dtype.kind == "M" else _Tensors(self, arrays)
 
     @property
-    def _inferred(self) -> SeenValues | None:
+    def _inferred(self) -> ValueStatistics | None:
         return None if self.is_declared else self.seen
 
     def collect(self, rows: Any, collecting: Collecting) -> Typed:
@@ -117,7 +117,7 @@ class TensorType(ShapedType):
             try:
                 column = self._whole_column(cast(Column, rows), collecting)
                 return Typed(self.observing([column]), [column])
-            except Misfit:
+            except TypeMismatch:
                 pass  # Row by row finds the element to name.
         return super().collect(with_objects(rows), collecting)
 
@@ -126,7 +126,7 @@ class TensorType(ShapedType):
         if expected is not None and (shape is None or not shape_fits(shape, expected)):
             raise wrong_shape(expected, shape)
         if self.is_blank:
-            raise Misfit("only a collector takes empty values")
+            raise TypeMismatch("only a collector takes empty values")
         if isinstance(strings := flat_values(rows), JoinedStrings) and strings.spec_dtype == self.spec.dtype:
             return rows
         rows = with_objects(rows)
@@ -135,7 +135,7 @@ class TensorType(ShapedType):
             return np.array(convert(rows), order="C")
         column = VarLen(np.array(convert(rows.values)), np.array(rows.shapes, INT64))
         if column.values.shape != (column.offsets[-1],):
-            raise Misfit("the VarLen's values don't match its shapes")
+            raise TypeMismatch("the VarLen's values don't match its shapes")
         return column
 
     def observed_shape(self, columns: Sequence[Column]) -> Shape:
@@ -197,10 +197,10 @@ class TensorType(ShapedType):
     @classmethod
     def from_json(cls, stored: dict[str, Any], is_declared: bool) -> FieldType:
         spec = cls.spec_from_json(stored)
-        seen = SeenValues.from_json(stored, spec.dtype)
+        seen = ValueStatistics.from_json(stored, spec.dtype)
         if seen.has_unobserved and not is_declared and 0 in (spec.shape or ()):
-            seen = SeenValues.blank(spec.dtype)
-        return cls(spec, is_declared, seen, SeenShapes.from_json(stored, spec.shape))
+            seen = ValueStatistics.blank(spec.dtype)
+        return cls(spec, is_declared, seen, ShapeStatistics.from_json(stored, spec.shape))
 
     def plain(self, value: Any) -> Any:
         return np.asarray(value, object).astype(str).tolist() if self._box else value
@@ -261,7 +261,7 @@ class _Datetimes(_Tensors):
         size = self._arrays.add(value)
         before, own = self._zone_so_far(), is_zoned(value)
         if {before, own} == {True, False}:
-            raise Misfit(
+            raise TypeMismatch(
                 f"expected a time {'with a' if before else 'with no'} time zone, like those before it, got "
                 f"{describe(value)}. Give all of them a zone, or none"
             )

@@ -3,7 +3,7 @@
 import pytest
 
 import snapshot_io as sio
-from snapshot_io._catalog.runs import Pending
+from snapshot_io._catalog.runs import RunMarker
 from snapshot_io._codecs import wire
 from snapshot_io._storage.locate import storage_at
 from tests.support.elements import contents, shard_files
@@ -53,7 +53,7 @@ def uncommitted(path, change):
     run_id = sio.write(path, [1, 2]).info.run_id
     forge_index(path, change)
     (path / "snapshot.metadata").unlink()
-    marker = Pending("columnar", "zstd", replaces="", appends=False, metadata="{}", schema="")
+    marker = RunMarker("columnar", "zstd", replaces="", appends=False, metadata="{}", schema="")
     marker.write(storage_at(path, None), run_id)
 
 
