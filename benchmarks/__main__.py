@@ -136,7 +136,7 @@ def measure(options: argparse.Namespace) -> dict[str, object]:
 
 def main() -> None:
     options, start = parse_options(), time.monotonic()
-    is_whole = not (options.out or options.quick or options.workload) and options.scale == 1 and options.repeats >= 5
+    is_whole = not (options.out or options.quick) and options.scale == 1 and options.repeats >= 5
     if is_whole and _kernels.compiled is None:
         sys.exit(f"The published figures are of the compiled kernels, and this is {_kernels.DESCRIPTION}. Pass --out.")
     report = {"machine": describe_machine(), "repeats": options.repeats, "results": measure(options)}

@@ -93,7 +93,7 @@ def _interchange_growth(results: Results) -> Iterator[str]:
         )
     if rows:
         yield "### Imports and exports at ten times the size\n"
-        yield "Tokens with their text. Each figure is the peak memory of a fresh process, in MiB.\n"
+        yield "Numbered words with their text. Each figure is the peak memory of a fresh process, in MiB.\n"
         yield _table(["", *sizes, f"ratio (< {targets.PEAK_GROWTH})"], rows)
 
 
@@ -190,12 +190,15 @@ def tables(report: dict[str, Any]) -> str:
 
 
 def publish(report: dict[str, Any], root: Path = ROOT) -> None:
-    """Measures that this run left out keep their recorded results."""
+    """Measures and workloads that this run left out keep their recorded results."""
     from benchmarks import chart
 
     file, page = root / "benchmarks/results.json", root / "docs/benchmarks.md"
     if file.exists():
-        report = report | {"results": json.loads(file.read_text())["results"] | report["results"]}
+        results = json.loads(file.read_text())["results"]
+        for measure, cells in report["results"].items():
+            results.setdefault(measure, {}).update(cells)
+        report = report | {"results": results}
     file.write_text(json.dumps(report, indent=1) + "\n")
     page.write_text(page.read_text().partition(_MARKER)[0] + _MARKER + "\n" + tables(report))
     if set(chart.PANELS) <= set(report["results"]):

@@ -45,9 +45,8 @@ def pytest_configure(config):
 
 def pytest_collection_modifyitems(config, items):
     if not runs_everything(config):
-        for item in items:
-            if "slow" in item.keywords:
-                item.add_marker(pytest.mark.skip(reason="runs with --slow"))
+        config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker("slow")])
+        items[:] = [item for item in items if not item.get_closest_marker("slow")]
 
 
 @pytest.fixture(params=["columnar", "tensorflow"])
