@@ -116,7 +116,7 @@ class Chooser:
         if isinstance(field, NullableType):
             return self._with_gaps(self._nullable(field, hint, place.inside()._replace(has_gaps=True)))
         if isinstance(field, JsonType):
-            return hint if annotations.extension_name(hint) == "libraries.json" else pa.json_(pa.large_string())
+            return hint if annotations.extension_name(hint) == "arrow.json" else pa.json_(pa.large_string())
         if isinstance(field, TensorType) and (field.spec.shape == () or self._is_tensor_of(field, hint, place)):
             return self._scalar(field, hint, place) if field.spec.shape == () else hint
         while hint is not None and (pa.types.is_dictionary(hint) or pa.types.is_run_end_encoded(hint)):

@@ -198,7 +198,7 @@ def from_column(column: Any, mark: str = "", in_table: bool = False) -> Any:
         column = libraries.combined(column)
     if pa.types.is_null(column.type):
         return [None] * len(column)
-    if mark == libraries.JSON and getattr(column.type, "extension_name", "") == "libraries.json":
+    if mark == libraries.JSON and getattr(column.type, "extension_name", "") == "arrow.json":
         return _json_values(column.storage.to_pylist())
     if not column.null_count or (mark == libraries.NAT and pa.types.is_temporal(column.type)):
         return _without_nulls(column, mark, in_table)
@@ -278,9 +278,9 @@ def _from_extension(column: Any, in_table: bool) -> Any:
     import pyarrow as pa
 
     kind = column.type
-    if kind.extension_name == "libraries.uuid":
+    if kind.extension_name == "arrow.uuid":
         return object_array(column.to_pylist())
-    if kind.extension_name == "libraries.fixed_shape_tensor":
+    if kind.extension_name == "arrow.fixed_shape_tensor":
         if kind.permutation and kind.permutation != sorted(kind.permutation):
             # The conversions that pyarrow has for these don't agree on what the permutation means.
             raise TypeMismatch("got Arrow tensors whose axes are permuted. Make them from a C-contiguous array")
