@@ -1,4 +1,4 @@
-"""What we note in Arrow's metadata, and the conventions that choosing, encoding and decoding a type share."""
+"""Our marks in Arrow's metadata, and the conventions that `types`, `encoding` and `decoding` share."""
 
 import base64
 from typing import Any
@@ -17,7 +17,7 @@ ELEMENT = b"snapshot_io.element"
 METADATA = b"snapshot_io.metadata"
 # On a column: its field's type as JSON, and that its Arrow type is the one that it once came with.
 TYPE = b"snapshot_io.type"
-# Beside that: the sorts of values that the column had then, which show whether another program has replaced them.
+# Beside that: the column's leaf types at that time, which show whether another program has replaced its values.
 SORTS = b"snapshot_io.sorts"
 HAS_ORIGIN = b"snapshot_io.has_origin"
 # On a column or a struct's member: that a null is an absent key, or the name of the key whose absences it flags.
@@ -29,7 +29,7 @@ FIXED_SHAPE_TENSOR = "arrow.fixed_shape_tensor"
 
 
 def mark(field: Any, key: bytes) -> str | None:
-    """Of a field or a schema."""
+    """The value under a key in the metadata of a field or a schema, or None."""
     found: bytes | None = (field.metadata or {}).get(key)
     return None if found is None else found.decode(errors="replace")
 
@@ -48,7 +48,7 @@ def extension_name(kind: "pa.DataType | None") -> str:
 
 
 def is_list(kind: "pa.DataType | None") -> bool:
-    """Of any sort, and so also a map."""
+    """Whether a type is any of Arrow's lists, or a map."""
     return hasattr(kind, "value_field") or isinstance(kind, pa.MapType)
 
 
@@ -62,7 +62,7 @@ def list_depth(kind: "pa.DataType | None") -> int:
 
 
 def sorts_in(kind: pa.DataType, in_map: bool = False) -> str:
-    """What a type's innermost values are, apart from all that Parquet or a dataframe changes on its own."""
+    """The names of a type's leaf types, without the details that Parquet or a dataframe changes on its own."""
     if isinstance(kind, pa.BaseExtensionType):
         return sorts_in(kind.storage_type, in_map)
     if pa.types.is_dictionary(kind) or pa.types.is_run_end_encoded(kind):
@@ -74,7 +74,7 @@ def sorts_in(kind: pa.DataType, in_map: bool = False) -> str:
         return "timestamp" if kind.tz is None else "instant"
     if in_map and pa.types.is_duration(kind):
         return "int64"  # As older releases of pyarrow read it there.
-    return next((sort for sort in ("string", "binary", "decimal", "date", "time") if sort in str(kind)), str(kind))
+    return next((name for name in ("string", "binary", "decimal", "date", "time") if name in str(kind)), str(kind))
 
 
 def inner_shape(field: RaggedType) -> Any:

@@ -1,7 +1,8 @@
-"""Arrow's tables as batches for the writer, also those that `encoding` made from our columns.
+"""The conversion of Arrow's tables to batches for the writer.
 
-Other programs keep a column's metadata when they change its values, so nothing is taken on trust: whatever the field
-can't hold exactly raises TypeMismatch.
+A column that `encoding` made has its field's type in its metadata, and `decode` restores that field. Other programs
+keep the metadata when they change the values, so whatever the field can't hold exactly raises TypeMismatch. Such a
+column is then read like any other, by `_columns/foreign.py`.
 """
 
 import functools
@@ -43,7 +44,7 @@ def _expect(condition: object) -> None:
         raise TypeMismatch("the column has changed since its type was noted")
 
 
-def absences_among(fields: Sequence[pa.Field], arrays: Sequence[pa.Array]) -> dict[str, Array]:
+def _absences_among(fields: Sequence[pa.Field], arrays: Sequence[pa.Array]) -> dict[str, Array]:
     """For the members of a table or a struct that are marked so, where their keys are absent."""
     absences = {}
     for field, array in zip(fields, arrays, strict=True):
@@ -85,7 +86,7 @@ def decode(field: FieldType, array: pa.Array, absent: "Array | None" = None) -> 
     if isinstance(field, RecordType):
         return _record(field, array)
     assert isinstance(field, RaggedType | SparseType)
-    return _composite(field, array)
+    return _ragged_or_sparse(field, array)
 
 
 def _plain(array: pa.Array) -> pa.Array:
@@ -110,7 +111,7 @@ def _record(record: RecordType, array: pa.Array) -> Typed:
         return Typed(record, [])
     _expect(pa.types.is_struct(array.type))
     fields, arrays = list(array.type), array.flatten()
-    absences = absences_among(fields, arrays)
+    absences = _absences_among(fields, arrays)
     pairs = zip(fields, arrays, strict=True)
     members = {field.name: own for field, own in pairs if annotations.mark(field, annotations.ABSENCES_OF) is None}
     _expect(sorted(members) == record.keys if record.is_dict else len(members) == len(record.keys))
@@ -119,7 +120,7 @@ def _record(record: RecordType, array: pa.Array) -> Typed:
     return Typed(record.with_fields([own.field for own in typed]), [column for own in typed for column in own.columns])
 
 
-def _composite(field: RaggedType | SparseType, array: pa.Array) -> Typed:
+def _ragged_or_sparse(field: RaggedType | SparseType, array: pa.Array) -> Typed:
     parts = annotations.parts_of(field)
     if isinstance(field, RaggedType) and annotations.is_list(array.type):
         columns = _ragged_columns(field, array)
@@ -259,7 +260,7 @@ def rows_of_table(table: pa.Table) -> TableRows:
     refuse_repeated_names(table.column_names)
     flags = {field.name for field in fields if annotations.mark(field, annotations.ABSENCES_OF) in names}
     marked = [field for field in fields if field.name in flags or annotations.mark(field, annotations.NULL_IS_ABSENT)]
-    absences = absences_among(marked, [table[field.name] for field in marked])
+    absences = _absences_among(marked, [table[field.name] for field in marked])
     members, origins = {}, {}
     for field, column in zip(fields, table.columns, strict=True):
         if field.name in flags:

@@ -1,4 +1,4 @@
-"""A field's columns as an Arrow array of a type that `choosing` gave. A value that it would change raises TypeMismatch.
+"""The conversion of a field's columns to an Arrow array. A value that the Arrow type would change raises TypeMismatch.
 
 Columns hold only the values that exist, whereas Arrow has a slot for each gap as well, down to the leaves. `filled`
 says which slots get the values, and is None if all do.

@@ -1,6 +1,6 @@
 """The Arrow types that a snapshot's columns came with, and the rows that carry them. This needs no pyarrow.
 
-An origin is only a wish. It never decides what is stored, and `choosing` grants it as far as the values allow.
+An origin never decides what is stored. On the way back to Arrow, `types` restores it as far as the values allow.
 """
 
 import json
@@ -18,6 +18,8 @@ LEAST_ROW_BYTES = 32
 
 
 class Origin(NamedTuple):
+    """The Arrow type that one column came with."""
+
     field: str = ""  # An Arrow schema of this one column, in base64. It is empty if no value came from Arrow.
     categories: str = ""  # An Arrow stream of the column's dictionary, in base64.
     is_exact: bool = False  # Whether every value came with this type, so that none has to be checked against it.

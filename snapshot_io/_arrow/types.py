@@ -1,6 +1,6 @@
 """The Arrow type of a field: the one that it came with as far as that holds its values, and otherwise the nearest.
 
-A stream has one schema, so it is chosen before the first batch. The spec settles nearly everything. Where only the
+A stream has one schema, so it is chosen before the first batch. The spec decides nearly everything. Where only the
 values can tell, as with the digits of Decimals, that one field is read through first.
 """
 
@@ -32,36 +32,39 @@ _LONGEST_FIXED_LIST = 100_000  # DuckDB's limit.
 _TEXTS = (pa.large_string(), pa.string(), pa.string_view())
 _BINARIES = (pa.large_binary(), pa.binary(), pa.binary_view())
 
-Hint = Any  # The Arrow field or type that the values came with, or None.
+Original = Any  # The Arrow field or type that the values came with, or None.
 
 
 class Place(NamedTuple):
-    """Where a field is in the element."""
+    """The position of a field in the element."""
 
     path: Path = ()
     depth: int = 0  # The records, lists and nullables around it.
     column: int | None = None  # For a part of a ragged or sparse field.
     has_gaps: bool = False  # Whether a nullable is around it.
-    is_exact: bool = False  # Whether its values are known to fit the hint.
+    is_exact: bool = False  # Whether its values are known to fit the original type.
 
     def inside(self, *keys: str | int) -> "Place":
         return self._replace(path=(*self.path, *keys), depth=self.depth + 1)
 
 
 class Chooser:
-    """`scan` gives all the values at a place. `for_parquet` asks for types that Parquet has, and that lose nothing."""
+    """The rules that choose a field's Arrow type.
+
+    `scan` gives all the values at a place. `for_parquet` asks for types that Parquet has, and that lose nothing.
+    """
 
     def __init__(self, scan: Callable[[Place], Iterator[Chunk]], for_parquet: bool) -> None:
         self.scan = scan
         self._for_parquet = for_parquet
 
-    def field(self, name: str, field: FieldType, hint: Hint, place: Place) -> pa.Field:
-        kind = self._type(field, getattr(hint, "type", None), place)
+    def field(self, name: str, field: FieldType, original: Original, place: Place) -> pa.Field:
+        kind = self._type(field, getattr(original, "type", None), place)
         if isinstance(field, TensorType):
-            has_nulls = field.spec.shape == () and self._has_unforeseen_nat(field, hint, place)
+            has_nulls = field.spec.shape == () and self._has_undeclared_nat(field, original, place)
         else:
             has_nulls = isinstance(field, NullableType | JsonType) or field.kind == "none"
-        return _field_like(name, kind, hint, place, has_nulls)
+        return _field_like(name, kind, original, place, has_nulls)
 
     def with_absences(self, record: RecordType, members: Sequence[pa.Field], place: Place) -> list[pa.Field]:
         """Arrow has one sort of gap. A key that has both sorts gets a second member, which says where it is absent."""
@@ -110,25 +113,25 @@ class Chooser:
             return False
         return True
 
-    def _type(self, field: FieldType, hint: Hint, place: Place) -> pa.DataType:
+    def _type(self, field: FieldType, original: Original, place: Place) -> pa.DataType:
         if isinstance(field, NoneType):
-            return pa.null() if hint is None else self._with_gaps(self._without_values(hint))
+            return pa.null() if original is None else self._with_gaps(self._without_values(original))
         if isinstance(field, NullableType):
-            return self._with_gaps(self._nullable(field, hint, place.inside()._replace(has_gaps=True)))
+            return self._with_gaps(self._nullable(field, original, place.inside()._replace(has_gaps=True)))
         if isinstance(field, JsonType):
-            return hint if annotations.extension_name(hint) == "arrow.json" else pa.json_(pa.large_string())
-        if isinstance(field, TensorType) and (field.spec.shape == () or self._is_tensor_of(field, hint, place)):
-            return self._scalar(field, hint, place) if field.spec.shape == () else hint
-        while hint is not None and (pa.types.is_dictionary(hint) or pa.types.is_run_end_encoded(hint)):
-            hint = hint.value_type
-        if isinstance(hint, pa.BaseExtensionType):
-            return _extended(self._type(field, hint.storage_type, place), hint, place)
+            return original if annotations.extension_name(original) == "arrow.json" else pa.json_(pa.large_string())
+        if isinstance(field, TensorType) and (field.spec.shape == () or self._is_tensor_of(field, original, place)):
+            return self._scalar(field, original, place) if field.spec.shape == () else original
+        while original is not None and (pa.types.is_dictionary(original) or pa.types.is_run_end_encoded(original)):
+            original = original.value_type
+        if isinstance(original, pa.BaseExtensionType):
+            return _extended(self._type(field, original.storage_type, place), original, place)
         if isinstance(field, TensorType):
-            return self._tensor(field, hint, place)
+            return self._tensor(field, original, place)
         if isinstance(field, ListType):
-            return self._list(field, hint, place)
+            return self._list(field, original, place)
         if isinstance(field, RecordType):
-            return self._record(field, hint, place)
+            return self._record(field, original, place)
         if isinstance(field, RaggedType) and (inner := annotations.inner_shape(field)) is not None:
             values = annotations.parts_of(field)["values"]
             kind = self._axes(values, inner, None, place._replace(column=len(field.columns) - 1))
@@ -145,79 +148,87 @@ class Chooser:
             return kind
         return pa.struct([member.with_type(self._with_gaps(member.type)).with_nullable(True) for member in kind])
 
-    def _without_values(self, hint: pa.DataType) -> pa.DataType:
+    def _without_values(self, original: pa.DataType) -> pa.DataType:
         """Where there is no value, any type will do that Parquet has."""
         if not self._for_parquet:
-            return hint
-        members = [hint.field(n).with_type(self._without_values(hint.field(n).type)) for n in range(hint.num_fields)]
-        if isinstance(hint, pa.BaseExtensionType):
-            return hint if self._without_values(hint.storage_type) == hint.storage_type else pa.null()
-        if pa.types.is_dictionary(hint) or pa.types.is_run_end_encoded(hint):
-            return self._without_values(hint.value_type)
-        if pa.types.is_map(hint):
+            return original
+        members = [
+            original.field(n).with_type(self._without_values(original.field(n).type))
+            for n in range(original.num_fields)
+        ]
+        if isinstance(original, pa.BaseExtensionType):
+            return original if self._without_values(original.storage_type) == original.storage_type else pa.null()
+        if pa.types.is_dictionary(original) or pa.types.is_run_end_encoded(original):
+            return self._without_values(original.value_type)
+        if pa.types.is_map(original):
             return pa.map_(*members[0].type)
-        if annotations.is_list(hint):
-            return (pa.large_list if pa.types.is_large_list(hint) else pa.list_)(members[0])
-        if pa.types.is_struct(hint):
+        if annotations.is_list(original):
+            return (pa.large_list if pa.types.is_large_list(original) else pa.list_)(members[0])
+        if pa.types.is_struct(original):
             return pa.struct(members) if members else pa.bool_()
-        if pa.types.is_union(hint) or pa.types.is_interval(hint):
+        if pa.types.is_union(original) or pa.types.is_interval(original):
             return pa.null()
-        return _in_parquet(hint)
+        return _in_parquet(original)
 
-    def _nullable(self, field: NullableType, hint: Hint, place: Place) -> pa.DataType:
+    def _nullable(self, field: NullableType, original: Original, place: Place) -> pa.DataType:
         inner: Any = field.inner
         is_scalar = isinstance(inner, TensorType) and inner.spec.shape == ()
         if self._for_parquet and is_scalar and self._has_nat(inner, place):
             return pa.int64()  # A null could not be both None and NaT.
-        return self._type(inner, hint, place)
+        return self._type(inner, original, place)
 
-    def _record(self, record: RecordType, hint: Hint, place: Place) -> pa.DataType:
+    def _record(self, record: RecordType, original: Original, place: Place) -> pa.DataType:
         if not record.members and self._for_parquet:
             return pa.bool_()
-        given = list(hint) if hint is not None and pa.types.is_struct(hint) else []
-        hints = {member.name: member for member in given}
+        given = list(original) if original is not None and pa.types.is_struct(original) else []
+        originals = {member.name: member for member in given}
         if not record.is_dict and len(given) == len(record.keys):
-            hints = dict(zip(record.keys, given, strict=True))
+            originals = dict(zip(record.keys, given, strict=True))
         members = []
         for key, member in record.members.items():
-            name = hints[key].name if key in hints else str(key)
-            members.append(self.field(name, member, hints.get(key), place.inside(key)))
+            name = originals[key].name if key in originals else str(key)
+            members.append(self.field(name, member, originals.get(key), place.inside(key)))
         return pa.struct(self.with_absences(record, members, place))
 
-    def _list(self, field: ListType, hint: Hint, place: Place) -> pa.DataType:
-        hint = hint if annotations.is_list(hint) else None
-        items = self.field("item", field.inner, annotations.items_in(hint), place.inside())
-        size = getattr(hint, "list_size", None)
+    def _list(self, field: ListType, original: Original, place: Place) -> pa.DataType:
+        original = original if annotations.is_list(original) else None
+        items = self.field("item", field.inner, annotations.items_in(original), place.inside())
+        size = getattr(original, "list_size", None)
         if size is not None and not place.is_exact:
             size = size if all((flat_values(chunk.columns[0]) == size).all() for chunk in self.scan(place)) else None
-        return self._list_like(items, size, hint, place)
+        return self._list_like(items, size, original, place)
 
-    def _list_like(self, items: pa.Field, size: int | None, hint: Hint, place: Place) -> pa.DataType:
+    def _list_like(self, items: pa.Field, size: int | None, original: Original, place: Place) -> pa.DataType:
         """`size` is the length of every list, if they have one."""
         if self._for_parquet and (place.has_gaps or not size):
             size = None  # Few readers of Parquet take such lists.
-        if hint is None:
+        if original is None:
             return pa.list_(items, size) if size and size <= _LONGEST_FIXED_LIST else pa.large_list(items)
-        if pa.types.is_fixed_size_list(hint):
-            return pa.list_(items, size) if size == hint.list_size else pa.large_list(items)
-        if pa.types.is_map(hint):
+        if pa.types.is_fixed_size_list(original):
+            return pa.list_(items, size) if size == original.list_size else pa.large_list(items)
+        if pa.types.is_map(original):
             is_pair = pa.types.is_struct(items.type) and items.type.num_fields == 2 and not items.nullable
             if is_pair and not items.type.field(0).nullable:
-                return pa.map_(*items.type, keys_sorted=hint.keys_sorted and place.is_exact)
+                return pa.map_(*items.type, keys_sorted=original.keys_sorted and place.is_exact)
         makers = (pa.list_, pa.large_list) if self._for_parquet else (pa.list_, pa.list_view, pa.large_list_view)
-        return next((kind for make in makers if (kind := make(items)).id == hint.id), pa.large_list(items))
+        return next((kind for make in makers if (kind := make(items)).id == original.id), pa.large_list(items))
 
-    def _is_tensor_of(self, field: TensorType, hint: Hint, place: Place) -> bool:
-        if annotations.extension_name(hint) != annotations.FIXED_SHAPE_TENSOR or (self._for_parquet and place.has_gaps):
+    def _is_tensor_of(self, field: TensorType, original: Original, place: Place) -> bool:
+        if annotations.extension_name(original) != annotations.FIXED_SHAPE_TENSOR or (
+            self._for_parquet and place.has_gaps
+        ):
             return False
-        return tuple(hint.shape) == field.spec.shape and self._scalar(field, hint.value_type, place) == hint.value_type
+        return (
+            tuple(original.shape) == field.spec.shape
+            and self._scalar(field, original.value_type, place) == original.value_type
+        )
 
-    def _tensor(self, field: TensorType, hint: Hint, place: Place) -> pa.DataType:
+    def _tensor(self, field: TensorType, original: Original, place: Place) -> pa.DataType:
         """Nested lists. Where those would not tell an array's shape, a struct of the shape and the flat values."""
         shape = field.spec.shape
-        if shape is not None or annotations.is_list(hint):
-            axes = (None,) * annotations.list_depth(hint) if shape is None else shape
-            kind = self._axes(field, axes, hint, place)
+        if shape is not None or annotations.is_list(original):
+            axes = (None,) * annotations.list_depth(original) if shape is None else shape
+            kind = self._axes(field, axes, original, place)
             fits = shape is not None or self._holds(field, kind, place)
             if fits and not (self._for_parquet and self._lists_lose_a_shape(field, place)):
                 return kind
@@ -232,21 +243,21 @@ class Chooser:
         tables = (as_varlen(field.batch(chunk.columns)).shapes for chunk in self.scan(place))
         return any((annotations.shapes_from_lists(shapes, shape) != shapes).any() for shapes in tables)
 
-    def _axes(self, field: TensorType, sizes: Sequence[int | None], hint: Hint, place: Place) -> pa.DataType:
+    def _axes(self, field: TensorType, sizes: Sequence[int | None], original: Original, place: Place) -> pa.DataType:
         if not sizes:
-            is_unused = field.is_blank and hint is not None
-            return self._without_values(hint) if is_unused else self._scalar(field, hint, place)
-        hint = hint if annotations.is_list(hint) else None
-        item_hint = annotations.items_in(hint)
-        kind = self._axes(field, sizes[1:], getattr(item_hint, "type", None), place)
-        has_nulls = len(sizes) == 1 and self._has_unforeseen_nat(field, item_hint, place)
-        return self._list_like(_field_like("item", kind, item_hint, place, has_nulls), sizes[0], hint, place)
+            is_unused = field.is_blank and original is not None
+            return self._without_values(original) if is_unused else self._scalar(field, original, place)
+        original = original if annotations.is_list(original) else None
+        original_item = annotations.items_in(original)
+        kind = self._axes(field, sizes[1:], getattr(original_item, "type", None), place)
+        has_nulls = len(sizes) == 1 and self._has_undeclared_nat(field, original_item, place)
+        return self._list_like(_field_like("item", kind, original_item, place, has_nulls), sizes[0], original, place)
 
     def _has_nat(self, field: TensorType, place: Place) -> bool:
         return field.spec.dtype.kind in "mM" and any(np.isnat(values).any() for values in self._values(field, place))
 
-    def _has_unforeseen_nat(self, field: TensorType, hint: Hint, place: Place) -> bool:
-        return hint is not None and not hint.nullable and not place.is_exact and self._has_nat(field, place)
+    def _has_undeclared_nat(self, field: TensorType, original: Original, place: Place) -> bool:
+        return original is not None and not original.nullable and not place.is_exact and self._has_nat(field, place)
 
     def _values(self, field: TensorType, place: Place) -> Iterator[Any]:
         return (flat_values(field.batch(chunk.columns)) for chunk in self.scan(place) if chunk.size)
@@ -261,53 +272,55 @@ class Chooser:
             return False
         return True
 
-    def _grants(self, field: TensorType, hint: pa.DataType, place: Place) -> bool:
-        return place.is_exact or self._holds_values(field, hint, place)
+    def _fits(self, field: TensorType, original: pa.DataType, place: Place) -> bool:
+        return place.is_exact or self._holds_values(field, original, place)
 
-    def _scalar(self, field: TensorType, hint: Hint, place: Place) -> pa.DataType:
+    def _scalar(self, field: TensorType, original: Original, place: Place) -> pa.DataType:
         dtype, name = field.spec.dtype, dtypes.name_of(field.spec.dtype)
         if name == "uuid":
             return pa.uuid()
-        if isinstance(hint, pa.BaseExtensionType):
-            return _extended(self._scalar(field, hint.storage_type, place), hint, place)
-        if hint is None:
-            hint = pa.null()
+        if isinstance(original, pa.BaseExtensionType):
+            return _extended(self._scalar(field, original.storage_type, place), original, place)
+        if original is None:
+            original = pa.null()
         if self._for_parquet:
-            hint = _in_parquet(hint)
-        if pa.types.is_run_end_encoded(hint):
-            return self._scalar(field, hint.value_type, place)
-        if pa.types.is_dictionary(hint):
-            return self._dictionary(field, hint, place)
+            original = _in_parquet(original)
+        if pa.types.is_run_end_encoded(original):
+            return self._scalar(field, original.value_type, place)
+        if pa.types.is_dictionary(original):
+            return self._dictionary(field, original, place)
         if name == "decimal":
             return (
-                hint if pa.types.is_decimal(hint) and self._grants(field, hint, place) else self._digits(field, place)
+                original
+                if pa.types.is_decimal(original) and self._fits(field, original, place)
+                else self._decimal(field, place)
             )
-        if name == "bytes" and pa.types.is_fixed_size_binary(hint) and self._grants(field, hint, place):
-            return hint
+        if name == "bytes" and pa.types.is_fixed_size_binary(original) and self._fits(field, original, place):
+            return original
         if dtypes.is_string(dtype):
             kinds = _TEXTS if name == "str" else _BINARIES
-            return hint if hint in kinds else kinds[0]
+            return original if original in kinds else kinds[0]
         if dtype.kind in "mM":
-            return self._time(field, hint, place)
+            return self._time(field, original, place)
         if dtype.kind == "c":
             part = pa.from_numpy_dtype(np.empty(0, dtype).real.dtype)
             return pa.struct({"real": part, "imag": part})
         return pa.from_numpy_dtype(dtypes.in_numpy_dtype(np.empty(0, dtype)).dtype)
 
-    def _dictionary(self, field: TensorType, hint: pa.DataType, place: Place) -> pa.DataType:
+    def _dictionary(self, field: TensorType, original: pa.DataType, place: Place) -> pa.DataType:
         """Each batch gets a dictionary of its own values, in which their order means nothing."""
-        kind = self._scalar(field, hint.value_type, place)
+        kind = self._scalar(field, original.value_type, place)
         if not self._may_be_categories(kind):
             return kind
-        if hint.index_type.bit_width < 32:
+        if original.index_type.bit_width < 32:
             distinct: set[Any] = set()
             for values in self._values(field, place):
                 distinct.update(values.tolist())
-                if len(distinct) >= 2 ** (hint.index_type.bit_width - 1):
+                if len(distinct) >= 2 ** (original.index_type.bit_width - 1):
                     return pa.dictionary(pa.int32(), kind)
-        return pa.dictionary(hint.index_type, kind)
+        return pa.dictionary(original.index_type, kind)
 
-    def _digits(self, field: TensorType, place: Place) -> pa.DataType:
+    def _decimal(self, field: TensorType, place: Place) -> pa.DataType:
         """The narrowest decimal type that holds them all, or else text."""
         whole, scale = 1, 0
         for values in self._values(field, place):
@@ -317,14 +330,14 @@ class Chooser:
                 whole, scale = max(whole, value.adjusted() + 1), max(scale, -value.as_tuple().exponent)
         return pa.decimal128(whole + scale, scale) if whole + scale <= _MOST_DIGITS else pa.large_string()
 
-    def _time(self, field: TensorType, hint: pa.DataType, place: Place) -> pa.DataType:
+    def _time(self, field: TensorType, original: pa.DataType, place: Place) -> pa.DataType:
         """Times that no type of Arrow's holds are the counts of their unit."""
         is_span, (unit, step) = field.spec.dtype.kind == "m", np.datetime_data(field.spec.dtype)
-        if (pa.types.is_time if is_span else pa.types.is_date)(hint) and self._grants(field, hint, place):
-            return hint
+        if (pa.types.is_time if is_span else pa.types.is_date)(original) and self._fits(field, original, place):
+            return original
         if is_span and unit in ("Y", "M", "generic"):
             return pa.int64()
-        zone = getattr(hint, "tz", None) if field.seen.is_zoned is not False else None
+        zone = getattr(original, "tz", None) if field.seen.is_zoned is not False else None
         zone = zone or ("UTC" if field.seen.is_zoned else None)
         own_unit = unit if unit in TIME_UNITS else "ns" if unit in ("ps", "fs", "as") else "s"
         if is_span:
@@ -350,15 +363,15 @@ def _in_parquet(kind: pa.DataType) -> pa.DataType:
     return kind
 
 
-def _extended(storage: pa.DataType, hint: pa.DataType, place: Place) -> pa.DataType:
+def _extended(storage: pa.DataType, original: pa.DataType, place: Place) -> pa.DataType:
     """Only its own library knows what an extension allows, so it is kept only for values that came with it."""
-    is_flattened = annotations.extension_name(hint) == annotations.FIXED_SHAPE_TENSOR
-    return hint if place.is_exact and storage == hint.storage_type and not is_flattened else storage
+    is_flattened = annotations.extension_name(original) == annotations.FIXED_SHAPE_TENSOR
+    return original if place.is_exact and storage == original.storage_type and not is_flattened else storage
 
 
-def _field_like(name: str, kind: pa.DataType, hint: Hint, place: Place, has_nulls: bool) -> pa.Field:
-    if hint is None:
+def _field_like(name: str, kind: pa.DataType, original: Original, place: Place, has_nulls: bool) -> pa.Field:
+    if original is None:
         return pa.field(name, kind)
     # Metadata may name an extension, and so goes the same way.
-    metadata = hint.metadata if place.is_exact and kind == hint.type else None
-    return pa.field(hint.name, kind, hint.nullable or has_nulls or pa.types.is_null(kind), metadata)
+    metadata = original.metadata if place.is_exact and kind == original.type else None
+    return pa.field(original.name, kind, original.nullable or has_nulls or pa.types.is_null(kind), metadata)

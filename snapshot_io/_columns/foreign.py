@@ -1,4 +1,9 @@
-"""The columns of Arrow, pandas, scipy, torch and TensorFlow that no one array holds, as our batches."""
+"""The conversion of other libraries' values that no single array holds: columns with nulls, lists or structs, and
+sparse and ragged tensors.
+
+Columns of Arrow, pandas and polars, and numpy's masked arrays, become batches. The tensors of scipy, torch and
+TensorFlow become a Sparse or a Ragged.
+"""
 
 import json
 import sys
@@ -104,7 +109,7 @@ def in_lists(items: Any, lengths: Array) -> Any:
     return ListBatch(items, offsets)
 
 
-def in_shape(items: Any, shape: tuple[int, ...]) -> Any:
+def _in_shape(items: Any, shape: tuple[int, ...]) -> Any:
     """The batch of `shape[0]` values that all have the shape `shape[1:]`."""
     for axis in range(len(shape) - 1, 0, -1):
         count = int(np.prod(shape[:axis]))
@@ -115,70 +120,37 @@ def in_shape(items: Any, shape: tuple[int, ...]) -> Any:
     return items
 
 
-def as_sparse(value: Any) -> Sparse | None:
-    """None if the value isn't sparse."""
-    if isinstance(value, Sparse):
-        return value
+def foreign_batch(value: Any) -> Any:
+    """The batch of a value's items, with None in its gaps and the others in their own dtype.
+
+    It is None for anything but a masked array or a column of pandas, Arrow or polars.
+    """
+    if isinstance(value, np.ndarray):
+        has_gaps = value.ndim and not value.dtype.names and np.any(getattr(value, "mask", False))
+        return _from_masked(value) if has_gaps else None
     try:
-        if is_from("scipy.sparse", value, "sparray", "spmatrix"):
-            entries = value.tocoo(copy=True)
-            entries.sum_duplicates()  # That is what a repeated index means to scipy.
-            coordinates = entries.coords if hasattr(entries, "coords") else (entries.row, entries.col)
-            return Sparse(np.column_stack(coordinates), entries.data, entries.shape)
-        if is_from("torch", value, "Tensor") and "sparse" in str(value.layout):
-            return _from_sparse_torch(value.detach().to_sparse_coo().coalesce())
-        if is_from("tensorflow", value, "SparseTensor"):
-            return Sparse(value.indices, value.values, value.dense_shape)
-    except (TypeError, ValueError, RuntimeError) as error:
-        raise TypeMismatch(f"got {type(value).__name__}, which makes no Sparse: {error}") from error
+        if is_from("pyarrow", value, "Array", "ChunkedArray"):
+            return from_column(value)
+        if is_pandas_column(value):
+            return _from_pandas(value)
+        if is_from("polars", value, "Series"):
+            return _from_polars(value)
+    except (TypeError, ValueError, RuntimeError, OverflowError) as error:
+        raise TypeMismatch(f"got {type(value).__name__}, which gives no array: {error}") from error
     return None
 
 
-def _from_sparse_torch(tensor: Any) -> Sparse:
-    indices, values = to_array(tensor.indices())[0].T, to_array(tensor.values())[0]
-    if values.ndim > 1:
-        # Each index of a hybrid tensor has a dense block of values.
-        within = np.argwhere(np.ones(values.shape[1:], bool))
-        indices = np.hstack([np.repeat(indices, len(within), axis=0), np.tile(within, (len(values), 1))])
-    return Sparse(indices, values.reshape(-1), list(tensor.shape))
-
-
-def sparse_rows(batch: Sparse) -> list[Sparse]:
-    """The values along the first axis."""
-    if len(batch.dense_shape) < 2:
-        raise TypeMismatch("expected a batch, got a sparse value with under two axes. For one element use write()")
-    order = np.argsort(batch.indices[:, 0], kind="stable")
-    indices, values = batch.indices[order], batch.values[order]
-    bounds = np.searchsorted(indices[:, 0], np.arange(batch.dense_shape[0] + 1)).tolist()
-    return [
-        Sparse(indices[start:stop, 1:], values[start:stop], batch.dense_shape[1:]) for start, stop in pairwise(bounds)
-    ]
-
-
-def as_ragged(value: Any) -> Ragged | None:
-    """None if the value isn't ragged."""
-    if isinstance(value, Ragged):
-        return value
+def items_of_column(value: Any) -> list[Any] | None:
+    """The items of an array or of a column, one by one. None if it has no axis, or is a ragged value."""
     try:
-        if is_from("torch", value, "Tensor") and value.is_nested:
-            return _from_nested_torch(value.detach())
-        if is_from("tensorflow", value, "RaggedTensor"):
-            inner = as_ragged(value.values)
-            return Ragged(value.values if inner is None else inner, to_array(value.row_splits)[0])
-    except (TypeError, ValueError, RuntimeError) as error:
-        raise TypeMismatch(f"got {type(value).__name__}, which makes no Ragged: {error}") from error
-    return None
-
-
-def _from_nested_torch(tensor: Any) -> Ragged:
-    rows = [to_array(row)[0] for row in tensor.unbind()] if tensor.size(0) else []
-    if not rows:
-        return Ragged(to_array(tensor.values())[0][:0], [0])
-    if not rows[0].ndim or len({row.shape[1:] for row in rows}) > 1:
-        raise TypeMismatch(
-            "got a nested tensor whose rows don't differ in just their first axis. Pass list(tensor.unbind())"
-        )
-    return Ragged(np.concatenate(rows), offsets_of(list(map(len, rows))))
+        array = with_zone(to_array(value)[0], is_zoned(value))
+    except TypeMismatch:
+        if as_ragged(value) is not None:
+            return None
+        if (batch := foreign_batch(value)) is None:
+            raise
+        return rows_of(batch, len(value))
+    return list(array) if array.ndim else None
 
 
 def from_table(table: Any) -> dict[str, Any]:
@@ -224,7 +196,7 @@ def _without_nulls(column: Any, mark: str, in_table: bool) -> Any:
     if hasattr(kind, "value_field"):
         items = from_column(column.flatten(), libraries.mark_of(kind.value_field), in_table)
         if pa.types.is_fixed_size_list(kind) and not isinstance(items, JsonValues):
-            return in_shape(items, (len(column), kind.list_size))
+            return _in_shape(items, (len(column), kind.list_size))
         return in_lists(items, np.asarray(column.value_lengths()))
     if pa.types.is_time(kind):
         if in_table:
@@ -256,7 +228,7 @@ def joined_strings(column: Any) -> JoinedStrings | None:
 
 
 def times_of_day(column: Any) -> Any:
-    """As the spans since midnight."""
+    """Arrow's times of day as the spans since midnight."""
     import pyarrow as pa
 
     counts = column.view(pa.int32() if column.type.bit_width == 32 else pa.int64()).cast(pa.int64())
@@ -284,7 +256,7 @@ def _from_extension(column: Any, in_table: bool) -> Any:
         if kind.permutation and kind.permutation != sorted(kind.permutation):
             # The conversions that pyarrow has for these don't agree on what the permutation means.
             raise TypeMismatch("got Arrow tensors whose axes are permuted. Make them from a C-contiguous array")
-        return in_shape(from_column(column.storage.flatten()), (len(column), *kind.shape))
+        return _in_shape(from_column(column.storage.flatten()), (len(column), *kind.shape))
     # Hugging Face's arrays are nested lists, and must not read differently once its library is imported.
     is_lists = in_table and kind.extension_name.startswith("datasets.")
     if is_lists or type(column).to_numpy is pa.ExtensionArray.to_numpy:
@@ -300,44 +272,11 @@ def _json_values(texts: list[str | None]) -> Any:
         raise TypeMismatch(f"got a column of JSON with a text that is none ({error})") from None
 
 
-def foreign_batch(value: Any) -> Any:
-    """The batch of a value's items, with None in its gaps and the others in their own dtype.
-
-    It is None for anything but a masked array or a column of pandas, Arrow or polars.
-    """
-    if isinstance(value, np.ndarray):
-        has_gaps = value.ndim and not value.dtype.names and np.any(getattr(value, "mask", False))
-        return _from_masked(value) if has_gaps else None
-    try:
-        if is_from("pyarrow", value, "Array", "ChunkedArray"):
-            return from_column(value)
-        if is_pandas_column(value):
-            return _from_pandas(value)
-        if is_from("polars", value, "Series"):
-            return _from_polars(value)
-    except (TypeError, ValueError, RuntimeError, OverflowError) as error:
-        raise TypeMismatch(f"got {type(value).__name__}, which gives no array: {error}") from error
-    return None
-
-
-def items_of_column(value: Any) -> list[Any] | None:
-    """The items of an array or of a column, one by one. None if it has no axis, or is a ragged value."""
-    try:
-        array = with_zone(to_array(value)[0], is_zoned(value))
-    except TypeMismatch:
-        if as_ragged(value) is not None:
-            return None
-        if (batch := foreign_batch(value)) is None:
-            raise
-        return rows_of(batch, len(value))
-    return list(array) if array.ndim else None
-
-
 def _from_masked(array: Any) -> Any:
     valid = ~np.broadcast_to(array.mask, array.shape).reshape(-1)
     present = np.asarray(array).reshape(-1)[valid]
     items = from_objects(present) if present.dtype == object else to_array(present)[0]
-    return in_shape(with_gaps(items, valid), array.shape)
+    return _in_shape(with_gaps(items, valid), array.shape)
 
 
 def _from_pandas(column: Any) -> Any:
@@ -364,7 +303,7 @@ def _from_polars(column: Any) -> Any:
         # Some versions explode an empty list into a null.
         filled = column.filter(lengths > 0)
         items = _from_polars(filled.explode() if len(filled) else polars.Series([], dtype=dtype.inner))
-        return in_lists(items, lengths) if is_list else in_shape(items, (len(column), dtype.size))
+        return in_lists(items, lengths) if is_list else _in_shape(items, (len(column), dtype.size))
     if dtype.is_nested() or dtype == polars.Object:
         return from_objects(object_array(column.to_list()))
     return _from_flat(column)
@@ -374,3 +313,69 @@ def _from_flat(column: Any) -> Any:
     array = from_tabular(column)
     assert array is not None
     return from_objects(with_zone(array, is_zoned(column)))
+
+
+def as_sparse(value: Any) -> Sparse | None:
+    """Any library's sparse tensor as a Sparse, or None for any other value."""
+    if isinstance(value, Sparse):
+        return value
+    try:
+        if is_from("scipy.sparse", value, "sparray", "spmatrix"):
+            entries = value.tocoo(copy=True)
+            entries.sum_duplicates()  # That is what a repeated index means to scipy.
+            coordinates = entries.coords if hasattr(entries, "coords") else (entries.row, entries.col)
+            return Sparse(np.column_stack(coordinates), entries.data, entries.shape)
+        if is_from("torch", value, "Tensor") and "sparse" in str(value.layout):
+            return _from_sparse_torch(value.detach().to_sparse_coo().coalesce())
+        if is_from("tensorflow", value, "SparseTensor"):
+            return Sparse(value.indices, value.values, value.dense_shape)
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise TypeMismatch(f"got {type(value).__name__}, which makes no Sparse: {error}") from error
+    return None
+
+
+def _from_sparse_torch(tensor: Any) -> Sparse:
+    indices, values = to_array(tensor.indices())[0].T, to_array(tensor.values())[0]
+    if values.ndim > 1:
+        # Each index of a hybrid tensor has a dense block of values.
+        within = np.argwhere(np.ones(values.shape[1:], bool))
+        indices = np.hstack([np.repeat(indices, len(within), axis=0), np.tile(within, (len(values), 1))])
+    return Sparse(indices, values.reshape(-1), list(tensor.shape))
+
+
+def sparse_rows(batch: Sparse) -> list[Sparse]:
+    """The values along the first axis."""
+    if len(batch.dense_shape) < 2:
+        raise TypeMismatch("expected a batch, got a sparse value with under two axes. For one element use write()")
+    order = np.argsort(batch.indices[:, 0], kind="stable")
+    indices, values = batch.indices[order], batch.values[order]
+    bounds = np.searchsorted(indices[:, 0], np.arange(batch.dense_shape[0] + 1)).tolist()
+    return [
+        Sparse(indices[start:stop, 1:], values[start:stop], batch.dense_shape[1:]) for start, stop in pairwise(bounds)
+    ]
+
+
+def as_ragged(value: Any) -> Ragged | None:
+    """Any library's ragged tensor as a Ragged, or None for any other value."""
+    if isinstance(value, Ragged):
+        return value
+    try:
+        if is_from("torch", value, "Tensor") and value.is_nested:
+            return _from_nested_torch(value.detach())
+        if is_from("tensorflow", value, "RaggedTensor"):
+            inner = as_ragged(value.values)
+            return Ragged(value.values if inner is None else inner, to_array(value.row_splits)[0])
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise TypeMismatch(f"got {type(value).__name__}, which makes no Ragged: {error}") from error
+    return None
+
+
+def _from_nested_torch(tensor: Any) -> Ragged:
+    rows = [to_array(row)[0] for row in tensor.unbind()] if tensor.size(0) else []
+    if not rows:
+        return Ragged(to_array(tensor.values())[0][:0], [0])
+    if not rows[0].ndim or len({row.shape[1:] for row in rows}) > 1:
+        raise TypeMismatch(
+            "got a nested tensor whose rows don't differ in just their first axis. Pass list(tensor.unbind())"
+        )
+    return Ragged(np.concatenate(rows), offsets_of(list(map(len, rows))))

@@ -1,4 +1,4 @@
-"""Reading and writing with Ray Data. Needs the `ray` extra."""
+"""The reader and the writer for Ray Data. Needs the `ray` extra."""
 
 from snapshot_io.ray._reading import read_snapshot
 from snapshot_io.ray._writing import write_snapshot

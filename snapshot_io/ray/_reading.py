@@ -64,6 +64,8 @@ def _column_name(path: nests.Path) -> str:
 
 
 class _SnapshotDatasource(Datasource):
+    """A Ray datasource whose tasks each read one slice of a snapshot."""
+
     def __init__(self, snap: Snapshot, columns: Sequence[str] | None) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self._snap = snap

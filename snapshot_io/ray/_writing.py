@@ -82,12 +82,16 @@ def write_snapshot(
 
 
 @dataclass
-class _Written:
+class _TaskResult:
+    """The part that one of Ray's tasks wrote, with the number of that task."""
+
     task: int
     part: Part
 
 
-class _SnapshotDatasink(Datasink[_Written]):
+class _SnapshotDatasink(Datasink[_TaskResult]):
+    """A Ray datasink whose tasks each write one part of a transaction."""
+
     def __init__(self, transaction: Transaction) -> None:
         self._transaction = transaction
         self.parts: list[Part] = []
@@ -95,10 +99,10 @@ class _SnapshotDatasink(Datasink[_Written]):
     def get_name(self) -> str:
         return "Snapshot"
 
-    def write(self, blocks: Iterable[Any], ctx: Any) -> _Written:
+    def write(self, blocks: Iterable[Any], ctx: Any) -> _TaskResult:
         tables = (BlockAccessor.for_block(block).to_arrow() for block in blocks)
         batches = (_to_batch(table) for table in tables if table.num_rows)
-        return _Written(ctx.task_idx, self._transaction.write_part(batches, batched=True))
+        return _TaskResult(ctx.task_idx, self._transaction.write_part(batches, batched=True))
 
     def on_write_complete(self, write_result: Any) -> None:
         # Ray reports one attempt of each task, so the files of a worker that died are never listed.
