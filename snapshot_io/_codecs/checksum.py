@@ -1,4 +1,4 @@
-"""CRC32C."""
+"""The CRC32C checksum."""
 
 from typing import Any
 

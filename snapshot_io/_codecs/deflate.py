@@ -17,7 +17,7 @@ _EMPTY_FINAL_BLOCK = b"\x03\x00"
 
 
 class _QuickInflater:
-    """Like zlib's, but `unconsumed_tail` is all of the input until none of it is left.
+    """An inflater like zlib's, but whose `unconsumed_tail` is all of the input until none of it is left.
 
     ISA-L's own imitation of zlib grows its output step by step, and waits for the GIL at each step.
     """

@@ -13,7 +13,7 @@ LENGTH_BYTES = 4
 # TensorFlow's reader holds 256 KiB of a block before and after decompression, and a block may grow.
 _BLOCK_BYTES = 192 * 1024
 # Three bytes copy at most 64.
-MAX_RATIO = 22
+_MAX_RATIO = 22
 
 _snappy: Any = cramjam.snappy
 _ERRORS = (cramjam.DecompressionError,)
@@ -32,7 +32,7 @@ def plain_size(blocks: Sequence[Any]) -> int:
         sizes: list[int] = list(map(_snappy.decompress_raw_len, blocks))
     except _ERRORS as error:
         raise Malformed(f"a snappy block can't be decoded ({error})") from None
-    if any(size > MAX_RATIO * len(block) for size, block in zip(sizes, blocks, strict=True)):
+    if any(size > _MAX_RATIO * len(block) for size, block in zip(sizes, blocks, strict=True)):
         raise Malformed("a snappy block claims more bytes than it can hold")
     return sum(sizes)
 

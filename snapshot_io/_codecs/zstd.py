@@ -22,7 +22,7 @@ MATCHES_ONLY = -1
 
 
 class Codec:
-    """zstd with one dictionary, or with none. Threads can share it."""
+    """A zstd compressor and decompressor, with one dictionary or with none. Threads can share it."""
 
     def __init__(self, dictionary: bytes | None = None) -> None:
         self._dictionary = None if dictionary is None else zstandard.ZstdCompressionDict(dictionary)

@@ -1,4 +1,4 @@
-"""Format: how one kind of snapshot is recognised, opened and written, and what it can hold and do."""
+"""The interface of a format: how its snapshots are recognised, opened and written, and what they can hold and do."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
@@ -18,7 +18,7 @@ T = TypeVar("T")
 
 
 class Levels(NamedTuple):
-    """Of a compression. One that has no levels allows none."""
+    """The levels of a compression. One that has no levels allows none."""
 
     default: int = 0
     allowed: range = range(0)
@@ -48,6 +48,8 @@ class Layout(NamedTuple):
 
 
 class SinkOptions(NamedTuple):
+    """The options of a write that a sink needs, with the defaults filled in."""
+
     compression: str
     level: int
     shard_bytes: int
@@ -56,7 +58,7 @@ class SinkOptions(NamedTuple):
 
 
 class Sink(ABC, Generic[T]):
-    """Writes the shard files of one run. `shards` lists those that are finished and durable."""
+    """The writer of one run's shard files. `shards` lists those that are finished and durable."""
 
     shards: list[Shard]
 
@@ -80,7 +82,10 @@ class Sink(ABC, Generic[T]):
 
 
 class Format(ABC):
-    """A `record` is the parsed metadata. It is None for the text that the tf.data service writes in its place."""
+    """One way to store snapshots.
+
+    A `record` is the parsed metadata. It is None for the text that the tf.data service writes in its place.
+    """
 
     name: str  # As in `format=`.
     title: str  # As in "the ... format".
@@ -106,8 +111,8 @@ class Format(ABC):
         return None
 
     @abstractmethod
-    def open_runs(self, storage: Storage, runs: dict[str, RunListing], pending: RunMarker | None) -> Salvageable | None:
-        """Runs with no metadata, if they are in this format. `pending` is the marker of the last."""
+    def open_runs(self, storage: Storage, runs: dict[str, RunListing], marker: RunMarker | None) -> Salvageable | None:
+        """Runs with no metadata, if they are in this format. `marker` is that of the last."""
 
     def layout_of(self, source: Table | Salvageable) -> Layout:
         """What a source that is in this format was written with. Of one in another format, nothing applies."""
@@ -145,7 +150,7 @@ class Format(ABC):
 
 
 class GrowingFormat(Format):
-    """Each shard stands alone, so snapshots can be appended to, resumed, written in parts and merged by copying."""
+    """A format whose shards stand alone, so that it can append, resume, write in parts and merge by copying."""
 
     def growing(self, action: str) -> "GrowingFormat":
         return self

@@ -1,4 +1,4 @@
-"""What the readers of our own output share, in either format: a manifest lists the shards."""
+"""The base of the tables that read our own output, in either format, whose manifest lists the shards."""
 
 import bisect
 from abc import abstractmethod
@@ -29,7 +29,7 @@ from snapshot_io._storage.base import InputFile, SizeMismatch, Storage
 T = TypeVar("T")
 
 
-class BlockPart(NamedTuple):
+class BlockSpan(NamedTuple):
     """Rows [start, stop) of one block, which is named by its number within its shard."""
 
     shard: int
@@ -38,16 +38,18 @@ class BlockPart(NamedTuple):
     stop: int
 
 
-def parts_between(shard: int, starts: Sequence[int], start: int, stop: int) -> list[BlockPart]:
+def spans_between(shard: int, starts: Sequence[int], start: int, stop: int) -> list[BlockSpan]:
     """The elements [start, stop) of a shard whose blocks begin at `starts`."""
-    parts = []
+    spans = []
     for block in range(bisect.bisect_right(starts, start) - 1, bisect.bisect_left(starts, stop)):
         first, end = starts[block], starts[block + 1]
-        parts.append(BlockPart(shard, block, max(start, first) - first, min(stop, end) - first))
-    return parts
+        spans.append(BlockSpan(shard, block, max(start, first) - first, min(stop, end) - first))
+    return spans
 
 
 class ListedTable(StoredTable, Salvageable):
+    """A stored table whose shards are listed in a manifest."""
+
     format_name: str
     knows_shapes = True
 

@@ -92,9 +92,9 @@ def _from_runs(storage: Storage, candidates: dict[str, RunListing]) -> Salvageab
     committed = [name for name, run in runs.items() if OUR_RUN.fullmatch(name) and not run.pending]
     chosen = committed or [max(runs, key=lambda name: (runs[name].modified, name))]
     try:
-        pending = read_pending(storage, chosen[-1])
+        marker = read_pending(storage, chosen[-1])
         for format in FORMATS.values():
-            if (found := format.open_runs(storage, {name: runs[name] for name in chosen}, pending)) is not None:
+            if (found := format.open_runs(storage, {name: runs[name] for name in chosen}, marker)) is not None:
                 return found
     except NewerFormatError:
         raise

@@ -1,4 +1,4 @@
-"""Table: elements in columns, which can be read by position. Everything above the formats is written against it."""
+"""Tables: elements in columns that can be read by position. All that lies above the formats is written against them."""
 
 import datetime
 from abc import ABC, abstractmethod
@@ -52,7 +52,7 @@ class Info:
 
 
 class Placement(NamedTuple):
-    """How the elements lie in the files. Positions here, and in `Table.read`, go through one file after another."""
+    """The layout of the elements in the files. Positions, here and in `Table.read`, run through the files in turn."""
 
     file_starts: Array  # The position of each file's first element, then the number of elements.
     raw_bytes: int
@@ -76,7 +76,7 @@ class Blocks(NamedTuple):
 
 
 class ReadCosts(NamedTuple):
-    """What a reader has to know to keep a table busy."""
+    """The costs of reading a table, which a reader has to know to keep it busy."""
 
     parallel_reads: int  # The requests to have under way. It is 1 where a read is no round trip.
     task_bytes: int  # The bytes that are worth one handover to a thread.
@@ -100,7 +100,10 @@ class Pickable(Protocol):
 
 
 class Table(ABC):
-    """It never changes, can be pickled, and serves several threads at once. Columns have the outline's numbers."""
+    """Elements in columns, which can be read by position.
+
+    It never changes, can be pickled, and serves several threads at once. Columns have the outline's numbers.
+    """
 
     name: str  # For messages.
     fingerprint: str  # Equal only for tables of equal elements in equal blocks.
@@ -206,6 +209,8 @@ class Gap(NamedTuple):
 
 @dataclass
 class Findings:
+    """The problems and notes that a check of a snapshot has found."""
+
     problems: list[Problem] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     # False once an unknown number of elements is lost from one of several shards that were dealt to in turn.

@@ -6,7 +6,7 @@ from typing import Any
 import pyarrow as pa
 
 from snapshot_io._interchange.source_file import SourceFile
-from snapshot_io._interchange.table_importer import Opened, TableImporter, label_names
+from snapshot_io._interchange.table_importer import OpenedFile, TableImporter, label_names
 
 _FILE_MAGIC = b"ARROW1"
 _OLD_FEATHER_MAGIC = b"FEA1"
@@ -14,6 +14,8 @@ _END_OF_STREAM = b"\xff\xff\xff\xff\0\0\0\0"
 
 
 class ArrowImporter(TableImporter):
+    """The importer of Arrow's IPC files and streams."""
+
     title = "Arrow"
 
     def metadata_of(self, file: SourceFile, schema: pa.Schema) -> dict[str, Any]:
@@ -23,12 +25,12 @@ class ArrowImporter(TableImporter):
             metadata |= label_names(described.get("features") if isinstance(described, dict) else None)
         return metadata
 
-    def outline(self, opened: Opened) -> tuple[pa.Schema, None]:
+    def outline(self, opened: OpenedFile) -> tuple[pa.Schema, None]:
         opened.place = "the schema"
         reader = self._reader(opened)
         return reader.schema, None
 
-    def _reader(self, opened: Opened) -> Any:
+    def _reader(self, opened: OpenedFile) -> Any:
         start, options = opened.file.read(0, 8), pa.ipc.IpcReadOptions(use_threads=self.request.threads > 2)
         opened.stream.seek(0)
         if start.startswith(_FILE_MAGIC):
@@ -39,7 +41,7 @@ class ArrowImporter(TableImporter):
             return feather.read_table(opened.stream, memory_map=False).to_reader()
         return pa.ipc.open_stream(opened.stream, options=options)
 
-    def batches(self, opened: Opened, skip: int) -> Iterator[tuple[int, pa.RecordBatch]]:
+    def batches(self, opened: OpenedFile, skip: int) -> Iterator[tuple[int, pa.RecordBatch]]:
         row = 0
         opened.place = "record batch 0, from row 0 on"
         for number, batch in enumerate(self._unchecked_batches(opened), 1):
@@ -49,7 +51,7 @@ class ArrowImporter(TableImporter):
             row += len(batch)
             opened.place = f"record batch {number}, from row {row} on"
 
-    def _unchecked_batches(self, opened: Opened) -> Iterator[pa.RecordBatch]:
+    def _unchecked_batches(self, opened: OpenedFile) -> Iterator[pa.RecordBatch]:
         file, reader = opened.file, self._reader(opened)
         if isinstance(reader, pa.ipc.RecordBatchFileReader):
             yield from map(reader.get_batch, range(reader.num_record_batches))

@@ -24,7 +24,7 @@ from snapshot_io._interchange.files_importer import files_of_sibling_splits, is_
 from snapshot_io._interchange.listing import Listing, table_with_history, without_snapshots
 from snapshot_io._interchange.registry import FILE_FORMATS
 from snapshot_io._interchange.source_file import PipedFile, SourceFile, from_common_folder
-from snapshot_io._interchange.splits import ALL, Split, Splits, chosen_among
+from snapshot_io._interchange.splits import ALL, SourceSplit, Splits, chosen_among
 from snapshot_io._interchange.streams import compression_of, encoding_of
 
 # What Spark, Hadoop, Hugging Face and people leave beside the data.
@@ -76,13 +76,15 @@ def _starts_like_json(start: bytes) -> bool:
     return start[mark_bytes:].decode(encoding, "replace").lstrip().startswith(("{", "["))
 
 
-class Choice(NamedTuple):
+class ChosenFiles(NamedTuple):
+    """The files to import, and their format."""
+
     format: str
     files: list[SourceFile]
     others: Sequence[SourceFile] = ()  # For "files": those of the other splits, which have classes too.
 
 
-def choose(listings: Sequence[Listing], format: str | None, split: str | None) -> Choice:
+def choose(listings: Sequence[Listing], format: str | None, split: str | None) -> ChosenFiles:
     if split is not None and len(listings) > 1 and all(listing.how == "file" for listing in listings):
         files = [listing.files[0] for listing in listings]
         for file, path in zip(files, from_common_folder(files), strict=True):
@@ -98,10 +100,10 @@ def choose(listings: Sequence[Listing], format: str | None, split: str | None) -
         splits = Splits(from_common_folder(files), has_classes=format == "files")
         if splits.are_several and len({mention.role for mention in splits.mentions if mention}) > 1:
             raise splits.not_chosen("The list of sources")
-    return Choice(choices[0].format, files, [file for choice in choices for file in choice.others])
+    return ChosenFiles(choices[0].format, files, [file for choice in choices for file in choice.others])
 
 
-def _choose_in(listing: Listing, format: str | None, split: str | None) -> Choice:
+def _choose_in(listing: Listing, format: str | None, split: str | None) -> ChosenFiles:
     if format == "files":
         return _choose_plain_files(listing, split)
     if listing.how == "file":
@@ -120,7 +122,7 @@ def _choose_in(listing: Listing, format: str | None, split: str | None) -> Choic
     return choice
 
 
-def _choose_plain_files(listing: Listing, split: str | None) -> Choice:
+def _choose_plain_files(listing: Listing, split: str | None) -> ChosenFiles:
     files = sorted(without_snapshots(listing.files), key=lambda file: file.path)
     tables, files = [file for file in files if is_metadata(file)], [file for file in files if not is_metadata(file)]
     if not files:
@@ -135,20 +137,20 @@ def _choose_plain_files(listing: Listing, split: str | None) -> Choice:
     # Folders of code or labels may lie beside those of images.
     if others and 2 * sum(_sort_of(file) == "media" for file in chosen) >= len(chosen):
         others = [file for file in others if _sort_of(file) == "media"]
-    return Choice("files", chosen + tables, others)
+    return ChosenFiles("files", chosen + tables, others)
 
 
-def _choose_file(listing: Listing, format: str | None, split: str | None) -> Choice:
+def _choose_file(listing: Listing, format: str | None, split: str | None) -> ChosenFiles:
     (file,) = listing.files
     if format == "tfds" or (format is None and file.base_name == _TFDS_INFO and file.beside("features.json")):
         if (info := file.beside(_TFDS_INFO)) is None:
             raise ValueError(Problem(f"{file.name} is no part of a TFDS dataset: it has no {_TFDS_INFO} beside it."))
-        return Choice("tfds", [info])
+        return ChosenFiles("tfds", [info])
     _of_split(listing, [file], split)
     kind = format or kind_of(file) or ("jsonl" if isinstance(file, PipedFile) else None)
     if kind not in FILE_FORMATS:
         raise _not_imported(listing, file, kind)
-    return Choice(kind, [file])
+    return ChosenFiles(kind, [file])
 
 
 def _is_companion(file: SourceFile) -> bool:
@@ -163,7 +165,7 @@ def _refuse_other_stores(listing: Listing, file: SourceFile) -> None:
         raise table_with_history(listing.name, "Iceberg")
 
 
-def _described_dataset(listing: Listing, format: str | None, split: str | None) -> Choice | None:
+def _described_dataset(listing: Listing, format: str | None, split: str | None) -> ChosenFiles | None:
     """What TFDS or Hugging Face has saved, in the folder or below it, with files that say which others count."""
     by_path = {file.path: file for file in listing.files}
     kinds: dict[str, set[str | None]] = defaultdict(set)
@@ -189,7 +191,7 @@ def _described_dataset(listing: Listing, format: str | None, split: str | None) 
         raise ValueError(Problem(f"{listing.name} holds {what}.", f"Pass the folder of one dataset: {listed}"))
     file = found[outermost[0]]
     if file.base_name == _TFDS_INFO:
-        return Choice("tfds", [file])
+        return ChosenFiles("tfds", [file])
     if file.base_name == _SAVED_SPLITS:
         names = chosen_among(listing.name, _strings(file, "splits"), split)
         states = {name: _listed(by_path, file, f"{name}/{_SAVED_STATE}") for name in names}
@@ -199,10 +201,10 @@ def _described_dataset(listing: Listing, format: str | None, split: str | None) 
     for name, state in states.items():
         for data_name in _strings(state, "_data_files", "filename"):
             files.append(_listed(by_path, state, data_name))
-            files[-1].split = Split(name)
+            files[-1].split = SourceSplit(name)
     if not files:
         raise SnapshotNotFoundError(f"{file.name} lists no data files, so there is nothing to convert.")
-    return Choice("arrow", files)
+    return ChosenFiles("arrow", files)
 
 
 def _split_of_saved(listing: Listing, state: SourceFile, split: str | None) -> str:
@@ -266,7 +268,7 @@ def _sort_of(file: SourceFile) -> str:
     return kind_by_name(file.base_name) or ending_of(file.base_name)
 
 
-def _of_one_kind(listing: Listing, files: list[SourceFile], format: str | None) -> Choice:
+def _of_one_kind(listing: Listing, files: list[SourceFile], format: str | None) -> ChosenFiles:
     by_kind: dict[str | None, list[SourceFile]] = defaultdict(list)
     for file in files:
         # A look at each remote file would cost a request, and at each image a seek.
@@ -277,18 +279,18 @@ def _of_one_kind(listing: Listing, files: list[SourceFile], format: str | None) 
     if format is not None and format in by_kind:
         if left_out := [file for kind, others in by_kind.items() if kind != format for file in others]:
             _leave_out(listing, left_out, by_kind[format], format)
-        return Choice(format, by_kind[format])
+        return ChosenFiles(format, by_kind[format])
     if not by_kind:
         raise SnapshotNotFoundError(f"There is nothing to convert at {listing.name}: it has no data files.")
     if format is not None:
-        return Choice(format, files)
+        return ChosenFiles(format, files)
     if "media" in by_kind and set(by_kind) <= {"media", "csv", "jsonl", None}:
         raise _not_imported(listing, by_kind["media"][0], "media")
     if not set(by_kind) & set(FILE_FORMATS):
         kind = next((kind for kind in by_kind if kind is not None), None)
         raise _not_imported(listing, by_kind[kind][0], kind)
     _refuse_mixture(f"The files of {listing.name} are", by_kind)
-    return Choice(str(next(iter(by_kind))), next(iter(by_kind.values())))
+    return ChosenFiles(str(next(iter(by_kind))), next(iter(by_kind.values())))
 
 
 def _leave_out(listing: Listing, left_out: Sequence[SourceFile], kept: Sequence[SourceFile], format: str) -> None:

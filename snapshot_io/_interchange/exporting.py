@@ -27,7 +27,7 @@ _WINDOW_BITS = {"gzip": 31, "zlib": 15}
 
 
 class Exporter(ABC):
-    """The constructor refuses a spec that the format can't hold, before any file is made."""
+    """The writer of one format's file. The constructor refuses a spec that it can't hold, before any file is made."""
 
     round_floats = False  # Set before `write`: whether floats may round, in a format that has only narrower ones.
 
@@ -83,7 +83,7 @@ def export(
     wanted_progress = check_options(progress=progress).progress
     storage = storage_at(target, storage_options)
     _refuse_all_but_a_file(target, storage)
-    name = file_name_of(target, storage)
+    name = _file_name_of(target, storage)
     chosen = _format_for(name, format)
     compression = _compression_for(name, chosen)
     if not isinstance(source, Snapshot):
@@ -99,7 +99,7 @@ def export(
             bar.report(done)
 
 
-def file_name_of(target: PathLike, storage: Storage) -> str:
+def _file_name_of(target: PathLike, storage: Storage) -> str:
     """As it was given, since a link may lead to any name."""
     if (path := local_path_of(target)) is not None:
         return os.path.basename(path)
@@ -116,7 +116,7 @@ def _refuse_all_but_a_file(target: PathLike, storage: Storage) -> None:
     raise SnapshotExistsError(f"{path} is a pipe or a device. `snapshot-io cat` writes JSON Lines to standard output.")
 
 
-def exported_format(name: str) -> FileFormat | None:
+def _exported_format(name: str) -> FileFormat | None:
     """A name that ends in .json promises one value, so it tells none."""
     ending = ending_of(name)
     kind = None if ending == "json" else kind_by_name(f".{ending}")
@@ -126,7 +126,7 @@ def exported_format(name: str) -> FileFormat | None:
 def _format_for(name: str, format: str | None) -> FileFormat:
     if format is not None:
         return FILE_FORMATS[choice("format", format, EXPORTED)]
-    if (told := exported_format(name)) is not None:
+    if (told := _exported_format(name)) is not None:
         return told
     what = f"The name {name!r} doesn't tell which format to export to."
     advice = "End it in .parquet, .jsonl or .tfrecord, or give {}. For another snapshot, use `convert`."
@@ -150,7 +150,7 @@ def _new_file(storage: Storage, overwrite: bool, compression: str | None) -> Ite
     if not overwrite and storage.is_file():
         raise exists
     file = storage.create_whole(overwrite)
-    sink = _Sink(file, compression)
+    sink = _OutputStream(file, compression)
     try:
         stream = io.BufferedWriter(sink, MIB)
         yield stream
@@ -163,7 +163,9 @@ def _new_file(storage: Storage, overwrite: bool, compression: str | None) -> Ite
         file.discard()
 
 
-class _Sink(io.RawIOBase):
+class _OutputStream(io.RawIOBase):
+    """A stream that writes to an output file, and compresses if asked to."""
+
     def __init__(self, file: OutputFile, compression: str | None) -> None:
         self._file = file
         self._position = 0

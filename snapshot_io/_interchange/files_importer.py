@@ -1,6 +1,6 @@
 """The importer that makes each file an element, with a label from its folder and fields from a metadata.jsonl.
 
-They are always those of all the splits, also when one is imported. So a label means the same in every split.
+The classes are always those of all the splits, also when one is imported. So a label means the same in every split.
 """
 
 import posixpath
@@ -19,10 +19,10 @@ from snapshot_io._catalog.discovery import ending_of, kind_by_name
 from snapshot_io._catalog.runs import is_litter
 from snapshot_io._interchange.importer import Elements, FileColumns, Importer, Pieces
 from snapshot_io._interchange.json_parsing import JsonFile
-from snapshot_io._interchange.json_survey import Survey
+from snapshot_io._interchange.json_survey import JsonSurvey
 from snapshot_io._interchange.listing import Listing, files_in, without_snapshots
 from snapshot_io._interchange.source_file import SourceFile, from_common_folder
-from snapshot_io._interchange.splits import ALL, Split, Splits
+from snapshot_io._interchange.splits import ALL, SourceSplit, Splits
 from snapshot_io._schema.kinds.json import JsonSpec
 from snapshot_io._storage.base import Storage
 
@@ -40,14 +40,14 @@ _REMOTE_THREADS = 16
 _LOCAL_PIECE_BYTES, _LOCAL_PIECE_FILES = MIB, 256
 
 
-class Classes(NamedTuple):
-    """`labels` has an item for each file, unless there are no classes."""
+class ClassLabels(NamedTuple):
+    """The names of the classes, and each file's label. Both are empty if there are no classes."""
 
     names: list[str]
     labels: list[int | None]
 
 
-def classes_of(paths: Sequence[str], splits: Sequence[Split | None], count: int) -> Classes:
+def classes_of(paths: Sequence[str], splits: Sequence[SourceSplit | None], count: int) -> ClassLabels:
     """With the labels of the first `count` paths. The others are those of other splits."""
     groups: dict[str | None, dict[int, str]] = defaultdict(dict)
     for number, (path, split) in enumerate(zip(paths, splits, strict=True)):
@@ -63,13 +63,13 @@ def classes_of(paths: Sequence[str], splits: Sequence[Split | None], count: int)
                 classes[number] = next((name for name in path.split("/")[:-1] if name in known), None)
     own = [classes[number] for number in range(count)]
     if not any(own):
-        return Classes([], [])
+        return ClassLabels([], [])
     names = sorted(filter(None, known))
     numbers: dict[str | None, int] = {name: number for number, name in enumerate(names)}
-    return Classes(names, list(map(numbers.get, own)))
+    return ClassLabels(names, list(map(numbers.get, own)))
 
 
-def _without_split(path: str, split: Split | None) -> str:
+def _without_split(path: str, split: SourceSplit | None) -> str:
     if split is None or not split.folder:
         return path
     return split.folder[: split.folder.rfind("/", 0, -1) + 1] + path[len(split.folder) :]
@@ -116,7 +116,7 @@ def files_of_sibling_splits(listing: Listing) -> list[SourceFile]:
         if siblings := _siblings(name, places, own):
             # A pattern may have left out some of its own split's classes.
             for other in siblings + [name] * (listing.how == "pattern"):
-                split = Split(f"../{other}")
+                split = SourceSplit(f"../{other}")
                 for file in without_snapshots(files_in(places[other])):
                     file.split = split
                     files.append(file)
@@ -155,7 +155,7 @@ def is_metadata(file: SourceFile) -> bool:
     return ending_of(name) != "csv" or _FILE_NAME.encode() in file.start().partition(b"\n")[0]
 
 
-def rows_by_path(tables: Mapping[str, SourceFile], paths: Collection[str]) -> dict[str, list[dict[str, Any]]]:
+def _rows_by_path(tables: Mapping[str, SourceFile], paths: Collection[str]) -> dict[str, list[dict[str, Any]]]:
     """The rows for the files at `paths`, without their `file_name`. The tables are by paths from the same folder."""
     rows = defaultdict(list)
     by_folded = {_folded(path): path for path in paths} if tables else {}
@@ -197,7 +197,7 @@ def _file_name_in(row: Any, table: SourceFile, place: str) -> str:
 
 
 class _Item(NamedTuple):
-    """What becomes one element. A file with several rows of metadata has an item for each."""
+    """The makings of one element. A file with several rows of metadata has an item for each."""
 
     file: SourceFile
     path: str
@@ -205,6 +205,8 @@ class _Item(NamedTuple):
 
 
 class FilesImporter(Importer):
+    """The importer that makes each file an element."""
+
     def prepare(self) -> None:
         paths = dict(zip(self.files, from_common_folder(self.files), strict=True))
         tables = {paths[file]: file for file in self.files if is_metadata(file)}
@@ -213,9 +215,9 @@ class FilesImporter(Importer):
             if file.size > MAX_IMPORTED_FILE_BYTES:
                 raise file.unsupported("", f"its {file.size:,} bytes are over the limit of 2 GiB", "Split it.")
         # Knowing the other splits' files saves a request for each of their rows.
-        rows = rows_by_path(tables, {*paths.values(), *(file.path for file in self.request.others)})
+        rows = _rows_by_path(tables, {*paths.values(), *(file.path for file in self.request.others)})
         all_rows = [row for file in files for row in rows.get(paths[file], ())]
-        self._advise(all_rows)
+        self._update_hints(all_rows)
         has_own_labels = any("label" in row for row in all_rows)
         names, labels = ([], []) if has_own_labels else self._classes(files, [paths[file] for file in files])
         if names:
@@ -230,13 +232,13 @@ class FilesImporter(Importer):
         self.count = len(self._items)
         self.file_columns = FileColumns(files, with_split=self.request.split == ALL)
 
-    def _advise(self, rows: list[dict[str, Any]]) -> None:
+    def _update_hints(self, rows: list[dict[str, Any]]) -> None:
         if rows and self.request.widen:
-            survey = Survey()
+            survey = JsonSurvey()
             survey.add(rows, self.request.hinted)
             self.hints = {path: JsonSpec() for path in survey.json_paths() if path}
 
-    def _classes(self, files: list[SourceFile], paths: list[str]) -> Classes:
+    def _classes(self, files: list[SourceFile], paths: list[str]) -> ClassLabels:
         tree = [*files, *self.request.others]
         classes = classes_of([file.path for file in tree], [file.split for file in tree], len(files))
         if classes.names or paths == [file.path for file in files]:

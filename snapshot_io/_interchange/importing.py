@@ -22,7 +22,7 @@ from snapshot_io._base.threads import thread_count
 from snapshot_io._columns.nests import Path
 from snapshot_io._ingest.inference import TypeInferrer
 from snapshot_io._interchange.detection import choose
-from snapshot_io._interchange.importer import Batch, Elements, Importer, Pieces, Request, StartOver
+from snapshot_io._interchange.importer import Batch, Elements, Importer, ImportRequest, Pieces, StartOver
 from snapshot_io._interchange.listing import list_sources
 from snapshot_io._interchange.registry import FILE_FORMATS
 from snapshot_io._schema.field_type import Collecting, FieldType
@@ -39,64 +39,9 @@ from snapshot_io._write.run_writer import RunWriter
 from snapshot_io._write.tables import batches_in
 
 
-def settle_start(
-    run: Run, source_id: str | None, metadata: Mapping[str, Any], read_all: Callable[[], Pieces], form: str = ""
-) -> int:
-    """How many of the source's elements are stored already. `source_id` is None if a change might not show in it."""
-    marked_id, _, marked_form = run.found_source.partition(" ")
-    has_begun = run.num_elements > run.firsts[0]
-    if has_begun and marked_id == source_id and marked_form != form and run.first_file:
-        raise StartOver
-    # Starting over can't undo what is committed, so that is compared.
-    if (marked_id, marked_form) != (source_id, form) and run.has_elements_to_compare:
-        _compare(run, read_all)
-    if marked_id != source_id and not run.first_file:
-        run.forget_marked_metadata()
-    run.keep_metadata(metadata)
-    run.source = f"{source_id or ''} {form}"
-    return run.num_elements - run.firsts[0]
-
-
-def _compare(run: Run, read_all: Callable[[], Pieces]) -> None:
-    try:
-        with closing(read_all()) as pieces, closing(Comparison(run)) as comparison:
-            for block in _blocks(run, pieces):
-                comparison.new_part(block.joined(), block.schema)
-                if comparison.is_done:
-                    break
-            if not comparison.is_done:
-                raise comparison.refusal()
-    except StartOver:
-        # That would drop the stored elements, which a wrong source must not do.
-        _compare(run, read_all)
-        raise
-
-
-def _blocks(run: Run, pieces: Pieces) -> Iterator[Block]:
-    """The elements as the writer would store them, up to one that doesn't fit. That may lie beyond the stored ones."""
-    options = run.options
-    fitter = TypeInferrer(
-        Collecting(options.format.max_element_bytes, options.round_floats), options.hints, options.widen
-    )
-    buffer = BlockBuffer(run.schema, 0, None, options.format, fitter, run.examiner())
-    for piece in pieces:
-        has_failed = False
-        try:
-            if isinstance(piece, Batch):
-                for batch in batches_in(piece.columns, buffer):
-                    buffer.add_batch(batch)
-            else:
-                for element in piece.elements:
-                    buffer.add(element)
-        except SpecError:
-            has_failed = True
-        buffer.end_block()
-        yield from iter(buffer.take_block, None)
-        if has_failed:
-            return
-
-
 class _Refused(Exception):
+    """The writer's refusal of an element, which the importer may get past by starting over with other types."""
+
     def __init__(self, error: SnapshotError) -> None:
         self.error = error
 
@@ -135,9 +80,9 @@ def import_files(
         run.abandon()
 
 
-def _request(run: Run) -> Request:
+def _request(run: Run) -> ImportRequest:
     options = run.options
-    return Request(
+    return ImportRequest(
         threads=thread_count(options.threads),
         has_spec=options.schema is not None or (run.appended_to is not None and run.appended_to.declared),
         hinted=frozenset(options.hints),
@@ -199,17 +144,17 @@ def _spec_and_hints(options: Options, importer: Importer) -> tuple[Schema | None
     if importer.request.has_spec:
         return options.schema, options.hints
     if importer.spec is None:
-        advice = checked_hints(importer.hints)
+        suggested = checked_hints(importer.hints)
     elif options.hints:
-        advice = {(): Schema.declare(importer.spec).root}
+        suggested = {(): Schema.declare(importer.spec).root}
     else:
         return Schema.declare(importer.spec), {}
-    return None, _apart_from(advice, options.hints) | options.hints
+    return None, _apart_from(suggested, options.hints) | options.hints
 
 
-def _apart_from(advice: Mapping[Path, FieldType], given: Mapping[Path, FieldType]) -> dict[Path, FieldType]:
+def _apart_from(suggested: Mapping[Path, FieldType], given: Mapping[Path, FieldType]) -> dict[Path, FieldType]:
     kept = {}
-    for path, field in advice.items():
+    for path, field in suggested.items():
         if any(path[: len(other)] == other for other in given):
             continue
         if not any(other[: len(path)] == path for other in given):
@@ -217,3 +162,60 @@ def _apart_from(advice: Mapping[Path, FieldType], given: Mapping[Path, FieldType
         elif isinstance(field, RecordType):
             kept |= _apart_from({(*path, key): member for key, member in field.members.items()}, given)
     return kept
+
+
+def settle_start(
+    run: Run, source_id: str | None, metadata: Mapping[str, Any], read_all: Callable[[], Pieces], form: str = ""
+) -> int:
+    """How many of the source's elements are stored already. `source_id` is None if a change might not show in it."""
+    marked_id, _, marked_form = run.found_source.partition(" ")
+    has_begun = run.num_elements > run.firsts[0]
+    if has_begun and marked_id == source_id and marked_form != form and run.first_file:
+        raise StartOver
+    # Starting over can't undo what is committed, so that is compared.
+    if (marked_id, marked_form) != (source_id, form) and run.has_elements_to_compare:
+        _compare(run, read_all)
+    if marked_id != source_id and not run.first_file:
+        run.forget_marked_metadata()
+    run.keep_metadata(metadata)
+    run.source = f"{source_id or ''} {form}"
+    return run.num_elements - run.firsts[0]
+
+
+def _compare(run: Run, read_all: Callable[[], Pieces]) -> None:
+    try:
+        with closing(read_all()) as pieces, closing(Comparison(run)) as comparison:
+            for block in _blocks(run, pieces):
+                comparison.new_part(block.joined(), block.schema)
+                if comparison.is_done:
+                    break
+            if not comparison.is_done:
+                raise comparison.refusal()
+    except StartOver:
+        # That would drop the stored elements, which a wrong source must not do.
+        _compare(run, read_all)
+        raise
+
+
+def _blocks(run: Run, pieces: Pieces) -> Iterator[Block]:
+    """The elements as the writer would store them, up to one that doesn't fit. That may lie beyond the stored ones."""
+    options = run.options
+    inferrer = TypeInferrer(
+        Collecting(options.format.max_element_bytes, options.round_floats), options.hints, options.widen
+    )
+    buffer = BlockBuffer(run.schema, 0, None, options.format, inferrer, run.examiner())
+    for piece in pieces:
+        has_failed = False
+        try:
+            if isinstance(piece, Batch):
+                for batch in batches_in(piece.columns, buffer):
+                    buffer.add_batch(batch)
+            else:
+                for element in piece.elements:
+                    buffer.add(element)
+        except SpecError:
+            has_failed = True
+        buffer.end_block()
+        yield from iter(buffer.take_block, None)
+        if has_failed:
+            return

@@ -38,7 +38,10 @@ Outline = dict[str, Any]  # An object's members. Of a list it has the first item
 
 
 class JsonFile:
-    """`to_skip` counts down as values are passed over. Lines are passed over without being parsed."""
+    """A reader of one JSON file's values.
+
+    `to_skip` counts down as values are passed over. Lines are passed over without being parsed.
+    """
 
     def __init__(self, file: SourceFile, to_skip: int = 0) -> None:
         self.to_skip = to_skip

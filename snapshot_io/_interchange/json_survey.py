@@ -1,4 +1,4 @@
-"""Finding the fields of JSON values that no typed column holds as they are, and that so need a JsonSpec."""
+"""The survey that finds the fields of JSON values which no typed column holds as they are, and so need a JsonSpec."""
 
 import contextlib
 from collections import defaultdict
@@ -27,8 +27,8 @@ _MOST_KEYS = 10_000  # A field with more is a lookup table, such as a vocabulary
 _TYPE_BY_DTYPE_KIND = {"b": bool, "i": int, "u": int, "f": float, "U": str}
 
 
-class Survey:
-    """What has been seen at one place in the values. It takes them a column at a time, which keeps the loops in C."""
+class JsonSurvey:
+    """The types seen at one path in the values. It takes them a column at a time, which keeps the loops in C."""
 
     def __init__(self, depth: int = 0, rank: int = 0) -> None:
         self.is_json = False
@@ -37,17 +37,17 @@ class Survey:
         self._rank = rank  # How many lists lie directly around it.
         self._types: set[type] = set()
         self._lowest = self._highest = 0
-        self._items: Survey | None = None
-        self._members: dict[str, Survey] = {}
+        self._items: JsonSurvey | None = None
+        self._members: dict[str, JsonSurvey] = {}
         self._dicts = 0
 
-    def _member(self, key: str) -> "Survey":
+    def _member(self, key: str) -> "JsonSurvey":
         if key not in self._members:
-            self._members[key] = Survey(self._depth + 1)
+            self._members[key] = JsonSurvey(self._depth + 1)
         return self._members[key]
 
-    def _of_items(self) -> "Survey":
-        self._items = self._items or Survey(self._depth + 1, self._rank + 1)
+    def _of_items(self) -> "JsonSurvey":
+        self._items = self._items or JsonSurvey(self._depth + 1, self._rank + 1)
         return self._items
 
     def recall(self, field: FieldType) -> None:
@@ -171,11 +171,11 @@ class Survey:
             yield from member.json_paths((*path, key))
 
 
-class QuickSurvey:
-    """A Survey that is spared the values with nothing new, which msgspec can tell in a third of the time."""
+class QuickJsonSurvey:
+    """A survey that is spared the values with nothing new, which msgspec can tell in a third of the time."""
 
     def __init__(self, given: Collection[Path]) -> None:
-        self.whole = Survey()
+        self.whole = JsonSurvey()
         self._given = given
         self._usual: Any = None
         self._surveyed = 0

@@ -1,4 +1,4 @@
-"""JSON Lines in UTF-8, one element to a line. Values that JSON has no type for are written without loss."""
+"""The exporter to JSON Lines in UTF-8. Values that JSON has no type for are written without loss."""
 
 import base64
 import json
@@ -29,6 +29,8 @@ _DIGITS_OF_A_SECOND = {"s": 0, "ms": 3, "us": 6, "ns": 9, "ps": 12, "fs": 15, "a
 
 
 class JsonLinesExporter(Exporter):
+    """The exporter that writes each element as a line of JSON."""
+
     def __init__(self, snapshot: Snapshot) -> None:
         super().__init__(snapshot)
         view_of(snapshot).projection.refuse_opaque_fields()

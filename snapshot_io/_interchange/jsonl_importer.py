@@ -11,9 +11,9 @@ from typing import Any
 
 from snapshot_io._base.errors import Problem
 from snapshot_io._columns.nests import Path
-from snapshot_io._interchange.importer import Elements, Importer, Pieces, Request, StartOver
+from snapshot_io._interchange.importer import Elements, Importer, ImportRequest, Pieces, StartOver
 from snapshot_io._interchange.json_parsing import WHOLE, JsonFile, Outline
-from snapshot_io._interchange.json_survey import QuickSurvey
+from snapshot_io._interchange.json_survey import QuickJsonSurvey
 from snapshot_io._interchange.source_file import SourceFile
 from snapshot_io._schema.kinds.json import JsonSpec
 from snapshot_io._schema.selection import branches
@@ -28,8 +28,11 @@ _PAGING = re.compile(
 )
 
 
-class Objects:
-    """One reading holds for all the files of a source. The first object decides it, with a few other files."""
+class _RecordKeyFinder:
+    """The finder of the key that holds the records, in files that are one JSON object.
+
+    One answer holds for all the files of a source. The first object decides it, with a few other files.
+    """
 
     def __init__(self, files: Sequence[SourceFile]) -> None:
         self._files = files
@@ -124,18 +127,20 @@ def _refusal(what: str, advice: str, key: str = "") -> ValueError:
 
 
 class JsonLinesImporter(Importer):
-    def __init__(self, files: Sequence[SourceFile], request: Request) -> None:
+    """The importer of JSON Lines and JSON files."""
+
+    def __init__(self, files: Sequence[SourceFile], request: ImportRequest) -> None:
         super().__init__(files, request)
-        self._survey = QuickSurvey(request.hinted)
-        self._objects = Objects(files)
+        self._survey = QuickJsonSurvey(request.hinted)
+        self._key_finder = _RecordKeyFinder(files)
         self._json_paths: set[Path] = set()
         self._is_decided = request.has_spec or not request.widen
         # An append can't change the type of a field that has one. There the writer names the line that doesn't fit.
-        self._settled: set[Path] = set()
+        self._fixed_paths: set[Path] = set()
         if request.appended_to is not None:
             root = request.appended_to.root
             fields = [((), root), *branches(root)]
-            self._settled = {path for path, field in fields if without_gaps(field).columns}
+            self._fixed_paths = {path for path, field in fields if without_gaps(field).columns}
 
     def prepare(self) -> None:
         if self._is_decided:
@@ -146,12 +151,12 @@ class JsonLinesImporter(Importer):
             with closing(self._values(0)) as pieces:
                 if (first := next(pieces, None)) is not None:
                     self._survey.add(first.elements)
-        self._advise()
+        self._update_hints()
 
     def pieces(self, skip: int) -> Pieces:
         with closing(self._values(skip)) as pieces:
             for piece in pieces:
-                if not self._is_decided and self._survey.add(piece.elements) and self._advise():
+                if not self._is_decided and self._survey.add(piece.elements) and self._update_hints():
                     self._decide(pieces)
                     raise StartOver
                 yield piece
@@ -167,11 +172,11 @@ class JsonLinesImporter(Importer):
         for piece in pieces:
             self._survey.add(piece.elements)
         self._is_decided = True
-        return self._advise()
+        return self._update_hints()
 
-    def _advise(self) -> bool:
+    def _update_hints(self) -> bool:
         """Turn what the survey has found into hints, and say whether they have changed."""
-        paths = [path for path in self._survey.whole.json_paths() if path not in self._settled]
+        paths = [path for path in self._survey.whole.json_paths() if path not in self._fixed_paths]
         has_changed, self._json_paths = set(paths) != self._json_paths, set(paths)
         self.spec = JsonSpec() if () in paths else None
         self.hints = {path: JsonSpec() for path in paths if path}
@@ -180,5 +185,5 @@ class JsonLinesImporter(Importer):
     def _values(self, skip: int) -> Generator[Elements, None, None]:
         for file in self.files:
             reader = JsonFile(file, skip)
-            yield from reader.values(self.request.field, self._objects.field_of)
+            yield from reader.values(self.request.field, self._key_finder.field_of)
             skip = reader.to_skip

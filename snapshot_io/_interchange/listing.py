@@ -1,4 +1,4 @@
-"""From a path, a pattern or a URL to the files that it stands for."""
+"""The listing of the files that a path, a pattern or a URL stands for."""
 
 import fnmatch
 import os
@@ -15,7 +15,7 @@ from snapshot_io._interchange.source_file import PipedFile, SourceFile, key_in
 from snapshot_io._storage.base import Entry, Storage
 from snapshot_io._storage.locate import PathLike, local_path_of, storage_at
 
-STANDARD_INPUT = "-"
+_STANDARD_INPUT = "-"
 _WILDCARD = re.compile(r"[*?]|\[.+\]")
 _BRACES = re.compile(r"\{(?:([0-9]+)\.\.([0-9]+)|([^{}]*,[^{}]*))\}")
 _TABLE_MARKS = {"_delta_log": "Delta", ".hoodie": "Hudi", ".hoodie_partition_metadata": "Hudi"}
@@ -23,7 +23,10 @@ _LEVELS_ABOVE = 3
 
 
 class Listing(NamedTuple):
-    """`how` is "file", "folder" or "pattern". Hidden files are left out, unless one was named itself."""
+    """The files of one source.
+
+    `how` is "file", "folder" or "pattern". Hidden files are left out, unless one was named itself.
+    """
 
     name: str
     how: str
@@ -73,7 +76,7 @@ def _parts_in(braces: re.Match[str]) -> Iterable[str]:
 
 
 def _listing(source: PathLike, storage_options: dict[str, Any] | None, target: Storage) -> Listing:
-    if isinstance(source, str) and source == STANDARD_INPUT:
+    if isinstance(source, str) and source == _STANDARD_INPUT:
         return Listing("standard input", "file", [PipedFile(sys.stdin.buffer, "standard input")])
     storage, path = storage_at(source, storage_options), local_path_of(source)
     if (file := _remote_file(storage) if path is None else _local_file(path)) is not None:

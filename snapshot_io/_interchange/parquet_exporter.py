@@ -1,4 +1,4 @@
-"""A snapshot as one Parquet file, which any reader takes and from which an import gives back equal elements."""
+"""The exporter to one Parquet file, which any reader takes and from which an import gives back equal elements."""
 
 import json
 from collections.abc import Iterator
@@ -18,6 +18,8 @@ _ROW_GROUP_BYTES = 8 * MIB
 
 
 class ParquetExporter(Exporter):
+    """The exporter that writes row groups of a few MiB, compressed with zstd."""
+
     def __init__(self, snapshot: Snapshot) -> None:
         super().__init__(snapshot)
         self._layout = ArrowLayout(view_of(snapshot), for_parquet=True)

@@ -1,4 +1,4 @@
-"""Parquet files, a few pages at a time however large their row groups are."""
+"""The importer of Parquet files, which reads a few pages at a time however large their row groups are."""
 
 import bisect
 from collections.abc import Iterator
@@ -12,7 +12,7 @@ import pyarrow.parquet as pq
 from snapshot_io._arrow.decoding import row_bytes
 from snapshot_io._base.limits import KIB, MIB
 from snapshot_io._columns import libraries
-from snapshot_io._interchange.table_importer import Opened, TableImporter
+from snapshot_io._interchange.table_importer import OpenedFile, TableImporter
 from snapshot_io._write.tables import PIECE_BYTES
 
 _FIRST_ROWS = 16
@@ -22,9 +22,11 @@ _LAST_MILLISECOND = 2**63 // 10**6 - 1  # That a count of nanoseconds reaches.
 
 
 class ParquetImporter(TableImporter):
+    """The importer of Parquet files."""
+
     title = "Parquet"
 
-    def outline(self, opened: Opened) -> tuple[pa.Schema, int]:
+    def outline(self, opened: OpenedFile) -> tuple[pa.Schema, int]:
         opened.place = "the footer"
         parquet = pq.ParquetFile(opened.stream)
         metadata = parquet.metadata
@@ -35,7 +37,7 @@ class ParquetImporter(TableImporter):
             raise opened.file.damaged(opened.place, f"it counts {metadata.num_rows} rows, and its row groups {count}")
         return parquet.schema_arrow, count
 
-    def batches(self, opened: Opened, skip: int) -> Iterator[tuple[int, pa.RecordBatch]]:
+    def batches(self, opened: OpenedFile, skip: int) -> Iterator[tuple[int, pa.RecordBatch]]:
         groups = _RowGroups(opened, use_threads=self.request.threads > 2)
         group = bisect.bisect_right(groups.starts, skip) - 1
         while group < len(groups.sizes):
@@ -53,12 +55,13 @@ class ParquetImporter(TableImporter):
 
 
 class _RowGroups:
-    """A group's stated size is that of its encoded values, which a dictionary can make any number of times less.
+    """A reader of one file's row groups, in batches of a bounded size.
 
-    So the rows that were read last say how many to read next.
+    A group's stated size is that of its encoded values, which a dictionary can make any number of times less. So the
+    rows that were read last say how many to read next.
     """
 
-    def __init__(self, opened: Opened, use_threads: bool) -> None:
+    def __init__(self, opened: OpenedFile, use_threads: bool) -> None:
         metadata = pq.read_metadata(opened.stream)
         groups = list(map(metadata.row_group, range(metadata.num_row_groups)))
         self.starts = list(accumulate((group.num_rows for group in groups), initial=0))
@@ -99,7 +102,7 @@ class _RowGroups:
         return batch
 
 
-def _reader(opened: Opened, metadata: Any, int96_unit: str) -> pq.ParquetFile:
+def _reader(opened: OpenedFile, metadata: Any, int96_unit: str) -> pq.ParquetFile:
     buffer_bytes = max(16 * KIB, _BUFFER_BYTES * _USUAL_COLUMNS // max(_USUAL_COLUMNS, metadata.num_columns))
     return pq.ParquetFile(
         opened.stream,
@@ -111,7 +114,7 @@ def _reader(opened: Opened, metadata: Any, int96_unit: str) -> pq.ParquetFile:
     )
 
 
-def _unit_for_int96(opened: Opened, metadata: Any) -> str:
+def _unit_for_int96(opened: OpenedFile, metadata: Any) -> str:
     """Spark's times, such as the year 9999, can lie beyond the reach of nanoseconds, and pyarrow would wrap them."""
     leaves = map(metadata.schema.column, range(metadata.num_columns))
     for path in [leaf.path for leaf in leaves if leaf.physical_type == "INT96"]:

@@ -9,6 +9,8 @@ if TYPE_CHECKING:
 
 
 class FileFormat(NamedTuple):
+    """A format of other programs' files, and where its importer and its exporter are."""
+
     name: str
     title: str
     importer_at: str  # "module:class", in this package.

@@ -13,7 +13,7 @@ from urllib.parse import unquote
 from snapshot_io._base.errors import CorruptSnapshotError, Malformed, Problem, UnsupportedError, refuse_lfs_pointer
 from snapshot_io._base.limits import KIB, MAX_METADATA_BYTES, MIB
 from snapshot_io._catalog.discovery import COMPRESSION_ENDINGS
-from snapshot_io._interchange.splits import Split
+from snapshot_io._interchange.splits import SourceSplit
 from snapshot_io._interchange.streams import Decompressed, FileOfSize, RangeReader, Spool, compression_of
 from snapshot_io._storage.base import Entry, InputFile, NoRangesError, SizeMismatch, Storage, stays_inside
 
@@ -25,7 +25,7 @@ _COMPRESSED_ENDINGS = (*COMPRESSION_ENDINGS, ".bz2", ".xz")
 
 
 class SourceFile:
-    """It holds no handle, so there can be a million of them.
+    """A local or remote file to import. It holds no handle, so there can be a million of them.
 
     `path` leads to it, with "/", from the folder that was given or that a pattern starts in. For a file that was given
     itself, it is the last part of its name. `modified` is None if it isn't known. `split` is set when it is chosen.
@@ -35,7 +35,7 @@ class SourceFile:
 
     def __init__(self, storage: Storage, key: str, path: str, entry: Entry | None = None) -> None:
         self._storage, self._key, self.path = storage, key, path
-        self.split: Split | None = None
+        self.split: SourceSplit | None = None
         self._comes_whole = False
         self._size = None if entry is None else entry.size
         self.modified = None if entry is None else entry.modified
@@ -168,6 +168,10 @@ class SourceFile:
     def unsupported(self, where: str, reason: object, advice: str = "") -> UnsupportedError:
         """For what is sound, but past a limit or of a kind that can't be read."""
         return UnsupportedError(Problem(f"{self.at(where)}: {str(reason).rstrip('.')}.", advice))
+
+
+def place_of_offset(offset: int, is_compressed: bool) -> str:
+    return f"offset {offset} after decompression" if is_compressed else f"offset {offset}"
 
 
 def key_in(folder: str, name: str) -> str:

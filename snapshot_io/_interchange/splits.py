@@ -37,7 +37,9 @@ _HUB_SHARD = re.compile(r"(\w+)-\d{5}-of-\d{5}[^/]*")  # On Hugging Face's hub, 
 _LISTED = 20
 
 
-class Split(NamedTuple):
+class SourceSplit(NamedTuple):
+    """The split that a source file belongs to."""
+
     name: str
     folder: str = ""  # The start of a file's path, up to the slash after the split's folder, if it has one.
 
@@ -63,7 +65,7 @@ class Mention(NamedTuple):
 
 
 class Splits:
-    """Those of a source's paths. `asked` counts as a split's word too, and `inside` names the folder that holds them.
+    """The splits in a source's paths. `asked` counts as a split's word too, and `inside` names the paths' folder.
 
     `has_classes` is for files that each become an element, whose folders may be classes with names such as "train".
     """
@@ -187,14 +189,14 @@ class Splits:
         has_pair = len({(m.role, m.before, m.after) for m in named}) > len({(m.before, m.after) for m in named})
         return share > 0.5 or (has_pair and (share > 0.2 or not self._has_classes))
 
-    def of_each(self) -> list[Split | None]:
+    def of_each(self) -> list[SourceSplit | None]:
         """A split goes by its word, unless that would join two, such as test_easy and test_hard."""
         mentions = set(filter(None, self.mentions))
         forms = defaultdict(set)
         for mention in mentions:
             forms[mention.role].add((bool(mention.before), mention.after))
-        splits: dict[Mention | None, Split] = {
-            m: Split(m.word if m.is_bare or len(forms[m.role]) == 1 else m.label, m.folder) for m in mentions
+        splits: dict[Mention | None, SourceSplit] = {
+            m: SourceSplit(m.word if m.is_bare or len(forms[m.role]) == 1 else m.label, m.folder) for m in mentions
         }
         return list(map(splits.get, self.mentions))
 

@@ -75,7 +75,7 @@ class FileOfSize(io.FileIO):
 
 
 class Spool:
-    """What has come through a pipe, kept in a temporary file so that it can be read again."""
+    """A temporary file with what has come through a pipe, so that it can be read again."""
 
     def __init__(self, pipe: BinaryIO) -> None:
         import tempfile

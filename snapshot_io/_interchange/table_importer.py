@@ -56,7 +56,7 @@ def _labels_in(feature: Any, path: nests.Path) -> Iterator[tuple[nests.Path, lis
         yield path, feature["names"]
 
 
-def with_json_marked(table: pa.Table) -> pa.Table:
+def _with_json_marked(table: pa.Table) -> pa.Table:
     """The column of a Json feature holds values, which its library parses."""
     if all(annotations.extension_name(kind) != "libraries.json" for kind in table.schema.types):
         return table
@@ -68,8 +68,8 @@ def with_json_marked(table: pa.Table) -> pa.Table:
     return table
 
 
-class PandasIndex:
-    """That of one file. A range is only in the metadata, and a level without a name is in a column named for that."""
+class _PandasIndex:
+    """The pandas index of one file. A range is only in the metadata, and an unnamed level has a column of its own."""
 
     def __init__(self, schema: pa.Schema, count_rows: Callable[[], int]) -> None:
         self._range: tuple[str, range] | None = None
@@ -109,7 +109,7 @@ def _is_named_range(level: object) -> bool:
     return isinstance(level, dict) and level.get("kind") == "range" and level.get("name") is not None
 
 
-class Opened:
+class OpenedFile:
     """A file as pyarrow reads it, and the place that the reading has come to."""
 
     def __init__(self, file: SourceFile, title: str) -> None:
@@ -148,20 +148,22 @@ class Opened:
 
 
 class TableImporter(Importer):
+    """The base of the importers that read through pyarrow."""
+
     title: str
 
     @abstractmethod
-    def outline(self, opened: Opened) -> tuple[pa.Schema, int | None]:
+    def outline(self, opened: OpenedFile) -> tuple[pa.Schema, int | None]:
         """A file's schema, and the number of its rows if that takes no read of them."""
 
     @abstractmethod
-    def batches(self, opened: Opened, skip: int) -> Iterator[tuple[int, pa.RecordBatch]]:
+    def batches(self, opened: OpenedFile, skip: int) -> Iterator[tuple[int, pa.RecordBatch]]:
         """Batches with the numbers of their first rows. Those that end before the row `skip` may be left out."""
 
     def prepare(self) -> None:
         self._counts: list[int | None] = []
         for file in self.files:
-            with closing(Opened(file, self.title)) as opened, opened.reporting_damage():
+            with closing(OpenedFile(file, self.title)) as opened, opened.reporting_damage():
                 schema, count = self.outline(opened)
             self._counts.append(count)
             sources = {"the files before it": self.metadata, file.name: self.metadata_of(file, schema)}
@@ -187,19 +189,19 @@ class TableImporter(Importer):
             if count and count <= skip:
                 skip -= count
                 continue
-            with closing(Opened(file, self.title)) as opened, opened.reporting_damage():
-                schema, rest = self.outline(opened)[0], _Rest(self.batches(opened, skip), skip)
-                row, index = skip, PandasIndex(schema, partial(self._count_rows, opened, count))
+            with closing(OpenedFile(file, self.title)) as opened, opened.reporting_damage():
+                schema, rest = self.outline(opened)[0], _RowsAfter(self.batches(opened, skip), skip)
+                row, index = skip, _PandasIndex(schema, partial(self._count_rows, opened, count))
                 for table in in_pieces(rest, _LEAST_BYTES, PIECE_BYTES, schema):
-                    yield Batch(with_json_marked(index.applied(table, row)), file, partial(_place, row))
+                    yield Batch(_with_json_marked(index.applied(table, row)), file, partial(_place, row))
                     row += len(table)
             skip = max(0, skip - rest.end)
 
-    def _count_rows(self, opened: Opened, known: int | None) -> int:
+    def _count_rows(self, opened: OpenedFile, known: int | None) -> int:
         return sum(len(batch) for _, batch in self.batches(opened, 0)) if known is None else known
 
 
-class _Rest:
+class _RowsAfter:
     """The rows of a file after the first `skip`. Once they are all read, `end` is the number of the file's rows."""
 
     def __init__(self, batches: Iterable[tuple[int, pa.RecordBatch]], skip: int) -> None:

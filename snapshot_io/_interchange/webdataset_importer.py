@@ -20,7 +20,7 @@ from snapshot_io._base.errors import IncompleteSnapshotError, Problem, refuse_lf
 from snapshot_io._base.limits import KIB, MAX_IMPORTED_FILE_BYTES, MAX_OPTIONAL_KEYS, MAX_TAR_HEADER_BYTES, MIB
 from snapshot_io._catalog.discovery import kind_by_name
 from snapshot_io._interchange.importer import Elements, Importer, Pieces, StartOver
-from snapshot_io._interchange.source_file import SourceFile
+from snapshot_io._interchange.source_file import SourceFile, place_of_offset
 
 _BLOCK = tarfile.BLOCKSIZE
 _ZEROS = bytes(_BLOCK)
@@ -38,8 +38,11 @@ _NOTE = re.compile(
 _UNPACK = 'unpack the tar for the format "files"'
 
 
-class Member(NamedTuple):
-    """`data` is None for a link or a device. A link's `target` is a name in the tar, unless it leads out of that."""
+class TarMember(NamedTuple):
+    """A file in a tar.
+
+    `data` is None for a link or a device. A link's `target` is a name in the tar, unless it leads out of that.
+    """
 
     name: str
     data: bytes | None
@@ -47,7 +50,7 @@ class Member(NamedTuple):
     target: str | None = None
 
 
-class _Forward:
+class _ForwardStream:
     """A stream that goes only forward, and in which a read gives all that was asked for or raises."""
 
     def __init__(self, stream: BinaryIO, file: SourceFile, is_compressed: bool) -> None:
@@ -57,7 +60,7 @@ class _Forward:
         self.header_start: int | None = None
 
     def place(self, offset: int) -> str:
-        return f"offset {offset} after decompression" if self._is_compressed else f"offset {offset}"
+        return place_of_offset(offset, self._is_compressed)
 
     def read(self, size: int) -> bytes:
         if self.header_start is not None and not 0 <= size <= self.header_start + MAX_TAR_HEADER_BYTES - self._position:
@@ -108,19 +111,19 @@ def _is_header(block: bytes) -> bool:
     return True
 
 
-class _Headers(tarfile.TarFile):
-    """What `TarInfo.fromtarfile` needs around it. It reads nothing of its own accord, and keeps no list of members."""
+class _HeaderParser(tarfile.TarFile):
+    """The TarFile that `TarInfo.fromtarfile` needs. It reads nothing of its own accord, and lists no members."""
 
     def next(self) -> None:
         return None
 
 
-def members_of(file: SourceFile) -> Iterator[Member]:
+def members_of(file: SourceFile) -> Iterator[TarMember]:
     """All but the folders. A name that isn't UTF-8 has the escapes of `os.fsdecode`."""
     compression = None if _is_header(file.read(0, _BLOCK)) else file.compression()
     with file.open_through(compression) as plain:
-        stream = _Forward(plain, file, compression is not None)
-        tar = _Headers(fileobj=stream, encoding="utf-8", errors="surrogateescape")  # type: ignore[arg-type]
+        stream = _ForwardStream(plain, file, compression is not None)
+        tar = _HeaderParser(fileobj=stream, encoding="utf-8", errors="surrogateescape")  # type: ignore[arg-type]
         while stream.find_header():
             stream.header_start = stream.tell()
             place = stream.place(stream.tell())
@@ -130,17 +133,17 @@ def members_of(file: SourceFile) -> Iterator[Member]:
                 raise file.damaged(place, f"a member's header can't be read ({error})") from None
             stream.header_start = None
             if info.isreg():
-                yield Member(info.name, _data_of(info, stream, file, place), place)
+                yield TarMember(info.name, _data_of(info, stream, file, place), place)
             elif info.type in _WITHOUT_DATA:
                 folder = posixpath.dirname(info.name) if info.issym() else ""
                 target = posixpath.join(folder, info.linkname) if info.issym() or info.islnk() else None
-                yield Member(info.name, None, place, target)
+                yield TarMember(info.name, None, place, target)
             elif info.type == _PART_OF_A_FILE:
                 raise file.unsupported(place, "the tar is one of several volumes", "Unpack them, and make one tar.")
             stream.seek(tar.offset)
 
 
-def _data_of(info: tarfile.TarInfo, stream: _Forward, file: SourceFile, place: str) -> bytes:
+def _data_of(info: tarfile.TarInfo, stream: _ForwardStream, file: SourceFile, place: str) -> bytes:
     if info.size > MAX_IMPORTED_FILE_BYTES:
         raise file.unsupported(place, f"{info.name!r} has {info.size:,} bytes, over the limit of 2 GiB", "Split it.")
     stretches: Any = [(0, info.size)] if info.sparse is None else info.sparse
@@ -158,8 +161,10 @@ def _data_of(info: tarfile.TarInfo, stream: _Forward, file: SourceFile, place: s
 
 
 class _Sample(NamedTuple):
+    """The files of one element."""
+
     key: str
-    members: dict[str, Member]  # By ending.
+    members: dict[str, TarMember]  # By ending.
 
     @property
     def place(self) -> str:
@@ -167,6 +172,8 @@ class _Sample(NamedTuple):
 
 
 class WebDatasetImporter(Importer):
+    """The importer of tars in WebDataset's layout."""
+
     def prepare(self) -> None:
         # A resume keeps the stored samples only if they were read as this source needs.
         if self.request.stored is not self.request.appended_to:
@@ -174,11 +181,11 @@ class WebDatasetImporter(Importer):
                 deque(self.pieces(0), maxlen=0)
 
     def pieces(self, skip: int) -> Pieces:
-        seen = _Seen()
+        seen = _SeenEndings()
         for file in self.files:
             samples: list[_Sample] = []
             size = 0
-            for sample in _gathered(file) if self.form == _GATHERED else _runs(members_of(file), file):
+            for sample in _gathered(file) if self.form == _GATHERED else _adjacent_samples(members_of(file), file):
                 is_apart = seen.is_apart(sample, file)
                 own = [member.data for member in sample.members.values()]
                 if self.form != _GATHERED and (is_apart or None in own):
@@ -201,7 +208,7 @@ def _piece(samples: list[_Sample], file: SourceFile) -> Elements:
     return Elements(elements, file, lambda row: samples[row].place)
 
 
-class _Seen:
+class _SeenEndings:
     """The endings that each key has had, in the tar that is being read and in the one before it."""
 
     def __init__(self) -> None:
@@ -230,7 +237,7 @@ def _has_media(endings: Iterable[str]) -> bool:
     return any(kind_by_name(f".{ending}") == "media" for ending in endings)
 
 
-def _keyed(members: Iterable[Member], file: SourceFile) -> Iterator[tuple[str, str, Member]]:
+def _keyed(members: Iterable[TarMember], file: SourceFile) -> Iterator[tuple[str, str, TarMember]]:
     for member in members:
         folder, slash, base_name = member.name.rpartition("/")
         stem, dot, ending = base_name.partition(".")
@@ -243,11 +250,11 @@ def _keyed(members: Iterable[Member], file: SourceFile) -> Iterator[tuple[str, s
         yield folder + slash + stem, ending.lower(), member
 
 
-def _runs(members: Iterable[Member], file: SourceFile) -> Iterator[_Sample]:
-    """Of neighbours with one key."""
-    for key, run in groupby(_keyed(members, file), lambda keyed: keyed[0]):
+def _adjacent_samples(members: Iterable[TarMember], file: SourceFile) -> Iterator[_Sample]:
+    """A sample for each group of neighbours with one key."""
+    for key, group in groupby(_keyed(members, file), lambda keyed: keyed[0]):
         sample = _Sample(key, {})
-        for _, ending, member in run:
+        for _, ending, member in group:
             if ending in sample.members or ending == _KEY:
                 reason = f"{member.name!r} gives the sample {key!r} a second {ending!r}"
                 raise file.damaged(member.place, reason, "Give each file of a sample an ending of its own.")
@@ -255,7 +262,7 @@ def _runs(members: Iterable[Member], file: SourceFile) -> Iterator[_Sample]:
         yield sample
 
 
-def _add(sample: _Sample, ending: str, member: Member, file: SourceFile) -> None:
+def _add(sample: _Sample, ending: str, member: TarMember, file: SourceFile) -> None:
     if len(sample.members) >= MAX_OPTIONAL_KEYS:
         reason = f"the sample {sample.key!r} has over {MAX_OPTIONAL_KEYS:,} files, which is the limit"
         advice = f"A key ends at the first dot of a name. Rename the files, or {_UNPACK}."
@@ -274,31 +281,31 @@ def _gathered(file: SourceFile) -> Iterator[_Sample]:
             members.append(member._replace(data=member.data and b""))
         by_name = {posixpath.normpath(member.name): member for member in members}
 
-        def filled(member: Member) -> Member:
+        def filled(member: TarMember) -> TarMember:
             offset, size = spans[_followed(member, by_name.get, file).place]
             copy.seek(offset)
             return member._replace(data=copy.read(size))
 
-        for sample in _joined(_runs(members, file), file):
+        for sample in _joined(_adjacent_samples(members, file), file):
             yield _Sample(sample.key, {ending: filled(member) for ending, member in sample.members.items()})
 
 
-def _joined(runs: Iterable[_Sample], file: SourceFile) -> list[_Sample]:
+def _joined(groups: Iterable[_Sample], file: SourceFile) -> list[_Sample]:
     samples: list[_Sample] = []
     latest: dict[str, _Sample] = {}
-    for run in runs:
-        if (sample := latest.get(run.key)) is not None and sample.members.keys().isdisjoint(run.members):
-            for ending, member in run.members.items():
+    for group in groups:
+        if (sample := latest.get(group.key)) is not None and sample.members.keys().isdisjoint(group.members):
+            for ending, member in group.members.items():
                 _add(sample, ending, member, file)
         else:
-            samples.append(run)
-            latest[run.key] = run
+            samples.append(group)
+            latest[group.key] = group
     return samples
 
 
-def _followed(link: Member, find: Callable[[str], Member | None], file: SourceFile) -> Member:
+def _followed(link: TarMember, find: Callable[[str], TarMember | None], file: SourceFile) -> TarMember:
     """The member that has the data. Nothing outside the tar is ever read."""
-    member: Member | None = link
+    member: TarMember | None = link
     for _ in range(_MOST_LINKS):
         if member is not None and member.data is not None:
             return member

@@ -1,4 +1,4 @@
-"""What the collectors and the writer's buffer keep their values and counts in, so that a kernel can add to them."""
+"""The containers for the values and counts of the collectors and the writer's buffer, which a kernel can add to."""
 
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any

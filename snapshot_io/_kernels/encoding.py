@@ -1,4 +1,4 @@
-"""What the light encodings are called, and the pages that they allow. docs/format.md has their layouts."""
+"""The parameters of the light encodings, and the pages that they allow. docs/format.md has their layouts."""
 
 from typing import Any, NamedTuple, TypeAlias
 
@@ -18,6 +18,8 @@ SIGNED = {width: np.dtype(f"<i{width}") for width in UNSIGNED}
 
 
 class Encoding(NamedTuple):
+    """A stream's codec, with its page size and its parameters."""
+
     codec: int
     page_bytes: int
     width: int = 0  # Of one value, in bytes.

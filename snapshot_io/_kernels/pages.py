@@ -1,4 +1,4 @@
-"""Encoding and decoding runs of pages in the light encodings, by the extension or by its twins."""
+"""The encoding and decoding of many pages at once in the light encodings, by the extension or by its twins."""
 
 from collections.abc import Iterator, Sequence
 from itertools import accumulate, pairwise
@@ -18,8 +18,8 @@ from snapshot_io._proto.snapshot_pb2 import Stream
 _TWIN_STEP_BYTES = 2 * MIB
 
 
-def _runs(data: Array, encoding: Encoding) -> Iterator[tuple[int, int, Array]]:
-    """Runs of equally long pages: the first, the one after the last, and their values, with a row for each page."""
+def _page_groups(data: Array, encoding: Encoding) -> Iterator[tuple[int, int, Array]]:
+    """Groups of equally long pages: the first, the one after the last, and their values, with a row for each page."""
     values, per_page = data.view(UNSIGNED[encoding.width]), encoding.page_bytes // encoding.width
     whole, step = len(values) // per_page, _TWIN_STEP_BYTES // encoding.page_bytes
     for first in range(0, whole, step):
@@ -48,7 +48,7 @@ def encode_pages(data: Array, encoding: Encoding, successors: "Array | None" = N
             stored.resize(int(sizes.sum()), refcheck=False)
             return stored.data, sizes
     twin, guide = _twin_for(encoding, successors)
-    pages = [page for _, _, values in _runs(data, encoding) for page in twin.encode(values, guide)]
+    pages = [page for _, _, values in _page_groups(data, encoding) for page in twin.encode(values, guide)]
     return b"".join(pages), np.fromiter(map(len, pages), np.uint32, len(pages))
 
 
@@ -65,7 +65,7 @@ def decode_pages(
     twin, guide = _twin_for(encoding, spellings)
     stored, origin = np.frombuffer(stored, np.uint8), bounds[0]
     bounds = [bound - origin for bound in bounds]
-    for first, last, values in _runs(data, encoding):
+    for first, last, values in _page_groups(data, encoding):
         twin.decode(stored, bounds[first : last + 1], values, guide)
     return data
 

@@ -18,11 +18,11 @@ from snapshot_io._formats.columnar import block_encoding, encoding_choice
 from snapshot_io._formats.columnar.block_decoding import BlockOpener
 from snapshot_io._formats.columnar.dictionaries import DictionaryTrainer, dictionary_from
 from snapshot_io._formats.columnar.frames import BLOCK
-from snapshot_io._formats.columnar.gather import Description, Gathering
+from snapshot_io._formats.columnar.gather import KernelReader, KernelShard
 from snapshot_io._formats.columnar.shards import BlockPlace
 from snapshot_io._formats.tensorflow.records import Framing, check_records
 from snapshot_io._interchange.tfrecord import examples
-from snapshot_io._interchange.tfrecord.lockstep import Wire
+from snapshot_io._interchange.tfrecord.lockstep import WireReader
 from snapshot_io._interchange.tfrecord.records import Records
 from snapshot_io._kernels.encoding import Encoding
 from snapshot_io._kernels.pages import decode_pages, encode_pages
@@ -124,7 +124,7 @@ def examples_agree(payloads):
     records = Records(tfrecords.framed(payloads)[:-4], bounds, None, 0, False)
     if (features := examples._by_kernel(records)) is None:
         return False
-    twin = examples._parsed(Wire(records.data), records.payloads)
+    twin = examples._parsed(WireReader(records.data), records.payloads)
     assert (plain(features), {}) == (plain(twin.context), twin.feature_lists)
     return True
 
@@ -158,9 +158,9 @@ class BlockTarget:
                 header = parsed.SerializeToString()
         self._file.write_bytes(header + body)
         entries = struct.pack("7Q", 0, ROWS, len(header), len(body), 0, len(header), crc32c(header))
-        description = Description(bytes(self._file), entries, inflate_plainly, lambda id: SPELLINGS)
+        description = KernelShard(bytes(self._file), entries, inflate_plainly, lambda id: SPELLINGS)
         opener, columns = BlockOpener(self._outline, is_all_1001=True), range(len(self._outline.columns))
-        gathering = Gathering(opener, struct.pack("2q", 0, ROWS))
+        gathering = KernelReader(opener, struct.pack("2q", 0, ROWS))
         starts, stops = np.array([[7, 0, ROWS - 1, 7], [9, ROWS, ROWS, 8]])
         one = gathering.read_one(lambda shard: description, 5, columns)
         chunk = gathering.read(lambda shard: description, starts, stops, columns)
@@ -187,7 +187,7 @@ class KernelTargets:
         # A block as small as this would get no dictionary of its own.
         with (
             mock.patch.object(
-                block_encoding, "lesson_from", lambda *arguments: DictionaryTrainer("".join(prose(600)).encode(), 1)
+                block_encoding, "trainer_for", lambda *arguments: DictionaryTrainer("".join(prose(600)).encode(), 1)
             ),
             mock.patch.object(encoding_choice, "_WORTH_A_DICTIONARY", 0),
         ):

@@ -6,7 +6,10 @@ import re
 import pytest
 
 import snapshot_io as sio
+from snapshot_io._columns.dtypes import INT64
 from snapshot_io._interchange import importing, json_parsing
+from snapshot_io._interchange.tfds import features
+from snapshot_io._interchange.tfrecord.layout import ElementLayout, Form
 from snapshot_io._write.run import Run
 from tests.interchange.lines import as_text, numbered, saved
 from tests.support import tfrecords
@@ -142,3 +145,10 @@ def test_another_guess_about_what_is_committed_does_not_start_over_for_ever(tmp_
     marker = run_folder / "pending.json"
     marker.write_text(re.sub(r"( [0-9a-f]{64}) [0-9a-f]{64}", r"\1 another-guess", marker.read_text()))
     assert ids(resumed(file, path)[0]) == list(range(30))
+
+
+def test_the_forms_that_a_marker_stores_keep_their_hashes():
+    layout = ElementLayout(True, {"é": Form((10,), True)}, {"b": Form((), False)})
+    assert layout.digest() == "9b275228ed98be0cfcf9c4d8bae54f2220ea74c2eb102b5f7d363d4356a86c22"
+    tensor = "Tensor(shape=(2,), dtype=dtype('int64'), encoding='none', is_optional=False, has_labels=False)"
+    assert ascii(features.Sequence(features.Tensor((2,), INT64))) == f"Sequence(item={tensor}, length=None)"

@@ -8,7 +8,7 @@ import pytest
 
 import snapshot_io as sio
 from snapshot_io import ListSpec, NullableSpec, TensorSpec
-from snapshot_io._interchange.tfds.decoding import Decoder
+from snapshot_io._interchange.tfds.decoding import FeatureDecoder
 from tests.support import tfrecords as tfr
 from tests.support.isolation import run_isolated
 from tests.support.preemption import Preempted
@@ -256,8 +256,8 @@ def test_without_features(tmp_path, path):
 
 def test_tensors_that_inflate_are_decoded_a_few_at_a_time(converted, monkeypatch):
     monkeypatch.setattr("snapshot_io._interchange.tfds.importer._INFLATED_BYTES", 3500)
-    sizes, batch = [], Decoder.batch
-    monkeypatch.setattr(Decoder, "batch", lambda self, root: sizes.append(self._count) or batch(self, root))
+    sizes, batch = [], FeatureDecoder.batch
+    monkeypatch.setattr(FeatureDecoder, "batch", lambda self, root: sizes.append(self._count) or batch(self, root))
     records = [example(a=strings(zlib.compress(bytes([n]) * 1000))) for n in range(20)]
     snap = converted(record(a=tensor("uint8", 1000, encoding="zlib")), records)
     assert np.array_equal(snap.to_numpy()["a"], np.arange(20).repeat(1000).reshape(20, 1000)) and max(sizes) == 3

@@ -8,7 +8,7 @@ from google.protobuf.message import DecodeError
 
 from snapshot_io import _kernels
 from snapshot_io._interchange.tfrecord import examples, lockstep
-from snapshot_io._interchange.tfrecord.lockstep import Irregular, Spans, Wire
+from snapshot_io._interchange.tfrecord.lockstep import ByteSpans, IrregularMessage, WireReader
 from snapshot_io._interchange.tfrecord.records import Records
 from snapshot_io._proto.example_pb2 import SequenceExample
 from tests.support.tfrecords import example, framed, ints, random_feature, sequence_example, varint
@@ -89,7 +89,7 @@ def test_a_changed_record_is_read_as_protobuf_reads_it_or_is_no_example(monkeypa
         outcomes.add(is_example)
         try:
             assert by_numpy(records) == list(map(by_protobuf, records)) and is_example
-        except examples.NoExample as error:
+        except examples.NotAnExample as error:
             assert error.row == 1 and (not is_example or any(name[:1] == "\n" for name in message.context.feature))
     assert outcomes == {True, False}
 
@@ -102,7 +102,7 @@ def test_names_whose_hashes_collide_are_told_apart(monkeypatch):
 
 def packed(*contents):
     bounds = np.cumsum([8, *map(len, contents)])
-    return Wire(bytes(8) + b"".join(contents)).integers(Spans(bounds[:-1], bounds[1:]))
+    return WireReader(bytes(8) + b"".join(contents)).integers(ByteSpans(bounds[:-1], bounds[1:]))
 
 
 @pytest.mark.parametrize("piece", [1, 7, 1000])
@@ -119,5 +119,5 @@ def test_varints_of_every_length(monkeypatch, piece, bits):
 @pytest.mark.parametrize("content", [b"\x80", b"\x01\x80", b"\x80" * 10 + b"\x01", b"\x80" * 30 + b"\x01"])
 def test_a_varint_that_is_cut_or_too_long(monkeypatch, piece, content):
     monkeypatch.setattr(lockstep, "_VARINT_PIECE", piece)
-    with pytest.raises(Irregular):
+    with pytest.raises(IrregularMessage):
         packed(content, b"\x01")

@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 import snapshot_io as sio
 from snapshot_io import _kernels
 from snapshot_io._formats.columnar.block_decoding import StoredBlock
-from snapshot_io._formats.columnar.gather import Description
+from snapshot_io._formats.columnar.gather import KernelShard
 from snapshot_io._views.snapshot import view_of
 from tests.support import strategies
 from tests.support.elements import assert_same, exact, records, row_of
@@ -101,7 +101,7 @@ def test_python_reads_only_the_blocks_that_need_converting(path):
 @pytest.mark.parametrize("count", [0, 2])
 def test_ranges_that_reach_no_block_are_handed_back(count):
     gatherer = _kernels.compiled.Gatherer(np.int64([0, 5]).tobytes(), (), None, np.empty)
-    starts, without_blocks = np.arange(count, dtype=np.int64), Description(b"", b"", None, None)
+    starts, without_blocks = np.arange(count, dtype=np.int64), KernelShard(b"", b"", None, None)
     assert gatherer.read(lambda shard: without_blocks, starts, starts + 1, None, 0).tolist() == [True] * count
 
 

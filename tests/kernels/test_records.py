@@ -18,7 +18,7 @@ from snapshot_io._codecs import wire
 from snapshot_io._codecs.wire import varint
 from snapshot_io._columns import dtypes
 from snapshot_io._columns.containers import VarLen
-from snapshot_io._formats.tensorflow.decoding import Decoder, Encoding
+from snapshot_io._formats.tensorflow.decoding import RecordDecoder, RecordEncoding
 from snapshot_io._formats.tensorflow.records import Framing, check_records, mask, record_header
 from snapshot_io._schema.schema import Schema
 from tests.support.elements import exact
@@ -113,7 +113,7 @@ def random_elements(random):
 
 
 def decoded(specs, payloads):
-    decoder, data = Decoder(Schema(tuple(specs)), Encoding(2, ())), framed(payloads)
+    decoder, data = RecordDecoder(Schema(tuple(specs)), RecordEncoding(2, ())), framed(payloads)
     columns = decoder.decode(data, decoder.framing.find_records(data), range(len(specs))).columns
     return [exact((c.values, c.shapes, c.offsets) if isinstance(c, VarLen) else c) for c in columns]
 

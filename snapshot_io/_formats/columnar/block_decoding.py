@@ -28,7 +28,7 @@ from snapshot_io._columns.dtypes import INT64, UINT8, Array
 from snapshot_io._formats.columnar.dictionaries import FindDictionary
 from snapshot_io._formats.columnar.pages import read_streams
 from snapshot_io._formats.columnar.shards import BlockPlace
-from snapshot_io._formats.columnar.tensors import Body, StoredTensor
+from snapshot_io._formats.columnar.tensors import BlockBody, StoredTensor
 from snapshot_io._proto.snapshot_pb2 import SnapshotTensorMetadata, TensorMetadata
 from snapshot_io._schema.schema import Conversion, Schema
 from snapshot_io._storage.base import InputFile
@@ -48,7 +48,7 @@ def bytes_in(chunk: Chunk, *arguments: Any) -> int:
 class StoredBlock:
     """A block in a file. Columns are looked into when they are first asked for."""
 
-    def __init__(self, header: SnapshotTensorMetadata, num_elements: int, body: Body, schema: Schema) -> None:
+    def __init__(self, header: SnapshotTensorMetadata, num_elements: int, body: BlockBody, schema: Schema) -> None:
         self.num_elements = num_elements
         self._body = body
         self._specs = schema.columns
@@ -112,9 +112,9 @@ def _read_tensor(file: InputFile, tensor: StoredTensor, start: int, stop: int) -
 
 
 class _StoredColumn:
-    """The items of a column are its numbers or its strings, those of all its elements end to end."""
+    """One column of a stored block. Its items are the numbers or the strings of all its elements, end to end."""
 
-    def __init__(self, described: list[TensorMetadata | None], spec: TensorSpec, count: int, body: Body) -> None:
+    def __init__(self, described: list[TensorMetadata | None], spec: TensorSpec, count: int, body: BlockBody) -> None:
         is_string = dtypes.is_string(spec.dtype)
         values, self._lengths, self._shapes = (
             None if tensor is None else StoredTensor(tensor, dtype, body)
@@ -256,7 +256,7 @@ def _checked_offsets(sizes: Array, total: int) -> Array:
     return offsets
 
 
-class _Source:
+class _BlockSchema:
     """A schema that blocks were stored under, and the ways from it to the snapshot's."""
 
     def __init__(self, schema: Schema, target: Schema) -> None:
@@ -272,10 +272,10 @@ class _Source:
         return self._conversions.get(key) or self._conversions.put(key, Conversion(self.schema, self._target, key), 1)
 
 
-class ConvertedBlock:
-    """Like a StoredBlock, for one whose own columns are not the snapshot's."""
+class _ConvertedBlock:
+    """A stored block whose own columns are not the snapshot's, and are converted as they are read."""
 
-    def __init__(self, block: StoredBlock, source: _Source) -> None:
+    def __init__(self, block: StoredBlock, source: _BlockSchema) -> None:
         self.num_elements = block.num_elements
         self._block = block
         self._source = source
@@ -311,29 +311,29 @@ class ConvertedBlock:
         return own[0]
 
 
-Block: TypeAlias = StoredBlock | ConvertedBlock
+OpenedBlock: TypeAlias = StoredBlock | _ConvertedBlock
 
 
 class BlockOpener:
-    """Opens the blocks of one snapshot. In one that `is_all_1001`, every block has the `outline`'s columns."""
+    """The opener of one snapshot's blocks. In one that `is_all_1001`, every block has the `outline`'s columns."""
 
     def __init__(self, outline: Schema, is_all_1001: bool) -> None:
         self.outline = outline
         self._is_all_1001 = is_all_1001
-        self._sources: BoundedCache[_Source] = BoundedCache(_CACHE_BYTES)
+        self._sources: BoundedCache[_BlockSchema] = BoundedCache(_CACHE_BYTES)
 
-    def open(self, header: bytes, place: BlockPlace, shard_schema: str, find: FindDictionary) -> Block:
+    def open(self, header: bytes, place: BlockPlace, shard_schema: str, find: FindDictionary) -> OpenedBlock:
         """`shard_schema` is the JSON for a block of version 1001, which has none itself, or "" if it isn't known."""
         described = wire.parse(SnapshotTensorMetadata, header)
         text, count = described.schema, place.num_elements
-        body = Body(place.record_offset, place.record_bytes, find)
+        body = BlockBody(place.record_offset, place.record_bytes, find)
         if not text and self._is_all_1001:
             return StoredBlock(described, count, body, self.outline)
         source = self._source(text or shard_schema)
         # The outline's shapes may be the narrower, and then the block is checked against them.
         if source.is_like_target:
             return StoredBlock(described, count, body, self.outline)
-        return ConvertedBlock(StoredBlock(described, count, body, source.schema), source)
+        return _ConvertedBlock(StoredBlock(described, count, body, source.schema), source)
 
     def columns_in(self, text: bytes, columns: Sequence[int]) -> list[int] | None:
         """The numbers that a block with this schema has for some columns, if they need no conversion."""
@@ -345,7 +345,7 @@ class BlockOpener:
             return None
         return list(conversion.source_columns) if conversion.changes_nothing else None
 
-    def _source(self, text: str) -> _Source:
+    def _source(self, text: str) -> _BlockSchema:
         if (source := self._sources.get(text)) is not None:
             return source
         if not text:
@@ -355,4 +355,4 @@ class BlockOpener:
         except UnsupportedError as error:
             # The snapshot's own schema holds every block's, and that one was understood.
             raise Malformed(f"a block's spec is not the snapshot's ({error})") from None
-        return self._sources.put(text, _Source(schema, self.outline), 4 * len(text) + KIB)
+        return self._sources.put(text, _BlockSchema(schema, self.outline), 4 * len(text) + KIB)

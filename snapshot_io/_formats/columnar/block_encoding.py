@@ -1,6 +1,6 @@
 """The encoding of a block, from columns to its two records, and the reuse of the last block's encodings.
 
-What each choice goes by is settled as the blocks go by in order, so the stored bytes don't depend on the threads.
+What each choice goes by is fixed as the blocks go by in order, so the stored bytes don't depend on the threads.
 """
 
 import threading
@@ -16,9 +16,9 @@ from snapshot_io._codecs.checksum import checksum
 from snapshot_io._columns import dtypes
 from snapshot_io._columns.columns import Chunk, Column, estimated_bytes
 from snapshot_io._columns.dtypes import Array, DType
-from snapshot_io._formats.columnar.dictionaries import DictionaryTrainer, Learned, lesson_from
-from snapshot_io._formats.columnar.encoding_choice import WORTHWHILE, Plan, choose, usual_page_bytes
-from snapshot_io._formats.columnar.tensors import Tensor, split_planes, tensors_of
+from snapshot_io._formats.columnar.dictionaries import DictionaryTrainer, TrainedDictionary, trainer_for
+from snapshot_io._formats.columnar.encoding_choice import WORTHWHILE, EncodingPlan, choose, usual_page_bytes
+from snapshot_io._formats.columnar.tensors import RawTensor, split_planes, tensors_of
 from snapshot_io._kernels.encoding import Encoding
 from snapshot_io._kernels.pages import encode_pages, running_checksums
 from snapshot_io._proto.snapshot_pb2 import SnapshotTensorMetadata, Stream, TensorMetadata
@@ -29,14 +29,14 @@ _SLICE_BYTES = 8 * MIB
 _Pages = tuple[Any, Array]  # Some pages end to end, and the size of each.
 # Data drifts, so choices are made anew, and dictionaries trained anew, after this many blocks.
 _BLOCKS_PER_CHOICE = 16
-_BLOCKS_PER_LESSON = 256
+_BLOCKS_PER_TRAINING = 256
 # How much more than its sample a tensor may take. zstd's sample is one frame, and not small pages.
 _TOLERATED_GROWTH = 1.2
 _TOLERATED_GROWTH_WITH_ZSTD_DICTIONARY = 1.6
 _TOLERATED_SHARE = 0.03
 
 
-def encode_tensor(array: Array, plan: Plan) -> tuple[TensorMetadata, list[Any]]:
+def _encode_tensor(array: Array, plan: EncodingPlan) -> tuple[TensorMetadata, list[Any]]:
     """A tensor's description, and the pieces of its tensor_content."""
     data = dtypes.as_bytes(array)
     streams = split_planes(data, array.itemsize) if plan.in_planes else [data] * bool(len(data))
@@ -49,31 +49,31 @@ def encode_tensor(array: Array, plan: Plan) -> tuple[TensorMetadata, list[Any]]:
     return metadata, content
 
 
-def _encode_stream(data: Array, plan: Plan, level: int | None, described: Stream) -> list[Any]:
-    encoding, runs = plan.encoding, []
+def _encode_stream(data: Array, plan: EncodingPlan, level: int | None, described: Stream) -> list[Any]:
+    encoding, slices = plan.encoding, []
     if level is not None:
         step = _SLICE_BYTES // encoding.page_bytes * encoding.page_bytes
-        runs = [_encode_run(data[at : at + step], plan, level) for at in range(0, len(data), step)]
+        slices = [_encode_slice(data[at : at + step], plan, level) for at in range(0, len(data), step)]
     # The sample can have promised more than the whole keeps.
-    if runs and sum(len(stored) for stored, _ in runs) < WORTHWHILE * len(data):
+    if slices and sum(len(stored) for stored, _ in slices) < WORTHWHILE * len(data):
         described.value_bytes, described.parameter = encoding.width, encoding.parameter
         described.dictionary = plan.dictionary.id if plan.dictionary else 0
-        for _, sizes in runs:
+        for _, sizes in slices:
             described.stored_page_bytes.extend(sizes.tolist())
     else:
         encoding = Encoding(Stream.RAW, plan.raw_page_bytes)
         sizes = np.full(-(-len(data) // encoding.page_bytes), encoding.page_bytes, np.uint32)
         sizes[-1] = (len(data) - 1) % encoding.page_bytes + 1
-        runs = [(data.data, sizes)]
+        slices = [(data.data, sizes)]
     checksums: list[Array] = []
-    for stored, sizes in runs:
+    for stored, sizes in slices:
         checksums.append(running_checksums(stored, sizes, int(checksums[-1][-1]) if checksums else 0))
     described.codec, described.page_bytes = encoding.codec, encoding.page_bytes  # type: ignore[assignment]
-    described.running_crc32c = b"".join(run.tobytes() for run in checksums)
-    return [stored for stored, _ in runs]
+    described.running_crc32c = b"".join(own.tobytes() for own in checksums)
+    return [stored for stored, _ in slices]
 
 
-def _encode_run(data: Array, plan: Plan, level: int) -> _Pages:
+def _encode_slice(data: Array, plan: EncodingPlan, level: int) -> _Pages:
     if plan.encoding.codec != Stream.ZSTD:
         return encode_pages(data, plan.encoding, plan.dictionary.successors if plan.dictionary else None)
     view, step = data.data, plan.encoding.page_bytes
@@ -82,81 +82,87 @@ def _encode_run(data: Array, plan: Plan, level: int) -> _Pages:
     return b"".join(frames), np.fromiter(map(len, frames), np.uint32, len(frames))
 
 
-class _Advice(NamedTuple):
-    plan: Plan
+class _Choice(NamedTuple):
+    """The plan that was chosen for a tensor, with that tensor's size and the shape of its elements."""
+
+    plan: EncodingPlan
     tensor_bytes: int
     element_shape: Any
 
 
 class EncodingSelector:
-    """Chooses for the values of one block's column, when the first encoder asks. Any other waits for that."""
+    """The choice of an encoding for a column's values. The first encoder to ask makes it, and any other waits."""
 
     def __init__(
-        self, column: Column, dtype: DType, block_bytes: int, level: int, lesson: DictionaryTrainer | None
+        self, column: Column, dtype: DType, block_bytes: int, level: int, trainer: DictionaryTrainer | None
     ) -> None:
         self.dtype = dtype
-        self.lesson = lesson
+        self.trainer = trainer
         self.level = level
         self._page_bytes = usual_page_bytes(block_bytes)
-        self._source: Column | _Advice = column
+        self._source: Column | _Choice = column
         self._lock = threading.Lock()
 
-    def _advice(self) -> _Advice:
+    def _choice(self) -> _Choice:
         with self._lock:
-            if not isinstance(self._source, _Advice):
+            if not isinstance(self._source, _Choice):
                 *_, (_, tensor) = tensors_of(self._source, self.dtype)
-                plan = choose(tensor, self.level, self._page_bytes, self.lesson)
-                self._source = _Advice(plan, tensor.array.nbytes, tensor.element_shape)
+                plan = choose(tensor, self.level, self._page_bytes, self.trainer)
+                self._source = _Choice(plan, tensor.array.nbytes, tensor.element_shape)
             return self._source
 
-    def encode(self, tensor: Tensor, page_bytes: int) -> tuple[Plan, TensorMetadata, list[Any]]:
+    def encode(self, tensor: RawTensor, page_bytes: int) -> tuple[EncodingPlan, TensorMetadata, list[Any]]:
         """A tensor that is unlike the one that was chosen for, or that shrinks much less, gets a choice of its own."""
-        plan, advised_bytes, shape = self._advice()
+        plan, chosen_bytes, shape = self._choice()
         size = tensor.array.nbytes
-        if shape == tensor.element_shape and size <= 2 * advised_bytes and advised_bytes <= 2 * size:
-            metadata, content = encode_tensor(tensor.array, plan)
+        if shape == tensor.element_shape and size <= 2 * chosen_bytes and chosen_bytes <= 2 * size:
+            metadata, content = _encode_tensor(tensor.array, plan)
             has_zstd_dictionary = plan.dictionary is not None and plan.encoding.codec == Stream.ZSTD
             growth = _TOLERATED_GROWTH_WITH_ZSTD_DICTIONARY if has_zstd_dictionary else _TOLERATED_GROWTH
             if sum(map(len, content)) <= (plan.share * growth + _TOLERATED_SHARE) * size:
                 return plan, metadata, content
-        plan = choose(tensor, self.level, page_bytes, self.lesson)
-        return plan, *encode_tensor(tensor.array, plan)
+        plan = choose(tensor, self.level, page_bytes, self.trainer)
+        return plan, *_encode_tensor(tensor.array, plan)
 
 
 class EncodingSelectors:
+    """The selectors of all the columns, which are renewed every few blocks and whenever the dtypes change."""
+
     def __init__(self, level: int) -> None:
         self._level = level
         self._num_blocks = 0
-        self._advisers: list[EncodingSelector] = []
+        self._selectors: list[EncodingSelector] = []
 
     def for_block(self, chunk: Chunk, schema: Schema) -> list[EncodingSelector]:
         dtypes = [column.dtype for column in schema.columns]
-        is_alike = dtypes == [adviser.dtype for adviser in self._advisers]
+        is_alike = dtypes == [selector.dtype for selector in self._selectors]
         if not is_alike or self._num_blocks % _BLOCKS_PER_CHOICE == 0:
-            keeps_lessons = is_alike and self._num_blocks % _BLOCKS_PER_LESSON
-            lessons = [adviser.lesson for adviser in self._advisers] if keeps_lessons else [None] * len(dtypes)
+            keeps_trainers = is_alike and self._num_blocks % _BLOCKS_PER_TRAINING
+            trainers = [selector.trainer for selector in self._selectors] if keeps_trainers else [None] * len(dtypes)
             size = sum(map(estimated_bytes, chunk.columns))
-            self._advisers = [
-                EncodingSelector(column, dtype, size, self._level, lesson or lesson_from(column, dtype, self._level))
-                for column, dtype, lesson in zip(chunk.columns, dtypes, lessons, strict=True)
+            self._selectors = [
+                EncodingSelector(column, dtype, size, self._level, trainer or trainer_for(column, dtype, self._level))
+                for column, dtype, trainer in zip(chunk.columns, dtypes, trainers, strict=True)
             ]
         self._num_blocks += 1
-        return self._advisers
+        return self._selectors
 
 
 class EncodedBlock(NamedTuple):
+    """A block that is ready to be written, with the dictionaries that it needs."""
+
     num_elements: int
     raw_bytes: int
     header: bytes  # The SnapshotTensorMetadata.
     record: list[Any]  # The pieces of the SnapshotRecord.
     record_bytes: int
     record_crc32c: int
-    dictionaries: tuple[Learned, ...] = ()
+    dictionaries: tuple[TrainedDictionary, ...] = ()
 
 
 @timed("encode", lambda result, *arguments: result.raw_bytes)
-def encode_block(chunk: Chunk, schema: Schema, advisers: Sequence[EncodingSelector] | None) -> EncodedBlock:
-    """Without advisers, nothing is compressed."""
+def encode_block(chunk: Chunk, schema: Schema, selectors: Sequence[EncodingSelector] | None) -> EncodedBlock:
+    """Without selectors, nothing is compressed."""
     tensors = [
         (number, role, tensor)
         for number, (column, spec) in enumerate(zip(chunk.columns, schema.columns, strict=True))
@@ -165,15 +171,15 @@ def encode_block(chunk: Chunk, schema: Schema, advisers: Sequence[EncodingSelect
     raw_bytes = sum(tensor.array.nbytes for _, _, tensor in tensors)
     page_bytes = usual_page_bytes(raw_bytes)
     described, record = [], []
-    dictionaries: dict[int, Learned] = {}
+    dictionaries: dict[int, TrainedDictionary] = {}
     offset = crc = 0
     for number, role, tensor in tensors:
         array = tensor.array
-        if advisers is not None and role == TensorMetadata.VALUES:
-            plan, metadata, content = advisers[number].encode(tensor, page_bytes)
+        if selectors is not None and role == TensorMetadata.VALUES:
+            plan, metadata, content = selectors[number].encode(tensor, page_bytes)
         else:
-            plan = choose(tensor, None if advisers is None else advisers[number].level, page_bytes, None)
-            metadata, content = encode_tensor(array, plan)
+            plan = choose(tensor, None if selectors is None else selectors[number].level, page_bytes, None)
+            metadata, content = _encode_tensor(array, plan)
         if plan.dictionary is not None and metadata.streams[0].dictionary:
             dictionaries[plan.dictionary.id] = plan.dictionary
         content_bytes = sum(map(len, content))

@@ -40,7 +40,7 @@ _BYTES_PER_PHRASE = 26_000
 
 
 class Dictionary:
-    """The streams that name it say whether it is one for zstd or one of phrases."""
+    """A stored dictionary, to decode with. The streams that name it say whether it is for zstd or of phrases."""
 
     def __init__(self, content: bytes) -> None:
         self._content = content
@@ -104,7 +104,7 @@ class StoredDictionaries:
             return self._found.put(id, read_dictionary(file, summary, id), _WEIGHT)
 
 
-class Learned(NamedTuple):
+class TrainedDictionary(NamedTuple):
     """A dictionary, ready to encode with: a zstd codec with the level that it is for, or a table of phrases."""
 
     id: int
@@ -114,21 +114,21 @@ class Learned(NamedTuple):
     successors: "Array | None" = None
 
 
-def _learned(content: bytes) -> Learned:
+def _dictionary_of(content: bytes) -> TrainedDictionary:
     stored = bytes(zstd.PLAIN.compress_pages([content], 3)[0])
-    return Learned(id_of(stored), stored)
+    return TrainedDictionary(id_of(stored), stored)
 
 
 class DictionaryTrainer:
-    """A sample of a column. The first encoder to want a dictionary trains it, and any other waits for that."""
+    """The trainer of a column's dictionaries, on a sample. The first encoder to want one trains it, and others wait."""
 
     def __init__(self, sample: bytes, level: int) -> None:
         self._pages = [sample[at : at + PAGE_BYTES] for at in range(0, len(sample), PAGE_BYTES)]
         self._level = level
         self._lock = threading.Lock()
-        self._by_codec: dict[int, Learned | None] = {}
+        self._by_codec: dict[int, TrainedDictionary | None] = {}
 
-    def dictionary(self, codec: int) -> Learned | None:
+    def dictionary(self, codec: int) -> TrainedDictionary | None:
         """For Stream.ZSTD or Stream.PHRASES. None if one wouldn't help."""
         with self._lock:
             if codec not in self._by_codec:
@@ -137,15 +137,15 @@ class DictionaryTrainer:
         return self._by_codec[codec]
 
 
-def _for_zstd(all_pages: list[bytes], level: int) -> Learned | None:
+def _for_zstd(all_pages: list[bytes], level: int) -> TrainedDictionary | None:
     held_out, pages = all_pages[::16], all_pages.copy()
     del pages[::16]
     trained = zstd.train_dictionary(pages, min(_DICTIONARY_BYTES, sum(map(len, all_pages)) // 8), level)
     if trained is None:
         return None
-    learned = _learned(trained)
+    dictionary = _dictionary_of(trained)
     usual, quick = (
-        learned._replace(codec=zstd.Codec(trained).prepare_to_compress(own), level=own)
+        dictionary._replace(codec=zstd.Codec(trained).prepare_to_compress(own), level=own)
         for own in (level, min(level, zstd.MATCHES_ONLY))
     )
     size = _size_of(held_out, usual.codec, level)
@@ -159,7 +159,7 @@ def _size_of(pages: list[bytes], codec: zstd.Codec, level: int) -> int:
     return sum(map(len, codec.compress_pages(pages, level)))
 
 
-def _phrases_in(pages: list[bytes]) -> Learned | None:
+def _phrases_in(pages: list[bytes]) -> TrainedDictionary | None:
     """Two pages at a time are encoded with the phrases so far. One that a byte has often followed gets a longer one."""
     successors = phrases.successors_of_bytes()
     table, counts = successors.reshape(-1), mapped_zeros(successors.size, np.uint8)
@@ -180,10 +180,10 @@ def _phrases_in(pages: list[bytes]) -> Learned | None:
         added.append(new)
     endings, parents = np.divmod(np.concatenate(added), phrases.CODES)
     content = parents.astype("<u2").tobytes() + endings.astype(np.uint8).tobytes()
-    return _learned(content)._replace(successors=successors) if content else None
+    return _dictionary_of(content)._replace(successors=successors) if content else None
 
 
-def lesson_from(column: Column, dtype: DType, level: int) -> DictionaryTrainer | None:
+def trainer_for(column: Column, dtype: DType, level: int) -> DictionaryTrainer | None:
     sample = _sample_of(column, dtype)
     return DictionaryTrainer(sample, level) if len(sample) >= _MIN_SAMPLE_BYTES else None
 

@@ -16,8 +16,8 @@ from snapshot_io._columns import dtypes
 from snapshot_io._columns.columns import Shape
 from snapshot_io._columns.dtypes import Array, DType
 from snapshot_io._formats.columnar import dictionaries
-from snapshot_io._formats.columnar.dictionaries import DictionaryTrainer, Learned
-from snapshot_io._formats.columnar.tensors import Tensor
+from snapshot_io._formats.columnar.dictionaries import DictionaryTrainer, TrainedDictionary
+from snapshot_io._formats.columnar.tensors import RawTensor
 from snapshot_io._kernels.encoding import MAX_DIGITS, SIGNED, UNSIGNED, Encoding
 from snapshot_io._kernels.packing import lanes_of
 from snapshot_io._kernels.pages import encode_pages
@@ -56,7 +56,7 @@ _MIN_ENCODED_BYTES = 64
 _MAX_ZSTD_PAGE_BYTES = 128 * KIB
 
 
-def sample_of(data: Array, page_bytes: int, size: int) -> Array:
+def _sample_pages(data: Array, page_bytes: int, size: int) -> Array:
     """Whole pages from all over some bytes, of about `size` in all."""
     pages, wanted = len(data) // page_bytes, max(1, size // page_bytes)
     if pages <= wanted:
@@ -65,7 +65,7 @@ def sample_of(data: Array, page_bytes: int, size: int) -> Array:
     return data[: pages * page_bytes].reshape(pages, page_bytes)[chosen].reshape(-1)
 
 
-def light_encodings(data: Array, dtype: DType, element_shape: Shape, page_bytes: int) -> Iterator[Encoding]:
+def _light_encodings(data: Array, dtype: DType, element_shape: Shape, page_bytes: int) -> Iterator[Encoding]:
     width = dtype.itemsize // 2 if dtype.kind == "c" else dtype.itemsize
     if width not in UNSIGNED:
         return
@@ -156,12 +156,14 @@ def _usual_range(lanes: Array, is_signed: bool) -> tuple[int, int]:
     return (low - spare * below // max(1, span)) % 2**all_bits, span.bit_length()
 
 
-class Plan(NamedTuple):
+class EncodingPlan(NamedTuple):
+    """The way to store one tensor: its encoding, its byte planes and its dictionary."""
+
     raw_page_bytes: int
     encoding: Encoding = Encoding(Stream.RAW, 0)
     levels: Sequence[int | None] = (None,)  # For each stream. None leaves it raw.
     in_planes: bool = False
-    dictionary: Learned | None = None
+    dictionary: TrainedDictionary | None = None
     share: float = 1  # Of the sample's size, which this left.
 
 
@@ -170,32 +172,32 @@ def usual_page_bytes(block_bytes: int) -> int:
     return min(max(block_bytes // 32 // KIB * KIB, KIB), 4 * KIB)
 
 
-def choose(tensor: Tensor, level: int | None, page_bytes: int, lesson: DictionaryTrainer | None) -> Plan:
-    raw, size = Plan(page_bytes), tensor.array.nbytes
+def choose(tensor: RawTensor, level: int | None, page_bytes: int, trainer: DictionaryTrainer | None) -> EncodingPlan:
+    raw, size = EncodingPlan(page_bytes), tensor.array.nbytes
     if level is None or size < _MIN_ENCODED_BYTES:
         return raw
     if tensor.holds == "sizes":
         # Any read of a block starts with all of these.
         return raw._replace(encoding=Encoding(Stream.PACKED, 8 * KIB, tensor.array.itemsize), levels=[level])
-    data, haste = dtypes.as_bytes(tensor.array), 1 if level < _THOROUGH_LEVEL else 0.1
+    data, effort_weight = dtypes.as_bytes(tensor.array), 1 if level < _THOROUGH_LEVEL else 0.1
     best, cost = raw, 1.0
     if tensor.holds == "numbers":
-        for encoding in light_encodings(data, tensor.array.dtype, tensor.element_shape, page_bytes):
-            sample = sample_of(data, encoding.page_bytes, 128 * KIB)
+        for encoding in _light_encodings(data, tensor.array.dtype, tensor.element_shape, page_bytes):
+            sample = _sample_pages(data, encoding.page_bytes, 128 * KIB)
             share = len(encode_pages(sample, encoding)[0]) / len(sample)
-            if (own_cost := share + haste * _effort(encoding)) < cost:
+            if (own_cost := share + effort_weight * _effort(encoding)) < cost:
                 best, cost = raw._replace(encoding=encoding, levels=[level], share=share), own_cost
-    if cost < 2 * _EFFORT[Stream.PACKED] * haste:
+    if cost < 2 * _EFFORT[Stream.PACKED] * effort_weight:
         return best
     share, levels = _try_zstd(data, tensor.array.itemsize, level)
-    if share + haste * (0.01 + min(_ZSTD_EFFORT, share / 2)) >= cost:
+    if share + effort_weight * (0.01 + min(_ZSTD_EFFORT, share / 2)) >= cost:
         return best
     # Without the kernel, zstd decodes quicker than phrases do.
     wants_phrases = tensor.holds == "strings" and level == 1 and _kernels.compiled is not None
-    if wants_phrases and lesson is not None and (plan := _with_phrases(raw, data, share, lesson)) is not None:
+    if wants_phrases and trainer is not None and (plan := _with_phrases(raw, data, share, trainer)) is not None:
         return plan
     return _with_zstd(
-        raw._replace(levels=levels, in_planes=len(levels) > 1, share=share), tensor, level, page_bytes, lesson
+        raw._replace(levels=levels, in_planes=len(levels) > 1, share=share), tensor, level, page_bytes, trainer
     )
 
 
@@ -210,7 +212,7 @@ def _try_zstd(data: Array, width: int, level: int) -> tuple[float, list[int | No
 
     Planes suit measurements and counters; whole values suit data in which the same few recur.
     """
-    sample = sample_of(data, 4 * KIB, 32 * KIB).tobytes()
+    sample = _sample_pages(data, 4 * KIB, 32 * KIB).tobytes()
     planes = [sample[byte::width] for byte in range(width)] if 1 < width <= len(sample) // 64 else []
     whole, *sizes = map(len, zstd.PLAIN.compress_pages([sample, *planes], min(level, 3)))
     count = len(sample) // width
@@ -221,20 +223,24 @@ def _try_zstd(data: Array, width: int, level: int) -> tuple[float, list[int | No
     return in_planes / len(sample), [level if packed else None for packed in is_packed]
 
 
-def _with_phrases(plan: Plan, data: Array, zstd_share: float, lesson: DictionaryTrainer) -> Plan | None:
-    """They decode about four times as fast as zstd, but know only what the lesson had, and no long repeats."""
+def _with_phrases(
+    plan: EncodingPlan, data: Array, zstd_share: float, trainer: DictionaryTrainer
+) -> EncodingPlan | None:
+    """They decode about four times as fast as zstd, but know only what the sample had, and no long repeats."""
     least, most = _PHRASE_SHARES[0], min(_PHRASE_SHARES[1], dictionaries.WORTH_THE_SPEED * zstd_share)
     if most < least or zstd_share * len(data) < _WORTH_A_DICTIONARY:
         return None
-    if (dictionary := lesson.dictionary(Stream.PHRASES)) is None:
+    if (dictionary := trainer.dictionary(Stream.PHRASES)) is None:
         return None
-    sample = sample_of(data, dictionaries.PAGE_BYTES, 128 * KIB)
+    sample = _sample_pages(data, dictionaries.PAGE_BYTES, 128 * KIB)
     share = len(encode_pages(sample, dictionaries.IN_PHRASES, dictionary.successors)[0]) / len(sample)
     plan = plan._replace(encoding=dictionaries.IN_PHRASES, levels=[1], dictionary=dictionary, share=share)
     return plan if share <= most else None
 
 
-def _with_zstd(plan: Plan, tensor: Tensor, level: int, page_bytes: int, lesson: DictionaryTrainer | None) -> Plan:
+def _with_zstd(
+    plan: EncodingPlan, tensor: RawTensor, level: int, page_bytes: int, trainer: DictionaryTrainer | None
+) -> EncodingPlan:
     """Pages grow with the elements, of which a read wants at least one."""
     stream_bytes = tensor.array.nbytes // len(plan.levels)
     for_elements = min(_MAX_ZSTD_PAGE_BYTES, stream_bytes // tensor.num_elements // 2 // KIB * KIB)
@@ -245,7 +251,7 @@ def _with_zstd(plan: Plan, tensor: Tensor, level: int, page_bytes: int, lesson: 
         and for_elements <= 4 * dictionaries.PAGE_BYTES
         and plan.share * stream_bytes >= _WORTH_A_DICTIONARY
     )
-    if wants_dictionary and lesson is not None and (dictionary := lesson.dictionary(Stream.ZSTD)) is not None:
+    if wants_dictionary and trainer is not None and (dictionary := trainer.dictionary(Stream.ZSTD)) is not None:
         encoding = Encoding(Stream.ZSTD, max(for_elements, dictionaries.PAGE_BYTES))
         return plan._replace(encoding=encoding, levels=[dictionary.level], dictionary=dictionary)
     return plan._replace(encoding=Encoding(Stream.ZSTD, max(for_elements, page_bytes * (2 if plan.in_planes else 4))))

@@ -17,6 +17,8 @@ from snapshot_io._storage.base import Storage
 
 
 class ColumnarFormat(GrowingFormat):
+    """Our own format, which stores blocks of columns in checksummed pages."""
+
     name = title = "columnar"
     version = COLUMNAR_VERSION
     compressions = {"zstd": Levels(1, range(-7, 23)), "none": Levels()}  # noqa: RUF012
@@ -32,12 +34,12 @@ class ColumnarFormat(GrowingFormat):
     def open(self, storage: Storage, metadata: bytes, record: SnapshotMetadataRecord | None) -> StoredTable:
         return ColumnarTable(storage, metadata, record)
 
-    def open_runs(self, storage: Storage, runs: dict[str, RunListing], pending: RunMarker | None) -> Salvageable | None:
-        if pending is not None and pending.format != self.name:
+    def open_runs(self, storage: Storage, runs: dict[str, RunListing], marker: RunMarker | None) -> Salvageable | None:
+        if marker is not None and marker.format != self.name:
             return None
         from snapshot_io._formats.columnar.salvage import UnlistedShards  # Only a recovery pays for the import.
 
-        names = [] if pending is None else list(pending.taken_over(storage).values())
+        names = [] if marker is None else list(marker.taken_over(storage).values())
         names += [name for run in runs.values() for name in run.sizes]
         descriptions = {name: shards.describe(storage, name) for name in names}
         if not any(description.schemas for description in descriptions.values()):

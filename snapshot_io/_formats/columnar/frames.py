@@ -12,7 +12,7 @@ from snapshot_io._codecs.checksum import checksum
 from snapshot_io._proto.snapshot_pb2 import Features, ShardSummary
 from snapshot_io._storage.base import InputFile
 
-MAGIC = b"\x89SIOfr\r\n"
+_MAGIC = b"\x89SIOfr\r\n"
 # Blocks of version 1002 have a kind of their own, so that no earlier release reads one under another schema.
 START, BLOCK_1001, INDEX, BLOCK, DICTIONARY = 1, 2, 3, 4, 5
 _FIELDS = struct.Struct("<8sQIIQIIQI")
@@ -23,6 +23,8 @@ _STOP_FOR_1001 = f'{{"declared":false,"spec":{{"kind":"format version {COLUMNAR_
 
 
 class Frame(NamedTuple):
+    """The fixed-size start of a frame, which gives the sizes and checksums of its header and body."""
+
     token: int  # The same random number throughout a shard, so that a shard stored as data is not taken for its frames.
     kind: int
     num_elements: int
@@ -37,7 +39,7 @@ class Frame(NamedTuple):
         return FRAME_BYTES + self.header_bytes + self.body_bytes
 
     def encode(self) -> bytes:
-        fields = _FIELDS.pack(MAGIC, *self)
+        fields = _FIELDS.pack(_MAGIC, *self)
         return fields + checksum(fields).to_bytes(4, "little")
 
 
@@ -45,7 +47,7 @@ def decode_frame(data: bytes) -> Frame:
     if len(data) < FRAME_BYTES:
         raise Malformed("the file ends inside a frame")
     magic, *fields = _FIELDS.unpack_from(data)
-    if magic != MAGIC or checksum(data[: _FIELDS.size]) != int.from_bytes(data[_FIELDS.size : FRAME_BYTES], "little"):
+    if magic != _MAGIC or checksum(data[: _FIELDS.size]) != int.from_bytes(data[_FIELDS.size : FRAME_BYTES], "little"):
         raise Malformed("a frame's checksum is wrong")
     frame = Frame(*fields)
     if frame.header_bytes > MAX_METADATA_BYTES or frame.body_bytes > MAX_BLOCK_BYTES:
@@ -78,7 +80,7 @@ def walk_frames(file: InputFile, token: int | None = None) -> Iterator[tuple[int
             token = frame.token
             following = offset + frame.total_bytes
             # If bytes were lost from this frame, the next one starts early.
-            if following != size and bytes(file.read(following, len(MAGIC))) != MAGIC:
+            if following != size and bytes(file.read(following, len(_MAGIC))) != _MAGIC:
                 following = min(
                     following, _find_frame(file, offset + FRAME_BYTES, min(following, size), token, following)
                 )
@@ -86,7 +88,7 @@ def walk_frames(file: InputFile, token: int | None = None) -> Iterator[tuple[int
 
 
 def _find_frame(file: InputFile, start: int, stop: int, token: int | None, otherwise: int | None = None) -> int:
-    pattern = MAGIC if token is None else MAGIC + token.to_bytes(8, "little")
+    pattern = _MAGIC if token is None else _MAGIC + token.to_bytes(8, "little")
     for window in range(start, stop, MIB):
         data = bytes(file.read(window, MIB + FRAME_BYTES))
         at = -1

@@ -35,7 +35,7 @@ _STAGES = ("storage", "checksum", "codec")
 _MAX_CHOICES_OF_COLUMNS = 4
 
 
-class Description(NamedTuple):
+class KernelShard(NamedTuple):
     """A shard, as the kernel takes it."""
 
     path: bytes
@@ -44,17 +44,17 @@ class Description(NamedTuple):
     spellings: Callable[[int], "Array | None"]
 
 
-Describe = Callable[[int], Description]
+_Describe = Callable[[int], KernelShard]
 
 
 def can_gather(storage: Storage) -> bool:
     return hasattr(_kernels.compiled, "Gatherer") and storage.local_path("") is not None
 
 
-def describe(storage: Storage, name: str, index: ShardIndex, find: FindDictionary) -> Description:
+def describe(storage: Storage, name: str, index: ShardIndex, find: FindDictionary) -> KernelShard:
     entries = np.column_stack([index.starts[:-1].astype(np.uint64), index.entries()])
     path = os.fsencode(storage.local_path(name) or "")
-    return Description(path, entries.tobytes(), partial(_inflate, find), partial(_spellings, find))
+    return KernelShard(path, entries.tobytes(), partial(_inflate, find), partial(_spellings, find))
 
 
 def _inflate(find: FindDictionary, data: bytes, segments: bytes, sizes: bytes, dictionary: int) -> Any:
@@ -83,7 +83,7 @@ def _kernel_spec(spec: TensorSpec) -> tuple[Any, ...]:
     return dtypes.in_memory(spec.dtype), 1, _TEXT if spec.dtype.kind == "U" else _BYTES, shape
 
 
-class Uncut(NamedTuple):
+class UncutChunk(NamedTuple):
     """Elements whose strings still lie end to end in one array, so that a shuffle's window holds no object for each.
 
     Such a column of `chunk` has the numbers of its strings.
@@ -114,7 +114,9 @@ def _column_from(result: Any) -> Any:
     return VarLen(*result) if type(result) is tuple else result
 
 
-class Gathering:
+class KernelReader:
+    """The reader of one table's rows through the gather kernel, with a `Gatherer` for each choice of columns."""
+
     def __init__(self, opener: BlockOpener, shard_starts: bytes) -> None:
         self._opener = opener
         self._shard_starts = shard_starts
@@ -127,12 +129,12 @@ class Gathering:
         )
         return self._gatherers.put(columns, gatherer, 1)
 
-    def _read(self, describe: Describe, starts: Array, stops: Array, columns: Sequence[int], wanted: int) -> Any:
+    def _read(self, describe: _Describe, starts: Array, stops: Array, columns: Sequence[int], wanted: int) -> Any:
         gatherer = self._gatherers.get(key := tuple(columns)) or self._new_gatherer(key)
         return gatherer.read(describe, starts, stops, _report if profiling.listeners else None, wanted)
 
     @profiling.timed("decode", lambda result, *arguments: bytes_in(result) if isinstance(result, Chunk) else 0)
-    def read(self, describe: Describe, starts: Array, stops: Array, columns: Sequence[int]) -> "Chunk | Array":
+    def read(self, describe: _Describe, starts: Array, stops: Array, columns: Sequence[int]) -> "Chunk | Array":
         """The rows of some ranges, end to end. Or else which of the ranges the kernel can't read."""
         result = self._read(describe, starts, stops, columns, _COLUMNS)
         if isinstance(result, np.ndarray):
@@ -143,17 +145,17 @@ class Gathering:
     @profiling.timed("decode", lambda result, *arguments: bytes_in(result.chunk) if result else 0)
     def read_uncut(
         self,
-        describe: Describe,
+        describe: _Describe,
         starts: Array,
         stops: Array,
         columns: Sequence[int],
         read_again: Callable[[Array], Chunk],
-    ) -> Uncut | None:
+    ) -> UncutChunk | None:
         """None if the kernel can't read them all."""
         result = self._read(describe, starts, stops, columns, _UNCUT)
         if isinstance(result, np.ndarray):
             return None
-        uncut = Uncut(Chunk(int((stops - starts).sum()), []), {}, read_again)
+        uncut = UncutChunk(Chunk(int((stops - starts).sum()), []), {}, read_again)
         for number, own in enumerate(result):
             column = _column_from(own[0] if type(own) is list else own)
             if type(own) is list:
@@ -163,12 +165,12 @@ class Gathering:
             uncut.chunk.columns.append(column)
         return uncut
 
-    def item_counts(self, describe: Describe, positions: Array, column: int) -> "Array | None":
+    def item_counts(self, describe: _Describe, positions: Array, column: int) -> "Array | None":
         """The number of items in each of some rows, without reading those. None if the kernel can't read them all."""
         result = self._read(describe, positions, positions + 1, [column], _OFFSETS)
         return None if isinstance(result, np.ndarray) else np.diff(result[0])
 
-    def read_one(self, describe: Describe, position: int, columns: Sequence[int]) -> list[Any] | None:
+    def read_one(self, describe: _Describe, position: int, columns: Sequence[int]) -> list[Any] | None:
         gatherer = self._gatherers.get(key := tuple(columns)) or self._new_gatherer(key)
         values = gatherer.read_one(describe, position, _report if profiling.listeners else None)
         return values if type(values) is list else None

@@ -1,4 +1,4 @@
-"""Streams: bytes cut into pages, so that any range can be checked and decoded without the rest."""
+"""Stored streams: bytes cut into pages, so that any range can be checked and decoded without the rest."""
 
 from collections.abc import Sequence
 from itertools import accumulate, islice, pairwise
@@ -86,28 +86,28 @@ class StoredStream:
 
     def read_ranges(self, file: InputFile, ranges: Sequence[Range]) -> memoryview:
         """Some ranges of bytes end to end. They ascend, and none is empty. All their pages are decoded in one call."""
-        runs: list[list[int]] = []  # The ranges of the pages that follow each other.
+        spans: list[list[int]] = []  # The ranges of the pages that follow each other.
         places, skipped = [], 0
         for start, stop in ranges:
             first, end = start - start % self.page_bytes, min(self._size, stop + -stop % self.page_bytes)
-            done = runs[-1][1] if runs else 0
-            if runs and first <= done:
-                runs[-1][1] = end
+            done = spans[-1][1] if spans else 0
+            if spans and first <= done:
+                spans[-1][1] = end
             else:
-                runs.append([first, end])
+                spans.append([first, end])
                 skipped += first - done
             places.append(slice(start - skipped, stop - skipped))
-        pages = self._whole_pages(file, runs)
+        pages = self._whole_pages(file, spans)
         return memoryview(bytearray().join([pages[place] for place in places]))
 
-    def _whole_pages(self, file: InputFile, runs: list[list[int]]) -> memoryview:
+    def _whole_pages(self, file: InputFile, spans: list[list[int]]) -> memoryview:
         if self.is_raw or self.is_zstd:
-            return memoryview(b"".join(read_streams(file, [(self, start, stop) for start, stop in runs])))
-        stored = b"".join([self.fetch(file, start, stop) for start, stop in runs])
-        pages = [page // self.page_bytes for start, stop in runs for page in range(start, stop, self.page_bytes)]
+            return memoryview(b"".join(read_streams(file, [(self, start, stop) for start, stop in spans])))
+        stored = b"".join([self.fetch(file, start, stop) for start, stop in spans])
+        pages = [page // self.page_bytes for start, stop in spans for page in range(start, stop, self.page_bytes)]
         sizes = [self._bounds[page + 1] - self._bounds[page] for page in pages]
         bounds = list(accumulate(sizes, initial=self._bounds[pages[0]]))
-        decoded: memoryview = self._decoded(stored, bounds, sum(stop - start for start, stop in runs)).data
+        decoded: memoryview = self._decoded(stored, bounds, sum(stop - start for start, stop in spans)).data
         return decoded
 
     def _decoded(self, stored: Any, bounds: Sequence[int], size: int) -> Array:

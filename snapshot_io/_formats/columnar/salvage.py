@@ -33,7 +33,7 @@ from snapshot_io._formats.columnar.frames import (
     read_header,
     walk_frames,
 )
-from snapshot_io._formats.columnar.shards import BlockPlace, Description, ShardIndex, index_from, read_index
+from snapshot_io._formats.columnar.shards import BlockPlace, ShardDescription, ShardIndex, index_from, read_index
 from snapshot_io._formats.format import Layout
 from snapshot_io._formats.listed_table import check_size
 from snapshot_io._formats.table import Findings, Gap, Salvageable
@@ -43,7 +43,7 @@ from snapshot_io._schema.statistics import NeedsExamining
 from snapshot_io._storage.base import InputFile, Loaded, Storage
 
 
-class _Found(NamedTuple):
+class _FoundBlock(NamedTuple):
     """A block that a frame or the index has told of."""
 
     place: BlockPlace
@@ -52,11 +52,11 @@ class _Found(NamedTuple):
 
 
 @dataclass
-class _Contents:
-    """What a walk through a shard has found."""
+class _ShardContents:
+    """The blocks, index and dictionaries that a walk through a shard has found."""
 
     total: int | None  # Its number of elements, if that is known.
-    blocks: dict[int, _Found] = field(default_factory=dict)  # By their first element.
+    blocks: dict[int, _FoundBlock] = field(default_factory=dict)  # By their first element.
     index: ShardIndex | None = None
     schema_1001: str = ""
     dictionaries: dict[int, Dictionary] = field(default_factory=dict)
@@ -89,9 +89,9 @@ def salvage_shard(
         yield Gap(None if total is None else total - position)
 
 
-def _find_blocks(storage: Storage, name: str, listed: Shard | None, findings: Findings) -> _Contents:
+def _find_blocks(storage: Storage, name: str, listed: Shard | None, findings: Findings) -> _ShardContents:
     where = storage.describe(name)
-    contents = _Contents(elements_of(listed) if listed else None)
+    contents = _ShardContents(elements_of(listed) if listed else None)
     own = Findings()
     try:
         with storage.open(name) as file:
@@ -113,7 +113,7 @@ def _find_blocks(storage: Storage, name: str, listed: Shard | None, findings: Fi
     return contents
 
 
-def _walk(file: InputFile, listed: Shard | None, where: str, contents: _Contents, findings: Findings) -> None:
+def _walk(file: InputFile, listed: Shard | None, where: str, contents: _ShardContents, findings: Findings) -> None:
     if listed:
         try:
             check_size(file, listed, where)
@@ -133,10 +133,10 @@ def _walk(file: InputFile, listed: Shard | None, where: str, contents: _Contents
             findings.report(corrupt(where, error.offset, error))
 
 
-def _take_frame(offset: int, frame: Frame, header: bytes, where: str, contents: _Contents) -> None:
+def _take_frame(offset: int, frame: Frame, header: bytes, where: str, contents: _ShardContents) -> None:
     if frame.kind in (BLOCK, BLOCK_1001):
         place = BlockPlace(frame.num_elements, offset + FRAME_BYTES + len(header), frame.body_bytes)
-        contents.blocks[frame.first_element] = _Found(place, header, frame.body_crc32c)
+        contents.blocks[frame.first_element] = _FoundBlock(place, header, frame.body_crc32c)
     elif frame.kind == DICTIONARY:
         contents.dictionaries[id_of(header)] = dictionary_from(header)
     elif frame.kind == START:
@@ -154,7 +154,9 @@ def _take_frame(offset: int, frame: Frame, header: bytes, where: str, contents: 
         contents.index = index_from(summary, offset, frame)
 
 
-def _add_copies(file: InputFile, index: ShardIndex, where: str, blocks: dict[int, _Found], findings: Findings) -> None:
+def _add_copies(
+    file: InputFile, index: ShardIndex, where: str, blocks: dict[int, _FoundBlock], findings: Findings
+) -> None:
     """The index repeats each block's header, so either can stand in for the other."""
     try:
         file = Loaded(index.body_offset, index.read_body(file))
@@ -163,7 +165,7 @@ def _add_copies(file: InputFile, index: ShardIndex, where: str, blocks: dict[int
     for number in range(index.num_blocks):
         first, place = index.start_list[number], index.place(number)
         try:
-            copy = _Found(place, index.header(file, number), None)
+            copy = _FoundBlock(place, index.header(file, number), None)
             if not findings.problems and blocks.get(first, ())[:2] != copy[:2]:
                 findings.report(corrupt(where, place.record_offset, "a block differs from its entry in the index"))
             blocks.setdefault(first, copy)
@@ -173,7 +175,7 @@ def _add_copies(file: InputFile, index: ShardIndex, where: str, blocks: dict[int
 
 
 def _check_listed_dictionaries(
-    file: InputFile, index: ShardIndex, where: str, contents: _Contents, findings: Findings
+    file: InputFile, index: ShardIndex, where: str, contents: _ShardContents, findings: Findings
 ) -> None:
     """A reader goes by the index, which therefore has to lead to every dictionary that the walk has found."""
     for id in list(contents.dictionaries) if not findings.problems else ():
@@ -184,7 +186,7 @@ def _check_listed_dictionaries(
 
 
 def _salvage_block(
-    storage: Storage, name: str, found: _Found, opener: BlockOpener, contents: _Contents
+    storage: Storage, name: str, found: _FoundBlock, opener: BlockOpener, contents: _ShardContents
 ) -> tuple[list[Chunk | Gap], SnapshotError | None]:
     place, header, crc = found
     count, offset, size = place
@@ -232,7 +234,7 @@ def _joined(schemas: Iterable[Schema]) -> Schema:
     return joined
 
 
-def _examined(storage: Storage, name: str, found: Description) -> Schema:
+def _schema_with_statistics(storage: Storage, name: str, found: ShardDescription) -> Schema:
     """A shard's schema, once its values have shown which wider dtypes hold them. Version 1001 doesn't store that."""
     schemas = [schema.with_root(schema.root.examined()) for schema in found.schemas.values()]
     schema = _joined(schemas).admitted()
@@ -244,9 +246,12 @@ def _examined(storage: Storage, name: str, found: Description) -> Schema:
 
 
 class UnlistedShards(Salvageable):
-    """`descriptions` are by the shards' names, in order. At least one of them has a schema."""
+    """Shards that no manifest lists.
 
-    def __init__(self, storage: Storage, descriptions: dict[str, Description]) -> None:
+    `descriptions` are by the shards' names, in order. At least one of them has a schema.
+    """
+
+    def __init__(self, storage: Storage, descriptions: dict[str, ShardDescription]) -> None:
         self.storage = storage
         self.stated_length = None
         self._names = list(descriptions)
@@ -262,7 +267,7 @@ class UnlistedShards(Salvageable):
         try:
             joined = _joined({text: schema for _, found in telling for text, schema in found.schemas.items()}.values())
         except NeedsExamining:
-            joined = _joined(_examined(storage, name, found) for name, found in telling)
+            joined = _joined(_schema_with_statistics(storage, name, found) for name, found in telling)
             self.knows_shapes = False
         self.outline = joined if self.knows_shapes else joined.admitted()
         self._opener = BlockOpener(self.outline, all(found.is_1001 for found in descriptions.values()))

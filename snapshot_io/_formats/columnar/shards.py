@@ -42,13 +42,15 @@ _COPY_BYTES = 8 * MIB
 
 
 class BlockPlace(NamedTuple):
+    """A block's number of elements, and the byte range of its record in the shard."""
+
     num_elements: int
     record_offset: int
     record_bytes: int
 
 
 class ShardIndex(ABC):
-    """Blocks are named by their numbers within the shard."""
+    """The index of a shard's blocks, which it names by their numbers within the shard."""
 
     def __init__(self, summary: ShardSummary, offset: int, frame: Frame, counts: list[int]) -> None:
         if min(counts, default=1) < 1 or max(counts, default=1) > MAX_BLOCK_ELEMENTS:
@@ -92,7 +94,7 @@ class ShardIndex(ABC):
 
 
 class _Index1001(ShardIndex):
-    """The copies are inside the summary, and only they have the blocks' sizes."""
+    """An index of version 1001. The headers' copies are inside the summary, and only they have the blocks' sizes."""
 
     def __init__(self, summary: ShardSummary, offset: int, frame: Frame) -> None:
         super().__init__(summary, offset, frame, [block.num_elements for block in summary.blocks])
@@ -131,7 +133,7 @@ class _Index1001(ShardIndex):
 
 
 class _Index1002(ShardIndex):
-    """The summary has a small directory, and the copies lie end to end in the frame's body."""
+    """An index of version 1002. The summary has a small directory, and the headers' copies fill the frame's body."""
 
     def __init__(self, summary: ShardSummary, offset: int, frame: Frame) -> None:
         self._directory = directory = summary.directory
@@ -204,8 +206,8 @@ def read_index(file: InputFile, shard: Shard, where: str) -> ShardIndex:
 
 
 @dataclass
-class Description:
-    """What the intact frames of a shard tell, for a snapshot that has no metadata."""
+class ShardDescription:
+    """The facts that the intact frames of a shard give, for a snapshot that has no metadata."""
 
     schemas: dict[str, Schema] = field(default_factory=dict)  # By their JSON. Their join fits every block.
     metadata_json: str | None = None
@@ -214,8 +216,8 @@ class Description:
     summary: ShardSummary | None = None
 
 
-def describe(storage: Storage, name: str) -> Description:
-    found, where = Description(), storage.describe(name)
+def describe(storage: Storage, name: str) -> ShardDescription:
+    found, where = ShardDescription(), storage.describe(name)
     with suppress(CorruptSnapshotError, IncompleteSnapshotError), storage.open(name) as file:
         frames = [(offset, frame) for offset, frame in walk_frames(file) if isinstance(frame, Frame)]
         found.has_elements = any(frame.kind in (BLOCK, BLOCK_1001) or frame.first_element for _, frame in frames)
@@ -231,7 +233,7 @@ def describe(storage: Storage, name: str) -> Description:
     return found
 
 
-def _learn(found: Description, frame: Frame, header: bytes, where: str) -> None:
+def _learn(found: ShardDescription, frame: Frame, header: bytes, where: str) -> None:
     if frame.kind == BLOCK:
         text = wire.parse(SnapshotTensorMetadata, header).schema
     else:

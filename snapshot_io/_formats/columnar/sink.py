@@ -1,4 +1,4 @@
-"""Writing columnar shard files."""
+"""The sink that writes columnar shard files."""
 
 import os
 from collections.abc import Callable
@@ -9,7 +9,7 @@ from snapshot_io._catalog.runs import shard_name
 from snapshot_io._codecs.checksum import checksum
 from snapshot_io._columns.columns import Chunk
 from snapshot_io._formats.columnar.block_encoding import EncodedBlock, EncodingSelectors, encode_block
-from snapshot_io._formats.columnar.dictionaries import Learned
+from snapshot_io._formats.columnar.dictionaries import TrainedDictionary
 from snapshot_io._formats.columnar.frames import BLOCK, DICTIONARY, FRAME_BYTES, INDEX, START, Frame, new_summary
 from snapshot_io._formats.format import Layout, Sink, SinkOptions
 from snapshot_io._proto.snapshot_pb2 import Shard, ShardSummary
@@ -21,6 +21,8 @@ _MAX_INDEX_BYTES = 8 * MIB
 
 
 class _ShardFile:
+    """A shard file that is being written, with its index so far."""
+
     def __init__(self, file: OutputFile, name: str, options: SinkOptions) -> None:
         self.file = file
         self.entry = Shard(name=name, token=int.from_bytes(os.urandom(8), "little"))
@@ -54,7 +56,7 @@ class _ShardFile:
         for dictionary in new:
             self._write_dictionary(dictionary)
 
-    def _write_dictionary(self, dictionary: Learned) -> None:
+    def _write_dictionary(self, dictionary: TrainedDictionary) -> None:
         self._dictionaries[dictionary.id].frame_offsets.append(self.entry.stored_bytes)
         self._write(DICTIONARY, EncodedBlock(0, 0, dictionary.stored, [], 0, 0))
 
@@ -89,6 +91,8 @@ class _ShardFile:
 
 
 class ColumnarSink(Sink[EncodedBlock]):
+    """The writer of a run's columnar shards, which fills one file at a time."""
+
     def __init__(
         self, storage: Storage, run_id: str, options: SinkOptions, folder: int = 0, first_file: int = 0
     ) -> None:
@@ -99,11 +103,11 @@ class ColumnarSink(Sink[EncodedBlock]):
         self._folder = folder
         self._first_file = first_file
         self._open: _ShardFile | None = None
-        self._advisers = EncodingSelectors(options.level)
+        self._selectors = EncodingSelectors(options.level)
 
     def encoder(self, chunk: Chunk, schema: Schema, first_index: int) -> Callable[[], EncodedBlock]:
-        advisers = self._advisers.for_block(chunk, schema) if self._options.compression == "zstd" else None
-        return partial(encode_block, chunk, schema, advisers)
+        selectors = self._selectors.for_block(chunk, schema) if self._options.compression == "zstd" else None
+        return partial(encode_block, chunk, schema, selectors)
 
     def put(self, block: EncodedBlock, schema: Schema) -> None:
         shard = self._open or self._start_shard(schema)

@@ -28,7 +28,7 @@ from snapshot_io._storage.base import Prefetched
 
 SAMPLED_BLOCKS = 64
 # Past this size of all indexes together, or past as many shards as a sample could touch, a sample is taken.
-MAX_INDEX_BYTES = 2 * MIB
+_MAX_INDEX_BYTES = 2 * MIB
 # A header grows with the number of columns, so a very wide snapshot gets a smaller sample.
 _MAX_SAMPLED_COLUMNS = 100_000
 
@@ -36,16 +36,18 @@ _MAX_SAMPLED_COLUMNS = 100_000
 Sizes = defaultdict[Path, defaultdict[str, float]]
 
 
-class Measured(NamedTuple):
+class MeasuredSizes(NamedTuple):
+    """The stored sizes of a snapshot's fields, and how many blocks they were estimated from."""
+
     sizes: Sizes
     sampled_blocks: int | None  # None if every block was counted.
 
 
-def measure(table: ColumnarTable) -> Measured:
+def measure(table: ColumnarTable) -> MeasuredSizes:
     """Reads no values. Raises SnapshotError if an index that it needs is damaged or missing."""
     shards = table.shards
     index_bytes = sum(shard.stored_bytes - shard.index_offset for shard in shards)
-    is_exact = len(shards) <= SAMPLED_BLOCKS and index_bytes <= MAX_INDEX_BYTES
+    is_exact = len(shards) <= SAMPLED_BLOCKS and index_bytes <= _MAX_INDEX_BYTES
     if is_exact:
         tasks = [partial(_weighted_headers, table, shard) for shard in shards]
     else:
@@ -60,7 +62,7 @@ def measure(table: ColumnarTable) -> Measured:
                 for tensor in header.tensor_metadata:
                     for encoding, size in _streams_of(tensor):
                         sizes[paths[tensor.column]][encoding] += weight * size
-    return Measured(sizes, None if is_exact else blocks)
+    return MeasuredSizes(sizes, None if is_exact else blocks)
 
 
 def _sample(shards: Sequence[Shard], count: int) -> Iterator[tuple[Shard, Array, float]]:

@@ -1,4 +1,4 @@
-"""Reading a columnar snapshot."""
+"""The table that reads a columnar snapshot."""
 
 import bisect
 from collections.abc import Iterator, Sequence
@@ -16,12 +16,12 @@ from snapshot_io._catalog.runs import stray_notes, unlisted_files
 from snapshot_io._columns.columns import Chunk, join_chunks
 from snapshot_io._columns.containers import equal_groups, offsets_of, ranges_joined, spread
 from snapshot_io._columns.dtypes import Array
-from snapshot_io._formats.columnar.block_decoding import Block, BlockOpener, StoredBlock
+from snapshot_io._formats.columnar.block_decoding import BlockOpener, OpenedBlock, StoredBlock
 from snapshot_io._formats.columnar.dictionaries import StoredDictionaries
 from snapshot_io._formats.columnar.frames import is_1001
-from snapshot_io._formats.columnar.gather import Description, Gathering, can_gather, describe
+from snapshot_io._formats.columnar.gather import KernelReader, KernelShard, can_gather, describe
 from snapshot_io._formats.columnar.shards import ShardIndex, index_range, read_index
-from snapshot_io._formats.listed_table import BlockPart, ListedTable, check_size, parts_between
+from snapshot_io._formats.listed_table import BlockSpan, ListedTable, check_size, spans_between
 from snapshot_io._formats.table import Blocks, Findings, Gap, Pickable, Range, ReadCosts
 from snapshot_io._proto.snapshot_pb2 import SnapshotMetadataRecord
 from snapshot_io._storage.base import InputFile, Loaded, Prefetched, Storage
@@ -34,6 +34,8 @@ _FEW_ELEMENTS = 512
 
 
 class ColumnarTable(ListedTable):
+    """A columnar snapshot, read with the gather kernel where that can be, and otherwise block by block in Python."""
+
     format_name = "columnar"
 
     def __init__(self, storage: Storage, metadata: bytes, record: SnapshotMetadataRecord | None = None) -> None:
@@ -45,10 +47,10 @@ class ColumnarTable(ListedTable):
         self._indexes: BoundedCache[ShardIndex] = BoundedCache(32 * MIB)
         # The bodies of remote shards' indexes, which spare a request for each block's header.
         self._headers: BoundedCache[InputFile] = BoundedCache(32 * MIB)
-        self._blocks: BoundedCache[Block] = BoundedCache(32 * MIB)
+        self._blocks: BoundedCache[OpenedBlock] = BoundedCache(32 * MIB)
         self._dictionaries = StoredDictionaries(self.storage)
-        self._gathering = Gathering(self._opener, bytes(self._file_starts)) if self.costs.gathers else None
-        self._descriptions: BoundedCache[Description] = BoundedCache(32 * MIB)
+        self._kernel = KernelReader(self._opener, bytes(self._file_starts)) if self.costs.gathers else None
+        self._descriptions: BoundedCache[KernelShard] = BoundedCache(32 * MIB)
 
     def blocks_in(self, file: int, many_wanted: bool) -> Blocks:
         shard = self.shards[file]
@@ -84,7 +86,7 @@ class ColumnarTable(ListedTable):
                 self._headers.put(number, Loaded(index.body_offset, index.read_body(file)), index.frame.body_bytes)
         return self._indexes.put(number, index, 2 * index.frame.header_bytes + 48 * index.num_blocks + 2 * KIB)
 
-    def _describe(self, shard: int) -> Description:
+    def _describe(self, shard: int) -> KernelShard:
         if (description := self._descriptions.get(shard)) is not None:
             return description
         index = self._indexes.get(shard) or self._from_shard(shard, self._load_index, shard, False)
@@ -93,37 +95,37 @@ class ColumnarTable(ListedTable):
         return self._descriptions.put(shard, description, 64 * index.num_blocks + KIB)
 
     def read(self, ranges: Sequence[Range], columns: Sequence[int]) -> list[Chunk]:
-        if self._gathering is None:
+        if self._kernel is None:
             return super().read(ranges, columns)
         return [chunk for one in ranges for chunk in self.read_in_pieces([one], columns)]
 
     def read_in_pieces(self, ranges: Sequence[Range], columns: Sequence[int]) -> list[Chunk]:
-        if self._gathering is None:
+        if self._kernel is None:
             return super().read_in_pieces(ranges, columns)
         starts, stops = np.array(ranges, np.int64).T.copy()
         return [self._gathered(starts, stops, columns)]
 
     def read_to_pick(self, ranges: Sequence[Range], columns: Sequence[int]) -> Pickable:
-        if self._gathering is None:
+        if self._kernel is None:
             return super().read_to_pick(ranges, columns)
         starts, stops = np.array(ranges, np.int64).T.copy()
 
         def read_again(rows: Array) -> Chunk:
             return self.gather(ranges_joined(starts, stops)[rows], columns)
 
-        uncut = self._gathering.read_uncut(self._describe, starts, stops, columns, read_again)
+        uncut = self._kernel.read_uncut(self._describe, starts, stops, columns, read_again)
         return uncut or super().read_to_pick(ranges, columns)
 
     def gather(self, positions: Array, columns: Sequence[int]) -> Chunk:
-        if self._gathering is None:
+        if self._kernel is None:
             return super().gather(positions, columns)
         starts = np.ascontiguousarray(positions, np.int64)
         return self._gathered(starts, starts + 1, columns)
 
     def _gathered(self, starts: Array, stops: Array, columns: Sequence[int]) -> Chunk:
         """The kernel reads what it can, and Python the ranges that it hands back."""
-        assert self._gathering is not None
-        result = self._gathering.read(self._describe, starts, stops, columns)
+        assert self._kernel is not None
+        result = self._kernel.read(self._describe, starts, stops, columns)
         if isinstance(result, Chunk):
             return result
         odd, plain = np.flatnonzero(result), np.flatnonzero(~result)
@@ -143,27 +145,27 @@ class ColumnarTable(ListedTable):
             if self._is_remote and file.size() <= _SMALL_BYTES:
                 file = Prefetched(file, [(0, file.size())])
             index = self._load_index(file, shard, many_wanted=False)
-        parts = parts_between(shard, index.start_list, start, stop)
-        part = parts[0]
+        spans = spans_between(shard, index.start_list, start, stop)
+        span = spans[0]
         try:
-            unopened = [part.block for part in parts if self._blocks.get((shard, part.block)) is None]
+            unopened = [span.block for span in spans if self._blocks.get((shard, span.block)) is None]
             headers = self._headers.get(shard) or Prefetched(file, index.header_ranges(unopened))
             pairs = []
-            for part in parts:
-                pairs.append((self._blocks.get((shard, part.block)) or self._open(headers, index, part), part))
+            for span in spans:
+                pairs.append((self._blocks.get((shard, span.block)) or self._open(headers, index, span), span))
             fetch_whole = self._is_remote and (
                 sum(block.num_elements for block, _ in pairs) <= _MAX_FETCHED_FOR_WANTED * (stop - start)
             )
             ranges = []
-            for block, part in pairs:
-                rows = (0, block.num_elements) if fetch_whole else (part.start, part.stop)
+            for block, span in pairs:
+                rows = (0, block.num_elements) if fetch_whole else (span.start, span.stop)
                 ranges += block.stored_ranges(*rows, columns)
             file = Prefetched(file, ranges)
             chunks = []
-            for block, part in pairs:
-                chunks.append(block.read(file, part.start, part.stop, columns))
+            for block, span in pairs:
+                chunks.append(block.read(file, span.start, span.stop, columns))
         except Malformed as error:
-            raise self._located(error, index, shard, part.block) from None
+            raise self._located(error, index, shard, span.block) from None
         return chunks
 
     def read_around(self, groups: Sequence[Array], columns: Sequence[int]) -> Chunk:
@@ -180,8 +182,8 @@ class ColumnarTable(ListedTable):
         chunks = []
         for number, chosen in equal_groups(index.starts.searchsorted(rows, "right") - 1):
             try:
-                part = BlockPart(shard, number, 0, len(chosen))
-                block = self._blocks.get((shard, number)) or self._open(file, index, part)
+                span = BlockSpan(shard, number, 0, len(chosen))
+                block = self._blocks.get((shard, number)) or self._open(file, index, span)
                 chunks.append(block.take(file, rows[chosen] - index.start_list[number], columns))
             except Malformed as error:
                 raise self._located(error, index, shard, number) from None
@@ -189,8 +191,8 @@ class ColumnarTable(ListedTable):
 
     def read_one(self, position: int, columns: Sequence[int]) -> list[Any]:
         if (
-            self._gathering is not None
-            and (values := self._gathering.read_one(self._describe, position, columns)) is not None
+            self._kernel is not None
+            and (values := self._kernel.read_one(self._describe, position, columns)) is not None
         ):
             return values
         shard = bisect.bisect_right(self._file_starts, position) - 1
@@ -202,7 +204,7 @@ class ColumnarTable(ListedTable):
         row = position - index.start_list[number]
         try:
             block = self._blocks.get((shard, number)) or self._open(
-                self._headers.get(shard) or file, index, BlockPart(shard, number, row, row + 1)
+                self._headers.get(shard) or file, index, BlockSpan(shard, number, row, row + 1)
             )
             if self._is_remote:
                 return block.read_one(Prefetched(file, block.stored_ranges(row, row + 1, columns)), row, columns)
@@ -211,8 +213,8 @@ class ColumnarTable(ListedTable):
             raise self._located(error, index, shard, number) from None
 
     def item_counts(self, positions: Array, column: int) -> "Array | None":
-        if self._gathering is not None and len(positions):
-            found = self._gathering.item_counts(self._describe, np.ascontiguousarray(positions, np.int64), column)
+        if self._kernel is not None and len(positions):
+            found = self._kernel.item_counts(self._describe, np.ascontiguousarray(positions, np.int64), column)
             if found is not None:
                 return found
         counts = np.empty(len(positions), np.int64)
@@ -230,8 +232,8 @@ class ColumnarTable(ListedTable):
             unopened = [number for number in groups if self._blocks.get((shard, number)) is None]
             headers = self._headers.get(shard) or Prefetched(file, index.header_ranges(unopened))
             for number, chosen in groups.items():
-                part = BlockPart(shard, number, 0, len(chosen))
-                blocks[number] = self._blocks.get((shard, number)) or self._open(headers, index, part)
+                span = BlockSpan(shard, number, 0, len(chosen))
+                blocks[number] = self._blocks.get((shard, number)) or self._open(headers, index, span)
                 ranges += blocks[number].ranges_of_shapes(column)
             file = Prefetched(file, ranges)
             for number, chosen in groups.items():
@@ -252,22 +254,22 @@ class ColumnarTable(ListedTable):
         number = bisect.bisect_right(index.start_list, position) - 1
         try:
             # No whole row is read, so the block is kept for its other items.
-            part = BlockPart(shard, number, 0, 0)
-            block = self._blocks.get((shard, number)) or self._open(self._headers.get(shard) or file, index, part)
+            span = BlockSpan(shard, number, 0, 0)
+            block = self._blocks.get((shard, number)) or self._open(self._headers.get(shard) or file, index, span)
             if not isinstance(block, StoredBlock):
                 return None
             return block.read_items(file, position - index.start_list[number], column, start, stop)
         except Malformed as error:
             raise self._located(error, index, shard, number) from None
 
-    def _open(self, headers: InputFile, index: ShardIndex, part: BlockPart) -> Block:
-        header, place = index.header(headers, part.block), index.place(part.block)
-        find = self._dictionaries.finder(self.shards[part.shard], index.summary)
+    def _open(self, headers: InputFile, index: ShardIndex, span: BlockSpan) -> OpenedBlock:
+        header, place = index.header(headers, span.block), index.place(span.block)
+        find = self._dictionaries.finder(self.shards[span.shard], index.summary)
         block = self._opener.open(header, place, index.summary.schema_1001 if is_1001(index.summary) else "", find)
         # Whole blocks are read once and forgotten, which keeps the memory of a streaming read flat.
-        if part.stop - part.start < place.num_elements:
+        if span.stop - span.start < place.num_elements:
             weight = 8 * len(header) + 2 * KIB * len(self.outline.columns) + 24 * place.num_elements
-            self._blocks.put((part.shard, part.block), block, weight)
+            self._blocks.put((span.shard, span.block), block, weight)
         return block
 
     def _located(self, error: Malformed, index: ShardIndex, shard: int, block: int) -> Exception:

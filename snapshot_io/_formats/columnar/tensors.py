@@ -29,7 +29,7 @@ def split_planes(data: Array, width: int) -> list[Array]:
     return planes
 
 
-def join_planes(planes: Sequence[Any], width: int) -> Array:
+def _join_planes(planes: Sequence[Any], width: int) -> Array:
     first = np.frombuffer(planes[0], UINT8)
     # Widening places the first plane and zeroes the others in one vectorised pass.
     joined = first.astype(f"<u{width}") if width <= 8 else np.outer(first, np.arange(width) == 0)
@@ -39,26 +39,28 @@ def join_planes(planes: Sequence[Any], width: int) -> Array:
     return matrix.reshape(-1)
 
 
-class Tensor(NamedTuple):
+class RawTensor(NamedTuple):
+    """One of a column's tensors, before it is encoded."""
+
     array: Array
     num_elements: int
     holds: Literal["numbers", "strings", "sizes"]
     element_shape: Shape = None
 
 
-def tensors_of(column: Column, dtype: DType) -> Iterator[tuple[Any, Tensor]]:
+def tensors_of(column: Column, dtype: DType) -> Iterator[tuple[Any, RawTensor]]:
     """Each with its role. The values come last."""
     values, count = column, len(column)
     if isinstance(column, VarLen):
-        yield TensorMetadata.SHAPES, Tensor(column.shapes, count, holds="sizes")
+        yield TensorMetadata.SHAPES, RawTensor(column.shapes, count, holds="sizes")
         values = column.values
     assert not isinstance(values, VarLen)
     if not dtypes.is_string(dtype):
-        yield TensorMetadata.VALUES, Tensor(values, count, "numbers", common_shape_of(column))
+        yield TensorMetadata.VALUES, RawTensor(values, count, "numbers", common_shape_of(column))
         return
     lengths, joined = _joined_strings(values, dtype)
-    yield TensorMetadata.LENGTHS, Tensor(lengths.reshape(values.shape), count, holds="sizes")
-    yield TensorMetadata.VALUES, Tensor(joined, count, holds="strings")
+    yield TensorMetadata.LENGTHS, RawTensor(lengths.reshape(values.shape), count, holds="sizes")
+    yield TensorMetadata.VALUES, RawTensor(joined, count, holds="strings")
 
 
 def _joined_strings(values: Array, dtype: DType) -> tuple[Array, Array]:
@@ -71,8 +73,8 @@ def _joined_strings(values: Array, dtype: DType) -> tuple[Array, Array]:
     return np.fromiter(map(len, strings), INT64, len(strings)), np.frombuffer(b"".join(strings), UINT8)
 
 
-class Body(NamedTuple):
-    """Where a block's SnapshotRecord lies in its file, and how to get the dictionaries that it names."""
+class BlockBody(NamedTuple):
+    """The byte range of a block's SnapshotRecord, and a way to get the dictionaries that it names."""
 
     offset: int
     size: int
@@ -84,7 +86,7 @@ class StoredTensor:
 
     __slots__ = ("_dtype", "_in_planes", "_streams", "_width", "shape", "size")
 
-    def __init__(self, metadata: TensorMetadata, dtype: DType, body: Body) -> None:
+    def __init__(self, metadata: TensorMetadata, dtype: DType, body: BlockBody) -> None:
         self._dtype = dtype
         self._width: int = dtype.itemsize
         self._in_planes = metadata.byte_planes
@@ -115,7 +117,7 @@ class StoredTensor:
         if not streams:
             return np.empty(0, self._dtype)
         if self._in_planes:
-            return join_planes(streams, self._width).view(self._dtype)
+            return _join_planes(streams, self._width).view(self._dtype)
         return np.frombuffer(bytearray(streams[0]) if self._streams[0].is_raw else streams[0], self._dtype)
 
     def read(self, file: InputFile, start: int, stop: int) -> Array:

@@ -5,7 +5,8 @@ the files that are there, so what it had written since then is stored twice. Wit
 the resumed save leaves an empty run folder, and the first element of some file comes again there or in the file before.
 Either can be lost, so either is enough to refuse the snapshot.
 
-Such a snapshot has no count, so the positions are all that can show a shard to be missing or cut.
+`Dataset.snapshot` stores each element's position as its first component. It stores no count, so the positions are all
+that can show a shard to be missing or cut.
 """
 
 from collections.abc import Callable
@@ -17,8 +18,8 @@ from snapshot_io._base.errors import CorruptSnapshotError, SnapshotError, incomp
 from snapshot_io._columns.columns import Chunk, TensorSpec
 from snapshot_io._columns.dtypes import INT64
 from snapshot_io._formats.tensorflow.cursors import FileCursor, Piece, ShardCursor
-from snapshot_io._formats.tensorflow.decoding import Decoder
-from snapshot_io._formats.tensorflow.layouts import Layout
+from snapshot_io._formats.tensorflow.decoding import RecordDecoder
+from snapshot_io._formats.tensorflow.layouts import FileLayout
 from snapshot_io._formats.tensorflow.streams import DataFile
 from snapshot_io._storage.base import Storage
 
@@ -35,10 +36,10 @@ POSITION_NOTE = (
 _MAX_SHARDS = 1024
 
 
-class RepeatWatch:
-    """Looks at the pieces of each file as they are first read."""
+class RepeatCheck:
+    """The check for elements that a resumed save stored twice. It sees each file's pieces as they are first read."""
 
-    def __init__(self, storage: Storage, layout: Layout, open_cursor: Callable[[DataFile], FileCursor]) -> None:
+    def __init__(self, storage: Storage, layout: FileLayout, open_cursor: Callable[[DataFile], FileCursor]) -> None:
         self._storage = storage
         self._layout = layout
         self._open_cursor = open_cursor
@@ -107,9 +108,11 @@ def _with_caveat(error: SnapshotError) -> SnapshotError:
     return type(error)(problem.restated(f"{problem.what} {caveat}"))
 
 
-class Positions:
+class PositionCheck:
+    """The check for missing or cut shards, by the positions that `Dataset.snapshot` stores as the first component."""
+
     def __init__(
-        self, storage: Storage, layout: Layout, decoder: Decoder, cursor: Callable[[DataFile], FileCursor]
+        self, storage: Storage, layout: FileLayout, decoder: RecordDecoder, cursor: Callable[[DataFile], FileCursor]
     ) -> None:
         self._storage = storage
         self._layout = layout

@@ -12,9 +12,9 @@ from snapshot_io._base.limits import KIB, MIB
 from snapshot_io._base.round_robin import phases, positions_in_phase
 from snapshot_io._columns.columns import Chunk, join_chunks
 from snapshot_io._columns.dtypes import INT64, Array
-from snapshot_io._formats.tensorflow.decoding import Decoder
+from snapshot_io._formats.tensorflow.decoding import RecordDecoder
 from snapshot_io._formats.tensorflow.records import Data, Framing
-from snapshot_io._formats.tensorflow.streams import DataFile, SeekPoint, Stream, open_stream
+from snapshot_io._formats.tensorflow.streams import DataFile, FileStream, SeekPoint, open_stream
 from snapshot_io._schema.schema import Schema
 from snapshot_io._storage.base import Storage
 
@@ -37,7 +37,7 @@ class Piece(NamedTuple):
     plain_offset: int
     located: Callable[[Malformed, int], SnapshotError]
 
-    def decode(self, decoder: Decoder, columns: Sequence[int]) -> Chunk:
+    def decode(self, decoder: RecordDecoder, columns: Sequence[int]) -> Chunk:
         try:
             return decoder.decode(self.data, self.bounds, columns)
         except Malformed as error:
@@ -45,11 +45,13 @@ class Piece(NamedTuple):
 
 
 class FileCursor:
+    """A reader of one file that gives whole elements, some at a time."""
+
     def __init__(
         self,
-        stream: Stream,
+        stream: FileStream,
         framing: Framing,
-        after_read: Callable[[Stream], object] | None = None,
+        after_read: Callable[[FileStream], object] | None = None,
         after_take: Callable[[Piece], object] | None = None,
     ) -> None:
         self._after_read = after_read
@@ -119,7 +121,7 @@ class FileCursor:
         return True
 
 
-def check_file_count(stream: Stream, found: int) -> None:
+def check_file_count(stream: FileStream, found: int) -> None:
     size, expected = stream.file.size, stream.file.num_elements
     if expected is not None and found < expected:
         raise incomplete(stream.where, f"ends at offset {size} after {found} elements, but should hold {expected}")
@@ -128,7 +130,7 @@ def check_file_count(stream: Stream, found: int) -> None:
 
 
 class ShardCursor:
-    """The files of one shard, one after another."""
+    """A cursor over the files of one shard, one after another."""
 
     def __init__(self, files: Sequence[DataFile], open_cursor: Callable[[DataFile], FileCursor]) -> None:
         self.taken = 0
@@ -181,7 +183,7 @@ def deal_back(shards: Sequence[ShardCursor], task_bytes: int) -> Iterator[tuple[
         share = share_of_buffer(len(active), task_bytes)
 
 
-def decode_rounds(pieces: list[Piece], rounds: int, decoder: Decoder, columns: Sequence[int]) -> Chunk:
+def decode_rounds(pieces: list[Piece], rounds: int, decoder: RecordDecoder, columns: Sequence[int]) -> Chunk:
     if len(pieces) == 1:
         return pieces[0].decode(decoder, columns)
     data = b"".join([memoryview(piece.data)[piece.bounds[0] : piece.bounds[-1]] for piece in pieces])
@@ -203,7 +205,7 @@ def interleave(chunk: Chunk, num_shards: int) -> Chunk:
 
 
 class FileIndex(NamedTuple):
-    """For each block, and then for the end: the number of its first element, and its offset after decompression."""
+    """A file's index: the first element and the decompressed offset of each block, and then of the file's end."""
 
     first_elements: Array
     plain_offsets: Array
@@ -211,7 +213,7 @@ class FileIndex(NamedTuple):
 
 
 class Seeker:
-    """Reads any range of the files' decompressed bytes, and remembers places from which it can start again."""
+    """A reader of any range of the files' decompressed bytes, which remembers points to start again from."""
 
     def __init__(self, storage: Storage, files: Sequence[DataFile], compression: str) -> None:
         self._storage = storage
@@ -225,7 +227,7 @@ class Seeker:
     def __reduce__(self) -> tuple[object, ...]:
         return Seeker, (self._storage, self._files, self._compression)
 
-    def _remember(self, stream: Stream) -> SeekPoint | None:
+    def _remember(self, stream: FileStream) -> SeekPoint | None:
         point = None if self._compression == "none" else stream.seek_point()
         if point is not None:
             points = self._points.setdefault(stream.file.name, [SeekPoint(0, 0)])
@@ -241,7 +243,7 @@ class Seeker:
         known += [point for name, point in self._recent.copy() if name == file.name and point.plain_offset <= offset]
         return max(known, key=lambda point: point.plain_offset)
 
-    def read(self, file: DataFile, start: int, stop: int) -> tuple[bytes, Stream]:
+    def read(self, file: DataFile, start: int, stop: int) -> tuple[bytes, FileStream]:
         stream = open_stream(self._storage, file, self._compression, self._nearest(file, start), seekable=True)
         pieces, last_point = [], None
         while (offset := stream.plain_offset) < stop:
@@ -257,7 +259,7 @@ class Seeker:
         return b"".join(pieces), stream
 
     def index(
-        self, file: DataFile, decoder: Decoder, find_shapes: bool, watch: Callable[[Piece], object] | None
+        self, file: DataFile, decoder: RecordDecoder, find_shapes: bool, watch: Callable[[Piece], object] | None
     ) -> FileIndex:
         stream = open_stream(self._storage, file, self._compression)
         cursor, outline = FileCursor(stream, decoder.framing, self._remember, watch), decoder.outline

@@ -1,4 +1,4 @@
-"""dataset_spec.pb: an element's structure as TensorFlow stores it."""
+"""The file dataset_spec.pb, which is an element's structure as TensorFlow stores it."""
 
 from typing import Any, TypeAlias
 

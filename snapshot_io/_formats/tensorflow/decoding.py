@@ -1,4 +1,4 @@
-"""From records to columns."""
+"""The decoding of TensorFlow's records into columns."""
 
 import functools
 import math
@@ -40,8 +40,8 @@ _PREFIX = itemgetter(0)
 _STRING_START = wire.tensor_start(dtypes.code_of(BYTES), (), 1)[:-1]
 
 
-class Encoding(NamedTuple):
-    """How an element's components become records."""
+class RecordEncoding(NamedTuple):
+    """The way that an element's components become records."""
 
     version: int
     codes: tuple[int, ...]  # The DataType of each component, where the metadata gives them.
@@ -76,14 +76,16 @@ class Encoding(NamedTuple):
 
 
 class _Head(NamedTuple):
-    """How a record of some length starts. Any other that starts so has the same dtype and shape."""
+    """The start of a record of some length. Any other that starts so has the same dtype and shape."""
 
     prefix: bytes
     shape: tuple[int, ...]
 
 
-class Decoder:
-    def __init__(self, outline: Schema, encoding: Encoding) -> None:
+class RecordDecoder:
+    """The decoder of one snapshot's records into columns."""
+
+    def __init__(self, outline: Schema, encoding: RecordEncoding) -> None:
         self.outline = outline
         self.encoding = encoding
         counts = [getattr(field, "components", 1) for field in outline.fields]

@@ -1,4 +1,4 @@
-"""What TensorFlow's metadata leaves out, found from the first element: the compression, and what the components are."""
+"""Detection of what TensorFlow's metadata leaves out, from the first element: the compression and the components."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -10,8 +10,8 @@ from snapshot_io._columns import dtypes
 from snapshot_io._columns.columns import TensorSpec
 from snapshot_io._formats.tensorflow.cursors import FileCursor
 from snapshot_io._formats.tensorflow.dataset_spec import LeafSpec, opaque
-from snapshot_io._formats.tensorflow.decoding import Encoding
-from snapshot_io._formats.tensorflow.layouts import Layout
+from snapshot_io._formats.tensorflow.decoding import RecordEncoding
+from snapshot_io._formats.tensorflow.layouts import FileLayout
 from snapshot_io._formats.tensorflow.records import HEADER_BYTES, check_records, header_is_intact
 from snapshot_io._formats.tensorflow.streams import COMPRESSIONS, DataFile, open_stream
 from snapshot_io._formats.tensorflow.tensors import infer_variant_spec
@@ -21,9 +21,11 @@ from snapshot_io._schema.schema import Schema
 from snapshot_io._storage.base import Storage
 
 
-class Detected(NamedTuple):
+class DetectedFormat(NamedTuple):
+    """The compression, encoding and outline that a snapshot's files turn out to have."""
+
     compression: str  # As the user knows it.
-    encoding: Encoding
+    encoding: RecordEncoding
     outline: Schema
     has_stored_spec: bool  # Otherwise the outline comes from the first element, and has no shapes.
     faults: tuple[SnapshotError, ...] = ()  # Those found on the way, which are not among the layout's.
@@ -33,8 +35,8 @@ class Detected(NamedTuple):
         return "none" if self.encoding.tensors_in_snappy else self.compression
 
 
-def detect(storage: Storage, layout: Layout) -> Detected:
-    encoding = Encoding(layout.record.version, tuple(layout.record.dtype))
+def detect(storage: Storage, layout: FileLayout) -> DetectedFormat:
+    encoding = RecordEncoding(layout.record.version, tuple(layout.record.dtype))
     if len(encoding.codes) > MAX_FIELDS:
         raise UnsupportedError(f"{storage.root} has {len(encoding.codes)} components, over the limit of {MAX_FIELDS}.")
     schema = layout.schema
@@ -51,7 +53,7 @@ def detect(storage: Storage, layout: Layout) -> Detected:
         except SnapshotError as error:
             faults.append(error)
     outline = schema or _outline(encoding.codes, ())
-    return Detected(_by_magic(storage, layout.files), encoding, outline, schema is not None, tuple(faults))
+    return DetectedFormat(_by_magic(storage, layout.files), encoding, outline, schema is not None, tuple(faults))
 
 
 def _spec_fits(schema: Schema, codes: tuple[int, ...]) -> bool:
@@ -79,7 +81,9 @@ def _by_magic(storage: Storage, files: list[DataFile]) -> str:
     return "zlib" if start[:2] in (b"\x78\x01", b"\x78\x5e", b"\x78\x9c", b"\x78\xda") else "none"
 
 
-def _detect_in(storage: Storage, file: DataFile, encoding: Encoding, schema: Schema | None) -> Detected | None:
+def _detect_in(
+    storage: Storage, file: DataFile, encoding: RecordEncoding, schema: Schema | None
+) -> DetectedFormat | None:
     """None for a file with no records."""
     errors: dict[str, SnapshotError] = {}
     for compression in COMPRESSIONS:
@@ -95,7 +99,9 @@ def _detect_in(storage: Storage, file: DataFile, encoding: Encoding, schema: Sch
                 if not header_is_intact(start, 0):
                     continue
                 if schema is not None or dtypes.VARIANT_CODE not in encoding.codes:
-                    return Detected(compression, trial, schema or _outline(encoding.codes, ()), schema is not None)
+                    return DetectedFormat(
+                        compression, trial, schema or _outline(encoding.codes, ()), schema is not None
+                    )
             piece = FileCursor(open_stream(storage, file, stream_compression), trial.framing(len(trial.codes))).take(1)
             if piece is None:
                 return None
@@ -104,7 +110,7 @@ def _detect_in(storage: Storage, file: DataFile, encoding: Encoding, schema: Sch
             protos = trial.components(bytes(piece.data), piece.bounds.tolist())
             codes = tuple(proto.dtype for proto in protos)
             if codes and all(codes) and (codes == trial.codes or not trial.codes):
-                return Detected(compression, trial._replace(codes=codes), _outline(codes, protos), False)
+                return DetectedFormat(compression, trial._replace(codes=codes), _outline(codes, protos), False)
         except (Malformed, ValueError):
             continue
         except SnapshotError as error:

@@ -18,6 +18,8 @@ _DEFLATE_LEVELS = Levels(1, range(1, 10))
 
 
 class TensorFlowFormat(Format):
+    """The format of `tf.data`, whether TensorFlow wrote the snapshot or we did."""
+
     name = "tensorflow"
     title = "TensorFlow"
     version = TENSORFLOW_VERSION
@@ -56,7 +58,7 @@ class TensorFlowFormat(Format):
             return None
         return ScannedTable(storage, read_layout(storage, metadata, record), despite_faults=True)
 
-    def open_runs(self, storage: Storage, runs: dict[str, RunListing], pending: RunMarker | None) -> Salvageable | None:
+    def open_runs(self, storage: Storage, runs: dict[str, RunListing], marker: RunMarker | None) -> Salvageable | None:
         from snapshot_io._formats.tensorflow.layouts import read_layout
         from snapshot_io._formats.tensorflow.scanned_table import ScannedTable
         from snapshot_io._formats.tensorflow.shard_files import read_marker
@@ -64,13 +66,13 @@ class TensorFlowFormat(Format):
         run_id, run = list(runs.items())[-1]
         is_legacy = None in run.folders
         layout = read_layout(storage, b"", SnapshotMetadataRecord(run_id=run_id, version=0 if is_legacy else 2))
-        if pending and pending.schema:
-            layout.schema, file = read_marker(pending)
+        if marker and marker.schema:
+            layout.schema, file = read_marker(marker)
             # Any other file of a shard was being written anew, or had just been.
             current = {shard_name(run_id, shard, file) for shard in layout.shards}
             layout.shards = {n: [f for f in files if f.name in current] for n, files in layout.shards.items()}
         table = ScannedTable(storage, layout, despite_faults=True)
-        table.metadata_json = pending.metadata if pending else "{}"
+        table.metadata_json = marker.metadata if marker else "{}"
         return table if table.outline.fields else None
 
     def check_schema(self, schema: Schema) -> None:

@@ -1,4 +1,4 @@
-"""Reading our own output in the TensorFlow format, whose metadata lists where each block is."""
+"""The table that reads our own output in the TensorFlow format."""
 
 from collections.abc import Iterator, Sequence
 from functools import partial
@@ -11,30 +11,31 @@ from snapshot_io._base.limits import MAX_BLOCK_BYTES, MAX_METADATA_BYTES, MIB
 from snapshot_io._base.threads import run_ahead
 from snapshot_io._catalog.metadata import METADATA_NAME, SPEC_NAME
 from snapshot_io._catalog.runs import stray_notes, unlisted_files
-from snapshot_io._codecs import deflate, snappy
 from snapshot_io._codecs.checksum import checksum
 from snapshot_io._columns.columns import Chunk
 from snapshot_io._columns.containers import offsets_of
-from snapshot_io._formats.listed_table import BlockPart, ListedTable, check_size, parts_between
+from snapshot_io._formats.listed_table import BlockSpan, ListedTable, check_size, spans_between
 from snapshot_io._formats.table import Blocks, Findings, Gap, Placement, ReadCosts
 from snapshot_io._formats.tensorflow.dataset_spec import encode_spec, loadable
-from snapshot_io._formats.tensorflow.decoding import Decoder, Encoding
+from snapshot_io._formats.tensorflow.decoding import RecordDecoder, RecordEncoding
 from snapshot_io._formats.tensorflow.records import Data
 from snapshot_io._formats.tensorflow.salvage import FoundShard, in_turn, salvage_stream
-from snapshot_io._formats.tensorflow.shard_files import wrapper_for
+from snapshot_io._formats.tensorflow.shard_files import decompress, wrapper_for
 from snapshot_io._formats.tensorflow.streams import COMPRESSIONS
 from snapshot_io._proto.snapshot_pb2 import SnapshotMetadataRecord
 from snapshot_io._storage.base import InputFile, Storage
 
 
 class IndexedTable(ListedTable):
+    """A snapshot in the TensorFlow format whose manifest lists where each block is."""
+
     format_name = "tensorflow"
 
     def __init__(self, storage: Storage, metadata: bytes, record: SnapshotMetadataRecord | None = None) -> None:
         super().__init__(storage, metadata, record)
         self._compression = self.record.manifest.compression
         self.costs = ReadCosts.of(storage, reads_parts_of_blocks=False, decodes_in_python=self._compression == "none")
-        self._decoder = Decoder(self.outline, Encoding(2, ()))
+        self._decoder = RecordDecoder(self.outline, RecordEncoding(2, ()))
         wrapper = wrapper_for(self._compression)
         self._blocks = []
         self._offsets = []
@@ -64,18 +65,18 @@ class IndexedTable(ListedTable):
         return self._blocks[file]
 
     def _read_rows(self, file: InputFile, shard: int, start: int, stop: int, columns: Sequence[int]) -> list[Chunk]:
-        parts = parts_between(shard, self._blocks[shard].starts.data, start, stop)
+        spans = spans_between(shard, self._blocks[shard].starts.data, start, stop)
         if shard not in self._sizes_checked:
             check_size(file, self.shards[shard], self.storage.describe(self._names[shard]))
             self._sizes_checked.add(shard)
-        return [self._read_blocks(file, parts, columns)[0]]
+        return [self._read_blocks(file, spans, columns)[0]]
 
     def _read_blocks(
-        self, file: InputFile, parts: list[BlockPart], columns: Sequence[int], shift: int = 0
+        self, file: InputFile, spans: list[BlockSpan], columns: Sequence[int], shift: int = 0
     ) -> tuple[Chunk, Data]:
         """The elements, and the records of the whole blocks. Consecutive blocks decompress and decode as one."""
-        shard, blocks = self.shards[parts[0].shard], slice(parts[0].block, parts[-1].block + 1)
-        offsets = self._offsets[parts[0].shard][blocks.start : blocks.stop + 1].tolist()
+        shard, blocks = self.shards[spans[0].shard], slice(spans[0].block, spans[-1].block + 1)
+        offsets = self._offsets[spans[0].shard][blocks.start : blocks.stop + 1].tolist()
         step, raw_bytes = self._decoder.framing.records_per_element, sum(shard.block_raw_bytes[blocks])
         stored = file.read(offsets[0] + shift, offsets[-1] - offsets[0])
         try:
@@ -84,23 +85,14 @@ class IndexedTable(ListedTable):
                 if len(block) != stop - start or checksum(block) != crc:
                     reason = f"the checksum of the {stop - start} bytes there is wrong"
                     raise corrupt(self.storage.describe(shard.name), start, reason)
-            data = self._decompress(stored, raw_bytes)
+            data = decompress(stored, self._compression, raw_bytes)
             bounds = self._decoder.framing.find_records(data)
             if len(bounds) != sum(shard.block_elements[blocks]) * step + 1 or bounds[-1] != raw_bytes:
                 raise Malformed("a block doesn't hold the elements that the index says")
-            first, count = parts[0].start, sum(part.stop - part.start for part in parts)
+            first, count = spans[0].start, sum(span.stop - span.start for span in spans)
             return self._decoder.decode(data, bounds[first * step : (first + count) * step + 1], columns), data
         except Malformed as error:
             raise corrupt(self.storage.describe(shard.name), offsets[0], error) from None
-
-    def _decompress(self, stored: bytes, size: int) -> Data:
-        if self._compression == "none":
-            return bytes(stored)
-        return (
-            snappy.decompress_framed(stored)
-            if self._compression == "snappy"
-            else deflate.decompress_block(stored, size)
-        )
 
     def salvage(self, findings: Findings, threads: int) -> Iterator[Chunk | Gap]:
         findings.notes += stray_notes(self.storage, unlisted_files(self.storage, self._names))
@@ -126,11 +118,11 @@ class IndexedTable(ListedTable):
                 return
         wrapper = wrapper_for(self._compression)
         found = FoundShard(self.storage, shard, self._offsets[number].tolist(), self._compression, size)
-        parts = [BlockPart(number, block, 0, count) for block, count in enumerate(shard.block_elements)]
-        for block, result in enumerate(run_ahead((partial(self._try_block, part) for part in parts), threads)):
+        spans = [BlockSpan(number, block, 0, count) for block, count in enumerate(shard.block_elements)]
+        for block, result in enumerate(run_ahead((partial(self._try_block, span) for span in spans), threads)):
             if isinstance(result, SnapshotError):
                 findings.report(result)
-                yield from self._salvage_block(parts[block], found, findings)
+                yield from self._salvage_block(spans[block], found, findings)
             else:
                 if wrapper is not None:
                     wrapper.include(result[1])
@@ -141,28 +133,28 @@ class IndexedTable(ListedTable):
                     if file.read(offset, len(expected)) != expected:
                         findings.report(corrupt(where, offset, f"the {self._compression} header or trailer is wrong"))
 
-    def _try_block(self, part: BlockPart, shift: int = 0) -> tuple[Chunk, Data] | SnapshotError:
+    def _try_block(self, span: BlockSpan, shift: int = 0) -> tuple[Chunk, Data] | SnapshotError:
         try:
-            with self.storage.open(self._names[part.shard]) as file:
-                return self._read_blocks(file, [part], range(len(self.outline.columns)), shift)
+            with self.storage.open(self._names[span.shard]) as file:
+                return self._read_blocks(file, [span], range(len(self.outline.columns)), shift)
         except SnapshotError as error:
             return error
 
-    def _salvage_block(self, part: BlockPart, found: FoundShard, findings: Findings) -> list[Chunk | Gap]:
+    def _salvage_block(self, span: BlockSpan, found: FoundShard, findings: Findings) -> list[Chunk | Gap]:
         """The records have checksums of their own, which pick out the intact elements of a damaged block."""
-        count = part.stop
-        if (shift := found.shift_of(part.block)) is not None:
-            moved = self._try_block(part, shift)
+        count = span.stop
+        if (shift := found.shift_of(span.block)) is not None:
+            moved = self._try_block(span, shift)
             return [Gap(count) if isinstance(moved, SnapshotError) else moved[0]]
-        if not found.owns_records_of(part.block):
+        if not found.owns_records_of(span.block):
             note = (
-                f"Where a block of {self.storage.describe(self._names[part.shard])} fails its checksum, its records "
+                f"Where a block of {self.storage.describe(self._names[span.shard])} fails its checksum, its records "
                 "may be another snapshot's, and count as lost. To take them on trust, recover the run's folder."
             )
             if note not in findings.notes:
                 findings.notes.append(note)
             return [Gap(count)]
-        items = list(salvage_stream(found.stream_of(part.block, count), self._decoder, Findings(), MIB))
+        items = list(salvage_stream(found.stream_of(span.block, count), self._decoder, Findings(), MIB))
         known = sum(item.size or 0 for item in items)
         if known > count:
             return [Gap(count)]

@@ -1,4 +1,4 @@
-"""Where each of TensorFlow's writers puts its files, and what it says about them."""
+"""The layouts of TensorFlow's writers: where each puts its files, and what it says about them."""
 
 import re
 from dataclasses import dataclass, field
@@ -32,8 +32,11 @@ _MAX_ELEMENTS_PER_BYTE = 1032 // 8
 
 
 @dataclass
-class Layout:
-    """`faults` keep a snapshot from being read, though not from being salvaged."""
+class FileLayout:
+    """The files of a snapshot that TensorFlow wrote, and what its metadata says of them.
+
+    `faults` keep a snapshot from being read, though not from being salvaged.
+    """
 
     record: SnapshotMetadataRecord
     fingerprint: str
@@ -58,7 +61,7 @@ class Layout:
         return in_shards and any(len(files) > 1 for files in self.shards.values())
 
 
-def read_layout(storage: Storage, metadata: bytes, record: SnapshotMetadataRecord | None) -> Layout:
+def read_layout(storage: Storage, metadata: bytes, record: SnapshotMetadataRecord | None) -> FileLayout:
     """`record` is None for the text that the tf.data service writes."""
     layout = _distributed(storage, metadata) if record is None else _run(storage, metadata, record)
     size = sum(file.size for file in layout.files)
@@ -68,7 +71,7 @@ def read_layout(storage: Storage, metadata: bytes, record: SnapshotMetadataRecor
     return layout
 
 
-def _decode_spec(layout: Layout, data: bytes, file: str) -> None:
+def _decode_spec(layout: FileLayout, data: bytes, file: str) -> None:
     try:
         refuse_lfs_pointer(file, data)
         layout.schema = decode_spec(data)
@@ -80,9 +83,9 @@ def _decode_spec(layout: Layout, data: bytes, file: str) -> None:
         layout.faults.append(error)
 
 
-def _run(storage: Storage, metadata: bytes, record: SnapshotMetadataRecord) -> Layout:
+def _run(storage: Storage, metadata: bytes, record: SnapshotMetadataRecord) -> FileLayout:
     listing, where = RunListing(storage, record.run_id), storage.describe(record.run_id)
-    layout = Layout(record, fingerprint_of(metadata), strays=listing.strays)
+    layout = FileLayout(record, fingerprint_of(metadata), strays=listing.strays)
     is_legacy = record.version < TENSORFLOW_VERSION
     is_save = not is_legacy and not record.graph_hash
     layout.may_hold_positions = not is_legacy and not is_save
@@ -118,9 +121,9 @@ def _empty_runs(storage: Storage, beside: str) -> list[str]:
     return [name for name in folders if _SAVE_RUN.fullmatch(name) and all(map(is_litter, storage.list(name)))]
 
 
-def _distributed(storage: Storage, metadata: bytes) -> Layout:
+def _distributed(storage: Storage, metadata: bytes) -> FileLayout:
     where = storage.describe(METADATA_NAME)
-    layout = Layout(SnapshotMetadataRecord(version=TENSORFLOW_VERSION), "", side_files=[SPEC_NAME, "DONE"])
+    layout = FileLayout(SnapshotMetadataRecord(version=TENSORFLOW_VERSION), "", side_files=[SPEC_NAME, "DONE"])
     try:
         spec = text_format.Parse(metadata.decode(), DistributedSnapshotMetadata()).element_spec
     except (text_format.ParseError, ValueError) as error:

@@ -104,6 +104,8 @@ def check_records(data: Data, bounds: Array, period: int = 1) -> None:
 
 
 class Framing(NamedTuple):
+    """The way that a file marks off its records, and how many of them make an element."""
+
     checksummed: bool
     records_per_element: int
 

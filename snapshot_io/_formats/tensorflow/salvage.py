@@ -19,7 +19,7 @@ from snapshot_io._columns.columns import Chunk, TensorSpec, is_fixed, join_chunk
 from snapshot_io._columns.dtypes import Array
 from snapshot_io._formats.table import Findings, Gap
 from snapshot_io._formats.tensorflow.cursors import FileCursor, check_file_count, interleave
-from snapshot_io._formats.tensorflow.decoding import Decoder
+from snapshot_io._formats.tensorflow.decoding import RecordDecoder
 from snapshot_io._formats.tensorflow.records import (
     HEADER_BYTES,
     TRAILER_BYTES,
@@ -30,7 +30,7 @@ from snapshot_io._formats.tensorflow.records import (
     payload_is_intact,
     record_header,
 )
-from snapshot_io._formats.tensorflow.streams import DataFile, SeekPoint, Stream, open_stream
+from snapshot_io._formats.tensorflow.streams import DataFile, FileStream, SeekPoint, open_stream
 from snapshot_io._proto.snapshot_pb2 import Shard
 from snapshot_io._storage.base import Storage
 
@@ -41,7 +41,9 @@ _READ_BYTES = 16 * KIB
 
 
 class _Salvager:
-    def __init__(self, stream: Stream, decoder: Decoder, findings: Findings, size: int) -> None:
+    """A reader of one damaged file, which yields its intact elements and the gaps between them."""
+
+    def __init__(self, stream: FileStream, decoder: RecordDecoder, findings: Findings, size: int) -> None:
         self._stream = stream
         self._decoder = decoder
         self._framing = decoder.framing
@@ -204,7 +206,7 @@ class _Salvager:
         return bounds
 
 
-def salvage_stream(stream: Stream, decoder: Decoder, findings: Findings, size: int) -> Iterator[Chunk | Gap]:
+def salvage_stream(stream: FileStream, decoder: RecordDecoder, findings: Findings, size: int) -> Iterator[Chunk | Gap]:
     """A file's intact elements and the gaps between them, `size` bytes or so at a time."""
     expected, found, unknown = stream.file.num_elements, 0, 0
     last: Chunk | Gap | None = None
@@ -304,7 +306,7 @@ class FoundShard:
             return True
         return self._shard.block_crc32c[block] in checksums_before_damage(self._stored(block, 0))
 
-    def stream_of(self, block: int, num_elements: int | None = None) -> Stream:
+    def stream_of(self, block: int, num_elements: int | None = None) -> FileStream:
         start, stop = self._offsets[block : block + 2]
         file = DataFile(self._shard.name, min(stop, self._size), num_elements)
         compression = "raw" if self._compression in ("gzip", "zlib") else self._compression
@@ -339,7 +341,7 @@ class FoundShard:
         return any(self._offsets[block + 1] <= self._size and _is_sound(self.stream_of(block)) for block in failing)
 
 
-def _is_sound(stream: Stream) -> bool:
+def _is_sound(stream: FileStream) -> bool:
     """Whether a stream is nothing but whole records, of whatever elements."""
     cursor = FileCursor(stream, Framing(checksummed=True, records_per_element=1))
     try:

@@ -1,4 +1,4 @@
-"""Reading a snapshot that TensorFlow wrote."""
+"""The table that reads a snapshot which TensorFlow wrote."""
 
 import dataclasses
 from collections.abc import Callable, Generator, Iterator, Sequence
@@ -40,8 +40,8 @@ from snapshot_io._formats.tensorflow.consistency import (
     POSITION_NOTE,
     REPEATS_ADVICE,
     UNCOUNTED_NOTE,
-    Positions,
-    RepeatWatch,
+    PositionCheck,
+    RepeatCheck,
 )
 from snapshot_io._formats.tensorflow.cursors import (
     FileCursor,
@@ -53,16 +53,18 @@ from snapshot_io._formats.tensorflow.cursors import (
     decode_rounds,
     share_of_buffer,
 )
-from snapshot_io._formats.tensorflow.decoding import Decoder
+from snapshot_io._formats.tensorflow.decoding import RecordDecoder
 from snapshot_io._formats.tensorflow.detection import detect
-from snapshot_io._formats.tensorflow.layouts import Layout
+from snapshot_io._formats.tensorflow.layouts import FileLayout
 from snapshot_io._formats.tensorflow.salvage import in_turn, salvage_stream
 from snapshot_io._formats.tensorflow.streams import DataFile, StreamAhead, open_ahead, open_stream
 from snapshot_io._schema.schema import Schema
 from snapshot_io._storage.base import Storage
 
 
-class _Index(NamedTuple):
+class _ScanIndex(NamedTuple):
+    """The positions of all the files and blocks, and the exact schema, as one pass through the files finds them."""
+
     files: list[FileIndex]
     file_starts: Array
     placement: Placement
@@ -71,7 +73,9 @@ class _Index(NamedTuple):
 
 
 class ScannedTable(StoredTable, Scannable, Salvageable):
-    def __init__(self, storage: Storage, layout: Layout, despite_faults: bool = False) -> None:
+    """A snapshot with no stored index. It is scanned in order, or read through once to build an index."""
+
+    def __init__(self, storage: Storage, layout: FileLayout, despite_faults: bool = False) -> None:
         if layout.faults and not despite_faults:
             raise layout.faults[0]
         self.fingerprint = layout.fingerprint
@@ -88,11 +92,11 @@ class ScannedTable(StoredTable, Scannable, Salvageable):
             if self._faults and not despite_faults:
                 raise self._faults[0]
         self.outline = self._detected.outline
-        self._decoder = Decoder(self.outline, self._detected.encoding)
+        self._decoder = RecordDecoder(self.outline, self._detected.encoding)
         self._seeker = Seeker(self.storage, self._files, self._detected.stream_compression)
-        self._positions = Positions(self.storage, layout, self._decoder, self._cursor)
-        self._repeats = RepeatWatch(self.storage, layout, self._cursor)
-        self._built_index: _Index | None = None
+        self._positions = PositionCheck(self.storage, layout, self._decoder, self._cursor)
+        self._repeats = RepeatCheck(self.storage, layout, self._cursor)
+        self._built_index: _ScanIndex | None = None
 
     def info(self) -> Info:
         record = self._layout.record
@@ -185,13 +189,13 @@ class ScannedTable(StoredTable, Scannable, Salvageable):
             self.placement()  # Building the index finds out whether a shard was cut.
 
     @property
-    def _index(self) -> _Index:
+    def _index(self) -> _ScanIndex:
         if self._built_index is None:
             with self.storage.forgetting_on_damage(self._names):
                 self._built_index = self._build_index()
         return self._built_index
 
-    def _build_index(self) -> _Index:
+    def _build_index(self) -> _ScanIndex:
         self._check_files()
         files = [
             self._seeker.index(file, self._decoder, not self._detected.has_stored_spec, self._repeats.watcher(file))
@@ -207,7 +211,7 @@ class ScannedTable(StoredTable, Scannable, Salvageable):
         schema = reduce(Schema.widened, schemas)
         placement = Placement(file_starts, raw_bytes, np.concatenate([*starts, file_starts[-1:]]), counts)
         blocks = [Blocks(file.first_elements, np.diff(file.plain_offsets).take) for file in files]
-        index = _Index(files, file_starts, placement, blocks, schema)
+        index = _ScanIndex(files, file_starts, placement, blocks, schema)
         if self._positions.look_uneven(counts):
             ends = np.cumsum(counts).tolist()
             self._positions.check_ends(counts, [self._read(index, end - 1, end, [0]) for end in ends])
@@ -217,7 +221,7 @@ class ScannedTable(StoredTable, Scannable, Salvageable):
         with self.storage.forgetting_on_damage(self._names):
             return [self._read(self._index, start, stop, columns) for start, stop in ranges]
 
-    def _read(self, index: _Index, start: int, stop: int, columns: Sequence[int]) -> Chunk:
+    def _read(self, index: _ScanIndex, start: int, stop: int, columns: Sequence[int]) -> Chunk:
         chunks, step = [], self._decoder.framing.records_per_element
         while start < stop:
             number = int(index.file_starts.searchsorted(start, "right")) - 1

@@ -15,17 +15,19 @@ from snapshot_io._storage.base import Storage
 
 def update_marker(storage: Storage, run_id: str, stored: Schema, file: int) -> None:
     # A run that has lost its marker is being removed, and must not get a new one.
-    if (pending := read_pending(storage, run_id)) is not None:
+    if (marker := read_pending(storage, run_id)) is not None:
         described = json.loads(stored.admitted().to_json()) | {"file": file}
-        pending._replace(schema=json.dumps(described)).write(storage, run_id)
+        marker._replace(schema=json.dumps(described)).write(storage, run_id)
 
 
-def read_marker(pending: RunMarker) -> tuple[Schema, int]:
+def read_marker(marker: RunMarker) -> tuple[Schema, int]:
     """Raises Malformed if the schema can't be read."""
-    return Schema.from_json(pending.schema), 1 if json.loads(pending.schema).get("file") == 1 else 0
+    return Schema.from_json(marker.schema), 1 if json.loads(marker.schema).get("file") == 1 else 0
 
 
-class Block(NamedTuple):
+class RecordBlock(NamedTuple):
+    """The records of some elements of one shard, before and after compression."""
+
     shard: int
     num_elements: int
     records: bytes
@@ -43,7 +45,15 @@ def compress(records: bytes, compression: str, level: int) -> bytes:
     return snappy.compress_framed(records) if compression == "snappy" else deflate.compress_block(records, level)
 
 
-class ShardFile:
+def decompress(stored: bytes, compression: str, size: int) -> bytes | memoryview:
+    if compression == "none":
+        return bytes(stored)
+    return snappy.decompress_framed(stored) if compression == "snappy" else deflate.decompress_block(stored, size)
+
+
+class RecordFile:
+    """A file of records that is being written, with its manifest entry so far."""
+
     def __init__(self, storage: Storage, name: str, compression: str) -> None:
         self.file = storage.create(name)
         self.entry = Shard(name=name)
@@ -51,7 +61,7 @@ class ShardFile:
         self._compression = compression
         self._wrapper = wrapper_for(compression)
 
-    def write_block(self, block: Block) -> None:
+    def write_block(self, block: RecordBlock) -> None:
         if self._wrapper is not None:
             if not self.entry.stored_bytes:
                 self._write(self._wrapper.header)
@@ -72,7 +82,7 @@ class ShardFile:
         self.file.write([data])
         self.entry.stored_bytes += len(data)
 
-    def read_back(self, shard: int) -> Generator[Block, None, None]:
+    def read_back(self, shard: int) -> Generator[RecordBlock, None, None]:
         """The blocks of the finished file, one at a time."""
         entry, offset = self.entry, len(self._wrapper.header) if self._wrapper else 0
         tables = entry.block_elements, entry.block_stored_bytes, entry.block_raw_bytes, entry.block_crc32c
@@ -82,12 +92,6 @@ class ShardFile:
                 if checksum(stored) != crc32c:
                     what = f"{self._storage.describe(entry.name)} has changed at offset {offset} since it was written."
                     raise CorruptSnapshotError(Problem(what, "Check the storage, and write the snapshot again."))
-                yield Block(shard, num_elements, self._decompress(stored, raw_bytes), stored, crc32c)
+                records = bytes(decompress(stored, self._compression, raw_bytes))
+                yield RecordBlock(shard, num_elements, records, stored, crc32c)
                 offset += stored_bytes
-
-    def _decompress(self, stored: bytes, size: int) -> bytes:
-        if self._compression == "none":
-            return stored
-        if self._compression == "snappy":
-            return bytes(snappy.decompress_framed(stored))
-        return deflate.decompress_block(stored, size)

@@ -27,9 +27,9 @@ from snapshot_io._columns.containers import VarLen
 from snapshot_io._columns.dtypes import INT64, Array
 from snapshot_io._formats.format import Sink, SinkOptions
 from snapshot_io._formats.tensorflow.dataset_spec import ValueSpec
-from snapshot_io._formats.tensorflow.decoding import Decoder, Encoding
+from snapshot_io._formats.tensorflow.decoding import RecordDecoder, RecordEncoding
 from snapshot_io._formats.tensorflow.records import HEADER_BYTES, TRAILER_BYTES, mask, record_header
-from snapshot_io._formats.tensorflow.shard_files import Block, ShardFile, compress, update_marker
+from snapshot_io._formats.tensorflow.shard_files import RecordBlock, RecordFile, compress, update_marker
 from snapshot_io._formats.tensorflow.tensors import encode_variant, join_strings
 from snapshot_io._formats.tensorflow.types import (
     beyond_tensorflow,
@@ -55,7 +55,7 @@ def _head(code: int, shape: tuple[int, ...], size: int, is_one_string: bool = Fa
 
 
 @timed("encode")
-def encode_records(chunk: Chunk, schema: Schema, indices: range) -> tuple[list[Any], Array]:
+def _encode_records(chunk: Chunk, schema: Schema, indices: range) -> tuple[list[Any], Array]:
     """The pieces of all the records, the same number for each element, and the bytes that each element takes."""
     by_place: list[Sequence[Any]] = []
     element_bytes = np.zeros(chunk.size, INT64)
@@ -118,24 +118,26 @@ def _heads_and_contents(field: ValueSpec, columns: list[Column]) -> tuple[list[t
     return [_head(code, tuple(shape), len(content)) for shape, content in zip(shapes, contents, strict=True)], contents
 
 
-class TensorFlowSink(Sink[list[Block]]):
+class TensorFlowSink(Sink[list[RecordBlock]]):
+    """The writer of a run's TensorFlow shards, which deals the elements to them in turn."""
+
     def __init__(self, storage: Storage, run_id: str, options: SinkOptions) -> None:
         self.shards = []
         self._storage = storage
         self._run_id = run_id
         self._options = options
-        self._open: dict[int, ShardFile] = {}
+        self._open: dict[int, RecordFile] = {}
         self._file_number = 0
         self._schema: Schema | None = None  # Of the blocks so far.
 
-    def encoder(self, chunk: Chunk, schema: Schema, first_index: int) -> Callable[[], list[Block]]:
+    def encoder(self, chunk: Chunk, schema: Schema, first_index: int) -> Callable[[], list[RecordBlock]]:
         return partial(self._encode, chunk, schema, first_index)
 
-    def _encode(self, chunk: Chunk, schema: Schema, first_index: int) -> list[Block]:
+    def _encode(self, chunk: Chunk, schema: Schema, first_index: int) -> list[RecordBlock]:
         indices = range(first_index, first_index + chunk.size)
-        pieces, element_bytes = encode_records(stored_chunk(chunk, schema), stored_schema(schema), indices)
+        pieces, element_bytes = _encode_records(stored_chunk(chunk, schema), stored_schema(schema), indices)
         stride, num_shards = len(pieces) // chunk.size, self._options.num_shards
-        blocks: list[Block] = []
+        blocks: list[RecordBlock] = []
         for turn in range(min(num_shards, chunk.size)):
             own = pieces
             if num_shards > 1:
@@ -145,25 +147,25 @@ class TensorFlowSink(Sink[list[Block]]):
             blocks += self._cut((first_index + turn) % num_shards, own, element_bytes[turn::num_shards])
         return blocks
 
-    def _cut(self, shard: int, pieces: list[Any], sizes: Array) -> Iterator[Block]:
+    def _cut(self, shard: int, pieces: list[Any], sizes: Array) -> Iterator[RecordBlock]:
         stride = len(pieces) // len(sizes)
         cuts = np.flatnonzero(np.diff((np.cumsum(sizes) - sizes) // _BLOCK_BYTES)) + 1
         for start, stop in pairwise([0, *cuts.tolist(), len(sizes)]):
             records = b"".join(pieces[start * stride : stop * stride])
             stored = compress(records, self._options.compression, self._options.level)
-            yield Block(shard, stop - start, records, stored, checksum(stored))
+            yield RecordBlock(shard, stop - start, records, stored, checksum(stored))
 
-    def put(self, block: list[Block], schema: Schema) -> None:
+    def put(self, block: list[RecordBlock], schema: Schema) -> None:
         if self._schema is not None and schema is not self._schema:
             self._widen(self._schema, schema)
         self._schema = schema
         for part in block:
             self._write(part)
 
-    def _write(self, block: Block) -> None:
+    def _write(self, block: RecordBlock) -> None:
         if block.shard not in self._open:
             name = shard_name(self._run_id, block.shard, self._file_number)
-            self._open[block.shard] = ShardFile(self._storage, name, self._options.compression)
+            self._open[block.shard] = RecordFile(self._storage, name, self._options.compression)
         self._open[block.shard].write_block(block)
         if self._options.num_shards > _MAX_OPEN_FILES:
             self._open[block.shard].file.park()
@@ -175,17 +177,17 @@ class TensorFlowSink(Sink[list[Block]]):
         elif before.admitted().spec != after.admitted().spec:
             update_marker(self._storage, self._run_id, after, self._file_number)
 
-    def _widened(self, schema: Schema, wider: Schema, blocks: Iterable[Block]) -> Iterator[Block]:
+    def _widened(self, schema: Schema, wider: Schema, blocks: Iterable[RecordBlock]) -> Iterator[RecordBlock]:
         before, after, step = stored_schema(schema), stored_schema(wider), self._options.num_shards
-        decoder, done = Decoder(before, Encoding(2, ())), 0
+        decoder, done = RecordDecoder(before, RecordEncoding(2, ())), 0
         for block in blocks:
             bounds = decoder.framing.find_records(block.records)
             chunk = widened_chunk(decoder.decode(block.records, bounds, range(len(before.columns))), schema, wider)
             indices = range(block.shard + done * step, block.shard + (done + chunk.size) * step, step)
-            yield from self._cut(block.shard, *encode_records(stored_chunk(chunk, wider), after, indices))
+            yield from self._cut(block.shard, *_encode_records(stored_chunk(chunk, wider), after, indices))
             done += chunk.size
 
-    def _write_anew(self, change: Callable[[Iterable[Block]], Iterable[Block]], stored: Schema) -> None:
+    def _write_anew(self, change: Callable[[Iterable[RecordBlock]], Iterable[RecordBlock]], stored: Schema) -> None:
         old_files = dict(self._open)
         self._file_number = 1 - self._file_number
         for shard, old in old_files.items():

@@ -21,19 +21,23 @@ _ROOM_BYTES = 256 * KIB
 
 
 class DataFile(NamedTuple):
+    """A file of records, with its number of elements if that is known. Its repr is hashed into fingerprints."""
+
     name: str
     size: int
     num_elements: int | None = None
 
 
 class SeekPoint(NamedTuple):
+    """A point from which a stream can be read, with the inflater's state there if it needs one."""
+
     plain_offset: int
     stored_offset: int
     inflater: Any = None
 
 
-class Stream(ABC):
-    """`plain_offset` counts the bytes that `read` has given."""
+class FileStream(ABC):
+    """A data file's bytes after decompression. `plain_offset` counts those that `read` has given."""
 
     def __init__(self, storage: Storage, file: DataFile, point: SeekPoint) -> None:
         self._storage = storage
@@ -104,7 +108,9 @@ class Stream(ABC):
         return data
 
 
-class _Plain(Stream):
+class _Plain(FileStream):
+    """The stream of an uncompressed file."""
+
     def _read(self, size: int) -> Any:
         return self._fetch(size)
 
@@ -121,7 +127,9 @@ class _Plain(Stream):
         return self.file.size % stride == 0
 
 
-class _Deflate(Stream):
+class _Deflate(FileStream):
+    """The stream of a gzip, zlib or raw deflate file."""
+
     def __init__(self, storage: Storage, file: DataFile, point: SeekPoint, wrapping: str, seekable: bool) -> None:
         super().__init__(storage, file, point)
         self._wrapping = wrapping
@@ -164,7 +172,9 @@ class _Deflate(Stream):
         return SeekPoint(self.plain_offset, self._stored_offset, self._inflater.copy())
 
 
-class _Snappy(Stream):
+class _Snappy(FileStream):
+    """The stream of a file of snappy blocks."""
+
     def __init__(self, storage: Storage, file: DataFile, point: SeekPoint) -> None:
         super().__init__(storage, file, point)
         # The block at the head of the input, once decompressed, and how much of it has been given.
@@ -215,15 +225,15 @@ class _Snappy(Stream):
 
 def open_stream(
     storage: Storage, file: DataFile, compression: str, point: SeekPoint | None = None, seekable: bool = False
-) -> Stream:
+) -> FileStream:
     point = point or SeekPoint(0, 0)
     if compression in ("none", "snappy"):
         return (_Plain if compression == "none" else _Snappy)(storage, file, point)
     return _Deflate(storage, file, point, compression, seekable)
 
 
-class StreamAhead(Stream):
-    """`read` gives pieces of the stream's own choice of size. Its threads run until `close`."""
+class StreamAhead(FileStream):
+    """A stream that threads decompress ahead, until `close`. `read` gives pieces of its own choice of size."""
 
     _pieces: Generator[Any, None, None]
 
@@ -235,19 +245,19 @@ class StreamAhead(Stream):
 
 
 class _DeflateAhead(StreamAhead):
-    """Only one thread can inflate a stream, so that thread does nothing else."""
+    """A deflate stream that is read ahead. Only one thread can inflate it, so that thread does nothing else."""
 
     def __init__(self, storage: Storage, file: DataFile, wrapping: str, threads: int) -> None:
         super().__init__(storage, file, SeekPoint(0, 0))
         self._pieces = in_background(self._inflated(open_stream(storage, file, wrapping)), threads)
 
-    def _inflated(self, stream: Stream) -> Iterator[bytes]:
+    def _inflated(self, stream: FileStream) -> Iterator[bytes]:
         while piece := stream.read(self._storage.task_bytes):
             yield piece
 
 
 @dataclass(frozen=True)
-class _Blocks:
+class _SnappyTask:
     """A task that decompresses the raw blocks at `offset` of a file, and leaves room before them."""
 
     blocks: list[memoryview]
@@ -269,7 +279,7 @@ def _damage(where: str, offset: int, count: int, error: Malformed) -> SnapshotEr
 
 
 class _SnappyAhead(StreamAhead):
-    """Snappy blocks don't depend on each other, so several threads decompress them."""
+    """A snappy stream that is read ahead. Its blocks don't depend on each other, so several threads decompress them."""
 
     def __init__(self, storage: Storage, file: DataFile, threads: int) -> None:
         super().__init__(storage, file, SeekPoint(0, 0))
@@ -278,7 +288,7 @@ class _SnappyAhead(StreamAhead):
         self._pieces = run_ahead(tasks, threads, lambda task: task.size)
         self._buffer = self._latest = memoryview(b"")
 
-    def _tasks(self) -> Iterator[_Blocks]:
+    def _tasks(self) -> Iterator[_SnappyTask]:
         while (start := self._stored_offset) < self.file.size:
             stored = self._fetch(self._storage.task_bytes)
             blocks, used = snappy.whole_blocks(stored)
@@ -294,7 +304,7 @@ class _SnappyAhead(StreamAhead):
                 size = snappy.plain_size(blocks)
             except Malformed as error:
                 raise _damage(self.where, start, len(blocks), error) from None
-            yield _Blocks(blocks, size, self.where, start)
+            yield _SnappyTask(blocks, size, self.where, start)
 
     def _read(self, size: int) -> Any:
         for buffer in self._pieces:

@@ -45,7 +45,7 @@ def decode_tensor(proto: TensorProto) -> tuple[Array, DType]:
         raise Malformed(f"a tensor has the unexpected DataType {proto.dtype}")
     count, content = math.prod(shape), proto.tensor_content
     if dtypes.is_string(dtype):
-        values = object_array(split_strings(content, count) if content else proto.string_val)
+        values = object_array(_split_strings(content, count) if content else proto.string_val)
     elif content:
         return from_content(content, dtype, shape), dtype
     else:
@@ -83,7 +83,7 @@ def _typed_values(proto: TensorProto, dtype: DType) -> Array:
     return stored.view(dtype)
 
 
-def split_strings(content: bytes, count: int) -> list[bytes]:
+def _split_strings(content: bytes, count: int) -> list[bytes]:
     """Strings and variants are stored as all their lengths, in varints, and then all their bytes."""
     if count > len(content):
         raise Malformed(f"a tensor claims {count} strings in {len(content)} bytes")
@@ -109,7 +109,7 @@ def _unbox(proto: TensorProto) -> tuple[Sequence[VariantTensorDataProto], tuple[
     count = math.prod(shape)
     boxes: Sequence[VariantTensorDataProto] = proto.variant_val
     if content:
-        boxes = [wire.parse(VariantTensorDataProto, box) for box in split_strings(content, count)]
+        boxes = [wire.parse(VariantTensorDataProto, box) for box in _split_strings(content, count)]
     if len(boxes) != count or (not count and math.prod(size or 1 for size in shape) > 2**20):
         raise Malformed(f"a variant tensor of shape {shape} holds {len(boxes)} values")
     return boxes, shape

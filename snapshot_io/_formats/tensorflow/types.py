@@ -31,7 +31,7 @@ from snapshot_io._schema.widening import convert
 _MAX_DEPTH = 30
 
 
-def lists_and_item(field: FieldType) -> tuple[list[ListType], FieldType]:
+def _lists_and_item(field: FieldType) -> tuple[list[ListType], FieldType]:
     """The levels of lists, outermost first, and what the innermost holds."""
     lists = []
     while isinstance(field, ListType):
@@ -40,11 +40,11 @@ def lists_and_item(field: FieldType) -> tuple[list[ListType], FieldType]:
     return lists, field
 
 
-class RaggedLists:
-    """For lists whose innermost items are arrays of one rank, or that have had no such item."""
+class _RaggedLists:
+    """The ragged form of lists whose innermost items are arrays of one rank, or that have had no such item."""
 
     def __init__(self, field: ListType) -> None:
-        self._lists, self._item = lists_and_item(field)
+        self._lists, self._item = _lists_and_item(field)
         item: Any = self._item.spec or TensorSpec((), np.float64)
         self._dense_axes: tuple[int, ...] = tuple(takewhile(lambda size: size is not None, reversed(item.shape)))[::-1]
         self._ragged_axes = item.shape[: len(item.shape) - len(self._dense_axes)]
@@ -128,7 +128,7 @@ def refuse_what_tensorflow_lacks(schema: Schema) -> None:
 
 def _lack(field: FieldType) -> tuple[str, str] | None:
     """What TensorFlow would need for a field, if anything, and the remedy."""
-    lists, item = lists_and_item(field)
+    lists, item = _lists_and_item(field)
     if isinstance(item, UnknownType):
         return None
     if isinstance(item, NullableType | NoneType):
@@ -156,12 +156,12 @@ def _lack(field: FieldType) -> tuple[str, str] | None:
 
 
 def _axes_of_lists(field: FieldType) -> int:
-    lists, item = lists_and_item(field)
+    lists, item = _lists_and_item(field)
     return len(lists) + len(getattr(item.spec, "shape", ())) if lists else 0
 
 
 def stored_schema(schema: Schema) -> Schema:
-    specs = [RaggedLists(field).spec if isinstance(field, ListType) else field.spec for field in schema.types]
+    specs = [_RaggedLists(field).spec if isinstance(field, ListType) else field.spec for field in schema.types]
     return Schema(nests.fill(schema.spec, specs), schema.declared)
 
 
@@ -170,7 +170,7 @@ def stored_chunk(chunk: Chunk, schema: Schema) -> Chunk:
     columns: list[Column] = []
     for field, own in schema.by_field(chunk.columns):
         if isinstance(field, ListType):
-            columns += RaggedLists(field).stored(own)
+            columns += _RaggedLists(field).stored(own)
         elif isinstance(field, TensorType) and not field.is_its_column:
             columns.append(densified(field.batch(own)))
         else:
@@ -182,7 +182,7 @@ def widened_chunk(stored: Chunk, schema: Schema, wider: Schema) -> Chunk:
     """The columns of `wider`, for elements that were stored under `schema`."""
     columns: list[Column] = []
     for field, (_, own) in zip(schema.types, stored_schema(schema).by_field(stored.columns), strict=True):
-        columns += RaggedLists(field).restored(own) if isinstance(field, ListType) else own
+        columns += _RaggedLists(field).restored(own) if isinstance(field, ListType) else own
     return Chunk(stored.size, [densified(column) for column in convert(schema.root, columns, stored.size, wider.root)])
 
 

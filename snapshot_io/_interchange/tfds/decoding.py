@@ -1,4 +1,4 @@
-"""From the flat features of Examples to the nested batch that features.json describes.
+"""The decoding of the flat features of Examples into the nested batch that features.json describes.
 
 A tensor's feature is named by the keys that lead to it. It has the values of all the items of the sequences around it,
 end to end. Inside two or more sequences that feature is `ragged_flat_values`, beside `ragged_row_lengths_0` and so on.
@@ -19,9 +19,9 @@ from snapshot_io._columns.dtypes import BYTES, INT64, STR, Array, DType
 from snapshot_io._interchange.tfds.features import Node, Sequence, Tensor
 from snapshot_io._interchange.tfrecord.examples import (
     KIND_NAMES,
+    NO_FEATURE,
     NO_KIND,
-    NOWHERE,
-    Feature,
+    FeatureColumn,
     kind_of,
 )
 from snapshot_io._interchange.tfrecord.layout import in_rows, values_of
@@ -29,8 +29,8 @@ from snapshot_io._interchange.tfrecord.layout import in_rows, values_of
 _Fixed = tuple[int | None, ...]  # For each sequence around a feature, its length if that is fixed.
 
 
-class Mismatch(Exception):
-    """The record in `row` is not as features.json says."""
+class FeatureMismatch(Exception):
+    """The error for a record, in `row`, that is not as features.json says."""
 
     def __init__(self, name: str, reason: str, row: int) -> None:
         super().__init__(f"the feature {name!r} {reason}, which doesn't agree with features.json")
@@ -50,13 +50,13 @@ def _require(is_sound: Array, name: str, reason: str, lengths: list[Array] | Non
         row = int(is_sound.argmin())
         for level in reversed(lengths or []):
             row = int(np.cumsum(level).searchsorted(row, "right"))
-        raise Mismatch(name, reason, row)
+        raise FeatureMismatch(name, reason, row)
 
 
-class Decoder:
-    """For the features of `count` records. `inflated_bytes` counts what their zlib tensors have come to."""
+class FeatureDecoder:
+    """The decoder of the features of `count` records. `inflated_bytes` counts what their zlib tensors came to."""
 
-    def __init__(self, features: dict[str, Feature], count: int) -> None:
+    def __init__(self, features: dict[str, FeatureColumn], count: int) -> None:
         self._features, self._count = features, count
         self.inflated_bytes = 0
 
@@ -79,14 +79,14 @@ class Decoder:
         if not tensor.is_optional and tensor.dtype != STR:
             return self._tensors(tensor, name, ()).batch
         names = [f"{name}/shape", f"{name}/value"] if tensor.stores_shape else [name]
-        stored = self._features.get(names[-1], NOWHERE)
+        stored = self._features.get(names[-1], NO_FEATURE)
         rows = stored.rows[stored.kinds != NO_KIND]
         if not len(rows):
             return None
-        present = Decoder({own: _within(self._features.get(own, NOWHERE), rows) for own in names}, len(rows))
+        present = FeatureDecoder({own: _within(self._features.get(own, NO_FEATURE), rows) for own in names}, len(rows))
         try:
             batch = present._tensors(tensor, name, ()).batch
-        except Mismatch as error:
+        except FeatureMismatch as error:
             error.row = int(rows[error.row])
             raise
         self.inflated_bytes += present.inflated_bytes
@@ -147,9 +147,9 @@ class Decoder:
 
     def _stored(self, name: str, dtype: DType) -> tuple[Array, Array]:
         """A feature's values in that dtype, and how many each record has."""
-        feature, kind = self._features.get(name, NOWHERE), kind_of(dtype)
+        feature, kind = self._features.get(name, NO_FEATURE), kind_of(dtype)
         for other in feature.values.keys() - {kind}:
-            raise Mismatch(name, f"holds {KIND_NAMES[other]}", int(feature.rows[feature.first_with(other)]))
+            raise FeatureMismatch(name, f"holds {KIND_NAMES[other]}", int(feature.rows[feature.first_with(other)]))
         counts = np.zeros(self._count, INT64)
         counts[feature.rows] = feature.counts
         stored = values_of(feature, kind)
@@ -164,13 +164,15 @@ class Decoder:
         return values, counts
 
 
-def _within(feature: Feature, rows: Array) -> Feature:
+def _within(feature: FeatureColumn, rows: Array) -> FeatureColumn:
     """The feature as if there were only the records in `rows`."""
     is_kept = np.isin(feature.rows, rows)
     values = {
         kind: own[np.repeat(is_kept, feature.counts * (feature.kinds == kind))] for kind, own in feature.values.items()
     }
-    return Feature(rows.searchsorted(feature.rows[is_kept]), feature.kinds[is_kept], feature.counts[is_kept], values)
+    return FeatureColumn(
+        rows.searchsorted(feature.rows[is_kept]), feature.kinds[is_kept], feature.counts[is_kept], values
+    )
 
 
 def _shared_lengths(name: str, members: list[_Items]) -> list[Array]:

@@ -1,4 +1,4 @@
-"""features.json, in either of its forms, as a tree of dicts, sequences and tensors.
+"""The file features.json, in either of its forms, as a tree of dicts, sequences and tensors.
 
 In the new form a feature is `{"pythonClassName": ..., kind: content}`, which is protobuf's JSON. In the old form it is
 `{"type": class name, "content": ...}`, whose content is that of the new form only if it also has a `proto_cls`.
@@ -25,6 +25,8 @@ Keys: TypeAlias = tuple[str, ...]
 
 
 class Tensor(NamedTuple):
+    """A leaf of the tree. Its repr is hashed into a run's marker, so its name and its fields' names must stay."""
+
     shape: tuple[int | None, ...]
     dtype: DType
     encoding: str = "none"
@@ -37,6 +39,8 @@ class Tensor(NamedTuple):
 
 
 class Sequence(NamedTuple):
+    """A list of one kind of feature, of a fixed `length` or of any. Its repr is hashed as a Tensor's is."""
+
     item: "Node"
     length: int | None = None
 
@@ -65,6 +69,8 @@ _KINDS = {
 
 
 class _Unreadable(Exception):
+    """The error for a feature that can't be read without TFDS."""
+
     def __init__(self, keys: Keys, reason: str) -> None:
         super().__init__(f"the feature {'/'.join(keys)!r} {reason}")
 

@@ -8,12 +8,12 @@ from typing import Any, NamedTuple
 
 from snapshot_io._base.errors import IncompleteSnapshotError, Problem, refuse_lfs_pointer
 from snapshot_io._base.limits import MAX_METADATA_BYTES, MIB
-from snapshot_io._interchange.importer import Batch, Elements, Importer, Pieces, Request
+from snapshot_io._interchange.importer import Batch, Elements, Importer, ImportRequest, Pieces
 from snapshot_io._interchange.source_file import SourceFile
-from snapshot_io._interchange.splits import Split, chosen_among
-from snapshot_io._interchange.tfds.decoding import Decoder, Mismatch
+from snapshot_io._interchange.splits import SourceSplit, chosen_among
+from snapshot_io._interchange.tfds.decoding import FeatureDecoder, FeatureMismatch
 from snapshot_io._interchange.tfds.features import AS_TFRECORDS, Node, features_in, hints_of, spec_of, tensors_in
-from snapshot_io._interchange.tfrecord.examples import NoExample, parse_examples
+from snapshot_io._interchange.tfrecord.examples import NotAnExample, parse_examples
 from snapshot_io._interchange.tfrecord.records import Records, records_in
 
 _DEFAULT_TEMPLATE = "{DATASET}-{SPLIT}.{FILEFORMAT}-{SHARD_X_OF_Y}"
@@ -22,13 +22,15 @@ _ABOUT = {"name": "name", "configName": "config", "version": "version", "citatio
 _INFLATED_BYTES = 8 * MIB
 
 
-class Shards(NamedTuple):
+class _DataFiles(NamedTuple):
+    """The data files of the chosen splits, and the dataset's description for the metadata."""
+
     files: list[SourceFile]
     lengths: list[int | None]  # Of the files, in records. The oldest datasets don't say.
     about: dict[str, Any]
 
 
-def shards_of(info_file: SourceFile, split: str | None) -> Shards:
+def _shards_of(info_file: SourceFile, split: str | None) -> _DataFiles:
     info = info_file.json()
     with _reporting_damage(info_file):
         file_format = info.get("fileFormat") or "tfrecord"
@@ -43,7 +45,7 @@ def shards_of(info_file: SourceFile, split: str | None) -> Shards:
     with _reporting_damage(info_file):
         shards = [shard for name in names for shard in _shards(info_file, info, splits[name])]
     about = {key: info[stored] for stored, key in _ABOUT.items() if stored in info} | {"split": split or names[0]}
-    return Shards([file for file, _ in shards], [length for _, length in shards], about)
+    return _DataFiles([file for file, _ in shards], [length for _, length in shards], about)
 
 
 @contextmanager
@@ -63,7 +65,7 @@ def _shards(info_file: SourceFile, info: Any, split: Any) -> Iterator[tuple[Sour
         if (file := listed.get(name) or info_file.beside(name)) is None:
             what = f"{info_file.name} lists the shard {name!r}, which is not beside it."
             raise IncompleteSnapshotError(Problem(what, "Copy or prepare the dataset again."))
-        file.split = Split(split["name"])
+        file.split = SourceSplit(split["name"])
         yield file, None if lengths is None else lengths[index]
 
 
@@ -81,9 +83,11 @@ def _file_name(template: str, dataset: str, split: str, index: int, count: int) 
 
 
 class TfdsImporter(Importer):
-    def __init__(self, files: Sequence[SourceFile], request: Request) -> None:
+    """The importer of a prepared TFDS dataset. The one file that it is given is dataset_info.json."""
+
+    def __init__(self, files: Sequence[SourceFile], request: ImportRequest) -> None:
         (self._info_file,) = files
-        self._shards = shards_of(self._info_file, request.split)
+        self._shards = _shards_of(self._info_file, request.split)
         super().__init__(self._shards.files, request)
 
     def prepare(self) -> None:
@@ -127,11 +131,11 @@ class TfdsImporter(Importer):
         while start < records.size:
             some = records.cut(start, start + step)
             try:
-                decoder = Decoder(parse_examples(some).context, some.size)
+                decoder = FeatureDecoder(parse_examples(some).context, some.size)
                 batch = decoder.batch(self._root)
-            except NoExample as error:
+            except NotAnExample as error:
                 raise some.file.damaged(some.place(error.row), "the record is not an Example", AS_TFRECORDS) from None
-            except Mismatch as error:
+            except FeatureMismatch as error:
                 raise some.file.damaged(some.place(error.row), error, AS_TFRECORDS) from None
             yield some.as_piece(batch)
             start += step

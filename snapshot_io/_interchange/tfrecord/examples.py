@@ -1,4 +1,4 @@
-"""Parsing many Examples or SequenceExamples at once, into a column for each feature."""
+"""The parser of many Examples or SequenceExamples at once, which gives a column for each feature."""
 
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -13,7 +13,14 @@ from snapshot_io._columns import dtypes
 from snapshot_io._columns.containers import equal_groups, offsets_of
 from snapshot_io._columns.dtypes import INT64, UINT8, Array, DType
 from snapshot_io._columns.strings import JoinedStrings
-from snapshot_io._interchange.tfrecord.lockstep import FIELD_1, FIELD_2, FIELD_3, Irregular, Spans, Wire
+from snapshot_io._interchange.tfrecord.lockstep import (
+    FIELD_1,
+    FIELD_2,
+    FIELD_3,
+    ByteSpans,
+    IrregularMessage,
+    WireReader,
+)
 from snapshot_io._interchange.tfrecord.records import Records
 from snapshot_io._proto.example_pb2 import SequenceExample
 
@@ -29,7 +36,7 @@ def kind_of(dtype: DType) -> int:
     return FLOAT_LIST if dtypes.in_numpy_dtype(np.empty(0, dtype)).dtype.kind == "f" else INT64_LIST
 
 
-class Feature(NamedTuple):
+class FeatureColumn(NamedTuple):
     """The Features of one name. Each has a row, a kind and a count. `values` has those of each kind end to end."""
 
     rows: Array
@@ -42,34 +49,36 @@ class Feature(NamedTuple):
         return int(((self.kinds == kind) & (self.counts > 0)).argmax())
 
 
-class FeatureList(NamedTuple):
+class FeatureListColumn(NamedTuple):
     """The FeatureLists of one name. Each has a row and a length. The rows of `steps` count through all of them."""
 
     rows: Array
     lengths: Array
-    steps: Feature
+    steps: FeatureColumn
 
     def row_of(self, step: int) -> int:
         return int(self.rows[np.cumsum(self.lengths).searchsorted(step, "right")])
 
 
 class Examples(NamedTuple):
-    context: dict[str, Feature]
-    feature_lists: dict[str, FeatureList]
+    """Some parsed records, as columns by name. Only SequenceExamples have feature lists."""
+
+    context: dict[str, FeatureColumn]
+    feature_lists: dict[str, FeatureListColumn]
 
 
-NOWHERE = Feature(np.empty(0, INT64), np.empty(0, UINT8), np.empty(0, INT64), {})
+NO_FEATURE = FeatureColumn(np.empty(0, INT64), np.empty(0, UINT8), np.empty(0, INT64), {})
 
 
-class NoExample(Exception):
-    """The record in `row` is something else, or holds more than an Example or a SequenceExample does."""
+class NotAnExample(Exception):
+    """The error for a record, in `row`, that is no Example or SequenceExample, or holds more than those do."""
 
     def __init__(self, row: int) -> None:
         self.row = row
 
 
-class TooManyFeatures(Exception):
-    pass
+class _TooManyFeatures(Exception):
+    """The error for records whose features have more names than the limit allows."""
 
 
 def too_many_features(records: Records) -> Exception:
@@ -79,22 +88,22 @@ def too_many_features(records: Records) -> Exception:
 
 @timed("decode")
 def parse_examples(records: Records) -> Examples:
-    """Raises NoExample for the first record that is none."""
+    """Raises NotAnExample for the first record that is none."""
     if (context := _by_kernel(records)) is not None:
         return Examples(context, {})
-    wire = Wire(records.data)
+    wire = WireReader(records.data)
     try:
         try:
             return _parsed(wire, records.payloads)
-        except Irregular:
+        except IrregularMessage:
             rewritten = [_rewritten(record, row) for row, record in enumerate(wire.strings(records.payloads))]
         bounds = offsets_of([len(record) for record in rewritten]) + 8
-        return _parsed(Wire(b"".join([bytes(8), *rewritten])), Spans(bounds[:-1], bounds[1:]))
-    except TooManyFeatures:
+        return _parsed(WireReader(b"".join([bytes(8), *rewritten])), ByteSpans(bounds[:-1], bounds[1:]))
+    except _TooManyFeatures:
         raise too_many_features(records) from None
 
 
-def _by_kernel(records: Records) -> dict[str, Feature] | None:
+def _by_kernel(records: Records) -> dict[str, FeatureColumn] | None:
     """It takes only Examples in the usual layout, in which each name has values of one kind."""
     found = _kernels.compiled and _kernels.compiled.parse_examples(records.data, *records.payloads)
     if found is None:
@@ -104,7 +113,7 @@ def _by_kernel(records: Records) -> dict[str, Feature] | None:
         if kind == BYTES_LIST:
             values = JoinedStrings(values, bounds, is_text=False)
         try:
-            features[name.decode()] = Feature(rows, kinds, counts, {} if kind == NO_KIND else {kind: values})
+            features[name.decode()] = FeatureColumn(rows, kinds, counts, {} if kind == NO_KIND else {kind: values})
         except UnicodeDecodeError:
             return None
     return features
@@ -115,19 +124,19 @@ def _rewritten(record: bytes, row: int) -> bytes:
     try:
         message = SequenceExample.FromString(record)
     except (DecodeError, UnicodeDecodeError):
-        raise NoExample(row) from None
+        raise NotAnExample(row) from None
     whole = message.SerializeToString()
     message.DiscardUnknownFields()
     # A message with Examples inside it can parse too. Each of their map entries is then taken for a name.
     has_nested_entries = any(name.startswith("\n") for name in message.context.feature)
     if has_nested_entries or len(message.SerializeToString()) != len(whole):
-        raise NoExample(row)
+        raise NotAnExample(row)
     return whole
 
 
-def _parsed(wire: Wire, records: Spans) -> Examples:
+def _parsed(wire: WireReader, records: ByteSpans) -> Examples:
     context = wire.first_if(records, wire.first_tags(records) == FIELD_1)
-    rest = Spans(context.stops, records.stops)
+    rest = ByteSpans(context.stops, records.stops)
     lists = wire.first_if(rest, wire.first_tags(rest) == FIELD_2)
     _expect_end(lists, records)
     examples = Examples({}, {})
@@ -140,42 +149,42 @@ def _parsed(wire: Wire, records: Spans) -> Examples:
         for name, own in _by_name(wire, keys, rows):
             lengths, steps = wire.repeated(feature_lists.take(own))
             feature = _feature(wire, np.arange(len(steps.starts)), *_lists_in(wire, steps))
-            examples.feature_lists[name] = FeatureList(rows[own], lengths, feature)
+            examples.feature_lists[name] = FeatureListColumn(rows[own], lengths, feature)
     return examples
 
 
-def _expect_end(last_fields: Spans, messages: Spans) -> None:
+def _expect_end(last_fields: ByteSpans, messages: ByteSpans) -> None:
     if (last_fields.stops != messages.stops).any():
-        raise Irregular
+        raise IrregularMessage
 
 
-def _entries(wire: Wire, maps: Spans) -> tuple[Array, Spans, Spans]:
+def _entries(wire: WireReader, maps: ByteSpans) -> tuple[Array, ByteSpans, ByteSpans]:
     """The row, the key and the value of each entry of some maps."""
     counts, entries = wire.repeated(maps)
     keys = wire.first(entries, FIELD_1)
-    values = wire.first(Spans(keys.stops, entries.stops), FIELD_2)
+    values = wire.first(ByteSpans(keys.stops, entries.stops), FIELD_2)
     _expect_end(values, entries)
     return np.repeat(np.arange(len(counts)), counts), keys, values
 
 
-def _by_name(wire: Wire, keys: Spans, rows: Array) -> Iterator[tuple[str, Array]]:
+def _by_name(wire: WireReader, keys: ByteSpans, rows: Array) -> Iterator[tuple[str, Array]]:
     """Each name, with the positions of its entries."""
     names, numbers = wire.numbered(keys)
     if len(names) > MAX_FEATURES:
-        raise TooManyFeatures
+        raise _TooManyFeatures
     # Numpy sorts such narrow numbers in linear time.
     for number, own in equal_groups(numbers.astype(np.min_scalar_type(len(names)))):
         own_rows = rows[own]
         if (own_rows[1:] == own_rows[:-1]).any():
-            raise Irregular
+            raise IrregularMessage
         try:
             name = names[number].decode()
         except UnicodeDecodeError:
-            raise Irregular from None
+            raise IrregularMessage from None
         yield name, own
 
 
-def _lists_in(wire: Wire, features: Spans) -> tuple[Array, Spans]:
+def _lists_in(wire: WireReader, features: ByteSpans) -> tuple[Array, ByteSpans]:
     """Each Feature's kind, and its BytesList or its packed numbers."""
     kinds = wire.first_tags(features)
     has_numbers = (kinds == FLOAT_LIST) | (kinds == INT64_LIST)
@@ -184,15 +193,15 @@ def _lists_in(wire: Wire, features: Spans) -> tuple[Array, Spans]:
     has_numbers &= wire.first_tags(lists) == FIELD_1
     packed = wire.first_if(lists, has_numbers)
     if ((packed.stops != lists.stops) & (kinds != BYTES_LIST)).any():
-        raise Irregular
-    return kinds, Spans(packed.starts, lists.stops)
+        raise IrregularMessage
+    return kinds, ByteSpans(packed.starts, lists.stops)
 
 
-def _feature(wire: Wire, rows: Array, kinds: Array, contents: Spans) -> Feature:
+def _feature(wire: WireReader, rows: Array, kinds: Array, contents: ByteSpans) -> FeatureColumn:
     if len(kinds) and kinds[0] != NO_KIND and (kinds == kinds[0]).all():
         counts, values = _values(wire, int(kinds[0]), contents)
-        return Feature(rows, kinds, counts, {int(kinds[0]): values} if len(values) else {})
-    feature = Feature(rows, kinds, np.zeros(len(kinds), INT64), {})
+        return FeatureColumn(rows, kinds, counts, {int(kinds[0]): values} if len(values) else {})
+    feature = FeatureColumn(rows, kinds, np.zeros(len(kinds), INT64), {})
     for kind in KIND_NAMES:
         if (own := kinds == kind).any():
             feature.counts[own], values = _values(wire, kind, contents.take(own))
@@ -201,7 +210,7 @@ def _feature(wire: Wire, rows: Array, kinds: Array, contents: Spans) -> Feature:
     return feature
 
 
-def _values(wire: Wire, kind: int, contents: Spans) -> tuple[Array, Array]:
+def _values(wire: WireReader, kind: int, contents: ByteSpans) -> tuple[Array, Array]:
     if kind == BYTES_LIST:
         counts, strings = wire.repeated(contents)
         return counts, wire.strings(strings)

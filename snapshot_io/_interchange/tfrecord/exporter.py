@@ -52,7 +52,7 @@ _record_header = lru_cache(1 << 14)(record_header)
 _ANY_LISTS = NullableType(ListType(UNKNOWN))
 
 
-class Flat(NamedTuple):
+class _FlatFeature(NamedTuple):
     """One feature of some rows. Each row has `counts` of the values, or lacks the feature if it isn't `present`."""
 
     name: str
@@ -62,23 +62,23 @@ class Flat(NamedTuple):
     present: Array
 
 
-def flattened(field: FieldType, columns: Sequence[Column], keys: _Keys = (), depth: int = 0) -> Iterator[Flat]:
+def _flattened(field: FieldType, columns: Sequence[Column], keys: _Keys = (), depth: int = 0) -> Iterator[_FlatFeature]:
     """`depth` counts the lists around the field. The names depend only on the type."""
     if isinstance(field, RecordType):
         for key, (member, own) in zip(field.keys, field.by_field(columns), strict=True):
-            yield from flattened(member, own, (*keys, str(key)), depth)
+            yield from _flattened(member, own, (*keys, str(key)), depth)
     elif isinstance(field, NullableType):
         states, inner_columns, _ = field.unwrapped(columns)
         valid = states == IS_PRESENT
         if depth:
             yield _one_each(keys, "valid", depth, valid)
-        for flat in flattened(field.inner, inner_columns, keys, depth):
-            yield flat._replace(counts=spread(flat.counts, valid), present=spread(flat.present, valid))
+        for flat in _flattened(field.inner, inner_columns, keys, depth):
+            yield flat._replace(counts=_spread(flat.counts, valid), present=_spread(flat.present, valid))
     elif isinstance(field, ListType):
         lengths, inner_columns, _ = field.unwrapped(columns)
         if depth or not field.inner.columns:
             yield _one_each(keys, "lengths", depth, lengths)
-        for flat in flattened(field.inner, inner_columns, keys, depth + 1):
+        for flat in _flattened(field.inner, inner_columns, keys, depth + 1):
             counts = np.diff(offsets_of(flat.counts)[offsets_of(lengths)])
             yield flat._replace(counts=counts, present=np.ones(len(counts), bool))
     elif isinstance(field, TensorType):
@@ -93,7 +93,7 @@ def flattened(field: FieldType, columns: Sequence[Column], keys: _Keys = (), dep
             yield from _arrays((*keys, *part), column, spec, depth)
 
 
-def spread(values: Array, valid: Array) -> Array:
+def _spread(values: Array, valid: Array) -> Array:
     result = np.zeros(len(valid), values.dtype)
     result[valid] = values
     return result
@@ -112,10 +112,10 @@ def _names_of_columns(field: FieldType, keys: _Keys) -> list[_Keys]:
         return [*((f"row_splits_{level}",) for level in range(field.spec.ragged_rank)), ("values",)]
     if field.spec is None:
         return []
-    raise cannot_hold(_name(keys), field)
+    raise _cannot_hold(_name(keys), field)
 
 
-def cannot_hold(name: str, what: object) -> UnsupportedError:
+def _cannot_hold(name: str, what: object) -> UnsupportedError:
     advice = "Leave it out with select(), or export to Parquet."
     command_advice = "Leave it out by naming the others with --field, or export to Parquet."
     return UnsupportedError(
@@ -123,47 +123,47 @@ def cannot_hold(name: str, what: object) -> UnsupportedError:
     )
 
 
-def _one_each(keys: _Keys, word: str, depth: int, values: Array) -> Flat:
+def _one_each(keys: _Keys, word: str, depth: int, values: Array) -> _FlatFeature:
     name = _name((*keys, word if depth < 2 else f"{word}_{depth}"))
-    return Flat(name, values.dtype, values, np.ones(len(values), INT64), np.ones(len(values), bool))
+    return _FlatFeature(name, values.dtype, values, np.ones(len(values), INT64), np.ones(len(values), bool))
 
 
-def _arrays(keys: _Keys, column: Column, spec: TensorSpec, depth: int) -> Iterator[Flat]:
+def _arrays(keys: _Keys, column: Column, spec: TensorSpec, depth: int) -> Iterator[_FlatFeature]:
     arrays = as_varlen(column)
     present = np.ones(len(arrays), bool)
-    yield Flat(_name(keys), spec.dtype, arrays.values, np.diff(arrays.offsets), present)
+    yield _FlatFeature(_name(keys), spec.dtype, arrays.values, np.diff(arrays.offsets), present)
     shape = spec.shape
     count_tells_shape = shape is not None and shape.count(None) < 2 and 0 not in shape and not depth
     if not count_tells_shape and not is_fixed(shape):
         is_axis = arrays.shapes >= 0
         ranks = is_axis.sum(axis=1)
-        yield Flat(_name((*keys, "shape")), INT64, arrays.shapes[is_axis], ranks, present)
+        yield _FlatFeature(_name((*keys, "shape")), INT64, arrays.shapes[is_axis], ranks, present)
         if shape is None and depth:
             yield _one_each(keys, "rank", 0, ranks)
 
 
-class Lossy(Exception):
-    """A value in that row would not be read back as it is. `needs_rounding` if rounding is all that it lacks."""
+class _LossyValue(Exception):
+    """The error for a value that would not be read back as it is. `needs_rounding` if rounding is all it lacks."""
 
-    def __init__(self, flat: Flat, index: int, reason: str, needs_rounding: bool = False) -> None:
+    def __init__(self, flat: _FlatFeature, index: int, reason: str, needs_rounding: bool = False) -> None:
         super().__init__(f"the feature {flat.name!r} has {flat.values.item(index)!r:.80}, {reason}")
         self.row = int(np.cumsum(flat.counts).searchsorted(index, "right"))
         self.needs_rounding = needs_rounding
 
 
-def in_field(number: int, contents: Sequence[bytes]) -> list[bytes]:
+def _in_field(number: int, contents: Sequence[bytes]) -> list[bytes]:
     return [_field_start(number, len(content)) + content for content in contents]
 
 
-def joined_in_groups(pieces: Sequence[bytes], lengths: Array) -> list[bytes]:
+def _joined_in_groups(pieces: Sequence[bytes], lengths: Array) -> list[bytes]:
     return [b"".join(pieces[start:stop]) for start, stop in pairwise(offsets_of(lengths).tolist())]
 
 
-def features_of(flat: Flat, round_floats: bool) -> list[bytes]:
+def _features_of(flat: _FlatFeature, round_floats: bool) -> list[bytes]:
     """A Feature for each row. That of a row which lacks it has no kind."""
     kind = kind_of(flat.dtype)
     if kind == BYTES_LIST:
-        lists = joined_in_groups(in_field(1, _strings(flat)), flat.counts)
+        lists = _joined_in_groups(_in_field(1, _strings(flat)), flat.counts)
     else:
         if kind == FLOAT_LIST:
             data, bounds = _floats(flat, round_floats).tobytes(), 4 * offsets_of(flat.counts)
@@ -171,29 +171,29 @@ def features_of(flat: Flat, round_floats: bool) -> list[bytes]:
             data, sizes = _varints(_integers(flat))
             bounds = offsets_of(sizes)[offsets_of(flat.counts)]
         lists = [_field_start(1, b - a) + data[a:b] if a < b else b"" for a, b in pairwise(bounds.tolist())]
-    features = in_field(kind >> 3, lists)
+    features = _in_field(kind >> 3, lists)
     for row in np.flatnonzero(~flat.present).tolist():
         features[row] = b""
     return features
 
 
-def entries_of(name: str, values: Sequence[bytes], present: Array) -> list[bytes]:
+def _entries_of(name: str, values: Sequence[bytes], present: Array) -> list[bytes]:
     """For each row the entry of a map, or nothing."""
-    (key,) = in_field(1, [name.encode()])
-    entries = in_field(1, [key + _field_start(2, len(value)) + value for value in values])
+    (key,) = _in_field(1, [name.encode()])
+    entries = _in_field(1, [key + _field_start(2, len(value)) + value for value in values])
     for row in np.flatnonzero(~present).tolist():
         entries[row] = b""
     return entries
 
 
-def framed(payloads: Sequence[bytes]) -> bytes:
+def _framed(payloads: Sequence[bytes]) -> bytes:
     pieces = []
     for payload in payloads:
         pieces += [_record_header(len(payload)), payload, mask(checksum_of(payload)).to_bytes(TRAILER_BYTES, "little")]
     return b"".join(pieces)
 
 
-def _strings(flat: Flat) -> list[bytes]:
+def _strings(flat: _FlatFeature) -> list[bytes]:
     if flat.dtype != STR:
         return list(flat.values)
     strings = []
@@ -201,27 +201,27 @@ def _strings(flat: Flat) -> list[bytes]:
         try:
             strings.append(text.encode("utf-8", "surrogateescape"))
         except UnicodeEncodeError:
-            raise Lossy(flat, index, "which has half of a surrogate pair, and so is no UTF-8") from None
+            raise _LossyValue(flat, index, "which has half of a surrogate pair, and so is no UTF-8") from None
     return strings
 
 
-def _floats(flat: Flat, round_floats: bool) -> Array:
+def _floats(flat: _FlatFeature, round_floats: bool) -> Array:
     values = dtypes.in_numpy_dtype(flat.values)
     with np.errstate(all="ignore"):
         floats = values.astype("<f4")
         is_same = (floats == values) | np.isnan(values)
     if not is_same.all():
         if (is_too_large := np.isinf(floats) & ~is_same).any():
-            raise Lossy(flat, int(is_too_large.argmax()), "which is outside the range of an Example's float32")
+            raise _LossyValue(flat, int(is_too_large.argmax()), "which is outside the range of an Example's float32")
         if not round_floats:
-            raise Lossy(flat, int(is_same.argmin()), "which an Example's float32 doesn't hold exactly", True)
+            raise _LossyValue(flat, int(is_same.argmin()), "which an Example's float32 doesn't hold exactly", True)
     return floats
 
 
-def _integers(flat: Flat) -> Array:
+def _integers(flat: _FlatFeature) -> Array:
     integers = flat.values.astype(INT64, copy=False)
     if flat.dtype == np.uint64 and (integers < 0).any():
-        raise Lossy(flat, int((integers < 0).argmax()), "which is too large for an Example's int64")
+        raise _LossyValue(flat, int((integers < 0).argmax()), "which is too large for an Example's int64")
     return integers
 
 
@@ -238,10 +238,12 @@ def _varints(integers: Array) -> tuple[bytes, Array]:
 
 
 # A feature of the steps, how many steps each row has, and whether the row has the list at all.
-_Steps = tuple[Flat, Array, Array]
+_Steps = tuple[_FlatFeature, Array, Array]
 
 
 class TFRecordExporter(Exporter):
+    """The exporter that writes each element as an Example, a SequenceExample or a record of its own bytes."""
+
     def __init__(self, snapshot: Snapshot) -> None:
         super().__init__(snapshot)
         self._view = view_of(snapshot)
@@ -259,20 +261,20 @@ class TFRecordExporter(Exporter):
             for chunk in chunks:
                 try:
                     payloads = self._payloads(chunk)
-                except Lossy as error:
+                except _LossyValue as error:
                     raise _refusal(error, done + error.row) from None
                 for row, payload in enumerate(payloads):
                     if len(payload) > MAX_PROTOBUF_BYTES:
                         raise UnsupportedError(
                             f"Element {done + row} is over the limit of 2 GiB for a record. Split it."
                         )
-                stream.write(framed(payloads))
+                stream.write(_framed(payloads))
                 done += chunk.size
                 yield chunk.size
 
-    def _features(self, chunk: Chunk) -> tuple[list[Flat], list[_Steps]]:
+    def _features(self, chunk: Chunk) -> tuple[list[_FlatFeature], list[_Steps]]:
         if self._list_types is None:
-            return list(flattened(self._root, chunk.columns)), []
+            return list(_flattened(self._root, chunk.columns)), []
         assert isinstance(self._root, RecordType)
         context, (lists, columns) = self._root.by_field(chunk.columns)
         assert isinstance(lists, RecordType)
@@ -280,26 +282,26 @@ class TFRecordExporter(Exporter):
         for key, (field, own) in zip(lists.keys, lists.by_field(columns), strict=True):
             wanted = self._list_types[key]
             steps += _steps(key, wanted, convert(field, own, chunk.size, wanted))
-        return list(flattened(*context)), steps
+        return list(_flattened(*context)), steps
 
     def _payloads(self, chunk: Chunk) -> list[bytes]:
         if self._is_raw:
             return list(flat_values(chunk.columns[0]))
         context, lists = self._features(chunk)
-        entries = [entries_of(flat.name, features_of(flat, self.round_floats), flat.present) for flat in context]
-        examples = in_field(1, _side_by_side(entries, chunk.size))
+        entries = [_entries_of(flat.name, _features_of(flat, self.round_floats), flat.present) for flat in context]
+        examples = _in_field(1, _side_by_side(entries, chunk.size))
         if self._list_types is None:
             return examples
         entries = [self._list_entries(*steps) for steps in lists]
-        return _side_by_side([examples, in_field(2, _side_by_side(entries, chunk.size))], chunk.size)
+        return _side_by_side([examples, _in_field(2, _side_by_side(entries, chunk.size))], chunk.size)
 
-    def _list_entries(self, flat: Flat, lengths: Array, present: Array) -> list[bytes]:
+    def _list_entries(self, flat: _FlatFeature, lengths: Array, present: Array) -> list[bytes]:
         try:
-            steps = in_field(1, features_of(flat, self.round_floats))
-        except Lossy as error:
+            steps = _in_field(1, _features_of(flat, self.round_floats))
+        except _LossyValue as error:
             error.row = int(np.cumsum(lengths).searchsorted(error.row, "right"))
             raise
-        return entries_of(flat.name, joined_in_groups(steps, lengths), present)
+        return _entries_of(flat.name, _joined_in_groups(steps, lengths), present)
 
 
 def _side_by_side(columns: list[list[bytes]], count: int) -> list[bytes]:
@@ -324,25 +326,25 @@ def _steps(key: str, field: NullableType, columns: Sequence[Column]) -> list[_St
     assert isinstance(field.inner, ListType)
     states, list_columns, _ = field.unwrapped(columns)
     lengths, item_columns, count = field.inner.unwrapped(list_columns)
-    flats = list(flattened(field.inner.inner, item_columns, (key,)))
+    flats = list(_flattened(field.inner.inner, item_columns, (key,)))
     # Steps that never have a value still have a number.
     nothing = np.zeros(count, np.int64)
-    flats = flats or [Flat(key, nothing.dtype, nothing[:0], nothing, nothing.astype(bool))]
+    flats = flats or [_FlatFeature(key, nothing.dtype, nothing[:0], nothing, nothing.astype(bool))]
     present = states == IS_PRESENT
-    return [(flat, spread(lengths, present), present) for flat in flats]
+    return [(flat, _spread(lengths, present), present) for flat in flats]
 
 
-def _check(features: list[Flat]) -> None:
+def _check(features: list[_FlatFeature]) -> None:
     for flat in features:
         if flat.dtype.kind == "c":
-            raise cannot_hold(flat.name, flat.dtype)
+            raise _cannot_hold(flat.name, flat.dtype)
     for name, count in Counter(flat.name for flat in features).items():
         if count > 1 or name.encode(errors="replace").decode() != name:
             reason = f"would be the name of {count} features" if count > 1 else "is no UTF-8"
             raise UnsupportedError(f"In a TFRecord, {name!r} {reason}. Rename the field, or leave it out.")
 
 
-def _refusal(error: Lossy, index: int) -> UnsupportedError:
+def _refusal(error: _LossyValue, index: int) -> UnsupportedError:
     what = f"Element {index}: {error}."
     if error.needs_rounding:
         return UnsupportedError(

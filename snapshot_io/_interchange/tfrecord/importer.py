@@ -1,11 +1,10 @@
-"""Records as dicts of features, or as bytes.
+"""The importer of TFRecord files, whose records become dicts of features, or bytes.
 
 What a feature becomes is a fact about the whole source. The first records nearly always show it, so an import starts
 on their word. If a later record shows more, the rest is only surveyed, and the import starts over. An import that is
 meant to be resumed surveys everything first, so that it never stores what it has to discard.
 """
 
-import hashlib
 from collections.abc import Generator, Iterable, Iterator
 from contextlib import closing
 from itertools import islice
@@ -14,36 +13,40 @@ from snapshot_io._base.threads import in_background
 from snapshot_io._columns.nests import Path
 from snapshot_io._interchange.importer import Batch, Elements, Importer, Pieces, StartOver
 from snapshot_io._interchange.source_file import SourceFile
-from snapshot_io._interchange.tfrecord.examples import Examples, NoExample, parse_examples
-from snapshot_io._interchange.tfrecord.layout import Layout, Survey
-from snapshot_io._interchange.tfrecord.lockstep import Wire
+from snapshot_io._interchange.tfrecord.examples import Examples, NotAnExample, parse_examples
+from snapshot_io._interchange.tfrecord.layout import ElementLayout, FeatureSurvey
+from snapshot_io._interchange.tfrecord.lockstep import WireReader
 from snapshot_io._interchange.tfrecord.records import Records, records_in
 from snapshot_io._schema.field_type import FieldType
 
 _MOST_CELLS = 1 << 21  # In a batch. A feature takes room also in the records that lack it.
 
-_Parsed = tuple[Records, Examples | NoExample | None]
+_Parsed = tuple[Records, Examples | NotAnExample | None]
 
 
 class TFRecordImporter(Importer):
+    """The importer of TFRecord files, which finds the features' types from the records."""
+
     def prepare(self) -> None:
         request = self.request
         target: dict[Path, FieldType] = {} if request.appended_to is None else {(): request.appended_to.root}
-        self._survey = Survey({**target, **request.given})
+        self._survey = FeatureSurvey({**target, **request.given})
         self._lengths: dict[SourceFile, int] = {}  # In records, of the files that have been read to their end.
-        self._settle(self._parsed(0, request.threads if request.is_resumable else 1), is_guess=not request.is_resumable)
+        self._decide_layout(
+            self._parsed(0, request.threads if request.is_resumable else 1), is_guess=not request.is_resumable
+        )
 
-    def _settle(self, parsed: Generator[_Parsed, None, None], is_guess: bool = False) -> None:
+    def _decide_layout(self, parsed: Generator[_Parsed, None, None], is_guess: bool = False) -> None:
         with closing(parsed):
             self._add_to_survey(islice(parsed, 1) if is_guess else parsed)
         self._is_guessing = is_guess
-        self.form = hashlib.sha256(ascii(self._survey.layout()).encode()).hexdigest()
+        self.form = self._survey.layout().digest()
 
     def reconsider(self) -> bool:
         """What the writer has refused may have been due to the guess."""
         guess = self.form
         if self._is_guessing:
-            self._settle(self._parsed(0, self.request.threads))
+            self._decide_layout(self._parsed(0, self.request.threads))
         return self.form != guess
 
     def pieces(self, skip: int) -> Pieces:
@@ -53,7 +56,7 @@ class TFRecordImporter(Importer):
                 self._add_to_survey([(records, examples)])
                 earlier, layout = layout, self._survey.layout()
                 if not layout.agrees_with(earlier):
-                    self._settle(parsed)
+                    self._decide_layout(parsed)
                     raise StartOver
                 yield from _pieces(records, examples, layout)
 
@@ -74,8 +77,8 @@ class TFRecordImporter(Importer):
             return records, None
         try:
             return records, parse_examples(records)
-        except NoExample as error:
-            return records, NoExample(error.row)  # Without the traceback, which holds on to much.
+        except NotAnExample as error:
+            return records, NotAnExample(error.row)  # Without the traceback, which holds on to much.
 
     def _add_to_survey(self, parsed: Iterable[_Parsed]) -> None:
         for records, examples in parsed:
@@ -94,9 +97,11 @@ class TFRecordImporter(Importer):
         self._survey.wants_bytes = True
 
 
-def _pieces(records: Records, examples: Examples | NoExample | None, layout: Layout) -> Iterator[Batch | Elements]:
+def _pieces(
+    records: Records, examples: Examples | NotAnExample | None, layout: ElementLayout
+) -> Iterator[Batch | Elements]:
     if not layout.are_examples or not isinstance(examples, Examples):
-        yield records.as_piece(Wire(records.data).strings(records.payloads))
+        yield records.as_piece(WireReader(records.data).strings(records.payloads))
     elif records.size * layout.width <= _MOST_CELLS:
         yield records.as_piece(layout.batch(examples, records.size))
     else:

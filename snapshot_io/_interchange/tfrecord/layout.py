@@ -1,5 +1,6 @@
-"""What a source's records have shown of their features, and the batches that follow from that."""
+"""The survey of the features in a source's records, and the layout of the elements that follows from it."""
 
+import hashlib
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -21,8 +22,8 @@ from snapshot_io._interchange.tfrecord.examples import (
     KIND_NAMES,
     NO_KIND,
     Examples,
-    Feature,
-    FeatureList,
+    FeatureColumn,
+    FeatureListColumn,
     too_many_features,
 )
 from snapshot_io._interchange.tfrecord.records import Records
@@ -34,14 +35,14 @@ from snapshot_io._schema.widening import without_gaps
 
 
 class Form(NamedTuple):
-    """`kinds` are those that a feature has had values of."""
+    """A feature's form: the kinds that it has had values of, and whether it is an array. Its repr is hashed."""
 
     kinds: tuple[int, ...]
     is_array: bool
 
 
-class Layout(NamedTuple):
-    """It decides the element that a record becomes. Without `are_examples`, that is the record's bytes."""
+class ElementLayout(NamedTuple):
+    """The layout of the element that a record becomes. Without `are_examples`, that is the record's bytes."""
 
     are_examples: bool
     context: dict[str, Form]
@@ -51,7 +52,12 @@ class Layout(NamedTuple):
     def width(self) -> int:
         return len(self.context) + len(self.feature_lists)
 
-    def agrees_with(self, earlier: "Layout") -> bool:
+    def digest(self) -> str:
+        """A run's marker stores this, and a resume compares it, so the hashed text must never change."""
+        text = f"Layout(are_examples={self.are_examples}, context={self.context!a}, "
+        return hashlib.sha256(f"{text}feature_lists={self.feature_lists!a})".encode()).hexdigest()
+
+    def agrees_with(self, earlier: "ElementLayout") -> bool:
         """Whether the records that showed `earlier` become the same elements under this one."""
         pairs = [(self.context, earlier.context), (self.feature_lists, earlier.feature_lists)]
         if self.are_examples != earlier.are_examples or any(ours.keys() != theirs.keys() for ours, theirs in pairs):
@@ -71,13 +77,15 @@ class Layout(NamedTuple):
 
 
 @dataclass
-class _Seen:
+class _SeenFeature:
+    """The kinds and numbers of values that one feature has had, and where."""
+
     title: str
     has_several: bool = False
     places: dict[int, str] = field(default_factory=dict)  # Where each kind first had a value.
     inexact_place: str = ""  # Where it first had an integer that is no float64.
 
-    def add(self, feature: Feature, records: Records, steps_of: FeatureList | None = None) -> None:
+    def add(self, feature: FeatureColumn, records: Records, steps_of: FeatureListColumn | None = None) -> None:
         def place(index: Any) -> str:
             row = int(feature.rows[index]) if steps_of is None else steps_of.row_of(int(index))
             return records.file.at(records.place(row))
@@ -101,7 +109,7 @@ class _Seen:
         raise SpecError(Problem(f"{self.title} has {found}, and no one type holds both.", advice))
 
 
-def _first_inexact(feature: Feature) -> int | None:
+def _first_inexact(feature: FeatureColumn) -> int | None:
     integers = feature.values.get(INT64_LIST)
     if integers is None or -EXACT_IN_FLOAT64 <= integers.min() <= integers.max() <= EXACT_IN_FLOAT64:
         return None
@@ -112,15 +120,18 @@ def _first_inexact(feature: Feature) -> int | None:
     return int(np.cumsum(feature.counts * (feature.kinds == INT64_LIST)).searchsorted(is_inexact.argmax(), "right"))
 
 
-class Survey:
-    """`expected` has types that the snapshot is to have, by path. Where one is an array, so is that feature."""
+class FeatureSurvey:
+    """The survey of all the features so far.
+
+    `expected` has types that the snapshot is to have, by path. Where one is an array, so is that feature.
+    """
 
     def __init__(self, expected: Mapping[Path, FieldType]) -> None:
         # Also set once some record is no Example.
         self.wants_bytes = () in expected and expected[()].spec == TensorSpec((), bytes)
         self._has_content = False
-        self._context: dict[str, _Seen] = {}
-        self._lists: dict[str, _Seen] = {}
+        self._context: dict[str, _SeenFeature] = {}
+        self._lists: dict[str, _SeenFeature] = {}
         self._expected_axes = {
             (*path, *inner_path): _axes(inner)
             for path, outer in expected.items()
@@ -131,19 +142,19 @@ class Survey:
         """Raises SpecError if a feature has had values that don't go together."""
         self._has_content = self._has_content or bool(np.not_equal(*records.payloads).any())
         for name, feature in examples.context.items():
-            self._context.setdefault(name, _Seen(f"The feature {name!r}")).add(feature, records)
+            self._context.setdefault(name, _SeenFeature(f"The feature {name!r}")).add(feature, records)
         for name, lists in examples.feature_lists.items():
-            self._lists.setdefault(name, _Seen(f"The feature list {name!r}")).add(lists.steps, records, lists)
+            self._lists.setdefault(name, _SeenFeature(f"The feature list {name!r}")).add(lists.steps, records, lists)
         if len(self._context) + len(self._lists) > MAX_FEATURES:
             raise too_many_features(records)
 
-    def layout(self) -> Layout:
+    def layout(self) -> ElementLayout:
         if self.wants_bytes or not self._has_content:
-            return Layout(False, {}, {})
+            return ElementLayout(False, {}, {})
         context = self._forms(self._context, ("context",) if self._lists else (), 0)
-        return Layout(True, context, self._forms(self._lists, ("feature_lists",), 1))
+        return ElementLayout(True, context, self._forms(self._lists, ("feature_lists",), 1))
 
-    def _forms(self, features: dict[str, _Seen], path: Path, outer_axes: int) -> dict[str, Form]:
+    def _forms(self, features: dict[str, _SeenFeature], path: Path, outer_axes: int) -> dict[str, Form]:
         forms = {}
         for name, seen in sorted(features.items()):
             is_array = seen.has_several or self._expected_axes.get((*path, name), 0) > outer_axes
@@ -158,7 +169,7 @@ def _axes(field: FieldType) -> int:
     return len(field.spec.shape or ()) if isinstance(field, TensorType) else 0
 
 
-def _column(feature: Feature | None, form: Form, count: int) -> Any:
+def _column(feature: FeatureColumn | None, form: Form, count: int) -> Any:
     """The batch of `count` rows, with None where the feature is missing."""
     if feature is None:
         return None
@@ -166,11 +177,11 @@ def _column(feature: Feature | None, form: Form, count: int) -> Any:
     if not is_there.any():
         return None
     values = _values(feature, form)
-    present = in_arrays(values, feature.counts[is_there]) if form.is_array else values
+    present = _in_arrays(values, feature.counts[is_there]) if form.is_array else values
     return in_rows(present, feature.rows[is_there], count)
 
 
-def _values(feature: Feature, form: Form) -> Array:
+def _values(feature: FeatureColumn, form: Form) -> Array:
     if len(form.kinds) == 1:
         (kind,) = form.kinds
         return values_of(feature, kind)
@@ -182,13 +193,13 @@ def _values(feature: Feature, form: Form) -> Array:
     return values
 
 
-def values_of(feature: Feature, kind: int) -> Array:
+def values_of(feature: FeatureColumn, kind: int) -> Array:
     if kind in feature.values:
         return feature.values[kind]
     return np.empty(0, object if kind == BYTES_LIST else KIND_NAMES[kind])
 
 
-def in_arrays(items: Array, lengths: Array) -> Any:
+def _in_arrays(items: Array, lengths: Array) -> Any:
     if len(lengths) and (lengths == lengths[0]).all():
         return items.reshape(len(lengths), lengths[0], *items.shape[1:])
     return in_lists(items, lengths)
@@ -202,7 +213,7 @@ def in_rows(present: Any, rows: Array, count: int) -> Any:
     return with_gaps(present, valid)
 
 
-def _lists(lists: FeatureList | None, form: Form, count: int) -> Any:
+def _lists(lists: FeatureListColumn | None, form: Form, count: int) -> Any:
     if lists is None:
         return None
     steps = _column(lists.steps, form, len(lists.steps.rows))

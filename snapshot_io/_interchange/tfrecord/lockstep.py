@@ -1,6 +1,6 @@
 """Protobuf's wire format in numpy. Each step reads one field of thousands of messages, with a cursor for each.
 
-Only length-delimited fields with one-byte tags are read. Anything else raises Irregular, and is left to protobuf.
+Only length-delimited fields with one-byte tags are read. Anything else raises IrregularMessage, and goes to protobuf.
 """
 
 from typing import NamedTuple
@@ -24,66 +24,68 @@ _VARINT_PIECE = 128 * KIB
 _LONGEST_VARINT = 10
 
 
-class Irregular(Exception):
-    """Some message is damaged, or is not laid out as the usual writers do it."""
+class IrregularMessage(Exception):
+    """The error for a message that is damaged, or is not laid out as the usual writers do it."""
 
 
-class Spans(NamedTuple):
+class ByteSpans(NamedTuple):
+    """Some byte ranges of a buffer."""
+
     starts: Array
     stops: Array
 
-    def take(self, index: Array) -> "Spans":
-        return Spans(self.starts[index], self.stops[index])
+    def take(self, index: Array) -> "ByteSpans":
+        return ByteSpans(self.starts[index], self.stops[index])
 
 
-class Wire:
-    """Messages in one buffer, in which at least 8 bytes come before the first."""
+class WireReader:
+    """A reader of many messages in one buffer, in which at least 8 bytes come before the first."""
 
     def __init__(self, data: bytes) -> None:
         self._data = data
         self._bytes = np.frombuffer(data, UINT8)
 
-    def first_tags(self, messages: Spans) -> Array:
+    def first_tags(self, messages: ByteSpans) -> Array:
         """It is 0 for an empty message."""
         return np.asarray(self._bytes.take(messages.starts, mode="clip") * (messages.starts < messages.stops))
 
-    def first(self, messages: Spans, tag: int | None) -> Spans:
+    def first(self, messages: ByteSpans, tag: int | None) -> ByteSpans:
         """The content of the field that each message starts with. A `tag` of None has been checked already."""
         if tag is not None and (self._bytes.take(messages.starts, mode="clip") != tag).any():
-            raise Irregular
+            raise IrregularMessage
         byte = self._bytes[1:].take(messages.starts, mode="clip")
         starts, sizes, shift = messages.starts + 2, (byte & 127).astype(INT64), 0
         while (goes_on := byte > 127).any():
             shift += 7
             if shift > 28:
-                raise Irregular
+                raise IrregularMessage
             byte = self._bytes.take(starts, mode="clip") * goes_on
             sizes |= (byte & 127).astype(INT64) << shift
             starts += goes_on
         stops = starts + sizes
         if (stops > messages.stops).any():
-            raise Irregular
-        return Spans(starts, stops)
+            raise IrregularMessage
+        return ByteSpans(starts, stops)
 
-    def first_if(self, messages: Spans, has_it: Array) -> Spans:
+    def first_if(self, messages: ByteSpans, has_it: Array) -> ByteSpans:
         """Like `first`, with an empty span at the start of each message that is said not to have the field."""
         if has_it.all():
             return self.first(messages, None)
-        contents = Spans(messages.starts.copy(), messages.starts.copy())
+        contents = ByteSpans(messages.starts.copy(), messages.starts.copy())
         if has_it.any():
             contents.starts[has_it], contents.stops[has_it] = self.first(messages.take(has_it), None)
         return contents
 
-    def repeated(self, messages: Spans) -> tuple[Array, Spans]:
+    def repeated(self, messages: ByteSpans) -> tuple[Array, ByteSpans]:
         """For messages that have nothing but field 1: how often each has it, and all those contents in order."""
         counts = np.zeros(len(messages.starts), INT64)
         owners = np.flatnonzero(messages.starts < messages.stops)
         left = messages if len(owners) == len(counts) else messages.take(owners)
-        steps: list[tuple[Array, Spans]] = []
+        steps: list[tuple[Array, ByteSpans]] = []
         while len(owners) > _FEW_CURSORS:
             contents = self.first(left, FIELD_1)
             steps.append((owners, contents))
-            left = Spans(contents.stops, left.stops)
+            left = ByteSpans(contents.stops, left.stops)
             goes_on = left.starts < left.stops
             if not goes_on.all():
                 counts[owners] = len(steps)
@@ -93,7 +95,7 @@ class Wire:
         rests = list(map(self._walk, left.starts.tolist(), left.stops.tolist()))
         counts[owners] = [len(steps) + len(rest) // 2 for rest in rests]
         offsets = offsets_of(counts)
-        found = Spans(np.empty(offsets[-1], INT64), np.empty(offsets[-1], INT64))
+        found = ByteSpans(np.empty(offsets[-1], INT64), np.empty(offsets[-1], INT64))
         for number, (stepped, contents) in enumerate(steps):
             places = offsets[stepped] + number
             found.starts[places], found.stops[places] = contents
@@ -113,16 +115,16 @@ class Wire:
                 position = start + size
                 bounds += [start, position]
         except (IndexError, Malformed):
-            raise Irregular from None
+            raise IrregularMessage from None
         if position != stop:
-            raise Irregular
+            raise IrregularMessage
         return bounds
 
-    def strings(self, spans: Spans) -> Array:
+    def strings(self, spans: ByteSpans) -> Array:
         data = self._data
         return object_array([data[a:b] for a, b in zip(spans.starts.tolist(), spans.stops.tolist(), strict=True)])
 
-    def numbered(self, spans: Spans) -> tuple[list[bytes], Array]:
+    def numbered(self, spans: ByteSpans) -> tuple[list[bytes], Array]:
         """The distinct strings among some short ones, and the number of each span's string among those."""
         sizes = spans.stops - spans.starts
         if 0 < (longest := int(sizes.max(initial=0))) <= _LONGEST_HASHED:
@@ -141,14 +143,14 @@ class Wire:
         numbers = np.array([known.setdefault(string, len(known)) for string in self.strings(spans)], INT64)
         return list(known), numbers
 
-    def _words(self, spans: Spans, sizes: Array, longest: int) -> list[Array]:
+    def _words(self, spans: ByteSpans, sizes: Array, longest: int) -> list[Array]:
         """Words of 8 bytes that between them cover each span, and hold nothing from outside it."""
         at_every_byte = np.ndarray(len(self._data) - 7, "<u8", self._data, strides=1)
         last = spans.stops - 8
         outside = (np.maximum(8 - sizes, 0) * 8).astype(np.uint64)
         return [at_every_byte[np.minimum(spans.starts + at, last)] >> outside for at in range(0, longest, 8)]
 
-    def _joined(self, spans: Spans, sizes: Array) -> Array:
+    def _joined(self, spans: ByteSpans, sizes: Array) -> Array:
         """The spans' bytes, end to end."""
         total = int(sizes.sum())
         if not total:
@@ -161,18 +163,18 @@ class Wire:
         pieces = map(memoryview(self._data).__getitem__, map(slice, spans.starts.tolist(), spans.stops.tolist()))
         return np.frombuffer(b"".join(pieces), UINT8)
 
-    def floats(self, packed: Spans) -> tuple[Array, Array]:
+    def floats(self, packed: ByteSpans) -> tuple[Array, Array]:
         """How many floats each span has, and all of them with their exact bits."""
         sizes = packed.stops - packed.starts
         if (sizes & 3).any():
-            raise Irregular
+            raise IrregularMessage
         return sizes >> 2, self._joined(packed, sizes).view("<f4")
 
-    def integers(self, packed: Spans) -> tuple[Array, Array]:
+    def integers(self, packed: ByteSpans) -> tuple[Array, Array]:
         """How many varints each span has, and all of them."""
         sizes = packed.stops - packed.starts
         if ((self._bytes.take(packed.stops - 1) > 127) & (sizes > 0)).any():
-            raise Irregular
+            raise IrregularMessage
         data = self._joined(packed, sizes)
         is_last = data < 128
         if is_last.all():
@@ -185,7 +187,7 @@ class Wire:
             stop = min(start + _VARINT_PIECE, len(data))
             stop += int(is_last[stop - 1 : stop + _LONGEST_VARINT].argmax())
             if not is_last[stop - 1]:
-                raise Irregular
+                raise IrregularMessage
             firsts = np.flatnonzero(np.append(True, is_last[start : stop - 1]))
             values[done : done + len(firsts)] = _varint_at_every_byte(data[start:stop]).take(firsts)
             inside = slice(*offsets.searchsorted([start, stop]))
@@ -201,7 +203,7 @@ def _varint_at_every_byte(data: Array) -> Array:
         if not goes_on.any():
             break
         if reach == 8 and (goes_on[:-2] & goes_on[2:]).any():
-            raise Irregular  # Ten bytes in a row say that more follow.
+            raise IrregularMessage  # Ten bytes in a row say that more follow.
         upper: Array = (numbers[reach:] * goes_on[:-reach]).astype(dtype, copy=False)
         upper *= dtype(1 << 7 * reach)
         numbers = numbers.astype(dtype, copy=False)

@@ -18,8 +18,8 @@ from snapshot_io._formats.tensorflow.records import (
     header_is_intact,
 )
 from snapshot_io._interchange.importer import Batch, Elements
-from snapshot_io._interchange.source_file import SourceFile
-from snapshot_io._interchange.tfrecord.lockstep import Spans
+from snapshot_io._interchange.source_file import SourceFile, place_of_offset
+from snapshot_io._interchange.tfrecord.lockstep import ByteSpans
 
 # Numpy needs many records in a piece to be quick, and the processor's cache not too many.
 _FEWEST_BYTES, _MOST_BYTES, _RECORDS_IN_A_PIECE = MIB, 2 * MIB, 8192
@@ -27,7 +27,10 @@ _FRAMING = Framing(checksummed=True, records_per_element=1)
 
 
 class Records(NamedTuple):
-    """Record i lies between `bounds` i and i + 1 of `data`, which starts at `offset` of what the file inflates to."""
+    """Some checked records of a file.
+
+    Record i lies between `bounds` i and i + 1 of `data`, which starts at `offset` of what the file inflates to.
+    """
 
     data: bytes
     bounds: Array
@@ -40,11 +43,11 @@ class Records(NamedTuple):
         return len(self.bounds) - 1
 
     @property
-    def payloads(self) -> Spans:
-        return Spans(self.bounds[:-1] + HEADER_BYTES, self.bounds[1:] - TRAILER_BYTES)
+    def payloads(self) -> ByteSpans:
+        return ByteSpans(self.bounds[:-1] + HEADER_BYTES, self.bounds[1:] - TRAILER_BYTES)
 
     def place(self, row: int) -> str:
-        return _place(self.offset + int(self.bounds[row]), self.is_compressed)
+        return place_of_offset(self.offset + int(self.bounds[row]), self.is_compressed)
 
     def cut(self, start: int, stop: int) -> "Records":
         return self._replace(bounds=self.bounds[start : stop + 1])
@@ -56,10 +59,6 @@ class Records(NamedTuple):
 
     def in_groups_of(self, most: int) -> Iterator["Records"]:
         return (self.cut(start, start + most) for start in range(0, self.size, most))
-
-
-def _place(offset: int, is_compressed: bool) -> str:
-    return f"offset {offset} after decompression" if is_compressed else f"offset {offset}"
 
 
 def records_in(file: SourceFile, skip: int = 0) -> Generator[Records, None, int]:
@@ -87,14 +86,14 @@ def _pieces_of(file: SourceFile) -> Generator[Records, None, None]:
             try:
                 if len(bounds) == 1:
                     has_ended = len(data) < wanted
-                    wanted = _first_record_bytes(data, file, _place(offset, is_compressed))
+                    wanted = _first_record_bytes(data, file, place_of_offset(offset, is_compressed))
                     if has_ended or (not is_compressed and offset + wanted > file.size):
                         raise Malformed("the file ends in the middle of a record, so it has been cut short")
                     rest = data
                     continue
                 check_records(data, bounds)
             except Malformed as error:
-                raise file.damaged(_place(offset + error.offset, is_compressed), error) from None
+                raise file.damaged(place_of_offset(offset + error.offset, is_compressed), error) from None
             yield Records(data, bounds, file, offset, is_compressed)
             used = int(bounds[-1])
             offset += used

@@ -1,4 +1,4 @@
-/* From a block's header to where each row's values are. All is checked, as a forgery can have right checksums. */
+/* The parser of block headers, which finds each row's values. All is checked, as checksums can be forged. */
 #ifndef _WIN32
 #include "gather.h"
 

@@ -1,4 +1,4 @@
-/* Gatherer: plans the read of some ranges of rows, makes the arrays for them, and has them filled. */
+/* The Gatherer, which plans the read of some ranges of rows, makes the arrays for them, and has them filled. */
 #ifdef _WIN32
 #include "kernels.h"
 int add_gather(PyObject *Py_UNUSED(module)) { return 0; } /* It needs pread. */

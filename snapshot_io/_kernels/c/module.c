@@ -1,3 +1,4 @@
+/* The extension module, to which each of the other files adds its kernels. */
 #define IMPORTS_NUMPY
 #include "kernels.h"
 
