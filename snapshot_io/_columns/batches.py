@@ -1,4 +1,4 @@
-"""The batches of nullable and list fields, and what can be done with a batch of any structure."""
+"""The batches of nullable and list fields, and the functions that take rows from a batch of any structure."""
 
 import operator
 from collections.abc import Callable, Iterator, Mapping

@@ -34,7 +34,7 @@ from snapshot_io._columns.libraries import from_tabular, is_frame, is_from, name
 _EPOCH = datetime.datetime(1970, 1, 1)
 _UTC_EPOCH = _EPOCH.replace(tzinfo=datetime.timezone.utc)
 _MICROSECOND = datetime.timedelta(microseconds=1)
-CONVERTED_TYPES = (datetime.date, datetime.timedelta, os.PathLike)
+_CONVERTED_TYPES = (datetime.date, datetime.timedelta, os.PathLike)
 TIME_OF_DAY = "No dtype holds a time of day. Store it as text, or as the timedelta since midnight"
 _INTERFACE = "__array_interface__"
 _AS_SPARSE = "It is stored as a Sparse, and an array is needed here. Make it dense"
@@ -49,6 +49,97 @@ _PLAIN = frozenset({bool, int, float, complex, str, bytes})
 _LEVELS = frozenset({list, tuple})
 _dtype_of = attrgetter("dtype")
 _normalized = functools.lru_cache(256)(dtypes.normalize)
+
+
+def to_array(value: Any, dtype: "DType | None" = None) -> tuple[Array, DType]:
+    """`value` as an array of `dtype`, or of its own dtype, and that dtype. Strings make an object array."""
+    array = value if type(value) is np.ndarray else _as_array(value, dtype)
+    if array.dtype.kind in "OSUT":
+        return _as_strings(array, dtype)
+    if dtype is None:
+        try:
+            dtype = _normalized(array.dtype)
+        except UnsupportedError as error:
+            raise TypeMismatch(f"got {describe(array)}. {error}") from None
+    if not array.size and dtypes.in_memory(dtype).kind == "O":
+        return np.empty(array.shape, object), dtype
+    return cast_exactly(array, dtype), dtype
+
+
+def to_rounded_array(value: Any, dtype: DType) -> tuple[Array, DType]:
+    """Like `to_array`, but floats may round to a narrower float type. They may not leave its range."""
+    try:
+        return to_array(value, dtype)
+    except TypeMismatch:
+        floats = dtypes.in_numpy_dtype(to_array(value)[0])
+        kinds = floats.dtype.kind + dtypes.numpy_dtype(dtype).kind
+        if kinds not in ("ff", "fc", "cc"):
+            raise
+    with np.errstate(all="ignore"):
+        rounded = floats.astype(dtype)
+        parts = [floats.real, floats.imag] if floats.dtype.kind == "c" else [floats]
+        # Some narrow types have no infinity, and turn what is too large into their largest value or a NaN.
+        too_large = np.any([np.abs(part) > dtypes.largest_float(dtype) for part in parts], axis=0) & np.isfinite(floats)
+        result = dtypes.in_numpy_dtype(rounded)
+        changed = too_large | (np.isnan(result) != np.isnan(floats)) | (np.isinf(result) != np.isinf(floats))
+    if changed.any():
+        raise TypeMismatch(f"expected {expectation(dtype)}, got {floats[changed].flat[0]}, which is outside its range")
+    return rounded, dtype
+
+
+def _as_array(value: Any, dtype: "DType | None") -> Array:
+    if isinstance(value, list):
+        return from_list(value, dtype)
+    if isinstance(value, _CONVERTED_TYPES):
+        value = converted(value)
+    if isinstance(value, STRING_TYPES) or _box_of(value) is not None:
+        array = np.empty((), object)
+        array[()] = value
+        return array
+    if isinstance(value, np.generic):
+        return np.asarray(value)
+    if isinstance(value, int | float | complex):
+        return _from_plain(value, dtype)
+    if offers_array(value):
+        return _from_array_like(value)
+    _refuse_if_known(value)
+    raise TypeMismatch(f"expected {expectation(dtype)}, got {describe(value)}. Convert it first; nothing is pickled")
+
+
+def _box_of(value: Any) -> "DType | None":
+    return next((dtype for dtype, box in dtypes.BOXES.items() if is_from(box.name, value, box.class_name)), None)
+
+
+def _as_boxed(array: Array, dtype: DType) -> tuple[Array, DType]:
+    for item in {type(item): item for item in array.flat}.values():
+        if _box_of(item) is not dtype:
+            raise TypeMismatch(f"expected {expectation(dtype)}, got {describe(item)}")
+    return array.astype(object), dtype
+
+
+def _as_strings(array: Array, dtype: "DType | None") -> tuple[Array, DType]:
+    items = array.reshape(-1).tolist()
+    if items and not isinstance(items[0], STRING_TYPES):
+        boxed = _box_of(items[0])
+        if boxed is not None and (dtype is None or dtype == boxed):
+            return _as_boxed(array, boxed)
+    if dtype is None:
+        dtype = STR if array.dtype.kind in "UT" or (items and isinstance(items[0], str)) else BYTES
+        expected = "an array of numbers, of bytes or of str"
+    else:
+        expected = expectation(dtype)
+    allowed: tuple[type, ...] = {"U": (str,), "S": BYTES_TYPES}.get(dtype.kind, ())
+    kinds = set(map(type, items))
+    for kind in kinds:
+        if not issubclass(kind, allowed):
+            raise TypeMismatch(f"expected {expected}, got {describe(next(i for i in items if type(i) is kind))}")
+    if dtype.kind == "S" and kinds != {bytes}:
+        items = list(map(bytes, items))
+    elif array.dtype == object and type(array) is np.ndarray and dtypes.is_string(dtype):
+        return array.copy(), dtype
+    strings = np.empty(len(items), dtypes.in_memory(dtype))
+    strings[:] = items
+    return strings.reshape(array.shape), dtype
 
 
 def is_missing(value: Any) -> bool:
@@ -70,7 +161,7 @@ def _may_be_missing(kind: type) -> bool:
 
 
 def converted(value: Any) -> Any:
-    """A value of one of the CONVERTED_TYPES as a numpy scalar or a string."""
+    """A value of one of the _CONVERTED_TYPES as a numpy scalar or a string."""
     if isinstance(value, os.PathLike):
         return os.fsdecode(value)
     if is_missing(value):
@@ -126,7 +217,7 @@ def offers_array(value: Any) -> bool:
     return hasattr(value, "__array__") or hasattr(type(value), _INTERFACE) or hasattr(value, _INTERFACE)
 
 
-def refuse_if_known(value: Any) -> None:
+def _refuse_if_known(value: Any) -> None:
     """Raise TypeMismatch, with advice, for the values of well-known libraries that offer no array."""
     if is_from("scipy.sparse", value, "sparray", "spmatrix"):
         raise TypeMismatch(f"got scipy's {type(value).__name__}. {_AS_SPARSE}")
@@ -142,7 +233,7 @@ def refuse_if_known(value: Any) -> None:
         )
 
 
-def from_array_like(value: Any) -> Array:
+def _from_array_like(value: Any) -> Array:
     if isinstance(value, np.ndarray | np.generic):
         return _unmasked(value)
     try:
@@ -225,7 +316,7 @@ def from_list(value: list[Any], dtype: "DType | None") -> Array:
     if (array := _from_one_kind(items, kinds)) is not None:
         return array if items is value else array.reshape(shape)
     if kinds <= _PLAIN or (kinds == {np.ndarray} and len(set(map(_dtype_of, items))) == 1):
-        return from_plain(value, dtype)
+        return _from_plain(value, dtype)
     return _from_mixed(value, dtype)
 
 
@@ -269,15 +360,15 @@ def _from_mixed(value: list[Any], dtype: "DType | None") -> Array:
     parts: dict[DType, list[Array]] = defaultdict(list)
 
     def unpacked(item: Any, depth: int) -> Any:
-        if isinstance(item, CONVERTED_TYPES):
+        if isinstance(item, _CONVERTED_TYPES):
             item = converted(item)
         if isinstance(item, STRING_TYPES):
             return item
         if offers_array(item) and not (dtype is None and is_frame(item) and named_columns(item) is not None):
-            array = from_array_like(item)
+            array = _from_array_like(item)
             parts[array.dtype].append(array)
             return array if array.ndim else array[()]
-        refuse_if_known(item)
+        _refuse_if_known(item)
         if type(item) not in _PLAIN and nests.as_mapping(item) is not None:
             # Numpy would take the keys of any Mapping but a dict, and the values of a frame.
             raise TypeMismatch(f"expected {expectation(dtype)}, got a list that holds {describe(item)}")
@@ -290,7 +381,7 @@ def _from_mixed(value: list[Any], dtype: "DType | None") -> Array:
             parts[array.dtype].append(array)
         return item
 
-    joined = from_plain(unpacked(value, 0), dtype)
+    joined = _from_plain(unpacked(value, 0), dtype)
     for part_dtype, arrays in parts.items():
         # An object array of anything but strings is refused later, with the item that is to blame.
         if part_dtype != joined.dtype and joined.dtype != object:
@@ -323,7 +414,7 @@ def _guess(value: Any, dtype: "type | None") -> Array:
         ) from None
 
 
-def from_plain(value: Any, dtype: "DType | None") -> Array:
+def _from_plain(value: Any, dtype: "DType | None") -> Array:
     """Numpy guesses a dtype for Python values, and the guess can round integers or turn numbers into text."""
     first = value
     while isinstance(first, list) and first:
@@ -353,94 +444,3 @@ def _from_large_numbers(value: Any, dtype: DType) -> Array:
     except (ArithmeticError, TypeError, ValueError, DeprecationWarning):  # numpy 1 warns of an overflow.
         pass
     raise TypeMismatch(f"expected {expectation(dtype)}, got {describe(value)}, which it can't hold exactly")
-
-
-def to_array(value: Any, dtype: "DType | None" = None) -> tuple[Array, DType]:
-    """`value` as an array of `dtype`, or of its own dtype, and that dtype. Strings make an object array."""
-    array = value if type(value) is np.ndarray else _as_array(value, dtype)
-    if array.dtype.kind in "OSUT":
-        return _as_strings(array, dtype)
-    if dtype is None:
-        try:
-            dtype = _normalized(array.dtype)
-        except UnsupportedError as error:
-            raise TypeMismatch(f"got {describe(array)}. {error}") from None
-    if not array.size and dtypes.in_memory(dtype).kind == "O":
-        return np.empty(array.shape, object), dtype
-    return cast_exactly(array, dtype), dtype
-
-
-def to_rounded_array(value: Any, dtype: DType) -> tuple[Array, DType]:
-    """Like `to_array`, but floats may round to a narrower float type. They may not leave its range."""
-    try:
-        return to_array(value, dtype)
-    except TypeMismatch:
-        floats = dtypes.in_numpy_dtype(to_array(value)[0])
-        kinds = floats.dtype.kind + dtypes.numpy_dtype(dtype).kind
-        if kinds not in ("ff", "fc", "cc"):
-            raise
-    with np.errstate(all="ignore"):
-        rounded = floats.astype(dtype)
-        parts = [floats.real, floats.imag] if floats.dtype.kind == "c" else [floats]
-        # Some narrow types have no infinity, and turn what is too large into their largest value or a NaN.
-        too_large = np.any([np.abs(part) > dtypes.largest_float(dtype) for part in parts], axis=0) & np.isfinite(floats)
-        result = dtypes.in_numpy_dtype(rounded)
-        changed = too_large | (np.isnan(result) != np.isnan(floats)) | (np.isinf(result) != np.isinf(floats))
-    if changed.any():
-        raise TypeMismatch(f"expected {expectation(dtype)}, got {floats[changed].flat[0]}, which is outside its range")
-    return rounded, dtype
-
-
-def _as_array(value: Any, dtype: "DType | None") -> Array:
-    if isinstance(value, list):
-        return from_list(value, dtype)
-    if isinstance(value, CONVERTED_TYPES):
-        value = converted(value)
-    if isinstance(value, STRING_TYPES) or _box_of(value) is not None:
-        array = np.empty((), object)
-        array[()] = value
-        return array
-    if isinstance(value, np.generic):
-        return np.asarray(value)
-    if isinstance(value, int | float | complex):
-        return from_plain(value, dtype)
-    if offers_array(value):
-        return from_array_like(value)
-    refuse_if_known(value)
-    raise TypeMismatch(f"expected {expectation(dtype)}, got {describe(value)}. Convert it first; nothing is pickled")
-
-
-def _box_of(value: Any) -> "DType | None":
-    return next((dtype for dtype, box in dtypes.BOXES.items() if is_from(box.name, value, box.class_name)), None)
-
-
-def _as_boxed(array: Array, dtype: DType) -> tuple[Array, DType]:
-    for item in {type(item): item for item in array.flat}.values():
-        if _box_of(item) is not dtype:
-            raise TypeMismatch(f"expected {expectation(dtype)}, got {describe(item)}")
-    return array.astype(object), dtype
-
-
-def _as_strings(array: Array, dtype: "DType | None") -> tuple[Array, DType]:
-    items = array.reshape(-1).tolist()
-    if items and not isinstance(items[0], STRING_TYPES):
-        boxed = _box_of(items[0])
-        if boxed is not None and (dtype is None or dtype == boxed):
-            return _as_boxed(array, boxed)
-    if dtype is None:
-        dtype = STR if array.dtype.kind in "UT" or (items and isinstance(items[0], str)) else BYTES
-        expected = "an array of numbers, of bytes or of str"
-    else:
-        expected = expectation(dtype)
-    allowed: tuple[type, ...] = {"U": (str,), "S": BYTES_TYPES}.get(dtype.kind, ())
-    kinds = set(map(type, items))
-    for kind in kinds:
-        if not issubclass(kind, allowed):
-            raise TypeMismatch(f"expected {expected}, got {describe(next(i for i in items if type(i) is kind))}")
-    if dtype.kind == "S" and kinds != {bytes}:
-        items = list(map(bytes, items))
-    elif array.dtype == object and type(array) is np.ndarray and dtypes.is_string(dtype):
-        return array.copy(), dtype
-    strings = np.empty(len(items), dtypes.in_memory(dtype))
-    strings[:] = items
-    return strings.reshape(array.shape), dtype

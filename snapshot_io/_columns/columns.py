@@ -233,8 +233,8 @@ def concatenate(pieces: Sequence[Any]) -> Column:
         return concatenated(pieces)
     varying: list[VarLen] = []
     # Like arrays are joined first, since a rare key leaves long runs of empty ones.
-    for shape, run in groupby(pieces, lambda piece: None if isinstance(piece, VarLen) else piece.shape[1:]):
-        like = list(run)
+    for shape, group in groupby(pieces, lambda piece: None if isinstance(piece, VarLen) else piece.shape[1:]):
+        like = list(group)
         varying += map(as_varlen, like if shape is None or len(like) == 1 else [concatenated(like)])
     shapes = np.full((sum(map(len, varying)), max(piece.shapes.shape[1] for piece in varying)), -1, INT64)
     row = 0
@@ -268,16 +268,16 @@ def interleaved(chunks: Sequence[Chunk], places: Sequence[Array]) -> Chunk:
         return chunks[0]
     size = sum(chunk.size for chunk in chunks)
     columns = zip(*(chunk.columns for chunk in chunks), strict=True)
-    return Chunk(size, [_column(pieces, places, size) for pieces in columns])
+    return Chunk(size, [_interleaved_column(pieces, places, size) for pieces in columns])
 
 
-def _column(pieces: Sequence[Column], places: Sequence[Array], size: int) -> Column:
+def _interleaved_column(pieces: Sequence[Column], places: Sequence[Array], size: int) -> Column:
     arrays = [piece for piece in pieces if isinstance(piece, np.ndarray)]
     if len(arrays) == len(pieces) and len({array.shape[1:] for array in arrays}) == 1:
-        return _rows(arrays, places, size)
+        return _interleaved_rows(arrays, places, size)
     varying = list(map(as_varlen, pieces))
     if compiled is not None and len({piece.shapes.shape[1] for piece in varying}) == 1:
-        column = VarLen(varying[0].values, _rows([piece.shapes for piece in varying], places, size))
+        column = VarLen(varying[0].values, _interleaved_rows([piece.shapes for piece in varying], places, size))
         column.values = RECYCLER.empty((int(column.offsets[-1]),), column.values.dtype)
         pairs = zip(varying, places, strict=True)
         if all(
@@ -290,7 +290,7 @@ def _column(pieces: Sequence[Column], places: Sequence[Array], size: int) -> Col
     return take_column(concatenate(pieces), rows)
 
 
-def _rows(arrays: Sequence[Array], places: Sequence[Array], size: int) -> Array:
+def _interleaved_rows(arrays: Sequence[Array], places: Sequence[Array], size: int) -> Array:
     target = RECYCLER.empty((size, *arrays[0].shape[1:]), arrays[0].dtype)
     for array, own in zip(arrays, places, strict=True):
         if compiled is None or not compiled.scatter(target, own, array):

@@ -1,4 +1,7 @@
-"""The public containers for values that one ndarray can't hold, and their padding into one that can."""
+"""The public containers for values that one ndarray can't hold, and their padding into one that can.
+
+The arithmetic on offsets and indices that they share with the rest of the package is at the end.
+"""
 
 import operator
 from collections.abc import Callable, Iterator, Sequence
@@ -13,191 +16,6 @@ from snapshot_io._base.errors import TypeMismatch
 from snapshot_io._columns import dtypes
 from snapshot_io._columns.coercion import to_array
 from snapshot_io._columns.dtypes import INT64, Array, DType, cast_exactly
-
-
-def filled_with(shape: Sequence[int], fill: Any, like: Array) -> Array:
-    if like.dtype == object:
-        padded = np.empty(shape, object)
-        first = like.flat[0] if like.size else b""
-        empty = first[:0] if isinstance(first, str | bytes) else None  # Decimals and the like have no empty value.
-        padded.fill(empty if fill is None else fill)
-        return padded
-    if fill is None:
-        return np.zeros(shape, like.dtype)
-    try:
-        # A float may round, as it does when it is assigned, but -1 must not become 255.
-        exact = like.dtype.kind in "biu"
-        return np.full(shape, cast_exactly(np.asarray(fill), like.dtype) if exact else fill, like.dtype)
-    except TypeMismatch as error:
-        raise ValueError(f"fill: {error}") from None
-
-
-def in_dtype(values: Array, dtype: Any) -> Array:
-    """The values in a user's `dtype`, if one was given. Only a floating dtype may round them."""
-    if dtype is None:
-        return values
-    dtype = dtypes.in_memory(dtypes.normalize(dtype))
-    is_floating = "float" in dtypes.name_of(dtype) or dtype.kind == "c"
-    if not is_floating or not np.can_cast(dtypes.in_numpy_dtype(values[:0]).dtype, np.clongdouble):
-        return _exactly_in(values, dtype)
-    if values.dtype.kind == "c" and dtype.kind != "c":
-        values = _exactly_in(values, values.real.dtype)
-    values = dtypes.in_numpy_dtype(values)
-    with np.errstate(over="ignore", invalid="ignore"):
-        cast = values.astype(dtype, copy=False)
-    if (overflowed := np.isfinite(values) & ~np.isfinite(cast)).any():
-        raise ValueError(f"dtype: {dtypes.name_of(dtype)} can't hold the value {values[overflowed][0]}")
-    return cast
-
-
-def _exactly_in(values: Array, dtype: Any) -> Array:
-    try:
-        return cast_exactly(values, dtype)
-    except TypeMismatch:
-        raise ValueError(
-            f"dtype: {dtypes.name_of(dtype)} can't hold all these values of {values.dtype}. Choose a dtype that does"
-        ) from None
-
-
-def _copied_by_kernel(target: Array, places: Array, values: Array, starts: Array, counts: Array) -> bool:
-    return _kernels.compiled is not None and _kernels.compiled.scatter(target, places, values, starts, starts + counts)
-
-
-def _runs_of(values: Array, starts: Array, counts: Array) -> Array:
-    """The `counts[i]` items from each `starts[i]` on, end to end."""
-    places = counts.cumsum() - counts
-    runs = np.empty((counts.sum(), *values.shape[1:]), values.dtype)
-    if _copied_by_kernel(runs, places, values, starts, counts):
-        return runs
-    taken: Array = values.take(np.arange(len(runs)) + (starts - places).repeat(counts), axis=0)
-    return taken
-
-
-class Padding(NamedTuple):
-    """How the first axis of each element gets one length. With no `length` that is the longest one's."""
-
-    length: int | None = None
-    side: str = "right"
-
-    @classmethod
-    def checked(cls, length: Any, side: Any) -> "Padding":
-        return cls(None if length is None else integer("length", length, 0), choice("side", side, ("right", "left")))
-
-    def width(self, lengths: Array) -> int:
-        return int(lengths.max(initial=0)) if self.length is None else self.length
-
-    def mask(self, lengths: Array) -> Array:
-        """Where rows of these lengths have their items."""
-        width = self.width(lengths)
-        narrow = np.min_scalar_type(width)  # Comparing those is several times as quick.
-        places = np.arange(width, dtype=narrow)
-        places = places if self.side == "right" else places[::-1].copy()
-        return np.asarray(places < lengths.astype(np.int64).clip(0, width).astype(narrow)[:, None])
-
-    def places(self, lengths: Array) -> Array:
-        """For each place in the padded rows: the number of its item, or for padding the number of all the items."""
-        ends = lengths.cumsum()
-        width = self.width(lengths)
-        firsts = ends - (lengths if self.side == "right" else width)
-        return np.asarray(np.where(self.mask(lengths), firsts[:, None] + np.arange(width), lengths.sum()))
-
-    def rows(self, values: Array, lengths: Array, fill: Any, dtype: Any = None) -> Array:
-        """`values` has the items of all the rows along its first axis."""
-        lengths = lengths.astype(np.int64, copy=False)
-        width, kept = self.width(lengths), values
-        if width < lengths.max(initial=0):
-            counts = np.minimum(lengths, width)
-            kept = _runs_of(values, lengths.cumsum() - (lengths if self.side == "right" else counts), counts)
-            lengths = counts
-        kept = in_dtype(kept, dtype)
-        items = filled_with((len(lengths) * width, *values.shape[1:]), fill, values if dtype is None else kept)
-        padded = items.reshape(len(lengths), width, *values.shape[1:])
-        places = np.arange(len(lengths)) * width + (0 if self.side == "right" else width - lengths)
-        if not _copied_by_kernel(items, places, kept, lengths.cumsum() - lengths, lengths):
-            padded[self.mask(lengths)] = kept
-        return padded
-
-    def arrays(self, arrays: Sequence[Array], fill: Any, like: Array) -> Array:
-        """The later axes are padded at their ends, to their longest."""
-        if len({array.ndim for array in arrays}) > 1:
-            raise ValueError("Arrays of different ranks can't be padded to one shape. Use them one by one.")
-        largest = [max(sizes) for sizes in zip(*(array.shape for array in arrays), strict=True)]
-        if self.length is not None and (largest or not arrays):
-            largest[:1] = [self.length]
-        padded = filled_with((len(arrays), *largest), fill, like)
-        for i, array in enumerate(arrays):
-            corner: Any = [slice(size) for size in array.shape]
-            if array.ndim:
-                kept = min(len(array), largest[0])
-                array = array[self._span(kept, len(array))]
-                corner[0] = self._span(kept, largest[0])
-            padded[(i, *corner, ...)] = array
-        return padded
-
-    def _span(self, count: int, length: int) -> slice:
-        """The `count` places of `length` that lie away from the side."""
-        return slice(count) if self.side == "right" else slice(length - count, length)
-
-    def dense(self, batch: Array, fill: Any, dtype: Any = None) -> Array:
-        """For a batch of one shape. One of scalars has no axis to pad."""
-        if batch.ndim < 2 or self.length in (None, batch.shape[1]):
-            return in_dtype(batch, dtype)
-        items = batch.reshape(len(batch) * batch.shape[1], *batch.shape[2:])
-        return self.rows(items, np.full(len(batch), batch.shape[1]), fill, dtype)
-
-    def dense_mask(self, shape: Sequence[int]) -> Array:
-        if len(shape) < 2:
-            return np.ones(shape, bool)
-        return self.mask(np.array([shape[1]])).repeat(shape[0], axis=0)
-
-
-def offsets_of(lengths: Any) -> Array:
-    offsets = np.zeros(len(lengths) + 1, INT64)
-    np.cumsum(lengths, out=offsets[1:])
-    return offsets
-
-
-def ranges_joined(starts: Array, stops: Array) -> Array:
-    """The numbers from each start up to its stop, end to end."""
-    offsets = offsets_of(stops - starts)
-    return np.asarray(np.arange(offsets[-1]) + np.repeat(starts - offsets[:-1], stops - starts))
-
-
-def equal_groups(numbers: Array) -> Iterator[tuple[int, Array]]:
-    """Each of the numbers once, from the smallest on, with its ascending positions among them."""
-    order = np.argsort(numbers, kind="stable")
-    cuts = np.flatnonzero(np.diff(numbers[order])) + 1
-    for start, stop in pairwise([0, *cuts.tolist(), len(order)] if len(order) else []):
-        yield int(numbers[order[start]]), order[start:stop]
-
-
-def is_bool(value: Any) -> bool:
-    """Whether it is a bool or an array of them, of Python, numpy or another library such as PyTorch."""
-    return isinstance(value, bool) or str(getattr(value, "dtype", "")).endswith("bool")
-
-
-def position_in(index: Any, length: int) -> int:
-    if type(index) is not int and not isinstance(index, np.integer) and is_bool(index):
-        raise TypeError(f"An index must be an integer, not the bool {index}. A mask has a bool for each element")
-    position = operator.index(index)
-    if not -length <= position < length:
-        raise IndexError(f"index {position} is out of range for {length} elements")
-    return position + length if position < 0 else position
-
-
-def _array(name: str, value: Any, dtype: "DType | None" = None) -> Array:
-    if type(value) is np.ndarray and (dtype is None or value.dtype == dtype) and value.dtype.kind not in "SUT":
-        return value
-    try:
-        return to_array(list(value) if isinstance(value, tuple) else value, dtype)[0]
-    except TypeMismatch as error:
-        raise ValueError(f"{name}: {error}") from None
-
-
-def _same(a: Any, b: Any) -> bool:
-    if isinstance(a, Ragged) or isinstance(b, Ragged):
-        return type(a) is type(b) and bool(a == b)
-    return np.array_equal(a, b)
 
 
 class BatchContainer:
@@ -313,14 +131,6 @@ def take_ragged(ragged: Ragged, rows: Array) -> Ragged:
     items, splits = spread(ragged.row_splits, rows)
     values = take_ragged(ragged.values, items) if isinstance(ragged.values, Ragged) else ragged.values[items]
     return Ragged(values, splits.astype(ragged.row_splits.dtype))
-
-
-def spread(offsets: Array, rows: Array) -> tuple[Array, Array]:
-    """The positions of all the items of `rows`, and the offsets of those rows once they are gathered."""
-    starts = offsets[rows]
-    lengths = offsets[rows + 1] - starts
-    gathered = offsets_of(lengths)
-    return np.arange(gathered[-1]) + np.repeat(starts - gathered[:-1], lengths), gathered
 
 
 class Sparse:
@@ -461,3 +271,196 @@ def shaped(flat: Array, shape: list[int]) -> Any:
     if shape and shape[-1] < 0:
         shape = [size for size in shape if size >= 0]
     return flat.reshape(shape) if shape else flat[0]
+
+
+class Padding(NamedTuple):
+    """The length and side to which each element's first axis is padded. With no `length` it is the longest one's."""
+
+    length: int | None = None
+    side: str = "right"
+
+    @classmethod
+    def checked(cls, length: Any, side: Any) -> "Padding":
+        return cls(None if length is None else integer("length", length, 0), choice("side", side, ("right", "left")))
+
+    def width(self, lengths: Array) -> int:
+        return int(lengths.max(initial=0)) if self.length is None else self.length
+
+    def mask(self, lengths: Array) -> Array:
+        """Where rows of these lengths have their items."""
+        width = self.width(lengths)
+        narrow = np.min_scalar_type(width)  # Comparing those is several times as quick.
+        places = np.arange(width, dtype=narrow)
+        places = places if self.side == "right" else places[::-1].copy()
+        return np.asarray(places < lengths.astype(np.int64).clip(0, width).astype(narrow)[:, None])
+
+    def places(self, lengths: Array) -> Array:
+        """For each place in the padded rows: the number of its item, or for padding the number of all the items."""
+        ends = lengths.cumsum()
+        width = self.width(lengths)
+        firsts = ends - (lengths if self.side == "right" else width)
+        return np.asarray(np.where(self.mask(lengths), firsts[:, None] + np.arange(width), lengths.sum()))
+
+    def rows(self, values: Array, lengths: Array, fill: Any, dtype: Any = None) -> Array:
+        """`values` has the items of all the rows along its first axis."""
+        lengths = lengths.astype(np.int64, copy=False)
+        width, kept = self.width(lengths), values
+        if width < lengths.max(initial=0):
+            counts = np.minimum(lengths, width)
+            kept = _ranges_of(values, lengths.cumsum() - (lengths if self.side == "right" else counts), counts)
+            lengths = counts
+        kept = in_dtype(kept, dtype)
+        items = filled_with((len(lengths) * width, *values.shape[1:]), fill, values if dtype is None else kept)
+        padded = items.reshape(len(lengths), width, *values.shape[1:])
+        places = np.arange(len(lengths)) * width + (0 if self.side == "right" else width - lengths)
+        if not _copied_by_kernel(items, places, kept, lengths.cumsum() - lengths, lengths):
+            padded[self.mask(lengths)] = kept
+        return padded
+
+    def arrays(self, arrays: Sequence[Array], fill: Any, like: Array) -> Array:
+        """The later axes are padded at their ends, to their longest."""
+        if len({array.ndim for array in arrays}) > 1:
+            raise ValueError("Arrays of different ranks can't be padded to one shape. Use them one by one.")
+        largest = [max(sizes) for sizes in zip(*(array.shape for array in arrays), strict=True)]
+        if self.length is not None and (largest or not arrays):
+            largest[:1] = [self.length]
+        padded = filled_with((len(arrays), *largest), fill, like)
+        for i, array in enumerate(arrays):
+            corner: Any = [slice(size) for size in array.shape]
+            if array.ndim:
+                kept = min(len(array), largest[0])
+                array = array[self._span(kept, len(array))]
+                corner[0] = self._span(kept, largest[0])
+            padded[(i, *corner, ...)] = array
+        return padded
+
+    def _span(self, count: int, length: int) -> slice:
+        """The `count` places of `length` that lie away from the side."""
+        return slice(count) if self.side == "right" else slice(length - count, length)
+
+    def dense(self, batch: Array, fill: Any, dtype: Any = None) -> Array:
+        """For a batch of one shape. One of scalars has no axis to pad."""
+        if batch.ndim < 2 or self.length in (None, batch.shape[1]):
+            return in_dtype(batch, dtype)
+        items = batch.reshape(len(batch) * batch.shape[1], *batch.shape[2:])
+        return self.rows(items, np.full(len(batch), batch.shape[1]), fill, dtype)
+
+    def dense_mask(self, shape: Sequence[int]) -> Array:
+        if len(shape) < 2:
+            return np.ones(shape, bool)
+        return self.mask(np.array([shape[1]])).repeat(shape[0], axis=0)
+
+
+def filled_with(shape: Sequence[int], fill: Any, like: Array) -> Array:
+    if like.dtype == object:
+        padded = np.empty(shape, object)
+        first = like.flat[0] if like.size else b""
+        empty = first[:0] if isinstance(first, str | bytes) else None  # Decimals and the like have no empty value.
+        padded.fill(empty if fill is None else fill)
+        return padded
+    if fill is None:
+        return np.zeros(shape, like.dtype)
+    try:
+        # A float may round, as it does when it is assigned, but -1 must not become 255.
+        exact = like.dtype.kind in "biu"
+        return np.full(shape, cast_exactly(np.asarray(fill), like.dtype) if exact else fill, like.dtype)
+    except TypeMismatch as error:
+        raise ValueError(f"fill: {error}") from None
+
+
+def in_dtype(values: Array, dtype: Any) -> Array:
+    """The values in a user's `dtype`, if one was given. Only a floating dtype may round them."""
+    if dtype is None:
+        return values
+    dtype = dtypes.in_memory(dtypes.normalize(dtype))
+    is_floating = "float" in dtypes.name_of(dtype) or dtype.kind == "c"
+    if not is_floating or not np.can_cast(dtypes.in_numpy_dtype(values[:0]).dtype, np.clongdouble):
+        return _exactly_in(values, dtype)
+    if values.dtype.kind == "c" and dtype.kind != "c":
+        values = _exactly_in(values, values.real.dtype)
+    values = dtypes.in_numpy_dtype(values)
+    with np.errstate(over="ignore", invalid="ignore"):
+        cast = values.astype(dtype, copy=False)
+    if (overflowed := np.isfinite(values) & ~np.isfinite(cast)).any():
+        raise ValueError(f"dtype: {dtypes.name_of(dtype)} can't hold the value {values[overflowed][0]}")
+    return cast
+
+
+def _exactly_in(values: Array, dtype: Any) -> Array:
+    try:
+        return cast_exactly(values, dtype)
+    except TypeMismatch:
+        raise ValueError(
+            f"dtype: {dtypes.name_of(dtype)} can't hold all these values of {values.dtype}. Choose a dtype that does"
+        ) from None
+
+
+def _copied_by_kernel(target: Array, places: Array, values: Array, starts: Array, counts: Array) -> bool:
+    return _kernels.compiled is not None and _kernels.compiled.scatter(target, places, values, starts, starts + counts)
+
+
+def _ranges_of(values: Array, starts: Array, counts: Array) -> Array:
+    """The `counts[i]` items from each `starts[i]` on, end to end."""
+    places = counts.cumsum() - counts
+    items = np.empty((counts.sum(), *values.shape[1:]), values.dtype)
+    if _copied_by_kernel(items, places, values, starts, counts):
+        return items
+    taken: Array = values.take(ranges_joined(starts, starts + counts), axis=0)
+    return taken
+
+
+def offsets_of(lengths: Any) -> Array:
+    offsets = np.zeros(len(lengths) + 1, INT64)
+    np.cumsum(lengths, out=offsets[1:])
+    return offsets
+
+
+def ranges_joined(starts: Array, stops: Array) -> Array:
+    """The numbers from each start up to its stop, end to end."""
+    offsets = offsets_of(stops - starts)
+    return np.asarray(np.arange(offsets[-1]) + np.repeat(starts - offsets[:-1], stops - starts))
+
+
+def spread(offsets: Array, rows: Array) -> tuple[Array, Array]:
+    """The positions of all the items of `rows`, and the offsets of those rows once they are gathered."""
+    starts = offsets[rows]
+    lengths = offsets[rows + 1] - starts
+    gathered = offsets_of(lengths)
+    return np.arange(gathered[-1]) + np.repeat(starts - gathered[:-1], lengths), gathered
+
+
+def equal_groups(numbers: Array) -> Iterator[tuple[int, Array]]:
+    """Each of the numbers once, from the smallest on, with its ascending positions among them."""
+    order = np.argsort(numbers, kind="stable")
+    cuts = np.flatnonzero(np.diff(numbers[order])) + 1
+    for start, stop in pairwise([0, *cuts.tolist(), len(order)] if len(order) else []):
+        yield int(numbers[order[start]]), order[start:stop]
+
+
+def is_bool(value: Any) -> bool:
+    """Whether it is a bool or an array of them, of Python, numpy or another library such as PyTorch."""
+    return isinstance(value, bool) or str(getattr(value, "dtype", "")).endswith("bool")
+
+
+def position_in(index: Any, length: int) -> int:
+    if type(index) is not int and not isinstance(index, np.integer) and is_bool(index):
+        raise TypeError(f"An index must be an integer, not the bool {index}. A mask has a bool for each element")
+    position = operator.index(index)
+    if not -length <= position < length:
+        raise IndexError(f"index {position} is out of range for {length} elements")
+    return position + length if position < 0 else position
+
+
+def _array(name: str, value: Any, dtype: "DType | None" = None) -> Array:
+    if type(value) is np.ndarray and (dtype is None or value.dtype == dtype) and value.dtype.kind not in "SUT":
+        return value
+    try:
+        return to_array(list(value) if isinstance(value, tuple) else value, dtype)[0]
+    except TypeMismatch as error:
+        raise ValueError(f"{name}: {error}") from None
+
+
+def _same(a: Any, b: Any) -> bool:
+    if isinstance(a, Ragged) or isinstance(b, Ragged):
+        return type(a) is type(b) and bool(a == b)
+    return np.array_equal(a, b)

@@ -1,4 +1,7 @@
-"""The dtypes that can be stored, their names and TensorFlow's codes, and the casts that change no value."""
+"""The dtypes that can be stored, their names and TensorFlow's codes, and the casts that change no value.
+
+The subclasses of ndarray at the end carry what a dtype can't say, such as whether times had a zone.
+"""
 
 import functools
 import operator
@@ -264,11 +267,21 @@ class Times(np.ndarray[Any, Any]):
 
 
 class _ZonedTimes(Times):
+    """Times that had a zone, as UTC instants."""
+
     is_zoned = True
 
 
 class _NaiveTimes(Times):
+    """Times that had no zone."""
+
     is_zoned = False
+
+
+def with_zone(array: Array, is_zoned: bool | None) -> Array:
+    if is_zoned is None or array.dtype.kind != "M":
+        return array
+    return array.view(_ZonedTimes if is_zoned else _NaiveTimes)
 
 
 class JsonValues(np.ndarray[Any, Any]):
@@ -283,9 +296,3 @@ class UncutStrings(np.ndarray[Any, Any]):
     def __array_finalize__(self, source: Any) -> None:
         if isinstance(source, UncutStrings):
             self.stored = source.stored
-
-
-def with_zone(array: Array, is_zoned: bool | None) -> Array:
-    if is_zoned is None or array.dtype.kind != "M":
-        return array
-    return array.view(_ZonedTimes if is_zoned else _NaiveTimes)

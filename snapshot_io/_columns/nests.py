@@ -18,6 +18,8 @@ _MAX_KEYS_IN_DISPLAY = 64
 
 
 class _Absent:
+    """The class of ABSENT."""
+
     def __repr__(self) -> str:
         return "<absent>"
 

@@ -1,6 +1,6 @@
-"""How a column is stored inside a list or a nullable, where each element has any number of its arrays.
+"""Pools: the stored form of a column inside a list or a nullable, where each element has any number of its arrays.
 
-It becomes up to three pools, each with one flat array for every element: the arrays' ranks if those vary, their
+A column becomes up to three pools, each with one flat array for every element: the arrays' ranks if those vary, their
 dimensions unless they are scalars, and their items. That is the same at any depth of nesting.
 """
 

@@ -11,7 +11,7 @@ from snapshot_io._columns.dtypes import BYTES, INT64, STR, Array
 
 
 class JoinedStrings:
-    """Stands in for an array of str or bytes objects, and makes those only when they are asked for.
+    """A stand-in for an array of str or bytes objects, which makes those only when they are asked for.
 
     String i is `data[bounds[i]:bounds[i + 1]]`. `data` is a contiguous vector of uint8 that nobody changes afterwards,
     `bounds` is int64 and never decreases, and text is valid UTF-8, apart from the lone surrogates that a str can have.

@@ -26,7 +26,10 @@ _RECORD_OVERHEAD = 24
 
 
 class FieldSizes(NamedTuple):
-    """`encodings` has the bytes in each encoding, by the paths of `column_paths`. A field includes those inside it."""
+    """The stored size of each field.
+
+    `encodings` has the bytes in each encoding, by the paths of `column_paths`. A field includes those inside it.
+    """
 
     encodings: dict[Path, Counter[str]] | None  # None if they couldn't be found, and then `note` says why.
     is_estimate: bool = False

@@ -155,7 +155,7 @@ def _read(view: View, count: int) -> Iterator[Any]:
 
 
 class _Cell:
-    """Shows a field's value, up to a number of the values inside it."""
+    """One cell of the table, which shows a field's value up to a number of the values inside it."""
 
     def __init__(self, thumbnails: Thumbnails) -> None:
         self._thumbnails = thumbnails

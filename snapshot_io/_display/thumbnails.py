@@ -27,6 +27,8 @@ _MAX_EMBEDDED_BYTES = 256 * KIB
 
 
 class Thumbnail(NamedTuple):
+    """A small picture, as a data URL."""
+
     url: str
     is_enlarged: bool = False
 
@@ -53,7 +55,7 @@ def as_picture(array: Array) -> "Array | None":
 
 
 class Thumbnails:
-    """Makes the thumbnails of one display, and gives None once those have cost enough."""
+    """The maker of the thumbnails of one display, which gives None once those have cost enough."""
 
     def __init__(self) -> None:
         self.lacks_pillow = False  # Whether a file was met that Pillow would have shown better.

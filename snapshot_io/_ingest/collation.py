@@ -26,6 +26,8 @@ from snapshot_io._schema.widening import Clash
 
 
 class Originals:
+    """The values of some elements as they were read, with the types that the snapshot has for them."""
+
     def __init__(self, schema: Schema, elements: Sequence[Any]) -> None:
         self._root = schema.root
         self._fields = {
@@ -92,17 +94,19 @@ def collate(
 
 
 class _Collator:
+    """The maker of one batch, which goes through the elements field by field."""
+
     def __init__(self, hints: Mapping[Path, FieldType], originals: Originals | None) -> None:
         self._hints = hints
         self._originals = originals
-        self._fitter = TypeInferrer(Collecting(), hints, widen=True)
+        self._inferrer = TypeInferrer(Collecting(), hints, widen=True)
 
     def batch(self, values: Sequence[Any], path: Path) -> Any:
         """Plain dicts, tuples and arrays are taken apart here, because that is quicker than finding them a type."""
         stored = None if self._originals is None or path in self._hints else self._originals.type_of(path, values)
         if stored is not None:
             with suppress(TypeMismatch, NeedsExamining):  # The values may have been changed in place.
-                return self.fitted(values, stored, path)
+                return self.inferred(values, stored, path)
         first = values[0]
         if path not in self._hints and len(path) < MAX_DEPTH and all(type(value) is type(first) for value in values):
             if type(first) is dict:
@@ -113,7 +117,7 @@ class _Collator:
                 return nests.rebuild(first, {key: self.batch(own, (*path, key)) for key, own in members})
             if _stack_as_they_are(values):
                 return np.array(values, order="C")
-        return self.fitted(values, self._hints.get(path, UNKNOWN), path)
+        return self.inferred(values, self._hints.get(path, UNKNOWN), path)
 
     def _keys(self, dicts: Sequence[dict[Any, Any]], path: Path) -> list[Any]:
         keys = list(dict.fromkeys(key for each in dicts for key in each))
@@ -122,10 +126,10 @@ class _Collator:
         hinted = [hinted[-1] for hinted in self._hints if hinted[:-1] == path]
         return list(dict.fromkeys([*keys, *hinted]))
 
-    def fitted(self, values: Sequence[Any], known: FieldType, path: Path) -> Any:
+    def inferred(self, values: Sequence[Any], known: FieldType, path: Path) -> Any:
         try:
             if not getattr(known, "may_be_absent", False) and not any(value is ABSENT for value in values):
-                field, columns = self._fitter.rows(values, known, path, len(path))
+                field, columns = self._inferrer.rows(values, known, path, len(path))
                 return field.batch(columns)
         except (TypeMismatch, UnsupportedError) as error:
             vars(error)["path"] = (*path, *getattr(error, "path", ()))
@@ -138,7 +142,7 @@ class _Collator:
         dicts = [{} if value is ABSENT else {key: value} for value in values]
         hints = {hinted: field for hinted, field in self._hints.items() if hinted[: len(path)] == path}
         record = UNKNOWN if known is UNKNOWN or path in hints else RecordType({}, {key: known})
-        return _Collator(hints, None).fitted(dicts, record, parent)[key]
+        return _Collator(hints, None).inferred(dicts, record, parent)[key]
 
 
 def _stack_as_they_are(values: Sequence[Any]) -> bool:

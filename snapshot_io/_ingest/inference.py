@@ -1,4 +1,4 @@
-"""Finding a type for values that a collector has refused, and for batches.
+"""Type inference, for values that a collector has refused, and for batches.
 
 A collector takes only what its type already holds, and does so quickly. Everything else comes here. It is collected in
 a type of its own, which is then joined with the one so far. Inside a record that happens field by field, and the other
@@ -57,18 +57,18 @@ class Collected(NamedTuple):
     num_values: int
 
 
-class _Place(NamedTuple):
-    """Where in an element a value lies. `in_list` is as in `join`."""
+class _Location(NamedTuple):
+    """The location of a value in an element. `in_list` is as in `join`."""
 
     path: Path = ()
     depth: int = 0
     in_list: bool = False
 
 
-_ELEMENT = _Place()
+_ELEMENT = _Location()
 
 
-class _Continued(Collector):
+class _WidenedCollector(Collector):
     """The collector of a field that has widened. The earlier values wait in their own types until it is drained."""
 
     def __init__(self, earlier: list[tuple[FieldType, Chunk]], num_earlier: int, current: Collector) -> None:
@@ -106,7 +106,9 @@ class _Continued(Collector):
 
 
 class TypeInferrer:
-    """`hints` has declared types by the keys that lead to them, through any lists and nullables.
+    """The finder of types for the values of one write.
+
+    `hints` has declared types by the keys that lead to them, through any lists and nullables.
 
     A `known` type is the one that earlier values have in that place. Without `widen`, all that may change in it is what
     empty values have left open, and a first value is refused unless it is an array or a record of such.
@@ -122,27 +124,29 @@ class TypeInferrer:
         return TypeInferrer(self.collecting, self._hints, widen=True)
 
     def refit(
-        self, so_far: Collected, value: Any, misfit: TypeMismatch, place: _Place = _ELEMENT
+        self, so_far: Collected, value: Any, mismatch: TypeMismatch, location: _Location = _ELEMENT
     ) -> tuple[Collected, int]:
         """For a value that a collector has refused: one that holds it too, and the value's size in bytes.
 
         The two may share parts. To go on with the old one instead, also after an error, truncate it.
         """
         collector, known, count = so_far
-        if not isinstance(collector, _Continued):
+        if not isinstance(collector, _WidenedCollector):
             collector.truncate(count)
-            return self._refit_parts(so_far, value, place) or self._refit_whole(so_far, value, misfit, place)
+            return self._widen_parts(so_far, value, location) or self._widen_whole(so_far, value, mismatch, location)
         current = Collected(collector.current, known, count - collector.num_earlier)
-        (longer, field, _), size = self.refit(current, value, misfit, place)
+        (longer, field, _), size = self.refit(current, value, mismatch, location)
         earlier, num_earlier = collector.earlier, collector.num_earlier
-        if isinstance(longer, _Continued):
+        if isinstance(longer, _WidenedCollector):
             earlier, num_earlier, longer = earlier + longer.earlier, num_earlier + longer.num_earlier, longer.current
-        return Collected(_Continued(earlier, num_earlier, longer), field, count + 1), size
+        return Collected(_WidenedCollector(earlier, num_earlier, longer), field, count + 1), size
 
-    def _refit_whole(self, so_far: Collected, value: Any, misfit: TypeMismatch, place: _Place) -> tuple[Collected, int]:
+    def _widen_whole(
+        self, so_far: Collected, value: Any, mismatch: TypeMismatch, location: _Location
+    ) -> tuple[Collected, int]:
         collector, known, count = so_far
         if known.is_declared and value is not ABSENT:
-            raise misfit.detached()
+            raise mismatch.detached()
         earlier = []
         if count:
             known, columns = copy.deepcopy(collector).drain()
@@ -152,40 +156,44 @@ class TypeInferrer:
             joined = optional(known)
             own = Typed(joined, all_in_state(IS_ABSENT, 1, joined))
         else:
-            own, joined = self._joined(value, known, misfit, place)
-        longer = _Continued(
+            own, joined = self._joined(value, known, mismatch, location)
+        longer = _WidenedCollector(
             [*earlier, (own.field, Chunk(1, own.columns))], count + 1, joined.collector(self.collecting)
         )
         return Collected(longer, joined, count + 1), sum(int(row_sizes(column)[0]) for column in own.columns)
 
-    def _joined(self, value: Any, known: FieldType, misfit: TypeMismatch, place: _Place) -> tuple[Typed, FieldType]:
+    def _joined(
+        self, value: Any, known: FieldType, mismatch: TypeMismatch, location: _Location
+    ) -> tuple[Typed, FieldType]:
         """A value's own Typed, and the type that holds both it and `known`."""
         try:
-            own = self._value(value, known, place.path, place.depth)
+            own = self._value(value, known, location.path, location.depth)
             try:
-                joined = join(known, own.field, place.in_list)
+                joined = join(known, own.field, location.in_list)
             except NeedsExamining as need:
-                need.path = (*place.path, *need.path)
+                need.path = (*location.path, *need.path)
                 raise
         except TypeMismatch:
             if self.widen or known is UNKNOWN:
                 raise
-            raise misfit.detached() from None
+            raise mismatch.detached() from None
         if not self.widen and not only_decides(known, joined):
-            raise misfit.detached()
+            raise mismatch.detached()
         return own, joined
 
-    def _refit_parts(self, so_far: Collected, value: Any, place: _Place) -> tuple[Collected, int] | None:
+    def _widen_parts(self, so_far: Collected, value: Any, location: _Location) -> tuple[Collected, int] | None:
         """None unless the type is a record or has one inside, and stays of its kind."""
         collector, known, count = so_far
         if not self.widen or known.is_declared or not isinstance(_innermost(known), RecordType) or value is ABSENT:
             return None
         if isinstance(collector, NullableCollector) and isinstance(known, NullableType):
-            inner, size = self._extended(Collected(collector.inner, known.inner, collector.num_present), value, place)
+            inner, size = self._extended(
+                Collected(collector.inner, known.inner, collector.num_present), value, location
+            )
             nullable = known.around(inner.field)
             return Collected(collector.continued(nullable, inner.collector), nullable, count + 1), size + 1
         if isinstance(collector, ListCollector) and isinstance(known, ListType) and isinstance(value, list):
-            items, inside = tuple(value), _Place(place.path, place.depth + 1, in_list=True)
+            items, inside = tuple(value), _Location(location.path, location.depth + 1, in_list=True)
             inner, size = Collected(collector.items, known.inner, sum(collector.lengths)), INT64.itemsize
             for item in items:
                 inner, item_size = self._extended(inner, item, inside)
@@ -197,29 +205,29 @@ class TypeInferrer:
         if isinstance(collector, RecordCollector) and isinstance(known, RecordType):
             record = nests.as_record(value)
             if known.is_dict and isinstance(record, Mapping):
-                return self._refit_record(collector, known, count, nests.checked_children(record), place)
+                return self._widen_record(collector, known, count, nests.checked_children(record), location)
             if not known.is_dict and isinstance(record, tuple) and tuples_match(known.spec, record):
-                return self._refit_record(collector, known, count, dict(zip(known.keys, record, strict=True)), place)
+                return self._widen_record(collector, known, count, dict(zip(known.keys, record, strict=True)), location)
         return None
 
-    def _refit_record(
-        self, before: RecordCollector, known: RecordType, count: int, values: dict[Any, Any], place: _Place
+    def _widen_record(
+        self, before: RecordCollector, known: RecordType, count: int, values: dict[Any, Any], location: _Location
     ) -> tuple[Collected, int]:
         members, collectors, total = dict(known.members), dict(zip(known.keys, before.collectors, strict=True)), 0
         for key in known.members | values:
             value = values.get(key, ABSENT)
             try:
                 if key not in members:
-                    members[key] = absent = optional(self._hints.get((*place.path, key), UNKNOWN))
+                    members[key] = absent = optional(self._hints.get((*location.path, key), UNKNOWN))
                     gaps = Chunk(count, all_in_state(IS_ABSENT, count, absent))
-                    collectors[key] = _Continued([(absent, gaps)], count, absent.collector(self.collecting))
+                    collectors[key] = _WidenedCollector([(absent, gaps)], count, absent.collector(self.collecting))
                 try:
                     total += before.adders[collectors[key]](value)
                     continue
                 except TypeMismatch as error:
-                    misfit = error.detached()
-                inside = _Place((*place.path, key), place.depth + 1, place.in_list and not known.is_dict)
-                longer, size = self.refit(Collected(collectors[key], members[key], count), value, misfit, inside)
+                    mismatch = error.detached()
+                inside = _Location((*location.path, key), location.depth + 1, location.in_list and not known.is_dict)
+                longer, size = self.refit(Collected(collectors[key], members[key], count), value, mismatch, inside)
             except (TypeMismatch, UnsupportedError) as error:
                 vars(error)["path"] = (key, *getattr(error, "path", ()))
                 raise
@@ -227,12 +235,12 @@ class TypeInferrer:
         record = with_members(known, members)
         return Collected(before.continued(record, [collectors[key] for key in record.keys]), record, count + 1), total
 
-    def _extended(self, so_far: Collected, value: Any, place: _Place) -> tuple[Collected, int]:
+    def _extended(self, so_far: Collected, value: Any, location: _Location) -> tuple[Collected, int]:
         try:
             return so_far._replace(num_values=so_far.num_values + 1), so_far.collector.add(value)
         except TypeMismatch as error:
-            misfit = error.detached()
-        return self.refit(so_far, value, misfit, place)
+            mismatch = error.detached()
+        return self.refit(so_far, value, mismatch, location)
 
     def _value(self, value: Any, known: FieldType, path: Path, depth: int) -> Typed:
         if depth > MAX_DEPTH:
@@ -243,8 +251,8 @@ class TypeInferrer:
             return Typed(NONE, [])
         known = without_gaps(known)
         if not (is_frame(value) and _is_array(known)) and (record := nests.as_record(value)) is not None:
-            fit = partial(self._value, depth=depth + 1)
-            return self._record(record, nests.checked_children(record), 1, known, path, fit)
+            infer = partial(self._value, depth=depth + 1)
+            return self._record(record, nests.checked_children(record), 1, known, path, infer)
         may_be_list = self.widen or isinstance(known, ListType)
         if isinstance(value, list) and (self._has_hints_inside(path) or (may_be_list and _is_no_array(value, known))):
             return self._list(value, known, path, depth)
@@ -295,28 +303,30 @@ class TypeInferrer:
         known = _innermost(known)
         # A spec that can't widen keeps its dtype if that holds the value, as it does when nothing else is new.
         dtypes = [known.spec.dtype] if isinstance(known, TensorType) and not known.is_blank and not self.widen else []
-        misfit = None
+        mismatch = None
         for dtype in (*dtypes, None, *(_PAST_INT64 if self.widen and isinstance(value, int) else ())):
             try:
                 field = TensorType.infer(value, dtype)
             except TypeMismatch as error:
-                misfit = error.detached() if dtype is None else misfit
+                mismatch = error.detached() if dtype is None else mismatch
             else:
                 return self._one(field, value)
-        assert misfit is not None
+        assert mismatch is not None
         if self.widen and isinstance(value, int):
             raise Clash(f"got an integer of {value.bit_length()} bits, which no dtype holds exactly", "json")
-        raise misfit.detached()
+        raise mismatch.detached()
 
-    def _record(self, like: Any, members: dict[Any, Any], count: int, known: FieldType, path: Path, fit: Any) -> Typed:
-        """`fit(member, known, path)` gives each member's Typed."""
+    def _record(
+        self, like: Any, members: dict[Any, Any], count: int, known: FieldType, path: Path, infer: Any
+    ) -> Typed:
+        """`infer(member, known, path)` gives each member's Typed."""
         known_members: dict[Any, FieldType] = {}
         if isinstance(known, RecordType) and known.is_dict == isinstance(like, Mapping):
             known_members = known.members if known.is_dict else dict(zip(members, known.fields, strict=False))
         typed = {}
         for key, member in members.items():
             try:
-                typed[key] = fit(member, known_members.get(key, UNKNOWN), (*path, key))
+                typed[key] = infer(member, known_members.get(key, UNKNOWN), (*path, key))
             except (TypeMismatch, UnsupportedError) as error:
                 vars(error)["path"] = (key, *getattr(error, "path", ()))
                 raise
@@ -328,19 +338,19 @@ class TypeInferrer:
 
     def rows(self, rows: Sequence[Any], known: FieldType, path: Path = (), depth: int = 0) -> Typed:
         """Values one after another: the items of a list, or the elements of a batch."""
-        collector, place = known.collector(self.collecting), _Place(path, depth, in_list=depth > len(path))
+        collector, location = known.collector(self.collecting), _Location(path, depth, in_list=depth > len(path))
         add = collector.adder()
         for number, row in enumerate(rows):
             try:
                 add(row)
                 continue
             except TypeMismatch as error:
-                misfit = error.detached()
+                mismatch = error.detached()
             try:
-                (collector, known, _), _ = self.refit(Collected(collector, known, number), row, misfit, place)
+                (collector, known, _), _ = self.refit(Collected(collector, known, number), row, mismatch, location)
             except TypeMismatch as error:
                 # An item of a list is no element of a batch.
-                if place.in_list:
+                if location.in_list:
                     raise
                 raise RowTypeMismatch(error, number) from None
             add = collector.adder()
@@ -386,11 +396,11 @@ class TypeInferrer:
             return ListType(items.field).wrapped(np.diff(batch.row_splits), items)
         if (members := nests.children(batch)) is not None and is_structured:
 
-            def fit(member: Any, known_member: FieldType, member_path: Path) -> Typed:
+            def infer(member: Any, known_member: FieldType, member_path: Path) -> Typed:
                 member = member if isinstance(batch, Mapping) else _without_absences(member)
                 return self._columns(member, count, known_member, member_path, depth + 1)
 
-            return self._record(batch, members, count, inner, path, fit)
+            return self._record(batch, members, count, inner, path, infer)
         is_column = isinstance(batch, np.ndarray | VarLen | JoinedStrings)
         if is_column and (typed := self._array_columns(batch, inner)) is not None:
             return _with_zone(typed, is_zoned(batch.values if isinstance(batch, VarLen) else batch))

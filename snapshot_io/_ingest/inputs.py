@@ -1,4 +1,4 @@
-"""What users pass to a writer: batches, tables whose rows come piece by piece, and iterables of elements."""
+"""The inputs of a writer: batches, tables whose rows come piece by piece, and iterables of elements."""
 
 import importlib.util
 import sys

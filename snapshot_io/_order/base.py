@@ -1,4 +1,7 @@
-"""Orders, which map the positions of a view to positions in storage, and the plans by which they are read."""
+"""Orders, which map the positions of a view to positions in storage, and the plans by which they are read.
+
+The plain ones are here too: the order as stored, slices, subsets and joins.
+"""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -17,11 +20,11 @@ from snapshot_io._columns.dtypes import INT64, Array
 INDEX_BYTES = 32
 GATHER_BYTES = 32 * MIB
 _LEAST_GROUP = 32
-Origins = Callable[[Array], Array]  # From positions in one order to those that the same elements have in another.
+PositionMap = Callable[[Array], Array]  # From positions in one order to those that the same elements have in another.
 
 
 class EvenCuts:
-    """Like the array of 0, step, 2 * step and so on, and then `length`, but with nothing kept for each cut."""
+    """A stand-in for the array of 0, step, 2 * step and so on, and then `length`, with nothing kept for each cut."""
 
     def __init__(self, length: int, step: int) -> None:
         self._length = length
@@ -41,14 +44,14 @@ class EvenCuts:
 Cuts: TypeAlias = "Array | EvenCuts"
 
 
-class Spans(NamedTuple):
+class SpanGroup(NamedTuple):
     """Stretches of storage, end to end, and then which of those elements to pick; None picks all as they are."""
 
     stretches: list[tuple[int, int]]
     picks: "Array | None" = None
 
 
-class Run(NamedTuple):
+class Extent(NamedTuple):
     """The positions [start, stop) of an order."""
 
     order: "Order"
@@ -57,12 +60,16 @@ class Run(NamedTuple):
 
 
 class Mixing(NamedTuple):
+    """The settings of a windowed shuffle."""
+
     key: int
     window_bytes: int
     segment_bytes: int | None = None  # None is the default. An order that follows blocks has no use for it.
 
 
 class Order(ABC):
+    """A map from the positions of a view to positions in storage."""
+
     length: int
     element_bytes: float  # The average over the whole snapshot, so that `select` never changes an order.
     mixing: Mixing | None = None  # Set if the elements come from a windowed shuffle.
@@ -76,10 +83,10 @@ class Order(ABC):
     def locate_one(self, position: int) -> int:
         return int(self.locate(np.array([position], INT64))[0])
 
-    def runs(self, start: int, stop: int) -> Iterator[Run]:
+    def extents(self, start: int, stop: int) -> Iterator[Extent]:
         """The same elements, with slices and joins taken apart into the orders that they are made of."""
         if start < stop:
-            yield Run(self, start, stop)
+            yield Extent(self, start, stop)
 
     def segments(self) -> Array:
         """Cuts, from 0 to the length, into segments: neighbours that are together about a block's worth to read."""
@@ -90,13 +97,13 @@ class Order(ABC):
         cuts = self.segments()
         return cuts[cuts.searchsorted(start, "right") : cuts.searchsorted(stop, "left")]
 
-    def plan(self, start: int, stop: int) -> Iterator["Spans | Array"]:
-        """Positions [start, stop) as groups that fit in memory: spans, or else positions in storage."""
+    def plan(self, start: int, stop: int) -> Iterator["SpanGroup | Array"]:
+        """The positions [start, stop) as groups that fit in memory: spans, or else positions in storage."""
         step = self._elements_in(GATHER_BYTES)
         for first in range(start, stop, step):
             yield self.locate(np.arange(first, min(first + step, stop)))
 
-    def plan_stretches(self, starts: Array, stops: Array) -> Iterator["Spans | Array"]:
+    def plan_stretches(self, starts: Array, stops: Array) -> Iterator["SpanGroup | Array"]:
         """The plans of several ranges, none of which is empty, one after another."""
         for start, stop in zip(starts.tolist(), stops.tolist(), strict=True):
             yield from self.plan(start, stop)
@@ -105,7 +112,7 @@ class Order(ABC):
         """The elements at [start, stop), arranged so that neighbours in storage are neighbours again."""
         return sliced(self, range(start, stop))
 
-    def origins(self, start: int, stop: int) -> Origins:
+    def origins(self, start: int, stop: int) -> PositionMap:
         """Where the elements of `unmixed(start, stop)` are in this order."""
         return lambda positions: start + positions
 
@@ -114,7 +121,7 @@ class Order(ABC):
 
 
 class Counted(Order):
-    """The elements as they lie in storage, of which only the number and the size are known."""
+    """The order in storage, of elements of which only the number and the size are known."""
 
     follows_blocks = False
 
@@ -128,16 +135,16 @@ class Counted(Order):
     def locate_one(self, position: int) -> int:
         return position
 
-    def plan(self, start: int, stop: int) -> Iterator[Spans]:
+    def plan(self, start: int, stop: int) -> Iterator[SpanGroup]:
         if start < stop:
-            yield Spans([(start, stop)])
+            yield SpanGroup([(start, stop)])
 
-    def plan_stretches(self, starts: Array, stops: Array) -> Iterator[Spans]:
-        yield Spans(list(zip(starts.tolist(), stops.tolist(), strict=True)))
+    def plan_stretches(self, starts: Array, stops: Array) -> Iterator[SpanGroup]:
+        yield SpanGroup(list(zip(starts.tolist(), stops.tolist(), strict=True)))
 
 
 class Stored(Counted):
-    """The same where the blocks are known too, as in version 1001 and in TensorFlow's format."""
+    """The order in storage where the blocks are known too, as in version 1001 and in TensorFlow's format."""
 
     follows_blocks = True
 
@@ -158,6 +165,8 @@ class Stored(Counted):
 
 
 class Derived(Order):
+    """The base of the orders that rearrange one other order."""
+
     def __init__(self, base: Order, length: int) -> None:
         self.base = base
         self.length = length
@@ -180,6 +189,8 @@ def sliced(base: Order, positions: range) -> Order:
 
 
 class _Sliced(Derived):
+    """The elements of `base` at a range of positions."""
+
     def __init__(self, base: Order, positions: range) -> None:
         super().__init__(base, len(positions))
         self.positions = positions
@@ -191,10 +202,10 @@ class _Sliced(Derived):
     def locate_one(self, position: int) -> int:
         return self.base.locate_one(self.positions[position])
 
-    def runs(self, start: int, stop: int) -> Iterator[Run]:
+    def extents(self, start: int, stop: int) -> Iterator[Extent]:
         if self.positions.step != 1:
-            return super().runs(start, stop)
-        return self.base.runs(self.positions.start + start, self.positions.start + stop)
+            return super().extents(start, stop)
+        return self.base.extents(self.positions.start + start, self.positions.start + stop)
 
     def segments(self) -> Array:
         if self.mixing is not None:
@@ -215,7 +226,7 @@ class _Sliced(Derived):
         shift = self.positions.start
         return self.base.cuts_between(shift + start, shift + stop) - shift
 
-    def plan(self, start: int, stop: int) -> Iterator["Spans | Array"]:
+    def plan(self, start: int, stop: int) -> Iterator["SpanGroup | Array"]:
         if self.positions.step == 1:
             yield from self.base.plan(self.positions.start + start, self.positions.start + stop)
             return
@@ -226,7 +237,7 @@ class _Sliced(Derived):
         for first in range(start, stop, step):
             yield self.locate(np.arange(first, min(first + step, stop)))
 
-    def plan_stretches(self, starts: Array, stops: Array) -> Iterator["Spans | Array"]:
+    def plan_stretches(self, starts: Array, stops: Array) -> Iterator["SpanGroup | Array"]:
         if self.positions.step != 1:
             return super().plan_stretches(starts, stops)
         return self.base.plan_stretches(starts + self.positions.start, stops + self.positions.start)
@@ -237,7 +248,7 @@ class _Sliced(Derived):
             return super().unmixed(start, stop)
         return self.base.unmixed(min(part[0], part[-1]), max(part[0], part[-1]) + 1)
 
-    def origins(self, start: int, stop: int) -> Origins:
+    def origins(self, start: int, stop: int) -> PositionMap:
         part = self.positions[start:stop]
         if abs(part.step) != 1 or not part:
             return super().origins(start, stop)
@@ -245,7 +256,7 @@ class _Sliced(Derived):
         return lambda positions: (in_base(positions) - self.positions.start) * part.step
 
 
-class Picked(Derived):
+class Subset(Derived):
     """The elements of `base` at some ascending positions."""
 
     def __init__(self, base: Order, positions: Array) -> None:
@@ -265,7 +276,7 @@ class Positions(Derived):
     A shuffle begins by undoing the view's own, so the positions have to be traced back through `unmixed`.
     """
 
-    def __init__(self, base: Order, origins: Origins = np.asarray) -> None:
+    def __init__(self, base: Order, origins: PositionMap = np.asarray) -> None:
         super().__init__(base, base.length)
         self.mixing = base.mixing
         self._origins = origins
@@ -298,6 +309,8 @@ def joined_lazily(lengths: Array, make: Callable[[int], Order]) -> Order:
 
 
 class _LazyParts:
+    """A list of orders, each of which is made when it is first needed."""
+
     def __init__(self, numbers: Array, make: Callable[[int], Order]) -> None:
         self._numbers = numbers
         self._make = make
@@ -314,6 +327,8 @@ class _LazyParts:
 
 
 class _Joined(Order):
+    """Several orders of one table, end to end."""
+
     def __init__(self, parts: Sequence[Order] | _LazyParts, lengths: "Sequence[int] | Array") -> None:
         self._parts = parts
         self._starts = offsets_of(lengths)
@@ -327,11 +342,11 @@ class _Joined(Order):
         number = int(self._starts.searchsorted(position, "right")) - 1
         return self._parts[number].locate_one(position - int(self._starts[number]))
 
-    def runs(self, start: int, stop: int) -> Iterator[Run]:
+    def extents(self, start: int, stop: int) -> Iterator[Extent]:
         for number, first, last in overlaps(self._starts, start, stop):
-            yield from self._parts[number].runs(first, last)
+            yield from self._parts[number].extents(first, last)
 
-    def plan_stretches(self, starts: Array, stops: Array) -> Iterator["Spans | Array"]:
+    def plan_stretches(self, starts: Array, stops: Array) -> Iterator["SpanGroup | Array"]:
         return plan_by_piece(self._starts, starts, stops, self._parts.__getitem__)
 
     def locate(self, positions: Array) -> Array:
@@ -353,7 +368,7 @@ class _Joined(Order):
             cuts.append(self._starts[number] + self._parts[number].cuts_between(first, last))
         return np.unique(np.concatenate(cuts))
 
-    def plan(self, start: int, stop: int) -> Iterator["Spans | Array"]:
+    def plan(self, start: int, stop: int) -> Iterator["SpanGroup | Array"]:
         for number, first, last in overlaps(self._starts, start, stop):
             yield from self._parts[number].plan(first, last)
 
@@ -367,7 +382,7 @@ class _Joined(Order):
         first, last = (cuts[number : number + 2] - self._starts[number]).tolist()
         return self._parts[number].unmixed(first, last)
 
-    def origins(self, start: int, stop: int) -> Origins:
+    def origins(self, start: int, stop: int) -> PositionMap:
         in_parts = {n: self._parts[n].origins(first, last) for n, first, last in overlaps(self._starts, start, stop)}
 
         def find(positions: Array) -> Array:
@@ -388,7 +403,9 @@ def overlaps(cuts: Cuts, start: int, stop: int) -> Iterator[tuple[int, int, int]
             yield number, max(start, first) - first, min(stop, last) - first
 
 
-def plan_by_piece(cuts: Cuts, starts: Array, stops: Array, piece: Callable[[int], Order]) -> Iterator["Spans | Array"]:
+def plan_by_piece(
+    cuts: Cuts, starts: Array, stops: Array, piece: Callable[[int], Order]
+) -> Iterator["SpanGroup | Array"]:
     """`plan_stretches` for orders that lie end to end. Ranges that follow each other in one are planned together."""
     firsts, lasts = cuts.searchsorted(starts, "right") - 1, cuts.searchsorted(stops - 1, "right") - 1
     is_apart = (firsts[1:] != lasts[:-1]) | (firsts != lasts)[1:] | (firsts != lasts)[:-1]
@@ -406,25 +423,25 @@ def group_by_piece(cuts: Cuts, positions: Array) -> Iterator[tuple[int, Array]]:
     return equal_groups(cuts.searchsorted(positions, "right") - 1)
 
 
-def elements_read(spans: Spans) -> int:
+def elements_read(spans: SpanGroup) -> int:
     return sum(stop - start for start, stop in spans.stretches)
 
 
-def joined_spans(groups: Iterable["Spans | Array"]) -> Spans | None:
+def joined_spans(groups: Iterable["SpanGroup | Array"]) -> SpanGroup | None:
     """One group that gives the elements of all, or None if any has scattered positions."""
     all_spans = []
     for group in groups:
-        if not isinstance(group, Spans):
+        if not isinstance(group, SpanGroup):
             return None
         all_spans.append(group)
     if len(all_spans) == 1:
         return all_spans[0]
     stretches = [stretch for spans in all_spans for stretch in spans.stretches]
     if all(spans.picks is None for spans in all_spans):
-        return Spans(stretches)
+        return SpanGroup(stretches)
     picks, before = [], 0
     for spans in all_spans:
         count = elements_read(spans)
         picks.append(before + (np.arange(count) if spans.picks is None else spans.picks))
         before += count
-    return Spans(stretches, np.concatenate(picks))
+    return SpanGroup(stretches, np.concatenate(picks))

@@ -21,10 +21,10 @@ from snapshot_io._order.base import (
     GATHER_BYTES,
     Derived,
     EvenCuts,
+    Extent,
     Order,
-    Origins,
-    Run,
-    Spans,
+    PositionMap,
+    SpanGroup,
     elements_read,
     group_by_piece,
     joined,
@@ -33,19 +33,22 @@ from snapshot_io._order.base import (
     plan_by_piece,
     sliced,
 )
-from snapshot_io._order.concat import Placed
+from snapshot_io._order.concat import SourceOrder
 from snapshot_io._order.permutation import derive_key, scramble
 from snapshot_io._order.shuffle import DEFAULT_WINDOW_BYTES, shuffled
 
 # Up to here a float64 tells every turn from the next, with room to spare.
 MAX_LENGTH = 2**48
-# Laps this short may be millions, so many of them are shuffled and read at once.
-_SHORT_LAP = 1024
-_LAPS_KEPT = 64
+# Cycles this short may be millions, so many of them are shuffled and read at once.
+_SHORT_CYCLE = 1024
+_CYCLES_KEPT = 64
 
 
 class _Fork(NamedTuple):
-    """Each side is a source's number, or that of another fork plus the number of sources."""
+    """An inner node of the Huffman tree.
+
+    Each side is a source's number, or that of another fork plus the number of sources.
+    """
 
     share: float
     light: int
@@ -68,6 +71,8 @@ class _Fork(NamedTuple):
 
 
 class Schedule:
+    """The sequence in which the sources of a mix take their turns."""
+
     def __init__(self, weights: Sequence[float]) -> None:
         self.num_sources = len(weights)
         self.forks: list[_Fork] = []
@@ -108,9 +113,9 @@ class Schedule:
 
     def deal(self, positions: Array) -> Iterator[tuple[int, Array, Array]]:
         """Each source that gives some of `positions`: its number, which of them, and its own count before each."""
-        pending = [(self._root, np.arange(len(positions)), positions)]
-        while pending:
-            node, chosen, turns = pending.pop()
+        stack = [(self._root, np.arange(len(positions)), positions)]
+        while stack:
+            node, chosen, turns = stack.pop()
             if not len(chosen):
                 continue
             if node < self.num_sources:
@@ -120,8 +125,8 @@ class Schedule:
             light_turns = fork.light_turns(turns)
             is_light = fork.light_turns(turns + 1) > light_turns
             light, heavy = np.flatnonzero(is_light), np.flatnonzero(~is_light)
-            pending.append((fork.light, chosen[light], light_turns[light]))
-            pending.append((fork.heavy, chosen[heavy], (turns - light_turns)[heavy]))
+            stack.append((fork.light, chosen[light], light_turns[light]))
+            stack.append((fork.heavy, chosen[heavy], (turns - light_turns)[heavy]))
 
     def deal_range(self, start: int, stop: int) -> list[tuple[int, int, Array]]:
         """Each source that gives some of a range: its number, its own count before it, and its places within it."""
@@ -155,10 +160,12 @@ def repeated(base: Order, length: int, key: int) -> Order:
     """`length` elements: those of `base` as they are, and then again and again in new orders."""
     if length <= base.length:
         return sliced(base, range(length))
-    return _ShortLaps(base, length, key) if base.length <= _SHORT_LAP else _Laps(base, length, key)
+    return _ShortCycles(base, length, key) if base.length <= _SHORT_CYCLE else _Cycles(base, length, key)
 
 
-class _ShortLaps(Derived):
+class _ShortCycles(Derived):
+    """A short order that is repeated. Each cycle after the first is a uniform shuffle."""
+
     def __init__(self, base: Order, length: int, key: int) -> None:
         super().__init__(base, length)
         self.follows_blocks = False
@@ -166,18 +173,20 @@ class _ShortLaps(Derived):
 
     def locate(self, positions: Array) -> Array:
         size = self.base.length
-        lap_of_each, within = np.divmod(positions, size)
-        laps, rows = np.unique(lap_of_each, return_inverse=True)
+        cycle_of_each, within = np.divmod(positions, size)
+        cycles, rows = np.unique(cycle_of_each, return_inverse=True)
         shuffled_positions = np.empty(len(positions), INT64)
-        for number, chosen in group_by_piece(EvenCuts(len(laps), _SHORT_LAP), rows):
-            own = laps[number * _SHORT_LAP : (number + 1) * _SHORT_LAP]
+        for number, chosen in group_by_piece(EvenCuts(len(cycles), _SHORT_CYCLE), rows):
+            own = cycles[number * _SHORT_CYCLE : (number + 1) * _SHORT_CYCLE]
             orders = scramble(own[:, None] * size + np.arange(size), self._key).argsort(axis=1)
             orders[own == 0] = np.arange(size)
-            shuffled_positions[chosen] = orders[rows[chosen] % _SHORT_LAP, within[chosen]]
+            shuffled_positions[chosen] = orders[rows[chosen] % _SHORT_CYCLE, within[chosen]]
         return self.base.locate(shuffled_positions)
 
 
-class _Laps(Derived):
+class _Cycles(Derived):
+    """An order that is repeated. Each cycle after the first is a windowed shuffle."""
+
     def __init__(self, base: Order, length: int, key: int, are_unmixed: bool = False) -> None:
         super().__init__(base, length)
         self.follows_blocks = False
@@ -189,56 +198,56 @@ class _Laps(Derived):
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_made": {}}
 
-    def _lap(self, number: int) -> Order:
-        if (lap := self._made.get(number)) is not None:
-            return lap
-        lap = shuffled(self.base, derive_key(self._key, "lap", number), DEFAULT_WINDOW_BYTES) if number else self.base
+    def _cycle(self, number: int) -> Order:
+        if (cycle := self._made.get(number)) is not None:
+            return cycle
+        cycle = shuffled(self.base, derive_key(self._key, "lap", number), DEFAULT_WINDOW_BYTES) if number else self.base
         if self._are_unmixed:
-            lap = lap.unmixed(0, lap.length)
-        if len(self._made) >= _LAPS_KEPT:
+            cycle = cycle.unmixed(0, cycle.length)
+        if len(self._made) >= _CYCLES_KEPT:
             self._made.clear()
-        self._made[number] = lap
-        return lap
+        self._made[number] = cycle
+        return cycle
 
     def locate(self, positions: Array) -> Array:
         located = np.empty(len(positions), INT64)
         for number, chosen in group_by_piece(self._cuts, positions):
-            located[chosen] = self._lap(number).locate(positions[chosen] % self.base.length)
+            located[chosen] = self._cycle(number).locate(positions[chosen] % self.base.length)
         return located
 
     def locate_one(self, position: int) -> int:
         number, within = divmod(position, self.base.length)
-        return self._lap(number).locate_one(within)
+        return self._cycle(number).locate_one(within)
 
-    def plan(self, start: int, stop: int) -> Iterator["Spans | Array"]:
+    def plan(self, start: int, stop: int) -> Iterator["SpanGroup | Array"]:
         for number, first, last in overlaps(self._cuts, start, stop):
-            yield from self._lap(number).plan(first, last)
+            yield from self._cycle(number).plan(first, last)
 
-    def plan_stretches(self, starts: Array, stops: Array) -> Iterator["Spans | Array"]:
-        return plan_by_piece(self._cuts, starts, stops, self._lap)
+    def plan_stretches(self, starts: Array, stops: Array) -> Iterator["SpanGroup | Array"]:
+        return plan_by_piece(self._cuts, starts, stops, self._cycle)
 
-    def runs(self, start: int, stop: int) -> Iterator[Run]:
+    def extents(self, start: int, stop: int) -> Iterator[Extent]:
         end_of_first = self.base.length
         if start < end_of_first:
-            yield from self._lap(0).runs(start, min(stop, end_of_first))
+            yield from self._cycle(0).extents(start, min(stop, end_of_first))
         if stop > end_of_first:
-            yield Run(self, max(start, end_of_first), stop)
+            yield Extent(self, max(start, end_of_first), stop)
 
     def unmixed(self, start: int, stop: int) -> Order:
-        """Every element stays in its lap."""
+        """Every element stays in its cycle."""
         if self._are_unmixed or start == stop:
             return super().unmixed(start, stop)
         size = self.base.length
         inner_start = min(stop, -(-start // size) * size)
         inner_stop = max(inner_start, stop // size * size)
-        inner = sliced(_Laps(self.base, self.length, self._key, are_unmixed=True), range(inner_start, inner_stop))
-        return joined([*self._part_of_lap(start, inner_start), inner, *self._part_of_lap(inner_stop, stop)])
+        inner = sliced(_Cycles(self.base, self.length, self._key, are_unmixed=True), range(inner_start, inner_stop))
+        return joined([*self._part_of_cycle(start, inner_start), inner, *self._part_of_cycle(inner_stop, stop)])
 
-    def _part_of_lap(self, start: int, stop: int) -> Iterator[Order]:
+    def _part_of_cycle(self, start: int, stop: int) -> Iterator[Order]:
         for number, first, last in overlaps(self._cuts, start, stop):
-            yield self._lap(number).unmixed(first, last)
+            yield self._cycle(number).unmixed(first, last)
 
-    def origins(self, start: int, stop: int) -> Origins:
+    def origins(self, start: int, stop: int) -> PositionMap:
         if self._are_unmixed or start == stop:
             return super().origins(start, stop)
         size = self.base.length
@@ -248,31 +257,34 @@ class _Laps(Derived):
             for number, chosen in group_by_piece(self._cuts, positions + start):
                 begin = number * size
                 first, last = max(start - begin, 0), min(stop - begin, size)
-                in_lap = self._lap(number).origins(first, last)
-                found[chosen] = begin + in_lap(positions[chosen] + start - begin - first)
+                in_cycle = self._cycle(number).origins(first, last)
+                found[chosen] = begin + in_cycle(positions[chosen] + start - begin - first)
             return found
 
         return find
 
 
 class Mixture(Order):
-    """The turns of the schedule from `first` on. Each of the `strands` has just the elements that its source gives."""
+    """The order of a mix: the turns of the schedule from `first` on.
+
+    Each of the `sources` has just the elements that it gives to the mix.
+    """
 
     follows_blocks = False
 
     def __init__(
-        self, schedule: Schedule, strands: Sequence[Placed], element_bytes: float, digest: str, first: int = 0
+        self, schedule: Schedule, sources: Sequence[SourceOrder], element_bytes: float, digest: str, first: int = 0
     ) -> None:
         self.schedule = schedule
-        self.strands = strands
-        self.length = sum(strand.length for strand in strands)
+        self.sources = sources
+        self.length = sum(order.length for order in sources)
         self.element_bytes = element_bytes
         self.digest = digest
         self.first = first
         self._skipped = schedule.counts_at(first)
 
     def ranges(self, start: int, stop: int) -> list[tuple[int, int]]:
-        """The part of each strand that lies in [start, stop)."""
+        """The part of each source that lies in [start, stop)."""
         return [(first, last) for first, last in self._counts(np.array([start, stop])).tolist()]
 
     def _counts(self, lengths: Array) -> Array:
@@ -283,26 +295,26 @@ class Mixture(Order):
             yield source, chosen, turns - self._skipped[source]
 
     def deal_range(self, start: int, stop: int) -> list[tuple[int, int, Array]]:
-        """Each strand that gives some of a range: its number, its own first position, and its places in the range."""
+        """Each source that gives some of a range: its number, its own first position, and its places in the range."""
         dealt = self.schedule.deal_range(start + self.first, stop + self.first)
         return [(source, first - self._skipped[source], places) for source, first, places in dealt]
 
     def locate(self, positions: Array) -> Array:
         located = np.empty(len(positions), INT64)
         for source, chosen, own in self._deal(positions):
-            located[chosen] = self.strands[source].locate(own)
+            located[chosen] = self.sources[source].locate(own)
         return located
 
     def locate_one(self, position: int) -> int:
         source, turn = self.schedule.deal_one(position + self.first)
-        return self.strands[source].locate_one(turn - self._skipped[source])
+        return self.sources[source].locate_one(turn - self._skipped[source])
 
-    def plan(self, start: int, stop: int) -> Iterator["Spans | Array"]:
+    def plan(self, start: int, stop: int) -> Iterator["SpanGroup | Array"]:
         step = self._elements_in(GATHER_BYTES)
         for first in range(start, stop, step):
             yield from self.plan_stretches(np.array([first]), np.array([min(first + step, stop)]))
 
-    def plan_stretches(self, starts: Array, stops: Array) -> Iterator["Spans | Array"]:
+    def plan_stretches(self, starts: Array, stops: Array) -> Iterator["SpanGroup | Array"]:
         """One group, which reads source after source, and picks from them in turn."""
         positions = ranges_joined(starts, stops)
         firsts, lasts = self._counts(starts), self._counts(stops)
@@ -310,28 +322,28 @@ class Mixture(Order):
         picks, before = np.empty(len(positions), INT64), 0
         for source, chosen, _ in self._deal(positions):
             used = lasts[source] > firsts[source]
-            spans = joined_spans(self.strands[source].plan_stretches(firsts[source, used], lasts[source, used]))
+            spans = joined_spans(self.sources[source].plan_stretches(firsts[source, used], lasts[source, used]))
             if spans is None:
                 yield self.locate(positions)
                 return
             stretches += spans.stretches
             picks[chosen] = before + (np.arange(len(chosen)) if spans.picks is None else spans.picks)
             before += elements_read(spans)
-        yield Spans(stretches, picks)
+        yield SpanGroup(stretches, picks)
 
     def unmixed(self, start: int, stop: int) -> Order:
         # The sources still take turns, so every segment of a shuffle has their proportions.
-        strands = [strand.unmixed(*own) for strand, own in zip(self.strands, self.ranges(start, stop), strict=True)]
-        return Mixture(self.schedule, strands, self.element_bytes, self.digest, self.first + start)
+        sources = [order.unmixed(*own) for order, own in zip(self.sources, self.ranges(start, stop), strict=True)]
+        return Mixture(self.schedule, sources, self.element_bytes, self.digest, self.first + start)
 
-    def origins(self, start: int, stop: int) -> Origins:
+    def origins(self, start: int, stop: int) -> PositionMap:
         ranges = self.ranges(start, stop)
-        in_strands = [strand.origins(*own) for strand, own in zip(self.strands, ranges, strict=True)]
+        in_sources = [order.origins(*own) for order, own in zip(self.sources, ranges, strict=True)]
 
         def find(positions: Array) -> Array:
             found = np.empty(len(positions), INT64)
             for source, chosen, own in self._deal(positions + start):
-                turns = in_strands[source](own - ranges[source][0]) + self._skipped[source]
+                turns = in_sources[source](own - ranges[source][0]) + self._skipped[source]
                 found[chosen] = self.schedule.positions_of(source, turns) - self.first
             return found
 

@@ -7,11 +7,11 @@ import numpy as np
 from snapshot_io._base.round_robin import phases, positions_in_phase
 from snapshot_io._columns.containers import offsets_of
 from snapshot_io._columns.dtypes import INT64, Array
-from snapshot_io._order.base import Derived, Order, Origins, group_by_piece, joined, sliced
+from snapshot_io._order.base import Derived, Order, PositionMap, group_by_piece, joined, sliced
 
 
 class RoundRobin(Derived):
-    """`base` holds one shard after another, and these have the given lengths."""
+    """The order in which shards of these lengths took turns. `base` holds one shard after another."""
 
     def __init__(self, base: Order, lengths: Sequence[int]) -> None:
         super().__init__(base, base.length)
@@ -52,7 +52,7 @@ class RoundRobin(Derived):
         stops = (self._shard_starts + self._taken_before(stop)).tolist()
         return joined([sliced(self.base, range(a, b)) for a, b in zip(starts, stops, strict=True)])
 
-    def origins(self, start: int, stop: int) -> Origins:
+    def origins(self, start: int, stop: int) -> PositionMap:
         firsts = self._taken_before(start)
         offsets = offsets_of(self._taken_before(stop) - firsts)
 

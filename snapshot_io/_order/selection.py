@@ -12,7 +12,7 @@ from snapshot_io._columns.dtypes import INT64, UINT8, Array
 from snapshot_io._order.base import Derived, Order
 from snapshot_io._order.permutation import derive_key
 
-BITS_IN_A_ROW = 256
+_BITS_IN_A_ROW = 256
 _ONES_IN_BYTE = np.unpackbits(np.arange(256, dtype=UINT8)[:, None], axis=1).sum(axis=1, dtype=UINT8)
 _ROWS_AT_ONCE = 1 << 16
 
@@ -21,7 +21,7 @@ def _digest(array: Array) -> str:
     return hashlib.blake2b(array.data, digest_size=8).hexdigest()
 
 
-class Chosen(Derived):
+class Indexed(Derived):
     """The elements of `base` at any positions, which may repeat."""
 
     def __init__(self, base: Order, positions: Array, digest: str = "") -> None:
@@ -37,9 +37,9 @@ class Chosen(Derived):
         return self.base.locate_one(int(self._positions[position]))
 
 
-def chosen(base: Order, positions: Array) -> Order:
+def indexed(base: Order, positions: Array) -> Order:
     own = positions.astype("<u4" if base.length <= 2**32 else "<i8")
-    return Chosen(base, own, str(derive_key(base.digest, "indices", _digest(own))))
+    return Indexed(base, own, str(derive_key(base.digest, "indices", _digest(own))))
 
 
 class Bitmap(NamedTuple):
@@ -51,7 +51,7 @@ class Bitmap(NamedTuple):
     @classmethod
     def of(cls, packed: Array) -> "Bitmap":
         """`packed` is what `np.packbits` makes of the mask."""
-        width = BITS_IN_A_ROW // 8
+        width = _BITS_IN_A_ROW // 8
         rows = np.zeros((len(packed) // width + 1, width), UINT8)
         rows.reshape(-1)[: len(packed)] = packed
         starts = range(0, len(rows), _ROWS_AT_ONCE)
@@ -65,11 +65,11 @@ class Bitmap(NamedTuple):
         ones = np.flatnonzero(np.unpackbits(self.rows[numbers]).view(bool))
         firsts = offsets_of(self.ones_before[numbers + 1] - self.ones_before[numbers])
         found = ones[firsts[repeats] + ranks - self.ones_before[row_of_each]]
-        return np.asarray(row_of_each * BITS_IN_A_ROW + found % BITS_IN_A_ROW)
+        return np.asarray(row_of_each * _BITS_IN_A_ROW + found % _BITS_IN_A_ROW)
 
     def find_one(self, rank: int) -> int:
         row = int(self.ones_before.searchsorted(rank, "right")) - 1
-        return row * BITS_IN_A_ROW + int(np.unpackbits(self.rows[row]).nonzero()[0][rank - self.ones_before[row]])
+        return row * _BITS_IN_A_ROW + int(np.unpackbits(self.rows[row]).nonzero()[0][rank - self.ones_before[row]])
 
 
 class Masked(Order):

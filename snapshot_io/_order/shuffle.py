@@ -1,8 +1,8 @@
-"""Shuffled orders, and parts of them. Nothing here may change between releases, since saved states rest on it.
+"""Shuffled orders, and shards of them. Nothing here may change between releases, since saved states rest on it.
 
-Think of a table with a row for each window, and a column for each stretch of neighbouring elements. A cell is a
-segment. Each column's segments are permuted among the rows, so a window holds every class of sorted data, and the
-result is the table read row by row. The last row may be short. Nothing here may change between releases.
+A windowed shuffle has two steps. `Dealt` shuffles segments of neighbours, or `_SegmentsShuffled` does where those
+follow the stored blocks. `_WindowShuffled` then permutes the elements within each window. `Uniform` permutes them all
+in one step.
 """
 
 import math
@@ -22,9 +22,9 @@ from snapshot_io._order.base import (
     EvenCuts,
     Mixing,
     Order,
-    Origins,
-    Picked,
-    Spans,
+    PositionMap,
+    SpanGroup,
+    Subset,
     group_by_piece,
     joined,
     joined_spans,
@@ -37,6 +37,54 @@ from snapshot_io._order.permutation import derive_key, golden_steps, permute, sc
 _DEFAULT_SEGMENT_BYTES = 96 * KIB
 _LEAST_SEGMENTS_IN_FULL_WINDOW = 32
 DEFAULT_WINDOW_BYTES = 32 * MIB
+
+
+def shuffled(order: Order, key: int, window_bytes: int, segment_bytes: int | None = None) -> Order:
+    """Shuffle segments of neighbours, and then mix the elements within each window of segments."""
+    if not order.length:
+        return order
+    mixing = Mixing(key, window_bytes, segment_bytes)
+    deal = _SegmentsShuffled if order.follows_blocks else Dealt
+    return _WindowShuffled(deal(order.unmixed(0, order.length), mixing), mixing)
+
+
+def part(order: Order, start: int, stop: int) -> Order:
+    """One of the parts that cuts such as `start` and `stop` divide an order into.
+
+    A slice of a shuffled order would need every segment of each window that it touches. So the cut is made in the
+    order of the segments, and the part is mixed again.
+    """
+    if order.mixing is not None and 0 < stop - start < order.length:
+        unmixed = order.unmixed(0, order.length)
+        # With so few segments that would save little, and would give much the same parts for every seed.
+        if _has_three_segments(unmixed, order.mixing):
+            mixing = order.mixing._replace(key=derive_key(order.mixing.key, "part", start, stop))
+            return _WindowShuffled(sliced(unmixed, range(start, stop)), mixing)
+    return sliced(order, range(start, stop))
+
+
+def _has_three_segments(order: Order, mixing: Mixing) -> bool:
+    if not order.follows_blocks:
+        return _segment_count(order, mixing) > 2
+    # The start usually decides it, and the rest may be the unfinished work of thousands of ranks.
+    start = min(order.length, int(8 * MIB / (order.element_bytes + INDEX_BYTES)) + 8)
+    return len(np.unique(order.cuts_between(0, start))) >= 2 or len(order.segments()) > 3
+
+
+def shard_of(order: Order, index: int, count: int, remainder: str) -> Order:
+    """One of `count` parts. With the remainder "spread", the first few of them are one element longer."""
+    size, num_longer = divmod(order.length, count)
+    start = index * size + min(index, num_longer)
+    is_longer = index < num_longer
+    stop = start + size + 1 if is_longer and remainder != "drop" else start + size
+    own = part(order, start, stop)
+    if remainder != "pad" or is_longer or not num_longer:
+        return own
+    # A part that is one short repeats an element that it reads anyway, if it has any.
+    if size:
+        return joined([own, sliced(own, range(1))])
+    borrowed = index % num_longer
+    return sliced(order, range(borrowed, borrowed + 1))
 
 
 def _bytes_in_memory(order: Order) -> float:
@@ -54,21 +102,28 @@ def _segments_in_full_window(mixing: Mixing) -> int:
     return max(_LEAST_SEGMENTS_IN_FULL_WINDOW, math.ceil(mixing.window_bytes / segment_bytes))
 
 
-def segment_count(order: Order, mixing: Mixing) -> int:
+def _segment_count(order: Order, mixing: Mixing) -> int:
     """About how many segments an order is cut into."""
     segment_bytes = mixing.window_bytes / _segments_in_full_window(mixing)
     return min(order.length, math.ceil(_bytes_in_memory(order) / segment_bytes))
 
 
 class Dealt(Derived):
-    """Its arrays have an entry for each column, in the order that a row visits them."""
+    """A shuffle of segments that needs only the number and the size of the elements.
+
+    Think of a table with a row for each window, and a column for each stretch of neighbouring elements. A cell is a
+    segment. Each column's segments are permuted among the rows, so a window holds every class of sorted data, and the
+    result is the table read row by row. The last row may be short.
+
+    Its arrays have an entry for each column, in the order that a row visits them.
+    """
 
     def __init__(self, base: Order, mixing: Mixing) -> None:
         super().__init__(base, base.length)
         self._key = derive_key(mixing.key, "deal")
         self._row_length = row_length = window_length(base, mixing)
         whole_rows, in_last_row = divmod(self.length, row_length)
-        columns = segment_count(base, mixing)
+        columns = _segment_count(base, mixing)
         if row_length < self.length:
             columns = _segments_in_full_window(mixing)
         numbers = np.arange(min(columns, row_length))
@@ -99,7 +154,7 @@ class Dealt(Derived):
         columns = self._cuts.searchsorted(within, "right") - 1
         return self.base.locate((self._segment_starts(rows, columns) + within - self._cuts[columns]) % self.length)
 
-    def plan(self, start: int, stop: int) -> Iterator["Spans | Array"]:
+    def plan(self, start: int, stop: int) -> Iterator["SpanGroup | Array"]:
         for row, row_start, row_stop in overlaps(EvenCuts(self.length, self._row_length), start, stop):
             cuts = np.clip(self._cuts, row_start, row_stop)
             columns = np.flatnonzero(np.diff(cuts))
@@ -116,63 +171,18 @@ class Dealt(Derived):
         return np.insert(starts, past + 1, 0), np.insert(np.minimum(stops, self.length), past + 1, rests)
 
 
-def shuffled(order: Order, key: int, window_bytes: int, segment_bytes: int | None = None) -> Order:
-    """Shuffle segments of neighbours, and then mix the elements within each window of segments."""
-    if not order.length:
-        return order
-    mixing = Mixing(key, window_bytes, segment_bytes)
-    deal = _SegmentsShuffled if order.follows_blocks else Dealt
-    return _Mixed(deal(order.unmixed(0, order.length), mixing), mixing)
-
-
-def part(order: Order, start: int, stop: int) -> Order:
-    """One of the parts that cuts such as `start` and `stop` divide an order into.
-
-    A slice of a shuffled order would need every segment of each window that it touches. So the cut is made in the
-    order of the segments, and the part is mixed again.
-    """
-    if order.mixing is not None and 0 < stop - start < order.length:
-        unmixed = order.unmixed(0, order.length)
-        # With so few segments that would save little, and would give much the same parts for every seed.
-        if _has_three_segments(unmixed, order.mixing):
-            mixing = order.mixing._replace(key=derive_key(order.mixing.key, "part", start, stop))
-            return _Mixed(sliced(unmixed, range(start, stop)), mixing)
-    return sliced(order, range(start, stop))
-
-
-def _has_three_segments(order: Order, mixing: Mixing) -> bool:
-    if not order.follows_blocks:
-        return segment_count(order, mixing) > 2
-    # The start usually settles it, and the rest may be the unfinished work of thousands of ranks.
-    start = min(order.length, int(8 * MIB / (order.element_bytes + INDEX_BYTES)) + 8)
-    return len(np.unique(order.cuts_between(0, start))) >= 2 or len(order.segments()) > 3
-
-
-def shard_of(order: Order, index: int, count: int, remainder: str) -> Order:
-    """One of `count` parts. With the remainder "spread", the first few of them are one element longer."""
-    size, num_longer = divmod(order.length, count)
-    start = index * size + min(index, num_longer)
-    is_longer = index < num_longer
-    stop = start + size + 1 if is_longer and remainder != "drop" else start + size
-    own = part(order, start, stop)
-    if remainder != "pad" or is_longer or not num_longer:
-        return own
-    # A part that is one short repeats an element that it reads anyway, if it has any.
-    if size:
-        return joined([own, sliced(own, range(1))])
-    borrowed = index % num_longer
-    return sliced(order, range(borrowed, borrowed + 1))
-
-
 def _window_cuts(order: Order, window_bytes: int) -> Array:
     """Cuts in the list of an order's segments that make windows of about equal size."""
     segments = len(order.segments()) - 1
-    windows = min(segments, int(order.length * (order.element_bytes + INDEX_BYTES) // window_bytes) + 1)
+    windows = min(segments, int(_bytes_in_memory(order) // window_bytes) + 1)
     return np.arange(windows + 1) * segments // windows
 
 
 class _SegmentsShuffled(Derived):
-    """Each window gets one segment at random from every stretch of the base, so it holds every class of sorted data."""
+    """A shuffle of the segments of an order that follows blocks.
+
+    Each window gets one segment at random from every stretch of the base, so it holds every class of sorted data.
+    """
 
     def __init__(self, base: Order, mixing: Mixing) -> None:
         super().__init__(base, base.length)
@@ -197,12 +207,14 @@ class _SegmentsShuffled(Derived):
     def segments(self) -> Array:
         return self._cuts
 
-    def plan(self, start: int, stop: int) -> Iterator["Spans | Array"]:
+    def plan(self, start: int, stop: int) -> Iterator["SpanGroup | Array"]:
         for segment, first, last in overlaps(self._cuts, start, stop):
             yield from self.base.plan(int(self._base_starts[segment]) + first, int(self._base_starts[segment]) + last)
 
 
-class _Mixed(Derived):
+class _WindowShuffled(Derived):
+    """An order whose elements are permuted within each window."""
+
     mixing: Mixing
 
     def __init__(self, base: Order, mixing: Mixing) -> None:
@@ -230,7 +242,7 @@ class _Mixed(Derived):
             mixed[chosen] = start + self._within(window, positions[chosen] - start)
         return self.base.locate(mixed)
 
-    def plan(self, start: int, stop: int) -> Iterator["Spans | Array"]:
+    def plan(self, start: int, stop: int) -> Iterator["SpanGroup | Array"]:
         for window, first, last in overlaps(self._windows, start, stop):
             low, high = int(self._windows[window]), int(self._windows[window + 1])
             picks = self._within(window, range(first, last))
@@ -238,14 +250,14 @@ class _Mixed(Derived):
             if spans is None:
                 yield self.base.locate(low + picks)
             else:
-                yield Spans(spans.stretches, picks if spans.picks is None else spans.picks[picks])
+                yield SpanGroup(spans.stretches, picks if spans.picks is None else spans.picks[picks])
 
     def unmixed(self, start: int, stop: int) -> Order:
         if start == stop:
             return super().unmixed(start, stop)
         return self._elements_of(self.base, start, stop)
 
-    def origins(self, start: int, stop: int) -> Origins:
+    def origins(self, start: int, stop: int) -> PositionMap:
         if start == stop:
             return super().origins(start, stop)
         places = self._elements_of(Counted(self.length, 0), start, stop)
@@ -271,11 +283,11 @@ class _Mixed(Derived):
 
     def _picked(self, base: Order, start: int, stop: int) -> Iterator[Order]:
         for window, first, last in overlaps(self._windows, start, stop):
-            yield Picked(base, self._windows[window] + np.sort(self._within(window, range(first, last))))
+            yield Subset(base, self._windows[window] + np.sort(self._within(window, range(first, last))))
 
 
 class Uniform(Derived):
-    """Every permutation is about as likely, at the price of a random read for each element."""
+    """A shuffle in which every permutation is about as likely, at the price of a random read for each element."""
 
     def __init__(self, base: Order, key: int) -> None:
         super().__init__(base, base.length)
@@ -287,7 +299,7 @@ class Uniform(Derived):
     def unmixed(self, start: int, stop: int) -> Order:
         return self.base.unmixed(0, self.length) if stop - start == self.length else super().unmixed(start, stop)
 
-    def origins(self, start: int, stop: int) -> Origins:
+    def origins(self, start: int, stop: int) -> PositionMap:
         if stop - start != self.length:
             return super().origins(start, stop)
         in_base = self.base.origins(0, self.length)

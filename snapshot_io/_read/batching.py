@@ -1,4 +1,4 @@
-"""Cutting and joining chunks into batches: of one size, or small enough once their gaps are filled."""
+"""Batches that are cut and joined from chunks: of one size, or small enough once their gaps are filled."""
 
 from collections.abc import Generator, Iterator, Sequence
 from contextlib import closing
@@ -18,7 +18,10 @@ _SMALL_GAP_BYTES = 64  # Not much more than a gap takes in a chunk, so such fiel
 
 
 class Joiner:
-    """Joins up to `size` elements. Columns of fixed shape are copied as they come, while they are still cached."""
+    """A buffer that joins chunks into one of up to `size` elements.
+
+    Columns of fixed shape are copied as they come, while they are still cached.
+    """
 
     def __init__(self, size: int, specs: Sequence[TensorSpec]) -> None:
         self.filled = 0

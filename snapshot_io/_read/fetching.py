@@ -1,4 +1,4 @@
-"""The fetcher, which runs an order's reads on threads and turns their results into chunks."""
+"""The fetcher, which runs an order's reads on threads and turns their results into chunks, and a cursor over those."""
 
 from collections.abc import Generator, Iterable, Iterator, Sequence
 from contextlib import closing
@@ -19,9 +19,9 @@ from snapshot_io._columns.columns import Chunk, TensorSpec, fixed_bytes, interle
 from snapshot_io._columns.containers import offsets_of
 from snapshot_io._columns.dtypes import Array
 from snapshot_io._formats.table import Pickable, Table
-from snapshot_io._order.base import GATHER_BYTES, Order, Spans, group_by_piece
+from snapshot_io._order.base import GATHER_BYTES, Order, SpanGroup, group_by_piece
 from snapshot_io._read.batching import Joiner
-from snapshot_io._read.planning import Part, ReadPlanner, Reads, join, take
+from snapshot_io._read.planning import ReadPlanner, ReadTask, WindowTask, join, take
 
 # Orders size their groups by the average element. One that is this much larger than planned is read in several passes.
 _TOLERATED_EXCESS = 1.5
@@ -35,7 +35,7 @@ _MOST_STREAMS_WITH_THREADS = 16
 
 
 class _Picks(NamedTuple):
-    """How many elements are held, which of their rows to take, and the average size of one."""
+    """The rows to take from a window, with the number of elements that it holds and the average size of one."""
 
     num_held: int
     rows: Array
@@ -46,11 +46,11 @@ class _Picks(NamedTuple):
 class _Step:
     """A task. Its chunks are passed on, or with `picks` held until all that those are taken from have come."""
 
-    reads: Reads | Part
+    reads: ReadTask | WindowTask
     picks: _Picks | None = None
 
     def __call__(self) -> tuple["_Step", list[Any]]:
-        return self, [self.reads.read()] if isinstance(self.reads, Part) else self.reads.read()
+        return self, [self.reads.read()] if isinstance(self.reads, WindowTask) else self.reads.read()
 
 
 class _Window:
@@ -83,6 +83,8 @@ class _Window:
 
 
 class Fetcher:
+    """A reader of some columns of a table, in an order or at given positions."""
+
     def __init__(self, table: Table, columns: Sequence[int], threads: int) -> None:
         self._table = table
         self._columns = columns
@@ -108,7 +110,7 @@ class Fetcher:
                     continue
                 held = held or _Window(picks.num_held, specs)
                 while chunks:
-                    held.add(chunks.pop(0), as_it_is=isinstance(step.reads, Part))
+                    held.add(chunks.pop(0), as_it_is=isinstance(step.reads, WindowTask))
                 if held.filled == picks.num_held:
                     yield from _picked(held, picks, -done % batch_size, batch_size, threads)
                     done += len(picks.rows)
@@ -143,10 +145,10 @@ class Fetcher:
         tasks = [partial(self._table.gather, positions[start:stop], self._columns) for start, stop in pairwise(cuts)]
         return join(run_together(tasks))
 
-    def _steps(self, plan: Iterable["Spans | Array"], room: int, batch_size: int) -> Iterator[_Step]:
+    def _steps(self, plan: Iterable["SpanGroup | Array"], room: int, batch_size: int) -> Iterator[_Step]:
         done = 0
         for group in plan:
-            if not isinstance(group, Spans):
+            if not isinstance(group, SpanGroup):
                 yield from self._in_passes(group, room)
                 done += len(group)
             elif group.picks is None:
@@ -160,7 +162,7 @@ class Fetcher:
 
     def _window(self, stretches: list[tuple[int, int]], rows: Array, room: int) -> Iterator[_Step]:
         stretches, rows = _with_neighbours_joined(stretches, rows)
-        tasks: Sequence[Reads | Part] | None = self._planner.to_pick(stretches)
+        tasks: Sequence[ReadTask | WindowTask] | None = self._planner.to_pick(stretches)
         tasks = tasks or list(self._planner.contiguous(stretches, to_join=True))
         size = sum(task.size for task in tasks)
         if size <= _TOLERATED_EXCESS * room:
@@ -202,7 +204,7 @@ def _with_neighbours_joined(stretches: list[tuple[int, int]], rows: Array) -> tu
     return list(zip(starts[firsts].tolist(), stops[lasts].tolist(), strict=True)), rows + shifts.repeat(sizes)[rows]
 
 
-def _held(tasks: Sequence[Reads | Part], picks: _Picks) -> Iterator[_Step]:
+def _held(tasks: Sequence[ReadTask | WindowTask], picks: _Picks) -> Iterator[_Step]:
     return (_Step(task, picks) for task in tasks)
 
 
@@ -216,7 +218,10 @@ def _picked(window: _Window, picks: _Picks, to_end_of_batch: int, batch_size: in
 
 
 class ChunkCursor:
-    """Hands out the elements of a stream in any amounts, with no copy. Nobody may ask for more than it has."""
+    """A cursor that hands out the elements of some chunks in any amounts, with no copy.
+
+    Nobody may ask for more than it has.
+    """
 
     def __init__(self, chunks: Generator[Chunk, None, None]) -> None:
         self._chunks = chunks

@@ -1,4 +1,4 @@
-"""Dividing wanted elements into tasks of about equal size in bytes, however unevenly large the elements are."""
+"""The planner, which divides wanted elements into tasks of about equal size in bytes, however uneven they are."""
 
 from collections import Counter
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
@@ -35,14 +35,14 @@ join = timed("decode")(join_chunks)
 take = timed("decode")(Chunk.take)
 
 
-class Reads(NamedTuple):
-    """One task, and about how many bytes its result holds."""
+class ReadTask(NamedTuple):
+    """A task that reads chunks, and about how many bytes its result holds."""
 
     read: Callable[[], list[Chunk]]
     size: float
 
 
-class Part(NamedTuple):
+class WindowTask(NamedTuple):
     """A task that reads part of a window, which is picked from as it is."""
 
     read: Callable[[], Pickable]
@@ -50,6 +50,8 @@ class Part(NamedTuple):
 
 
 class _Stretch(NamedTuple):
+    """A range of positions in storage, and about how many bytes it holds."""
+
     start: int
     stop: int
     size: float
@@ -60,7 +62,7 @@ _Piece = tuple[int, int, int]  # A file, and a range of its elements.
 
 @dataclass(frozen=True)
 class _BlocksTask:
-    """Finds the blocks of a file, of which `wanted` elements are about to be read, from so many `places`."""
+    """A task that finds the blocks of a file, of which `wanted` elements are to be read, from so many `places`."""
 
     table: Table
     file: int
@@ -75,8 +77,8 @@ class _BlocksTask:
         return self.table.blocks_in(self.file, self.wanted >= _MANY_ELEMENTS and touched >= _MANY_BLOCKS * in_file)
 
 
-def _runs_of(sizes: Array, size: int) -> Iterator[tuple[int, int, float]]:
-    """Runs of consecutive items of about `size` in all: the first, the one after the last, and their own size."""
+def _grouped_by_size(sizes: Array, size: int) -> Iterator[tuple[int, int, float]]:
+    """Groups of consecutive items of about `size` in all: the first, the one after the last, and their own size."""
     firsts = np.flatnonzero(np.diff((sizes.cumsum() - sizes) // size, prepend=-1))
     return zip(
         firsts.tolist(), [*firsts[1:].tolist(), len(sizes)], np.add.reduceat(sizes, firsts).tolist(), strict=True
@@ -104,7 +106,7 @@ def _ending_with(batches: range, reads: Iterable[_Stretch], max_bytes: int) -> I
 
 
 class ReadPlanner:
-    """Plans the reads of some columns. Positions are those in storage."""
+    """A planner of the reads of some columns. Its positions are those in storage."""
 
     def __init__(self, table: Table, columns: Sequence[int], threads: int) -> None:
         self._table = table
@@ -155,14 +157,14 @@ class ReadPlanner:
 
     def contiguous(
         self, stretches: Sequence[tuple[int, int]], to_join: bool = False, batches: range = range(0)
-    ) -> Iterator[Reads]:
+    ) -> Iterator[ReadTask]:
         """Tasks that read these stretches, one after another. Chunks that are `to_join` later may be small.
 
         For a single stretch, `batches` has the positions at which batches end. Chunks end there too if that is free.
         """
         if to_join and self._table.costs.gathers and len(stretches) > _MAX_SHORT_READS:
             for own, own_size in self._groups(stretches):
-                yield Reads(partial(self._table.read_in_pieces, own, self._columns), own_size)
+                yield ReadTask(partial(self._table.read_in_pieces, own, self._columns), own_size)
             return
         num_reads = sum(stop - start for start, stop in stretches) * self._average_bytes // self._task_bytes
         reads_per_task = 1 if self._is_remote else min(max(1, num_reads // (4 * self.threads)), _MAX_LONG_READS)
@@ -173,30 +175,31 @@ class ReadPlanner:
             reads = _ending_with(batches, reads, _MAX_LONG_READS * self._task_bytes)
         for read in reads:
             if group and size + read.size > reads_per_task * self._task_bytes:
-                yield Reads(partial(self._read_stretches, group, to_join), size)
+                yield ReadTask(partial(self._read_stretches, group, to_join), size)
                 group, size = [], 0.0
             group.append(read)
             size += read.size
             if len(group) == reads_per_task:
-                yield Reads(partial(self._read_stretches, group, to_join), size)
+                yield ReadTask(partial(self._read_stretches, group, to_join), size)
                 group, size = [], 0.0
         if group:
-            yield Reads(partial(self._read_stretches, group, to_join), size)
+            yield ReadTask(partial(self._read_stretches, group, to_join), size)
 
     def _groups(self, stretches: Sequence[tuple[int, int]]) -> Iterator[tuple[Sequence[tuple[int, int]], float]]:
         """For many stretches of a table that finds their pages by itself, so that only their sizes matter here."""
         sizes = self._bytes_between(*np.array(stretches).T)
         # Two windows are read at a time. One that is read in a single task needn't be copied together.
-        for first, last, size in _runs_of(sizes, int(sizes.sum()) // max(1, self.threads // 2) + 1):
+        for first, last, size in _grouped_by_size(sizes, int(sizes.sum()) // max(1, self.threads // 2) + 1):
             yield stretches[first:last], size
 
-    def to_pick(self, stretches: Sequence[tuple[int, int]]) -> list[Part] | None:
+    def to_pick(self, stretches: Sequence[tuple[int, int]]) -> list[WindowTask] | None:
         """Tasks that read a window with its strings uncut. None if it has none, or if the table can't do that."""
         has_strings = any(dtypes.is_string(self._table.outline.columns[number].dtype) for number in self._columns)
         if not (has_strings and self._table.costs.defers_strings and len(stretches) > _MAX_SHORT_READS):
             return None
         return [
-            Part(partial(self._table.read_to_pick, own, self._columns), size) for own, size in self._groups(stretches)
+            WindowTask(partial(self._table.read_to_pick, own, self._columns), size)
+            for own, size in self._groups(stretches)
         ]
 
     def _bytes_between(self, starts: Array, stops: Array) -> Array:
@@ -213,10 +216,10 @@ class ReadPlanner:
                 starts[own] = ends
         return sizes
 
-    def gathered(self, positions: Array, sizes: Array) -> list[Reads]:
+    def gathered(self, positions: Array, sizes: Array) -> list[ReadTask]:
         """Tasks that read elements of these sizes in the order given, from a table that gathers."""
-        runs = _runs_of(sizes + _SCATTERED_READ_BYTES, self._task_bytes)
-        return [Reads(partial(self._gather, positions[first:last]), size) for first, last, size in runs]
+        groups = _grouped_by_size(sizes + _SCATTERED_READ_BYTES, self._task_bytes)
+        return [ReadTask(partial(self._gather, positions[first:last]), size) for first, last, size in groups]
 
     def _gather(self, positions: Array) -> list[Chunk]:
         return [self._table.gather(positions, self._columns)]
@@ -267,7 +270,7 @@ class ReadPlanner:
         read = self._table.read_in_pieces if to_join else self._table.read
         return read([(start, stop) for start, stop, _ in stretches], self._columns)
 
-    def scattered(self, wanted: Array, sizes: "Array | None" = None) -> list[Reads]:
+    def scattered(self, wanted: Array, sizes: "Array | None" = None) -> list[ReadTask]:
         """Tasks that read the elements at ascending positions, which have these sizes or else the average."""
         average = self._placement.element_bytes
         if self._table.costs.gathers:
@@ -292,7 +295,7 @@ class ReadPlanner:
         cost_of_a_read = self._task_bytes / (1 if self._is_remote else _MAX_SHORT_READS)
         decoded = (wanted[cuts[1:] - 1] - wanted[cuts[:-1]] + 1) * average
         costs = np.maximum(decoded, read_sizes) + cost_of_a_read
-        tasks: list[Reads] = []
+        tasks: list[ReadTask] = []
         group: list[Array] = []
         size = cost = 0.0
         for (first, last), read_size, read_cost in zip(
@@ -302,7 +305,7 @@ class ReadPlanner:
             size += read_size
             cost += read_cost
             if cost >= self._task_bytes or last == len(wanted):
-                tasks.append(Reads(partial(self._read_rows, group), size))
+                tasks.append(ReadTask(partial(self._read_rows, group), size))
                 group, size, cost = [], 0.0, 0.0
         return tasks
 

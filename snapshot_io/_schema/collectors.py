@@ -1,4 +1,4 @@
-"""Checking and copying the arrays, numbers or strings of one column.
+"""The collectors that check and copy the arrays, numbers or strings of one column.
 
 `add` runs once for every value, so each kind starts with a test for the common case that needs no conversion.
 """
@@ -53,7 +53,10 @@ def converter(dtype: DType, seen: ValueStatistics | None, collecting: Collecting
 
 
 class ArrayCollector(ABC):
-    """An empty vector fits any spec that allows no rows. It gets the spec's other axes, unless `keeps_empties`."""
+    """The base of the collectors of one column.
+
+    An empty vector fits any spec that allows no rows. It gets the spec's other axes, unless `keeps_empties`.
+    """
 
     def __init__(
         self, spec: TensorSpec, collecting: Collecting, seen: ValueStatistics | None, keeps_empties: bool
@@ -124,6 +127,8 @@ def _plain_numbers(dtype: DType, seen: ValueStatistics | None) -> tuple[str, int
 
 
 class _Scalars(ArrayCollector):
+    """A collector of single numbers or bools."""
+
     def __init__(self, spec: TensorSpec, *others: Any) -> None:
         super().__init__(spec, *others)
         dtype = spec.dtype
@@ -154,6 +159,8 @@ class _Scalars(ArrayCollector):
 
 
 class _Arrays(ArrayCollector):
+    """A collector of arrays of numbers or times."""
+
     def __init__(self, spec: TensorSpec, *others: Any) -> None:
         super().__init__(spec, *others)
         self._pieces = new_pieces()
@@ -193,6 +200,8 @@ class _Arrays(ArrayCollector):
 
 
 class _Strings(ArrayCollector):
+    """A collector of strings, or of arrays of them."""
+
     def __init__(self, spec: TensorSpec, *others: Any) -> None:
         super().__init__(spec, *others)
         self._items: list[Any] = []
@@ -239,7 +248,7 @@ class _Strings(ArrayCollector):
 
 
 class _Boxed(_Strings):
-    """Decimals and UUIDs, as the bytes that store them."""
+    """A collector of Decimals or UUIDs, as the bytes that store them."""
 
     def _checked(self, value: Any) -> Array:
         array = super()._checked(value)

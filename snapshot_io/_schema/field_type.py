@@ -33,7 +33,7 @@ class Typed(NamedTuple):
 
 
 class Collecting:
-    """What all the collectors of one write share."""
+    """The settings and the state that all the collectors of one write share."""
 
     def __init__(
         self, max_bytes: int = MAX_ELEMENT_BYTES, round_floats: bool = False, joins_text: bool = False
@@ -59,7 +59,10 @@ class Collecting:
 
 
 class Collector(ABC):
-    """Checks and copies one field's values as they are written. It takes only what its type holds without widening."""
+    """A buffer that checks and copies one field's values as they are written.
+
+    It takes only what its type holds without widening.
+    """
 
     @abstractmethod
     def add(self, value: Any) -> int:
@@ -82,7 +85,7 @@ class Collector(ABC):
 
 
 class FieldType(ABC):
-    """One field. It never changes. A subclass is one kind of field, and `register` makes it known.
+    """The type of one field. It never changes. A subclass is one kind of field, and `register` makes it known.
 
     A type that `is_declared` has a spec that the user gave. Any other was inferred from values, and can widen.
     """

@@ -28,7 +28,9 @@ _NOTHING = ValueStatistics.blank(FLOAT64, is_guess=True)  # It gives way to any 
 
 
 class Schema:
-    """`paths`, `types` and `fields` list the leaves of the element's dicts and tuples. A list or a nullable is one.
+    """The type of a whole element.
+
+    `paths`, `types` and `fields` list the leaves of the element's dicts and tuples. A list or a nullable is one.
 
     A `declared` spec was given and binds every element. Any other was inferred, though hints may bind parts of it.
     """
@@ -172,7 +174,7 @@ def checked_hints(hints: Any) -> dict[Path, FieldType]:
 
 
 class Conversion:
-    """How to get some columns of `target` from a block whose own schema is `source`.
+    """The conversion of a block whose own schema is `source` to some columns of `target`.
 
     Read the block's `source_columns`, and pass the chunk to `apply`. Raises Malformed if `target` can't hold the block.
     """

@@ -11,7 +11,7 @@ from snapshot_io._schema.kinds.base import WrapperType
 from snapshot_io._schema.kinds.empty import NONE, UNKNOWN
 from snapshot_io._schema.kinds.record import RecordType
 
-Part = tuple[FieldType, list[int]]
+Selected = tuple[FieldType, list[int]]
 
 
 def _width(field: FieldType, is_pooled: bool) -> int:
@@ -23,11 +23,11 @@ def _first_columns(record: RecordType, is_pooled: bool) -> dict[Any, int]:
     return dict(zip(record.keys, accumulate(widths, initial=0), strict=False))
 
 
-def _rewrapped(wrapper: WrapperType, inner: Part) -> Part:
+def _rewrapped(wrapper: WrapperType, inner: Selected) -> Selected:
     return wrapper.around(inner[0]), [0, *(1 + number for number in inner[1])]
 
 
-def _record_of(record: RecordType, parts: dict[Any, Part], is_pooled: bool) -> Part:
+def _record_of(record: RecordType, parts: dict[Any, Selected], is_pooled: bool) -> Selected:
     """The record of some of its members' parts, in their order."""
     first = _first_columns(record, is_pooled)
     fields = nests.rebuild(record.spec, {key: field for key, (field, _) in parts.items()})
@@ -36,7 +36,7 @@ def _record_of(record: RecordType, parts: dict[Any, Part], is_pooled: bool) -> P
     return RecordType(fields, nests.checked_children(fields), record.is_declared), columns
 
 
-def selected(field: FieldType, paths: Sequence[Path], inside: Path = (), is_pooled: bool = False) -> Part:
+def selected(field: FieldType, paths: Sequence[Path], inside: Path = (), is_pooled: bool = False) -> Selected:
     """Only the fields at `paths`, in the order given. Raises ValueError if one isn't there."""
     if () in paths:
         return field, list(range(_width(field, is_pooled)))
@@ -56,7 +56,7 @@ def selected(field: FieldType, paths: Sequence[Path], inside: Path = (), is_pool
     return _record_of(field, parts, is_pooled)
 
 
-def arranged(template: Any, parts: Sequence[Part], is_declared: bool) -> Part:
+def arranged(template: Any, parts: Sequence[Selected], is_declared: bool) -> Selected:
     """A nest that has the number of one of `parts` at each leaf, as a type."""
     items = nests.children(template)
     if items is None:
@@ -103,7 +103,7 @@ def column_paths(field: FieldType, path: Path = (), is_pooled: bool = False) -> 
     return [path] * _width(field, is_pooled)
 
 
-def hollowed(field: FieldType, kept: Collection[Path], path: Path = (), is_pooled: bool = False) -> Part:
+def hollowed(field: FieldType, kept: Collection[Path], path: Path = (), is_pooled: bool = False) -> Selected:
     """The same structure, in which every field whose path is not `kept` has no columns."""
     if path not in kept:
         return UNKNOWN, []

@@ -36,7 +36,7 @@ _EMPTY_VECTOR = (0,)
 
 
 class NeedsExamining(Exception):
-    """The choice of a dtype depends on stored values that nobody has observed."""
+    """The signal that the choice of a dtype depends on stored values that nobody has observed."""
 
     path: tuple[str | int, ...] = ()
 
@@ -50,6 +50,8 @@ def _widest_dtypes(dtype: DType) -> tuple[str, ...]:
 
 @dataclasses.dataclass(frozen=True)
 class ValueStatistics:
+    """A field's dtype, and what its values have shown about the other dtypes that could hold them."""
+
     dtype: DType
     holders: tuple[str, ...]  # Those of the family's widest dtypes that hold every observed value exactly.
     is_blank: bool = False  # Only empty arrays were seen, so the dtype gives way to any other.
@@ -251,7 +253,9 @@ def _holds(name: str, values: Array) -> bool:
 
 @dataclasses.dataclass(frozen=True)
 class ShapeStatistics:
-    """`by_rank` has the narrowest shape for each rank that was seen, by ascending rank.
+    """The shapes that a field's arrays have had.
+
+    `by_rank` has the narrowest shape for each rank that was seen, by ascending rank.
 
     An empty vector, such as `[]`, can't say what its rows would have looked like. It is noted apart, and is read with
     the other arrays' axes.

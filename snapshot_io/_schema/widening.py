@@ -1,4 +1,4 @@
-"""Joining two types into one that holds the values of both, and converting columns to such a type.
+"""The join of two types, which holds the values of both, and the conversion of columns to such a type.
 
 The join of some types is the same in any order, apart from the choice among dtypes that hold the same values. So
 whether a data set is accepted doesn't depend on where its blocks, appends or parts end.
@@ -39,7 +39,10 @@ from snapshot_io._schema.statistics import NeedsExamining
 
 
 class Clash(TypeMismatch):
-    """No type holds the values of two others exactly. `remedy` is "json" if a JsonSpec would, and else "convert"."""
+    """The error that no type holds the values of two others exactly.
+
+    `remedy` is "json" if a JsonSpec would, and else "convert".
+    """
 
     def __init__(self, reason: str, remedy: str) -> None:
         super().__init__(reason)
@@ -193,7 +196,7 @@ def optional(field: FieldType) -> NullableType:
 
 
 def only_decides(before: FieldType, after: FieldType) -> bool:
-    """Whether a join has done no more than settle what empty values had left open. That needs no `widen`."""
+    """Whether a join has done no more than decide what empty values had left open. That needs no `widen`."""
     if after is before or isinstance(before, UnknownType):
         return True
     if type(before) is not type(after) or _may_be_absent(before) != _may_be_absent(after):

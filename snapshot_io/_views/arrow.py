@@ -40,7 +40,7 @@ _LONGEST_WAIT_SECONDS = 30
 _SECONDS_TO_LEAVE = 0.1
 
 
-def chunks_for_arrow(view: View, batch_size: int) -> Generator[Chunk, None, None]:
+def _chunks_for_arrow(view: View, batch_size: int) -> Generator[Chunk, None, None]:
     """The view's chunks. Where it goes straight through local files, their strings are UncutStrings."""
     table, root = view.table, view.projection.schema.root
     if not table.costs.defers_strings or _needs_objects(root):
@@ -64,6 +64,8 @@ def _needs_objects(field: FieldType) -> bool:
 
 
 class _UncutTable:
+    """A proxy for a table, whose reads give strings as UncutStrings."""
+
     def __init__(self, table: Table) -> None:
         self._table = table
 
@@ -86,7 +88,10 @@ def _as_chunk(read: Any) -> Chunk:
 
 
 class ArrowLayout:
-    """The columns of a dict or a tuple are its members. Any other element is the one column "value"."""
+    """The Arrow schema of a view, and the conversion of its chunks to record batches.
+
+    The columns of a dict or a tuple are its members. Any other element is the one column "value".
+    """
 
     def __init__(self, view: View, for_parquet: bool = False) -> None:
         view.projection.refuse_opaque_fields()
@@ -147,7 +152,7 @@ class ArrowLayout:
     def record_batches(self, view: View) -> Generator[pa.RecordBatch, None, None]:
         # pyarrow lets go of the GIL several times for each batch, so batches are as large as one read can make them.
         size = int(_BATCH_BYTES / (view.order.element_bytes + INDEX_BYTES)) if view.table.costs.gathers else 1
-        with closing(chunks_for_arrow(view, max(1, size))) as chunks:
+        with closing(_chunks_for_arrow(view, max(1, size))) as chunks:
             for chunk in chunks:
                 yield from map(self.record_batch, without_large_gaps(self._root, chunk))
 
@@ -205,7 +210,9 @@ def to_table(view: View) -> pa.Table:
     return pa.Table.from_batches(list(layout.record_batches(view)), layout.schema)
 
 
-class _Batches:
+class _StreamBatches:
+    """The iterator behind a C stream, which a consumer may call from any of its threads."""
+
     def __init__(self, view: View) -> None:
         self._batches = layout_of(view).record_batches(view)
         self._turn = threading.Lock()
@@ -213,7 +220,7 @@ class _Batches:
         self._only_thread: int | None = None
         self.process = os.getpid()
 
-    def __iter__(self) -> "_Batches":
+    def __iter__(self) -> "_StreamBatches":
         return self
 
     def __next__(self) -> pa.RecordBatch:
@@ -242,7 +249,7 @@ class _Batches:
 
 
 # Adding to a set and copying it are atomic, so there is no lock that a fork could copy while it is held.
-_STREAMS: "set[weakref.ref[_Batches]]" = set()
+_STREAMS: "set[weakref.ref[_StreamBatches]]" = set()
 
 
 @atexit.register
@@ -258,6 +265,6 @@ def _send_readers_away() -> None:
 
 
 def c_stream(view: View, requested_schema: Any) -> Any:
-    batches = _Batches(view)
+    batches = _StreamBatches(view)
     _STREAMS.add(weakref.ref(batches, _STREAMS.discard))
     return pa.RecordBatchReader.from_batches(layout_of(view).schema, batches).__arrow_c_stream__(requested_schema)

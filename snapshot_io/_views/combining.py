@@ -120,14 +120,14 @@ def mix(snaps: Iterable[Snapshot], weights: Iterable[float], *, length: int | No
     elif (length := integer("length", length, 0, MAX_LENGTH)) and 0 in available:
         raise ValueError(f"In mix(), snapshot {available.index(0)} is empty, so it can't fill its share. Leave it out")
     table = _concat_table("mix", views)
-    strands, lineage = [], Lineage()
+    orders, lineage = [], Lineage()
     for number, (view, count) in enumerate(builtins.zip(views, schedule.counts_at(length), strict=True)):
-        in_laps = partial(repeated, length=count, key=derive_key(seed, "mix", number))
-        strands.append(table.placed(number, in_laps(view.order)))
+        in_cycles = partial(repeated, length=count, key=derive_key(seed, "mix", number))
+        orders.append(table.source_order(number, in_cycles(view.order)))
         if count > view.length():
-            lineage |= Lineage(((view.order, in_laps),), may_repeat=True)
+            lineage |= Lineage(((view.order, in_cycles),), may_repeat=True)
     digest = str(derive_key("mix", *map(tuple, schedule.forks), length, seed))
-    order = Mixture(schedule, strands, average_bytes(strands), digest)
+    order = Mixture(schedule, orders, average_bytes(orders), digest)
     return Snapshot(View(Projection.whole(table), _threads(views), order, lineage))
 
 

@@ -1,7 +1,7 @@
-"""Tables that are made of views, and reading any table in any order.
+"""Tables that are made of views, and the functions that read any table in any order.
 
-The Fetcher reads such a table like any other, piece by piece. But where a long run of a view goes straight through its
-sources, each of them is read as a stream, in the way that suits it: a shuffled one window by window, for example.
+The Fetcher reads such a table like any other, piece by piece. But where a long extent of a view goes straight through
+its sources, each of them is streamed, in the way that suits it: a shuffled one window by window, for example.
 """
 
 import json
@@ -21,7 +21,7 @@ from snapshot_io._columns.columns import Chunk, as_varlen, fixed_bytes, interlea
 from snapshot_io._columns.containers import offsets_of, ranges_joined
 from snapshot_io._columns.dtypes import INT64, Array
 from snapshot_io._formats.table import Blocks, Info, Placement, Range, ReadCosts, Table
-from snapshot_io._order.base import INDEX_BYTES, Counted, Order, Run, joined, joined_spans, sliced
+from snapshot_io._order.base import INDEX_BYTES, Counted, Extent, Order, joined, joined_spans, sliced
 from snapshot_io._order.permutation import derive_key
 from snapshot_io._read.fetching import Fetcher
 from snapshot_io._read.planning import join, take
@@ -34,11 +34,14 @@ Chunks = Generator[Chunk, None, None]
 _BLOCKS_IN_A_FILE = 1024
 _NAMES_SHOWN = 4
 
-weave = timed("decode")(interleaved)
+interleave = timed("decode")(interleaved)
 
 
 class ComposedTable(Table):
-    """`settings` are whatever decides its elements besides the sources."""
+    """A table whose elements come from other views.
+
+    `settings` are whatever decides its elements besides the sources.
+    """
 
     def __init__(self, kind: str, sources: Sequence["View"], *settings: object) -> None:
         self.kind = kind
@@ -92,14 +95,17 @@ class ComposedTable(Table):
 
     @abstractmethod
     def streams(self, order: Order) -> bool:
-        """Whether `stream` is the way to read a run of this order."""
+        """Whether `stream` is the way to read an extent of this order."""
 
     @abstractmethod
-    def stream(self, run: Run, columns: Sequence[int], threads: int, batch_size: int) -> Chunks: ...
+    def stream(self, extent: Extent, columns: Sequence[int], threads: int, batch_size: int) -> Chunks: ...
 
 
 class ComputedTable(ComposedTable):
-    """One whose elements are stored nowhere. Its files and blocks only tell a reader how much to ask for at once."""
+    """A composed table whose elements are stored nowhere.
+
+    Its files and blocks only tell a reader how much to ask for at once.
+    """
 
     element_bytes: float
 
@@ -139,17 +145,19 @@ def chunks_of(table: Table, order: Order, columns: Sequence[int], threads: int, 
     """All the elements of an order, in chunks that end where batches do if that costs nothing."""
     if not isinstance(table, ComposedTable):
         return Fetcher(table, columns, threads).chunks(order, batch_size)
-    return _chunks_by_run(table, order, columns, threads, batch_size)
+    return _chunks_by_extent(table, order, columns, threads, batch_size)
 
 
-def _chunks_by_run(table: ComposedTable, order: Order, columns: Sequence[int], threads: int, batch_size: int) -> Chunks:
-    for streams, runs in groupby(order.runs(0, order.length), lambda run: table.streams(run.order)):
+def _chunks_by_extent(
+    table: ComposedTable, order: Order, columns: Sequence[int], threads: int, batch_size: int
+) -> Chunks:
+    for streams, extents in groupby(order.extents(0, order.length), lambda extent: table.streams(extent.order)):
         if streams:
-            for run in runs:
+            for extent in extents:
                 with RECYCLER:
-                    yield from table.stream(run, columns, threads, batch_size)
+                    yield from table.stream(extent, columns, threads, batch_size)
         else:
-            fetched = joined([part_of(*run) for run in runs])
+            fetched = joined([part_of(*extent) for extent in extents])
             yield from Fetcher(table, columns, threads).chunks(fetched, batch_size)
 
 
@@ -167,7 +175,7 @@ def part_of(order: Order, start: int, stop: int) -> Order:
 def is_cheap_in_pieces(table: Table, order: Order) -> bool:
     """Whether reading an order range by range costs no more than reading it as a stream."""
     is_stored_here = table.costs.gathers and not isinstance(table, ComposedTable)
-    return is_stored_here and all(isinstance(run.order, Counted) for run in order.runs(0, order.length))
+    return is_stored_here and all(isinstance(extent.order, Counted) for extent in order.extents(0, order.length))
 
 
 def read_ranges(table: Table, order: Order, starts: Array, stops: Array, columns: Sequence[int]) -> Chunk:
@@ -184,7 +192,7 @@ def read_ranges(table: Table, order: Order, starts: Array, stops: Array, columns
     # Each row is picked once, as in a mix, so it can be copied straight to its place.
     places = np.empty_like(spans.picks)
     places[spans.picks] = np.arange(len(places))
-    return weave(chunks, np.split(places, cuts[1:-1]))
+    return interleave(chunks, np.split(places, cuts[1:-1]))
 
 
 def gather_from(table: Table, positions: Array, columns: Sequence[int]) -> Chunk:

@@ -19,8 +19,8 @@ from snapshot_io._columns.columns import Chunk
 from snapshot_io._columns.containers import offsets_of
 from snapshot_io._columns.dtypes import INT64, Array
 from snapshot_io._formats.table import Blocks, Placement, Range, Table
-from snapshot_io._order.base import Order, Run, group_by_piece
-from snapshot_io._order.concat import Placed, chained
+from snapshot_io._order.base import Extent, Order, group_by_piece
+from snapshot_io._order.concat import SourceOrder, chained
 from snapshot_io._order.mix import Mixture
 from snapshot_io._order.permutation import scramble
 from snapshot_io._read.fetching import ChunkCursor, threads_for_each
@@ -33,10 +33,10 @@ from snapshot_io._views.composed import (
     chunks_of,
     count_items,
     gather_from,
+    interleave,
     is_cheap_in_pieces,
     part_of,
     read_ranges,
-    weave,
 )
 from snapshot_io._views.view import View
 
@@ -46,11 +46,11 @@ _BYTES_FOR_A_SOURCE = 128 * KIB
 _MAX_CHUNK_BYTES = 8 * MIB
 _SAMPLES_IN_A_CHUNK = 64
 _CHUNKS_SAMPLED_AT_ONCE = 32
-BytesAt = Callable[[Array], Array]  # The sizes of the elements at some positions in storage.
+_BytesAt = Callable[[Array], Array]  # The sizes of the elements at some positions in storage.
 _READERS_KEPT = 4096
 
 
-class Strand(NamedTuple):
+class _SourceReads(NamedTuple):
     """The two ways to read a range of one source's elements."""
 
     stream: Callable[[int, int, int], Chunks]  # On some number of threads.
@@ -58,11 +58,11 @@ class Strand(NamedTuple):
 
 
 @dataclass(frozen=True)
-class _Task:
-    """Makes the chunk [start, stop) of a mixture, for which the strands that are streamed have given `taken`."""
+class _MixTask:
+    """A task that makes the chunk [start, stop) of a mixture. `taken` has what the streamed sources gave for it."""
 
     mixture: Mixture
-    strands: Mapping[int, Strand]
+    reads: Mapping[int, _SourceReads]
     start: int
     stop: int
     size: float
@@ -71,60 +71,62 @@ class _Task:
     def __call__(self) -> Chunk:
         chunks, places = [], []
         for number, first, own in self.mixture.deal_range(self.start, self.stop):
-            read, done = self.strands[number].read, 0
+            read, done = self.reads[number].read, 0
             for chunk in self.taken[number] if read is None else [read(first, first + len(own))]:
                 chunks.append(chunk)
                 places.append(own[done : done + chunk.size])
                 done += chunk.size
-        return weave(chunks, places)
+        return interleave(chunks, places)
 
 
-def woven(run: Run, strands: Mapping[int, Strand], bytes_at: BytesAt | None, threads: int, batch_size: int) -> Chunks:
-    """`bytes_at` is None if all elements have the same size."""
-    mixture = run.order
+def _mixed_chunks(
+    extent: Extent, reads: Mapping[int, _SourceReads], bytes_at: _BytesAt | None, threads: int, batch_size: int
+) -> Chunks:
+    """The chunks of an extent of a mixture. `bytes_at` is None if all elements have the same size."""
+    mixture = extent.order
     assert isinstance(mixture, Mixture)
-    ranges = mixture.ranges(run.start, run.stop)
+    ranges = mixture.ranges(extent.start, extent.stop)
     used = [number for number, (first, last) in enumerate(ranges) if first < last]
-    streamed = [number for number in used if strands[number].read is None]
+    streamed = [number for number in used if reads[number].read is None]
     own_threads = threads_for_each(threads, len(streamed))
-    taps = {number: ChunkCursor(strands[number].stream(*ranges[number], own_threads)) for number in streamed}
+    cursors = {number: ChunkCursor(reads[number].stream(*ranges[number], own_threads)) for number in streamed}
     chunk_bytes = min(max(_CHUNK_BYTES, len(used) * _BYTES_FOR_A_SOURCE), _MAX_CHUNK_BYTES)
     step = chunk_length(chunk_bytes / max(8, mixture.element_bytes), batch_size)
     keep_freed_buffers(2 * _MAX_CHUNK_BYTES)
 
-    def tasks() -> Iterator[_Task]:
-        for start, stop, size in _chunk_ranges(run, step, bytes_at):
-            own = mixture.ranges(start, stop) if taps else []
-            taken = {number: tap.take(own[number][1] - own[number][0]) for number, tap in taps.items()}
-            yield _Task(mixture, strands, start, stop, size, taken)
+    def tasks() -> Iterator[_MixTask]:
+        for start, stop, size in _chunk_ranges(extent, step, bytes_at):
+            own = mixture.ranges(start, stop) if cursors else []
+            taken = {number: cursor.take(own[number][1] - own[number][0]) for number, cursor in cursors.items()}
+            yield _MixTask(mixture, reads, start, stop, size, taken)
 
     try:
-        with closing(run_ahead(tasks(), threads if len(taps) < len(used) else 1, lambda task: task.size)) as chunks:
+        with closing(run_ahead(tasks(), threads if len(cursors) < len(used) else 1, lambda task: task.size)) as chunks:
             yield from chunks
     finally:
-        for tap in taps.values():
-            tap.close()
+        for cursor in cursors.values():
+            cursor.close()
 
 
-def _chunk_ranges(run: Run, step: int, bytes_at: BytesAt | None) -> Iterator[tuple[int, int, float]]:
+def _chunk_ranges(extent: Extent, step: int, bytes_at: _BytesAt | None) -> Iterator[tuple[int, int, float]]:
     """Ranges of `step` elements, or of fewer where those are far larger than the average, with their sizes."""
-    for first in range(run.start, run.stop, step * _CHUNKS_SAMPLED_AT_ONCE):
-        starts = np.arange(first, min(first + step * _CHUNKS_SAMPLED_AT_ONCE, run.stop), step)
-        stops = np.minimum(starts + step, run.stop)
-        sizes = np.full(len(starts), run.order.element_bytes)
+    for first in range(extent.start, extent.stop, step * _CHUNKS_SAMPLED_AT_ONCE):
+        starts = np.arange(first, min(first + step * _CHUNKS_SAMPLED_AT_ONCE, extent.stop), step)
+        stops = np.minimum(starts + step, extent.stop)
+        sizes = np.full(len(starts), extent.order.element_bytes)
         if bytes_at is not None:
             # At random, since evenly spaced samples could all come from one source.
             draws = (scramble(np.arange(_SAMPLES_IN_A_CHUNK), 0) >> np.uint64(1)).astype(INT64)
             samples = starts[:, None] + draws % (stops - starts)[:, None]
-            sizes = bytes_at(run.order.locate(samples.reshape(-1))).reshape(samples.shape).max(axis=1)
+            sizes = bytes_at(extent.order.locate(samples.reshape(-1))).reshape(samples.shape).max(axis=1)
         for start, stop, size in zip(starts.tolist(), stops.tolist(), sizes.tolist(), strict=True):
-            length = step if size <= 4 * run.order.element_bytes else max(1, int(_MAX_CHUNK_BYTES / size))
+            length = step if size <= 4 * extent.order.element_bytes else max(1, int(_MAX_CHUNK_BYTES / size))
             for own in range(start, stop, length):
                 yield own, min(own + length, stop), min(length, stop - own) * size
 
 
-class _Reader:
-    """Reads some of the joint columns from one source."""
+class _SourceReader:
+    """A reader of some of the joint columns from one source."""
 
     def __init__(self, source: View, joint: Schema, columns: Sequence[int]) -> None:
         self.table: Table = source.table
@@ -147,7 +149,10 @@ class _Reader:
 
 
 class ConcatTable(ComposedTable):
-    """Its positions cover all of each source's table. `order` leads to just the elements that the sources show."""
+    """The tables of several views, end to end.
+
+    Its positions cover all of each source's table. `order` leads to just the elements that the sources show.
+    """
 
     def __init__(self, kind: str, sources: Sequence[View], joint: Schema) -> None:
         super().__init__(kind, sources)
@@ -155,16 +160,18 @@ class ConcatTable(ComposedTable):
         self._cuts = offsets_of([source.table.length() for source in sources])
         self._starts: list[int] = self._cuts.tolist()
         self.stated_length = self._starts[-1]
-        self.order = chained([self.placed(number, source.order) for number, source in enumerate(sources)])
-        self._readers: BoundedCache[_Reader] = BoundedCache(_READERS_KEPT)
+        self.order = chained([self.source_order(number, source.order) for number, source in enumerate(sources)])
+        self._readers: BoundedCache[_SourceReader] = BoundedCache(_READERS_KEPT)
 
-    def placed(self, number: int, order: Order) -> Placed:
+    def source_order(self, number: int, order: Order) -> SourceOrder:
         """An order of one source's table, as one of this table."""
-        return Placed(order, number, self._starts[number])
+        return SourceOrder(order, number, self._starts[number])
 
-    def _reader(self, number: int, columns: Sequence[int]) -> _Reader:
+    def _reader(self, number: int, columns: Sequence[int]) -> _SourceReader:
         key = (number, *columns)
-        return self._readers.get(key) or self._readers.put(key, _Reader(self.sources[number], self.outline, columns), 1)
+        return self._readers.get(key) or self._readers.put(
+            key, _SourceReader(self.sources[number], self.outline, columns), 1
+        )
 
     def placement(self) -> Placement:
         return self._placement
@@ -220,7 +227,7 @@ class ConcatTable(ComposedTable):
             own = positions[chosen] - self._starts[number]
             chunks.append(reader.converted(gather_from(reader.table, own, reader.columns)))
             places.append(chosen)
-        return weave(chunks, places)
+        return interleave(chunks, places)
 
     def item_counts(self, positions: Array, column: int) -> Array:
         counts = np.empty(len(positions), INT64)
@@ -236,22 +243,22 @@ class ConcatTable(ComposedTable):
         return reader.table.read_items(position - self._starts[number], reader.columns[-1], start, stop)
 
     def streams(self, order: Order) -> bool:
-        if isinstance(order, Placed):
+        if isinstance(order, SourceOrder):
             # Stored sources that read alike share one Fetcher, which reads ahead from each into the next.
             table = self.sources[order.number].table
             return isinstance(table, ComposedTable) or table.costs != self.costs
         return isinstance(order, Mixture)
 
-    def stream(self, run: Run, columns: Sequence[int], threads: int, batch_size: int) -> Chunks:
-        order = run.order
+    def stream(self, extent: Extent, columns: Sequence[int], threads: int, batch_size: int) -> Chunks:
+        order = extent.order
         if isinstance(order, Mixture):
-            strands = {own.number: self._strand(own, columns) for own in order.strands if own.length}
+            reads = {own.number: self._reads_of(own, columns) for own in order.sources if own.length}
             bytes_at = None if self.has_one_size(columns) else ReadPlanner(self, columns, threads).bytes_at
-            return woven(run, strands, bytes_at, threads, batch_size)
-        assert isinstance(order, Placed)
-        return self._reader(order.number, columns).stream(order.base, run.start, run.stop, threads, batch_size)
+            return _mixed_chunks(extent, reads, bytes_at, threads, batch_size)
+        assert isinstance(order, SourceOrder)
+        return self._reader(order.number, columns).stream(order.base, extent.start, extent.stop, threads, batch_size)
 
-    def _strand(self, order: Placed, columns: Sequence[int]) -> Strand:
+    def _reads_of(self, order: SourceOrder, columns: Sequence[int]) -> _SourceReads:
         reader = self._reader(order.number, columns)
         is_cheap = is_cheap_in_pieces(reader.table, order.base)
-        return Strand(partial(reader.stream, order.base), partial(reader.read, order.base) if is_cheap else None)
+        return _SourceReads(partial(reader.stream, order.base), partial(reader.read, order.base) if is_cheap else None)

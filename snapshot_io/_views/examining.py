@@ -1,4 +1,4 @@
-"""Reading stored values of which only the dtype is known, as in format version 1001, before that dtype widens.
+"""The scan of stored values of which only the dtype is known, as in format version 1001, before that dtype widens.
 
 It happens only where the choice depends on the values: for 64-bit integers beside floats or each other, and for times.
 """
@@ -23,29 +23,29 @@ T = TypeVar("T")
 
 
 class Examiner:
-    """`views` hold all the unobserved values of the schemas that it is given."""
+    """A reader of the values that a join of schemas depends on. `views` hold all those that are unobserved."""
 
     def __init__(self, views: Sequence[View] = ()) -> None:
         self._views = views
 
-    def examined(self, schema: Schema, path: Path) -> Schema:
+    def _scanned(self, schema: Schema, path: Path) -> Schema:
         """The schema, with the values of the field at `path` observed."""
-        return schema.with_root(changed_at(schema.root, path, lambda field: self._examined(field, path)))
+        return schema.with_root(changed_at(schema.root, path, lambda field: self._scanned_field(field, path)))
 
     def joining(self, join: Callable[..., T], *schemas: Schema) -> T:
-        """`join(*schemas)`, with whatever fields it needs to have examined."""
+        """`join(*schemas)`, with whatever fields it needs to have scanned."""
         while True:
             try:
                 return join(*schemas)
             except NeedsExamining as need:
-                examined = tuple(self.examined(schema, need.path) for schema in schemas)
-                if examined == schemas:
+                scanned = tuple(self._scanned(schema, need.path) for schema in schemas)
+                if scanned == schemas:
                     raise
-                schemas = examined
+                schemas = scanned
 
-    def _examined(self, field: FieldType, path: Path) -> FieldType:
+    def _scanned_field(self, field: FieldType, path: Path) -> FieldType:
         if isinstance(field, WrapperType):
-            return field.around(self._examined(field.inner, path))
+            return field.around(self._scanned_field(field.inner, path))
         if not isinstance(field, ShapedType) or not field.seen.has_unobserved:
             return field
         seen = field.seen

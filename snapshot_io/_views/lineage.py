@@ -1,4 +1,4 @@
-"""Where a view's elements come from: which stored ones they are, and which shuffles they went through."""
+"""The lineage of a view's elements: which stored ones they are, and which shuffles they went through."""
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -11,7 +11,7 @@ from snapshot_io._columns.nests import Path
 from snapshot_io._formats.listed_table import ListedTable
 from snapshot_io._formats.table import Table
 from snapshot_io._order.base import Positions
-from snapshot_io._order.selection import Chosen
+from snapshot_io._order.selection import Indexed
 from snapshot_io._views.concat import ConcatTable
 from snapshot_io._views.pack import PackTable
 from snapshot_io._views.view import View
@@ -79,7 +79,7 @@ def _leader_of(table: ZipTable) -> View:
     """The source whose elements a zip's rows stand for, while the others add fields to them."""
     first, *others = table.sources
     # Indices into a later source look something up, such as each element's class, and make no copies of the row.
-    candidates = [first, *(source for source in others if not isinstance(source.order, Chosen))]
+    candidates = [first, *(source for source in others if not isinstance(source.order, Indexed))]
     return next((source for source in candidates if repeats([source])), first)
 
 

@@ -1,7 +1,7 @@
 """The tables under a pack: rows of one length, filled with the sequences of one field. Their layout may never change.
 
-Sequences are taken in groups of neighbours, so that neighbouring bins read neighbouring bytes. Within a group, a bin
-keeps taking the longest sequence that fits, unless two shorter ones fill it better.
+`Sequences` reads the field. `EndToEndTable` cuts its items into rows wherever a row is full, and `WholeTable` keeps
+each sequence in one row, by the bin packing of `fill_bins`.
 """
 
 import bisect
@@ -11,7 +11,7 @@ from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from contextlib import closing
 from functools import partial
 from itertools import chain, pairwise
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 from numpy.lib.stride_tricks import as_strided
@@ -26,8 +26,8 @@ from snapshot_io._columns.containers import equal_groups, filled_with, offsets_o
 from snapshot_io._columns.dtypes import INT64, Array
 from snapshot_io._formats.table import MAX_SKIPPED_BYTES
 from snapshot_io._kernels import compiled
-from snapshot_io._order.base import GATHER_BYTES, INDEX_BYTES, Order, Run, Spans
-from snapshot_io._order.selection import Chosen
+from snapshot_io._order.base import GATHER_BYTES, INDEX_BYTES, Extent, Order, SpanGroup
+from snapshot_io._order.selection import Indexed
 from snapshot_io._read.fetching import ChunkCursor
 from snapshot_io._read.planning import join
 from snapshot_io._schema.kinds.tensor import TensorType
@@ -55,77 +55,15 @@ _INT32 = np.dtype(np.int32)
 _ADDED_KEYS = ("segment_ids", "positions")
 
 
-def fill_bins(lengths: Iterable[Array], size: int) -> tuple[Array, Array]:
-    """The numbers of the sequences, bin after bin, and the cuts between the bins. Empty sequences are in none.
-
-    `lengths` may come in any pieces, and none may be over `size`.
-    """
-    members: list[Array] = [np.empty(0, np.uint32)]
-    counts, done = [np.empty(0, INT64)], 0
-    for group in _groups(lengths, _BINS_IN_A_GROUP * size):
-        bins = _bins_of(group, size)
-        numbers = done + np.fromiter(chain.from_iterable(bins), INT64)
-        done += len(group)
-        members.append(numbers.astype(np.uint32) if done <= 2**32 else numbers)
-        counts.append(np.fromiter(map(len, bins), INT64))
-    return np.concatenate(members), offsets_of(np.concatenate(counts))
-
-
-def _groups(pieces: Iterable[Array], items: int) -> Iterator[Array]:
-    """A group has the sequences that begin within one stretch of so many items."""
-    held: list[Array] = []
-    total = group = 0
-    for lengths in pieces:
-        offsets = total + offsets_of(lengths)
-        groups = offsets[:-1] // items
-        *whole, rest = np.split(lengths, np.flatnonzero(np.diff(groups, prepend=group)))
-        for part in whole:
-            yield np.concatenate([*held, part])
-            held = []
-        held.append(rest)
-        total, group = int(offsets[-1]), int(groups[-1])
-    if held:
-        yield np.concatenate(held)
-
-
-def _bins_of(lengths: Array, size: int) -> list[list[int]]:
-    """In the order of their first sequences, and each with its own in order."""
-    # Of equally long sequences, the earliest comes last and is taken first.
-    ascending = np.argsort(-lengths, kind="stable")[: np.count_nonzero(lengths)][::-1]
-    numbers, left = ascending.tolist(), lengths[ascending].tolist()
-    bins = []
-    while left:
-        own: list[int] = []
-        room = size
-        while (place := _next_to_take(left, room, is_first=not own)) >= 0:
-            room -= left.pop(place)
-            own.append(numbers.pop(place))
-        bins.append(sorted(own))
-    return sorted(bins)
-
-
-def _next_to_take(lengths: list[int], room: int, is_first: bool) -> int:
-    """A place in the ascending lengths, or -1 if none fits."""
-    longest = bisect.bisect_right(lengths, room) - 1
-    if longest < 1 or is_first or not 0 < room - lengths[longest] < lengths[0]:
-        return longest
-    # The longest would leave a gap that nothing fills.
-    first = bisect.bisect_right(lengths, room - lengths[0]) - 1
-    if first < 1:
-        return longest
-    second = bisect.bisect_right(lengths, room - lengths[first], hi=first) - 1
-    return first if lengths[first] + lengths[second] > lengths[longest] else longest
-
-
 class Items(NamedTuple):
-    """Some sequences."""
+    """The items and the lengths of some sequences."""
 
     values: Array  # Their items, end to end along the first axis.
     lengths: Array
 
 
 class Sequences:
-    """A sequence that is None or absent counts as empty."""
+    """A reader of the field that is packed. A sequence that is None or absent counts as empty."""
 
     def __init__(self, field: OneField) -> None:
         spec = field.inner.spec
@@ -217,8 +155,11 @@ class Sequences:
         return max(1, min(_MOST_AT_ONCE, int(GATHER_BYTES / (self.view.order.element_bytes + INDEX_BYTES))))
 
 
-class ItemIndex:
-    """It knows where each stretch of sequences begins, and reads the lengths within one when it needs them."""
+class _ItemIndex:
+    """An index from the number of an item to the sequence that has it.
+
+    It knows where each stretch of sequences begins, and reads the lengths within one when it needs them.
+    """
 
     def __init__(self, sequences: Sequences) -> None:
         self._sequences = sequences
@@ -276,7 +217,7 @@ class ItemIndex:
         return [known[number] for number in stretches]
 
 
-class PackedRows(NamedTuple):
+class _PackedRows(NamedTuple):
     """Rows of `width` places, each of which holds a stretch of `values` and then padding."""
 
     values: Array
@@ -285,7 +226,7 @@ class PackedRows(NamedTuple):
     filled: Array  # Its length, which is never 0.
     width: int
 
-    def take(self, rows: "Array | slice") -> "PackedRows":
+    def take(self, rows: "Array | slice") -> "_PackedRows":
         return self._replace(begins=self.begins[rows], filled=self.filled[rows])
 
     def items(self, fill: Array) -> Array:
@@ -321,7 +262,7 @@ class PackedRows(NamedTuple):
 
 
 def ramps(firsts: Array, steps: Array, sizes: Array) -> Array:
-    """Runs of int32 end to end, each of which starts at its first value and rises by its step."""
+    """Ramps of int32 end to end, each of which starts at its first value and rises by its step."""
     if compiled is not None:
         return np.asarray(compiled.ramps(firsts, steps, sizes))
     offsets = offsets_of(sizes)
@@ -330,6 +271,10 @@ def ramps(firsts: Array, steps: Array, sizes: Array) -> Array:
 
 
 class PackTable(ComputedTable):
+    """The base of the two tables, which makes the items, segment ids and positions of the rows that they load."""
+
+    _hashed_name: ClassVar[str]  # Part of the fingerprint, which saved states hold.
+
     def __init__(self, sequences: Sequences, row_length: int, fill: Any) -> None:
         self.key = nests.path_name(sequences.field.path)
         if self.key in _ADDED_KEYS:
@@ -339,7 +284,7 @@ class PackTable(ComputedTable):
         if np.ndim(fill):
             raise ValueError(f"fill must be a single number, not {fill!r}")
         self._fill = filled_with((), fill, np.empty(0, sequences.dtype))
-        super().__init__("pack", [sequences.view], type(self).__name__, row_length, self._fill.tobytes().hex())
+        super().__init__("pack", [sequences.view], self._hashed_name, row_length, self._fill.tobytes().hex())
         spec = {self.key: TensorSpec((row_length, *sequences.item_shape), sequences.dtype)}
         spec |= dict.fromkeys(_ADDED_KEYS, TensorSpec((row_length,), _INT32))
         self.outline = Schema(spec)
@@ -348,11 +293,11 @@ class PackTable(ComputedTable):
         self.stated_length = None
 
     @abstractmethod
-    def _load(self, starts: Array, stops: Array) -> PackedRows:
+    def _load(self, starts: Array, stops: Array) -> _PackedRows:
         """The rows of some ranges."""
 
     @abstractmethod
-    def _load_in_order(self, start: int, stop: int, threads: int, step: int) -> Generator[PackedRows, None, None]:
+    def _load_in_order(self, start: int, stop: int, threads: int, step: int) -> Generator[_PackedRows, None, None]:
         """The rows of one range, about `step` at a time."""
 
     def read_joined(self, starts: Array, stops: Array, columns: Sequence[int]) -> Chunk:
@@ -365,12 +310,12 @@ class PackTable(ComputedTable):
         # A shuffle's window then holds only the items, and the other two fields are made batch by batch.
         return super().streams(order) or (self.costs.gathers and order.mixing is not None)
 
-    def stream(self, run: Run, columns: Sequence[int], threads: int, batch_size: int) -> Chunks:
+    def stream(self, extent: Extent, columns: Sequence[int], threads: int, batch_size: int) -> Chunks:
         step = chunk_length(self.block_length, batch_size)
-        if super().streams(run.order):
-            loads = self._load_in_order(run.start, run.stop, threads, step)
+        if super().streams(extent.order):
+            loads = self._load_in_order(extent.start, extent.stop, threads, step)
         else:
-            loads = run_ahead(self._tasks(run, step), min(threads, 2), lambda task: GATHER_BYTES)
+            loads = run_ahead(self._tasks(extent, step), min(threads, 2), lambda task: GATHER_BYTES)
         done = 0
         with closing(loads):
             for rows in loads:
@@ -379,24 +324,24 @@ class PackTable(ComputedTable):
                     yield self._chunk(rows.take(slice(start, stop)), columns)
                 done += count
 
-    def _tasks(self, run: Run, step: int) -> Iterator[Callable[[], PackedRows]]:
-        for group in run.order.plan(run.start, run.stop):
-            if isinstance(group, Spans):
+    def _tasks(self, extent: Extent, step: int) -> Iterator[Callable[[], _PackedRows]]:
+        for group in extent.order.plan(extent.start, extent.stop):
+            if isinstance(group, SpanGroup):
                 yield partial(self._load_spans, group)
             else:
                 for positions in np.split(group, range(step, len(group), step)):
                     yield partial(self._load, positions, positions + 1)
 
-    def _load_spans(self, spans: Spans) -> PackedRows:
+    def _load_spans(self, spans: SpanGroup) -> _PackedRows:
         rows = self._load(*np.array(spans.stretches, INT64).T)
         return rows if spans.picks is None else rows.take(spans.picks)
 
-    def _rows(self, values: Array, offsets: Array, begins: Array, filled: Array) -> PackedRows:
+    def _rows(self, values: Array, offsets: Array, begins: Array, filled: Array) -> _PackedRows:
         """`offsets` are those of the sequences among the values, of which some may be empty."""
         cuts = offsets[np.append(True, offsets[1:] > offsets[:-1])]
-        return PackedRows(values, cuts, begins, filled, self._row_length)
+        return _PackedRows(values, cuts, begins, filled, self._row_length)
 
-    def _chunk(self, rows: PackedRows, columns: Sequence[int]) -> Chunk:
+    def _chunk(self, rows: _PackedRows, columns: Sequence[int]) -> Chunk:
         keys, made = [self._keys[number] for number in columns], {}
         if self.key in keys:
             made[self.key] = rows.items(self._fill)
@@ -409,7 +354,7 @@ class PackTable(ComputedTable):
         return Chunk(len(rows.begins), [made[key] for key in keys])
 
 
-class _Found(NamedTuple):
+class _SequenceRanges(NamedTuple):
     """The sequences that some ranges of rows are made of."""
 
     firsts: Array
@@ -422,11 +367,13 @@ class _Found(NamedTuple):
 
 
 class EndToEndTable(PackTable):
-    """Row i has the items from i times its length on, whichever sequences they belong to."""
+    """A pack in which row i has the items from i times its length on, whichever sequences they belong to."""
+
+    _hashed_name = "EndToEndTable"
 
     def __init__(self, sequences: Sequences, row_length: int, fill: Any) -> None:
         super().__init__(sequences, row_length, fill)
-        self._index = ItemIndex(sequences)
+        self._index = _ItemIndex(sequences)
 
     def length(self) -> int:
         return -(-self._index.num_items // self._row_length)
@@ -434,12 +381,14 @@ class EndToEndTable(PackTable):
     def _items_in(self, rows: Array) -> Array:
         return np.asarray(np.minimum(self._row_length, self._index.num_items - rows * self._row_length))
 
-    def _find(self, starts: Array, stops: Array) -> _Found:
+    def _find(self, starts: Array, stops: Array) -> _SequenceRanges:
         first_items, end_items = starts * self._row_length, np.minimum(stops * self._row_length, self._index.num_items)
         found, places, lengths = (own.reshape(2, -1) for own in self._index.find(np.append(first_items, end_items - 1)))
-        return _Found(found[0], found[1] + 1, places[0], end_items - first_items, lengths[1] - places[1] - 1, *lengths)
+        return _SequenceRanges(
+            found[0], found[1] + 1, places[0], end_items - first_items, lengths[1] - places[1] - 1, *lengths
+        )
 
-    def _load(self, starts: Array, stops: Array) -> PackedRows:
+    def _load(self, starts: Array, stops: Array) -> _PackedRows:
         found = self._find(starts, stops)
         bounds, skipped = offsets_of(found.ends - found.firsts), found.skipped
         unwanted = int((skipped + found.surplus).sum())
@@ -453,7 +402,7 @@ class EndToEndTable(PackTable):
             values, offsets, rows * self._row_length + shifts.repeat(stops - starts), self._items_in(rows)
         )
 
-    def _wanted_items(self, found: _Found, bounds: Array) -> Items:
+    def _wanted_items(self, found: _SequenceRanges, bounds: Array) -> Items:
         """For sequences that are far longer than the rows, and would otherwise be held whole for each row."""
         positions, heads, tails = ranges_joined(found.firsts, found.ends), bounds[:-1], bounds[1:] - 1
         lengths = np.full(len(positions), -1)
@@ -465,7 +414,7 @@ class EndToEndTable(PackTable):
         stops[tails] -= found.surplus
         return Items(self._sequences.pieces(positions, lengths, starts, stops), stops - starts)
 
-    def _load_in_order(self, start: int, stop: int, threads: int, step: int) -> Generator[PackedRows, None, None]:
+    def _load_in_order(self, start: int, stop: int, threads: int, step: int) -> Generator[_PackedRows, None, None]:
         first, end, skip, left, *_ = (int(own[0]) for own in self._find(np.array([start]), np.array([stop])))
         held: list[Items] = []  # The first `skip` of their items are in earlier rows.
         count, row = -skip, start
@@ -486,7 +435,9 @@ class EndToEndTable(PackTable):
 
 
 class WholeTable(PackTable):
-    """Each row is a bin of whole sequences."""
+    """A pack in which each row is a bin of whole sequences."""
+
+    _hashed_name = "WholeTable"
 
     def __init__(self, sequences: Sequences, row_length: int, fill: Any) -> None:
         super().__init__(sequences, row_length, fill)
@@ -508,20 +459,85 @@ class WholeTable(PackTable):
     def length(self) -> int:
         return len(self._cuts) - 1
 
-    def _bins(self, items: Items, counts: Array) -> PackedRows:
+    def _bins(self, items: Items, counts: Array) -> _PackedRows:
         """`counts` has the number of sequences in each."""
         offsets = offsets_of(items.lengths)
         bounds = offsets[offsets_of(counts)]
         return self._rows(items.values, offsets, bounds[:-1], np.diff(bounds))
 
-    def _load(self, starts: Array, stops: Array) -> PackedRows:
+    def _load(self, starts: Array, stops: Array) -> _PackedRows:
         members = self._members[ranges_joined(self._cuts[starts], self._cuts[stops])].astype(INT64)
         rows = ranges_joined(starts, stops)
         return self._bins(self._sequences.gather(members), self._cuts[rows + 1] - self._cuts[rows])
 
-    def _load_in_order(self, start: int, stop: int, threads: int, step: int) -> Generator[PackedRows, None, None]:
-        members = Chosen(self._sequences.view.order, self._members[self._cuts[start] : self._cuts[stop]])
-        with closing(ChunkCursor(self._sequences.chunks(members, threads))) as tap:
+    def _load_in_order(self, start: int, stop: int, threads: int, step: int) -> Generator[_PackedRows, None, None]:
+        members = Indexed(self._sequences.view.order, self._members[self._cuts[start] : self._cuts[stop]])
+        with closing(ChunkCursor(self._sequences.chunks(members, threads))) as cursor:
             for first in range(start, stop, step):
                 counts = np.diff(self._cuts[first : min(first + step, stop) + 1])
-                yield self._bins(self._sequences.items_in(join(tap.take(int(counts.sum())))), counts)
+                yield self._bins(self._sequences.items_in(join(cursor.take(int(counts.sum())))), counts)
+
+
+def fill_bins(lengths: Iterable[Array], size: int) -> tuple[Array, Array]:
+    """The numbers of the sequences, bin after bin, and the cuts between the bins. Empty sequences are in none.
+
+    Sequences are taken in groups of neighbours, so that neighbouring bins read neighbouring bytes. Within a group, a
+    bin keeps taking the longest sequence that fits, unless two shorter ones fill it better.
+
+    `lengths` may come in any pieces, and none may be over `size`.
+    """
+    members: list[Array] = [np.empty(0, np.uint32)]
+    counts, done = [np.empty(0, INT64)], 0
+    for group in _groups(lengths, _BINS_IN_A_GROUP * size):
+        bins = _bins_of(group, size)
+        numbers = done + np.fromiter(chain.from_iterable(bins), INT64)
+        done += len(group)
+        members.append(numbers.astype(np.uint32) if done <= 2**32 else numbers)
+        counts.append(np.fromiter(map(len, bins), INT64))
+    return np.concatenate(members), offsets_of(np.concatenate(counts))
+
+
+def _groups(pieces: Iterable[Array], items: int) -> Iterator[Array]:
+    """A group has the sequences that begin within one stretch of so many items."""
+    held: list[Array] = []
+    total = group = 0
+    for lengths in pieces:
+        offsets = total + offsets_of(lengths)
+        groups = offsets[:-1] // items
+        *whole, rest = np.split(lengths, np.flatnonzero(np.diff(groups, prepend=group)))
+        for part in whole:
+            yield np.concatenate([*held, part])
+            held = []
+        held.append(rest)
+        total, group = int(offsets[-1]), int(groups[-1])
+    if held:
+        yield np.concatenate(held)
+
+
+def _bins_of(lengths: Array, size: int) -> list[list[int]]:
+    """In the order of their first sequences, and each with its own in order."""
+    # Of equally long sequences, the earliest comes last and is taken first.
+    ascending = np.argsort(-lengths, kind="stable")[: np.count_nonzero(lengths)][::-1]
+    numbers, left = ascending.tolist(), lengths[ascending].tolist()
+    bins = []
+    while left:
+        own: list[int] = []
+        room = size
+        while (place := _next_to_take(left, room, is_first=not own)) >= 0:
+            room -= left.pop(place)
+            own.append(numbers.pop(place))
+        bins.append(sorted(own))
+    return sorted(bins)
+
+
+def _next_to_take(lengths: list[int], room: int, is_first: bool) -> int:
+    """A place in the ascending lengths, or -1 if none fits."""
+    longest = bisect.bisect_right(lengths, room) - 1
+    if longest < 1 or is_first or not 0 < room - lengths[longest] < lengths[0]:
+        return longest
+    # The longest would leave a gap that nothing fills.
+    first = bisect.bisect_right(lengths, room - lengths[0]) - 1
+    if first < 1:
+        return longest
+    second = bisect.bisect_right(lengths, room - lengths[first], hi=first) - 1
+    return first if lengths[first] + lengths[second] > lengths[longest] else longest

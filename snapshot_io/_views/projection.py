@@ -1,4 +1,4 @@
-"""Which of a table's fields a view shows, and in what structure."""
+"""Projection: the fields of a table that a view shows, and their structure."""
 
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
@@ -13,13 +13,16 @@ from snapshot_io._order.permutation import derive_key
 from snapshot_io._schema.field_type import FieldType
 from snapshot_io._schema.kinds.empty import OpaqueSpec
 from snapshot_io._schema.schema import Schema
-from snapshot_io._schema.selection import Part, arranged, branches, selected
+from snapshot_io._schema.selection import Selected, arranged, branches, selected
 
-_Step = Callable[[FieldType], Part]
+_Step = Callable[[FieldType], Selected]
 
 
 class Projection:
-    """Each of the `steps` takes a part of the type before it, starting from the table's."""
+    """A choice and arrangement of a table's fields.
+
+    Each of the `steps` takes a part of the type before it, starting from the table's.
+    """
 
     def __init__(self, table: Table, steps: tuple[_Step, ...] = ()) -> None:
         self.table = table
@@ -146,7 +149,7 @@ def _resolved(name: Any, by_name: dict[str, nests.Path]) -> nests.Path:
     return (name,)
 
 
-def _arranged(template: Any, root: FieldType) -> Part:
+def _arranged(template: Any, root: FieldType) -> Selected:
     """`template` has the number of one of the root's leaves at each of its own."""
     schema = Schema(root)
     columns = [list(range(span.start, span.stop)) for span in schema.spans]

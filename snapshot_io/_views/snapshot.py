@@ -21,7 +21,7 @@ from snapshot_io._formats.table import Info
 from snapshot_io._ingest.collation import with_originals
 from snapshot_io._order.base import Order, sliced
 from snapshot_io._order.permutation import derive_key
-from snapshot_io._order.selection import Chosen, chosen, masked
+from snapshot_io._order.selection import Indexed, indexed, masked
 from snapshot_io._order.shuffle import DEFAULT_WINDOW_BYTES, Uniform, shard_of, shuffled
 from snapshot_io._storage.locate import PathLike, storage_at
 from snapshot_io._views.composed import ComposedTable
@@ -32,87 +32,6 @@ _LONGEST_SPEC_SHOWN = 1000
 _LONGEST_ROW = 2**31 - 1  # Positions are int32.
 _FRACTIONS_TOLERANCE = 1e-6
 Field = str | int | tuple[str | int, ...]
-
-
-class _MaskLengthError(IndexError, ValueError):
-    """It is a wrong index, as in numpy, and a wrong argument like those of the other views."""
-
-
-def picks_several(index: Any) -> bool:
-    if is_bool(index):
-        return bool(getattr(index, "ndim", 0))
-    try:
-        # This goes first because PyTorch lets a tensor of one value stand for an integer, whatever its shape.
-        operator.index(index)
-    except TypeError:
-        if isinstance(index, slice | Sequence):
-            return not isinstance(index, str | bytes | bytearray | tuple)
-        return hasattr(index, "__array__") and np.ndim(index) > 0
-    return False
-
-
-def picked(order: Order, index: Any) -> Order:
-    """The order for a slice, a sequence of indices or a mask."""
-    if isinstance(index, slice):
-        if _has_bools([index.start, index.stop, index.step]):
-            raise TypeError(f"The bounds of a slice must be integers, and a bool is none: {index}")
-        return sliced(order, range(order.length)[index])
-    if isinstance(index, range) and (
-        not index or 0 <= min(index[0], index[-1]) <= max(index[0], index[-1]) < order.length
-    ):
-        return sliced(order, index)
-    if np.ma.is_masked(index):
-        raise TypeError("The indices or the mask have gaps. Say what those mean first, as in mask.filled(False)")
-    values = np.asarray(index)
-    items = index if isinstance(index, Sequence) else values if values.dtype == object else ()
-    if values.ndim == 1 and values.dtype != bool and _has_bools(items):
-        # Otherwise True would pass for the index 1.
-        if other := next((type(item).__name__ for item in items if not is_bool(item)), None):
-            raise TypeError(f"A mask may hold only True and False, but this also has values of type {other}")
-        values = values.astype(bool)
-    if values.dtype != bool:
-        return chosen(order, checked_indices(values, order.length))
-    if values.shape != (order.length,):
-        raise _MaskLengthError(
-            f"A mask needs one value for each of the {order.length} elements, but its shape is {values.shape}"
-        )
-    return masked(order, values)
-
-
-def _has_bools(items: Iterable[Any]) -> bool:
-    # A long list has few types. Only where those are arrays do their dtypes have to be looked at.
-    kinds = {kind for kind in set(map(type, items)) if kind is not int and not issubclass(kind, np.integer)}
-    return bool(kinds) and any(map(is_bool, items))
-
-
-def checked_index(index: Any, length: int) -> int:
-    try:
-        return position_in(index, length)
-    except TypeError:
-        if is_bool(index):
-            raise
-        advice = "select() picks fields" if isinstance(index, str) else "several indices go in a list"
-        raise TypeError(
-            f"An index must be an integer, a slice, a list of integers or a mask, not {type(index).__name__}; {advice}"
-        ) from None
-
-
-def checked_indices(indices: Iterable[int], length: int) -> Array:
-    if not isinstance(indices, Iterable):
-        raise TypeError(f"take() needs a sequence of indices, not {indices!r}. For the first n elements use [:n]")
-    items = indices if hasattr(indices, "__array__") else list(indices)
-    if is_bool(items) or (isinstance(items, list) and _has_bools(items)):
-        raise TypeError("indices must be integers, and a bool is none. For a mask, use snap[mask].to_numpy()")
-    positions = np.asarray(items)
-    if positions.shape == (0,):
-        return np.empty(0, np.int64)
-    if positions.dtype == object and positions.ndim == 1:
-        positions = np.array([position_in(index, length) for index in positions])
-    if positions.ndim != 1 or positions.dtype.kind not in "iu":
-        raise TypeError(f"indices must be a flat sequence of integers, not {positions.dtype} in {positions.shape}")
-    for extreme in (positions.min(), positions.max()):
-        position_in(extreme, length)  # Raises if it is out of range.
-    return positions.astype(np.int64) % length
 
 
 def open(
@@ -236,17 +155,17 @@ class Snapshot:
         view = self._view
         order = view.known_order or view.order
         if type(index) is not int or not 0 <= index < order.length:
-            if picks_several(index):
-                order = picked(order, index)
-                return Snapshot(view.in_order(order, Lineage(may_repeat=isinstance(order, Chosen))))
-            index = checked_index(index, order.length)
+            if _picks_several(index):
+                order = _picked(order, index)
+                return Snapshot(view.in_order(order, Lineage(may_repeat=isinstance(order, Indexed))))
+            index = _checked_index(index, order.length)
         projection = view.projection
         return projection.element(view.table.read_one(order.locate_one(index), projection.columns))
 
     def __getitems__(self, indices: Iterable[int]) -> list[Any]:
         """The elements at `indices`, read together. PyTorch's DataLoader calls this."""
         view = self._view
-        positions = checked_indices(indices, view.order.length)
+        positions = _checked_indices(indices, view.order.length)
         elements = list(view.projection.elements(view.gather(positions))) if len(positions) else []
         return with_originals(view.projection.schema, elements)
 
@@ -269,7 +188,7 @@ class Snapshot:
             array([13, 19, 13])
         """
         view = self._view
-        positions = checked_indices(indices, view.order.length)
+        positions = _checked_indices(indices, view.order.length)
         return view.projection.batch(view.gather(positions)) if len(positions) else view.projection.empty_batch()
 
     def batches(self, size: int, drop_remainder: bool = False) -> Iterator[Any]:
@@ -469,6 +388,87 @@ class Snapshot:
             )
         table = make(sequences, length, fill)
         return Snapshot(View(Projection.whole(table), self._view.threads))
+
+
+class _MaskLengthError(IndexError, ValueError):
+    """The error for a mask of the wrong length: a wrong index, as in numpy, and also a wrong argument."""
+
+
+def _picks_several(index: Any) -> bool:
+    if is_bool(index):
+        return bool(getattr(index, "ndim", 0))
+    try:
+        # This goes first because PyTorch lets a tensor of one value stand for an integer, whatever its shape.
+        operator.index(index)
+    except TypeError:
+        if isinstance(index, slice | Sequence):
+            return not isinstance(index, str | bytes | bytearray | tuple)
+        return hasattr(index, "__array__") and np.ndim(index) > 0
+    return False
+
+
+def _picked(order: Order, index: Any) -> Order:
+    """The order for a slice, a sequence of indices or a mask."""
+    if isinstance(index, slice):
+        if _has_bools([index.start, index.stop, index.step]):
+            raise TypeError(f"The bounds of a slice must be integers, and a bool is none: {index}")
+        return sliced(order, range(order.length)[index])
+    if isinstance(index, range) and (
+        not index or 0 <= min(index[0], index[-1]) <= max(index[0], index[-1]) < order.length
+    ):
+        return sliced(order, index)
+    if np.ma.is_masked(index):
+        raise TypeError("The indices or the mask have gaps. Say what those mean first, as in mask.filled(False)")
+    values = np.asarray(index)
+    items = index if isinstance(index, Sequence) else values if values.dtype == object else ()
+    if values.ndim == 1 and values.dtype != bool and _has_bools(items):
+        # Otherwise True would pass for the index 1.
+        if other := next((type(item).__name__ for item in items if not is_bool(item)), None):
+            raise TypeError(f"A mask may hold only True and False, but this also has values of type {other}")
+        values = values.astype(bool)
+    if values.dtype != bool:
+        return indexed(order, _checked_indices(values, order.length))
+    if values.shape != (order.length,):
+        raise _MaskLengthError(
+            f"A mask needs one value for each of the {order.length} elements, but its shape is {values.shape}"
+        )
+    return masked(order, values)
+
+
+def _has_bools(items: Iterable[Any]) -> bool:
+    # A long list has few types. Only where those are arrays do their dtypes have to be looked at.
+    kinds = {kind for kind in set(map(type, items)) if kind is not int and not issubclass(kind, np.integer)}
+    return bool(kinds) and any(map(is_bool, items))
+
+
+def _checked_index(index: Any, length: int) -> int:
+    try:
+        return position_in(index, length)
+    except TypeError:
+        if is_bool(index):
+            raise
+        advice = "select() picks fields" if isinstance(index, str) else "several indices go in a list"
+        raise TypeError(
+            f"An index must be an integer, a slice, a list of integers or a mask, not {type(index).__name__}; {advice}"
+        ) from None
+
+
+def _checked_indices(indices: Iterable[int], length: int) -> Array:
+    if not isinstance(indices, Iterable):
+        raise TypeError(f"take() needs a sequence of indices, not {indices!r}. For the first n elements use [:n]")
+    items = indices if hasattr(indices, "__array__") else list(indices)
+    if is_bool(items) or (isinstance(items, list) and _has_bools(items)):
+        raise TypeError("indices must be integers, and a bool is none. For a mask, use snap[mask].to_numpy()")
+    positions = np.asarray(items)
+    if positions.shape == (0,):
+        return np.empty(0, np.int64)
+    if positions.dtype == object and positions.ndim == 1:
+        positions = np.array([position_in(index, length) for index in positions])
+    if positions.ndim != 1 or positions.dtype.kind not in "iu":
+        raise TypeError(f"indices must be a flat sequence of integers, not {positions.dtype} in {positions.shape}")
+    for extreme in (positions.min(), positions.max()):
+        position_in(extreme, length)  # Raises if it is out of range.
+    return positions.astype(np.int64) % length
 
 
 def format_bytes(size: float) -> str:

@@ -1,4 +1,4 @@
-"""Which part of a split each element belongs to. Nothing here may change between releases.
+"""The assignment of elements to the parts of a split. Nothing here may change between releases.
 
 A key becomes a 64-bit word that depends on its value alone, and not on the type that it is stored in. The word is
 scrambled with the seed into a point between 0 and 1, and the fractions divide that interval. Without a key, the word
@@ -56,7 +56,7 @@ def split(view: View, fractions: Sequence[float], key: Any, seed: int) -> list[V
             "This pack has copies of the same sequence in several rows, so held-out rows would share sequences with "
             "the others. Split first, and pack each part"
         )
-    own = Split(view, fractions, field, seed)
+    own = HashSplit(view, fractions, field, seed)
     return [
         view.in_order(Masked(view.order, partial(own.part, side)), Lineage(parts=((own, side),)))
         for side in range(len(fractions))
@@ -74,12 +74,14 @@ def _can_be_a_key(field: OneField) -> bool:
 
 
 class _Outcome(NamedTuple):
+    """The result of the pass over the keys, with a bitmap for each part."""
+
     bitmaps: list[Bitmap]
     changed_by_copies: set[int]  # The parts that have gained or lost a later copy of some element.
     least_keys: int  # There are at least this many different keys.
 
 
-class Split:
+class HashSplit:
     """The division of one view into parts. One pass over the keys serves them all."""
 
     def __init__(self, view: View, fractions: Sequence[float], field: OneField | None, seed: int) -> None:
@@ -95,7 +97,7 @@ class Split:
         # A pickled part has its own bitmap, and needs no other.
         return {name: value for name, value in vars(self).copy().items() if name != "_outcome"}
 
-    def _hashes_like(self, earlier: "Split") -> bool:
+    def _hashes_like(self, earlier: "HashSplit") -> bool:
         """Whether the keys are those of an earlier split, if only as an id that is each element's position."""
         if self.field is None or self.seed != earlier.seed:
             return False  # The positions in a part have no gaps, so they are hashed evenly again.

@@ -1,4 +1,4 @@
-"""View: a table, a projection of its fields, and an order of its elements."""
+"""View: a table, a projection of its fields, and an order of its elements. OneField narrows one to a field."""
 
 import json
 import operator
@@ -37,14 +37,14 @@ Arrange = Callable[[Order], Order]
 
 
 if TYPE_CHECKING:
-    from snapshot_io._views.split import Split
+    from snapshot_io._views.split import HashSplit
 
 
 class Lineage(NamedTuple):
     """The steps from a view's table to its order that `split` and `zip` have to know of."""
 
     shuffles: tuple[tuple[Order, Arrange], ...] = ()  # Each has the order before it, and what it did to that.
-    parts: tuple[tuple["Split", int], ...] = ()  # Each has a split, and the number of the part that was taken.
+    parts: tuple[tuple["HashSplit", int], ...] = ()  # Each has a split, and the number of the part that was taken.
     may_repeat: bool = False
 
     def __or__(self, later: "Lineage") -> "Lineage":
@@ -68,7 +68,10 @@ def _written_order(placement: Placement) -> Order:
 
 
 class View:
-    """It never changes, and its arguments are already checked. With no `order`, it has all elements as written."""
+    """Some fields of a table, with its elements in some order.
+
+    It never changes, and its arguments are already checked. With no `order`, it has all elements as written.
+    """
 
     def __init__(
         self, projection: Projection, threads: int, order: Order | None = None, lineage: Lineage = _NO_STEPS
@@ -171,7 +174,10 @@ def path_of(field: Any) -> nests.Path:
 
 
 class OneField:
-    """`view` shows only that field, and `inner` is its type where it has a value. `argument` is for messages."""
+    """A single field of a view, such as the key of a split.
+
+    `view` shows only that field, and `inner` is its type where it has a value. `argument` is for messages.
+    """
 
     def __init__(self, view: View, field: Any, argument: str) -> None:
         try:

@@ -9,7 +9,7 @@ from snapshot_io._base.caches import BoundedCache
 from snapshot_io._columns.columns import Chunk
 from snapshot_io._columns.dtypes import Array
 from snapshot_io._formats.table import Blocks, Placement
-from snapshot_io._order.base import Counted, Order, Run
+from snapshot_io._order.base import Counted, Extent, Order
 from snapshot_io._read.fetching import ChunkCursor, threads_for_each
 from snapshot_io._schema.field_type import FieldType
 from snapshot_io._schema.kinds.record import RecordType
@@ -44,7 +44,7 @@ class _Selection(NamedTuple):
 
 
 class ZipTable(ComputedTable):
-    """`records` are the types of the sources' elements: dicts with no key in common."""
+    """The fields of several views, side by side. `records` are their types: dicts with no key in common."""
 
     def __init__(self, sources: Sequence[View], records: Sequence[RecordType]) -> None:
         super().__init__("zip", sources)
@@ -119,19 +119,21 @@ class ZipTable(ComputedTable):
         is_cheap = knows_sizes and all(is_cheap_in_pieces(source.table, source.order) for source in self.sources)
         return super().streams(order) and not is_cheap
 
-    def stream(self, run: Run, columns: Sequence[int], threads: int, batch_size: int) -> Chunks:
+    def stream(self, extent: Extent, columns: Sequence[int], threads: int, batch_size: int) -> Chunks:
         selection = self._selection(columns)
         threads = threads_for_each(threads, len(selection.sources))
-        taps = [
-            ChunkCursor(chunks_of(source.table, part_of(source.order, run.start, run.stop), own, threads, batch_size))
+        cursors = [
+            ChunkCursor(
+                chunks_of(source.table, part_of(source.order, extent.start, extent.stop), own, threads, batch_size)
+            )
             for source, own in selection.sources
         ]
-        left = run.stop - run.start
+        left = extent.stop - extent.start
         try:
             while left:
-                size = min((tap.ready() for tap in taps), default=min(left, self.block_length))
-                yield selection.chunk(size, [tap.take(size)[0] for tap in taps])
+                size = min((cursor.ready() for cursor in cursors), default=min(left, self.block_length))
+                yield selection.chunk(size, [cursor.take(size)[0] for cursor in cursors])
                 left -= size
         finally:
-            for tap in taps:
-                tap.close()
+            for cursor in cursors:
+                cursor.close()

@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from snapshot_io._loader.division import InPieces, Leg
-from snapshot_io._order.base import Counted, EvenCuts, Mixing, Spans, sliced
+from snapshot_io._order.base import Counted, EvenCuts, Mixing, SpanGroup, sliced
 from snapshot_io._order.permutation import derive_key
 from snapshot_io._order.shuffle import DEFAULT_WINDOW_BYTES, Dealt, Uniform, part, shard_of, shuffled, window_length
 
@@ -20,7 +20,7 @@ def located(order):
 def planned(order):
     positions = []
     for group in order.plan(0, order.length):
-        if isinstance(group, Spans):
+        if isinstance(group, SpanGroup):
             read = np.concatenate([np.arange(*stretch) for stretch in group.stretches])
             group = read if group.picks is None else read[group.picks]
         positions += group.tolist()

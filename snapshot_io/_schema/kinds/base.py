@@ -1,7 +1,4 @@
-"""The bases of the kinds of field: those with a shape and a dtype, and those that wrap another field.
-
-The first column says how many. The others are the inner type's pools.
-"""
+"""The bases of the kinds of field: those with a shape and a dtype, and those that wrap another field."""
 
 import dataclasses
 from abc import abstractmethod
@@ -27,6 +24,8 @@ W = TypeVar("W", bound="WrapperType")
 
 
 class ShapedType(FieldType):
+    """The base of the types whose spec has a shape and a dtype."""
+
     values_column: ClassVar[int]  # The one that has the spec's dtype.
     takes_boxes: ClassVar[bool] = False  # Whether its values may be Decimals or UUIDs.
 
@@ -105,7 +104,7 @@ class ShapedType(FieldType):
 
 
 class PartsCollector(Collector):
-    """For a value that is several arrays. `parts_of` checks a value, and gives an array for each column."""
+    """A collector of values that are several arrays. `parts_of` checks a value, and gives an array for each column."""
 
     def __init__(self, field: FieldType, parts_of: Callable[[Any], Sequence[Array]], collecting: Collecting) -> None:
         self._field = field
@@ -136,6 +135,11 @@ class PartsCollector(Collector):
 
 
 class WrapperType(FieldType):
+    """The base of the types that hold any number of values of an inner type.
+
+    The first column says how many. The others are the inner type's pools.
+    """
+
     own_dtype: ClassVar[DType]
     levels: ClassVar[int]  # What it adds to the depth of nesting.
 

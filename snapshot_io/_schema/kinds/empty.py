@@ -13,6 +13,8 @@ from snapshot_io._schema.field_type import Collecting, Collector, FieldType, Typ
 
 @register
 class NoneType(FieldType):
+    """The type of a field that is always None."""
+
     kind = "none"
     spec_class = type(None)
 
@@ -37,7 +39,7 @@ class NoneType(FieldType):
 
 @register
 class UnknownType(NoneType):
-    """The items of lists that were all empty, or the value of a key that was only None or absent. It joins any type."""
+    """The type of the items of empty lists, or of a key that was only None or absent. It joins any type."""
 
     kind = "unknown"
     is_blank = True
@@ -52,6 +54,8 @@ UNKNOWN = UnknownType(None)
 
 
 class _Nones(Collector):
+    """A collector that takes only None, or nothing at all for the unknown type."""
+
     def __init__(self, field: NoneType) -> None:
         self._field = field
 
@@ -71,12 +75,16 @@ class _Nones(Collector):
 
 @dataclasses.dataclass(frozen=True)
 class OpaqueSpec:
+    """The spec of a field that only TensorFlow can decode."""
+
     kind: str
     components: int = dataclasses.field(default=1, repr=False)
 
 
 @register
 class OpaqueType(FieldType):
+    """The type of a field that only TensorFlow can decode. It refuses to be read or written."""
+
     kind = "opaque"
     spec_class = OpaqueSpec
 

@@ -34,6 +34,8 @@ class JsonSpec:
 
 @register
 class JsonType(FieldType):
+    """The type of a JSON field. Its one column has the texts."""
+
     kind = "json"
     spec_class = JsonSpec
 
@@ -92,6 +94,8 @@ def _checked(value: Any, depth: int = 0) -> Any:
 
 
 class _Texts(Collector):
+    """A collector of JSON values, as text."""
+
     def __init__(self, field: JsonType, collecting: Collecting) -> None:
         self._field = field
         self._texts = array_collector(field.columns[0], collecting)

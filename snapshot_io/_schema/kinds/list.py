@@ -65,7 +65,7 @@ def items_of(value: Any) -> Sequence[Any] | None:
 
 @register
 class ListType(WrapperType):
-    """The first column has each list's length."""
+    """The type of a list field. The first column has each list's length."""
 
     kind = "list"
     spec_class = ListSpec
@@ -134,6 +134,8 @@ def check_hollow_items(item_type: FieldType, count: int) -> None:
 
 
 class ListCollector(Collector):
+    """A collector of lists, which keeps their lengths and passes their items on to `items`."""
+
     def __init__(self, field: ListType, items: Collector, lengths: list[int]) -> None:
         self._field = field
         self.items = items

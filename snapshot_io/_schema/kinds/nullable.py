@@ -52,7 +52,7 @@ class NullableSpec:
 
 @register
 class NullableType(WrapperType):
-    """The first column has a state for each element."""
+    """The type of a nullable field. The first column has a state for each element."""
 
     kind = "nullable"
     spec_class = NullableSpec
@@ -132,6 +132,8 @@ class NullableType(WrapperType):
 
 
 class NullableCollector(Collector):
+    """A collector that keeps each element's state, and passes the values that are present on to `inner`."""
+
     def __init__(self, field: NullableType, collecting: Collecting) -> None:
         self._field = field
         self._collecting = collecting

@@ -94,6 +94,8 @@ def _from_parts(arrays: Sequence[Any]) -> Any:
 
 @register
 class RaggedType(ShapedType):
+    """The type of a Ragged field. Its columns are the row splits of each level, and then the values."""
+
     kind = "ragged"
     spec_class = RaggedSpec
     values_column = -1

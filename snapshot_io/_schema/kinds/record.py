@@ -31,7 +31,10 @@ T = TypeVar("T")
 
 @register
 class RecordType(FieldType):
-    """`like` is a container of the record's class. `members` has its keys or positions, in the order shown."""
+    """The type of a dict, tuple or namedtuple.
+
+    `like` is a container of the record's class. `members` has its keys or positions, in the order shown.
+    """
 
     kind = "dict"
     spec_class = (Mapping, tuple)
@@ -197,7 +200,7 @@ class _Adders(dict[Collector, Adder]):
 
 
 class RecordCollector(Collector):
-    """`collectors` are those of the fields, in the order of the columns."""
+    """A collector of records. `collectors` are those of the fields, in the order of the columns."""
 
     def __init__(self, record: RecordType, collectors: list[Collector]) -> None:
         self._record = record

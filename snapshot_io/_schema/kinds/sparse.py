@@ -59,6 +59,8 @@ class SparseSpec:
 
 @register
 class SparseType(ShapedType):
+    """The type of a Sparse field."""
+
     kind = "sparse"
     spec_class = SparseSpec
     values_column = 1

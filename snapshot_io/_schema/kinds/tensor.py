@@ -38,6 +38,8 @@ _PREVIEW_CHARACTERS = 100
 
 @register
 class TensorType(ShapedType):
+    """The type of a field that is one array, one number or one string."""
+
     kind = "tensor"
     spec_class = TensorSpec
     values_column = 0
@@ -217,6 +219,8 @@ def _says_no_dtype(value: Any) -> bool:
 
 
 class _Tensors(Collector):
+    """The collector of a tensor field."""
+
     def __init__(self, field: TensorType, arrays: ArrayCollector) -> None:
         self._field = field
         self._arrays = arrays
@@ -239,7 +243,7 @@ class _Tensors(Collector):
 
 
 class _Empties(_Tensors):
-    """For a field whose dtype is not decided."""
+    """The collector of a field that has had only empty arrays, so that its dtype is not decided."""
 
     def add(self, value: Any) -> int:
         field, (array, dtype) = self._field, to_array(value)
@@ -248,7 +252,10 @@ class _Empties(_Tensors):
 
 
 class _Datetimes(_Tensors):
-    """A time with a zone is stored as its UTC instant, which must not be mixed up with someone's local time."""
+    """The collector of a field of times.
+
+    A time with a zone is stored as its UTC instant, which must not be mixed up with someone's local time.
+    """
 
     def __init__(self, field: TensorType, arrays: ArrayCollector) -> None:
         super().__init__(field, arrays)
