@@ -274,7 +274,7 @@ def _from_arrow(column: Any) -> Array:
     has_nat = pa.types.is_timestamp(kind) or pa.types.is_date(kind) or pa.types.is_duration(kind)
     if not has_nat and has_nulls(column):
         raise _nulls(f"an Arrow array of {column.type}")
-    if getattr(column.type, "extension_name", "") == "uuid":
+    if getattr(column.type, "extension_name", "") == "arrow.uuid":
         return np.fromiter(column.to_pylist(), object, len(column))
     return np.asarray(column)
 
