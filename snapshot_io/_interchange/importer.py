@@ -53,7 +53,7 @@ class Batch(NamedTuple):
 
 
 class Elements(NamedTuple):
-    """Some elements as `Writer.write` takes them. `place` is as for a Batch, and names the file if `file` is None."""
+    """Some elements as `Writer.write` takes them. `place` locates one, and names its file if `file` is None."""
 
     elements: Sequence[Any]
     file: SourceFile | None

@@ -58,7 +58,7 @@ def _labels_in(feature: Any, path: nests.Path) -> Iterator[tuple[nests.Path, lis
 
 def _with_json_marked(table: pa.Table) -> pa.Table:
     """The column of a Json feature holds values, which its library parses."""
-    if all(annotations.extension_name(kind) != "libraries.json" for kind in table.schema.types):
+    if all(annotations.extension_name(kind) != "arrow.json" for kind in table.schema.types):
         return table
     for name, feature in features_in(table.schema).items():
         if isinstance(feature, dict) and feature.get("_type") == "Json":
