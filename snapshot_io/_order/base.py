@@ -51,7 +51,7 @@ class SpanGroup(NamedTuple):
     picks: "Array | None" = None
 
 
-class Extent(NamedTuple):
+class OrderExtent(NamedTuple):
     """The positions [start, stop) of an order."""
 
     order: "Order"
@@ -83,10 +83,10 @@ class Order(ABC):
     def locate_one(self, position: int) -> int:
         return int(self.locate(np.array([position], INT64))[0])
 
-    def extents(self, start: int, stop: int) -> Iterator[Extent]:
+    def extents(self, start: int, stop: int) -> Iterator[OrderExtent]:
         """The same elements, with slices and joins taken apart into the orders that they are made of."""
         if start < stop:
-            yield Extent(self, start, stop)
+            yield OrderExtent(self, start, stop)
 
     def segments(self) -> Array:
         """Cuts, from 0 to the length, into segments: neighbours that are together about a block's worth to read."""
@@ -202,7 +202,7 @@ class _Sliced(Derived):
     def locate_one(self, position: int) -> int:
         return self.base.locate_one(self.positions[position])
 
-    def extents(self, start: int, stop: int) -> Iterator[Extent]:
+    def extents(self, start: int, stop: int) -> Iterator[OrderExtent]:
         if self.positions.step != 1:
             return super().extents(start, stop)
         return self.base.extents(self.positions.start + start, self.positions.start + stop)
@@ -342,7 +342,7 @@ class _Joined(Order):
         number = int(self._starts.searchsorted(position, "right")) - 1
         return self._parts[number].locate_one(position - int(self._starts[number]))
 
-    def extents(self, start: int, stop: int) -> Iterator[Extent]:
+    def extents(self, start: int, stop: int) -> Iterator[OrderExtent]:
         for number, first, last in overlaps(self._starts, start, stop):
             yield from self._parts[number].extents(first, last)
 

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator, Sequence
 
 from snapshot_io._columns.dtypes import Array
-from snapshot_io._order.base import Extent, Order, PositionMap, SpanGroup, joined
+from snapshot_io._order.base import Order, OrderExtent, PositionMap, SpanGroup, joined
 
 
 class _Forwarding(Order):
@@ -62,7 +62,7 @@ class _Chained(_Forwarding):
     def __init__(self, base: Order, element_bytes: float) -> None:
         super().__init__(base, 0, element_bytes)
 
-    def extents(self, start: int, stop: int) -> Iterator[Extent]:
+    def extents(self, start: int, stop: int) -> Iterator[OrderExtent]:
         return self.base.extents(start, stop)
 
     def unmixed(self, start: int, stop: int) -> Order:

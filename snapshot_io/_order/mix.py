@@ -21,8 +21,8 @@ from snapshot_io._order.base import (
     GATHER_BYTES,
     Derived,
     EvenCuts,
-    Extent,
     Order,
+    OrderExtent,
     PositionMap,
     SpanGroup,
     elements_read,
@@ -226,12 +226,12 @@ class _Cycles(Derived):
     def plan_stretches(self, starts: Array, stops: Array) -> Iterator["SpanGroup | Array"]:
         return plan_by_piece(self._cuts, starts, stops, self._cycle)
 
-    def extents(self, start: int, stop: int) -> Iterator[Extent]:
+    def extents(self, start: int, stop: int) -> Iterator[OrderExtent]:
         end_of_first = self.base.length
         if start < end_of_first:
             yield from self._cycle(0).extents(start, min(stop, end_of_first))
         if stop > end_of_first:
-            yield Extent(self, max(start, end_of_first), stop)
+            yield OrderExtent(self, max(start, end_of_first), stop)
 
     def unmixed(self, start: int, stop: int) -> Order:
         """Every element stays in its cycle."""

@@ -21,7 +21,7 @@ from snapshot_io._columns.columns import Chunk, as_varlen, fixed_bytes, interlea
 from snapshot_io._columns.containers import offsets_of, ranges_joined
 from snapshot_io._columns.dtypes import INT64, Array
 from snapshot_io._formats.table import Blocks, Info, Placement, Range, ReadCosts, Table
-from snapshot_io._order.base import INDEX_BYTES, Counted, Extent, Order, joined, joined_spans, sliced
+from snapshot_io._order.base import INDEX_BYTES, Counted, Order, OrderExtent, joined, joined_spans, sliced
 from snapshot_io._order.permutation import derive_key
 from snapshot_io._read.fetching import Fetcher
 from snapshot_io._read.planning import join, take
@@ -98,7 +98,7 @@ class ComposedTable(Table):
         """Whether `stream` is the way to read an extent of this order."""
 
     @abstractmethod
-    def stream(self, extent: Extent, columns: Sequence[int], threads: int, batch_size: int) -> Chunks: ...
+    def stream(self, extent: OrderExtent, columns: Sequence[int], threads: int, batch_size: int) -> Chunks: ...
 
 
 class ComputedTable(ComposedTable):

@@ -19,7 +19,7 @@ from snapshot_io._columns.columns import Chunk
 from snapshot_io._columns.containers import offsets_of
 from snapshot_io._columns.dtypes import INT64, Array
 from snapshot_io._formats.table import Blocks, Placement, Range, Table
-from snapshot_io._order.base import Extent, Order, group_by_piece
+from snapshot_io._order.base import Order, OrderExtent, group_by_piece
 from snapshot_io._order.concat import SourceOrder, chained
 from snapshot_io._order.mix import Mixture
 from snapshot_io._order.permutation import scramble
@@ -80,7 +80,7 @@ class _MixTask:
 
 
 def _mixed_chunks(
-    extent: Extent, reads: Mapping[int, _SourceReads], bytes_at: _BytesAt | None, threads: int, batch_size: int
+    extent: OrderExtent, reads: Mapping[int, _SourceReads], bytes_at: _BytesAt | None, threads: int, batch_size: int
 ) -> Chunks:
     """The chunks of an extent of a mixture. `bytes_at` is None if all elements have the same size."""
     mixture = extent.order
@@ -108,7 +108,7 @@ def _mixed_chunks(
             cursor.close()
 
 
-def _chunk_ranges(extent: Extent, step: int, bytes_at: _BytesAt | None) -> Iterator[tuple[int, int, float]]:
+def _chunk_ranges(extent: OrderExtent, step: int, bytes_at: _BytesAt | None) -> Iterator[tuple[int, int, float]]:
     """Ranges of `step` elements, or of fewer where those are far larger than the average, with their sizes."""
     for first in range(extent.start, extent.stop, step * _CHUNKS_SAMPLED_AT_ONCE):
         starts = np.arange(first, min(first + step * _CHUNKS_SAMPLED_AT_ONCE, extent.stop), step)
@@ -249,7 +249,7 @@ class ConcatTable(ComposedTable):
             return isinstance(table, ComposedTable) or table.costs != self.costs
         return isinstance(order, Mixture)
 
-    def stream(self, extent: Extent, columns: Sequence[int], threads: int, batch_size: int) -> Chunks:
+    def stream(self, extent: OrderExtent, columns: Sequence[int], threads: int, batch_size: int) -> Chunks:
         order = extent.order
         if isinstance(order, Mixture):
             reads = {own.number: self._reads_of(own, columns) for own in order.sources if own.length}

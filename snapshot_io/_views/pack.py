@@ -26,7 +26,7 @@ from snapshot_io._columns.containers import equal_groups, filled_with, offsets_o
 from snapshot_io._columns.dtypes import INT64, Array
 from snapshot_io._formats.table import MAX_SKIPPED_BYTES
 from snapshot_io._kernels import compiled
-from snapshot_io._order.base import GATHER_BYTES, INDEX_BYTES, Extent, Order, SpanGroup
+from snapshot_io._order.base import GATHER_BYTES, INDEX_BYTES, Order, OrderExtent, SpanGroup
 from snapshot_io._order.selection import Indexed
 from snapshot_io._read.fetching import ChunkCursor
 from snapshot_io._read.planning import join
@@ -310,7 +310,7 @@ class PackTable(ComputedTable):
         # A shuffle's window then holds only the items, and the other two fields are made batch by batch.
         return super().streams(order) or (self.costs.gathers and order.mixing is not None)
 
-    def stream(self, extent: Extent, columns: Sequence[int], threads: int, batch_size: int) -> Chunks:
+    def stream(self, extent: OrderExtent, columns: Sequence[int], threads: int, batch_size: int) -> Chunks:
         step = chunk_length(self.block_length, batch_size)
         if super().streams(extent.order):
             loads = self._load_in_order(extent.start, extent.stop, threads, step)
@@ -324,7 +324,7 @@ class PackTable(ComputedTable):
                     yield self._chunk(rows.take(slice(start, stop)), columns)
                 done += count
 
-    def _tasks(self, extent: Extent, step: int) -> Iterator[Callable[[], _PackedRows]]:
+    def _tasks(self, extent: OrderExtent, step: int) -> Iterator[Callable[[], _PackedRows]]:
         for group in extent.order.plan(extent.start, extent.stop):
             if isinstance(group, SpanGroup):
                 yield partial(self._load_spans, group)

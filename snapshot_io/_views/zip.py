@@ -9,7 +9,7 @@ from snapshot_io._base.caches import BoundedCache
 from snapshot_io._columns.columns import Chunk
 from snapshot_io._columns.dtypes import Array
 from snapshot_io._formats.table import Blocks, Placement
-from snapshot_io._order.base import Counted, Extent, Order
+from snapshot_io._order.base import Counted, Order, OrderExtent
 from snapshot_io._read.fetching import ChunkCursor, threads_for_each
 from snapshot_io._schema.field_type import FieldType
 from snapshot_io._schema.kinds.record import RecordType
@@ -119,7 +119,7 @@ class ZipTable(ComputedTable):
         is_cheap = knows_sizes and all(is_cheap_in_pieces(source.table, source.order) for source in self.sources)
         return super().streams(order) and not is_cheap
 
-    def stream(self, extent: Extent, columns: Sequence[int], threads: int, batch_size: int) -> Chunks:
+    def stream(self, extent: OrderExtent, columns: Sequence[int], threads: int, batch_size: int) -> Chunks:
         selection = self._selection(columns)
         threads = threads_for_each(threads, len(selection.sources))
         cursors = [
