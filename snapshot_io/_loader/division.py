@@ -1,8 +1,6 @@
-"""The division of an epoch among a loader's workers and the ranks: in pieces, or for a uniform shuffle in turns.
+"""The division of an epoch among a loader's workers and the ranks: contiguous, or for a uniform shuffle round-robin.
 
-Saved states rely on this arithmetic, so its results must stay the same in every release. stream.py defines the words.
-
-Saved states rely on this arithmetic, so its results must stay the same in every release. stream.py defines the words.
+Saved states rely on this arithmetic, so its results must stay the same in every release. engine.py defines the words.
 """
 
 from abc import ABC, abstractmethod
@@ -17,19 +15,19 @@ from snapshot_io._order.base import GATHER_BYTES, INDEX_BYTES, Derived, Order, j
 from snapshot_io._order.shuffle import part
 
 
-class Leg(NamedTuple):
-    """A stretch of work on one lane with one number of ranks and one batch size."""
+class StepCount(NamedTuple):
+    """The steps that were taken on one lane with one number of ranks and one batch size."""
 
     ranks: int
     batch_size: int
     steps_done: int
 
 
-Lane = list[Leg]  # What has been done of one worker's part of an epoch.
-Stage = list[Lane]  # A stretch of work with one number of workers.
+Lane = list[StepCount]  # What has been done of one worker's part of an epoch.
+Stage = list[Lane]  # What has been done with one number of workers: a lane for each.
 
 
-class Steps(NamedTuple):
+class StepSizes(NamedTuple):
     """The sizes of some steps or batches: `full` of the usual size, and then up to two others."""
 
     size: int
@@ -51,10 +49,10 @@ class Steps(NamedTuple):
 
 
 class Share(NamedTuple):
-    """One rank's elements in one leg, and the sizes of its batches."""
+    """One rank's elements of what is left of a lane, and the sizes of its batches."""
 
     order: Order
-    steps: Steps
+    steps: StepSizes
 
     def between(self, first_step: int, end_step: int) -> Order:
         return sliced(self.order, range(self.steps.elements_in(first_step), self.steps.elements_in(end_step)))
@@ -63,21 +61,21 @@ class Share(NamedTuple):
         return self.between(steps_done, self.steps.length)
 
 
-def steps_for(length: int, ranks: int, batch_size: int, drop_remainder: bool) -> Steps:
+def steps_for(length: int, ranks: int, batch_size: int, drop_remainder: bool) -> StepSizes:
     """The elements that each step takes over all ranks."""
     size = ranks * batch_size
     full, rest = divmod(length, size)
     if drop_remainder or not rest:
-        return Steps(size, full, ())
+        return StepSizes(size, full, ())
     if rest < ranks and full and batch_size > 1:
         # The last step borrows from the one before it, so that no rank's batch is empty.
-        return Steps(size, full - 1, (size + rest - ranks, ranks))
-    return Steps(size, full, (rest,))
+        return StepSizes(size, full - 1, (size + rest - ranks, ranks))
+    return StepSizes(size, full, (rest,))
 
 
-def dealt_to(player: int, players: int, cards: int) -> int:
-    """How many of `cards` one player gets when they are dealt in turn."""
-    return len(range(player, cards, players))
+def dealt_to(number: int, total: int, items: int) -> int:
+    """How many of `items` the member with this number gets when they are dealt in turn to `total` members."""
+    return len(range(number, items, total))
 
 
 def _piece(order: Order, sizes: Array, number: int) -> Order:
@@ -91,96 +89,96 @@ def _piece(order: Order, sizes: Array, number: int) -> Order:
     return part(order, start, stop)
 
 
-class Division(ABC):
+class _Division(ABC):
     """A rule for dividing an order among lanes, and a lane among ranks."""
 
     def __init__(self, drop_remainder: bool) -> None:
         self._drop_remainder = drop_remainder
 
-    def share(self, order: Order, finished: Sequence[Stage], workers: int, lane: int, legs: Lane, rank: int) -> Share:
-        """A rank's share of the last of a lane's `legs`, including the steps that are done."""
+    def share(self, order: Order, finished: Sequence[Stage], workers: int, lane: int, counts: Lane, rank: int) -> Share:
+        """A rank's share of a lane under the last of its `counts`, including the steps that are done."""
         for stage in finished:
             order = self._after_stage(order, stage)
-        rest = self._after_legs(self._lane(order, workers, lane, legs[0]), legs[:-1])
-        return self._share(rest, legs[-1], rank)
+        rest = self._after_counts(self._lane(order, workers, lane, counts[0]), counts[:-1])
+        return self._share(rest, counts[-1], rank)
 
-    def steps(self, length: int, ranks: int, batch_size: int) -> Steps:
+    def steps(self, length: int, ranks: int, batch_size: int) -> StepSizes:
         """The elements that each step takes over all ranks."""
         return steps_for(length, ranks, batch_size, self._drop_remainder)
 
     @abstractmethod
-    def batches(self, length: int, leg: Leg, rank: int) -> Steps:
+    def batches(self, length: int, count: StepCount, rank: int) -> StepSizes:
         """The sizes of one rank's batches."""
 
     def _after_stage(self, order: Order, stage: Stage) -> Order:
-        first_leg = stage[0][0]  # All the lanes of a stage begin with the same ranks and batch size.
-        lanes = (self._lane(order, len(stage), lane, first_leg) for lane in range(len(stage)))
-        return joined([self._after_legs(lane, legs) for lane, legs in zip(lanes, stage, strict=True)])
+        first_count = stage[0][0]  # All the lanes of a stage begin with the same ranks and batch size.
+        lanes = (self._lane(order, len(stage), lane, first_count) for lane in range(len(stage)))
+        return joined([self._after_counts(lane, counts) for lane, counts in zip(lanes, stage, strict=True)])
 
-    def _after_legs(self, lane: Order, legs: Lane) -> Order:
-        for leg in legs:
-            lane = self._after_leg(lane, leg)
+    def _after_counts(self, lane: Order, counts: Lane) -> Order:
+        for count in counts:
+            lane = self._after_count(lane, count)
         return lane
 
     @abstractmethod
-    def _lane(self, order: Order, workers: int, lane: int, first_leg: Leg) -> Order: ...
+    def _lane(self, order: Order, workers: int, lane: int, first_count: StepCount) -> Order: ...
 
     @abstractmethod
-    def _share(self, lane: Order, leg: Leg, rank: int) -> Share: ...
+    def _share(self, lane: Order, count: StepCount, rank: int) -> Share: ...
 
     @abstractmethod
-    def _after_leg(self, lane: Order, leg: Leg) -> Order: ...
+    def _after_count(self, lane: Order, count: StepCount) -> Order: ...
 
 
-class InPieces(Division):
-    """Each lane and each share is one piece of the order, so that it reads little besides its own elements.
+class ContiguousDivision(_Division):
+    """The division in which each lane and share is one piece of the order, so that it reads little besides its own.
 
     Nothing is worked out for another rank but the size of its share, unless this rank inherits some of that share.
     """
 
-    def batches(self, length: int, leg: Leg, rank: int) -> Steps:
-        steps = self.steps(length, leg.ranks, leg.batch_size)
-        return Steps(leg.batch_size, steps.full, tuple(dealt_to(rank, leg.ranks, size) for size in steps.tail))
+    def batches(self, length: int, count: StepCount, rank: int) -> StepSizes:
+        steps = self.steps(length, count.ranks, count.batch_size)
+        return StepSizes(count.batch_size, steps.full, tuple(dealt_to(rank, count.ranks, size) for size in steps.tail))
 
-    def _lane(self, order: Order, workers: int, lane: int, first_leg: Leg) -> Order:
-        steps = self.steps(order.length, first_leg.ranks, first_leg.batch_size)
+    def _lane(self, order: Order, workers: int, lane: int, first_count: StepCount) -> Order:
+        steps = self.steps(order.length, first_count.ranks, first_count.batch_size)
         sizes = [dealt_to(number, workers, steps.full) * steps.size for number in range(workers)]
         for step, elements in enumerate(steps.tail, start=steps.full):
             sizes[step % workers] += elements
         return _piece(order, np.array(sizes), lane)
 
-    def _share(self, lane: Order, leg: Leg, rank: int) -> Share:
-        return Share(_piece(lane, self._share_sizes(lane, leg, 0), rank), self.batches(lane.length, leg, rank))
+    def _share(self, lane: Order, count: StepCount, rank: int) -> Share:
+        return Share(_piece(lane, self._share_sizes(lane, count, 0), rank), self.batches(lane.length, count, rank))
 
-    def _after_leg(self, lane: Order, leg: Leg) -> Order:
-        sizes = self._share_sizes(lane, leg, leg.steps_done)
-        return joined_lazily(sizes, lambda rank: self._share(lane, leg, rank).rest(leg.steps_done))
+    def _after_count(self, lane: Order, count: StepCount) -> Order:
+        sizes = self._share_sizes(lane, count, count.steps_done)
+        return joined_lazily(sizes, lambda rank: self._share(lane, count, rank).rest(count.steps_done))
 
-    def _share_sizes(self, lane: Order, leg: Leg, first_step: int) -> Array:
+    def _share_sizes(self, lane: Order, count: StepCount, first_step: int) -> Array:
         """The elements that each rank has from a step on."""
-        steps = self.steps(lane.length, leg.ranks, leg.batch_size)
-        sizes = np.full(leg.ranks, max(0, steps.full - first_step) * leg.batch_size, INT64)
+        steps = self.steps(lane.length, count.ranks, count.batch_size)
+        sizes = np.full(count.ranks, max(0, steps.full - first_step) * count.batch_size, INT64)
         for elements in steps.tail[max(0, first_step - steps.full) :]:
-            sizes += elements // leg.ranks
-            sizes[: elements % leg.ranks] += 1
+            sizes += elements // count.ranks
+            sizes[: elements % count.ranks] += 1
         return sizes
 
 
-class _Turns(Derived):
-    """One player's runs of `size` elements, when the first `runs` of the base are dealt out in turn."""
+class _RoundRobin(Derived):
+    """The order that member `number` of `total` gets when `slices` slices of `size` elements are dealt out in turn."""
 
-    def __init__(self, base: Order, size: int, runs: int, player: int, players: int) -> None:
-        super().__init__(base, dealt_to(player, players, runs) * size)
+    def __init__(self, base: Order, size: int, slices: int, number: int, total: int) -> None:
+        super().__init__(base, dealt_to(number, total, slices) * size)
         self._size = size
-        self._player = player
-        self._players = players
+        self._number = number
+        self._total = total
 
     def locate(self, positions: Array) -> Array:
         turns, within = np.divmod(positions, self._size)
-        return self.base.locate((turns * self._players + self._player) * self._size + within)
+        return self.base.locate((turns * self._total + self._number) * self._size + within)
 
     def plan(self, start: int, stop: int) -> Iterator[Array]:
-        """The groups grow from one run, because a group's first element waits for the random reads of all of them."""
+        """The groups grow from one slice, because a group's first element waits for the random reads of all of them."""
         count = self._size
         while start < stop:
             count = min(count, stop - start, self._elements_in(GATHER_BYTES))
@@ -188,53 +186,56 @@ class _Turns(Derived):
             start, count = start + count, 2 * count
 
 
-class InTurns(Division):
-    """Each step is the next elements of the order. Lanes take the steps in turn, and ranks each a slice of a step."""
+class RoundRobinDivision(_Division):
+    """The division in which each step is the next elements of the order.
 
-    def steps(self, length: int, ranks: int, batch_size: int) -> Steps:
+    Lanes take the steps in turn, and each rank takes a slice of a step.
+    """
+
+    def steps(self, length: int, ranks: int, batch_size: int) -> StepSizes:
         size = ranks * batch_size
         full, rest = divmod(length, size)
         if self._drop_remainder or not rest:
-            return Steps(size, full, ())
+            return StepSizes(size, full, ())
         if full and rest < size // 2:
             # The last step borrows enough that no batch is empty, however many ranks with batches of two share it.
-            return Steps(size, full - 1, (size + rest - size // 2, size // 2))
-        return Steps(size, full, (rest,))
+            return StepSizes(size, full - 1, (size + rest - size // 2, size // 2))
+        return StepSizes(size, full, (rest,))
 
-    def batches(self, length: int, leg: Leg, rank: int) -> Steps:
-        steps = self.steps(length, leg.ranks, leg.batch_size)
-        return Steps(leg.batch_size, steps.full, tuple(map(len, _tail_of_rank(steps, rank, leg.ranks))))
+    def batches(self, length: int, count: StepCount, rank: int) -> StepSizes:
+        steps = self.steps(length, count.ranks, count.batch_size)
+        return StepSizes(count.batch_size, steps.full, tuple(map(len, _tail_of_rank(steps, rank, count.ranks))))
 
-    def _lane(self, order: Order, workers: int, lane: int, first_leg: Leg) -> Order:
-        steps = self.steps(order.length, first_leg.ranks, first_leg.batch_size)
+    def _lane(self, order: Order, workers: int, lane: int, first_count: StepCount) -> Order:
+        steps = self.steps(order.length, first_count.ranks, first_count.batch_size)
         own_tail = [step for step in range(steps.full, steps.length) if step % workers == lane]
         tail = [Share(order, steps).between(step, step + 1) for step in own_tail]
-        return joined([_Turns(order, steps.size, steps.full, lane, workers), *tail])
+        return joined([_RoundRobin(order, steps.size, steps.full, lane, workers), *tail])
 
-    def _share(self, lane: Order, leg: Leg, rank: int) -> Share:
-        steps = self.steps(lane.length, leg.ranks, leg.batch_size)
-        tail = [sliced(lane, positions) for positions in _tail_of_rank(steps, rank, leg.ranks)]
-        full = _Turns(lane, leg.batch_size, steps.full * leg.ranks, rank, leg.ranks)
-        return Share(joined([full, *tail]), self.batches(lane.length, leg, rank))
+    def _share(self, lane: Order, count: StepCount, rank: int) -> Share:
+        steps = self.steps(lane.length, count.ranks, count.batch_size)
+        tail = [sliced(lane, positions) for positions in _tail_of_rank(steps, rank, count.ranks)]
+        full = _RoundRobin(lane, count.batch_size, steps.full * count.ranks, rank, count.ranks)
+        return Share(joined([full, *tail]), self.batches(lane.length, count, rank))
 
-    def _after_leg(self, lane: Order, leg: Leg) -> Order:
-        steps = self.steps(lane.length, leg.ranks, leg.batch_size)
-        return Share(lane, steps).rest(leg.steps_done)
+    def _after_count(self, lane: Order, count: StepCount) -> Order:
+        steps = self.steps(lane.length, count.ranks, count.batch_size)
+        return Share(lane, steps).rest(count.steps_done)
 
     def _after_stage(self, order: Order, stage: Stage) -> Order:
-        steps_done = [_steps_done(legs) for legs in stage]
+        steps_done = [_steps_done(counts) for counts in stage]
         total = sum(steps_done)
         went_in_turn = steps_done == [dealt_to(lane, len(stage), total) for lane in range(len(stage))]
-        if went_in_turn and len({leg.ranks * leg.batch_size for legs in stage for leg in legs}) == 1:
-            return self._after_leg(order, stage[0][0]._replace(steps_done=total))
+        if went_in_turn and len({count.ranks * count.batch_size for counts in stage for count in counts}) == 1:
+            return self._after_count(order, stage[0][0]._replace(steps_done=total))
         return super()._after_stage(order, stage)
 
 
-def _steps_done(legs: Lane) -> int:
-    return sum(leg.steps_done for leg in legs)
+def _steps_done(counts: Lane) -> int:
+    return sum(count.steps_done for count in counts)
 
 
-def _tail_of_rank(steps: Steps, rank: int, ranks: int) -> list[range]:
+def _tail_of_rank(steps: StepSizes, rank: int, ranks: int) -> list[range]:
     """Its positions in each of the last steps. They are dealt in turn, so that shares differ by at most one."""
     own = []
     for step in range(steps.full, steps.length):

@@ -1,10 +1,10 @@
-"""Loader: a Stream for programs with no framework, or with any that takes numpy arrays."""
+"""Loader: the public face of an EpochEngine, for programs with no framework or with any that takes numpy arrays."""
 
 from collections.abc import Iterator, Mapping
 from typing import Any, Literal
 
+from snapshot_io._loader.engine import EpochEngine, consumer_at, given_rank
 from snapshot_io._loader.state import states_in
-from snapshot_io._loader.stream import Stream, given_rank, reader_at
 from snapshot_io._loader.transforms import Transform
 from snapshot_io._order.shuffle import DEFAULT_WINDOW_BYTES
 from snapshot_io._views.snapshot import Snapshot
@@ -14,7 +14,7 @@ class Loader:
     """Batches of numpy arrays, epoch after epoch. Each pass over it is a new epoch, even if the last was left early.
 
     Over all ranks each element comes once in an epoch, and every rank gets the same number of batches. With several
-    ranks, a look at only the first batch is no epoch, so one rank may take it alone.
+    ranks, a peek at only the first batch is no epoch, so one rank may take it alone.
 
     Args:
         snap: A snapshot, or any view of one.
@@ -63,8 +63,8 @@ class Loader:
         world_size: int | None = None,
     ) -> None:
         self._rank = given_rank(rank, world_size)
-        reader_at(self._rank)  # It is checked again for each pass, since the group may be set up later.
-        self._stream = Stream(
+        consumer_at(self._rank)  # It is checked again for each pass, since the group may be set up later.
+        self._engine = EpochEngine(
             snap,
             batch_size,
             shuffle=shuffle,
@@ -80,7 +80,7 @@ class Loader:
 
     def __copy__(self) -> "Loader":
         copied = object.__new__(type(self))
-        vars(copied).update(vars(self), _stream=self._stream.independent_copy(), _pass=None)
+        vars(copied).update(vars(self), _engine=self._engine.independent_copy(), _pass=None)
         return copied
 
     def __getstate__(self) -> dict[str, Any]:
@@ -88,16 +88,16 @@ class Loader:
 
     def __len__(self) -> int:
         """The batches that this rank gets in a whole epoch."""
-        return self._stream.length(reader_at(self._rank).rank)
+        return self._engine.length(consumer_at(self._rank).rank)
 
     def __iter__(self) -> Iterator[Any]:
         """The batches of this rank in the next epoch, or in the rest of a loaded one."""
-        batches = self._stream.begin_pass(reader_at(self._rank), on_threads=True)
+        batches = self._engine.begin_pass(consumer_at(self._rank), on_threads=True)
         own = self._pass = object()
         try:
             yield from batches
             if self._pass is own:
-                self._stream.forget_pass()
+                self._engine.forget_pass()
         finally:
             if self._pass is own:
                 self._pass = None
@@ -105,7 +105,7 @@ class Loader:
     @property
     def epoch(self) -> int:
         """The epoch of the pass under way, or else of the next one. It starts at 0."""
-        return self._stream.next_pass.epoch if self._pass is None else self._stream.epoch
+        return self._engine.next_pass.epoch if self._pass is None else self._engine.epoch
 
     def set_epoch(self, epoch: int) -> None:
         """Choose the epoch of the next pass. Later passes count on from it.
@@ -123,8 +123,8 @@ class Loader:
             >>> len(list(loader)), loader.epoch
             (2, 8)
         """
-        self._stream.set_epoch(epoch)
-        self._stream.forget_pass()
+        self._engine.set_epoch(epoch)
+        self._engine.forget_pass()
         self._pass = None
 
     def state_dict(self) -> dict[str, Any]:
@@ -136,7 +136,7 @@ class Loader:
             >>> import json
             >>> text = json.dumps(sio.Loader(sio.write("a.snap", range(6)), 3).state_dict())
         """
-        return self._stream.state()
+        return self._engine.state()
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Let the next pass yield the rest of a saved epoch, with any ranks and batch size.
@@ -160,5 +160,5 @@ class Loader:
         """
         if not (states := states_in(state)):
             raise ValueError("This is not the state of a Loader. Pass what its state_dict() returned.")
-        self._stream.load(states, whatever_the_epoch=True)
+        self._engine.load(states, whatever_the_epoch=True)
         self._pass = None

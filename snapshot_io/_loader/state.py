@@ -1,4 +1,4 @@
-"""A loader's state: which epoch a pass is, how far it has got, and the saved form, which never changes."""
+"""A loader's state: its saved form, which never changes, and the record of which epoch a pass is and how far it got."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -6,7 +6,7 @@ from enum import IntEnum
 from typing import Any, NamedTuple
 
 from snapshot_io._base.arguments import integer
-from snapshot_io._loader.division import Lane, Leg, Stage, dealt_to
+from snapshot_io._loader.division import Lane, Stage, StepCount, dealt_to
 
 State = dict[str, Any]
 Identity = dict[str, int | None]  # What must be the same for a state to be loaded. A None is not saved.
@@ -14,12 +14,15 @@ _MARKER = "snapshot_io"
 _STATE_VERSION = 1
 DISPATCHED = "dispatched"  # The key that marks a state which counts batches that were only read ahead.
 _PREFETCHED = 2  # The batches that a DataLoader asks each worker for in advance, by default.
-_MOST_LOOKS = 3
+_MAX_PEEKS = 3
 
 
 @dataclass
 class LoaderState:
-    """The finished stages, and what is known of the lanes of the current one; a worker knows only its own."""
+    """A position in an epoch: the finished stages, and the lanes of the current one.
+
+    A worker's state has only its own lane.
+    """
 
     epoch: int
     stages: list[Stage] = field(default_factory=list)
@@ -32,33 +35,33 @@ class LoaderState:
 
     def has_only_steps_of(self, size: int) -> bool:
         """Whether every step of the current stage has been planned to take `size` elements over all ranks."""
-        return all(leg.ranks * leg.batch_size == size for legs in self.lanes.values() for leg in legs)
+        return all(count.ranks * count.batch_size == size for counts in self.lanes.values() for count in counts)
 
     def for_worker(self, worker: int, workers: int, ranks: int, batch_size: int, keep_lanes: bool) -> "LoaderState":
-        """A bookmark of only the lane that this worker goes on with, whose last leg has these ranks and batch size.
+        """The state of only the lane that this worker continues, whose last count has these ranks and batch size.
 
         Without `keep_lanes`, a new stage begins if it can, even with as many workers as before.
         """
         stages = list(self.stages)
         if workers == self.workers and (keep_lanes or not self.has_every_lane):
             number = self._lane_for(worker)
-            legs = list(self.lanes[number])
+            counts = list(self.lanes[number])
         elif self.has_every_lane:
             if self.lanes:
                 stages.append([self.lanes[number] for number in range(self.workers)])
-            number, legs = worker, []
+            number, counts = worker, []
         else:
             raise ValueError("To resume with another number of workers, pass the loader's state to the dataset.")
-        if not legs or (legs[-1].ranks, legs[-1].batch_size) != (ranks, batch_size):
-            legs.append(Leg(ranks, batch_size, steps_done=0))
-        return LoaderState(self.epoch, stages, workers, {number: legs})
+        if not counts or (counts[-1].ranks, counts[-1].batch_size) != (ranks, batch_size):
+            counts.append(StepCount(ranks, batch_size, steps_done=0))
+        return LoaderState(self.epoch, stages, workers, {number: counts})
 
     def _lane_for(self, worker: int) -> int:
         if not self.has_every_lane:
             (own,) = self.lanes
             return own
         # A new loader asks worker 0 first, so that one takes the lane whose turn it was.
-        steps_done = [sum(leg.steps_done for leg in self.lanes[number]) for number in range(self.workers)]
+        steps_done = [sum(count.steps_done for count in self.lanes[number]) for number in range(self.workers)]
         next_in_turn = steps_done.index(min(steps_done))
         return (next_in_turn + worker) % self.workers
 
@@ -87,7 +90,7 @@ def states_in(saved: Any) -> list[State]:
 
 
 def read_states(states: Sequence[State], identity: Identity, changed_split: Callable[[], str | None]) -> LoaderState:
-    """One bookmark from the states that one or more workers had at the same step.
+    """One LoaderState from the states that one or more workers had at the same step.
 
     `changed_split` says how the view differs from the one that an earlier release made, if it does.
     """
@@ -119,96 +122,99 @@ def _read_state(state: State, identity: Identity) -> LoaderState:
             why = "another snapshot, or another view of it" if name == "snapshot" else f"a loader with another {name}"
             raise ValueError(f"This state is from {why}, so it can't say what is left. Start the epoch afresh.")
     try:
-        stages = [[_as_legs(lane) for lane in stage] for stage in state["stages"]]
-        lanes = {_count(number): _as_legs(lane) for number, lane in state["lanes"]}
-        return LoaderState(_count(state["epoch"]), stages, _count(state["workers"]), lanes)
+        stages = [[_as_lane(lane) for lane in stage] for stage in state["stages"]]
+        lanes = {_saved_integer(number): _as_lane(lane) for number, lane in state["lanes"]}
+        return LoaderState(_saved_integer(state["epoch"]), stages, _saved_integer(state["workers"]), lanes)
     except (KeyError, TypeError, ValueError) as error:
         raise ValueError(f"This state has been changed since it was saved ({error!r}). Load it as it was.") from None
 
 
-def _count(saved: Any) -> int:
+def _saved_integer(saved: Any) -> int:
     # A checkpoint library may give back arrays in place of the integers.
     return integer("a count", saved, 0)
 
 
 def _as_lists(lane: Lane) -> list[list[int]]:
-    return [list(leg) for leg in lane]
+    return [list(count) for count in lane]
 
 
-def _as_legs(saved: list[list[int]]) -> Lane:
-    return [Leg(*map(_count, leg)) for leg in saved]
+def _as_lane(saved: list[list[int]]) -> Lane:
+    return [StepCount(*map(_saved_integer, count)) for count in saved]
 
 
-class Place(NamedTuple):
-    """Which one of how many: a rank among the ranks, or a worker among a loader's workers."""
+class Member(NamedTuple):
+    """One of several processes: a rank among the ranks, or a worker among a loader's workers."""
 
     number: int
     total: int
 
 
-ALONE = Place(0, 1)
+ALONE = Member(0, 1)
 
 
-class Reader(NamedTuple):
-    """What a stream has to know about the loop that reads it."""
+class Consumer(NamedTuple):
+    """The loop that takes the batches, as far as the engine has to know it."""
 
-    rank: Place = ALONE
-    look: int = 0  # The items that a look at one batch takes, or 0 if no other rank can be left behind.
-    groups: bool = False  # Whether it may make each batch of several items, so that a look can take more.
+    rank: Member = ALONE
+    peek: int = 0  # The items that a peek at one batch takes, or 0 if no other rank can be left behind.
+    groups: bool = False  # Whether it may make each batch of several items, so that a peek can take more.
     is_dispatcher: bool = False  # Whether it divides the batches among ranks, which works only if short ones come last.
     epoch: int | None = None  # Its own count, if it keeps one and doesn't call `set_epoch`.
 
 
 class Extent(IntEnum):
-    """How far a pass has got. The worker that has got furthest speaks for all."""
+    """The measure of how far a pass has got. The worker that has got furthest speaks for all."""
 
     UNUSED = 0
-    LOOK = 1
+    PEEK = 1
     UNCLEAR = 2
     EPOCH = 3
 
 
-# The extent of a pass once a worker has been asked for that many items. Asking again after the last one counts too.
+# From the number of items that a worker has been asked for to the extent of its pass. Asking after the last counts too.
 Milestones = dict[int, Extent]
 
 
 class Pass(NamedTuple):
-    """Where a pass begins, and how far it has got. What `set_epoch` or a state has chosen is a pass that is unused."""
+    """One iteration over a loader: where it begins, and how far it has got.
+
+    What `set_epoch` or a loaded state has chosen is recorded as a pass that is still unused.
+    """
 
     epoch: int = 0
     is_set: bool = False  # Whether `set_epoch` chose this very pass.
-    is_loaded: bool = False  # Whether it begins from the state in the mailbox.
-    is_own_count: bool = False  # Whether a reader's count of epochs has been overruled for good.
+    is_loaded: bool = False  # Whether it begins from the state in the channel.
+    is_own_count: bool = False  # Whether a consumer's count of epochs has been overruled for good.
     earliest: int = 0  # After a loaded state, the earliest epoch that `set_epoch` may choose.
-    looks: int = 0  # The looks in a row that came before it.
+    peeks: int = 0  # The peeks in a row that came before it.
     extent: int = Extent.UNUSED
 
     def following(self) -> "Pass":
         """The next pass, which is unclear if this one is."""
         if self.extent == Extent.EPOCH:
             return Pass(self.epoch + 1, is_own_count=self.is_own_count, earliest=self.earliest)
-        if self.extent == Extent.LOOK:
-            return self._replace(looks=self.looks + 1, extent=Extent.UNUSED)
+        if self.extent == Extent.PEEK:
+            return self._replace(peeks=self.peeks + 1, extent=Extent.UNUSED)
         return self
 
 
-def milestones(start: Pass, reader: Reader, worker: Place | None, items: int, in_doubt: Extent) -> Milestones:
-    """Those of a worker that has so many items to give. `in_doubt` is for a pass that may or may not be a look."""
-    if not reader.look:
+def milestones(start: Pass, consumer: Consumer, worker: Member | None, items: int, in_doubt: Extent) -> Milestones:
+    """The milestones of a worker with `items` to give. `in_doubt` is for a pass that may or may not be a peek."""
+    if not consumer.peek:
         return {1: Extent.EPOCH}
     number, workers = worker or ALONE
     ahead = 0 if worker is None else _PREFETCHED
-    beyond_look = dealt_to(number, workers, reader.look) + ahead + 1
-    counts = max(items, beyond_look)
-    if not reader.groups:
-        # Timing lets ranks differ by up to `ahead`. With this gap, no pass is a look on one and an epoch on another.
-        counts = min(counts, beyond_look + ahead)
+    beyond_peek = dealt_to(number, workers, consumer.peek) + ahead + 1
+    is_epoch_at = max(items, beyond_peek)
+    if not consumer.groups:
+        # Timing lets ranks differ by up to `ahead`. With this gap, no pass is a peek on one and an epoch on another.
+        is_epoch_at = min(is_epoch_at, beyond_peek + ahead)
     if number == 0:
-        counts = min(counts, items + 1)  # An epoch can be shorter than what a look reads ahead.
-    first = Extent.LOOK if start.looks + 1 < _MOST_LOOKS else in_doubt
-    return {1: first, beyond_look: in_doubt, counts: Extent.EPOCH}
+        is_epoch_at = min(is_epoch_at, items + 1)  # An epoch can be shorter than what a peek reads ahead.
+    first = Extent.PEEK if start.peeks + 1 < _MAX_PEEKS else in_doubt
+    return {1: first, beyond_peek: in_doubt, is_epoch_at: Extent.EPOCH}
 
 
 def milestones_if_discarded(items: int) -> Milestones:
-    """Those of a pass that the loader may drop unused, after its workers have read ahead."""
+    """The milestones of a pass that the loader may drop unused, after its workers have read ahead."""
     return {max(items, _PREFETCHED + 1): Extent.EPOCH}

@@ -1,4 +1,4 @@
-"""Running a user's transform on the elements of a pass, and batching what it returns."""
+"""A user's transform: its calls on the elements of a pass, and the batching of what it returns."""
 
 import array
 import copy
@@ -43,7 +43,7 @@ def each_located(order: Order) -> Iterator[int]:
 
 
 class _Seed(ISpawnableSeedSequence):
-    """Numpy's own SeedSequence takes longer to make than many a transform takes to run."""
+    """The seed of one element's generator. Numpy's SeedSequence takes longer to make than many a transform to run."""
 
     def __init__(self, name: bytes) -> None:
         self._name = name
@@ -59,7 +59,7 @@ class _Seed(ISpawnableSeedSequence):
 
 
 class TransformedPass:
-    """`key` stands for the seed and the epoch. Positions are those in `view`."""
+    """The calls of a transform in one pass. `key` stands for the seed and the epoch. Positions are those in `view`."""
 
     def __init__(self, view: View, transform: Transform, hints: Mapping[Path, FieldType], key: int) -> None:
         self._view = view
@@ -71,8 +71,8 @@ class TransformedPass:
 
     def element(self, element: Any, position: int) -> Any:
         """What the transform returns, with a copy of whatever it could write to again."""
-        parts: dict[int, Any] = {}
-        _gather_parts([element], parts)
+        contents: dict[int, Any] = {}
+        _note_contents([element], contents)
         # PCG64 is named, because numpy may change its default.
         rng = np.random.Generator(np.random.PCG64(_Seed(b"%d %d" % (self._key, position))))  # type: ignore[arg-type]
         try:
@@ -84,10 +84,10 @@ class TransformedPass:
                 f"The transform returned None for the element at position {position}. It must return the element to "
                 "batch. To leave elements out, pass a view without them, such as snap[mask]."
             )
-        kept = _kept(result, parts, MAX_DEPTH)
+        copied = _copied(result, contents, MAX_DEPTH)
         if self._watched is not None:
-            self._watched.append((result, kept))
-        return kept
+            self._watched.append((result, copied))
+        return copied
 
     def batches(
         self, elements: Iterator[Any], positions: Iterator[int], sizes: Iterable[int], threads: int
@@ -139,32 +139,32 @@ def _unless_error(batch: Any) -> Any:
     return batch
 
 
-def _gather_parts(container: Any, parts: dict[int, Any]) -> None:
+def _note_contents(container: Any, contents: dict[int, Any]) -> None:
     """Note all that is in a container, by identity."""
     for item in container.values() if type(container) is dict else container:
-        parts[id(item)] = item
+        contents[id(item)] = item
         if type(item) is not np.ndarray and isinstance(item, (dict, list, tuple)):
-            _gather_parts(item, parts)
+            _note_contents(item, contents)
 
 
-def _kept(value: Any, parts: Mapping[int, Any], depth: int) -> Any:
-    """A copy of a result. Parts of the element are not the transform's to reuse, and stay the very same objects."""
+def _copied(value: Any, contents: Mapping[int, Any], depth: int) -> Any:
+    """A copy of a result. The element's `contents` are not the transform's to reuse, and stay the very same objects."""
     kind = type(value)
     if kind in _IMMUTABLE or not depth:
         return value
     if kind is np.ndarray or (kind is not dict and not _is_container(value)):
-        return value if id(value) in parts else _copy_of_leaf(value, parts, depth)
+        return value if id(value) in contents else _copy_of_leaf(value, contents, depth)
     items = value if isinstance(value, (list, tuple)) else value.values()
-    copies = [item if type(item) in _IMMUTABLE else _kept(item, parts, depth - 1) for item in items]
-    if id(value) in parts and all(map(operator.is_, items, copies)):
+    copies = [item if type(item) in _IMMUTABLE else _copied(item, contents, depth - 1) for item in items]
+    if id(value) in contents and all(map(operator.is_, items, copies)):
         return value
     if items is value:
         return copies if isinstance(value, list) else kind(*copies) if is_namedtuple(value) else tuple(copies)
-    kept = dict(zip(value, copies, strict=True))
+    copied = dict(zip(value, copies, strict=True))
     if kind is dict or not isinstance(value, dict | UserDict):
-        return kept
+        return copied
     value = copy.copy(value)  # A collate function may need the class, as of a tokenizer's output.
-    value.update(kept)
+    value.update(copied)
     return value
 
 
@@ -172,7 +172,7 @@ def _is_container(value: Any) -> bool:
     return isinstance(value, (list, tuple)) or (isinstance(value, Mapping) and as_mapping(value) is not None)
 
 
-def _copy_of_leaf(value: Any, parts: Mapping[int, Any], depth: int) -> Any:
+def _copy_of_leaf(value: Any, contents: Mapping[int, Any], depth: int) -> Any:
     if isinstance(value, np.ndarray) and not value.dtype.hasobject:
         return value.copy("K")
     if (torch := sys.modules.get("torch")) and isinstance(value, torch.Tensor):
@@ -184,7 +184,7 @@ def _copy_of_leaf(value: Any, parts: Mapping[int, Any], depth: int) -> Any:
     if dataclasses.is_dataclass(value):
         value = copy.copy(value)
         for field in dataclasses.fields(value):
-            object.__setattr__(value, field.name, _kept(getattr(value, field.name), parts, depth - 1))
+            object.__setattr__(value, field.name, _copied(getattr(value, field.name), contents, depth - 1))
         return value
     if isinstance(value, _BUFFERS) or any(hasattr(value, name) for name in _SIGNS_OF_ARRAYS):
         with suppress(TypeError):  # An array that is a handle to a file can't be copied, and is no buffer.
@@ -192,22 +192,22 @@ def _copy_of_leaf(value: Any, parts: Mapping[int, Any], depth: int) -> Any:
     return value
 
 
-def _is_unchanged(value: Any, kept: Any) -> bool:
+def _is_unchanged(value: Any, copied: Any) -> bool:
     """Whether a result still holds what its copy does. In doubt it doesn't, which costs only the threads."""
-    if value is kept:
+    if value is copied:
         return True
     if (record := as_mapping(value)) is not None:
-        return _is_unchanged(list(record.items()), list((as_mapping(kept) or {}).items()))
+        return _is_unchanged(list(record.items()), list((as_mapping(copied) or {}).items()))
     if isinstance(value, list | tuple):
-        return len(value) == len(kept) and all(map(_is_unchanged, value, kept))
+        return len(value) == len(copied) and all(map(_is_unchanged, value, copied))
     try:
         if isinstance(value, Ragged | Sparse):
-            return bool(value == kept)
+            return bool(value == copied)
         if (torch := sys.modules.get("torch")) and isinstance(value, torch.Tensor):
-            return bool(torch.equal(value, kept))
+            return bool(torch.equal(value, copied))
         if hasattr(value, "tocoo"):
-            return not (value != kept).nnz
-        now, then = np.asarray(value), np.asarray(kept)
+            return not (value != copied).nnz
+        now, then = np.asarray(value), np.asarray(copied)
         return now.tobytes() == then.tobytes() or bool(np.array_equal(now, then))
     except (TypeError, ValueError, RuntimeError):
         return False

@@ -1,11 +1,13 @@
-"""The channel between a stream and its copies in a loader's workers, and the shared memory under it.
+"""The channel between an EpochEngine and its copies in a loader's workers, and the shared memory under it.
 
-Each process writes only rows of its own, so there is no lock. The workers of one loader, its crew, must agree on the
-pass that came before theirs, however they are timed. For their first pass, the main process notes the latest one
-whenever it starts a child, and all the workers take the note of worker 0. For their later passes, they read the rows.
+The memory is a table with a row for each recent pass. Each process writes only rows of its own, so there is no lock.
 
-A process can't tell at birth whether it is a loader's worker, or a rank that a launcher has started with a dataset that
-was already made. So every child shares the mailbox at first, and a rank takes one of its own when it first uses it.
+The workers of one loader must agree on the pass that came before theirs, however they are timed. For their first pass,
+the main process notes the latest one whenever it starts a child, and all the workers take the note of worker 0. For
+their later passes, they read the rows.
+
+A new process can't tell whether it is a loader's worker, or a rank that a launcher has started with a dataset that was
+already made. So every child shares the memory at first, and a rank takes memory of its own when it first uses it.
 """
 
 import json
@@ -21,15 +23,15 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from snapshot_io._columns.dtypes import INT64, Array
-from snapshot_io._loader.state import Extent, Pass, Place, State
+from snapshot_io._loader.state import Extent, Member, Pass, State
 
-SLOT_BYTES = 88 * 1024
+_SLOT_BYTES = 88 * 1024
 # An arena holds two descriptors, so many slots share one. Only the pages that are written to take up memory.
 _SLOTS_PER_ARENA = 256
 
 
-class _Slots:
-    """Hands out each slot once, because a child process may still use one that this process has let go of."""
+class _SlotAllocator:
+    """The source of shared slots. It gives each out once, since a child may use one that this process has let go of."""
 
     def __init__(self) -> None:
         self._current: tuple[weakref.ref[Arena], Iterator[int], int] | None = None
@@ -41,101 +43,107 @@ class _Slots:
             # After a fork, the unused slots are the parent's.
             if arena is not None and offset is not None and process == os.getpid():
                 return arena, offset
-        arena = Arena(_SLOTS_PER_ARENA * SLOT_BYTES)
-        self._current = weakref.ref(arena), iter(range(SLOT_BYTES, arena.size, SLOT_BYTES)), os.getpid()
+        arena = Arena(_SLOTS_PER_ARENA * _SLOT_BYTES)
+        self._current = weakref.ref(arena), iter(range(_SLOT_BYTES, arena.size, _SLOT_BYTES)), os.getpid()
         return arena, 0
 
 
-_slots = _Slots()
+_slots = _SlotAllocator()
 
 
-class SharedSlot:
-    """SLOT_BYTES of zeros. A child process gets the same memory, and it can't be pickled for anyone else."""
+class _SharedSlot:
+    """A piece of shared memory, zeros at first. A child process gets the same memory, and no other process can."""
 
     def __init__(self) -> None:
         self._arena, self._offset = _slots.take()
 
     @property
     def memory(self) -> memoryview:
-        return memoryview(self._arena.buffer)[self._offset : self._offset + SLOT_BYTES]
+        return memoryview(self._arena.buffer)[self._offset : self._offset + _SLOT_BYTES]
 
 
-class Row(NamedTuple):
-    """A pass, and whose it is."""
+class _Row(NamedTuple):
+    """A row of the shared table: a pass, and whose it is."""
 
     serial: int = 0  # Later passes have higher ones. An empty row has 0.
-    crew: int = 0  # The ticket of its worker 0, or 0 for the main process.
-    turn: int = 0  # How many passes the crew had made before.
+    loader_id: int = 0  # The child_id of its loader's worker 0, or 0 for the main process.
+    pass_number: int = 0  # How many passes that loader's workers had made before.
     record: Pass = Pass()
 
 
-class _Birth(NamedTuple):
-    """The start of a child process."""
+class _ChildStart(NamedTuple):
+    """The note that a process makes as it starts a child: a number for the child, and the latest pass at that time."""
 
-    ticket: int
-    latest: Row
+    child_id: int
+    latest: _Row
 
 
-# The memory holds the length of the state, the rows, and the state. Row 0 is the main process's. A worker uses two in
+# The memory holds the length of the state, the rows, and the state. _Row 0 is the main process's. A worker uses two in
 # turn, so that a slower one can still read how far the last pass got.
 _MAX_WORKERS = 1024
 _ROW_PAIRS = 128
 _SHAPE = (1 + 2 * _ROW_PAIRS, 3 + len(Pass._fields))
 _STATE_START = (1 + _SHAPE[0] * _SHAPE[1]) * INT64.itemsize
-_CHOICE = 2**32  # A choice outranks the passes that workers are only about to record.
+# A choice raises the serial to a multiple of this, so that it outranks the passes that workers are about to record.
+_CHOICE_STEP = 2**32
 
 
 class WorkerChannel:
-    """`worker` says which of a loader's workers the calling process is, if any."""
+    """The record of passes, and the loaded state, that the main process and a loader's workers share.
 
-    _slot: SharedSlot
+    `worker` says which of a loader's workers the calling process is, if any.
+    """
 
-    def __init__(self, worker: Callable[[], Place | None]) -> None:
+    _slot: _SharedSlot
+
+    def __init__(self, worker: Callable[[], Member | None]) -> None:
         self._set_up(worker, b"", ())
         self._take_own_slot()
 
-    def _set_up(self, worker: Callable[[], Place | None], inherited: bytes, elders: Sequence[_Birth]) -> None:
+    def _set_up(self, worker: Callable[[], Member | None], inherited: bytes, starts: Sequence[_ChildStart]) -> None:
         self.worker = worker
         self._inherited = inherited  # The content when this process began. Its parent may have changed that since.
-        self._elders = elders  # The births up to this process's own.
+        self._starts = starts  # Those of the parent's children, up to this process's own.
         self._children = threading.local()  # A loader starts its workers one after another, on one thread.
-        self._tickets = 0
-        self._own: Row | None = None  # A worker's latest pass or choice.
+        self._last_child_id = 0
+        self._own: _Row | None = None  # A worker's latest pass or choice.
         self._own_state: State | None = None
-        self._turn = 0
-        _mailboxes.add(self)
+        self._passes_begun = 0
+        _channels.add(self)
 
     def __getstate__(self) -> dict[str, Any]:
         state = {"worker": self.worker, "content": self._content()}
-        return state if get_spawning_popen() is None else state | {"slot": self._slot, "elders": self._note_birth()}
+        return state if get_spawning_popen() is None else state | {"slot": self._slot, "starts": self._note_child()}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        self._set_up(state["worker"], state["content"], state.get("elders", ()))
+        self._set_up(state["worker"], state["content"], state.get("starts", ()))
         if "slot" in state:
             self._slot, self._process = state["slot"], 0
-            self._tickets = self._elders[-1].ticket
+            self._last_child_id = self._starts[-1].child_id
         else:
             self._take_own_slot()
 
     def before_fork(self) -> None:
         self._inherited = self._content()
-        self._note_birth()
+        self._note_child()
 
     def after_fork(self) -> None:
-        self._elders = vars(self._children).pop("births", ())
+        self._starts = vars(self._children).pop("starts", ())
 
-    def _note_birth(self) -> Sequence[_Birth]:
-        births: deque[_Birth] = vars(self._children).setdefault("births", deque(maxlen=_MAX_WORKERS))
+    def _note_child(self) -> Sequence[_ChildStart]:
+        starts: deque[_ChildStart] = vars(self._children).setdefault("starts", deque(maxlen=_MAX_WORKERS))
         latest = _latest_of(self._rows())
-        self._tickets += 1
-        births.append(_Birth(self._tickets, births[-1].latest if births and births[-1].latest == latest else latest))
-        return births
+        self._last_child_id += 1
+        if starts and starts[-1].latest == latest:
+            latest = starts[-1].latest  # Equal notes share one object, which keeps a pickle of them small.
+        starts.append(_ChildStart(self._last_child_id, latest))
+        return starts
 
     def _content(self) -> bytes:
         return bytes(self._memory[: _STATE_START + int(self._numbers[0])]).rstrip(b"\0")
 
     def _take_own_slot(self) -> None:
-        self._slot, self._process = SharedSlot(), os.getpid()  # The process that the slot was made for.
+        self._slot, self._process = _SharedSlot(), os.getpid()  # The process that the slot was made for.
         self._slot.memory[: len(self._inherited)] = self._inherited
 
     @property
@@ -152,37 +160,37 @@ class WorkerChannel:
     def _table(self) -> Array:
         return self._numbers[1:].reshape(_SHAPE)
 
-    def _rows(self) -> list[Row]:
+    def _rows(self) -> list[_Row]:
         shared = self._table
         while not np.array_equal(table := shared.copy(), shared):
             pass  # Another process has just written a row.
         return [_row_of(numbers) for numbers in table[table[:, 0] != 0].tolist()]
 
-    def _write(self, index: int, row: Row) -> None:
+    def _write(self, index: int, row: _Row) -> None:
         numbers = self._table[index]
         numbers[0] = 0
-        numbers[1:] = row.crew, row.turn, *row.record
+        numbers[1:] = row.loader_id, row.pass_number, *row.record
         numbers[0] = row.serial
 
-    def _birth_of_crew(self, worker: Place) -> _Birth:
-        if len(self._elders) > worker.number:
-            return self._elders[-1 - worker.number]
-        return _Birth(-1, _latest_of(self._rows()))  # The stream was made or copied in the worker.
+    def _start_of_worker_0(self, worker: Member) -> _ChildStart:
+        if len(self._starts) > worker.number:
+            return self._starts[-1 - worker.number]
+        return _ChildStart(-1, _latest_of(self._rows()))  # The engine was made or copied in the worker.
 
-    def latest(self) -> Row:
+    def latest(self) -> _Row:
         """The last pass that was begun or chosen."""
         worker = self.worker()
         if worker is None:
             return _latest_of(self._rows())
-        crew, at_birth = self._birth_of_crew(worker)
+        loader_id, at_start = self._start_of_worker_0(worker)
         if self._own is None:
-            return at_birth
-        if self._own.turn == self._turn:
+            return at_start
+        if self._own.pass_number == self._passes_begun:
             return self._own
         rows = self._rows()
         # What was chosen after a quicker worker had begun this pass is for the next one.
-        begun = [row.serial for row in rows if (row.crew, row.turn) == (crew, self._turn)]
-        others = [row for row in rows if row.crew != crew and all(row.serial < serial for serial in begun)]
+        begun = [row.serial for row in rows if (row.loader_id, row.pass_number) == (loader_id, self._passes_begun)]
+        others = [row for row in rows if row.loader_id != loader_id and all(row.serial < serial for serial in begun)]
         return _latest_of([self._own, *(row for row in rows if row[:3] == self._own[:3]), *others])
 
     @property
@@ -192,11 +200,11 @@ class WorkerChannel:
     @property
     def has_begun_in_worker(self) -> bool:
         """Whether this process is a worker that has made a pass before."""
-        return self._turn > 0
+        return self._passes_begun > 0
 
     @property
     def state(self) -> State:
-        """The one from which a pass with `is_loaded` begins."""
+        """The state from which a pass with `is_loaded` begins."""
         length = int(self._numbers[0])
         state: State = self._own_state or json.loads(bytes(self._memory[_STATE_START : _STATE_START + length]))
         return state
@@ -210,7 +218,7 @@ class WorkerChannel:
         """Say where the next pass begins. A worker chooses only for itself."""
         serial = self.latest().serial
         if self.worker() is not None:
-            self._own, self._own_state = Row(serial, 0, self._turn, start), state or self._own_state
+            self._own, self._own_state = _Row(serial, 0, self._passes_begun, start), state or self._own_state
             return
         if state is not None:
             message, room = json.dumps(state, separators=(",", ":")).encode(), self._memory[_STATE_START:]
@@ -218,17 +226,17 @@ class WorkerChannel:
                 raise ValueError("This epoch has been divided anew too often. Start the next one.")
             room[: len(message)] = message
             self._numbers[0] = len(message)
-        self._write(0, Row((serial // _CHOICE + 1) * _CHOICE, 0, 0, start))
+        self._write(0, _Row((serial // _CHOICE_STEP + 1) * _CHOICE_STEP, 0, 0, start))
 
-    def begin(self, after: Row, start: Pass) -> Callable[[Extent], None]:
+    def begin(self, after: _Row, start: Pass) -> Callable[[Extent], None]:
         """Record a pass that follows the latest one. The function that is returned says how far it has got."""
-        index, row = 0, Row(after.serial + 1, 0, 0, start)
+        index, row = 0, _Row(after.serial + 1, 0, 0, start)
         if (worker := self.worker()) is not None:
-            crew = self._birth_of_crew(worker).ticket
-            index = 1 + 2 * ((crew + worker.number) % _ROW_PAIRS) + self._turn % 2
+            loader_id = self._start_of_worker_0(worker).child_id
+            index = 1 + 2 * ((loader_id + worker.number) % _ROW_PAIRS) + self._passes_begun % 2
             record = start._replace(is_loaded=start.is_loaded and not self.state_is_own)
-            row = self._own = Row(row.serial, crew, self._turn, record)
-            self._own_state, self._turn = None, self._turn + 1
+            row = self._own = _Row(row.serial, loader_id, self._passes_begun, record)
+            self._own_state, self._passes_begun = None, self._passes_begun + 1
         self._write(index, row)
 
         def reach(extent: Extent) -> None:
@@ -239,29 +247,29 @@ class WorkerChannel:
         return reach
 
 
-def _row_of(numbers: list[Any]) -> Row:
-    serial, crew, turn, *record = numbers
-    return Row(serial, crew, turn, Pass(*record))
+def _row_of(numbers: list[Any]) -> _Row:
+    serial, loader_id, pass_number, *record = numbers
+    return _Row(serial, loader_id, pass_number, Pass(*record))
 
 
-def _latest_of(rows: Sequence[Row]) -> Row:
+def _latest_of(rows: Sequence[_Row]) -> _Row:
     """The first row with the highest serial, and the furthest extent of that pass."""
-    latest = max(rows, key=lambda row: row.serial, default=Row())
+    latest = max(rows, key=lambda row: row.serial, default=_Row())
     extent = max((row.record.extent for row in rows if row.serial == latest.serial), default=Extent.UNUSED)
     return latest._replace(record=latest.record._replace(extent=extent))
 
 
-_mailboxes: "weakref.WeakSet[WorkerChannel]" = weakref.WeakSet()
+_channels: "weakref.WeakSet[WorkerChannel]" = weakref.WeakSet()
 
 
 def _before_fork() -> None:
-    for mailbox in list(_mailboxes):
-        mailbox.before_fork()
+    for channel in list(_channels):
+        channel.before_fork()
 
 
 def _after_fork() -> None:
-    for mailbox in list(_mailboxes):
-        mailbox.after_fork()
+    for channel in list(_channels):
+        channel.after_fork()
 
 
 if hasattr(os, "register_at_fork"):

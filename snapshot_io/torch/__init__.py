@@ -1,4 +1,4 @@
-"""Training with PyTorch. Needs the `torch` extra."""
+"""The integration with PyTorch. Needs the `torch` extra."""
 
 from snapshot_io.torch._batches import TensorList, TensorNullable, TensorVarLen
 from snapshot_io.torch._dataset import SnapshotDataset

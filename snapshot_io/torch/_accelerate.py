@@ -1,11 +1,11 @@
-"""Working under a loader from Accelerate's `prepare`, which the Hugging Face Trainer uses too.
+"""Support for the loaders from Accelerate's `prepare`, which the Hugging Face Trainer uses too.
 
 Such a loader differs from a plain one in three ways:
 
 - It divides the batches among the processes itself. A dispatcher, which is the default, reads on the first process and
   sends the others their batches. With `dispatch_batches=False` every process reads, and a shard keeps every Nth batch.
 - Before each pass it calls `set_epoch` with its own count of passes, which starts at 0 in every program and
-  stands still after a `break`. The stream counts for itself, so that call only serves to check the settings.
+  stands still after a `break`. The engine counts for itself, so that call only serves to check the settings.
 - It reads one step ahead.
 """
 
@@ -18,8 +18,8 @@ import torch
 from torch.utils.data import default_convert
 
 from snapshot_io._columns import nests
-from snapshot_io._loader.state import ALONE, DISPATCHED, Place, Reader, State, states_in
-from snapshot_io._loader.stream import Stream
+from snapshot_io._loader.engine import EpochEngine
+from snapshot_io._loader.state import ALONE, DISPATCHED, Consumer, Member, State, states_in
 from snapshot_io.torch._callers import frames_in
 from snapshot_io.torch._tensors import to_tensors
 
@@ -34,9 +34,9 @@ _begun: "weakref.WeakSet[Any]" = weakref.WeakSet()  # The prepared loaders that 
 
 
 class Supply(NamedTuple):
-    """For whom a dataset yields batches, and how many times it yields each."""
+    """The consumer for which a dataset yields batches, and how many times it yields each."""
 
-    reader: Reader
+    consumer: Consumer
     copies: int = 1
 
 
@@ -44,7 +44,7 @@ def is_calling() -> bool:
     return bool(frames_in(_LOADERS))
 
 
-def supply_for(dataset: object, stream: Stream, given: Place | None) -> Supply | None:
+def supply_for(dataset: object, engine: EpochEngine, given: Member | None) -> Supply | None:
     """What gives each process its share after Accelerate's own division, or None if Accelerate isn't dividing."""
     for frame in frames_in(_LOADERS):
         caller: Any = frame.f_locals.get("self")
@@ -57,11 +57,11 @@ def supply_for(dataset: object, stream: Stream, given: Place | None) -> Supply |
                 f"world_size={given.total}, so elements would be left out. {_LEAVE_IT_OUT}"
             )
         if _is(caller, "DataLoaderDispatcher"):
-            return Supply(Reader(is_dispatcher=True))
-        if given != ALONE and _keeps_every_nth(caller, dataset) and not stream.yields_elements:
+            return Supply(Consumer(is_dispatcher=True))
+        if given != ALONE and _keeps_every_nth(caller, dataset) and not engine.yields_elements:
             # So a process reads only its share, and the shard has no uneven end to fill with repeats.
-            return Supply(Reader(Place(caller.process_index, processes), look=2), copies=processes)
-        return Supply(Reader(look=1, groups=True))
+            return Supply(Consumer(Member(caller.process_index, processes), peek=2), copies=processes)
+        return Supply(Consumer(peek=1, groups=True))
     return None
 
 
@@ -102,13 +102,13 @@ def _trainer_is_setting_the_epoch() -> bool:
 
 
 class PreparedPasses:
-    """What a dataset remembers about the passes of prepared loaders, to keep their resumes exact."""
+    """A dataset's record of the passes of prepared loaders, which keeps their resumes exact."""
 
     def __init__(self) -> None:
         self._is_chosen = False  # Whether `set_epoch` or a state has chosen the next pass.
         self._ahead_of_trainer = 0  # How many epochs the user's choice was past the Trainer's count.
         self._has_skipped = False  # Whether the latest pass was that of `skip_first_batches`.
-        self._loader: weakref.ref[Any] | None = None  # The one whose pass the stream's state counts.
+        self._loader: weakref.ref[Any] | None = None  # The one whose pass the engine's state counts.
 
     def __getstate__(self) -> dict[str, Any]:
         return self.__dict__ | {"_loader": None}
@@ -121,22 +121,22 @@ class PreparedPasses:
         if not is_calling():
             self._is_chosen, self._loader = False, None
 
-    def set_epoch(self, dataset: object, stream: Stream, epoch: int) -> None:
+    def set_epoch(self, dataset: object, engine: EpochEngine, epoch: int) -> None:
         """Act on a call of the dataset's `set_epoch`, whoever made it."""
         if (loader := _loader_beginning_a_pass()) is not None:
-            self._begin_pass(dataset, stream, loader)
+            self._begin_pass(dataset, engine, loader)
             return
         if _trainer_is_setting_the_epoch():
             if self._is_chosen:
                 # A Trainer restores its count from its checkpoint, so that count may rightly be past the user's choice.
-                self._ahead_of_trainer = max(0, stream.epoch - epoch)
+                self._ahead_of_trainer = max(0, engine.epoch - epoch)
             epoch += self._ahead_of_trainer
-        if epoch != stream.epoch:
+        if epoch != engine.epoch:
             self._loader = None
-        stream.set_epoch(epoch)
+        engine.set_epoch(epoch)
         self._is_chosen = True
 
-    def _begin_pass(self, dataset: object, stream: Stream, loader: Any) -> None:
+    def _begin_pass(self, dataset: object, engine: EpochEngine, loader: Any) -> None:
         is_stateful = getattr(loader, "use_stateful_dataloader", False)
         if loader not in _begun:
             _begun.add(loader)
@@ -146,32 +146,32 @@ class PreparedPasses:
             if is_stateful and self._has_skipped:
                 loader.base_dataloader.next_iter_state = None  # The skipping loader has resumed in its place.
             if self._is_chosen and (is_stateful or loader.skip_batches):
-                stream.choose_again()
-        _check_division(dataset, stream, loader)
+                engine.choose_again()
+        _check_division(dataset, engine, loader)
         if loader.skip_batches:
-            self._check_skipping(stream)
+            self._check_skipping(engine)
         if is_stateful and loader.next_iter_state is not None:
-            self._resume_stateful(stream, loader, loader.next_iter_state)
+            self._resume_stateful(engine, loader, loader.next_iter_state)
         self._loader = weakref.ref(loader)
         self._is_chosen, self._has_skipped = False, bool(loader.skip_batches)
 
-    def _check_skipping(self, stream: Stream) -> None:
-        if stream.is_about_to_resume:
+    def _check_skipping(self, engine: EpochEngine) -> None:
+        if engine.is_about_to_resume:
             raise ValueError(
                 "This SnapshotDataset goes on from a loaded state, and Accelerate would skip batches on top of that. "
                 "Don't load the state if you resume with skip_first_batches, with the Trainer's resume_from_checkpoint "
                 "or with the loader's own state."
             )
-        if not self._is_chosen and (stream.shuffle or stream.transform):
+        if not self._is_chosen and (engine.shuffle or engine.transform):
             raise ValueError(
                 "Accelerate skips the batches that were used, but doesn't tell the SnapshotDataset of which epoch. "
                 "Call loader.set_epoch(epoch) before each epoch."
             )
 
-    def _resume_stateful(self, stream: Stream, loader: Any, saved: State) -> None:
+    def _resume_stateful(self, engine: EpochEngine, loader: Any, saved: State) -> None:
         states = [state | {DISPATCHED: 0} for state in states_in(saved)]
         if not states:  # The shard hides the dataset from the loader, which reads the used batches again.
-            self._check_skipping(stream)
+            self._check_skipping(engine)
         if not saved.get("_iterator_finished"):
             if _divides_among(loader) > 1:
                 raise ValueError(
@@ -180,14 +180,14 @@ class PreparedPasses:
                 )
             return
         if states:
-            finished = stream.read(states).epoch
+            finished = engine.read(states).epoch
             if not self._is_chosen:
-                stream.load([stream.state_at(finished + 1)], whatever_the_epoch=True)
-            elif stream.epoch == finished and not _is(loader, "DataLoaderDispatcher"):
-                stream.load(states)  # An empty pass finishes the epoch. A dispatcher can't make one.
-            elif stream.epoch <= finished:
+                engine.load([engine.state_at(finished + 1)], whatever_the_epoch=True)
+            elif engine.epoch == finished and not _is(loader, "DataLoaderDispatcher"):
+                engine.load(states)  # An empty pass finishes the epoch. A dispatcher can't make one.
+            elif engine.epoch <= finished:
                 raise ValueError(
-                    f"This loader's state is from the end of epoch {finished}, so epoch {stream.epoch} would come "
+                    f"This loader's state is from the end of epoch {finished}, so epoch {engine.epoch} would come "
                     "again. Count on from the next epoch, or leave set_epoch out."
                 )
         loader.base_dataloader.next_iter_state = None
@@ -205,35 +205,35 @@ class PreparedPasses:
             )
 
 
-def _check_division(dataset: object, stream: Stream, loader: Any) -> None:
+def _check_division(dataset: object, engine: EpochEngine, loader: Any) -> None:
     """Refuse the settings with which Accelerate would drop elements, or fail without saying why."""
     processes = _processes_of(loader)
     divider = loader if _is(loader, "DataLoaderDispatcher") else loader.dataset
     if processes == 1 or divider.dataset is not dataset:
         return
-    if stream.yields_elements:
-        _check_elements(stream, loader, divider)
+    if engine.yields_elements:
+        _check_elements(engine, loader, divider)
         return
     if divider is loader:
-        _check_sendable(stream, loader)
+        _check_sendable(engine, loader)
     if divider is not loader and loader.batch_size is None:
         raise ValueError(f"With dispatch_batches=False, Accelerate can't divide at batch_size=None. {_ONE_BATCH}")
     batches_at_once = loader.batch_size or 1
     if batches_at_once > 1 and loader.num_workers > 1:
         raise ValueError(f"Accelerate would drop the last elements of each of this loader's workers. {_ONE_BATCH}")
-    if divider is loader and loader.split_batches and batches_at_once * stream.batch_size % processes:
+    if divider is loader and loader.split_batches and batches_at_once * engine.batch_size % processes:
         raise ValueError(
             f"With split_batches=True, Accelerate would drop elements of every batch. Give the SnapshotDataset a "
-            f"batch_size that is a multiple of {processes}, not {stream.batch_size}."
+            f"batch_size that is a multiple of {processes}, not {engine.batch_size}."
         )
 
 
-def _check_elements(stream: Stream, loader: Any, divider: Any) -> None:
+def _check_elements(engine: EpochEngine, loader: Any, divider: Any) -> None:
     if loader.batch_size is None:
         raise ValueError("Accelerate divides batches, so give the DataLoader or its SnapshotDataset a batch_size.")
     batches_in_step = 1 if divider.split_batches else _processes_of(loader)
-    is_even = stream.length(ALONE) % (max(1, loader.num_workers) * batches_in_step * loader.batch_size) == 0
-    if loader.num_workers > 1 and not loader.drop_last and (stream.is_about_to_resume or not is_even):
+    is_even = engine.length(ALONE) % (max(1, loader.num_workers) * batches_in_step * loader.batch_size) == 0
+    if loader.num_workers > 1 and not loader.drop_last and (engine.is_about_to_resume or not is_even):
         raise ValueError(
             "The single elements of a SnapshotDataset don't fill whole steps in each of this loader's workers, so "
             "Accelerate would drop or repeat the last few of each. Use at most one worker, give the batch size to the "
@@ -241,12 +241,12 @@ def _check_elements(stream: Stream, loader: Any, divider: Any) -> None:
         )
 
 
-def _check_sendable(stream: Stream, dispatcher: Any) -> None:
+def _check_sendable(engine: EpochEngine, dispatcher: Any) -> None:
     """Left to itself, a dispatcher fails on the first process alone, and the others wait for it."""
     collate = dispatcher.collate_fn
-    if stream.transform is not None or not (collate is default_convert or isinstance(collate, operator.itemgetter)):
+    if engine.transform is not None or not (collate is default_convert or isinstance(collate, operator.itemgetter)):
         return  # The user's code may make tensors of them.
-    for path, field in nests.leaves(to_tensors(stream.view.projection.empty_batch())):
+    for path, field in nests.leaves(to_tensors(engine.view.projection.empty_batch())):
         if not isinstance(field, torch.Tensor):
             raise ValueError(
                 f"Accelerate's dispatching loader sends only tensors of one shape, which {nests.field_name(path)} of "

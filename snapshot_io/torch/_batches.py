@@ -34,7 +34,7 @@ class TensorVarLen(BatchContainer):
 
     def __getitem__(self, index: int | slice) -> Any:
         if isinstance(index, slice):
-            rows = span_in(index, len(self))
+            rows = _span_in(index, len(self))
             offsets = self.offsets[rows.start : rows.stop + 1]
             return TensorVarLen(self.values[offsets[0] : offsets[-1]], self.shapes[rows], offsets - offsets[0])
         row, values = position_in(index, len(self)), self.values
@@ -70,10 +70,10 @@ class TensorVarLen(BatchContainer):
             >>> batch.to_padded(-100, dtype=torch.int64).tolist()
             [[1, 2], [3, -100]]
         """
-        values = in_dtype(self.values, dtype)
-        padded = torch.cat([values, filler_for(fill, values.dtype).to(values.device)])
+        values = _in_dtype(self.values, dtype)
+        padded = torch.cat([values, _filler_for(fill, values.dtype).to(values.device)])
         places = self._numbered().to_padded(len(values), length=length, side=side)
-        return rows_at(padded, torch.from_numpy(places))
+        return _rows_at(padded, torch.from_numpy(places))
 
     def mask(self, length: int | None = None, side: str = "right") -> torch.Tensor:
         """True where, in the first two axes of `to_padded` with this `length` and `side`, a tensor has an item."""
@@ -89,71 +89,6 @@ class TensorVarLen(BatchContainer):
     def pin_memory(self) -> "TensorVarLen":
         """The batch in pinned memory. A DataLoader with `pin_memory=True` calls this."""
         return TensorVarLen(self.values.pin_memory(), self.shapes, self.offsets)
-
-
-def rows_at(rows: torch.Tensor, places: torch.Tensor) -> torch.Tensor:
-    """`rows[places]`, also for uint16, float8 and their like, which an older torch can't index."""
-    if not str(rows.dtype).startswith(("torch.uint", "torch.float8")):
-        return rows[places.to(rows.device)]
-    return rows.view(getattr(torch, f"int{8 * rows.itemsize}"))[places.to(rows.device)].view(rows.dtype)
-
-
-def in_dtype(values: torch.Tensor, dtype: Any) -> torch.Tensor:
-    """The values in a user's `dtype`, if one was given. Only a floating dtype may round them."""
-    if dtype is None or dtype == values.dtype:
-        return values
-    if not isinstance(dtype, torch.dtype):
-        raise TypeError(f"dtype must be one of torch's, such as torch.int64, not {dtype!r}")
-    if values.is_complex() and not dtype.is_complex:
-        raise ValueError(f"dtype: {dtype} can't hold values of {values.dtype}")
-    cast = values.to(dtype)
-    wide, wide_cast = (own.cpu().to(torch.complex128) for own in (values, cast))
-    if dtype.is_floating_point or dtype.is_complex:
-        is_kept = wide_cast.isfinite() | ~wide.isfinite()
-    else:
-        # The way back hides a change of sign, and floats hide the last digits.
-        is_kept = (wide_cast == wide) & (cast.to(values.dtype) == values).cpu()
-    if not is_kept.all():
-        raise ValueError(f"dtype: {dtype} can't hold all these values of {values.dtype}. Choose a dtype that does")
-    return cast
-
-
-def filler_for(fill: Any, dtype: torch.dtype) -> torch.Tensor:
-    """`fill` as a tensor of one value. Left to itself, torch would wrap -100 around and cut 0.5 down to 0."""
-    number = 0 if fill is None else fill.item() if hasattr(fill, "item") else fill
-    if not isinstance(number, int | float | complex):
-        raise ValueError(f"fill: expected a number, got {fill!r}")
-    try:
-        # An older torch can't fill a float8.
-        is_float8 = dtype.is_floating_point and dtype.itemsize == 1
-        filler = torch.full((1,), number, dtype=torch.float32 if is_float8 else dtype, device="cpu").to(dtype)
-    except (RuntimeError, OverflowError):
-        filler = None
-    if filler is None or not _holds(filler, number):
-        raise ValueError(
-            f"fill: {dtype} can't hold {number!r}. Choose another fill, or a dtype that holds it, as in "
-            "batch.to_padded(-100, dtype=torch.int64)"
-        )
-    return filler
-
-
-def _holds(filler: torch.Tensor, number: complex) -> bool:
-    held = filler.item()
-    if held == number:
-        return True
-    if not (filler.is_floating_point() or filler.is_complex()):
-        return False
-    if cmath.isnan(number):
-        return cmath.isnan(held)
-    # A float may round, but what is out of range becomes an infinity, a NaN or the largest value.
-    return max(abs(number.real), abs(number.imag)) <= torch.finfo(filler.dtype).max
-
-
-def span_in(index: slice, length: int) -> slice:
-    start, stop, step = index.indices(length)
-    if step != 1:
-        raise ValueError("A slice of this batch can't have a step. Slice list(batch) instead.")
-    return slice(start, max(start, stop))
 
 
 class TensorNullable(BatchContainer):
@@ -181,7 +116,7 @@ class TensorNullable(BatchContainer):
 
     def __getitem__(self, index: int | slice) -> Any:
         if isinstance(index, slice):
-            rows = span_in(index, len(self))
+            rows = _span_in(index, len(self))
             absent = None if self.absent is None else self.absent[rows]
             return TensorNullable(take_rows(self._values, rows), self.valid[rows], absent)
         row = position_in(index, len(self))
@@ -284,7 +219,7 @@ class TensorList(BatchContainer):
 
     def __getitem__(self, index: int | slice) -> Any:
         if isinstance(index, slice):
-            rows = span_in(index, len(self))
+            rows = _span_in(index, len(self))
             splits = self.row_splits[rows.start : rows.stop + 1]
             return TensorList(take_rows(self._values, slice(int(splits[0]), int(splits[-1]))), splits - splits[0])
         row = position_in(index, len(self))
@@ -349,6 +284,71 @@ def with_lists(batch: Any) -> Any:
     return nests.map_leaves(convert, batch)
 
 
+def _rows_at(rows: torch.Tensor, places: torch.Tensor) -> torch.Tensor:
+    """`rows[places]`, also for uint16, float8 and their like, which an older torch can't index."""
+    if not str(rows.dtype).startswith(("torch.uint", "torch.float8")):
+        return rows[places.to(rows.device)]
+    return rows.view(getattr(torch, f"int{8 * rows.itemsize}"))[places.to(rows.device)].view(rows.dtype)
+
+
+def _in_dtype(values: torch.Tensor, dtype: Any) -> torch.Tensor:
+    """The values in a user's `dtype`, if one was given. Only a floating dtype may round them."""
+    if dtype is None or dtype == values.dtype:
+        return values
+    if not isinstance(dtype, torch.dtype):
+        raise TypeError(f"dtype must be one of torch's, such as torch.int64, not {dtype!r}")
+    if values.is_complex() and not dtype.is_complex:
+        raise ValueError(f"dtype: {dtype} can't hold values of {values.dtype}")
+    cast = values.to(dtype)
+    wide, wide_cast = (own.cpu().to(torch.complex128) for own in (values, cast))
+    if dtype.is_floating_point or dtype.is_complex:
+        is_kept = wide_cast.isfinite() | ~wide.isfinite()
+    else:
+        # The way back hides a change of sign, and floats hide the last digits.
+        is_kept = (wide_cast == wide) & (cast.to(values.dtype) == values).cpu()
+    if not is_kept.all():
+        raise ValueError(f"dtype: {dtype} can't hold all these values of {values.dtype}. Choose a dtype that does")
+    return cast
+
+
+def _filler_for(fill: Any, dtype: torch.dtype) -> torch.Tensor:
+    """`fill` as a tensor of one value. Left to itself, torch would wrap -100 around and cut 0.5 down to 0."""
+    number = 0 if fill is None else fill.item() if hasattr(fill, "item") else fill
+    if not isinstance(number, int | float | complex):
+        raise ValueError(f"fill: expected a number, got {fill!r}")
+    try:
+        # An older torch can't fill a float8.
+        is_float8 = dtype.is_floating_point and dtype.itemsize == 1
+        filler = torch.full((1,), number, dtype=torch.float32 if is_float8 else dtype, device="cpu").to(dtype)
+    except (RuntimeError, OverflowError):
+        filler = None
+    if filler is None or not _holds(filler, number):
+        raise ValueError(
+            f"fill: {dtype} can't hold {number!r}. Choose another fill, or a dtype that holds it, as in "
+            "batch.to_padded(-100, dtype=torch.int64)"
+        )
+    return filler
+
+
+def _holds(filler: torch.Tensor, number: complex) -> bool:
+    held = filler.item()
+    if held == number:
+        return True
+    if not (filler.is_floating_point() or filler.is_complex()):
+        return False
+    if cmath.isnan(number):
+        return cmath.isnan(held)
+    # A float may round, but what is out of range becomes an infinity, a NaN or the largest value.
+    return max(abs(number.real), abs(number.imag)) <= torch.finfo(filler.dtype).max
+
+
+def _span_in(index: slice, length: int) -> slice:
+    start, stop, step = index.indices(length)
+    if step != 1:
+        raise ValueError("A slice of this batch can't have a step. Slice list(batch) instead.")
+    return slice(start, max(start, stop))
+
+
 def _changed(batch: Any, change: Callable[[Any], Any]) -> Any:
     kinds = torch.Tensor | TensorVarLen | TensorNullable | TensorList
     return nests.map_leaves(lambda path, field: change(field) if isinstance(field, kinds) else field, batch)
@@ -378,7 +378,7 @@ def _dense(batch: Any, fill: Any, padding: Padding, dtype: Any) -> Any:
             return field.to_padded(fill, length=padding.length, side=padding.side, dtype=dtype)
         if not isinstance(field, torch.Tensor):
             return field.to_padded(fill, length=padding.length, side=padding.side)
-        field = in_dtype(field, dtype)
+        field = _in_dtype(field, dtype)
         if field.ndim < 2 or padding.length is None:
             return field
         places = padding.places(np.full(len(field), field.shape[1]))
@@ -394,7 +394,7 @@ def _gathered(dense: Any, places: torch.Tensor, fill: Any) -> Any:
         shape = (1, *rows.shape[1:])
         if isinstance(rows, np.ndarray):
             return np.concatenate([rows, filled_with(shape, fill, rows)])[places.cpu().numpy()]
-        filler = filler_for(fill, rows.dtype).to(rows.device).reshape(()).expand(shape)
-        return rows_at(torch.cat([rows, filler]), places)
+        filler = _filler_for(fill, rows.dtype).to(rows.device).reshape(()).expand(shape)
+        return _rows_at(torch.cat([rows, filler]), places)
 
     return nests.map_leaves(gather, dense)

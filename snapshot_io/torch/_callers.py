@@ -1,4 +1,4 @@
-"""Finding out which framework is calling.
+"""A search of the call stack for the framework that is calling.
 
 Accelerate and Lightning tell a dataset nothing about what they do to its batches and epochs, and offer it no hook. The
 call stack is the only place that shows it. A forked worker inherits that stack, and a spawned one doesn't.

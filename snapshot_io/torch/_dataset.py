@@ -7,8 +7,8 @@ from typing import Any, Literal
 import torch.distributed
 from torch.utils.data import IterableDataset, get_worker_info
 
-from snapshot_io._loader.state import DISPATCHED, Place, states_in
-from snapshot_io._loader.stream import Stream, given_rank, processes_in_group, reader_at
+from snapshot_io._loader.engine import EpochEngine, consumer_at, given_rank, processes_in_group
+from snapshot_io._loader.state import DISPATCHED, Member, states_in
 from snapshot_io._loader.transforms import Transform
 from snapshot_io._order.shuffle import DEFAULT_WINDOW_BYTES
 from snapshot_io._views.snapshot import Snapshot
@@ -70,7 +70,7 @@ class SnapshotDataset(IterableDataset[Any]):
         world_size: int | None = None,
     ) -> None:
         self._given_rank = given_rank(rank, world_size)
-        self._stream = Stream(
+        self._engine = EpochEngine(
             snap,
             batch_size,
             shuffle=shuffle,
@@ -88,7 +88,7 @@ class SnapshotDataset(IterableDataset[Any]):
 
     def __copy__(self) -> "SnapshotDataset":
         copied = object.__new__(type(self))
-        vars(copied).update(vars(self), _stream=self._stream.independent_copy(), _prepared=PreparedPasses())
+        vars(copied).update(vars(self), _engine=self._engine.independent_copy(), _prepared=PreparedPasses())
         return copied
 
     def __getstate__(self) -> dict[str, Any]:
@@ -97,13 +97,13 @@ class SnapshotDataset(IterableDataset[Any]):
 
     def __len__(self) -> int:
         """The batches, or the single elements, that this rank gets in a whole epoch."""
-        reader, copies = self._supply()
-        return self._stream.length(reader.rank) * copies
+        consumer, copies = self._supply()
+        return self._engine.length(consumer.rank) * copies
 
     @property
     def epoch(self) -> int:
         """The epoch of the latest pass, or the one that `set_epoch` or a state has chosen since. It starts at 0."""
-        return self._stream.epoch
+        return self._engine.epoch
 
     def set_epoch(self, epoch: int) -> None:
         """Choose the epoch of the next pass, also in persistent workers. Later passes count on from it.
@@ -123,7 +123,7 @@ class SnapshotDataset(IterableDataset[Any]):
             [0, 1, 2, 3, 4, 5]
             [0, 1, 2, 3, 4, 5]
         """
-        self._prepared.set_epoch(self, self._stream, epoch)
+        self._prepared.set_epoch(self, self._engine, epoch)
 
     def state_dict(self) -> dict[str, Any]:
         """How far the epoch has got, as a few integers that JSON can hold. It is the same on every rank.
@@ -137,14 +137,14 @@ class SnapshotDataset(IterableDataset[Any]):
             >>> torch.save({"data": dataset.state_dict()}, "checkpoint.pt")
         """
         if _worker() is None and not _accelerate.is_calling():
-            if self._stream.workers_have_begun:
+            if self._engine.workers_have_begun:
                 raise RuntimeError(
                     "Only the loader knows which of its workers' batches have been used. "
                     "Use torchdata's StatefulDataLoader, and save its state_dict()."
                 )
             self._prepared.check_not_ahead()
-            return self._stream.state()
-        return self._stream.state() | ({DISPATCHED: 1} if self._is_dispatched else {})
+            return self._engine.state()
+        return self._engine.state() | ({DISPATCHED: 1} if self._is_dispatched else {})
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Let the next iteration yield the rest of a saved epoch, with any ranks, workers and batch size.
@@ -170,37 +170,37 @@ class SnapshotDataset(IterableDataset[Any]):
         """
         if not (states := states_in(state)):
             raise ValueError("This is not the state of a SnapshotDataset, or of a StatefulDataLoader around one.")
-        self._stream.load(states)
+        self._engine.load(states)
         self._prepared.note_load()
 
     def __iter__(self) -> Iterator[Any]:
         """The batches of this rank and worker in the next epoch, or in the rest of a loaded one."""
-        reader, copies = self._supply()
-        batches = self._stream.begin_pass(reader)
+        consumer, copies = self._supply()
+        batches = self._engine.begin_pass(consumer)
         self._prepared.note_pass()
-        self._is_dispatched = reader.is_dispatcher
-        return batches if self._stream.yields_elements else _as_tensors(batches, copies)
+        self._is_dispatched = consumer.is_dispatcher
+        return batches if self._engine.yields_elements else _as_tensors(batches, copies)
 
     def _supply(self) -> Supply:
-        if prepared := _accelerate.supply_for(self, self._stream, self._given_rank):
+        if prepared := _accelerate.supply_for(self, self._engine, self._given_rank):
             return prepared
         if self._supply_in_parent is not None and processes_in_group() == 1:
-            reader, copies = self._supply_in_parent
+            consumer, copies = self._supply_in_parent
         else:
-            reader = reader_at(self._given_rank or _rank_in_group())._replace(groups=self._stream.yields_elements)
+            consumer = consumer_at(self._given_rank or _rank_in_group())._replace(groups=self._engine.yields_elements)
             copies = 1
-        return Supply(_lightning.reader_for(reader), copies)
+        return Supply(_lightning.consumer_for(consumer), copies)
 
 
-def _rank_in_group() -> Place | None:
+def _rank_in_group() -> Member | None:
     if torch.distributed.is_available() and torch.distributed.is_initialized():
-        return Place(torch.distributed.get_rank(), torch.distributed.get_world_size())
+        return Member(torch.distributed.get_rank(), torch.distributed.get_world_size())
     return None
 
 
-def _worker() -> Place | None:
+def _worker() -> Member | None:
     info = get_worker_info()
-    return None if info is None else Place(info.id, info.num_workers)
+    return None if info is None else Member(info.id, info.num_workers)
 
 
 def _as_tensors(batches: Generator[Any, None, None], copies: int) -> Iterator[Any]:

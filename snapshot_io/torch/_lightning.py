@@ -5,7 +5,7 @@ Counting passes is not enough, because a Trainer that resumes from a checkpoint 
 
 from typing import Any
 
-from snapshot_io._loader.state import Reader
+from snapshot_io._loader.state import Consumer
 from snapshot_io.torch._callers import frames_in
 
 _LOOPS = ("lightning.pytorch.loops", "pytorch_lightning.loops")
@@ -14,9 +14,9 @@ _TRAINING = [f"{package}.{name}" for package in _LOOPS for name in ("fit_loop", 
 _EVALUATION = [f"{package}.{name}" for package in _LOOPS for name in ("evaluation_loop", "prediction_loop")]
 
 
-def reader_for(plain: Reader) -> Reader:
-    """The Trainer's loop, if that is asking for batches. It makes every pass on all ranks, so none is a look."""
-    return plain._replace(look=0, epoch=_training_epoch()) if frames_in(*_FETCHERS) else plain
+def consumer_for(plain: Consumer) -> Consumer:
+    """The Trainer's loop, if that is asking for batches. It makes every pass on all ranks, so none is a peek."""
+    return plain._replace(peek=0, epoch=_training_epoch()) if frames_in(*_FETCHERS) else plain
 
 
 def _training_epoch() -> int | None:

@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from snapshot_io._loader.division import InPieces, Leg
+from snapshot_io._loader.division import ContiguousDivision, StepCount
 from snapshot_io._order.base import Counted, EvenCuts, Mixing, SpanGroup, sliced
 from snapshot_io._order.permutation import derive_key
 from snapshot_io._order.shuffle import DEFAULT_WINDOW_BYTES, Dealt, Uniform, part, shard_of, shuffled, window_length
@@ -88,7 +88,7 @@ def test_an_element_is_as_likely_early_as_late_and_meets_other_neighbours():
 def test_a_rank_of_a_trillion_elements_keeps_nothing_for_each_segment():
     tracemalloc.start()
     order = shuffled(Counted(10**12, 10**15), derive_key(0), DEFAULT_WINDOW_BYTES)
-    share = InPieces(False).share(order, [[[Leg(8, 256, 1000)]]], 2, 1, [Leg(7, 256, 0)], 3).order
+    share = ContiguousDivision(False).share(order, [[[StepCount(8, 256, 1000)]]], 2, 1, [StepCount(7, 256, 0)], 3).order
     first = planned(sliced(share, range(20_000)))
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()

@@ -11,9 +11,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import snapshot_io as sio
-from snapshot_io._loader.division import InPieces, Leg, steps_for
-from snapshot_io._loader.state import ALONE, Place, Reader
-from snapshot_io._loader.stream import Stream
+from snapshot_io._loader.division import ContiguousDivision, StepCount, steps_for
+from snapshot_io._loader.engine import EpochEngine
+from snapshot_io._loader.state import ALONE, Consumer, Member
 from snapshot_io._order.base import Counted, Stored
 from snapshot_io._order.shuffle import part, shuffled
 from tests.support.elements import noise, records
@@ -23,41 +23,41 @@ COUNT = 203
 
 @pytest.fixture(scope="module")
 def snap(tmp_path_factory):
-    return sio.write(tmp_path_factory.mktemp("stream") / "s", records(COUNT), block_bytes=300).select("id")
+    return sio.write(tmp_path_factory.mktemp("engine") / "s", records(COUNT), block_bytes=300).select("id")
 
 
 class Process:
-    """Which worker a stream believes itself to be in."""
+    """Which worker a engine believes itself to be in."""
 
-    place = None
+    member = None
 
     def __call__(self):
-        return self.place
+        return self.member
 
 
-def in_worker(stream, place):
-    copied = stream.independent_copy()
-    copied._mailbox.worker.place = place
+def in_worker(engine, member):
+    copied = engine.independent_copy()
+    copied._channel.worker.member = member
     return copied
 
 
-def stream_of(snap, batch_size=8, **options):
+def engine_of(snap, batch_size=8, **options):
     defaults = {"shuffle": True, "seed": 1, "drop_remainder": False, "window_bytes": 3000, "worker": Process()}
-    return Stream(snap, batch_size, **defaults | options)
+    return EpochEngine(snap, batch_size, **defaults | options)
 
 
-def read(stream, steps=None, rank=ALONE, **options):
-    return [batch["id"].tolist() for batch in islice(stream.begin_pass(Reader(rank, **options)), steps)]
+def read(engine, steps=None, rank=ALONE, **options):
+    return [batch["id"].tolist() for batch in islice(engine.begin_pass(Consumer(rank, **options)), steps)]
 
 
 def flat(lists):
     return list(chain.from_iterable(lists))
 
 
-def play_loader(stream, rank, workers, steps=None):
+def play_loader(engine, rank, workers, steps=None):
     """What a loader with that many workers yields, and their states."""
-    copies = [in_worker(stream, Place(number, workers)) for number in range(workers)]
-    waiting = [each.begin_pass(Reader(rank)) for each in copies]
+    copies = [in_worker(engine, Member(number, workers)) for number in range(workers)]
+    waiting = [each.begin_pass(Consumer(rank)) for each in copies]
     yielded = []
     while waiting and len(yielded) != steps:
         batches = waiting.pop(0)
@@ -68,7 +68,7 @@ def play_loader(stream, rank, workers, steps=None):
 
 
 def test_it_imports_no_framework():
-    code = "import sys, snapshot_io._loader.stream; assert 'torch' not in sys.modules"
+    code = "import sys, snapshot_io._loader.engine; assert 'torch' not in sys.modules"
     subprocess.run([sys.executable, "-c", code], check=True)
 
 
@@ -104,10 +104,10 @@ def test_any_history_of_layouts_yields_each_element_once(snap, stops, last, shuf
     for (ranks, workers, batch_size), steps in [*stops, (last, None)]:
         results = []
         for rank in range(ranks):
-            stream = stream_of(snap[:length], batch_size, shuffle=shuffle)
+            engine = engine_of(snap[:length], batch_size, shuffle=shuffle)
             if saved is not None:
-                stream.load(json.loads(json.dumps(saved)))
-            results.append(play_loader(stream, Place(rank, ranks), workers, steps))
+                engine.load(json.loads(json.dumps(saved)))
+            results.append(play_loader(engine, Member(rank, ranks), workers, steps))
         assert len({len(yielded) for yielded, _ in results}) == 1
         assert all(states == results[0][1] for _, states in results)
         sizes = [len(batch) for yielded, _ in results for batch in yielded]
@@ -120,20 +120,20 @@ def test_any_history_of_layouts_yields_each_element_once(snap, stops, last, shuf
 
 @pytest.mark.parametrize("steps", [0, 4, 26])
 def test_the_same_layout_goes_on_with_the_same_batches(snap, steps):
-    whole, _ = play_loader(stream_of(snap), ALONE, 3)
-    _, states = play_loader(stream_of(snap), ALONE, 3, steps)
-    stream = stream_of(snap)
-    stream.load(states)
-    assert play_loader(stream, ALONE, 3)[0] == whole[steps:]
+    whole, _ = play_loader(engine_of(snap), ALONE, 3)
+    _, states = play_loader(engine_of(snap), ALONE, 3, steps)
+    engine = engine_of(snap)
+    engine.load(states)
+    assert play_loader(engine, ALONE, 3)[0] == whole[steps:]
 
 
 def uniform_steps(snap, ranks, workers, total, states=None, steps=None):
     results = []
     for rank in range(ranks):
-        stream = stream_of(snap, total // ranks, shuffle="uniform")
+        engine = engine_of(snap, total // ranks, shuffle="uniform")
         if states:
-            stream.load(states)
-        results.append(play_loader(stream, Place(rank, ranks), workers, steps))
+            engine.load(states)
+        results.append(play_loader(engine, Member(rank, ranks), workers, steps))
     return [sorted(flat(step)) for step in zip(*(batches for batches, _ in results), strict=True)], results[0][1]
 
 
@@ -155,16 +155,16 @@ def test_a_rank_works_out_only_the_shares_that_it_reads(follows_blocks, monkeypa
     stored = Stored(np.arange(0, 10**8 + 1, 1000), 10**11) if follows_blocks else Counted(10**8, 10**11)
     order, made = shuffled(stored, 1, 2**25), []
     monkeypatch.setattr("snapshot_io._loader.division.part", lambda *arguments: made.append(1) or part(*arguments))
-    share = InPieces(False).share(order, [], 1, 0, [Leg(4096, 32, 10), Leg(4095, 32, 0)], 2000)
+    share = ContiguousDivision(False).share(order, [], 1, 0, [StepCount(4096, 32, 10), StepCount(4095, 32, 0)], 2000)
     next(share.order.plan(0, share.order.length))
     assert len(made) < 20
 
 
 def test_the_saved_form(snap):
-    stream = stream_of(snap)
-    stream.load(play_loader(stream_of(snap), Place(0, 2), 2, 3)[1])
-    read(stream, 1)
-    state = stream.state()
+    engine = engine_of(snap)
+    engine.load(play_loader(engine_of(snap), Member(0, 2), 2, 3)[1])
+    read(engine, 1)
+    state = engine.state()
     assert isinstance(state.pop("snapshot"), int)
     assert state == {
         "snapshot_io": 1,
@@ -180,75 +180,75 @@ def test_the_saved_form(snap):
 
 
 def test_states_that_do_not_say_what_is_left_are_refused(snap):
-    early, late = (play_loader(stream_of(snap), ALONE, 2, steps)[1] for steps in (2, 4))
+    early, late = (play_loader(engine_of(snap), ALONE, 2, steps)[1] for steps in (2, 4))
     for states, message in [
         (early[:1], "one worker of 2"),
         (early + late, "different steps"),
         ([early[0], early[1] | {"epoch": 1}], "different steps"),
         ([early[0] | {"snapshot_io": 2}], "newer snapshot_io"),
-        ([stream_of(snap[1:]).state()], "another view"),
-        ([stream_of(snap, seed=2).state()], "another seed"),
+        ([engine_of(snap[1:]).state()], "another view"),
+        ([engine_of(snap, seed=2).state()], "another seed"),
     ]:
         with pytest.raises(ValueError, match=message):
-            stream_of(snap).load(states)
-    worker = in_worker(stream_of(snap), Place(0, 3))
+            engine_of(snap).load(states)
+    worker = in_worker(engine_of(snap), Member(0, 3))
     worker.load(early[:1])
     with pytest.raises(ValueError, match="another number of workers"):
-        worker.begin_pass(Reader())
+        worker.begin_pass(Consumer())
 
 
 @pytest.fixture(scope="module")
 def epochs(snap):
-    stream = stream_of(snap)
-    return [stream.set_epoch(epoch) or read(stream) for epoch in range(3)]
+    engine = engine_of(snap)
+    return [engine.set_epoch(epoch) or read(engine) for epoch in range(3)]
 
 
 @pytest.fixture
 def state(snap):
     """After five batches of epoch 1."""
-    stream = stream_of(snap)
-    stream.set_epoch(1)
-    read(stream, 5)
-    return stream.state()
+    engine = engine_of(snap)
+    engine.set_epoch(1)
+    read(engine, 5)
+    return engine.state()
 
 
 @pytest.mark.parametrize("worker", [None, ALONE])
 def test_a_later_epoch_that_was_just_set_wins_over_a_state(snap, epochs, state, worker):
     for epoch, expected in enumerate([epochs[1][5:], epochs[1][5:], epochs[2]]):
-        stream = stream_of(snap)
-        stream.set_epoch(epoch)
-        stream = in_worker(stream, worker)
-        stream.load([state])
-        assert read(stream) == expected
+        engine = engine_of(snap)
+        engine.set_epoch(epoch)
+        engine = in_worker(engine, worker)
+        engine.load([state])
+        assert read(engine) == expected
 
 
 def test_set_epoch_keeps_only_a_state_of_that_epoch(snap, epochs, state):
     for epoch, expected in enumerate([epochs[1][5:], epochs[2]], start=1):
-        stream = stream_of(snap)
-        stream.load([state])
-        stream.set_epoch(epoch)
-        assert (stream.is_about_to_resume, read(stream), stream.is_about_to_resume) == (epoch == 1, expected, False)
+        engine = engine_of(snap)
+        engine.load([state])
+        engine.set_epoch(epoch)
+        assert (engine.is_about_to_resume, read(engine), engine.is_about_to_resume) == (epoch == 1, expected, False)
 
 
 def test_a_counted_epoch_stands_in_until_set_epoch_is_called(snap, epochs, state):
-    stream = stream_of(snap)
-    assert (read(stream, epoch=2), stream.epoch) == (epochs[2], 2)
-    stream.load([state])
-    assert read(stream, epoch=1) == epochs[1][5:]
-    stream.load([state])
-    assert read(stream, epoch=2) == epochs[2]
-    stream.set_epoch(0)
-    assert read(stream, epoch=1) == epochs[0]
+    engine = engine_of(snap)
+    assert (read(engine, epoch=2), engine.epoch) == (epochs[2], 2)
+    engine.load([state])
+    assert read(engine, epoch=1) == epochs[1][5:]
+    engine.load([state])
+    assert read(engine, epoch=2) == epochs[2]
+    engine.set_epoch(0)
+    assert read(engine, epoch=1) == epochs[0]
 
 
 def test_a_count_that_is_behind_a_state_is_overruled(snap, epochs, state):
-    stream = stream_of(snap)
-    stream.load([state])
-    assert [read(stream, epoch=0), read(stream, epoch=1)] == [epochs[1][5:], epochs[2]]
+    engine = engine_of(snap)
+    engine.load([state])
+    assert [read(engine, epoch=0), read(engine, epoch=1)] == [epochs[1][5:], epochs[2]]
 
 
 def test_a_rank_reads_about_its_share(path):
     snap = sio.write(path, noise(4000), block_bytes=20_000)
     with sio.profile() as profile:
-        assert len(flat(read(stream_of(snap, window_bytes=500_000), rank=Place(1, 4)))) == 1000
+        assert len(flat(read(engine_of(snap, window_bytes=500_000), rank=Member(1, 4)))) == 1000
     assert profile.stages["storage"].bytes < 1.5 * snap.info.stored_bytes / 4

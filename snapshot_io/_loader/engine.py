@@ -1,25 +1,23 @@
-"""A view's batches, epoch after epoch, divided among ranks and workers, and resumable with any number of either.
+"""EpochEngine: a view's batches, epoch after epoch, divided among ranks and workers, and resumable with other numbers.
 
 Theory of operation
 ===================
 
 An epoch's order depends only on the view, the seed and the epoch's number. So a state needs no list of elements: it
-says how the order was divided and how many steps were taken, and epochs.py works out what is left.
+says how the order was divided and how many steps were taken, and division.py works out what is left.
 
     step   One batch on every rank.
     pass   One iteration: a whole epoch, or the rest of one.
     lane   One worker's part of an epoch. Worker 2 has the same lane on every rank, and each rank takes a share of it.
-           Ranks go in step, so one count of steps says what is left of a lane on all of them.
-    leg    Work on a lane with one number of ranks and one batch size. If either changes, the rest of the lane is
-           shared out anew, and a new leg begins.
+           Ranks go in step, so one StepCount says what is left of a lane on all of them. If the number of ranks or
+           the batch size changes, the rest of the lane is shared out anew, and the lane gets a further StepCount.
     stage  Work with one number of workers. If that changes, the rests of all the lanes are joined and cut into new
-           lanes. That takes the bookmark of every lane, while a new leg takes only its own.
+           lanes. That takes the state of every lane, while a further StepCount takes only that of its own.
 
-A windowed shuffle gives each lane and share one piece of the order (epochs.py), and a uniform one deals its steps out
-in turn (turns.py). A transform needs each element's position in the view, so the same arithmetic runs a second time, on
-positions.
+A windowed shuffle gives each lane and share one piece of the order, and a uniform one deals its steps out in turn. A
+transform needs each element's position in the view, so the same arithmetic runs a second time, on positions.
 
-Each worker is a process with a copy of the stream, and counts only its own lane. Workers read ahead, so only their
+Each worker is a process with a copy of the engine, and counts only its own lane. Workers read ahead, so only their
 loader knows which batches were used, and it keeps each worker's state as of that batch. A state that is loaded in the
 main process must have every lane, and each worker picks its own from it. One that is loaded in a worker is its alone.
 
@@ -27,18 +25,18 @@ Which epoch a pass gets
 -----------------------
 
 Each pass is a new epoch, however the last one ended, unless `set_epoch` or a loaded state has chosen for it. All copies
-of the stream record their passes in a WorkerChannel, and the next pass follows from the latest record (passes.py).
+of the engine record their passes in a WorkerChannel, and the next pass follows from the latest record.
 
-Ranks never talk, so one that looks at a batch on its own would be an epoch ahead for good. With several ranks, the
+Ranks never talk, so one that peeks at a batch on its own would be an epoch ahead for good. With several ranks, the
 extent of a pass therefore decides what follows it. With one, every pass that was asked for a batch is an epoch.
 
     extent    the pass was asked for                                  the next pass
     unused    nothing                                                 begins where this one did
-    look      one batch, and what a loader reads ahead of that        begins where this one did
-    unclear   a little more, or it is the third look in a row         is refused until the epoch is chosen
+    peek      one batch, and what a loader reads ahead of that        begins where this one did
+    unclear   a little more, or it is the third peek in a row         is refused until the epoch is chosen
     epoch     more than that, or everything                           is the next epoch
 
-Four rules settle who chooses:
+Four rules say who chooses:
 
 - `set_epoch` keeps a loaded state of the same epoch, and drops one of an earlier epoch.
 - It refuses to go back from a loaded state, since that is a loop which has begun to count from 0 again.
@@ -60,16 +58,16 @@ from typing import Any
 import numpy as np
 
 from snapshot_io._base.arguments import integer
-from snapshot_io._loader.division import InPieces, InTurns, Lane, Leg, Share
+from snapshot_io._loader.division import ContiguousDivision, Lane, RoundRobinDivision, Share, StepCount
 from snapshot_io._loader.state import (
     ALONE,
+    Consumer,
     Extent,
     Identity,
     LoaderState,
+    Member,
     Milestones,
     Pass,
-    Place,
-    Reader,
     State,
     milestones,
     milestones_if_discarded,
@@ -89,47 +87,15 @@ _NO_SHUFFLE, _IN_WINDOWS, _UNIFORM = range(3)  # As a state saves them.
 _SAMPLED_POSITIONS = 64
 
 
-def given_rank(rank: int | None, world_size: int | None) -> Place | None:
-    """The place that a user's two arguments name, if they were given."""
-    if (rank is None) != (world_size is None):
-        raise ValueError("Give both rank and world_size, or neither")
-    if world_size is None:
-        return None
-    world_size = integer("world_size", world_size, 1)
-    return Place(integer("rank", rank, 0, world_size - 1), world_size)
-
-
-def processes_in_group() -> int:
-    """The size of the process group that this program has set up in PyTorch or JAX, or 1. It imports neither."""
-    torch: Any = sys.modules.get("torch.distributed")
-    jax: Any = sys.modules.get("jax")
-    if hasattr(torch, "is_initialized") and torch.is_initialized():
-        return int(torch.get_world_size())
-    # Without a group, counting the processes would start JAX's backend, after which none can be set up.
-    if hasattr(getattr(jax, "distributed", None), "is_initialized") and jax.distributed.is_initialized():
-        return int(jax.process_count())
-    return 1
-
-
-def reader_at(rank: Place | None) -> Reader:
-    """A plain loop on that rank. Without a rank, the process must be alone."""
-    processes = processes_in_group()
-    if rank is None and processes > 1:
-        raise ValueError(
-            f"This process is one of {processes} in a group, and all of them would get the same batches. Pass rank and "
-            "world_size, such as torch.distributed.get_rank() and get_world_size(), or jax.process_index() and "
-            "process_count(). To read all the data in this process, pass rank=0 and world_size=1."
-        )
-    rank = rank or ALONE
-    return Reader(rank, look=int(max(processes, rank.total) > 1))
-
-
 def _no_worker() -> None:
     return None
 
 
-class Stream:
-    """Loader explains the arguments. `worker` says which of a loader's workers the calling process is, if any."""
+class EpochEngine:
+    """The source of one loader's passes, which counts its epochs and keeps its state.
+
+    Loader explains the arguments. `worker` says which of a loader's workers the calling process is, if any.
+    """
 
     def __init__(
         self,
@@ -144,7 +110,7 @@ class Stream:
         transform: Transform | None = None,
         hints: Mapping[Any, Any] | None = None,
         threads: int | None = None,
-        worker: Callable[[], Place | None] = _no_worker,
+        worker: Callable[[], Member | None] = _no_worker,
     ) -> None:
         if not isinstance(snap, Snapshot):
             raise TypeError(f"snap must be a Snapshot, from snapshot_io.open(), not {type(snap).__name__}")
@@ -159,7 +125,7 @@ class Stream:
         if self._hints and (transform is None or batch_size is None):
             raise ValueError("hints say how to batch what a transform returns, so they need transform and batch_size")
         self._seed = integer("seed", seed)
-        self._division = (InTurns if self.shuffle == _UNIFORM else InPieces)(bool(drop_remainder))
+        self._division = (RoundRobinDivision if self.shuffle == _UNIFORM else ContiguousDivision)(bool(drop_remainder))
         self._window_bytes = integer("window_bytes", window_bytes, 1)
         self._segment_bytes = None if segment_bytes is None else integer("segment_bytes", segment_bytes, 1)
         self._identity: Identity = {
@@ -170,8 +136,8 @@ class Stream:
             "window_bytes": self._window_bytes,
             "segment_bytes": self._segment_bytes,
         }
-        self._mailbox = WorkerChannel(worker)
-        self._bookmark = LoaderState(0)
+        self._channel = WorkerChannel(worker)
+        self._state = LoaderState(0)
         self._ignored: LoaderState | None = None  # A state that came too late for the next pass.
         if self.shuffle == _IN_WINDOWS and isinstance(view.order, Uniform):
             warnings.warn(
@@ -180,37 +146,37 @@ class Stream:
                 stacklevel=3,
             )
 
-    def independent_copy(self) -> "Stream":
-        """One that shares only the view and the transform."""
+    def independent_copy(self) -> "EpochEngine":
+        """An engine that shares only the view and the transform."""
         return copy.deepcopy(self, {id(self.view): self.view, id(self.transform): self.transform})
 
-    def length(self, rank: Place) -> int:
+    def length(self, rank: Member) -> int:
         """The batches, or the single elements, that a rank gets in a whole epoch."""
-        steps = self._division.batches(self.view.length(), Leg(rank.total, self.batch_size, 0), rank.number)
+        steps = self._division.batches(self.view.length(), StepCount(rank.total, self.batch_size, 0), rank.number)
         return steps.elements_in(steps.length) if self.yields_elements else steps.length
 
     @property
     def epoch(self) -> int:
-        """That of the last pass that was begun or chosen."""
-        return self._mailbox.latest().record.epoch
+        """The epoch of the last pass that was begun or chosen."""
+        return self._channel.latest().record.epoch
 
     @property
     def next_pass(self) -> Pass:
-        return self._mailbox.latest().record.following()
+        return self._channel.latest().record.following()
 
     @property
     def workers_have_begun(self) -> bool:
-        """If so, the state in the main process says nothing about the present pass."""
-        return self._mailbox.latest().crew != 0
+        """Whether the latest pass is in workers, so that the state in the main process says nothing about it."""
+        return self._channel.latest().loader_id != 0
 
     @property
     def is_about_to_resume(self) -> bool:
         """Whether the next pass begins from a state within an epoch."""
-        return bool(self.next_pass.is_loaded and self.read([self._mailbox.state]).lanes)
+        return bool(self.next_pass.is_loaded and self.read([self._channel.state]).lanes)
 
     def set_epoch(self, epoch: int) -> None:
         epoch = integer("epoch", epoch, 0)
-        latest = self._mailbox.latest().record
+        latest = self._channel.latest().record
         start = latest.following()
         keeps_state = start.is_loaded and start.epoch == epoch
         if epoch < latest.earliest and not keeps_state:
@@ -219,105 +185,105 @@ class Stream:
                 "again. Count the epochs on from the saved one, or leave set_epoch out. To start afresh, use a "
                 "new loader that has loaded no state."
             )
-        if epoch != self._bookmark.epoch or (self.workers_have_begun and not keeps_state):
-            self._bookmark = LoaderState(epoch)
-        self._mailbox.choose(
+        if epoch != self._state.epoch or (self.workers_have_begun and not keeps_state):
+            self._state = LoaderState(epoch)
+        self._channel.choose(
             Pass(epoch, is_set=True, is_loaded=keeps_state, is_own_count=True, earliest=epoch if keeps_state else 0)
         )
 
     def choose_again(self) -> None:
         """Give the next pass what the main process chose last, even if workers have used that since."""
-        self._mailbox.choose(self._mailbox.latest_in_main._replace(extent=Extent.UNUSED))
+        self._channel.choose(self._channel.latest_in_main._replace(extent=Extent.UNUSED))
 
     def forget_pass(self) -> None:
-        """Let the state stand for the place where the next pass begins."""
-        self._bookmark = self._bookmark_at(self.next_pass)
+        """Let the state stand for the point where the next pass begins."""
+        self._state = self._state_of(self.next_pass)
 
-    def _bookmark_at(self, start: Pass) -> LoaderState:
-        return self.read([self._mailbox.state]) if start.is_loaded else LoaderState(start.epoch)
+    def _state_of(self, start: Pass) -> LoaderState:
+        return self.read([self._channel.state]) if start.is_loaded else LoaderState(start.epoch)
 
     def state(self) -> State:
-        """How far this copy of the stream has got."""
-        return self._bookmark.to_state(self._identity)
+        """How far this copy of the engine has got."""
+        return self._state.to_state(self._identity)
 
     def state_at(self, epoch: int) -> State:
         """The state at the start of an epoch."""
         return LoaderState(epoch).to_state(self._identity)
 
     def read(self, states: Sequence[State]) -> LoaderState:
-        """What the states of one or more workers say, or ValueError if they aren't this stream's."""
+        """What the states of one or more workers say, or ValueError if they aren't this engine's."""
         return read_states(states, self._identity, lambda: changed_split(self.view))
 
     def load(self, states: Sequence[State], whatever_the_epoch: bool = False) -> None:
-        """Let the next pass go on from the states of all the workers or, in a worker, from its own."""
-        bookmark, start = self.read(states), self.next_pass
-        if start.is_set and start.epoch > bookmark.epoch and not whatever_the_epoch:
-            self._ignored = bookmark if self._mailbox.worker() else None
+        """Let the next pass resume from the states of all the workers or, in a worker, from its own."""
+        state, start = self.read(states), self.next_pass
+        if start.is_set and start.epoch > state.epoch and not whatever_the_epoch:
+            self._ignored = state if self._channel.worker() else None
             return
-        if not bookmark.has_every_lane and not self._mailbox.worker():
-            raise ValueError(f"This is the state of one worker of {bookmark.workers}. Pass the whole loader's state.")
+        if not state.has_every_lane and not self._channel.worker():
+            raise ValueError(f"This is the state of one worker of {state.workers}. Pass the whole loader's state.")
         # A loop that is behind the state must not come to the state's own epoch next.
-        earliest = bookmark.epoch + (start.is_set and start.epoch < bookmark.epoch)
-        self._mailbox.choose(
-            Pass(bookmark.epoch, is_loaded=True, is_own_count=start.is_own_count, earliest=earliest),
-            bookmark.to_state(self._identity),
+        earliest = state.epoch + (start.is_set and start.epoch < state.epoch)
+        self._channel.choose(
+            Pass(state.epoch, is_loaded=True, is_own_count=start.is_own_count, earliest=earliest),
+            state.to_state(self._identity),
         )
-        self._bookmark = bookmark
+        self._state = state
 
-    def begin_pass(self, reader: Reader, on_threads: bool = False) -> Generator[Any, None, None]:
+    def begin_pass(self, consumer: Consumer, on_threads: bool = False) -> Generator[Any, None, None]:
         """The numpy batches of the calling worker, on one rank.
 
         `on_threads` lets a transform run ahead on the view's threads, for a caller that has no workers.
         """
-        rank, worker, latest = reader.rank, self._mailbox.worker(), self._mailbox.latest()
+        rank, worker, latest = consumer.rank, self._channel.worker(), self._channel.latest()
         start = latest.record.following()
         # A persistent worker knows only the count from when it was started.
-        if reader.epoch is not None and not (start.is_own_count or self._mailbox.has_begun_in_worker):
-            if start.is_loaded and start.epoch >= reader.epoch:
-                start = start._replace(is_own_count=start.epoch > reader.epoch)
+        if consumer.epoch is not None and not (start.is_own_count or self._channel.has_begun_in_worker):
+            if start.is_loaded and start.epoch >= consumer.epoch:
+                start = start._replace(is_own_count=start.epoch > consumer.epoch)
             else:
-                start = Pass(reader.epoch)
-        self._bookmark = bookmark = self._lane_at(start, reader, worker or ALONE)
-        (legs,) = bookmark.lanes.values()
-        share = self._share(self.view.order, bookmark, rank)
-        done = legs[-1].steps_done
+                start = Pass(consumer.epoch)
+        self._state = state = self._lane_at(start, consumer, worker or ALONE)
+        (counts,) = state.lanes.values()
+        share = self._share(self.view.order, state, rank)
+        done = counts[-1].steps_done
         if done > share.steps.length:
             raise ValueError(f"This state counts {done} steps of {share.steps.length}. Load it as it was saved.")
-        extents = self._milestones(start, reader, share, done)
-        reach = self._mailbox.begin(latest, start)
+        extents = self._milestones(start, consumer, share, done)
+        reach = self._channel.begin(latest, start)
         if start.extent == Extent.UNCLEAR:
             return _refused(start.epoch)
         if start.is_loaded and done and self._is_over(share, done):
             reach(Extent.EPOCH)  # A stateful loader may not ask it for anything.
         if self.transform is not None:
-            positions = self._share(Positions(self.view.order), bookmark, rank).rest(done)
+            positions = self._share(Positions(self.view.order), state, rank).rest(done)
             threads = self.view.threads if on_threads else 1
-            items = self._transformed(self.transform, share, done, positions, bookmark.epoch, threads)
+            items = self._transformed(self.transform, share, done, positions, state.epoch, threads)
         elif self.yields_elements:
             items = self._elements(share.rest(done))
         else:
             items = self._batches(share, done)
-        return _counted(items, legs, extents, reach)
+        return _counted(items, counts, extents, reach)
 
-    def _lane_at(self, start: Pass, reader: Reader, worker: Place) -> LoaderState:
-        bookmark, ranks = self._bookmark_at(start), reader.rank.total
+    def _lane_at(self, start: Pass, consumer: Consumer, worker: Member) -> LoaderState:
+        state, ranks = self._state_of(start), consumer.rank.total
         # A uniform epoch's steps are cut from all that is left, so a step of another size needs new lanes.
-        keep_lanes = self.shuffle != _UNIFORM or bookmark.has_only_steps_of(ranks * self.batch_size)
-        if reader.is_dispatcher and worker.total > 1:
+        keep_lanes = self.shuffle != _UNIFORM or state.has_only_steps_of(ranks * self.batch_size)
+        if consumer.is_dispatcher and worker.total > 1:
             keep_lanes = False  # Each of the old ones may end in a short batch.
-        return bookmark.for_worker(*worker, ranks, self.batch_size, keep_lanes)
+        return state.for_worker(*worker, ranks, self.batch_size, keep_lanes)
 
-    def _milestones(self, start: Pass, reader: Reader, share: Share, done: int) -> Milestones:
+    def _milestones(self, start: Pass, consumer: Consumer, share: Share, done: int) -> Milestones:
         items = share.rest(done).length if self.yields_elements else share.steps.length - done
         ignored, self._ignored = self._ignored, None
         if ignored is not None and len(ignored.lanes) == 1:
-            (legs,) = ignored.lanes.values()
-            if self._is_over(self._share(self.view.order, ignored, ALONE), legs[-1].steps_done):
+            (counts,) = ignored.lanes.values()
+            if self._is_over(self._share(self.view.order, ignored, ALONE), counts[-1].steps_done):
                 return milestones_if_discarded(items)
         # Without a shuffle, ranks in different epochs still divide the elements rightly.
         in_doubt = Extent.UNCLEAR if self.shuffle or done else Extent.EPOCH
-        extents = milestones(start, reader, self._mailbox.worker(), items, in_doubt)
-        if done and self._mailbox.state_is_own:
+        extents = milestones(start, consumer, self._channel.worker(), items, in_doubt)
+        if done and self._channel.state_is_own:
             extents[1] = max(extents[1], Extent.UNCLEAR)  # The loader hands its state over only once.
         return extents
 
@@ -325,14 +291,14 @@ class Stream:
         # With single elements, some ranks have no part in the last step.
         return steps_done >= (share.steps.full if self.yields_elements else share.steps.length)
 
-    def _share(self, order: Order, bookmark: LoaderState, rank: Place) -> Share:
-        key = derive_key(self._seed, "epoch", bookmark.epoch)
+    def _share(self, order: Order, state: LoaderState, rank: Member) -> Share:
+        key = derive_key(self._seed, "epoch", state.epoch)
         if self.shuffle == _UNIFORM:
             order = Uniform(order, key)
         elif self.shuffle == _IN_WINDOWS:
             order = shuffled(order, key, self._window_bytes, self._segment_bytes)
-        ((lane, legs),) = bookmark.lanes.items()
-        return self._division.share(order, bookmark.stages, bookmark.workers, lane, legs, rank.number)
+        ((lane, counts),) = state.lanes.items()
+        return self._division.share(order, state.stages, state.workers, lane, counts, rank.number)
 
     def _elements(self, order: Order) -> Generator[Any, None, None]:
         yield from self.view.in_order(order).elements()
@@ -355,28 +321,63 @@ class Stream:
 
 
 def _counted(
-    batches: Generator[Any, None, None], legs: Lane, extents: Milestones, reach: Callable[[Extent], None]
+    batches: Generator[Any, None, None], counts: Lane, extents: Milestones, reach: Callable[[Extent], None]
 ) -> Generator[Any, None, None]:
-    """The batches, each counted in the last leg as it is handed out."""
-    ranks, batch_size, steps_done = legs[-1]
+    """The batches, each added to the last of `counts` as it is handed out."""
+    ranks, batch_size, steps_done = counts[-1]
     with closing(batches):
         if 1 in extents:
             reach(extents[1])
         for handed_out, batch in enumerate(batches, start=1):
-            legs[-1] = Leg(ranks, batch_size, steps_done + handed_out)
+            counts[-1] = StepCount(ranks, batch_size, steps_done + handed_out)
             yield batch
             if handed_out + 1 in extents:
                 reach(extents[handed_out + 1])
 
 
 def _refused(epoch: int) -> Generator[Any, None, None]:
-    """It raises only when it is read, because a persistent worker dies of an error in `__iter__`."""
+    """A pass that raises only when it is read, because a persistent worker dies of an error in `__iter__`."""
     yield from ()
     raise RuntimeError(
         f"The last pass over epoch {epoch} was left so early that this rank can't tell whether the others have made "
         "it too, and so which epoch they are in. Call set_epoch(epoch) on every rank before each pass. To take one "
         "batch at a time, keep one iterator. If you have loaded a state, load it after looking at batches."
     )
+
+
+def given_rank(rank: int | None, world_size: int | None) -> Member | None:
+    """The rank that a user's two arguments name, if they were given."""
+    if (rank is None) != (world_size is None):
+        raise ValueError("Give both rank and world_size, or neither")
+    if world_size is None:
+        return None
+    world_size = integer("world_size", world_size, 1)
+    return Member(integer("rank", rank, 0, world_size - 1), world_size)
+
+
+def processes_in_group() -> int:
+    """The size of the process group that this program has set up in PyTorch or JAX, or 1. It imports neither."""
+    torch: Any = sys.modules.get("torch.distributed")
+    jax: Any = sys.modules.get("jax")
+    if hasattr(torch, "is_initialized") and torch.is_initialized():
+        return int(torch.get_world_size())
+    # Without a group, counting the processes would start JAX's backend, after which none can be set up.
+    if hasattr(getattr(jax, "distributed", None), "is_initialized") and jax.distributed.is_initialized():
+        return int(jax.process_count())
+    return 1
+
+
+def consumer_at(rank: Member | None) -> Consumer:
+    """A plain loop on that rank. Without a rank, the process must be alone."""
+    processes = processes_in_group()
+    if rank is None and processes > 1:
+        raise ValueError(
+            f"This process is one of {processes} in a group, and all of them would get the same batches. Pass rank and "
+            "world_size, such as torch.distributed.get_rank() and get_world_size(), or jax.process_index() and "
+            "process_count(). To read all the data in this process, pass rank=0 and world_size=1."
+        )
+    rank = rank or ALONE
+    return Consumer(rank, peek=int(max(processes, rank.total) > 1))
 
 
 def _shuffle_named(shuffle: object) -> int:
