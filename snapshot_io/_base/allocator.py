@@ -30,27 +30,28 @@ def mapped_zeros(count: int, dtype: "type[np.generic]") -> Array:
 
 
 class Recycler:
-    """While any `with` block of it is open, a large array's memory goes to a later one once nothing refers to it.
+    """A pool of memory for large arrays.
 
+    While any `with` block of it is open, an array's memory goes to a later one once nothing refers to it.
     glibc keeps what is freed for the thread that allocated it, so each thread would come to hold the peak of all.
     There is no lock, since an array can be freed anywhere, even inside these methods.
     """
 
     def __init__(self) -> None:
-        self._streams: list[None] = []
+        self._open_blocks: list[None] = []
         self._spare: dict[int, Array] = {}  # By their ids, the oldest first.
 
     def __enter__(self) -> None:
-        self._streams.append(None)
+        self._open_blocks.append(None)
 
     def __exit__(self, *exception: object) -> None:
-        self._streams.pop()
-        if not self._streams:
+        self._open_blocks.pop()
+        if not self._open_blocks:
             self._spare.clear()
 
     def empty(self, shape: tuple[int, ...], dtype: "np.dtype[Any]") -> Array:
         size = math.prod(shape) * dtype.itemsize
-        if size < _LEAST_BYTES or not self._streams or dtype.hasobject:
+        if size < _LEAST_BYTES or not self._open_blocks or dtype.hasobject:
             return np.empty(shape, dtype)
         buffer = self._buffer_for(size)
         # With a memoryview between them, numpy makes every view of the loan refer to the loan and not to the buffer.
@@ -70,7 +71,7 @@ class Recycler:
         return np.empty(size + size // 8, np.uint8)
 
     def _take_back(self, buffer: Array) -> None:
-        if self._streams:
+        if self._open_blocks:
             self._spare[id(buffer)] = buffer
         for key in list(self._spare.copy())[:-_MAX_SPARE_BUFFERS]:
             self._spare.pop(key, None)

@@ -34,7 +34,7 @@ else:
 
 
 class BoundedCache(Generic[T]):
-    """Forgets its oldest entries beyond a total weight. A copy in another process starts empty."""
+    """A cache that forgets its oldest entries beyond a total weight. A copy in another process starts empty."""
 
     def __init__(self, capacity: int) -> None:
         self._capacity = capacity

@@ -11,7 +11,7 @@ def escaped(text: str) -> str:
 
 
 class Refusal(NamedTuple):
-    """Why the writer didn't take an element, for a caller that knows where the element came from."""
+    """The reason why the writer didn't take an element, for a caller that knows where the element came from."""
 
     element: int
     field: str  # Such as "field 'a'", or empty.
@@ -59,35 +59,35 @@ class SnapshotError(Exception):
 
 
 class SnapshotNotFoundError(SnapshotError, FileNotFoundError):
-    """There is no snapshot at the path."""
+    """The error for a path with no snapshot."""
 
 
 class SnapshotExistsError(SnapshotError, FileExistsError):
-    """The target is taken, or another writer holds it."""
+    """The error for a target that is taken, or that another writer holds."""
 
 
 class IncompleteSnapshotError(SnapshotError):
-    """The snapshot was never finalized, or files or elements are missing."""
+    """The error for a snapshot that was never finalized, or that lacks files or elements."""
 
 
 class CorruptSnapshotError(SnapshotError):
-    """A checksum or a structure is wrong."""
+    """The error for a wrong checksum or structure."""
 
 
 class UnsupportedError(SnapshotError):
-    """A newer version, an unknown type, or a stated limit passed."""
+    """The error for a newer version, an unknown type, or a stated limit that was passed."""
 
 
 class UnsupportedOptionError(UnsupportedError):
-    """An option that only another format has. The command line counts it as bad usage."""
+    """The error for an option that only another format has. The command line counts it as bad usage."""
 
 
 class SpecError(SnapshotError, ValueError):
-    """A value doesn't fit the spec."""
+    """The error for a value that doesn't fit the spec."""
 
 
 class Malformed(Exception):
-    """Stored bytes make no sense. Parsers know no file names, so their callers turn this into `corrupt`."""
+    """A parser's error for senseless bytes. Parsers know no file names, so their callers turn it into `corrupt`."""
 
     def __init__(self, reason: str, offset: int = 0) -> None:
         super().__init__(reason)
@@ -95,7 +95,7 @@ class Malformed(Exception):
 
 
 class TypeMismatch(Exception):
-    """A value doesn't fit. The writer adds the element's index and raises a SpecError."""
+    """The internal error for a value that doesn't fit. The writer adds the element's index and raises a SpecError."""
 
     def __init__(self, reason: str, path: tuple[str | int, ...] = ()) -> None:
         super().__init__(reason)

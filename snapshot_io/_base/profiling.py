@@ -19,6 +19,8 @@ _DEVICE = "/job:localhost/replica:0/task:0/device:cpu:0"
 
 
 class Event(NamedTuple):
+    """One timed call in a stage."""
+
     stage: str
     thread: int
     start: float
@@ -106,13 +108,15 @@ def _watch_consumer(items: Generator[T, None, None]) -> Generator[T, None, None]
 
 
 class Stage(NamedTuple):
+    """The totals of one stage."""
+
     seconds: float
     bytes: int
     calls: int
 
 
 class Profile:
-    """What `profile` has measured. Printing it gives a table.
+    """The measurements of `profile`. Printing it gives a table.
 
     Attributes:
         stages: For each stage its `seconds`, `bytes` and `calls`. The stages are storage, checksum, codec, encode,

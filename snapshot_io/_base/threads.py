@@ -1,4 +1,4 @@
-"""Running tasks on threads, with results in order and a bounded number under way."""
+"""Tasks on threads, with results in order and a bounded number under way."""
 
 import os
 import sys
@@ -27,37 +27,37 @@ def thread_count(threads: int | None, at_least: int = 1) -> int:
     return max(at_least, min(cores, _MAX_DEFAULT_THREADS))
 
 
-class TaskQueue(Generic[T]):
-    """Tasks go in and their results come out in the same order. With one thread, `pop` runs the task itself."""
+class _TaskQueue(Generic[T]):
+    """A queue of tasks whose results come out in the same order. With one thread, `pop` runs the task itself."""
 
     def __init__(self, threads: int, one_at_a_time: bool = False) -> None:
         self._pool = ThreadPoolExecutor(1 if one_at_a_time else threads, _THREAD_NAME) if threads > 1 else None
         self._capacity = 1 if threads == 1 else 2 if one_at_a_time else 2 * threads + 1
-        self._pending: deque[Future[T] | Callable[[], T]] = deque()
+        self._queued: deque[Future[T] | Callable[[], T]] = deque()
         self._process = os.getpid()
         self._python_is_exiting = sys.is_finalizing
 
     def __len__(self) -> int:
-        return len(self._pending)
+        return len(self._queued)
 
     @property
     def full(self) -> bool:
-        return len(self._pending) >= self._capacity
+        return len(self._queued) >= self._capacity
 
     def push(self, task: Callable[[], T]) -> None:
         if self._pool is not None:
             self._refuse_fork()
             try:
-                self._pending.append(self._pool.submit(task))
+                self._queued.append(self._pool.submit(task))
                 return
             except RuntimeError:
                 # The interpreter is shutting down, or has no thread to spare.
                 self._pool.shutdown()
                 self._pool, self._capacity = None, 1
-        self._pending.append(task)
+        self._queued.append(task)
 
     def pop(self) -> T:
-        first = self._pending.popleft()
+        first = self._queued.popleft()
         if not isinstance(first, Future):
             return first()
         self._refuse_fork()
@@ -67,7 +67,7 @@ class TaskQueue(Generic[T]):
         # An unfinished iterator is closed at exit, when the threads have ended and any module may have been emptied.
         if self._python_is_exiting():
             return
-        self._pending.clear()
+        self._queued.clear()
         if self._pool is not None and self._process == os.getpid():
             # The garbage collector may close us from one of our own threads, which can't wait for itself.
             ours = threading.current_thread().name.startswith(_THREAD_NAME)
@@ -86,7 +86,7 @@ def run_ahead(
     `size_of(task)` is the bytes that its result will hold. They count from when the task is queued, so the bound on
     them holds however quick the threads are.
     """
-    queue: TaskQueue[T] = TaskQueue(threads)
+    queue: _TaskQueue[T] = _TaskQueue(threads)
     upcoming = iter(tasks)
     # Found now, because at exit the name Generator may be gone.
     close_upcoming = upcoming.close if isinstance(upcoming, Generator) else None
@@ -122,7 +122,7 @@ def run_ahead(
 
 def run_together(tasks: Sequence[Callable[[], T]]) -> list[T]:
     """The results of a few short tasks. This thread runs the first, which is quicker than waking one more."""
-    queue: TaskQueue[T] = TaskQueue(len(tasks))
+    queue: _TaskQueue[T] = _TaskQueue(len(tasks))
     try:
         for task in tasks[1:]:
             queue.push(task)
@@ -133,7 +133,7 @@ def run_together(tasks: Sequence[Callable[[], T]]) -> list[T]:
 
 def in_background(items: Iterator[T], threads: int) -> Generator[T, None, None]:
     """The items, none of which is None, produced a little ahead by one other thread."""
-    queue: TaskQueue[T | None] = TaskQueue(threads, one_at_a_time=True)
+    queue: _TaskQueue[T | None] = _TaskQueue(threads, one_at_a_time=True)
     try:
         while True:
             while not queue.full:

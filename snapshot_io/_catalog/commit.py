@@ -26,7 +26,7 @@ from snapshot_io._proto.snapshot_pb2 import Shard
 from snapshot_io._storage.base import FileChanged, Storage
 
 # From a snapshot's metadata to the files, by name, that repeat parts of it for other readers.
-SideFiles = Callable[[bytes], dict[str, bytes]]
+_SideFiles = Callable[[bytes], dict[str, bytes]]
 
 
 def _release_in(process: int, release: Callable[[], None]) -> None:
@@ -35,9 +35,9 @@ def _release_in(process: int, release: Callable[[], None]) -> None:
 
 
 class Commit:
-    """Holds the path's lock, where the storage has locks. `previous` is the metadata that it found there."""
+    """One writer's claim on a path, with the lock if the storage has locks. `previous` is the metadata it found."""
 
-    def __init__(self, storage: Storage, side_files_of: SideFiles) -> None:
+    def __init__(self, storage: Storage, side_files_of: _SideFiles) -> None:
         self.storage = storage
         self.run_id = new_run_id()
         self.earlier_runs: list[str] = []  # Of the attempts that this one resumes, oldest first.
@@ -53,14 +53,14 @@ class Commit:
             self.release()
             raise
 
-    def mark_pending(self, pending: RunMarker) -> None:
-        pending.write(self.storage, self.run_id)
+    def write_marker(self, marker: RunMarker) -> None:
+        marker.write(self.storage, self.run_id)
 
-    def take_over(self, pending: RunMarker) -> None:
+    def take_over(self, marker: RunMarker) -> None:
         """Begin as the next attempt at an interrupted write, whose runs the marker names."""
-        self.earlier_runs = [run_id for run_id, _ in pending.resumes]
+        self.earlier_runs = [run_id for run_id, _ in marker.resumes]
         self.run_id = new_run_id(after=self.earlier_runs[-1])
-        self.mark_pending(pending)
+        self.write_marker(marker)
         if read_pending(self.storage, self.earlier_runs[-1]) is None:
             raise SnapshotExistsError(f"Another writer has just ended the write to {self.storage.root}. Resume again.")
 
@@ -116,7 +116,7 @@ class Commit:
         # Side files lie beside the metadata, and shards lie in folders.
         if side_files or any("/" not in name for name in replaced):
             try:
-                self._settle_side_files()
+                self._update_side_files()
             except OSError as error:
                 raise OSError(
                     f"{error} The snapshot is committed, but TensorFlow may not load it. `snapshot-io verify` tells."
@@ -159,12 +159,12 @@ class Commit:
             return False
         return True
 
-    def _settle_side_files(self) -> None:
+    def _update_side_files(self) -> None:
         """Make them match the snapshot that is there, which with no lock may be a later writer's by now."""
         storage = self.storage
         metadata = read_metadata(storage)
         while metadata is not None:
-            is_settled = True
+            are_current = True
             for name, data in self._side_files_of(metadata).items():
                 present = storage.read_small(name, MAX_METADATA_BYTES)
                 # In this order, a later writer either shows in the metadata or makes the swap fail.
@@ -172,9 +172,9 @@ class Commit:
                     try:
                         storage.swap(name, present, data, {})
                     except FileChanged:
-                        is_settled = storage.read_small(name, MAX_METADATA_BYTES) == present
+                        are_current = storage.read_small(name, MAX_METADATA_BYTES) == present
             latest = read_metadata(storage)
-            if is_settled and latest == metadata:
+            if are_current and latest == metadata:
                 return
             metadata = latest
 
@@ -185,7 +185,7 @@ class Commit:
         try:
             with contextlib.suppress(OSError):
                 if self._sent is not None and self._is_committed():
-                    self._settle_side_files()
+                    self._update_side_files()
                 elif not self._may_land_late and not (for_resuming and self._can_be_resumed()):
                     discard_run(self.storage, self.run_id)
         finally:

@@ -33,7 +33,7 @@ _KIND_BY_ENDING = {ending: kind for kind, endings in _ENDINGS.items() for ending
 _AFTER_THE_ENDING = re.compile(r"(-\d+-of-\d+|\.(gz|gzip|zst|zstd|zlib|zz|bz2|xz))+$")
 IMPORTED = "TFRecord, TFDS, Parquet, Arrow, JSON Lines and webdataset tars"
 # TensorFlow names its runs and its pipelines by 64-bit numbers, in decimal or in hex.
-TENSORFLOW_RUN = re.compile(r"[0-9a-f]{12,20}|custom")
+_TENSORFLOW_RUN = re.compile(r"[0-9a-f]{12,20}|custom")
 _PIPELINE_FOLDER = re.compile(r"[0-9a-f]{12,20}|custom-.+")
 _ARCHIVES = (".zip", ".tar", ".tar.gz", ".tgz", ".tar.zst", ".tar.xz", ".7z")
 _MAX_FOLDERS_SEARCHED = 200
@@ -66,12 +66,12 @@ def media_problem(what: str, path: str) -> Problem:
     return Problem(what, f"{advice} {command}, or call {call}.", f"{advice} {command}.")
 
 
-def import_problem(what: str, path: str) -> Problem:
+def _import_problem(what: str, path: str) -> Problem:
     command = f"Import it with `snapshot-io convert {shlex.quote(path)} data.snap`"
     return Problem(what, f'{command} or sio.convert({path!r}, "data.snap"), and open the result.', f"{command}.")
 
 
-def foreign_problem(path: str, names: Iterable[str], is_file: bool) -> Problem | None:
+def _foreign_problem(path: str, names: Iterable[str], is_file: bool) -> Problem | None:
     """For a file, or a folder with files of these names, if they are of a kind that is known."""
     kinds = set(map(kind_by_name, names)) - {None}
     what = f"There is no snapshot at {path}: it {'is a file' if is_file else 'holds files'} of another format."
@@ -80,11 +80,11 @@ def foreign_problem(path: str, names: Iterable[str], is_file: bool) -> Problem |
         return media_problem(what, path)
     if kinds == {"csv"}:
         return csv_problem(what)
-    return import_problem(what, path) if kinds else None
+    return _import_problem(what, path) if kinds else None
 
 
 class WrongLevelError(SnapshotNotFoundError):
-    """The path is a part of a snapshot, or the root of several of TensorFlow's."""
+    """The error for a path that is inside a snapshot, or is the root of several of TensorFlow's."""
 
 
 def find_metadata(storage: Storage) -> tuple[Storage, bytes]:
@@ -124,7 +124,7 @@ def _is_of_a_pipeline(metadata: bytes) -> bool:
 def runs_with_shards(storage: Storage) -> dict[str, RunListing]:
     """The run folders, ours and TensorFlow's, that hold something a writer has put there."""
     names = [name for name, entry in sorted(storage.list().items()) if entry.is_folder]
-    runs = {n: RunListing(storage, n) for n in names if OUR_RUN.fullmatch(n) or TENSORFLOW_RUN.fullmatch(n)}
+    runs = {n: RunListing(storage, n) for n in names if OUR_RUN.fullmatch(n) or _TENSORFLOW_RUN.fullmatch(n)}
     return {name: run for name, run in runs.items() if run.folders or OUR_RUN.fullmatch(name)}
 
 
@@ -153,7 +153,7 @@ def _explain_absence(storage: Storage) -> NoReturn:
     if is_file and path.lower().endswith(_ARCHIVES):
         what = f"{path} is an archive. Unpack it, and pass the folder that holds {METADATA_NAME}."
         is_tar = kind_by_name(path) == "webdataset"
-        raise SnapshotNotFoundError(import_problem(f"{what} Or is it a webdataset?", path) if is_tar else what)
+        raise SnapshotNotFoundError(_import_problem(f"{what} Or is it a webdataset?", path) if is_tar else what)
     above = storage
     with contextlib.suppress(PermissionError):
         for _ in range(3 if is_file or entries else 0):
@@ -174,7 +174,7 @@ def _explain_absence(storage: Storage) -> NoReturn:
     names = (
         [path.partition("::")[0].replace("\\", "/").rpartition("/")[2]] if is_file else _some_names(storage, entries)
     )
-    if (problem := foreign_problem(path, names, is_file)) is not None:
+    if (problem := _foreign_problem(path, names, is_file)) is not None:
         raise SnapshotNotFoundError(problem)
     if is_file:
         what = "it is a file"

@@ -17,7 +17,7 @@ from snapshot_io._storage.base import Storage, stays_inside
 
 # What the columnar blocks of this release may use.
 COLUMNAR_FEATURES = ("light encodings", "dictionaries", "phrases")
-KNOWN_FEATURES = frozenset(COLUMNAR_FEATURES)
+_KNOWN_FEATURES = frozenset(COLUMNAR_FEATURES)
 METADATA_NAME = "snapshot.metadata"
 SPEC_NAME = "dataset_spec.pb"  # Where TensorFlow keeps an element's structure, beside the metadata.
 COLUMNAR_VERSION = 1002  # The one that is written.
@@ -32,7 +32,7 @@ _LEAST_BLOCK_BYTES = 56  # Its frame.
 
 
 class NewerFormatError(UnsupportedError):
-    """Sound files that only a later release understands. Unlike damage, this leaves nothing to salvage."""
+    """The error for sound files that only a later release understands. Unlike damage, it leaves nothing to salvage."""
 
 
 def check_readable(features: Features, where: str) -> None:
@@ -47,7 +47,7 @@ def check_changeable(features: Features, where: str) -> None:
 
 
 def _refuse_unknown(names: Iterable[str], what: str, advice: str) -> None:
-    if unknown := sorted(set(names) - KNOWN_FEATURES):
+    if unknown := sorted(set(names) - _KNOWN_FEATURES):
         listed = f"feature{'s' * (len(unknown) > 1)} {', '.join(map(repr, unknown))}"
         raise NewerFormatError(f"{what} the {listed}, which this release lacks. Upgrade snapshot_io{advice}.")
 

@@ -1,4 +1,4 @@
-"""prune: finding and removing the runs that no snapshot uses."""
+"""prune: the search for the runs that no snapshot uses, and their removal."""
 
 import contextlib
 import time
@@ -49,7 +49,7 @@ def prune(
 
     Args:
         path: The snapshot's folder, or an fsspec URL.
-        delete: Whether to remove the leftovers that are `removable`. That includes what a resume could carry on.
+        delete: Whether to remove the leftovers that are `removable`. That includes what a resume could continue.
         quiet_hours: Where writers hold no lock, as on an object store, a run with a newer file than this is kept.
         storage_options: Arguments for a URL's file system, such as `{"anon": True}`.
 
@@ -135,16 +135,16 @@ def _leftovers(storage: Storage, busy: bool, quiet_hours: float) -> list[tuple[L
             continue
         if not run.sizes and not run.pending and run.strays:
             continue
-        pending = markers.get(name)
+        marker = markers.get(name)
         if name in live:
             kind, removable = "perhaps a live writer's run", False
         elif record is not None and not record.finalized and not run.pending:
             kind, removable = "an earlier run, and TensorFlow's latest is not finished", False
         elif run.sizes and not run.pending and record is None and metadata is None:
             kind, removable = "data whose metadata is lost; recover can save it", False
-        elif pending and pending.can_carry_on(metadata) and not run.is_sequential:
+        elif marker and marker.can_resume(metadata) and not run.is_sequential:
             kind, removable = "the parts of an interrupted transaction or merge; recover can save them", True
-        elif pending and pending.can_carry_on(metadata) and unused:
+        elif marker and marker.can_resume(metadata) and unused:
             kind, removable = 'an interrupted write, which mode="resume" would carry on', True
         else:
             kind, removable = "a dead writer's run" if ours else "a stale TensorFlow run", True

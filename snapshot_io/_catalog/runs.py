@@ -16,12 +16,12 @@ from snapshot_io._catalog.metadata import OUR_RUN, fingerprint_of, listed_shards
 from snapshot_io._storage.base import Storage
 from snapshot_io._storage.local import STAGED_SUFFIX
 
-# Left in a run folder until its commit; it says what a resumed write carries on.
-PENDING_NAME = "pending.json"
+# Left in a run folder until its commit; it says what a resume would continue.
+_MARKER_NAME = "pending.json"
 # The shard folders of a columnar run. A resume numbers its files on from those that it takes over.
 FIRST_FOLDER, COPIES_FOLDER, RESUMED_FOLDER = range(3)
 LEAST_PART_FOLDER = 10**8
-_MARKER_NAMES = (PENDING_NAME, PENDING_NAME + STAGED_SUFFIX)
+_MARKER_NAMES = (_MARKER_NAME, _MARKER_NAME + STAGED_SUFFIX)
 _SHARD_FOLDER = re.compile(r"([0-9]{8,20})\.shard")
 _SHARD_FILE = re.compile(r"([0-9]{8,20})\.snapshot")
 _LITTER = re.compile(r"\..*|Thumbs\.db|desktop\.ini|__MACOSX|.*:Zone\.Identifier", re.IGNORECASE | re.DOTALL)
@@ -39,6 +39,11 @@ def shard_name(run_id: str, folder: int, file: int) -> str:
 
 def is_litter(name: str) -> bool:
     return bool(_LITTER.fullmatch(name))
+
+
+def our_runs(storage: Storage) -> list[str]:
+    """The run folders that writers of ours have made, oldest first."""
+    return sorted(name for name, entry in storage.list().items() if entry.is_folder and OUR_RUN.fullmatch(name))
 
 
 class RunListing:
@@ -81,6 +86,59 @@ class RunListing:
                 self.strays.append(full_name)
 
 
+class RunMarker(NamedTuple):
+    """The file in a run folder that isn't committed, which says what a resume needs. Its fields are the JSON's keys."""
+
+    format: str
+    compression: str
+    replaces: str  # The fingerprint of the metadata that the run found, or "" if there was none.
+    appends: bool
+    metadata: str
+    schema: str  # In the TensorFlow format, whose shards don't describe themselves; otherwise "".
+    # With spaces between: where in the snapshot the write's elements start, and for a conversion what it reads.
+    source: str = ""
+    layout: Sequence[int | None] = ()  # The level, shard_bytes and block_bytes, if any was chosen.
+    # The earlier attempts, oldest first. Each has its run, and the number at which the shards taken from it stop.
+    resumes: Sequence[tuple[str, int]] = ()
+
+    def can_resume(self, metadata: bytes | None) -> bool:
+        """Whether a resume may take the run over. Its shards describe themselves, and no commit has come since."""
+        return not self.schema and self.replaces == fingerprint_of(metadata)
+
+    def taken_over(self, storage: Storage) -> dict[int, str]:
+        """Those of the earlier attempts' shards that are still there, by their numbers."""
+        shards: dict[int, str] = {}
+        start = 0
+        for run_id, stop in self.resumes:
+            shards |= {n: name for n, name in RunListing(storage, run_id).sequence.items() if start <= n < stop}
+            start = stop
+        return shards
+
+    def write(self, storage: Storage, run_id: str) -> None:
+        fields = {name: value for name, value in self._asdict().items() if value or name not in self._field_defaults}
+        storage.publish({f"{run_id}/{_MARKER_NAME}": json.dumps(fields).encode()})
+
+
+def read_pending(storage: Storage, run_id: str) -> RunMarker | None:
+    try:
+        marker = RunMarker(**json.loads(storage.read_small(f"{run_id}/{_MARKER_NAME}", MAX_METADATA_BYTES) or b""))
+        is_sound = (
+            _types(marker[:7]) == [str, str, str, bool, str, str, str]
+            and isinstance(json.loads(marker.metadata), dict)
+            and len(marker.layout) in (0, 3)
+            and set(_types(marker.layout)) <= {int, type(None)}
+            and all(size is None or 0 < size < 2**63 for size in marker.layout[1:])
+            and all(_types(attempt) == [str, int] and OUR_RUN.fullmatch(attempt[0]) for attempt in marker.resumes)
+        )
+    except (ValueError, TypeError, RecursionError):
+        return None
+    return marker if is_sound else None
+
+
+def _types(values: Sequence[Any]) -> list[type]:
+    return list(map(type, values))
+
+
 def stray_notes(storage: Storage, names: Iterable[str]) -> list[str]:
     return [f"{storage.describe(name)} is no part of the snapshot, and is ignored." for name in names]
 
@@ -115,69 +173,13 @@ def remove_run(storage: Storage, run_id: str, keep: Iterable[str] = (), listing:
     storage.remove_if_empty(run_id)
 
 
-class RunMarker(NamedTuple):
-    format: str
-    compression: str
-    replaces: str  # The fingerprint of the metadata that the run found, or "" if there was none.
-    appends: bool
-    metadata: str
-    schema: str  # In the TensorFlow format, whose shards don't describe themselves; otherwise "".
-    # With spaces between: where in the snapshot the write's elements start, and for a conversion what it reads.
-    source: str = ""
-    layout: Sequence[int | None] = ()  # The level, shard_bytes and block_bytes, if any was chosen.
-    # The earlier attempts, oldest first. Each has its run, and the number at which the shards taken from it stop.
-    resumes: Sequence[tuple[str, int]] = ()
-
-    def can_carry_on(self, metadata: bytes | None) -> bool:
-        """Whether a resume may take the run over. Its shards describe themselves, and no commit has come since."""
-        return not self.schema and self.replaces == fingerprint_of(metadata)
-
-    def taken_over(self, storage: Storage) -> dict[int, str]:
-        """Those of the earlier attempts' shards that are still there, by their numbers."""
-        shards: dict[int, str] = {}
-        start = 0
-        for run_id, stop in self.resumes:
-            shards |= {n: name for n, name in RunListing(storage, run_id).sequence.items() if start <= n < stop}
-            start = stop
-        return shards
-
-    def write(self, storage: Storage, run_id: str) -> None:
-        fields = {name: value for name, value in self._asdict().items() if value or name not in self._field_defaults}
-        storage.publish({f"{run_id}/{PENDING_NAME}": json.dumps(fields).encode()})
-
-
-def read_pending(storage: Storage, run_id: str) -> RunMarker | None:
-    try:
-        pending = RunMarker(**json.loads(storage.read_small(f"{run_id}/{PENDING_NAME}", MAX_METADATA_BYTES) or b""))
-        is_sound = (
-            _types(pending[:7]) == [str, str, str, bool, str, str, str]
-            and isinstance(json.loads(pending.metadata), dict)
-            and len(pending.layout) in (0, 3)
-            and set(_types(pending.layout)) <= {int, type(None)}
-            and all(size is None or 0 < size < 2**63 for size in pending.layout[1:])
-            and all(_types(attempt) == [str, int] and OUR_RUN.fullmatch(attempt[0]) for attempt in pending.resumes)
-        )
-    except (ValueError, TypeError, RecursionError):
-        return None
-    return pending if is_sound else None
-
-
-def _types(values: Sequence[Any]) -> list[type]:
-    return list(map(type, values))
-
-
-def our_runs(storage: Storage) -> list[str]:
-    """The run folders that writers of ours have made, oldest first."""
-    return sorted(name for name, entry in storage.list().items() if entry.is_folder and OUR_RUN.fullmatch(name))
-
-
 def discard_run(storage: Storage, run_id: str) -> None:
     """Remove a run, unless a later attempt has taken it over. The shards that are committed stay."""
-    pending = read_pending(storage, run_id)
-    can_be_resumed = pending is not None and pending.can_carry_on(read_metadata(storage))
+    marker = read_pending(storage, run_id)
+    can_be_resumed = marker is not None and marker.can_resume(read_metadata(storage))
     if can_be_resumed and _is_taken_over(storage, run_id):
         return
-    storage.remove(f"{run_id}/{PENDING_NAME}")
+    storage.remove(f"{run_id}/{_MARKER_NAME}")
     # A resume writes its marker and then looks for this one, and it commits before it removes its own. So in this
     # order, either it gives up, or its marker shows, or its commit does.
     if not (can_be_resumed and _is_taken_over(storage, run_id)):

@@ -28,6 +28,8 @@ def _show_warning(message: Warning | str, *origin: Any, **more: Any) -> None:
 
 
 class _Commands(click.Group):
+    """The group of all commands, which turns warnings and errors into messages and an exit status."""
+
     def invoke(self, ctx: click.Context) -> Any:
         try:
             with warnings.catch_warnings():

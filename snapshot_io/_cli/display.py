@@ -1,4 +1,4 @@
-"""Showing values to people and to scripts."""
+"""The output of the commands: text and tables for people, and JSON for scripts."""
 
 import contextlib
 import json
@@ -25,7 +25,7 @@ _PIECE_CHARACTERS = 8192
 
 
 class OutputClosed(Exception):
-    """The reader of the output, such as `head`, has had enough. Any other broken pipe is a failure."""
+    """The sign that the reader of the output, such as `head`, has had enough. Any other broken pipe is a failure."""
 
 
 def stream(data: str | bytes, error: bool = False) -> None:

@@ -1,1 +1,4 @@
-"""Operations on whole snapshots, a file for each, built on the public read and write paths."""
+"""Operations on whole snapshots, built on the read and write paths.
+
+`convert` also has merge, and `verify` also has recover. `cached` builds a snapshot once, and `bench` measures speed.
+"""

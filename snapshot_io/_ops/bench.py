@@ -109,6 +109,8 @@ WORKLOADS: dict[str, tuple[Callable[[int], Elements], int]] = {
 
 @dataclass(frozen=True)
 class Measurement:
+    """The speed and memory of one operation on one data set."""
+
     data: str
     format: str
     compression: str
@@ -121,6 +123,8 @@ class Measurement:
 
 @dataclass(frozen=True)
 class Bench:
+    """A benchmark: how often each operation is repeated, on how many threads, and in which folder."""
+
     repeats: int
     threads: int | None
     folder: str | None

@@ -31,132 +31,6 @@ _COMMIT_FILES = (METADATA_NAME + STAGED_SUFFIX, SPEC_NAME + STAGED_SUFFIX, SPEC_
 _POLL_SECONDS = 0.05
 
 
-def entry_name(key: str, options: Options) -> str:
-    """Other options make another entry. The defaults add nothing to the name."""
-    settings = _settings(options)
-    return _key_name(key) + ("" if settings == _settings(check_options()) else f"-{_digest(settings)}")
-
-
-def _is_entry_name(name: str, key: str) -> bool:
-    return re.fullmatch(f"{_key_name(key)}(-[0-9a-f]{{24}})?", name) is not None
-
-
-def _key_name(key: str) -> str:
-    readable = re.sub(r"[^A-Za-z0-9]+", "-", key).strip("-")[:40]
-    return f"{readable or 'entry'}-{_digest(key)}"
-
-
-def _digest(text: str) -> str:
-    return hashlib.sha256(text.encode()).hexdigest()[:24]
-
-
-def _settings(options: Options) -> str:
-    """The options that decide what is stored, in a form that doesn't depend on the order of any dict."""
-    sink = options.sink._asdict() | {"metadata_json": json.loads(options.sink.metadata_json)}
-    hints = {repr(path): Schema(field).to_json() for path, field in options.hints.items()}
-    spec = options.schema and options.schema.to_json()
-    settings = [options.format.name, sink, spec, hints, options.widen, options.round_floats, options.block_bytes]
-    return json.dumps(settings, sort_keys=True)
-
-
-def _label_name(entry: Storage) -> str:
-    """An empty file shows that a folder without metadata is an entry. It doesn't fit a copy under another name."""
-    return f".{os.path.basename(entry.root)}.cached"
-
-
-def _label(entry: Storage) -> None:
-    if not entry.is_file(_label_name(entry)):
-        entry.create(_label_name(entry)).finish()
-
-
-def begin_build(entry: Storage, run_id: str) -> None:
-    """For the builder that holds the entry: label it, and remove the runs of those that died before."""
-    if entry.can_lock:
-        _label(entry)
-        _remove_dead_runs(entry, alive=run_id)
-
-
-def _remove_dead_runs(entry: Storage, alive: str = "") -> bool:
-    """For the holder of the entry's lock. False if a builder without a lock is at work, or has just committed."""
-    # Listed first, so that such a builder's run can't appear after the check.
-    runs = set(our_runs(entry)) - {alive}
-    if not all_writers_lock(entry) or not _is_unfinished(entry):
-        return False
-    for run_id in runs:
-        remove_run(entry, run_id)
-    return True
-
-
-def _is_unfinished(entry: Storage) -> bool:
-    return entry.can_lock and entry.is_file(_label_name(entry)) and METADATA_NAME not in entry.list()
-
-
-def clear_unfinished(entry: Storage) -> None:
-    """Remove what is left of an entry that has no snapshot, unless a builder is at work there."""
-    with _unless_refused():
-        if _is_unfinished(entry):
-            with _holding(entry):
-                if _remove_dead_runs(entry):
-                    remove_files(entry, [*_COMMIT_FILES, _label_name(entry)])
-
-
-def evict(cache: Storage, max_bytes: int) -> None:
-    finished, total = [], 0
-    for name in cache.list():
-        entry = LocalStorage(cache.describe(name))
-        if entry.root != cache.describe(name):
-            continue  # A link, and what it leads to is the user's.
-        with _unless_refused():
-            clear_unfinished(entry)
-            if _is_unfinished(entry):
-                total += sum(sum(RunListing(entry, run_id).sizes.values()) for run_id in our_runs(entry))
-                continue
-            metadata = read_metadata(entry) or b""
-            record = decode_metadata(metadata, METADATA_NAME)
-            if record.manifest.HasField("build_seconds") and _is_entry_name(name, record.graph_hash):
-                size = len(metadata) + sum(shard.stored_bytes for shard in record.manifest.shards)
-                finished.append((record.manifest.build_seconds / size, size, entry, metadata))
-                total += size
-    for _, size, entry, metadata in sorted(finished, key=lambda candidate: candidate[0]):
-        with _unless_refused():
-            if total > max_bytes and _remove_unless_in_use(entry, metadata):
-                total -= size
-
-
-def _remove_unless_in_use(entry: LocalStorage, metadata: bytes) -> bool:
-    files = table_from(entry, metadata).files()
-    with _holding(entry):
-        if (found := read_metadata(entry)) != metadata:
-            return found is None
-        with entry.without_readers(METADATA_NAME) as idle:
-            if idle:
-                # The label outlasts the shards, so that the next eviction finishes one that was killed.
-                _label(entry)
-                remove_files(entry, [METADATA_NAME, *files, _label_name(entry)])
-            return idle
-
-
-@contextlib.contextmanager
-def _holding(entry: Storage) -> Iterator[None]:
-    release = entry.lock()
-    try:
-        yield
-    finally:
-        release()
-        entry.remove_if_empty("")
-
-
-@contextlib.contextmanager
-def _unless_refused() -> Iterator[None]:
-    """Pass over an entry that is busy, damaged or read-only. Without locks all would be, so that is an error."""
-    try:
-        yield
-    except NoLocksError:
-        raise
-    except (SnapshotError, OSError):
-        pass
-
-
 @listing_its_options
 def cached(
     folder: PathLike,
@@ -231,7 +105,7 @@ def cached(
                 "max_bytes needs locks to tell who is reading, and SNAPSHOT_IO_LOCKS switches them off. "
                 "Leave max_bytes out, or keep the cache on a file system that has locks."
             )
-    entry = cache.child(entry_name(key, options))
+    entry = cache.child(_entry_name(key, options))
     while (snapshot := _open_entry(entry, key, options)) is None:
         try:
             run = Run(entry, options)
@@ -263,7 +137,7 @@ def _build(run: Run, key: str, make_elements: Callable[[], Iterable[Any]]) -> Sn
     run.graph_hash, run.build_started = key, time.monotonic()
     writer = RunWriter(run)
     try:
-        begin_build(run.storage, run.id)
+        _begin_build(run.storage, run.id)
         check_iterable(elements := make_elements())
         writer.write_all(elements)
         try:
@@ -273,4 +147,130 @@ def _build(run: Run, key: str, make_elements: Callable[[], Iterable[Any]]) -> Sn
             return None
     finally:
         writer.abort()
-        clear_unfinished(run.storage)
+        _clear_unfinished(run.storage)
+
+
+def _entry_name(key: str, options: Options) -> str:
+    """Other options make another entry. The defaults add nothing to the name."""
+    settings = _settings(options)
+    return _key_name(key) + ("" if settings == _settings(check_options()) else f"-{_digest(settings)}")
+
+
+def _is_entry_name(name: str, key: str) -> bool:
+    return re.fullmatch(f"{_key_name(key)}(-[0-9a-f]{{24}})?", name) is not None
+
+
+def _key_name(key: str) -> str:
+    readable = re.sub(r"[^A-Za-z0-9]+", "-", key).strip("-")[:40]
+    return f"{readable or 'entry'}-{_digest(key)}"
+
+
+def _digest(text: str) -> str:
+    return hashlib.sha256(text.encode()).hexdigest()[:24]
+
+
+def _settings(options: Options) -> str:
+    """The options that decide what is stored, in a form that doesn't depend on the order of any dict."""
+    sink = options.sink._asdict() | {"metadata_json": json.loads(options.sink.metadata_json)}
+    hints = {repr(path): Schema(field).to_json() for path, field in options.hints.items()}
+    spec = options.schema and options.schema.to_json()
+    settings = [options.format.name, sink, spec, hints, options.widen, options.round_floats, options.block_bytes]
+    return json.dumps(settings, sort_keys=True)
+
+
+def _label_name(entry: Storage) -> str:
+    """An empty file shows that a folder without metadata is an entry. It doesn't fit a copy under another name."""
+    return f".{os.path.basename(entry.root)}.cached"
+
+
+def _label(entry: Storage) -> None:
+    if not entry.is_file(_label_name(entry)):
+        entry.create(_label_name(entry)).finish()
+
+
+def _begin_build(entry: Storage, run_id: str) -> None:
+    """For the builder that holds the entry: label it, and remove the runs of those that died before."""
+    if entry.can_lock:
+        _label(entry)
+        _remove_dead_runs(entry, alive=run_id)
+
+
+def _remove_dead_runs(entry: Storage, alive: str = "") -> bool:
+    """For the holder of the entry's lock. False if a builder without a lock is at work, or has just committed."""
+    # Listed first, so that such a builder's run can't appear after the check.
+    runs = set(our_runs(entry)) - {alive}
+    if not all_writers_lock(entry) or not _is_unfinished(entry):
+        return False
+    for run_id in runs:
+        remove_run(entry, run_id)
+    return True
+
+
+def _is_unfinished(entry: Storage) -> bool:
+    return entry.can_lock and entry.is_file(_label_name(entry)) and METADATA_NAME not in entry.list()
+
+
+def _clear_unfinished(entry: Storage) -> None:
+    """Remove what is left of an entry that has no snapshot, unless a builder is at work there."""
+    with _unless_refused():
+        if _is_unfinished(entry):
+            with _holding(entry):
+                if _remove_dead_runs(entry):
+                    remove_files(entry, [*_COMMIT_FILES, _label_name(entry)])
+
+
+def evict(cache: Storage, max_bytes: int) -> None:
+    finished, total = [], 0
+    for name in cache.list():
+        entry = LocalStorage(cache.describe(name))
+        if entry.root != cache.describe(name):
+            continue  # A link, and what it leads to is the user's.
+        with _unless_refused():
+            _clear_unfinished(entry)
+            if _is_unfinished(entry):
+                total += sum(sum(RunListing(entry, run_id).sizes.values()) for run_id in our_runs(entry))
+                continue
+            metadata = read_metadata(entry) or b""
+            record = decode_metadata(metadata, METADATA_NAME)
+            if record.manifest.HasField("build_seconds") and _is_entry_name(name, record.graph_hash):
+                size = len(metadata) + sum(shard.stored_bytes for shard in record.manifest.shards)
+                finished.append((record.manifest.build_seconds / size, size, entry, metadata))
+                total += size
+    for _, size, entry, metadata in sorted(finished, key=lambda candidate: candidate[0]):
+        with _unless_refused():
+            if total > max_bytes and _remove_unless_in_use(entry, metadata):
+                total -= size
+
+
+def _remove_unless_in_use(entry: LocalStorage, metadata: bytes) -> bool:
+    files = table_from(entry, metadata).files()
+    with _holding(entry):
+        if (found := read_metadata(entry)) != metadata:
+            return found is None
+        with entry.without_readers(METADATA_NAME) as idle:
+            if idle:
+                # The label outlasts the shards, so that the next eviction finishes one that was killed.
+                _label(entry)
+                remove_files(entry, [METADATA_NAME, *files, _label_name(entry)])
+            return idle
+
+
+@contextlib.contextmanager
+def _holding(entry: Storage) -> Iterator[None]:
+    release = entry.lock()
+    try:
+        yield
+    finally:
+        release()
+        entry.remove_if_empty("")
+
+
+@contextlib.contextmanager
+def _unless_refused() -> Iterator[None]:
+    """Pass over an entry that is busy, damaged or read-only. Without locks all would be, so that is an error."""
+    try:
+        yield
+    except NoLocksError:
+        raise
+    except (SnapshotError, OSError):
+        pass

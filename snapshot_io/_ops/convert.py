@@ -93,8 +93,8 @@ def convert(
         widen: Whether an inferred spec widens to take an element that doesn't fit it, such as a first None or a first
             fraction.
         round_floats: Whether floats may round into a narrower float type that `spec` or `hints` gives.
-        mode: "create" refuses an existing target, "overwrite" replaces it, and "append" adds to it. "resume" carries
-            on an interrupted conversion of the same source.
+        mode: "create" refuses an existing target, "overwrite" replaces it, and "append" adds to it. "resume"
+            continues an interrupted conversion of the same source.
         shard_bytes: The size at which a columnar shard file ends. The default is 256 MiB.
         block_bytes: The size of the blocks that are compressed together. The default is 1 MiB.
         num_shards: In the TensorFlow format, the number of shard files that elements are dealt to in turn.

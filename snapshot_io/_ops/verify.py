@@ -1,4 +1,4 @@
-"""verify and recover: going through a snapshot without stopping at the first fault."""
+"""verify and recover: scans of a snapshot that don't stop at the first fault."""
 
 import dataclasses
 import json
@@ -28,7 +28,7 @@ from snapshot_io._write.run_writer import RunWriter
 
 @dataclass(frozen=True)
 class Report:
-    """What `verify` or `recover` found in a snapshot. Printing it gives all of that in words.
+    """The findings of `verify` or `recover`. Printing it gives all of them in words.
 
     Attributes:
         problems: A sentence for each fault, with its file and offset.
@@ -99,10 +99,10 @@ def verify(
             count = source.count_if_sound(threads, bar.report)
             if count is not None:
                 return Report([], [], count, [])
-        tally = _Tally(source, findings)
-        for _ in tally.intact_chunks(threads):
-            bar.report(tally.intact)
-    return tally.report()
+        scan = _DamageScan(source, findings)
+        for _ in scan.intact_chunks(threads):
+            bar.report(scan.intact)
+    return scan.report()
 
 
 @listing_its_options
@@ -185,15 +185,15 @@ def recover(
     run = Run(target_storage, options, [damaged], json.loads(damaged.metadata_json))
     if run.schema is None and keeps_spec and (schema.fields or damaged.stated_length):
         run.schema = schema
-    tally = _Tally(damaged, findings)
+    scan = _DamageScan(damaged, findings)
     with RunWriter(run) as writer:
         writer.progress.expect(damaged.stated_length)
-        for chunk in tally.intact_chunks(thread_count(threads, storage.parallel_reads)):
+        for chunk in scan.intact_chunks(thread_count(threads, storage.parallel_reads)):
             write_chunk(writer, schema, chunk)
-        if not tally.intact and run.replaces_elements():
+        if not scan.intact and run.replaces_elements():
             what = f"Nothing in {storage.root} can be recovered, so {target_storage.root} stays as it is."
             raise CorruptSnapshotError(what)
-    return tally.report()
+    return scan.report()
 
 
 def _is_inside(inner: Storage, outer: Storage) -> bool:
@@ -213,7 +213,9 @@ def _without_opaque_fields(schema: Schema, findings: Findings) -> Schema:
     return schema.with_types(list(map(keep, schema.paths, schema.types)))
 
 
-class _Tally:
+class _DamageScan:
+    """One scan of a snapshot that may be damaged, which counts the intact elements and the gaps between them."""
+
     def __init__(self, source: Salvageable, findings: Findings) -> None:
         self.intact = 0
         self._source = source

@@ -16,19 +16,19 @@ _MERGE_GAP = 4 * KIB
 
 
 class WriterBusyError(SnapshotExistsError):
-    """Another writer holds the path for now."""
+    """The error for a path that another writer holds for now."""
 
 
 class SizeMismatch(Exception):
-    """A file from `open_listed` has turned out to have another size."""
+    """The sign that a file from `open_listed` has another size than the listed one."""
 
 
 class NoRangesError(OSError):
-    """The server can only send whole files."""
+    """The error for a server that can only send whole files."""
 
 
 class FileChanged(Exception):
-    """A swap found that someone else has changed the file."""
+    """The sign that a swap found the file changed by someone else."""
 
     def __init__(self, may_still_land: bool = False) -> None:
         # Whether a request that carried our data went unanswered, and so may yet replace theirs.
@@ -36,6 +36,8 @@ class FileChanged(Exception):
 
 
 class Entry(NamedTuple):
+    """A file or a folder in a listing."""
+
     is_folder: bool
     size: int
     modified: float
@@ -51,6 +53,8 @@ class Upload(NamedTuple):
 
 
 class InputFile(ABC):
+    """A file that is open for reading at any offset."""
+
     __slots__ = ()
 
     @abstractmethod
@@ -74,6 +78,8 @@ class InputFile(ABC):
 
 
 class OutputFile(ABC):
+    """A new file, which is written from start to end."""
+
     @abstractmethod
     def write(self, pieces: Iterable[Any]) -> None: ...
 
@@ -244,7 +250,7 @@ def _merged(ranges: Iterable[tuple[int, int]]) -> list[tuple[int, int]]:
 
 
 class Prefetched(InputFile):
-    """`file`, with the ranges (offset, size) that are about to be read already in memory."""
+    """A file whose ranges (offset, size) that are about to be read are already in memory."""
 
     def __init__(self, file: InputFile, ranges: Iterable[tuple[int, int]]) -> None:
         spans = _merged(ranges)

@@ -23,7 +23,7 @@ def _modified(info: dict[str, Any]) -> float:
 
 
 class Client:
-    """Each method makes one attempt, and raises what the library does.
+    """The client for any fsspec file system. Each method makes one attempt, and raises what the library does.
 
     None uses fsspec's `exists`, `isfile` or `isdir`, which answer False to any failure.
     """
@@ -102,6 +102,8 @@ class Client:
 
 
 class S3Client(Client):
+    """The client for s3fs, which also lists and aborts unfinished uploads."""
+
     def size(self, path: str) -> int:
         info = self._file_info(path)
         # s3fs takes the length of any reply with the status 200 for the object's.
@@ -140,6 +142,8 @@ class S3Client(Client):
 
 
 class AzureClient(Client):
+    """The client for adlfs."""
+
     def entries(self, path: str) -> dict[str, Entry]:
         # adlfs leaves the folder without a name out of its listings.
         path = path.rstrip("/")
@@ -157,6 +161,8 @@ def _seconds(stamp: str | None) -> float:
 
 
 class FtpClient(Client):
+    """The client for FTP, which sends its own commands on the file system's connection."""
+
     @property
     def _ftp(self) -> ftplib.FTP:
         connection: ftplib.FTP = self.filesystem.ftp

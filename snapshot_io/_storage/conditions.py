@@ -17,14 +17,14 @@ from urllib.parse import quote
 
 from snapshot_io._base.errors import Problem, UnsupportedError
 from snapshot_io._storage.base import FileChanged, partial_name
-from snapshot_io._storage.failures import NO_FILE, Verdict, causes, http_status, judge
+from snapshot_io._storage.failures import NO_FILE, FailureKind, causes, classify, http_status
 from snapshot_io._storage.locks import locks_are_on
 
 T = TypeVar("T")
 
 
-class Conditions:
-    """What any file system offers: it can refuse to replace a file, but can't compare versions."""
+class _Conditions:
+    """The conditional PUT of any file system: it can refuse to replace a file, but can't compare versions."""
 
     compares_versions = False
 
@@ -51,7 +51,7 @@ class Conditions:
         return http_status(error) == 501 or any("NotImplemented" in str(cause) for cause in causes(error))
 
 
-def is_refusal(error: OSError) -> bool:
+def _is_refusal(error: OSError) -> bool:
     # S3 answers 409 while another conditional PUT is under way, and 404 if the file to match is gone.
     return http_status(error) in (404, 409, 412) or isinstance(error, FileExistsError)
 
@@ -69,14 +69,16 @@ def renamed_to(filesystem: Any, path: str) -> Iterator[str]:
         raise
 
 
-class _FileServer(Conditions):
+class _FileServer(_Conditions):
+    """The PUT of FTP and SFTP, which uploads under another name and then renames."""
+
     def put(self, filesystem: Any, path: str, data: bytes) -> None:
         with renamed_to(filesystem, path) as partial_path:
             filesystem.pipe_file(partial_path, data)
 
 
-class _Memory(Conditions):
-    """Its requests take turns, so nothing comes between the comparison and the PUT."""
+class _Memory(_Conditions):
+    """The PUT of the memory store. Its requests take turns, so nothing comes between the comparison and the PUT."""
 
     compares_versions = True
 
@@ -95,7 +97,9 @@ def _trying_once(s3_class: type) -> type:
     return type(s3_class.__name__, (s3_class,), {"retries": 1})
 
 
-class _S3(Conditions):
+class _S3(_Conditions):
+    """S3's conditional PUT, by ETag."""
+
     compares_versions = True
 
     def version(self, filesystem: Any, path: str) -> str:
@@ -116,7 +120,7 @@ class _S3(Conditions):
                 filesystem.call_s3("put_object", Bucket=bucket, Key=key, Body=b"", IfMatch=f'"{"0" * 32}"')
                 is_there = True
         except OSError as error:
-            if is_refusal(error):
+            if _is_refusal(error):
                 return True
             if not self.are_unknown_to_the_server(error):
                 raise
@@ -139,7 +143,9 @@ class _S3(Conditions):
         once.call_s3("put_object", Bucket=bucket, Key=key, Body=data, **condition)
 
 
-class _Azure(Conditions):
+class _Azure(_Conditions):
+    """Azure's conditional PUT, by ETag."""
+
     compares_versions = True
 
     def version(self, filesystem: Any, path: str) -> str:
@@ -157,7 +163,9 @@ class _Azure(Conditions):
         filesystem.pipe_file(path, data, retry_total=0)
 
 
-class _GoogleCloud(Conditions):
+class _GoogleCloud(_Conditions):
+    """Google Cloud Storage's conditional PUT, by generation."""
+
     compares_versions = True
 
     def version(self, filesystem: Any, path: str) -> str:
@@ -185,13 +193,15 @@ _BY_CLASS = {
 }
 
 
-def conditions_of(filesystem: Any) -> Conditions:
+def conditions_of(filesystem: Any) -> _Conditions:
     # By name, because the libraries are optional.
     names = [kind.__name__ for kind in type(filesystem).__mro__]
-    return next((_BY_CLASS[name] for name in names if name in _BY_CLASS), Conditions())
+    return next((_BY_CLASS[name] for name in names if name in _BY_CLASS), _Conditions())
 
 
-class Remote(Protocol):
+class _Remote(Protocol):
+    """The calls of a RemoteStorage that a swap needs."""
+
     root: str
 
     def request(self, name: str, call: Callable[[Any, str], T], retry: bool = True) -> T: ...
@@ -212,7 +222,7 @@ def no_conditions(root: str) -> UnsupportedError:
 class Swap:
     """One attempt to change a file from `expected`, which is None for no file, to `data`."""
 
-    def __init__(self, remote: Remote, name: str, expected: bytes | None, data: bytes) -> None:
+    def __init__(self, remote: _Remote, name: str, expected: bytes | None, data: bytes) -> None:
         self._remote = remote
         self._name = name
         self._expected = expected
@@ -247,11 +257,11 @@ class Swap:
                 # Either the file has changed, or the server wants the version in another form.
                 self._refused_versions.add(version)
                 continue
-            is_refused = is_refusal(failure)
+            is_refused = _is_refusal(failure)
             self._may_still_land |= not is_refused
             if self._has_landed():
                 return
-            if not remaining or not (is_refused or _may_pass(failure)):
+            if not remaining or not (is_refused or _is_transient(failure)):
                 raise FileChanged(self._may_still_land) if is_refused else failure
             time.sleep(remaining.pop(0))
 
@@ -290,5 +300,5 @@ class Swap:
         self._remote.request(self._name, send, retry=False)
 
 
-def _may_pass(error: OSError) -> bool:
-    return judge(error.__cause__ or error) is Verdict.PASSING
+def _is_transient(error: OSError) -> bool:
+    return classify(error.__cause__ or error) is FailureKind.TRANSIENT

@@ -41,7 +41,7 @@ def temporary_folder() -> "tempfile.TemporaryDirectory[str]":
 
 
 class DownloadCache:
-    """Files are kept as aligned pieces, each with a checksum, so a piece that is torn or damaged is fetched again."""
+    """A cache of files as aligned pieces. Each has a checksum, so one that is torn or damaged is fetched again."""
 
     def __init__(self, folder: str, max_bytes: int) -> None:
         self._folder = Path(folder).expanduser().resolve()

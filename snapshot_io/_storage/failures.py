@@ -1,4 +1,4 @@
-"""What the exceptions of the client libraries mean, and what to tell the user of them."""
+"""The failures of requests: what the client libraries' exceptions mean, and what to tell the user of them."""
 
 import ftplib
 import json
@@ -26,7 +26,7 @@ _NO_CREDENTIALS = {
 }
 _WRONG_OPTIONS = {"ParamValidationError", "ProfileNotFound", "NoRegionError", "InvalidRegionError"}
 _MISUSE = (TypeError, ValueError, ImportError, NotImplementedError)
-_PASSING_STATUSES = (408, 409, 425, 429, 499)
+_TRANSIENT_STATUSES = (408, 409, 425, 429, 499)
 # S3 gives the status 400 to an upload that the network has spoilt.
 _SPOILT_UPLOAD = re.compile("RequestTimeout|IncompleteBody|BadDigest")
 _FTP_DENIAL = re.compile("^53|permission|denied|privileges", re.IGNORECASE)
@@ -37,22 +37,24 @@ class Unusable(OSError):
 
 
 class WholeFilesOnly(Unusable):
-    """The server can't send a part of a file."""
+    """The failure of a server that can't send a part of a file."""
 
 
 class FinalError(Exception):
-    """Carries a failure that is already explained past libraries that would swallow an OSError."""
+    """A wrapper that takes an explained failure past libraries that would swallow an OSError."""
 
     def __init__(self, failure: OSError) -> None:
         self.failure = failure
 
 
-class Verdict(Enum):
+class FailureKind(Enum):
+    """The meaning of a failed request. Only a transient one is tried again."""
+
     ABSENT = auto()
     TAKEN = auto()
     DENIED = auto()
     PERMANENT = auto()
-    PASSING = auto()
+    TRANSIENT = auto()
 
 
 def causes(error: BaseException) -> Iterator[BaseException]:
@@ -89,45 +91,49 @@ def http_status(error: BaseException) -> int | None:
     return None
 
 
-def judge(error: BaseException) -> Verdict:
+def classify(error: BaseException) -> FailureKind:
     if isinstance(error, Unusable | FinalError):
-        return Verdict.PERMANENT
+        return FailureKind.PERMANENT
     if isinstance(error, FileExistsError):
-        return Verdict.TAKEN
+        return FailureKind.TAKEN
     if (status := http_status(error) or 0) >= 300:
-        return _judge_status(status, error)
+        return _classify_status(status, error)
     if isinstance(error, NO_FILE):
         # Several libraries raise this from whatever went wrong.
         cause = list(causes(error))[-1]
-        return Verdict.ABSENT if isinstance(cause, (*NO_FILE, KeyError)) else _judge_class(cause)
-    return _judge_class(error)
+        return FailureKind.ABSENT if isinstance(cause, (*NO_FILE, KeyError)) else _classify_class(cause)
+    return _classify_class(error)
 
 
-def _judge_status(status: int, error: BaseException) -> Verdict:
+def _classify_status(status: int, error: BaseException) -> FailureKind:
     if status in (404, 410):
-        return Verdict.ABSENT
+        return FailureKind.ABSENT
     if status in (401, 403, 407) or isinstance(error, PermissionError):
-        return Verdict.DENIED
-    if status in _PASSING_STATUSES or (status >= 500 and status not in (501, 505)):
-        return Verdict.PASSING
-    return Verdict.PASSING if any(_SPOILT_UPLOAD.search(str(link)) for link in causes(error)) else Verdict.PERMANENT
+        return FailureKind.DENIED
+    if status in _TRANSIENT_STATUSES or (status >= 500 and status not in (501, 505)):
+        return FailureKind.TRANSIENT
+    return (
+        FailureKind.TRANSIENT
+        if any(_SPOILT_UPLOAD.search(str(link)) for link in causes(error))
+        else FailureKind.PERMANENT
+    )
 
 
-def _judge_class(error: BaseException) -> Verdict:
+def _classify_class(error: BaseException) -> FailureKind:
     names = {kind.__name__ for kind in type(error).__mro__}
     if isinstance(error, PermissionError) or names & _NO_CREDENTIALS:
-        return Verdict.DENIED
+        return FailureKind.DENIED
     if isinstance(error, ftplib.error_perm):
         if _FTP_DENIAL.search(str(error)):
-            return Verdict.DENIED
+            return FailureKind.DENIED
         # 550 stands for any trouble with a file.
-        return Verdict.PASSING if str(error).startswith("550") else Verdict.PERMANENT
+        return FailureKind.TRANSIENT if str(error).startswith("550") else FailureKind.PERMANENT
     if isinstance(error, json.JSONDecodeError | UnicodeDecodeError):
-        return Verdict.PASSING
+        return FailureKind.TRANSIENT
     if isinstance(error, (*_MISUSE, tarfile.TarError, zipfile.BadZipFile)) or names & _WRONG_OPTIONS:
-        return Verdict.PERMANENT
+        return FailureKind.PERMANENT
     # Each client library has its own classes for a dropped connection.
-    return Verdict.PASSING
+    return FailureKind.TRANSIENT
 
 
 def _reason(error: BaseException) -> str:
@@ -139,16 +145,16 @@ def _reason(error: BaseException) -> str:
 
 
 def _kind_and_message(error: Exception, attempts: int) -> tuple[type[Exception], str]:
-    verdict = judge(error)
+    failure_kind = classify(error)
     if isinstance(error, Unusable):
         return NoRangesError if isinstance(error, WholeFilesOnly) else OSError, str(error)
-    if verdict is Verdict.ABSENT:
+    if failure_kind is FailureKind.ABSENT:
         return next((kind for kind in NO_FILE if isinstance(error, kind)), FileNotFoundError), str(error)
-    if verdict is Verdict.TAKEN:
+    if failure_kind is FailureKind.TAKEN:
         return FileExistsError, str(error)
-    if verdict is Verdict.DENIED:
+    if failure_kind is FailureKind.DENIED:
         return PermissionError, f"{_reason(error)}. Check the credentials, and that they give access to this path."
-    if verdict is Verdict.PERMANENT:
+    if failure_kind is FailureKind.PERMANENT:
         return OSError, f"{_reason(error)}. Check the URL and storage_options."
     return OSError, f"{_reason(error)}. Gave up after {attempts} attempt{'s' * (attempts > 1)}; check the connection."
 

@@ -1,4 +1,4 @@
-"""HTTP, where fsspec reports any failure as a missing file, and shows neither the status nor the headers of a reply."""
+"""The client for HTTP, where fsspec reports any failure as a missing file and hides a reply's status and headers."""
 
 import asyncio
 import contextlib
@@ -19,7 +19,7 @@ from fsspec.asyn import sync
 from snapshot_io._base.limits import KIB, MIB
 from snapshot_io._storage.base import Entry
 from snapshot_io._storage.clients import Client, Span
-from snapshot_io._storage.failures import Unusable, Verdict, WholeFilesOnly, http_status, judge
+from snapshot_io._storage.failures import FailureKind, Unusable, WholeFilesOnly, classify, http_status
 
 T = TypeVar("T")
 
@@ -34,11 +34,15 @@ _SILENCE_SECONDS = 300
 
 
 class _Reply(NamedTuple):
+    """A response, and the start of its body."""
+
     response: Any
     body: bytes
 
 
 class _Links(HTMLParser):
+    """The targets of the links on a page."""
+
     def __init__(self, page: bytes) -> None:
         super().__init__()
         self.targets: list[str] = []
@@ -56,12 +60,12 @@ def _below(url: str, name: str) -> str:
 def _linked_names(folder: str, links: list[str]) -> set[str]:
     """What the links lead to directly inside the folder. The name of a folder ends in a slash."""
 
-    def place(url: str) -> str:
+    def normalized(url: str) -> str:
         # Servers differ in what they escape.
         return unquote(urlsplit(url)._replace(query="", fragment="").geturl(), errors="surrogateescape")
 
-    inside = re.compile(re.escape(place(folder)) + r"(?!\.\.?/?$)([^/]+/?)")
-    return {match[1] for link in links if (match := inside.fullmatch(place(urljoin(folder, link))))}
+    inside = re.compile(re.escape(normalized(folder)) + r"(?!\.\.?/?$)([^/]+/?)")
+    return {match[1] for link in links if (match := inside.fullmatch(normalized(urljoin(folder, link))))}
 
 
 def _dead_link(name: str) -> Unusable:
@@ -100,7 +104,7 @@ def _close_all(files: dict[str, BinaryIO]) -> None:
 
 
 class HttpClient(Client):
-    """Makes its own requests, with the session and the options of the file system."""
+    """A client that makes its own requests, with the session and the options of the file system."""
 
     def __init__(self, filesystem: Any) -> None:
         super().__init__(filesystem)
@@ -131,7 +135,7 @@ class HttpClient(Client):
         try:
             return dict(sync(self.filesystem.loop, self._entries, url))
         except Exception as error:
-            if judge(error) is Verdict.ABSENT and unquote(url) in self._listed_folders:
+            if classify(error) is FailureKind.ABSENT and unquote(url) in self._listed_folders:
                 raise _dead_link("this folder") from error
             raise
 
@@ -242,7 +246,7 @@ class HttpClient(Client):
                 entries[name] = Entry(False, size, time.time())
             elif isinstance(size, IsADirectoryError):
                 entries[name] = Entry(True, 0, time.time())
-            elif judge(size) is not Verdict.ABSENT:
+            elif classify(size) is not FailureKind.ABSENT:
                 raise size
             elif _INDEX_TITLE.search(page) and not name.startswith("."):
                 raise _dead_link(name)

@@ -1,4 +1,4 @@
-"""A folder on this machine. No file stays open between reads, so a reader holds no handle."""
+"""Local storage and its files. No file stays open between reads, so a reader holds no handle."""
 
 import _thread
 import contextlib
@@ -37,7 +37,7 @@ def can_sync_early(descriptor: int) -> bool:
 
 
 class BackgroundSync:
-    """One sync on a thread of its own. As in the writer's Workers, that is a bare thread, which a signal can't hang."""
+    """One sync on a thread of its own. As in WriterThreads, that is a bare thread, which a signal can't hang."""
 
     def __init__(self, descriptor: int) -> None:
         self.is_done = False
@@ -76,7 +76,9 @@ class BackgroundSync:
             self._finished.release()
 
 
-class _Input(InputFile):
+class _LocalInput(InputFile):
+    """A local file that is open for reading."""
+
     __slots__ = ("_descriptor", "_path")
 
     def __init__(self, path: str, briefly: bool = False) -> None:
@@ -135,7 +137,9 @@ def _create_like(path: str, model: str, extra_mode: int) -> int:
     return descriptor
 
 
-class _Output(OutputFile):
+class _LocalOutput(OutputFile):
+    """A new local file. Only those who may read the file `like` may read it."""
+
     def __init__(self, path: str, like: str, extra_mode: int = 0) -> None:
         self._path = path
         _make_folders(os.path.dirname(path))
@@ -205,7 +209,9 @@ class _Output(OutputFile):
             self._early_sync.wait()
 
 
-class _WholeOutput(_Output):
+class _WholeLocalOutput(_LocalOutput):
+    """A local file that is written under a hidden name, and gets its own name in `finish`."""
+
     def __init__(self, path: str, overwrite: bool) -> None:
         try:
             super().__init__(os.path.join(os.path.dirname(path), partial_name()), like=path)
@@ -273,6 +279,8 @@ def _make_folders(path: str) -> bool:
 
 
 class LocalStorage(Storage):
+    """A folder on this machine."""
+
     def __init__(self, path: str) -> None:
         self.root = os.path.realpath(os.path.expanduser(path))
         self._prefix = os.path.join(self.root, "")
@@ -288,14 +296,14 @@ class LocalStorage(Storage):
         return LocalStorage(root)
 
     def open(self, name: str) -> InputFile:
-        return _Input(self._path(name))
+        return _LocalInput(self._path(name))
 
     def local_path(self, name: str) -> str:
         return self._path(name)
 
     def read_small(self, name: str, limit: int) -> bytes | None:
         try:
-            with _Input(self._path(name), briefly=True) as file:
+            with _LocalInput(self._path(name), briefly=True) as file:
                 return bytes(file.read(0, min(file.size(), limit)))
         except IncompleteSnapshotError:
             return None
@@ -318,10 +326,10 @@ class LocalStorage(Storage):
 
     def create(self, name: str) -> OutputFile:
         # A snapshot that was made private stays so. A file that is parked has to be opened for writing again.
-        return _Output(self._path(name), like=self._path(_METADATA_NAME), extra_mode=0o600)
+        return _LocalOutput(self._path(name), like=self._path(_METADATA_NAME), extra_mode=0o600)
 
     def create_whole(self, overwrite: bool) -> OutputFile:
-        return _WholeOutput(self.root, overwrite)
+        return _WholeLocalOutput(self.root, overwrite)
 
     def swap(self, name: str, expected: bytes | None, data: bytes, beside: dict[str, bytes]) -> None:
         _make_folders(self.root)

@@ -22,7 +22,7 @@ _LONGEST_TURN_SECONDS = 60.0
 
 
 class NoLocksError(OSError):
-    """The file system has no locks."""
+    """The error for a file system that has no locks."""
 
 
 def locks_are_on() -> bool:
@@ -33,7 +33,7 @@ def locks_are_on() -> bool:
 
 
 class FileLock:
-    """Held until `release` or garbage collection."""
+    """A lock on a file, held until `release` or garbage collection."""
 
     def __init__(self, path: str, descriptor: int) -> None:
         self._path = path

@@ -1,4 +1,4 @@
-"""A folder behind an fsspec URL, and the download of ranges of its files."""
+"""Remote storage and its files, with the download of their ranges."""
 
 import contextlib
 import copy
@@ -26,13 +26,14 @@ from snapshot_io._storage.clients import Client
 from snapshot_io._storage.conditions import Swap, conditions_of, no_conditions, renamed_to
 from snapshot_io._storage.connection import Connection, Secrets
 from snapshot_io._storage.download_cache import DownloadCache
-from snapshot_io._storage.failures import NO_FILE, Unusable, Verdict, explained, http_status, judge
+from snapshot_io._storage.failures import NO_FILE, FailureKind, Unusable, classify, explained, http_status
 from snapshot_io._storage.locks import locks_are_on
 from snapshot_io._storage.secrets import Credentials, ShownUrl, bare_path, shown_url, with_login_and_query
 
+T = TypeVar("T")
+
 # A read that ends this near the end of the file goes on to it, past a trailer.
 _NEAR_END_BYTES = 64
-T = TypeVar("T")
 _RETRY_DELAYS = (0.1, 0.3, 0.9, 2.7)
 _UPLOAD_PART_BYTES = 16 * MIB
 _MAX_UPLOAD_PARTS = 9000  # S3 takes 10,000.
@@ -42,7 +43,7 @@ _CREDENTIALS_ARE_LOST = (
 )
 
 
-class Download:
+class _Download:
     """Ranges (offset, size) of a file that is thought to have `file_size` bytes. Each attempt fetches what is lacking.
 
     A read that reaches the end asks for one byte more, so the length of the reply confirms the size for free.
@@ -58,26 +59,26 @@ class Download:
         """Return the file's size. If that is the size expected, `pieces` is complete."""
         lacking = [i for i, (_, size) in enumerate(self._ranges) if len(self.pieces[i]) != size]
         spans = [self._span(*self._ranges[i]) for i in lacking]
-        failure, misfit, extra_bytes = None, None, self._extra_bytes
+        failure, mismatch, extra_bytes = None, None, self._extra_bytes
         for i, (start, stop), reply in zip(lacking, spans, client.read(path, spans), strict=True):
             expected = min(stop, self._file_size) - start
             if isinstance(reply, BaseException) and http_status(reply) == 416:
                 # Either the file is cut, or the server minds the extra byte.
                 self._extra_bytes = 0
-                misfit = f"the server refused the range from {start} to {stop}"
+                mismatch = f"the server refused the range from {start} to {stop}"
             elif isinstance(reply, BaseException):
                 failure = reply
             elif len(reply) != expected:
-                misfit = f"asked for {expected} bytes and got {len(reply)}"
+                mismatch = f"asked for {expected} bytes and got {len(reply)}"
             else:
                 self.pieces[i] = reply[: self._ranges[i][1]]
         if failure is not None:
             raise failure
-        if misfit is None:
+        if mismatch is None:
             return self._file_size
         if (size := client.size(path)) == self._file_size:
             if self._extra_bytes == extra_bytes:
-                raise ConnectionError(misfit)
+                raise ConnectionError(mismatch)
             return self.attempt(client, path)
         return size
 
@@ -86,12 +87,12 @@ class Download:
         return offset, self._file_size + self._extra_bytes if is_near_end else offset + size
 
 
-def download_start(client: Client, path: str, limit: int) -> bytes:
+def _download_start(client: Client, path: str, limit: int) -> bytes:
     """One attempt at a whole file, or at the first `limit` bytes of a longer one."""
     size = client.size(path)
     if not size or not limit:
         return b""
-    download = Download([(0, min(size, limit))], size)
+    download = _Download([(0, min(size, limit))], size)
     if download.attempt(client, path) != size:
         raise ConnectionError("it was replaced while it was being read")
     return download.pieces[0]
@@ -104,7 +105,7 @@ def _with_retries(request: Callable[[], T], url: str, where: str, retry: bool = 
         try:
             return request()
         except Exception as error:
-            if not delays or judge(error) is not Verdict.PASSING:
+            if not delays or classify(error) is not FailureKind.TRANSIENT:
                 failure = explained(error, url, where, attempts, keep_misuse=opening)
                 break
         time.sleep(delays.pop(0))
@@ -112,7 +113,9 @@ def _with_retries(request: Callable[[], T], url: str, where: str, retry: bool = 
     raise failure
 
 
-class _Input(InputFile):
+class _RemoteInput(InputFile):
+    """A remote file that is open for reading. Its size is asked for once, and again if a read contradicts it."""
+
     def __init__(self, storage: "RemoteStorage", name: str, sizes: dict[str, int]) -> None:
         self._storage = storage
         self._name = name
@@ -136,15 +139,15 @@ class _Input(InputFile):
         raise OSError(Problem(f"{where} keeps changing its size.", "Read it once it is written."))
 
 
-class _ListedInput(_Input):
-    """Its size comes from the manifest, and a mismatch is the caller's to explain."""
+class _ListedInput(_RemoteInput):
+    """A remote file whose size comes from the manifest. A mismatch is the caller's to explain."""
 
     def read_many(self, ranges: list[tuple[int, int]]) -> list[Any]:
         return self._storage.read_ranges(self._name, ranges, self.size())
 
 
-class _MemberInput(_Input):
-    """A file in an archive stays open, since each new start would decompress all that lies before the offset."""
+class _MemberInput(_RemoteInput):
+    """A file in an archive. It stays open, since each new start would decompress all that lies before the offset."""
 
     _stream: Any = None
 
@@ -162,8 +165,8 @@ class _MemberInput(_Input):
         return data
 
 
-class _Output(OutputFile):
-    """Spools to a local temporary file, so that an upload that fails can be made again."""
+class _RemoteOutput(OutputFile):
+    """A new remote file. It is spooled to a local temporary file, so that an upload that fails can be made again."""
 
     def __init__(self, storage: "RemoteStorage", name: str) -> None:
         self._storage = storage
@@ -203,7 +206,9 @@ class _Output(OutputFile):
             self._spool.close()
 
 
-class _WholeOutput(_Output):
+class _WholeRemoteOutput(_RemoteOutput):
+    """A remote file that appears in one step with `finish`."""
+
     def __init__(self, storage: "RemoteStorage", overwrite: bool) -> None:
         super().__init__(storage, "")
         self._overwrite = overwrite
@@ -235,6 +240,8 @@ def _remove_folder(filesystem: Any, path: str) -> None:
 
 
 class RemoteStorage(Storage):
+    """A folder behind an fsspec URL."""
+
     parallel_reads = 8
     task_bytes = 4 * MIB
     requests_can_land_late = True
@@ -316,7 +323,7 @@ class RemoteStorage(Storage):
 
     def open(self, name: str) -> InputFile:
         # The files of one version don't change, so their sizes are asked for once.
-        return _Input(self, name, self._sizes if self._version else {})
+        return _RemoteInput(self, name, self._sizes if self._version else {})
 
     def open_listed(self, name: str, size: int) -> InputFile:
         return _ListedInput(self, name, {name: size})
@@ -367,7 +374,7 @@ class RemoteStorage(Storage):
         return [self._cache.read(self._cache_key(name), file_size, *span, download_one) for span in ranges]
 
     def _download(self, name: str, ranges: list[tuple[int, int]], file_size: int) -> list[bytes]:
-        download = Download(ranges, file_size)
+        download = _Download(ranges, file_size)
         try:
             if any(size for _, size in ranges) and self._ask(name, download.attempt) != file_size:
                 raise SizeMismatch
@@ -378,7 +385,7 @@ class RemoteStorage(Storage):
     @timed("storage", lambda result, *arguments: len(result or b""))
     def read_small(self, name: str, limit: int) -> bytes | None:
         try:
-            return self._ask(name, lambda client, path: download_start(client, path, limit))
+            return self._ask(name, lambda client, path: _download_start(client, path, limit))
         except NO_FILE:
             return None
 
@@ -406,10 +413,10 @@ class RemoteStorage(Storage):
 
     def create(self, name: str) -> OutputFile:
         self._sizes.pop(name, None)
-        return _Output(self, name)
+        return _RemoteOutput(self, name)
 
     def create_whole(self, overwrite: bool) -> OutputFile:
-        return _WholeOutput(self, overwrite)
+        return _WholeRemoteOutput(self, overwrite)
 
     @timed("storage", lambda result, self, files: sum(map(len, files.values())))
     def publish(self, files: dict[str, bytes]) -> None:

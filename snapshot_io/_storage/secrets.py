@@ -23,6 +23,7 @@ _QUERY_IN_TEXT = re.compile(r"(://[^\s?'\"]*\?)[^\s'\"]+")
 _SHORTEST_TOKEN = 6
 # The options whose text says only where the data is, or where to look for credentials.
 _PLAIN_OPTIONS = {"account_name", "addressing_style", "endpoint", "endpoint_url", "fo", "host", "profile", "project"}
+_PLAIN_OPTIONS |= {"region_name", "signature_version", "target_protocol"}
 _KEY_BYTES = 32
 _RAY_NAMESPACE = "snapshot_io"
 _own_secret = os.urandom(_KEY_BYTES)
@@ -33,26 +34,26 @@ class _Link(NamedTuple):
 
     protocol: str
     login: str
-    place: str
+    location: str
     query: str  # With its question mark.
 
     @property
     def shown(self) -> str:
         start = f"{self.protocol}://" if self.protocol else ""
-        return f"{start}{_HIDDEN}@{self.place}" if self.login else start + self.place
+        return f"{start}{_HIDDEN}@{self.location}" if self.login else start + self.location
 
 
 def _parse_link(text: str) -> _Link:
-    protocol, found, place = text.partition("://")
+    protocol, found, location = text.partition("://")
     if not found:
         return _Link("", "", text, "")
     is_web, login = protocol.lower() in _WEB, ""
     # Elsewhere a bare name before the @ is no secret: on Azure it is the container.
-    if (match := _LOGIN.match(place)) and (is_web or ":" in match[0]):
-        login, place = match[1] or match[2] or "", place[match.end() :]
+    if (match := _LOGIN.match(location)) and (is_web or ":" in match[0]):
+        login, location = match[1] or match[2] or "", location[match.end() :]
     # Elsewhere a question mark can be part of a name.
-    query = re.search(r"[?#].*" if is_web else r"\?[^/]*=.*", place)
-    return _Link(protocol, login, place[: query.start()] if query else place, query[0] if query else "")
+    query = re.search(r"[?#].*" if is_web else r"\?[^/]*=.*", location)
+    return _Link(protocol, login, location[: query.start()] if query else location, query[0] if query else "")
 
 
 class ShownUrl(NamedTuple):
@@ -103,13 +104,13 @@ def shown_url(url: str) -> ShownUrl:
     return ShownUrl(protocol + found, path.rstrip("/"), "".join(f"::{link}" for link in others))
 
 
-def without_login_and_query(url: str) -> str:
+def _without_login_and_query(url: str) -> str:
     return "::".join(_parse_link(text)._replace(login="").shown for text in url.split("::"))
 
 
 def bare_path(path: str) -> str:
     """A file system's path without secrets. It has some only on the web, where a path is a whole URL."""
-    return without_login_and_query(path) if _parse_link(path).protocol.lower() in _WEB else path
+    return _without_login_and_query(path) if _parse_link(path).protocol.lower() in _WEB else path
 
 
 def with_login_and_query(path: str, url: str) -> str:
@@ -138,18 +139,15 @@ def without_secrets(text: str, url: str) -> str:
     return _QUERY_IN_TEXT.sub(rf"\1{_HIDDEN}", _LOGIN_IN_TEXT.sub(f"{_HIDDEN}@", text))
 
 
-_PLAIN_OPTIONS |= {"region_name", "signature_version", "target_protocol"}
-
-
 class Credentials(NamedTuple):
-    """`are_lost` says that these are what a pickle shows in the clear, and that it had more."""
+    """A URL and its options. `are_lost` says that these are what a pickle shows in the clear, and that it had more."""
 
     url: str
     options: dict[str, Any]
     are_lost: bool = False
 
     def __reduce__(self) -> tuple[Any, ...]:
-        plain = without_login_and_query(self.url), _plain(self.options)
+        plain = _without_login_and_query(self.url), _plain(self.options)
         if plain == (self.url, self.options):
             return Credentials, tuple(self)
         key, nonce = _key(), os.urandom(_KEY_BYTES)
@@ -176,7 +174,7 @@ def _plain(options: dict[str, Any]) -> dict[str, Any]:
         if type(value) is dict and name not in ("headers", "params", "cookies"):
             plain |= {name: inner} if (inner := _plain(value)) else {}
         elif isinstance(value, str) and (name in _PLAIN_OPTIONS or (name, value) == ("token", "anon")):
-            plain[name] = without_login_and_query(value)
+            plain[name] = _without_login_and_query(value)
         elif value is None or isinstance(value, int | float):
             plain[name] = value
     return plain

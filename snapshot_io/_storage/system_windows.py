@@ -37,6 +37,8 @@ _ERROR_INVALID_NAME = 123
 
 
 class _Overlapped(ctypes.Structure):
+    """Windows's OVERLAPPED structure, which says where in a file a lock lies."""
+
     _fields_ = (
         ("Internal", wintypes.LPVOID),
         ("InternalHigh", wintypes.LPVOID),

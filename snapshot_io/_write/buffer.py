@@ -43,9 +43,9 @@ from snapshot_io._views.examining import Examiner
 _MIN_COLUMN_BYTES = KIB
 _MAX_UNDECIDED_BYTES = 64 * MIB
 
-RunStep = Callable[[Callable[[], None]], None]
-# From a fitter and the type so far, to some new values in a type of their own and the type that holds both.
-_Fit = Callable[[TypeInferrer, FieldType], tuple[Typed, FieldType]]
+_RunStep = Callable[[Callable[[], None]], None]
+# From an inferrer and the type so far, to some new values in a type of their own and the type that holds both.
+_Infer = Callable[[TypeInferrer, FieldType], tuple[Typed, FieldType]]
 
 
 def _at_once(step: Callable[[], None]) -> None:
@@ -53,7 +53,10 @@ def _at_once(step: Callable[[], None]) -> None:
 
 
 class Block(NamedTuple):
-    """`schema` fits these elements and all before them. Each chunk still has the type that it was collected in."""
+    """The elements that a format encodes together.
+
+    `schema` fits these elements and all before them. Each chunk still has the type that it was collected in.
+    """
 
     schema: Schema
     chunks: list[tuple[FieldType, Chunk]]
@@ -69,7 +72,7 @@ class Block(NamedTuple):
         return Chunk(size, [densified(column) for column in columns])
 
 
-class _Layout:
+class _Builder:
     """The schema so far, and the collector for further elements that fit it."""
 
     def __init__(self, schema: Schema, collector: Collector, block_bytes: int | None) -> None:
@@ -80,14 +83,15 @@ class _Layout:
 
 
 class _OpenBlock(Tally):
-    """Its elements are the first `in_chunks` of the chunks, then the first `in_collector` of the collector.
+    """The block that is being filled.
 
+    Its elements are the first `in_chunks` of the chunks, then the first `in_collector` of the collector.
     Raising one of those two counts is what accepts elements. Anything beyond them was left by an unfinished call.
     """
 
-    def __init__(self, first_index: int, layout: _Layout) -> None:
+    def __init__(self, first_index: int, builder: _Builder) -> None:
         self.first_index = first_index
-        self.layout = layout
+        self.builder = builder
         self.chunks: dict[int, tuple[FieldType, Chunk]] = {}  # By where they start in the block.
         self.in_chunks = self.in_collector = self.bytes = 0
         self.is_full = self.is_sealed = False
@@ -102,16 +106,17 @@ class _OpenBlock(Tally):
         self.in_chunks += chunk.size
 
     def accepted(self) -> Block:
-        return Block(self.layout.schema, [typed for start, typed in self.chunks.items() if start < self.in_chunks])
+        return Block(self.builder.schema, [typed for start, typed in self.chunks.items() if start < self.in_chunks])
 
     def forget_unfinished_element(self) -> None:
-        self.layout.collector.truncate(self.in_collector)
+        self.builder.collector.truncate(self.in_collector)
 
 
 class BlockBuffer:
-    """The three `add` methods may be interrupted anywhere, by an exception or by a call of `end_block`.
+    """The elements that have been accepted, and not yet taken as blocks.
 
-    `end_block`, `take_block` and what those two give to `run_step` may not: after that the buffer is unsound.
+    The three `add` methods may be interrupted anywhere, by an exception or by a call of `end_block`. But `end_block`,
+    `take_block` and what the `add` methods give to `run_step` may not: after that the buffer is unsound.
     """
 
     def __init__(
@@ -120,20 +125,20 @@ class BlockBuffer:
         first_index: int,
         block_bytes: int | None,
         format: Format,
-        fitter: TypeInferrer,
+        inferrer: TypeInferrer,
         examiner: Examiner,
     ) -> None:
         self.origins = OriginTally()
         self._block_bytes = block_bytes
         self._format = format
         self._max_element_bytes = format.max_element_bytes
-        self._fitter = fitter
+        self._inferrer = inferrer
         self._examiner = examiner
         self._ended: deque[Block] = deque()
         self._is_adding = False
         if schema is not None:
             format.check_schema(schema)
-        self._block = _OpenBlock(first_index, self._layout_of(schema or Schema(UNKNOWN)))
+        self._block = _OpenBlock(first_index, self._builder_for(schema or Schema(UNKNOWN)))
 
     @property
     def num_elements(self) -> int:
@@ -146,23 +151,23 @@ class BlockBuffer:
 
     @property
     def has_spec(self) -> bool:
-        return self._block.layout.schema.root is not UNKNOWN
+        return self._block.builder.schema.root is not UNKNOWN
 
     @property
     def array_spec(self) -> TensorSpec | None:
         """The spec of the elements, if they are bare arrays."""
-        root = without_gaps(self._block.layout.schema.root)
+        root = without_gaps(self._block.builder.schema.root)
         return root.spec if isinstance(root, TensorType) else None
 
-    def add(self, element: Any, run_step: RunStep = _at_once) -> bool:
+    def add(self, element: Any, run_step: _RunStep = _at_once) -> bool:
         """Add an element, and say whether that has filled a block."""
         if self._is_adding:  # The last call was cut short.
             self._block.forget_unfinished_element()
         self._is_adding = True
         block = self._block
-        layout = block.layout
+        builder = block.builder
         try:
-            size = layout.add(element)
+            size = builder.add(element)
             if size > self._max_element_bytes:
                 raise too_large(size, self._max_element_bytes)
         except UnsupportedError as error:
@@ -170,7 +175,7 @@ class BlockBuffer:
             self._is_adding = False
             raise self.located(error) from None
         except TypeMismatch as error:
-            misfit = error.detached()
+            mismatch = error.detached()
         else:
             block.in_collector += 1
             if block is not self._block and self._ended_too_soon(block):
@@ -178,12 +183,12 @@ class BlockBuffer:
             self._is_adding = False
             block.bytes += size
             # A block ends when another element like this one wouldn't fit.
-            if block.bytes + size > layout.full_at or block.in_chunks + block.in_collector >= MAX_BLOCK_ELEMENTS:
+            if block.bytes + size > builder.full_at or block.in_chunks + block.in_collector >= MAX_BLOCK_ELEMENTS:
                 return self._mark_full(block)
             return False
-        return self._add_refused(block, element, misfit, run_step)
+        return self._add_refused(block, element, mismatch, run_step)
 
-    def add_until_full(self, elements: Iterator[Any], run_step: RunStep = _at_once) -> bool:
+    def add_until_full(self, elements: Iterator[Any], run_step: _RunStep = _at_once) -> bool:
         """Add elements until one has filled a block, and say whether one has."""
         if _kernels.compiled is None:
             for element in elements:  # noqa: SIM110 - a generator would slow every element
@@ -196,17 +201,17 @@ class BlockBuffer:
             self._is_adding = True
             block = self._block
             left: list[Any] = []
-            limits = self._max_element_bytes, block.layout.full_at, MAX_BLOCK_ELEMENTS - block.in_chunks
-            misfit = None
+            limits = self._max_element_bytes, block.builder.full_at, MAX_BLOCK_ELEMENTS - block.in_chunks
+            mismatch = None
             try:
-                is_full = block.fill(elements, block.layout.add, left, *limits)
+                is_full = block.fill(elements, block.builder.add, left, *limits)
             except (TypeMismatch, UnsupportedError) as error:
                 if not left:  # It comes from the iterator.
                     raise
-                misfit = error.detached() if isinstance(error, TypeMismatch) else None
+                mismatch = error.detached() if isinstance(error, TypeMismatch) else None
             if left:
                 element = left.pop()
-                if self._add_refused(block, element, misfit, run_step) if misfit else self.add(element, run_step):
+                if self._add_refused(block, element, mismatch, run_step) if mismatch else self.add(element, run_step):
                     return True
                 continue
             self._is_adding = False
@@ -215,14 +220,14 @@ class BlockBuffer:
             if is_full and self._mark_full(block):
                 return True
 
-    def _add_refused(self, block: _OpenBlock, element: Any, misfit: TypeMismatch, run_step: RunStep) -> bool:
+    def _add_refused(self, block: _OpenBlock, element: Any, mismatch: TypeMismatch, run_step: _RunStep) -> bool:
         """The rest of an `add` whose element the block's collector has refused."""
         try:
-            layout, size = self._refitted(block, element, misfit)
+            builder, size = self._widened(block, element, mismatch)
         except (TypeMismatch, UnsupportedError, NeedsExamining):
-            pass  # With all the values so far observed, it can be examined or refused with the right advice.
+            pass  # As a chunk, it gets a scan of the stored values, or is refused with the right advice.
         else:
-            block.layout = layout
+            block.builder = builder
             block.in_collector += 1
             if block is not self._block and self._ended_too_soon(block):
                 return self.add(element, run_step)
@@ -232,37 +237,37 @@ class BlockBuffer:
         return self._add_as_chunk(element, run_step)
 
     @timed("encode")
-    def _refitted(self, block: _OpenBlock, element: Any, misfit: TypeMismatch) -> tuple[_Layout, int]:
-        """A layout whose collector holds the element after the block's others, and the element's size."""
-        schema = block.layout.schema
-        so_far = Collected(block.layout.collector, schema.root, block.in_collector)
-        longer, size = self._fitter.refit(so_far, element, misfit)
+    def _widened(self, block: _OpenBlock, element: Any, mismatch: TypeMismatch) -> tuple[_Builder, int]:
+        """A builder whose collector holds the element after the block's others, and the element's size."""
+        schema = block.builder.schema
+        so_far = Collected(block.builder.collector, schema.root, block.in_collector)
+        longer, size = self._inferrer.refit(so_far, element, mismatch)
         if size > self._max_element_bytes:
             raise too_large(size, self._max_element_bytes)
         schema = schema.with_root(longer.field)
         self._format.check_schema(schema)
-        return _Layout(schema, longer.collector, self._block_bytes), size
+        return _Builder(schema, longer.collector, self._block_bytes), size
 
-    def _add_as_chunk(self, element: Any, run_step: RunStep) -> bool:
-        def fit(fitter: TypeInferrer, known: FieldType) -> tuple[Typed, FieldType]:
-            own = fitter.rows([element], known)
+    def _add_as_chunk(self, element: Any, run_step: _RunStep) -> bool:
+        def infer(inferrer: TypeInferrer, known: FieldType) -> tuple[Typed, FieldType]:
+            own = inferrer.rows([element], known)
             return own, own.field
 
-        layout, field, chunk, offsets = self._fitted(fit, 1, run_step)
+        builder, field, chunk, offsets = self._inferred(infer, 1, run_step)
         size = int(offsets[-1])
         while True:
             block = self._block
-            block.layout = layout
+            block.builder = builder
             block.add_chunk(field, chunk, size)
             if block is self._block or not self._ended_too_soon(block):
                 break
         return self._mark_if_full(block, size)
 
     def _mark_if_full(self, block: _OpenBlock, size: int) -> bool:
-        is_full = block.bytes + size > block.layout.full_at or block.count >= MAX_BLOCK_ELEMENTS
+        is_full = block.bytes + size > block.builder.full_at or block.count >= MAX_BLOCK_ELEMENTS
         return is_full and self._mark_full(block)
 
-    def add_batch(self, batch: Any, run_step: RunStep = _at_once, widen: bool = False) -> None:
+    def add_batch(self, batch: Any, run_step: _RunStep = _at_once, widen: bool = False) -> None:
         """Add all of a batch's elements, or none. With `widen`, a table's rows may widen the spec in any case."""
         if isinstance(batch, TableRows):
             self._add_checked(batch.batch, batch.count, run_step, widen)
@@ -275,26 +280,26 @@ class BlockBuffer:
         self._add_checked(batch, count, run_step, widen=False)
 
     def _read_frame(self, frame: Any, path: nests.Path) -> Any:
-        if not self._fitter.takes_matrix(self._block.layout.schema.root, path) and named_columns(frame) is not None:
+        if not self._inferrer.takes_matrix(self._block.builder.schema.root, path) and named_columns(frame) is not None:
             return frame
         matrix = to_array(frame)[0]
-        self._fitter.collecting.check_matrix(frame)
+        self._inferrer.collecting.check_matrix(frame)
         return matrix
 
-    def _add_checked(self, batch: Any, count: int, run_step: RunStep, widen: bool) -> None:
-        def fit(fitter: TypeInferrer, known: FieldType) -> tuple[Typed, FieldType]:
-            return (fitter.widening() if widen else fitter).batch(batch, count, known)
+    def _add_checked(self, batch: Any, count: int, run_step: _RunStep, widen: bool) -> None:
+        def infer(inferrer: TypeInferrer, known: FieldType) -> tuple[Typed, FieldType]:
+            return (inferrer.widening() if widen else inferrer).batch(batch, count, known)
 
         if not count:
             return
-        layout, field, chunk, offsets = self._fitted(fit, count, run_step)
+        builder, field, chunk, offsets = self._inferred(infer, count, run_step)
         block, size = self._block, int(offsets[-1])
-        if block.bytes + size < layout.full_at and block.count + count < MAX_BLOCK_ELEMENTS:
-            block.layout = layout
+        if block.bytes + size < builder.full_at and block.count + count < MAX_BLOCK_ELEMENTS:
+            block.builder = builder
             block.add_chunk(field, chunk, size)
             if block is self._block or not self._ended_too_soon(block):
                 return
-        run_step(partial(self._spread_over_blocks, layout, field, chunk, offsets))
+        run_step(partial(self._spread_over_blocks, builder, field, chunk, offsets))
 
     def take_block(self) -> Block | None:
         """The next full block."""
@@ -315,7 +320,7 @@ class BlockBuffer:
             for start in range(0, whole.size, MAX_BLOCK_ELEMENTS):
                 part = whole.cut(start, min(start + MAX_BLOCK_ELEMENTS, whole.size))
                 self._ended.append(Block(ended.schema, [(ended.schema.root, part)]))
-        self._block = _OpenBlock(block.first_index + block.count, block.layout)
+        self._block = _OpenBlock(block.first_index + block.count, block.builder)
 
     def _ended_too_soon(self, block: _OpenBlock) -> bool:
         """Whether a checkpoint ended `block` before it got its last elements, which then have to be added again."""
@@ -324,41 +329,41 @@ class BlockBuffer:
     def _mark_full(self, block: _OpenBlock) -> bool:
         # Where blocks can't differ in their types, the first one waits for a value that decides each dtype.
         can_wait = block.bytes < _MAX_UNDECIDED_BYTES and block.count < MAX_BLOCK_ELEMENTS and not block.first_index
-        waits = can_wait and not self._format.shards_hold_schema and any(f.is_blank for f in block.layout.schema.types)
+        waits = can_wait and not self._format.shards_hold_schema and any(f.is_blank for f in block.builder.schema.types)
         block.is_full = not waits
         return block.is_full
 
-    def _fitted(self, fit: _Fit, count: int, run_step: RunStep) -> tuple[_Layout, FieldType, Chunk, Array]:
-        """The layout to go on with; and the new values' type, their columns and the offset in bytes of each."""
+    def _inferred(self, infer: _Infer, count: int, run_step: _RunStep) -> tuple[_Builder, FieldType, Chunk, Array]:
+        """The builder to continue with; and the new values' type, their columns and the offset in bytes of each."""
         if self._is_adding:
             self._block.forget_unfinished_element()
             self._is_adding = False
         # Only then has the schema observed all the elements so far.
         if self._block.in_collector:
             run_step(self._seal)
-        layout = self._block.layout
+        builder = self._block.builder
         try:
-            own, schema = self._examiner.joining(partial(self._fit, fit), layout.schema)
+            own, schema = self._examiner.joining(partial(self._infer, infer), builder.schema)
             sizes = sum(map(row_sizes, own.columns), np.zeros(count, INT64))
             if sizes.max() > self._max_element_bytes:
                 raise too_large(int(sizes.max()), self._max_element_bytes)
-            if schema is not layout.schema:
+            if schema is not builder.schema:
                 self._format.check_schema(schema)
-                layout = self._layout_of(schema)
+                builder = self._builder_for(schema)
         except (TypeMismatch, UnsupportedError) as error:
-            raise self.located(error, self._widening_would_fit(fit, error)) from None
-        return layout, own.field, Chunk(count, own.columns), offsets_of(sizes)
+            raise self.located(error, self._widening_would_fit(infer, error)) from None
+        return builder, own.field, Chunk(count, own.columns), offsets_of(sizes)
 
     @timed("encode")
-    def _fit(self, fit: _Fit, schema: Schema) -> tuple[Typed, Schema]:
-        own, root = fit(self._fitter, schema.root)
+    def _infer(self, infer: _Infer, schema: Schema) -> tuple[Typed, Schema]:
+        own, root = infer(self._inferrer, schema.root)
         return own, schema.with_root(root)
 
-    def _widening_would_fit(self, fit: _Fit, error: Exception) -> bool:
-        if self._fitter.widen or not isinstance(error, TypeMismatch):
+    def _widening_would_fit(self, infer: _Infer, error: Exception) -> bool:
+        if self._inferrer.widen or not isinstance(error, TypeMismatch):
             return False
         try:
-            fit(self._fitter.widening(), self._block.layout.schema.root)
+            infer(self._inferrer.widening(), self._block.builder.schema.root)
         except (TypeMismatch, UnsupportedError):
             return False
         except NeedsExamining:
@@ -366,18 +371,18 @@ class BlockBuffer:
         return True
 
     @timed("encode")
-    def _spread_over_blocks(self, layout: _Layout, field: FieldType, chunk: Chunk, offsets: Array) -> None:
-        self._block.layout = layout
+    def _spread_over_blocks(self, builder: _Builder, field: FieldType, chunk: Chunk, offsets: Array) -> None:
+        self._block.builder = builder
         start = 0
         while start < chunk.size:
             block = self._block
-            free_bytes, free_elements = block.layout.full_at - block.bytes, max(0, MAX_BLOCK_ELEMENTS - block.count)
+            free_bytes, free_elements = block.builder.full_at - block.bytes, max(0, MAX_BLOCK_ELEMENTS - block.count)
             fitting = int(np.searchsorted(offsets, offsets[start] + free_bytes, "right")) - 1 - start
             at_least = 0 if block.count else 1
             stop = start + min(max(fitting, at_least), free_elements)
             if stop > start:
                 block.add_chunk(field, chunk.cut(start, stop), int(offsets[stop] - offsets[start]))
-            if stop < chunk.size or block.bytes >= block.layout.full_at or block.count >= MAX_BLOCK_ELEMENTS:
+            if stop < chunk.size or block.bytes >= block.builder.full_at or block.count >= MAX_BLOCK_ELEMENTS:
                 self.end_block()
             start = stop
 
@@ -385,25 +390,25 @@ class BlockBuffer:
     def _seal(self) -> None:
         """Move what the collector holds into a chunk."""
         block = self._block
-        layout, count = block.layout, block.in_collector
-        collector = layout.collector
+        builder, count = block.builder, block.in_collector
+        collector = builder.collector
         if self._is_adding:
             # The interrupted `add` may yet go on, so it keeps its collector as it is, and we take a copy.
             collector = copy.deepcopy(collector)
             collector.truncate(count)
-        field, columns = collector.drain() if count else Typed(layout.schema.root, [])
-        if self._is_adding or field is not layout.schema.root:
-            layout = self._layout_of(layout.schema.with_root(field))
+        field, columns = collector.drain() if count else Typed(builder.schema.root, [])
+        if self._is_adding or field is not builder.schema.root:
+            builder = self._builder_for(builder.schema.with_root(field))
         # A new object, so that num_elements is right at every moment.
-        sealed = _OpenBlock(block.first_index, layout)
+        sealed = _OpenBlock(block.first_index, builder)
         sealed.chunks, sealed.in_chunks, sealed.bytes = block.chunks, block.in_chunks, block.bytes
         if count:
             sealed.add_chunk(field, Chunk(count, columns), 0)
         block.is_sealed = True
         self._block = sealed
 
-    def _layout_of(self, schema: Schema) -> _Layout:
-        return _Layout(schema, schema.root.collector(self._fitter.collecting), self._block_bytes)
+    def _builder_for(self, schema: Schema) -> _Builder:
+        return _Builder(schema, schema.root.collector(self._inferrer.collecting), self._block_bytes)
 
     def located(self, error: Exception, widening_would_fit: bool = False) -> SnapshotError:
         path = getattr(error, "path", ())

@@ -20,14 +20,17 @@ _IN_PYTHON, _IN_COMMAND = ('mode="overwrite"', 'mode="append"'), ("--overwrite",
 
 
 class Comparison:
-    """It is given a write's elements from the first, and narrows `run.firsts` down to the one that they start at."""
+    """The comparison of a resumed write's elements with the stored ones.
+
+    It is given the write's elements from the first, and narrows `run.firsts` down to the one that they start at.
+    """
 
     def __init__(self, run: Run) -> None:
         self._run = run
         self.first = run.firsts[0]
         self._passed = 0
         stored = run.stored()
-        self._all = self._readers = [_Reader(stored, first) for first in run.firsts]
+        self._all = self._readers = [_StoredElements(stored, first) for first in run.firsts]
 
     @property
     def is_done(self) -> bool:
@@ -84,7 +87,7 @@ class Comparison:
             reader.close()
 
 
-class _Reader:
+class _StoredElements:
     """The stored elements from `first` on, of which `left` have yet to be compared."""
 
     def __init__(self, stored: View, first: int) -> None:

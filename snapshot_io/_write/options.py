@@ -21,11 +21,13 @@ from snapshot_io._views.snapshot import Snapshot, view_of
 
 ProgressOption: TypeAlias = bool | Callable[[int], object] | None
 MODES = ("create", "overwrite", "append", "resume")
-DEFAULT_SHARD_BYTES = 256 * MIB
+_DEFAULT_SHARD_BYTES = 256 * MIB
 _LARGEST_SHARD_BYTES = 2**62  # The manifest has 64 bits for it.
 
 
 class _Default:
+    """The value of an option that was left out, where None has a meaning of its own."""
+
     def __repr__(self) -> str:
         return "<the format's default>"
 
@@ -35,6 +37,8 @@ DEFAULT: Any = _Default()
 
 @dataclasses.dataclass(frozen=True)
 class Options:
+    """The checked options of a write."""
+
     format: Format
     mode: str
     layout: Layout  # As far as it was given or inherited.
@@ -54,7 +58,7 @@ class Options:
         _, level, shard_bytes, _ = self.layout
         compression = self.layout.compression or next(iter(self.format.compressions))
         level = self.format.compressions[compression].default if level is None else level
-        return SinkOptions(compression, level, shard_bytes or DEFAULT_SHARD_BYTES, self.num_shards, self.metadata_json)
+        return SinkOptions(compression, level, shard_bytes or _DEFAULT_SHARD_BYTES, self.num_shards, self.metadata_json)
 
     @property
     def block_bytes(self) -> int | None:
@@ -180,7 +184,7 @@ def _metadata_json(metadata: Any) -> str:
         raise TypeError(f"metadata must be JSON-able: {error}") from None
 
 
-class Metadata(NamedTuple):
+class MetadataSources(NamedTuple):
     """The origins of a write's metadata. No key is ever erased, and one that the user gives wins."""
 
     given: dict[str, Any]

@@ -1,10 +1,12 @@
-"""Reporting how many elements are done, to a bar or to the user's function."""
+"""The progress of a long operation."""
 
 from collections.abc import Callable
 from typing import Any
 
 
 class Progress:
+    """A report of how many elements are done, to a bar or to the user's function."""
+
     def __init__(
         self, wanted: bool | Callable[[int], object], label: str, done: int = 0, unit: str = "elements"
     ) -> None:

@@ -1,10 +1,10 @@
-"""Where an append or a resume starts from.
+"""The starting point of an append or a resume.
 
 Theory of operation. A write makes a run folder with a marker, fills it with shards numbered from 0, and commits by
 publishing metadata that lists them. The marker names the metadata that the write found, and says whether the write
 adds to that snapshot or replaces it. A shard is finished once its index is durable, and a checkpoint finishes one.
 
-So a path holds at most two things to carry on from: the committed snapshot, and an interrupted run, which is the latest
+So a path holds at most two things to start from: the committed snapshot, and an interrupted run, which is the latest
 whose marker names the metadata that is there now. A marker that names other metadata has been overtaken by a commit.
 
     mode      committed    interrupted    starts from
@@ -47,8 +47,8 @@ from snapshot_io._write.options import Options
 
 
 @dataclasses.dataclass
-class Start:
-    """What a write begins with. The options have inherited what the user left out."""
+class StartingPoint:
+    """The stored elements that a write begins with, and its options, which have inherited what the user left out."""
 
     options: Options
     schema: Schema | None = None  # Of the stored elements.
@@ -63,18 +63,18 @@ class Start:
     attempts: list[tuple[str, int]] = dataclasses.field(default_factory=list)  # As in a marker's `resumes`.
 
 
-def find_start(storage: Storage, options: Options, metadata: bytes | None) -> Start:
+def find_start(storage: Storage, options: Options, metadata: bytes | None) -> StartingPoint:
     """`metadata` is that of the committed snapshot. This only reads."""
-    start = Start(options)
+    start = StartingPoint(options)
     if options.mode not in ("append", "resume"):
         return start
     format = options.format.growing(options.mode)
-    run_id, pending = _interrupted_run(storage, metadata) if options.mode == "resume" else ("", None)
-    if pending is not None:
-        start.options = options.inheriting(Layout(pending.compression, *pending.layout))
-    if metadata is not None and (pending is None or pending.appends):
+    run_id, marker = _interrupted_run(storage, metadata) if options.mode == "resume" else ("", None)
+    if marker is not None:
+        start.options = options.inheriting(Layout(marker.compression, *marker.layout))
+    if metadata is not None and (marker is None or marker.appends):
         table = _committed_table(storage, metadata, options.mode)
-        if options.mode == "resume" and pending is None and not table.record.manifest.resumable:
+        if options.mode == "resume" and marker is None and not table.record.manifest.resumable:
             what = f"{storage.root} holds a finished snapshot, and no interrupted write to resume."
             advice = "Pass {} to add to it, or {} to replace it."
             in_python, in_command = ('mode="append"', 'mode="overwrite"'), ("--append", "--overwrite")
@@ -83,25 +83,25 @@ def find_start(storage: Storage, options: Options, metadata: bytes | None) -> St
         start.options = start.options.inheriting(Layout.stored_in(table.record.manifest))
         _take_over(start, table.shards, table.outline)
         start.appended_to = start.schema
-        start.firsts = [table.length()] if options.mode == "append" else _firsts(table.record, pending)
-    if pending is not None:
-        found = pending.taken_over(storage) | RunListing(storage, run_id).sequence
+        start.firsts = [table.length()] if options.mode == "append" else _firsts(table.record, marker)
+    if marker is not None:
+        found = marker.taken_over(storage) | RunListing(storage, run_id).sequence
         names = [found[number] for number in takewhile(found.__contains__, count())]
         shards, schema = format.finished_shards(storage, names)
-        start.resumed = pending
-        start.attempts = [(earlier, min(stop, len(shards))) for earlier, stop in pending.resumes]
+        start.resumed = marker
+        start.attempts = [(earlier, min(stop, len(shards))) for earlier, stop in marker.resumes]
         start.attempts.append((run_id, len(shards)))
         if schema is not None:
             _take_over(start, shards, schema)
     return start
 
 
-def _firsts(committed: SnapshotMetadataRecord, pending: RunMarker | None) -> list[int]:
+def _firsts(committed: SnapshotMetadataRecord, marker: RunMarker | None) -> list[int]:
     """For a resume that adds to a snapshot. It may always be given the whole snapshot's elements, too."""
     manifest, length = committed.manifest, committed.num_elements
-    if pending is None:
+    if marker is None:
         firsts = [manifest.resumes_from, 0]
-    elif (marked := pending.source.partition(" ")[0]).isdecimal():
+    elif (marked := marker.source.partition(" ")[0]).isdecimal():
         firsts = [int(marked), 0]
     else:
         # The markers of earlier releases don't tell an append from the resume of a finished write.
@@ -118,9 +118,9 @@ def remove_unfinished_shards(storage: Storage, run_id: str, first_file: int) -> 
 
 def _interrupted_run(storage: Storage, metadata: bytes | None) -> tuple[str, RunMarker | None]:
     for run_id in reversed(our_runs(storage)):
-        pending = read_pending(storage, run_id)
-        if pending is not None and pending.can_carry_on(metadata) and RunListing(storage, run_id).is_sequential:
-            return run_id, pending
+        marker = read_pending(storage, run_id)
+        if marker is not None and marker.can_resume(metadata) and RunListing(storage, run_id).is_sequential:
+            return run_id, marker
     return "", None
 
 
@@ -136,14 +136,16 @@ def _committed_table(storage: Storage, metadata: bytes, mode: str) -> ListedTabl
     return table
 
 
-def _take_over(start: Start, shards: Sequence[Shard], schema: Schema) -> None:
+def _take_over(start: StartingPoint, shards: Sequence[Shard], schema: Schema) -> None:
     start.shards += shards
     # An empty snapshot's inferred spec says nothing about the elements to come.
     if schema.declared or any(map(elements_of, shards)):
         start.schema = schema
 
 
-def bound(stored: Schema | None, options: Options, examiner: Callable[[], Examiner], storage: Storage) -> Schema | None:
+def bound_schema(
+    stored: Schema | None, options: Options, examiner: Callable[[], Examiner], storage: Storage
+) -> Schema | None:
     """The schema of the stored elements, under the spec or the hints that this write was given."""
     if stored is None:
         return options.schema

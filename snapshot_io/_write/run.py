@@ -34,8 +34,8 @@ from snapshot_io._storage.locks import all_writers_lock
 from snapshot_io._views.examining import Examiner
 from snapshot_io._views.snapshot import Snapshot
 from snapshot_io._views.view import View
-from snapshot_io._write.options import Metadata, Options, with_layout_of
-from snapshot_io._write.resume import bound, find_start, remove_unfinished_shards
+from snapshot_io._write.options import MetadataSources, Options, with_layout_of
+from snapshot_io._write.resume import bound_schema, find_start, remove_unfinished_shards
 
 # Of data files and archives, beside the endings of the formats that are imported.
 _OTHER_ENDINGS = re.compile(
@@ -62,7 +62,7 @@ def target_at(path: PathLike, storage_options: dict[str, Any] | None) -> Storage
     raise ValueError(Problem(what, advice.format("export"), advice.format("snapshot-io export")))
 
 
-def refuse_existing(storage: Storage, mode: str, metadata: bytes | None) -> None:
+def _refuse_existing(storage: Storage, mode: str, metadata: bytes | None) -> None:
     if metadata is not None:
         is_refused = mode == "create"
     else:
@@ -77,57 +77,12 @@ def refuse_existing(storage: Storage, mode: str, metadata: bytes | None) -> None
         raise SnapshotExistsError(problem)
 
 
-def hints_new_to(schema: Schema | None, hinted: frozenset[Path]) -> frozenset[Path]:
-    return hinted.difference(dict(branches(schema.root))) if hinted and schema is not None else hinted
-
-
-def has_key(field: FieldType, columns: Sequence[Column], path: Path) -> bool:
-    """Whether any of some values has a key, if only with None."""
-    while isinstance(field, WrapperType):
-        columns = field.unwrapped(columns)[1]
-        field = field.inner
-    if not isinstance(field, RecordType) or path[0] not in field.members:
-        return False
-    member, own = list(field.by_field(columns))[field.keys.index(path[0])]
-    if len(path) > 1:
-        return has_key(member, own, path[1:])
-    return not isinstance(member, NullableType) or bool((flat_values(own[0]) != IS_ABSENT).any())
-
-
-def warn_of_unused_hints(hinted: Iterable[Path], schema: Schema, unmet: Collection[Path]) -> None:
-    """`unmet` are the hints whose keys no element has had."""
-    fields = {(): schema.root, **dict(branches(schema.root))}
-    paths = list(fields)[1:]
-    for hint in hinted:
-        innermost = fields[max((path for path in fields if hint[: len(path)] == path), key=len)]
-        nested = [path for path in paths if len(path) > len(hint) and path_name(path) == path_name(hint)]
-        if nested:
-            message = f"The hint for {hint[-1]!r} didn't reach the nested field of that name. Name it {nested[0]}."
-        elif hint not in paths and _has_values(innermost):
-            names = [path_name(path) for path in paths[:50]]
-            message = f"The hint for {hint} had no effect, as no element had that field. The fields are {names}."
-        elif hint in paths and hint in unmet:
-            names = [path_name(path) for path in paths if path not in unmet][:50]
-            message = (
-                f"The hint for {hint} had no effect but to add a field that no element had. The others are {names}."
-            )
-        else:
-            continue
-        warnings.warn(message, stacklevel=1)
-
-
-def _has_values(field: FieldType) -> bool:
-    """Empty lists and None can't show whether a hint for what is inside them is right."""
-    if isinstance(field, WrapperType):
-        return _has_values(field.inner)
-    return not field.is_blank and not isinstance(field, NoneType)
-
-
 class Run:
-    """`shards` and `schema` start as those of the elements that the run carries on from, if there are any.
+    """One write's folder of shards, from its claim on the path to its commit.
 
-    A new snapshot gets the layout of the `sources` that it is a rewrite of, and `metadata` is as for `keep_metadata`.
-    `firsts` lists where among the stored elements this write's own may start, the likeliest first.
+    `shards` and `schema` start as those of the stored elements that the run starts from, if there are any. `firsts`
+    lists where among those this write's own may start, the likeliest first. A new snapshot gets the layout of the
+    `sources` that it is a rewrite of, and `metadata` is as for `keep_metadata`.
     """
 
     def __init__(
@@ -141,14 +96,14 @@ class Run:
         if storage.is_file():
             raise SnapshotExistsError(f"{storage.root} is a file, and a snapshot is a folder. Choose another path.")
         # Asked before the lock too, so that the answer doesn't depend on write access or on another writer.
-        refuse_existing(storage, options.mode, read_metadata(storage))
+        _refuse_existing(storage, options.mode, read_metadata(storage))
         self.storage = storage
         self.resumable = options.mode == "resume"
         self.build_started: float | None = None
         self._commit = Commit(storage, side_files_of)
         self.previous = self._commit.previous
         try:
-            refuse_existing(storage, options.mode, self.previous)
+            _refuse_existing(storage, options.mode, self.previous)
             if self.previous is not None:
                 storage.check_can_swap()
             start = find_start(storage, options, self.previous)
@@ -165,7 +120,7 @@ class Run:
                 self.found_source, stored_json = start.resumed.source.partition(" ")[2], start.resumed.metadata
             elif not start.appends:
                 self.options = with_layout_of(sources, self.options)
-            self._metadata = Metadata(
+            self._metadata = MetadataSources(
                 json.loads(options.metadata_json), metadata or {}, json.loads(stored_json or "{}")
             )
             if abandoned is not None:
@@ -177,13 +132,13 @@ class Run:
             if start.schema is not None and start.record.num_elements:
                 stored = origins_from_json(start.record.manifest.arrow_columns)
                 self.origins.note(origins_for(start.schema.root, stored), start.record.num_elements)
-            self.schema = bound(self.schema, options, self.examiner, storage)
+            self.schema = bound_schema(self.schema, options, self.examiner, storage)
             if start.attempts:
-                self._commit.take_over(self._pending(self.found_source))
+                self._commit.take_over(self._new_marker(self.found_source))
                 if all_writers_lock(storage):
                     remove_unfinished_shards(storage, *start.attempts[-1])
             elif options.format.shards_hold_schema:
-                self.mark_pending()
+                self.write_marker()
         except BaseException:
             self.abandon()
             raise
@@ -201,20 +156,20 @@ class Run:
         return self._inherited.num_elements
 
     def stored_views(self) -> list[View]:
-        """The elements that the run carries on from, if some of their values have not been observed."""
+        """The elements that the run starts from, if some of their values have not been observed."""
         if self.schema is None or not self.shards or self.schema.root.examined() is self.schema.root:
             return []
         return [self.stored()]
 
     def stored(self) -> View:
-        """The elements that the run carries on from, of which there are some."""
+        """The elements that the run starts from, of which there are some."""
         assert self.schema is not None
         return View.whole(table_from(self.storage, self._metadata_for(self.shards, self.schema)), self.options.threads)
 
     def bind(self, schema: Schema | None, hints: dict[Path, FieldType]) -> None:
         """Take another spec or other hints, before anything is written."""
         self.options = dataclasses.replace(self.options, schema=schema, hints=hints)
-        self.schema = bound(self.found_schema, self.options, self.examiner, self.storage)
+        self.schema = bound_schema(self.found_schema, self.options, self.examiner, self.storage)
 
     def anew(self, options: Options) -> "Run":
         """Drop this run and the earlier attempts with all their shards, and begin another with the same aim."""
@@ -253,13 +208,13 @@ class Run:
     def _metadata_json(self) -> str:
         return json.dumps(self._metadata.joined(self.storage.root, self.options.mode == "append" or self.firsts[0] > 0))
 
-    def mark_pending(self, schema: Schema | None = None) -> None:
+    def write_marker(self, schema: Schema | None = None) -> None:
         """Bring the marker up to date."""
-        if (pending := self._pending(self.source, schema)) != self._marker:
-            self._commit.mark_pending(pending)
-            self._marker = pending
+        if (marker := self._new_marker(self.source, schema)) != self._marker:
+            self._commit.write_marker(marker)
+            self._marker = marker
 
-    def _pending(self, source: str, schema: Schema | None = None) -> RunMarker:
+    def _new_marker(self, source: str, schema: Schema | None = None) -> RunMarker:
         first, layout = self.firsts[0], self.options.layout[1:]
         is_unclear = first < max(self.firsts)  # That stays so until a comparison tells.
         return RunMarker(
@@ -299,7 +254,7 @@ class Run:
         table = table_from(self.storage, metadata)
         self._commit.release()
         if self.options.hints and schema is not None and shards:
-            warn_of_unused_hints(self.options.hints, schema, unmet_hints)
+            _warn_of_unused_hints(self.options.hints, schema, unmet_hints)
         return Snapshot(View.whole(table, self.options.threads))
 
     def _metadata_for(self, shards: list[Shard], schema: Schema) -> bytes:
@@ -345,3 +300,49 @@ class Run:
     def abandon(self) -> None:
         """Publish nothing more, and remove the run unless a resume or the committed snapshot needs it."""
         self._commit.abandon(for_resuming=self.resumable)
+
+
+def hints_new_to(schema: Schema | None, hinted: frozenset[Path]) -> frozenset[Path]:
+    return hinted.difference(dict(branches(schema.root))) if hinted and schema is not None else hinted
+
+
+def has_key(field: FieldType, columns: Sequence[Column], path: Path) -> bool:
+    """Whether any of some values has a key, if only with None."""
+    while isinstance(field, WrapperType):
+        columns = field.unwrapped(columns)[1]
+        field = field.inner
+    if not isinstance(field, RecordType) or path[0] not in field.members:
+        return False
+    member, own = list(field.by_field(columns))[field.keys.index(path[0])]
+    if len(path) > 1:
+        return has_key(member, own, path[1:])
+    return not isinstance(member, NullableType) or bool((flat_values(own[0]) != IS_ABSENT).any())
+
+
+def _warn_of_unused_hints(hinted: Iterable[Path], schema: Schema, unmet: Collection[Path]) -> None:
+    """`unmet` are the hints whose keys no element has had."""
+    fields = {(): schema.root, **dict(branches(schema.root))}
+    paths = list(fields)[1:]
+    for hint in hinted:
+        innermost = fields[max((path for path in fields if hint[: len(path)] == path), key=len)]
+        nested = [path for path in paths if len(path) > len(hint) and path_name(path) == path_name(hint)]
+        if nested:
+            message = f"The hint for {hint[-1]!r} didn't reach the nested field of that name. Name it {nested[0]}."
+        elif hint not in paths and _has_values(innermost):
+            names = [path_name(path) for path in paths[:50]]
+            message = f"The hint for {hint} had no effect, as no element had that field. The fields are {names}."
+        elif hint in paths and hint in unmet:
+            names = [path_name(path) for path in paths if path not in unmet][:50]
+            message = (
+                f"The hint for {hint} had no effect but to add a field that no element had. The others are {names}."
+            )
+        else:
+            continue
+        warnings.warn(message, stacklevel=1)
+
+
+def _has_values(field: FieldType) -> bool:
+    """Empty lists and None can't show whether a hint for what is inside them is right."""
+    if isinstance(field, WrapperType):
+        return _has_values(field.inner)
+    return not field.is_blank and not isinstance(field, NoneType)

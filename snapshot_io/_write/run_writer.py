@@ -1,4 +1,4 @@
-"""Writing one run from one process: what the public Writer and the tools share.
+"""RunWriter, which the public Writer and the operations on whole snapshots share.
 
 A call can be interrupted at any point, by an exception or by another call. Three rules keep the stored elements exact.
 One call has the turn at a time, and only `checkpoint` and `abort` may come inside it, from the same thread. The buffer
@@ -27,10 +27,10 @@ from snapshot_io._write.progress import Progress
 from snapshot_io._write.run import Run
 from snapshot_io._write.shard_writer import ShardWriter
 from snapshot_io._write.tables import PIECE_BYTES, WHOLE_BYTES, TableBatches, as_table, is_table
-from snapshot_io._write.workers import Steps
+from snapshot_io._write.threads import StepRunner
 
 
-def _release(process: int, steps: Steps, shards: ShardWriter, progress: Progress, run: Run) -> None:
+def _release(process: int, steps: StepRunner, shards: ShardWriter, progress: Progress, run: Run) -> None:
     # A forked child has a copy of the writer, and must leave the parent's files alone.
     if process == os.getpid():
         # Files are not removed under a step that may still be committing them.
@@ -43,9 +43,10 @@ def _release(process: int, steps: Steps, shards: ShardWriter, progress: Progress
 
 
 class RunWriter:
-    """`expect_handlers` is for a writer that a user holds, and may call from a signal handler.
+    """The writer of one run from one process.
 
-    With `from_the_start`, a resume is given its stored elements again, and compares them in place of writing them.
+    `expect_handlers` is for a writer that a user holds, and may call from a signal handler. With `from_the_start`, a
+    resume is given its stored elements again, and compares them in place of writing them.
     """
 
     def __init__(self, run: Run, *, expect_handlers: bool = False, from_the_start: bool = False) -> None:
@@ -63,15 +64,15 @@ class RunWriter:
             nonlocal needs_marker
             if needs_marker:
                 needs_marker = False
-                run.mark_pending(run.options.format.stored_schema(schema).admitted())
+                run.write_marker(run.options.format.stored_schema(schema).admitted())
             unreported.append(written)
 
         try:
             if not needs_marker:
-                run.mark_pending()
+                run.write_marker()
             first = run.num_elements
             self._comparison = Comparison(run) if from_the_start and run.has_elements_to_compare else None
-            self._steps = Steps(run.storage.root, expect_handlers)
+            self._steps = StepRunner(run.storage.root, expect_handlers)
             self._shards = ShardWriter(
                 run.storage,
                 run.id,

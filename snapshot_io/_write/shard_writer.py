@@ -1,4 +1,4 @@
-"""Elements in, shard files out: the buffer, the threads that encode its blocks, and the sink."""
+"""ShardWriter, which turns elements into shard files for a run or for one part of a transaction."""
 
 from collections import deque
 from collections.abc import Callable, Iterable
@@ -17,12 +17,13 @@ from snapshot_io._write.comparison import Comparison
 from snapshot_io._write.options import Options
 from snapshot_io._write.run import has_key, hints_new_to
 from snapshot_io._write.tables import batches_in
-from snapshot_io._write.workers import Task, Workers
+from snapshot_io._write.threads import Task, WriterThreads
 
 
 class ShardWriter:
-    """After an error from anything but the buffer, blocks may be lost, and the only thing left to do is `close`.
+    """The pipeline from elements to shard files: the buffer, the threads that encode its blocks, and the sink.
 
+    After an error from anything but the buffer, blocks may be lost, and the only thing left to do is `close`.
     With a `comparison`, the elements start with stored ones, which are passed over. The next one has `first_index`.
     """
 
@@ -48,12 +49,12 @@ class ShardWriter:
         format = options.format
         self._sink = format.sink(storage, run_id, options.sink, folder, first_file)
         collecting = Collecting(format.max_element_bytes, options.round_floats, format.joins_strings)
-        fitter = TypeInferrer(collecting, options.hints, options.widen)
+        inferrer = TypeInferrer(collecting, options.hints, options.widen)
         first_given = first_index if comparison is None else comparison.first
-        self.buffer = BlockBuffer(schema, first_given, options.block_bytes, format, fitter, examiner)
+        self.buffer = BlockBuffer(schema, first_given, options.block_bytes, format, inferrer, examiner)
         threads = thread_count(options.threads)
         self._max_threads = 0 if threads == 1 else threads
-        self._encoders = Workers()
+        self._encoders = WriterThreads()
         self._encoding: deque[tuple[Task[Any], int, Schema]] = deque()  # With their numbers of elements.
 
     @property

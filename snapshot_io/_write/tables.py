@@ -1,4 +1,4 @@
-"""Writing the rows of a table or of a series of tables, a piece at a time."""
+"""Tables as input to a write: the rows of one table or of a series of them, a piece at a time."""
 
 from collections.abc import Iterable, Iterator
 from itertools import chain, islice
@@ -16,7 +16,7 @@ PIECE_BYTES = 3 * MIB
 WHOLE_BYTES = 32 * MIB
 
 
-class _Started:
+class _Peeked:
     """An iterable whose first item has been looked at. It can be iterated once."""
 
     def __init__(self, source: Any) -> None:
@@ -37,7 +37,7 @@ class _Started:
 
 def is_table(value: Any) -> bool:
     """A Snapshot has Arrow's stream too, but its elements say more than its rows would."""
-    if isinstance(value, _Started):
+    if isinstance(value, _Peeked):
         return value.has_tables
     return type(value) is not dict and not isinstance(value, Snapshot) and has_rows(value)
 
@@ -53,7 +53,7 @@ def as_table(elements: Any) -> Any:
         from snapshot_io._arrow.decoding import table_of_values
 
         return table_of_values(elements)
-    return elements if isinstance(elements, Snapshot) or is_table(elements) else _Started(elements)
+    return elements if isinstance(elements, Snapshot) or is_table(elements) else _Peeked(elements)
 
 
 def batches_in(batch: Any, buffer: BlockBuffer) -> Iterable[Any]:
@@ -62,14 +62,14 @@ def batches_in(batch: Any, buffer: BlockBuffer) -> Iterable[Any]:
 
 
 class TableBatches:
-    """What to pass to `buffer.add_batch` for the rows of a table."""
+    """The rows of a table, as the batches to pass to `buffer.add_batch`."""
 
     def __init__(self, table: Any, buffer: BlockBuffer, piece_bytes: int = PIECE_BYTES) -> None:
         self._pieces = self._pieces_of(table, piece_bytes)
         self._buffer = buffer
 
     def _pieces_of(self, source: Any, piece_bytes: int) -> Iterator[Any]:
-        if not isinstance(source, _Started):
+        if not isinstance(source, _Peeked):
             yield from pieces_of(source, piece_bytes)
             return
         spec = self._buffer.array_spec

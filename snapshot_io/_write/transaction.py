@@ -1,4 +1,4 @@
-"""Writing one snapshot from many processes or machines: begin, write parts, commit."""
+"""Transactions, which write one snapshot from many processes or machines: begin, write parts, commit."""
 
 import dataclasses
 import os
@@ -25,6 +25,8 @@ from snapshot_io._write.tables import as_table, is_table
 
 
 class _Receipt(NamedTuple):
+    """The facts about a part that its commit needs."""
+
     run_id: str
     shards: tuple[bytes, ...]  # Their manifest entries, serialized.
     schema: Schema | None
@@ -35,7 +37,7 @@ class _Receipt(NamedTuple):
 
 @dataclass(frozen=True)
 class Part:
-    """What `Transaction.write_part` returns, for `Transaction.commit`. It is small, and can be pickled.
+    """The result of `Transaction.write_part`, for `Transaction.commit`. It is small, and can be pickled.
 
     Attributes:
         num_elements: How many elements the part holds.

@@ -52,8 +52,8 @@ def write(
         widen: Whether an inferred spec widens to take an element that doesn't fit it, such as a first None or a first
             fraction.
         round_floats: Whether floats may round into a narrower float type that `spec` or `hints` gives.
-        mode: "create" refuses an existing snapshot, "overwrite" replaces it, and "append" adds to it. "resume" carries
-            on an interrupted write. Those two keep the stored compression, level and sizes, unless others are given.
+        mode: "create" refuses an existing snapshot, "overwrite" replaces it, and "append" adds to it. "resume"
+            continues an interrupted write. Those two keep the stored compression, level and sizes by default.
         shard_bytes: The size at which a columnar shard file ends. The default is 256 MiB.
         block_bytes: The size of the blocks that are compressed together. The default is 1 MiB.
         num_shards: In the TensorFlow format, the number of shard files that elements are dealt to in turn.
@@ -84,7 +84,7 @@ def write(
 
 
 class Writer:
-    """Writes one snapshot, an element or a batch at a time. Nothing is published before `close`.
+    """A writer of one snapshot, an element or a batch at a time. Nothing is published before `close`.
 
     A `with` block closes the writer, or after an exception aborts it. One thread may use it at a time.
 
@@ -100,8 +100,8 @@ class Writer:
         widen: Whether an inferred spec widens to take an element that doesn't fit it, such as a first None or a first
             fraction.
         round_floats: Whether floats may round into a narrower float type that `spec` or `hints` gives.
-        mode: "create" refuses an existing snapshot, "overwrite" replaces it, and "append" adds to it. "resume" carries
-            on an interrupted write. Those two keep the stored compression, level and sizes, unless others are given.
+        mode: "create" refuses an existing snapshot, "overwrite" replaces it, and "append" adds to it. "resume"
+            continues an interrupted write. Those two keep the stored compression, level and sizes by default.
         shard_bytes: The size at which a columnar shard file ends. The default is 256 MiB.
         block_bytes: The size of the blocks that are compressed together. The default is 1 MiB.
         num_shards: In the TensorFlow format, the number of shard files that elements are dealt to in turn.

@@ -8,7 +8,7 @@ import shutil
 import pytest
 
 import snapshot_io as sio
-from snapshot_io._storage.failures import Verdict, http_status, judge
+from snapshot_io._storage.failures import FailureKind, classify, http_status
 from snapshot_io._storage.locate import storage_at
 from tests.support.azure import connection_string
 from tests.support.elements import noise
@@ -112,18 +112,18 @@ def test_ftp_with_a_wrong_password(ftp):
 @pytest.mark.parametrize(
     ("status", "verdict"),
     [
-        (401, Verdict.DENIED),
-        (403, Verdict.DENIED),
-        (404, Verdict.ABSENT),
-        (502, Verdict.PASSING),
-        (503, Verdict.PASSING),
+        (401, FailureKind.DENIED),
+        (403, FailureKind.DENIED),
+        (404, FailureKind.ABSENT),
+        (502, FailureKind.TRANSIENT),
+        (503, FailureKind.TRANSIENT),
     ],
 )
 def test_the_exceptions_of_gcsfs(status, verdict):
     retry = need("gcsfs.retry")
     with pytest.raises((OSError, retry.HttpError)) as caught:
         retry.validate_response(status, b'{"error": {"message": "no"}}', "bucket/a")
-    assert judge(caught.value) is verdict
+    assert classify(caught.value) is verdict
 
 
 def test_a_request_can_be_made_once(web):

@@ -197,7 +197,7 @@ def test_a_checkpoint_that_interrupts_the_first_step_is_safe_from_a_second_signa
 
     monkeypatch.setattr(sink._ShardFile, "write_block", write_block)
     with handling(signal.SIGTERM, lambda *_: None):
-        at_every_line(trial, ["_write/workers.py"], visits=1)
+        at_every_line(trial, ["_write/threads.py"], visits=1)
 
 
 @pytest.mark.parametrize("threads", [1, 2])

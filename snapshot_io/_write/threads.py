@@ -78,7 +78,7 @@ def _work(tasks: "SimpleQueue[Task[Any] | None]", idents: set[int]) -> None:
     tasks.put(None)  # For the next thread.
 
 
-class Workers:
+class WriterThreads:
     """Threads that start tasks in the order of `submit`. With no thread, `submit` runs the task itself."""
 
     def __init__(self) -> None:
@@ -135,15 +135,15 @@ def _program_handles_signals() -> bool:
     return any(callable(handler) and handler is not signal.default_int_handler for handler in handlers)
 
 
-class Steps:
-    """Runs one writer's steps. After one has raised, what it was changing is unsound, and no other runs."""
+class StepRunner:
+    """The runner of one writer's steps. After one has raised, what it was changing is unsound, and no other runs."""
 
     def __init__(self, root: str, expect_handlers: bool) -> None:
         self.are_allowed = True
         self.failure: str | None = None
         self._root = root
         self._expect_handlers = expect_handlers
-        self._own_thread = Workers()
+        self._own_thread = WriterThreads()
         self._running_on: int | None = None
 
     @property
@@ -154,7 +154,7 @@ class Steps:
         self.refuse_inside_step()
         if self._expect_handlers and not self._own_thread and self.are_allowed and _program_handles_signals():
             # A handler that interrupts this starts one too, and is done with it by the time that ours replaces it.
-            own_thread = Workers()
+            own_thread = WriterThreads()
             own_thread.add_thread()
             self._own_thread = own_thread
         if not self._own_thread:
