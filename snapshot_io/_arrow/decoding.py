@@ -310,7 +310,7 @@ def _type_noted_on(field: pa.Field) -> str | None:
 
 @functools.lru_cache(1024)
 def _noted_type(text: str) -> FieldType:
-    return type_from_json(json.loads(text), False).declared(False).examined()
+    return type_from_json(json.loads(text), False).declared(False).all_observed()
 
 
 def origin_of(field: pa.Field, column: pa.ChunkedArray) -> Origin:

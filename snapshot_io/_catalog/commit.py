@@ -18,7 +18,7 @@ from snapshot_io._catalog.runs import (
     RunMarker,
     discard_run,
     new_run_id,
-    read_pending,
+    read_run_marker,
     remove_files,
     remove_run,
 )
@@ -61,7 +61,7 @@ class Commit:
         self.earlier_runs = [run_id for run_id, _ in marker.resumes]
         self.run_id = new_run_id(after=self.earlier_runs[-1])
         self.write_marker(marker)
-        if read_pending(self.storage, self.earlier_runs[-1]) is None:
+        if read_run_marker(self.storage, self.earlier_runs[-1]) is None:
             raise SnapshotExistsError(f"Another writer has just ended the write to {self.storage.root}. Resume again.")
 
     def refuse_missing(self, shards: Sequence[Shard]) -> None:
@@ -69,7 +69,7 @@ class Commit:
         listings = self._listings()
         lost = self._missing(shards, listings)
         # A resume that has won removes the marker, and any shards that it didn't take over.
-        if (lost or not listings[self.run_id].pending) and read_metadata(self.storage) != self.previous:
+        if (lost or not listings[self.run_id].has_marker) and read_metadata(self.storage) != self.previous:
             raise self.overtaken()
         if lost:
             raise self._incomplete(lost[0])

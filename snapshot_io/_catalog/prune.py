@@ -11,7 +11,7 @@ from snapshot_io._base.arguments import flag
 from snapshot_io._base.errors import IncompleteSnapshotError
 from snapshot_io._catalog.discovery import find_metadata, pipeline_folders, runs_with_shards
 from snapshot_io._catalog.metadata import METADATA_NAME, OUR_RUN, SPEC_NAME, check_changeable, read_metadata, record_in
-from snapshot_io._catalog.runs import discard_run, read_pending
+from snapshot_io._catalog.runs import discard_run, read_run_marker
 from snapshot_io._storage.base import Storage
 from snapshot_io._storage.local import LOCK_NAME, STAGED_SUFFIX
 from snapshot_io._storage.locate import PathLike, storage_at
@@ -124,23 +124,23 @@ def _leftovers(storage: Storage, busy: bool, quiet_hours: float) -> list[tuple[L
         removable = not may_be_live(upload.modified)
         leftover = Leftover(storage.describe(upload.name), upload.size, "an unfinished upload", removable)
         found.append((leftover, upload.abort))
-    markers = {name: read_pending(storage, name) for name, run in runs.items() if run.pending}
+    markers = {name: read_run_marker(storage, name) for name, run in runs.items() if run.has_marker}
     # The attempts that a live writer has taken over live with it.
     live = {name for name, run in runs.items() if may_be_live(run.modified)}
     live |= {earlier for name in live if (marker := markers.get(name)) for earlier, _ in marker.resumes}
     for name, run in runs.items():
         ours = bool(OUR_RUN.fullmatch(name))
         unused = {file: size for file, size in run.sizes.items() if file not in listed}
-        if (record and name == record.run_id and not ours) or (run.sizes and not unused and not run.pending):
+        if (record and name == record.run_id and not ours) or (run.sizes and not unused and not run.has_marker):
             continue
-        if not run.sizes and not run.pending and run.strays:
+        if not run.sizes and not run.has_marker and run.strays:
             continue
         marker = markers.get(name)
         if name in live:
             kind, removable = "perhaps a live writer's run", False
-        elif record is not None and not record.finalized and not run.pending:
+        elif record is not None and not record.finalized and not run.has_marker:
             kind, removable = "an earlier run, and TensorFlow's latest is not finished", False
-        elif run.sizes and not run.pending and record is None and metadata is None:
+        elif run.sizes and not run.has_marker and record is None and metadata is None:
             kind, removable = "data whose metadata is lost; recover can save it", False
         elif marker and marker.can_resume(metadata) and not run.is_sequential:
             kind, removable = "the parts of an interrupted transaction or merge; recover can save them", True

@@ -54,7 +54,7 @@ class RunListing:
         self.sizes: dict[str, int] = {}
         self.modified = 0.0
         self.strays: list[str] = []
-        self.pending = False
+        self.has_marker = False
         self._storage = storage
         self._list(run_id, None)
 
@@ -80,7 +80,7 @@ class RunListing:
                 self.sizes[full_name] = entry.size
                 self.modified = max(self.modified, entry.modified)
             elif folder is None and name in _MARKER_NAMES:
-                self.pending = True
+                self.has_marker = True
                 self.modified = max(self.modified, entry.modified)
             elif not is_litter(name):
                 self.strays.append(full_name)
@@ -119,7 +119,7 @@ class RunMarker(NamedTuple):
         storage.publish({f"{run_id}/{_MARKER_NAME}": json.dumps(fields).encode()})
 
 
-def read_pending(storage: Storage, run_id: str) -> RunMarker | None:
+def read_run_marker(storage: Storage, run_id: str) -> RunMarker | None:
     try:
         marker = RunMarker(**json.loads(storage.read_small(f"{run_id}/{_MARKER_NAME}", MAX_METADATA_BYTES) or b""))
         is_sound = (
@@ -165,7 +165,7 @@ def remove_run(storage: Storage, run_id: str, keep: Iterable[str] = (), listing:
     """Remove what a writer put in a run folder, apart from `keep`. Anything else there stays."""
     listing, kept = listing or RunListing(storage, run_id), set(keep)
     # The marker goes first, so that a half-removed run is never resumed.
-    markers = [f"{run_id}/{name}" for name in _MARKER_NAMES] if listing.pending else []
+    markers = [f"{run_id}/{name}" for name in _MARKER_NAMES] if listing.has_marker else []
     remove_files(storage, [name for name in (*markers, *listing.sizes) if name not in kept])
     for folder in listing.folders:
         if folder is not None and not listing.folders[folder]:
@@ -175,7 +175,7 @@ def remove_run(storage: Storage, run_id: str, keep: Iterable[str] = (), listing:
 
 def discard_run(storage: Storage, run_id: str) -> None:
     """Remove a run, unless a later attempt has taken it over. The shards that are committed stay."""
-    marker = read_pending(storage, run_id)
+    marker = read_run_marker(storage, run_id)
     can_be_resumed = marker is not None and marker.can_resume(read_metadata(storage))
     if can_be_resumed and _is_taken_over(storage, run_id):
         return
@@ -187,5 +187,5 @@ def discard_run(storage: Storage, run_id: str) -> None:
 
 
 def _is_taken_over(storage: Storage, run_id: str) -> bool:
-    markers = (read_pending(storage, later) for later in our_runs(storage) if later > run_id)
+    markers = (read_run_marker(storage, later) for later in our_runs(storage) if later > run_id)
     return any(marker is not None and run_id in dict(marker.resumes) for marker in markers)

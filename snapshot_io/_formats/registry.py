@@ -20,7 +20,7 @@ from snapshot_io._catalog.metadata import (
     record_in,
     schema_of,
 )
-from snapshot_io._catalog.runs import RunListing, read_pending
+from snapshot_io._catalog.runs import RunListing, read_run_marker
 from snapshot_io._formats.columnar.format import ColumnarFormat
 from snapshot_io._formats.format import Format
 from snapshot_io._formats.table import Findings, Salvageable, StoredTable
@@ -89,10 +89,10 @@ def _from_runs(storage: Storage, candidates: dict[str, RunListing]) -> Salvageab
     if not runs:
         return None
     # Runs of ours with no marker were committed together, by appends. Failing those, the latest run is the one meant.
-    committed = [name for name, run in runs.items() if OUR_RUN.fullmatch(name) and not run.pending]
+    committed = [name for name, run in runs.items() if OUR_RUN.fullmatch(name) and not run.has_marker]
     chosen = committed or [max(runs, key=lambda name: (runs[name].modified, name))]
     try:
-        marker = read_pending(storage, chosen[-1])
+        marker = read_run_marker(storage, chosen[-1])
         for format in FORMATS.values():
             if (found := format.open_runs(storage, {name: runs[name] for name in chosen}, marker)) is not None:
                 return found

@@ -21,7 +21,7 @@ from snapshot_io._schema.kinds.empty import UNKNOWN
 from snapshot_io._schema.kinds.record import RecordType
 from snapshot_io._schema.kinds.tensor import TensorType
 from snapshot_io._schema.schema import Schema
-from snapshot_io._schema.statistics import NeedsExamining
+from snapshot_io._schema.statistics import NeedsValueScan
 from snapshot_io._schema.widening import Clash
 
 
@@ -105,7 +105,7 @@ class _Collator:
         """Plain dicts, tuples and arrays are taken apart here, because that is quicker than finding them a type."""
         stored = None if self._originals is None or path in self._hints else self._originals.type_of(path, values)
         if stored is not None:
-            with suppress(TypeMismatch, NeedsExamining):  # The values may have been changed in place.
+            with suppress(TypeMismatch, NeedsValueScan):  # The values may have been changed in place.
                 return self.inferred(values, stored, path)
         first = values[0]
         if path not in self._hints and len(path) < MAX_DEPTH and all(type(value) is type(first) for value in values):

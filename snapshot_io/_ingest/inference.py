@@ -34,7 +34,7 @@ from snapshot_io._schema.kinds.list import ListCollector, ListType, check_hollow
 from snapshot_io._schema.kinds.nullable import IS_ABSENT, IS_NONE, IS_PRESENT, NullableCollector, NullableType
 from snapshot_io._schema.kinds.record import RecordCollector, RecordType, tuples_match
 from snapshot_io._schema.kinds.tensor import TensorType
-from snapshot_io._schema.statistics import NeedsExamining, ShapeStatistics
+from snapshot_io._schema.statistics import NeedsValueScan, ShapeStatistics
 from snapshot_io._schema.widening import (
     Clash,
     all_in_state,
@@ -123,7 +123,7 @@ class TypeInferrer:
     def widening(self) -> "TypeInferrer":
         return TypeInferrer(self.collecting, self._hints, widen=True)
 
-    def refit(
+    def widen_for(
         self, so_far: Collected, value: Any, mismatch: TypeMismatch, location: _Location = _ELEMENT
     ) -> tuple[Collected, int]:
         """For a value that a collector has refused: one that holds it too, and the value's size in bytes.
@@ -135,7 +135,7 @@ class TypeInferrer:
             collector.truncate(count)
             return self._widen_parts(so_far, value, location) or self._widen_whole(so_far, value, mismatch, location)
         current = Collected(collector.current, known, count - collector.num_earlier)
-        (longer, field, _), size = self.refit(current, value, mismatch, location)
+        (longer, field, _), size = self.widen_for(current, value, mismatch, location)
         earlier, num_earlier = collector.earlier, collector.num_earlier
         if isinstance(longer, _WidenedCollector):
             earlier, num_earlier, longer = earlier + longer.earlier, num_earlier + longer.num_earlier, longer.current
@@ -170,7 +170,7 @@ class TypeInferrer:
             own = self._value(value, known, location.path, location.depth)
             try:
                 joined = join(known, own.field, location.in_list)
-            except NeedsExamining as need:
+            except NeedsValueScan as need:
                 need.path = (*location.path, *need.path)
                 raise
         except TypeMismatch:
@@ -227,7 +227,7 @@ class TypeInferrer:
                 except TypeMismatch as error:
                     mismatch = error.detached()
                 inside = _Location((*location.path, key), location.depth + 1, location.in_list and not known.is_dict)
-                longer, size = self.refit(Collected(collectors[key], members[key], count), value, mismatch, inside)
+                longer, size = self.widen_for(Collected(collectors[key], members[key], count), value, mismatch, inside)
             except (TypeMismatch, UnsupportedError) as error:
                 vars(error)["path"] = (key, *getattr(error, "path", ()))
                 raise
@@ -240,7 +240,7 @@ class TypeInferrer:
             return so_far._replace(num_values=so_far.num_values + 1), so_far.collector.add(value)
         except TypeMismatch as error:
             mismatch = error.detached()
-        return self.refit(so_far, value, mismatch, location)
+        return self.widen_for(so_far, value, mismatch, location)
 
     def _value(self, value: Any, known: FieldType, path: Path, depth: int) -> Typed:
         if depth > MAX_DEPTH:
@@ -347,7 +347,7 @@ class TypeInferrer:
             except TypeMismatch as error:
                 mismatch = error.detached()
             try:
-                (collector, known, _), _ = self.refit(Collected(collector, known, number), row, mismatch, location)
+                (collector, known, _), _ = self.widen_for(Collected(collector, known, number), row, mismatch, location)
             except TypeMismatch as error:
                 # An item of a list is no element of a batch.
                 if location.in_list:

@@ -43,7 +43,7 @@ class ImportRequest(NamedTuple):
     others: Sequence[SourceFile] = ()  # For "files": those of the splits that are not imported.
 
 
-class Batch(NamedTuple):
+class SourceBatch(NamedTuple):
     """Some rows as `Writer.write_batch` takes them. `place` tells where a row lies in the file: "offset 120"."""
 
     columns: Any
@@ -64,7 +64,7 @@ class StartOver(Exception):
     """An importer's signal, from `pieces`, that what it has yielded must have another form, which it will give."""
 
 
-Pieces = Generator[Batch | Elements, None, None]
+Pieces = Generator[SourceBatch | Elements, None, None]
 
 
 class Importer(ABC):
@@ -98,7 +98,7 @@ class Importer(ABC):
             for piece in pieces:
                 if not self.file_columns or piece.file is None:
                     yield piece
-                elif isinstance(piece, Batch):
+                elif isinstance(piece, SourceBatch):
                     yield piece._replace(
                         columns=self.file_columns.added_to_batch(piece.columns, piece.size, piece.file)
                     )

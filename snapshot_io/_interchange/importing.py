@@ -22,7 +22,7 @@ from snapshot_io._base.threads import thread_count
 from snapshot_io._columns.nests import Path
 from snapshot_io._ingest.inference import TypeInferrer
 from snapshot_io._interchange.detection import choose
-from snapshot_io._interchange.importer import Batch, Elements, Importer, ImportRequest, Pieces, StartOver
+from snapshot_io._interchange.importer import Elements, Importer, ImportRequest, Pieces, SourceBatch, StartOver
 from snapshot_io._interchange.listing import list_sources
 from snapshot_io._interchange.registry import FILE_FORMATS
 from snapshot_io._schema.field_type import Collecting, FieldType
@@ -95,7 +95,7 @@ def _request(run: Run) -> ImportRequest:
 
 
 def _write(importer: Importer, run: Run, source_id: str | None) -> Snapshot:
-    skip = settle_start(run, source_id, importer.metadata, lambda: importer.read(0), importer.form)
+    skip = resume_position(run, source_id, importer.metadata, lambda: importer.read(0), importer.form)
     with RunWriter(run) as writer, closing(importer.read(skip)) as pieces:
         if importer.count is not None:
             writer.progress.expect(writer.num_elements - skip + importer.count)
@@ -108,10 +108,10 @@ def _write(importer: Importer, run: Run, source_id: str | None) -> Snapshot:
     return writer.close()
 
 
-def _write_piece(writer: RunWriter, piece: Batch | Elements, appends: bool) -> None:
+def _write_piece(writer: RunWriter, piece: SourceBatch | Elements, appends: bool) -> None:
     first = writer.num_elements
     try:
-        if isinstance(piece, Batch):
+        if isinstance(piece, SourceBatch):
             writer.write_batch(piece.columns)
         else:
             writer.write_more(piece.elements)
@@ -164,7 +164,7 @@ def _apart_from(suggested: Mapping[Path, FieldType], given: Mapping[Path, FieldT
     return kept
 
 
-def settle_start(
+def resume_position(
     run: Run, source_id: str | None, metadata: Mapping[str, Any], read_all: Callable[[], Pieces], form: str = ""
 ) -> int:
     """How many of the source's elements are stored already. `source_id` is None if a change might not show in it."""
@@ -186,7 +186,7 @@ def _compare(run: Run, read_all: Callable[[], Pieces]) -> None:
     try:
         with closing(read_all()) as pieces, closing(Comparison(run)) as comparison:
             for block in _blocks(run, pieces):
-                comparison.new_part(block.joined(), block.schema)
+                comparison.unstored(block.joined(), block.schema)
                 if comparison.is_done:
                     break
             if not comparison.is_done:
@@ -203,11 +203,11 @@ def _blocks(run: Run, pieces: Pieces) -> Iterator[Block]:
     inferrer = TypeInferrer(
         Collecting(options.format.max_element_bytes, options.round_floats), options.hints, options.widen
     )
-    buffer = BlockBuffer(run.schema, 0, None, options.format, inferrer, run.examiner())
+    buffer = BlockBuffer(run.schema, 0, None, options.format, inferrer, run.scanner())
     for piece in pieces:
         has_failed = False
         try:
-            if isinstance(piece, Batch):
+            if isinstance(piece, SourceBatch):
                 for batch in batches_in(piece.columns, buffer):
                     buffer.add_batch(batch)
             else:

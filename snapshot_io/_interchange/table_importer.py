@@ -16,7 +16,7 @@ from snapshot_io._arrow.decoding import in_pieces, noted_spec
 from snapshot_io._base.threads import in_background
 from snapshot_io._catalog.labels import joined_metadata
 from snapshot_io._columns import libraries, nests
-from snapshot_io._interchange.importer import Batch, Importer, Pieces
+from snapshot_io._interchange.importer import Importer, Pieces, SourceBatch
 from snapshot_io._interchange.source_file import SourceFile
 from snapshot_io._interchange.streams import RangeReader
 from snapshot_io._write.tables import PIECE_BYTES
@@ -193,7 +193,7 @@ class TableImporter(Importer):
                 schema, rest = self.outline(opened)[0], _RowsAfter(self.batches(opened, skip), skip)
                 row, index = skip, _PandasIndex(schema, partial(self._count_rows, opened, count))
                 for table in in_pieces(rest, _LEAST_BYTES, PIECE_BYTES, schema):
-                    yield Batch(_with_json_marked(index.applied(table, row)), file, partial(_place, row))
+                    yield SourceBatch(_with_json_marked(index.applied(table, row)), file, partial(_place, row))
                     row += len(table)
             skip = max(0, skip - rest.end)
 

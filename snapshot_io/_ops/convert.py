@@ -17,8 +17,8 @@ from snapshot_io._columns.columns import Chunk
 from snapshot_io._columns.nests import Path
 from snapshot_io._formats.format import GrowingFormat
 from snapshot_io._formats.listed_table import ListedTable
-from snapshot_io._interchange.importer import Batch, Elements, Pieces
-from snapshot_io._interchange.importing import import_files, settle_start
+from snapshot_io._interchange.importer import Elements, Pieces, SourceBatch
+from snapshot_io._interchange.importing import import_files, resume_position
 from snapshot_io._interchange.listing import natural_key
 from snapshot_io._interchange.registry import FILE_FORMATS
 from snapshot_io._proto.snapshot_pb2 import Shard
@@ -30,9 +30,9 @@ from snapshot_io._schema.selection import branches
 from snapshot_io._schema.widening import without_gaps
 from snapshot_io._storage.base import Storage
 from snapshot_io._storage.locate import PathLike, storage_at
-from snapshot_io._views.examining import Examiner, joint_schema
 from snapshot_io._views.snapshot import Snapshot, view_of
 from snapshot_io._views.snapshot import open as open_snapshot
+from snapshot_io._views.value_scan import ValueScanner, joint_schema
 from snapshot_io._views.view import View, origins_of
 from snapshot_io._write.options import DEFAULT, Options, ProgressOption, options_among
 from snapshot_io._write.progress import Progress
@@ -279,12 +279,12 @@ def _join(snapshots: Sequence[Snapshot], target: Storage, options: Options, may_
             tables = _copyable_tables(views, options, run)
         else:
             source_id = "".join(f"{view.fingerprint}," for view in views)
-            skip = settle_start(run, source_id, metadata, partial(_pieces, views))
+            skip = resume_position(run, source_id, metadata, partial(_pieces, views))
         if schema is not None and run.schema is None:
             run.schema = schema
         elif schema is not None and run.schema is not None:
             join = partial(_target_joined, widen=options.widen)
-            run.schema = Examiner([*run.stored_views(), *views]).joining(join, run.schema, schema)
+            run.schema = ValueScanner([*run.stored_views(), *views]).joining(join, run.schema, schema)
         for view in views:
             run.origins.note(origins_of(view), view.length())
         return _copy_files(tables, run) if tables else _copy_elements(views, run, skip)
@@ -343,7 +343,7 @@ def _pieces(views: Sequence[View]) -> Pieces:
         with closing(view.chunks()) as chunks:
             for chunk in chunks:
                 if _goes_as_batch(schema, chunk):
-                    yield Batch(schema.root.batch(chunk.columns), nowhere, str)
+                    yield SourceBatch(schema.root.batch(chunk.columns), nowhere, str)
                 else:
                     yield Elements(list(schema.root.elements(chunk.columns, chunk.size)), nowhere, str)
 

@@ -188,9 +188,9 @@ class FieldType(ABC):
         """Our columns, for the values of a type that this one was joined from."""
         return list(columns)
 
-    def examined(self) -> "FieldType":
+    def all_observed(self) -> "FieldType":
         """This type, once it has observed every value that it stands for."""
-        return self.with_each_seen(ValueStatistics.examined)
+        return self.with_each_seen(ValueStatistics.all_observed)
 
     def with_each_seen(self, change: Callable[[ValueStatistics], ValueStatistics]) -> "FieldType":
         return self

@@ -127,7 +127,7 @@ class Schema:
         for path, field in [((), root), *branches(root)]:
             if isinstance(field, OpaqueType):
                 raise TypeError(f"{name}, {nests.field_name(path)}: a {field.spec.kind} can't be written. Leave it out")
-        return cls(root.examined())  # It stands for no values yet.
+        return cls(root.all_observed())  # It stands for no values yet.
 
 
 def _leaves(field: FieldType, path: nests.Path) -> list[tuple[nests.Path, FieldType]]:

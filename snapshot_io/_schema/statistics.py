@@ -35,7 +35,7 @@ Dimensions = tuple[int | None, ...]
 _EMPTY_VECTOR = (0,)
 
 
-class NeedsExamining(Exception):
+class NeedsValueScan(Exception):
     """The signal that the choice of a dtype depends on stored values that nobody has observed."""
 
     path: tuple[str | int, ...] = ()
@@ -102,7 +102,7 @@ class ValueStatistics:
             dtype, integers = _with_integers(dtype, self, other)
         if dtype is None:
             if has_unobserved and holders:
-                raise NeedsExamining
+                raise NeedsValueScan
             dtype = _chosen_holder(self.dtype, other.dtype, holders)
         if dtype is None:
             return None
@@ -114,7 +114,7 @@ class ValueStatistics:
         """Among empty arrays, float64 may be numpy's default and gives way. Of the other dtypes the widest wins."""
         return not self.is_guess, self.dtype != np.float64, self.dtype.itemsize, dtypes.name_of(self.dtype)
 
-    def examined(self) -> "ValueStatistics":
+    def all_observed(self) -> "ValueStatistics":
         return dataclasses.replace(self, has_unobserved=False) if self.has_unobserved else self
 
     def absorbs(self, dtype: DType) -> bool:
@@ -176,7 +176,7 @@ class ValueStatistics:
 
 @functools.lru_cache(1024)
 def _absorbs(seen: ValueStatistics, dtype: DType) -> bool:
-    joined = seen.examined().joined(ValueStatistics(dtype, _widest_dtypes(dtype)))
+    joined = seen.all_observed().joined(ValueStatistics(dtype, _widest_dtypes(dtype)))
     return joined is not None and (joined.dtype, joined.integers) == (seen.dtype, seen.integers)
 
 

@@ -35,7 +35,7 @@ from snapshot_io._schema.kinds.list import ListType, check_hollow_items
 from snapshot_io._schema.kinds.nullable import IS_ABSENT, IS_NONE, IS_PRESENT, NullableType
 from snapshot_io._schema.kinds.record import RecordType, tuples_match
 from snapshot_io._schema.kinds.tensor import TensorType
-from snapshot_io._schema.statistics import NeedsExamining
+from snapshot_io._schema.statistics import NeedsValueScan
 
 
 class Clash(TypeMismatch):
@@ -167,7 +167,7 @@ def _join_records(ours: FieldType, theirs: FieldType, in_list: bool) -> FieldTyp
                 members[key] = optional(our_field or their_members[key])
         except TypeMismatch as error:
             raise error.inside(key) from None
-        except NeedsExamining as need:
+        except NeedsValueScan as need:
             need.path = (key, *need.path)
             raise
     return with_members(a, members)

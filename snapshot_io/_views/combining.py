@@ -13,10 +13,10 @@ from snapshot_io._order.mix import MAX_LENGTH, Mixture, Schedule, repeated
 from snapshot_io._order.permutation import derive_key
 from snapshot_io._schema.kinds.record import RecordType
 from snapshot_io._views.concat import ConcatTable
-from snapshot_io._views.examining import joint_schema
 from snapshot_io._views.lineage import shuffles_of
 from snapshot_io._views.projection import Projection
 from snapshot_io._views.snapshot import Snapshot, view_of
+from snapshot_io._views.value_scan import joint_schema
 from snapshot_io._views.view import Lineage, View
 from snapshot_io._views.zip import ZipTable
 

@@ -35,9 +35,9 @@ from snapshot_io._schema.field_type import Collector, FieldType, Typed
 from snapshot_io._schema.kinds.empty import UNKNOWN
 from snapshot_io._schema.kinds.tensor import TensorType
 from snapshot_io._schema.schema import Schema
-from snapshot_io._schema.statistics import NeedsExamining
+from snapshot_io._schema.statistics import NeedsValueScan
 from snapshot_io._schema.widening import Clash, convert, without_gaps
-from snapshot_io._views.examining import Examiner
+from snapshot_io._views.value_scan import ValueScanner
 
 # A block of very many columns grows, so that their headers stay a small part of it.
 _MIN_COLUMN_BYTES = KIB
@@ -126,14 +126,14 @@ class BlockBuffer:
         block_bytes: int | None,
         format: Format,
         inferrer: TypeInferrer,
-        examiner: Examiner,
+        scanner: ValueScanner,
     ) -> None:
         self.origins = OriginTally()
         self._block_bytes = block_bytes
         self._format = format
         self._max_element_bytes = format.max_element_bytes
         self._inferrer = inferrer
-        self._examiner = examiner
+        self._scanner = scanner
         self._ended: deque[Block] = deque()
         self._is_adding = False
         if schema is not None:
@@ -224,7 +224,7 @@ class BlockBuffer:
         """The rest of an `add` whose element the block's collector has refused."""
         try:
             builder, size = self._widened(block, element, mismatch)
-        except (TypeMismatch, UnsupportedError, NeedsExamining):
+        except (TypeMismatch, UnsupportedError, NeedsValueScan):
             pass  # As a chunk, it gets a scan of the stored values, or is refused with the right advice.
         else:
             block.builder = builder
@@ -241,7 +241,7 @@ class BlockBuffer:
         """A builder whose collector holds the element after the block's others, and the element's size."""
         schema = block.builder.schema
         so_far = Collected(block.builder.collector, schema.root, block.in_collector)
-        longer, size = self._inferrer.refit(so_far, element, mismatch)
+        longer, size = self._inferrer.widen_for(so_far, element, mismatch)
         if size > self._max_element_bytes:
             raise too_large(size, self._max_element_bytes)
         schema = schema.with_root(longer.field)
@@ -343,7 +343,7 @@ class BlockBuffer:
             run_step(self._seal)
         builder = self._block.builder
         try:
-            own, schema = self._examiner.joining(partial(self._infer, infer), builder.schema)
+            own, schema = self._scanner.joining(partial(self._infer, infer), builder.schema)
             sizes = sum(map(row_sizes, own.columns), np.zeros(count, INT64))
             if sizes.max() > self._max_element_bytes:
                 raise too_large(int(sizes.max()), self._max_element_bytes)
@@ -366,7 +366,7 @@ class BlockBuffer:
             infer(self._inferrer.widening(), self._block.builder.schema.root)
         except (TypeMismatch, UnsupportedError):
             return False
-        except NeedsExamining:
+        except NeedsValueScan:
             pass  # That isn't worth a read of the stored values.
         return True
 

@@ -36,7 +36,7 @@ class Comparison:
     def is_done(self) -> bool:
         return not self._readers or not self._readers[0].left
 
-    def new_part(self, chunk: Chunk, schema: Schema) -> Chunk:
+    def unstored(self, chunk: Chunk, schema: Schema) -> Chunk:
         """Those of the next elements that are not stored. Raises SnapshotExistsError if the others differ."""
         if not self._readers:
             return chunk

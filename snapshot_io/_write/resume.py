@@ -29,7 +29,7 @@ from itertools import count, takewhile
 
 from snapshot_io._base.errors import Problem, SnapshotExistsError, SpecError, TypeMismatch, UnsupportedOptionError
 from snapshot_io._catalog.metadata import check_changeable, elements_of, record_in
-from snapshot_io._catalog.runs import RunListing, RunMarker, our_runs, read_pending
+from snapshot_io._catalog.runs import RunListing, RunMarker, our_runs, read_run_marker
 from snapshot_io._columns import nests
 from snapshot_io._formats.format import GrowingFormat, Layout
 from snapshot_io._formats.listed_table import ListedTable
@@ -39,10 +39,10 @@ from snapshot_io._schema.field_type import FieldType
 from snapshot_io._schema.kinds.json import JsonType
 from snapshot_io._schema.schema import Schema
 from snapshot_io._schema.selection import changed_at
-from snapshot_io._schema.statistics import NeedsExamining
+from snapshot_io._schema.statistics import NeedsValueScan
 from snapshot_io._schema.widening import join, without_gaps
 from snapshot_io._storage.base import Storage
-from snapshot_io._views.examining import Examiner
+from snapshot_io._views.value_scan import ValueScanner
 from snapshot_io._write.options import Options
 
 
@@ -118,7 +118,7 @@ def remove_unfinished_shards(storage: Storage, run_id: str, first_file: int) -> 
 
 def _interrupted_run(storage: Storage, metadata: bytes | None) -> tuple[str, RunMarker | None]:
     for run_id in reversed(our_runs(storage)):
-        marker = read_pending(storage, run_id)
+        marker = read_run_marker(storage, run_id)
         if marker is not None and marker.can_resume(metadata) and RunListing(storage, run_id).is_sequential:
             return run_id, marker
     return "", None
@@ -144,7 +144,7 @@ def _take_over(start: StartingPoint, shards: Sequence[Shard], schema: Schema) ->
 
 
 def bound_schema(
-    stored: Schema | None, options: Options, examiner: Callable[[], Examiner], storage: Storage
+    stored: Schema | None, options: Options, scanner: Callable[[], ValueScanner], storage: Storage
 ) -> Schema | None:
     """The schema of the stored elements, under the spec or the hints that this write was given."""
     if stored is None:
@@ -158,7 +158,7 @@ def bound_schema(
         for path, field in given.items():
             try:
                 root = changed_at(root, path, partial(_bound_field, field))
-            except NeedsExamining as need:
+            except NeedsValueScan as need:
                 need.path = (*path, *need.path)
                 raise
             except TypeMismatch:
@@ -166,7 +166,7 @@ def bound_schema(
                 raise SpecError(f"{what} doesn't fit {storage.root}, which has {stored.spec}.") from None
         return schema.with_root(root)
 
-    return examiner().joining(bind, stored) if given else stored
+    return scanner().joining(bind, stored) if given else stored
 
 
 def _bound_field(given: FieldType, stored: FieldType) -> FieldType:

@@ -31,8 +31,8 @@ from snapshot_io._schema.selection import branches
 from snapshot_io._storage.base import Storage
 from snapshot_io._storage.locate import PathLike, storage_at
 from snapshot_io._storage.locks import all_writers_lock
-from snapshot_io._views.examining import Examiner
 from snapshot_io._views.snapshot import Snapshot
+from snapshot_io._views.value_scan import ValueScanner
 from snapshot_io._views.view import View
 from snapshot_io._write.options import MetadataSources, Options, with_layout_of
 from snapshot_io._write.resume import bound_schema, find_start, remove_unfinished_shards
@@ -132,7 +132,7 @@ class Run:
             if start.schema is not None and start.record.num_elements:
                 stored = origins_from_json(start.record.manifest.arrow_columns)
                 self.origins.note(origins_for(start.schema.root, stored), start.record.num_elements)
-            self.schema = bound_schema(self.schema, options, self.examiner, storage)
+            self.schema = bound_schema(self.schema, options, self.scanner, storage)
             if start.attempts:
                 self._commit.take_over(self._new_marker(self.found_source))
                 if all_writers_lock(storage):
@@ -157,7 +157,7 @@ class Run:
 
     def stored_views(self) -> list[View]:
         """The elements that the run starts from, if some of their values have not been observed."""
-        if self.schema is None or not self.shards or self.schema.root.examined() is self.schema.root:
+        if self.schema is None or not self.shards or self.schema.root.all_observed() is self.schema.root:
             return []
         return [self.stored()]
 
@@ -169,7 +169,7 @@ class Run:
     def bind(self, schema: Schema | None, hints: dict[Path, FieldType]) -> None:
         """Take another spec or other hints, before anything is written."""
         self.options = dataclasses.replace(self.options, schema=schema, hints=hints)
-        self.schema = bound_schema(self.found_schema, self.options, self.examiner, self.storage)
+        self.schema = bound_schema(self.found_schema, self.options, self.scanner, self.storage)
 
     def anew(self, options: Options) -> "Run":
         """Drop this run and the earlier attempts with all their shards, and begin another with the same aim."""
@@ -180,8 +180,8 @@ class Run:
             discard_run(self.storage, run_id)
         return run
 
-    def examiner(self) -> Examiner:
-        return Examiner(self.stored_views())
+    def scanner(self) -> ValueScanner:
+        return ValueScanner(self.stored_views())
 
     @property
     def has_elements_to_compare(self) -> bool:

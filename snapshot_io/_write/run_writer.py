@@ -78,7 +78,7 @@ class RunWriter:
                 run.id,
                 run.sink_options(),
                 run.schema,
-                examiner=run.examiner(),
+                scanner=run.scanner(),
                 first_index=first,
                 folder=RESUMED_FOLDER if run.first_file else FIRST_FOLDER,
                 first_file=run.first_file,

@@ -11,7 +11,7 @@ from snapshot_io._proto.snapshot_pb2 import Shard
 from snapshot_io._schema.field_type import Collecting
 from snapshot_io._schema.schema import Schema
 from snapshot_io._storage.base import Storage
-from snapshot_io._views.examining import Examiner
+from snapshot_io._views.value_scan import ValueScanner
 from snapshot_io._write.buffer import BlockBuffer
 from snapshot_io._write.comparison import Comparison
 from snapshot_io._write.options import Options
@@ -34,7 +34,7 @@ class ShardWriter:
         options: Options,
         schema: Schema | None,
         *,
-        examiner: Examiner,
+        scanner: ValueScanner,
         first_index: int = 0,
         folder: int = 0,
         first_file: int = 0,
@@ -51,7 +51,7 @@ class ShardWriter:
         collecting = Collecting(format.max_element_bytes, options.round_floats, format.joins_strings)
         inferrer = TypeInferrer(collecting, options.hints, options.widen)
         first_given = first_index if comparison is None else comparison.first
-        self.buffer = BlockBuffer(schema, first_given, options.block_bytes, format, inferrer, examiner)
+        self.buffer = BlockBuffer(schema, first_given, options.block_bytes, format, inferrer, scanner)
         threads = thread_count(options.threads)
         self._max_threads = 0 if threads == 1 else threads
         self._encoders = WriterThreads()
@@ -82,7 +82,7 @@ class ShardWriter:
             return
         encoding, chunk = self._encoding, block.joined()
         self.unmet_hints -= {path for path in self.unmet_hints if has_key(block.schema.root, chunk.columns, path)}
-        if self._comparison is not None and not (chunk := self._comparison.new_part(chunk, block.schema)).size:
+        if self._comparison is not None and not (chunk := self._comparison.unstored(chunk, block.schema)).size:
             return
         if len(self._encoders) < min(self._max_threads, len(encoding) + 1):
             self._encoders.add_thread()

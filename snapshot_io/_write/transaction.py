@@ -119,7 +119,7 @@ class Transaction:
         self._run: Run | None = run
         self._process = os.getpid()
         self._storage, self._run_id, self._schema = run.storage, run.id, run.schema
-        self._examiner = run.examiner()
+        self._scanner = run.scanner()
         # The workers are the parallelism, so each uses one thread unless told otherwise.
         self._options = dataclasses.replace(run.sink_options(), threads=run.options.threads or 1)
 
@@ -147,7 +147,7 @@ class Transaction:
         classes = classes_of(elements)
         folder = LEAST_PART_FOLDER + int.from_bytes(os.urandom(7), "little")
         writer = ShardWriter(
-            self._storage, self._run_id, self._options, self._schema, examiner=self._examiner, folder=folder
+            self._storage, self._run_id, self._options, self._schema, scanner=self._scanner, folder=folder
         )
         try:
             if is_table(elements):
@@ -193,7 +193,7 @@ class Transaction:
                 raise ValueError(f"Part {number} is not what write_part of this transaction returned: {part!r}")
             if receipt.schema is not None:
                 join = partial(Schema.joined, what=f"Part {number}", widen=self._options.widen)
-                schema = self._examiner.joining(join, schema, receipt.schema) if schema else receipt.schema
+                schema = self._scanner.joining(join, schema, receipt.schema) if schema else receipt.schema
             shards += map(Shard.FromString, receipt.shards)
             origins.append(receipt.origins)
             metadata[f"part {number}"] = receipt.metadata
@@ -203,7 +203,7 @@ class Transaction:
         run.keep_metadata(joined_metadata(metadata))
         run.refuse_missing(shards)
         if not shards and not run.shards:
-            writer = ShardWriter(run.storage, run.id, self._options, schema, examiner=self._examiner)
+            writer = ShardWriter(run.storage, run.id, self._options, schema, scanner=self._scanner)
             shards = writer.finish_shards(at_least_one=True)
         for noted in origins:
             run.origins.note(*noted)

@@ -26,7 +26,7 @@ from snapshot_io._kernels.collecting import Pieces
 from snapshot_io._schema.collectors import ArrayCollector
 from snapshot_io._schema.field_type import Collecting, type_of, type_to_json
 from snapshot_io._schema.schema import Schema
-from snapshot_io._views.examining import Examiner
+from snapshot_io._views.value_scan import ValueScanner
 from snapshot_io._write.buffer import BlockBuffer
 from tests.support.elements import exact
 from tests.support.injection import at_every_line
@@ -42,7 +42,7 @@ Row = dataclasses.make_dataclass("Row", ["a", "b"])
 def new_buffer(spec=None, block_bytes=None, widen=True, rounds=False):
     schema = None if spec is None else Schema(type_of(spec, is_declared=True))
     fitter = TypeInferrer(Collecting(round_floats=rounds), {}, widen)
-    return BlockBuffer(schema, 0, block_bytes, FORMATS["columnar"], fitter, Examiner())
+    return BlockBuffer(schema, 0, block_bytes, FORMATS["columnar"], fitter, ValueScanner())
 
 
 def blocks_of(buffer):

@@ -56,7 +56,7 @@ def test_any_order_and_any_way_give_one_result(tmp_path_factory, numbers, place,
 
 
 def test_joining_three_dtypes_is_associative():
-    seen = [ValueStatistics.unobserved(dtype).examined() for dtype in (*NUMBER_DTYPES, np.dtype(ml_dtypes.uint4))]
+    seen = [ValueStatistics.unobserved(dtype).all_observed() for dtype in (*NUMBER_DTYPES, np.dtype(ml_dtypes.uint4))]
     for three in itertools.combinations_with_replacement(seen, 3):
         assert len({a.joined(b).joined(c) for a, b, c in itertools.permutations(three)}) == 1, three
 

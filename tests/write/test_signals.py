@@ -18,7 +18,7 @@ from snapshot_io._formats.columnar.frames import BLOCK
 from snapshot_io._formats.registry import FORMATS
 from snapshot_io._ingest.inference import TypeInferrer
 from snapshot_io._schema.field_type import Collecting
-from snapshot_io._views.examining import Examiner
+from snapshot_io._views.value_scan import ValueScanner
 from snapshot_io._write.buffer import BlockBuffer
 from tests.support.injection import at_every_line, handling
 
@@ -297,7 +297,7 @@ def test_a_forked_child_cannot_make_a_checkpoint(path):
 
 
 def test_a_block_whose_end_was_interrupted_stays_within_the_limit():
-    buffer = BlockBuffer(None, 0, None, FORMATS["columnar"], TypeInferrer(Collecting(), {}, widen=True), Examiner())
+    buffer = BlockBuffer(None, 0, None, FORMATS["columnar"], TypeInferrer(Collecting(), {}, widen=True), ValueScanner())
     for i in range(MAX_BLOCK_ELEMENTS + 2):
         buffer.add(i)
     buffer.add_batch([MAX_BLOCK_ELEMENTS + 2])

@@ -39,7 +39,7 @@ from snapshot_io._formats.listed_table import check_size
 from snapshot_io._formats.table import Findings, Gap, Salvageable
 from snapshot_io._proto.snapshot_pb2 import Shard
 from snapshot_io._schema.schema import Schema
-from snapshot_io._schema.statistics import NeedsExamining
+from snapshot_io._schema.statistics import NeedsValueScan
 from snapshot_io._storage.base import InputFile, Loaded, Storage
 
 
@@ -236,7 +236,7 @@ def _joined(schemas: Iterable[Schema]) -> Schema:
 
 def _schema_with_statistics(storage: Storage, name: str, found: ShardDescription) -> Schema:
     """A shard's schema, once its values have shown which wider dtypes hold them. Version 1001 doesn't store that."""
-    schemas = [schema.with_root(schema.root.examined()) for schema in found.schemas.values()]
+    schemas = [schema.with_root(schema.root.all_observed()) for schema in found.schemas.values()]
     schema = _joined(schemas).admitted()
     root = schema.root.declared(False)
     for item in salvage_shard(storage, name, None, BlockOpener(schema, found.is_1001), Findings(), threads=1):
@@ -266,7 +266,7 @@ class UnlistedShards(Salvageable):
         self.knows_shapes = not any(found.is_1001 for found in descriptions.values())
         try:
             joined = _joined({text: schema for _, found in telling for text, schema in found.schemas.items()}.values())
-        except NeedsExamining:
+        except NeedsValueScan:
             joined = _joined(_schema_with_statistics(storage, name, found) for name, found in telling)
             self.knows_shapes = False
         self.outline = joined if self.knows_shapes else joined.admitted()

@@ -5,7 +5,7 @@ from collections.abc import Generator
 from typing import NamedTuple
 
 from snapshot_io._base.errors import CorruptSnapshotError, Problem
-from snapshot_io._catalog.runs import RunMarker, read_pending
+from snapshot_io._catalog.runs import RunMarker, read_run_marker
 from snapshot_io._codecs import deflate, snappy
 from snapshot_io._codecs.checksum import checksum
 from snapshot_io._proto.snapshot_pb2 import Shard
@@ -15,7 +15,7 @@ from snapshot_io._storage.base import Storage
 
 def update_marker(storage: Storage, run_id: str, stored: Schema, file: int) -> None:
     # A run that has lost its marker is being removed, and must not get a new one.
-    if (marker := read_pending(storage, run_id)) is not None:
+    if (marker := read_run_marker(storage, run_id)) is not None:
         described = json.loads(stored.admitted().to_json()) | {"file": file}
         marker._replace(schema=json.dumps(described)).write(storage, run_id)
 

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from snapshot_io._base.errors import IncompleteSnapshotError, Problem, refuse_lfs_pointer
 from snapshot_io._base.limits import MAX_METADATA_BYTES, MIB
-from snapshot_io._interchange.importer import Batch, Elements, Importer, ImportRequest, Pieces
+from snapshot_io._interchange.importer import Elements, Importer, ImportRequest, Pieces, SourceBatch
 from snapshot_io._interchange.source_file import SourceFile
 from snapshot_io._interchange.splits import SourceSplit, chosen_among
 from snapshot_io._interchange.tfds.decoding import FeatureDecoder, FeatureMismatch
@@ -125,7 +125,7 @@ class TfdsImporter(Importer):
                 raise file.damaged(f"offset {file.size}", reason)
             skip = max(skip - count, 0)
 
-    def _decoded(self, records: Records) -> Iterator[Batch | Elements]:
+    def _decoded(self, records: Records) -> Iterator[SourceBatch | Elements]:
         """Tensors can inflate a thousandfold, so the records before tell how many to decode at once."""
         start, step = 0, 1 if self._inflates else records.size
         while start < records.size:

@@ -11,7 +11,7 @@ from itertools import islice
 
 from snapshot_io._base.threads import in_background
 from snapshot_io._columns.nests import Path
-from snapshot_io._interchange.importer import Batch, Elements, Importer, Pieces, StartOver
+from snapshot_io._interchange.importer import Elements, Importer, Pieces, SourceBatch, StartOver
 from snapshot_io._interchange.source_file import SourceFile
 from snapshot_io._interchange.tfrecord.examples import Examples, NotAnExample, parse_examples
 from snapshot_io._interchange.tfrecord.layout import ElementLayout, FeatureSurvey
@@ -99,7 +99,7 @@ class TFRecordImporter(Importer):
 
 def _pieces(
     records: Records, examples: Examples | NotAnExample | None, layout: ElementLayout
-) -> Iterator[Batch | Elements]:
+) -> Iterator[SourceBatch | Elements]:
     if not layout.are_examples or not isinstance(examples, Examples):
         yield records.as_piece(WireReader(records.data).strings(records.payloads))
     elif records.size * layout.width <= _MOST_CELLS:

@@ -17,7 +17,7 @@ from snapshot_io._formats.tensorflow.records import (
     check_records,
     header_is_intact,
 )
-from snapshot_io._interchange.importer import Batch, Elements
+from snapshot_io._interchange.importer import Elements, SourceBatch
 from snapshot_io._interchange.source_file import SourceFile, place_of_offset
 from snapshot_io._interchange.tfrecord.lockstep import ByteSpans
 
@@ -52,10 +52,10 @@ class Records(NamedTuple):
     def cut(self, start: int, stop: int) -> "Records":
         return self._replace(bounds=self.bounds[start : stop + 1])
 
-    def as_piece(self, batch: Any) -> Batch | Elements:
+    def as_piece(self, batch: Any) -> SourceBatch | Elements:
         if all(field is None for field in nests.leaves(batch)):  # Such a batch has no length.
             return Elements(rows_of(batch, self.size), self.file, self.place)
-        return Batch(as_written(batch, self.size), self.file, self.place, self.size)
+        return SourceBatch(as_written(batch, self.size), self.file, self.place, self.size)
 
     def in_groups_of(self, most: int) -> Iterator["Records"]:
         return (self.cut(start, start + most) for start in range(0, self.size, most))

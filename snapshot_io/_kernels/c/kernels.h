@@ -43,7 +43,7 @@ int add_collecting(PyObject *module);
 int add_records(PyObject *module);
 int add_examples(PyObject *module);
 int add_permutation(PyObject *module);
-int add_weaving(PyObject *module);
+int add_interleaving(PyObject *module);
 
 /* An object array of bytes or str in the shape of `lengths`, from `starts` in `data`, or without those end to end. */
 PyObject *cut_strings(PyArrayObject *data, const int64_t *starts, PyArrayObject *lengths, bool is_text);

@@ -16,7 +16,7 @@ PyMODINIT_FUNC PyInit__compiled(void) {
     if (module && add_records(module) < 0) Py_CLEAR(module);
     if (module && add_examples(module) < 0) Py_CLEAR(module);
     if (module && add_permutation(module) < 0) Py_CLEAR(module);
-    if (module && add_weaving(module) < 0) Py_CLEAR(module);
+    if (module && add_interleaving(module) < 0) Py_CLEAR(module);
     if (module && add_pages(module) < 0) Py_CLEAR(module);
     if (module && add_gather(module) < 0) Py_CLEAR(module);
     if (module && add_strings(module) < 0) Py_CLEAR(module);

@@ -16,13 +16,13 @@ from snapshot_io._schema.kinds.base import ShapedType, WrapperType
 from snapshot_io._schema.kinds.record import RecordType
 from snapshot_io._schema.schema import Schema
 from snapshot_io._schema.selection import changed_at
-from snapshot_io._schema.statistics import NeedsExamining
+from snapshot_io._schema.statistics import NeedsValueScan
 from snapshot_io._views.view import View
 
 T = TypeVar("T")
 
 
-class Examiner:
+class ValueScanner:
     """A reader of the values that a join of schemas depends on. `views` hold all those that are unobserved."""
 
     def __init__(self, views: Sequence[View] = ()) -> None:
@@ -37,7 +37,7 @@ class Examiner:
         while True:
             try:
                 return join(*schemas)
-            except NeedsExamining as need:
+            except NeedsValueScan as need:
                 scanned = tuple(self._scanned(schema, need.path) for schema in schemas)
                 if scanned == schemas:
                     raise
@@ -57,7 +57,7 @@ class Examiner:
                 for chunk in chunks:
                     for values in _values_in(narrow.projection.outline.root, chunk.columns):
                         seen = seen.observing(values)
-        return field.with_seen(seen).examined()
+        return field.with_seen(seen).all_observed()
 
 
 def joint_schema(views: Sequence[View], widen: bool = True, advice: str = "", binding: bool = True) -> Schema | None:
@@ -67,7 +67,7 @@ def joint_schema(views: Sequence[View], widen: bool = True, advice: str = "", bi
         schema = view.projection.schema if binding else Schema(view.projection.schema.root.declared(False))
         if schema.fields or view.length():
             join = partial(Schema.joined, what=view.table.name, widen=widen, advice=advice)
-            joint = Examiner(views[: number + 1]).joining(join, joint, schema) if joint else schema
+            joint = ValueScanner(views[: number + 1]).joining(join, joint, schema) if joint else schema
     return joint
 
 

@@ -154,4 +154,4 @@ static PyMethodDef methods[] = {
     {0},
 };
 
-int add_weaving(PyObject *module) { return PyModule_AddFunctions(module, methods); }
+int add_interleaving(PyObject *module) { return PyModule_AddFunctions(module, methods); }
