@@ -94,6 +94,14 @@ def test_links_lead_somewhere_and_the_api_page_is_complete():
     assert [name for name in dir(sio) if f"`{name}" not in (ROOT / "docs/api.md").read_text()] == []
 
 
+@pytest.mark.parametrize("page", ["docs/architecture.md", "CONTRIBUTING.md"])
+def test_the_files_that_a_page_names_exist(page):
+    files = [f"/{file.relative_to(ROOT).as_posix()}" for file in ROOT.glob("snapshot_io/**/*")]
+    names = re.findall(r"`([\w/]+\.(?:py|c|h))`", (ROOT / page).read_text())
+    assert len(names) > 10
+    assert [name for name in names if not any(file.endswith(f"/{name}") for file in files)] == []
+
+
 def test_the_benchmark_page_shows_the_recorded_results():
     from benchmarks.publish import tables
 
