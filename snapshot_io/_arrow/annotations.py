@@ -1,6 +1,7 @@
 """Our marks in Arrow's metadata, and the conventions that `types`, `encoding` and `decoding` share."""
 
 import base64
+import json
 from typing import Any
 
 import numpy as np
@@ -8,6 +9,7 @@ import pyarrow as pa
 
 from snapshot_io._columns.columns import Shape, is_fixed
 from snapshot_io._columns.dtypes import INT64, Array
+from snapshot_io._schema.field_type import FieldType, type_to_json
 from snapshot_io._schema.kinds.ragged import RaggedType
 from snapshot_io._schema.kinds.sparse import SparseType
 from snapshot_io._schema.kinds.tensor import TensorType
@@ -36,6 +38,12 @@ def mark(field: Any, key: bytes) -> str | None:
 
 def with_marks(field: Any, marks: dict[bytes, str]) -> Any:
     return field.with_metadata((field.metadata or {}) | marks)
+
+
+def with_type_noted(column: pa.Field, field: FieldType) -> pa.Field:
+    """A column with the marks from which `decoding` restores its field."""
+    text = json.dumps(type_to_json(field.declared(False), False), separators=(",", ":"))
+    return with_marks(column, {TYPE: text, SORTS: sorts_in(column.type)})
 
 
 def unmarked(field: pa.Field) -> pa.Field:
@@ -78,7 +86,7 @@ def sorts_in(kind: pa.DataType, in_map: bool = False) -> str:
 
 
 def inner_shape(field: RaggedType) -> Any:
-    """The shape that all the innermost items have, or None. Only then is a Ragged a nest of lists."""
+    """The shape that all the innermost items have, or None. Only then do nested lists lose nothing."""
     shape = None if field.spec.shape is None else field.spec.shape[field.spec.ragged_rank + 1 :]
     return shape if is_fixed(shape) else None
 

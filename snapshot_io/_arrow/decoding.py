@@ -274,7 +274,8 @@ def rows_of_table(table: pa.Table) -> TableRows:
     return TableRows(batch, len(table), origins if batch is members else {})
 
 
-def rows_of_column(field: pa.Field, column: pa.ChunkedArray, absent: Any = None) -> Any:
+def rows_of_column(field: pa.Field, column: pa.ChunkedArray, absent: Any = None, in_table: bool = True) -> Any:
+    """One field of a TableRows' batch. `in_table` says that the column's origin is stored too."""
     if (text := _type_noted_on(field)) is not None:
         try:
             return TypedRows(
@@ -283,7 +284,7 @@ def rows_of_column(field: pa.Field, column: pa.ChunkedArray, absent: Any = None)
         except _UNUSABLE_TYPE:
             pass  # Another program has changed the column, so it is read as any other is.
     try:
-        return from_column(column, libraries.mark_of(field), in_table=True) if len(column) else []
+        return from_column(column, libraries.mark_of(field), in_table) if len(column) else []
     except TypeMismatch as error:
         raise error.inside(field.name) from None
     except (pa.ArrowException, ValueError, OverflowError) as error:

@@ -57,7 +57,11 @@ def encode(
             return _numbers(np.ones(count, bool), target, filled)
         return _structs(encode_members(field, columns, count, list(kind), filled), count, target, filled)
     if isinstance(field, RaggedType) and annotations.is_list(kind):
-        return _ragged(field, field.batch(columns), target, filled)
+        if annotations.inner_shape(field) is not None:
+            return _ragged(field, field.batch(columns), target, filled)
+        # The innermost items differ in shape from one element to the next, so no one Ragged holds them all.
+        rows = [_ragged(field, element, kind.field(0), None) for element in field.elements(columns, count)]
+        return _lists(np.array(list(map(len, rows)), INT64), pa.concat_arrays(rows), target, filled)
     assert isinstance(field, RaggedType | SparseType)
     parts = zip(annotations.parts_of(field).values(), columns, kind, strict=True)
     return _structs([_tensors(*part, filled) for part in parts], count, target, filled)

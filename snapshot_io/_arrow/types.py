@@ -11,13 +11,13 @@ import numpy as np
 import pyarrow as pa
 
 from snapshot_io._arrow import annotations
-from snapshot_io._arrow.batches import TIME_UNITS
 from snapshot_io._arrow.encoding import encode
 from snapshot_io._base.errors import TypeMismatch
 from snapshot_io._columns import dtypes, libraries
-from snapshot_io._columns.columns import Chunk, TensorSpec, as_varlen, flat_values
+from snapshot_io._columns.columns import Chunk, Column, TensorSpec, as_varlen, flat_values
 from snapshot_io._columns.nests import Path
 from snapshot_io._schema.field_type import FieldType
+from snapshot_io._schema.kinds.base import WrapperType
 from snapshot_io._schema.kinds.empty import NoneType
 from snapshot_io._schema.kinds.json import JsonType
 from snapshot_io._schema.kinds.list import ListType
@@ -27,7 +27,9 @@ from snapshot_io._schema.kinds.record import RecordType
 from snapshot_io._schema.kinds.sparse import SparseType
 from snapshot_io._schema.kinds.tensor import TensorType
 
+TIME_UNITS = ("s", "ms", "us", "ns")
 _MOST_DIGITS = 38  # Neither polars nor DuckDB reads wider decimals.
+_MOST_WIDE_DIGITS = 76  # Those of decimal256.
 _LONGEST_FIXED_LIST = 100_000  # DuckDB's limit.
 _TEXTS = (pa.large_string(), pa.string(), pa.string_view())
 _BINARIES = (pa.large_binary(), pa.binary(), pa.binary_view())
@@ -48,15 +50,32 @@ class Place(NamedTuple):
         return self._replace(path=(*self.path, *keys), depth=self.depth + 1)
 
 
+def values_at(field: Any, chunk: Chunk, place: Place) -> Chunk:
+    """The values at a place inside a field, out of a chunk of that field."""
+    count, keys = chunk.size, iter(place.path)
+    columns: Sequence[Column] = chunk.columns
+    for _ in range(place.depth):
+        if isinstance(field, WrapperType):
+            _, columns, count = field.unwrapped(columns)
+            field = field.inner
+        else:
+            field, columns = dict(zip(field.keys, field.by_field(columns), strict=True))[next(keys)]
+    return Chunk(count, list(columns) if place.column is None else [columns[place.column]])
+
+
 class Chooser:
     """The rules that choose a field's Arrow type.
 
     `scan` gives all the values at a place. `for_parquet` asks for types that Parquet has, and that lose nothing.
+
+    `for_ray` is for Ray's blocks, which each get a schema of their own. Values that their usual type can't hold then
+    raise TypeMismatch, since one block of text or counts among decimals or times would pass unnoticed.
     """
 
-    def __init__(self, scan: Callable[[Place], Iterator[Chunk]], for_parquet: bool) -> None:
+    def __init__(self, scan: Callable[[Place], Iterator[Chunk]], for_parquet: bool, for_ray: bool = False) -> None:
         self.scan = scan
         self._for_parquet = for_parquet
+        self._for_ray = for_ray
 
     def field(self, name: str, field: FieldType, original: Original, place: Place) -> pa.Field:
         kind = self._type(field, getattr(original, "type", None), place)
@@ -64,7 +83,16 @@ class Chooser:
             has_nulls = field.spec.shape == () and self._has_undeclared_nat(field, original, place)
         else:
             has_nulls = isinstance(field, NullableType | JsonType) or field.kind == "none"
-        return _field_like(name, kind, original, place, has_nulls)
+        return self._field_like(name, kind, original, place, has_nulls)
+
+    def _field_like(self, name: str, kind: pa.DataType, original: Original, place: Place, has_nulls: bool) -> pa.Field:
+        if original is None:
+            # pyarrow gives numpy floats for integers that have any null, even one that is only inside a gap further up.
+            gets_zeros = self._for_ray and place.has_gaps and (pa.types.is_integer(kind) or pa.types.is_boolean(kind))
+            return pa.field(name, kind, has_nulls or not gets_zeros)
+        # Metadata may name an extension, and so goes the same way.
+        metadata = original.metadata if place.is_exact and kind == original.type else None
+        return pa.field(original.name, kind, original.nullable or has_nulls or pa.types.is_null(kind), metadata)
 
     def with_absences(self, record: RecordType, members: Sequence[pa.Field], place: Place) -> list[pa.Field]:
         """Arrow has one sort of gap. A key that has both sorts gets a second member, which says where it is absent."""
@@ -132,7 +160,7 @@ class Chooser:
             return self._list(field, original, place)
         if isinstance(field, RecordType):
             return self._record(field, original, place)
-        if isinstance(field, RaggedType) and (inner := annotations.inner_shape(field)) is not None:
+        if isinstance(field, RaggedType) and (inner := self._inner_axes(field)) is not None:
             values = annotations.parts_of(field)["values"]
             kind = self._axes(values, inner, None, place._replace(column=len(field.columns) - 1))
             for _ in range(field.spec.ragged_rank + 1):
@@ -141,6 +169,12 @@ class Chooser:
         assert isinstance(field, RaggedType | SparseType)
         parts = enumerate(annotations.parts_of(field).items())
         return pa.struct([self.field(name, part, None, place._replace(column=n)) for n, (name, part) in parts])
+
+    def _inner_axes(self, field: RaggedType) -> Any:
+        """The sizes of the innermost items' axes if a Ragged is to be nested lists, and otherwise None."""
+        if self._for_ray and field.spec.shape is not None:
+            return field.spec.shape[field.spec.ragged_rank + 1 :]
+        return annotations.inner_shape(field)
 
     def _with_gaps(self, kind: pa.DataType) -> pa.DataType:
         """The members of a null struct are null too, which pyarrow 19 writes only if they are declared so."""
@@ -251,7 +285,9 @@ class Chooser:
         original_item = annotations.items_in(original)
         kind = self._axes(field, sizes[1:], getattr(original_item, "type", None), place)
         has_nulls = len(sizes) == 1 and self._has_undeclared_nat(field, original_item, place)
-        return self._list_like(_field_like("item", kind, original_item, place, has_nulls), sizes[0], original, place)
+        return self._list_like(
+            self._field_like("item", kind, original_item, place, has_nulls), sizes[0], original, place
+        )
 
     def _has_nat(self, field: TensorType, place: Place) -> bool:
         return field.spec.dtype.kind in "mM" and any(np.isnat(values).any() for values in self._values(field, place))
@@ -326,9 +362,20 @@ class Chooser:
         for values in self._values(field, place):
             for value in values:
                 if not value.is_finite():
-                    return pa.large_string()
+                    return self._fallback(pa.large_string(), f"the Decimal {value}")
                 whole, scale = max(whole, value.adjusted() + 1), max(scale, -value.as_tuple().exponent)
-        return pa.decimal128(whole + scale, scale) if whole + scale <= _MOST_DIGITS else pa.large_string()
+        digits = whole + scale
+        if digits <= _MOST_DIGITS:
+            return pa.decimal128(digits, scale)
+        if self._for_ray and digits <= _MOST_WIDE_DIGITS:
+            return pa.decimal256(digits, scale)
+        return self._fallback(pa.large_string(), f"Decimals that need {digits} digits")
+
+    def _fallback(self, kind: pa.DataType, values: str) -> pa.DataType:
+        """`kind`, for `values` that their usual type can't hold."""
+        if self._for_ray:
+            raise TypeMismatch(values)
+        return kind
 
     def _time(self, field: TensorType, original: pa.DataType, place: Place) -> pa.DataType:
         """Times that no type of Arrow's holds are the counts of their unit."""
@@ -347,7 +394,9 @@ class Chooser:
         else:
             own_unit = "ms" if self._for_parquet and own_unit == "s" else own_unit  # Parquet has no seconds.
             kind = pa.timestamp(own_unit, zone)
-        return kind if (unit, step) == (own_unit, 1) or self._holds_values(field, kind, place) else pa.int64()
+        if (unit, step) == (own_unit, 1) or self._holds_values(field, kind, place):
+            return kind
+        return self._fallback(pa.int64(), f"these values of {field.spec.dtype}")
 
 
 def _in_parquet(kind: pa.DataType) -> pa.DataType:
@@ -367,11 +416,3 @@ def _extended(storage: pa.DataType, original: pa.DataType, place: Place) -> pa.D
     """Only its own library knows what an extension allows, so it is kept only for values that came with it."""
     is_flattened = annotations.extension_name(original) == annotations.FIXED_SHAPE_TENSOR
     return original if place.is_exact and storage == original.storage_type and not is_flattened else storage
-
-
-def _field_like(name: str, kind: pa.DataType, original: Original, place: Place, has_nulls: bool) -> pa.Field:
-    if original is None:
-        return pa.field(name, kind)
-    # Metadata may name an extension, and so goes the same way.
-    metadata = original.metadata if place.is_exact and kind == original.type else None
-    return pa.field(original.name, kind, original.nullable or has_nulls or pa.types.is_null(kind), metadata)

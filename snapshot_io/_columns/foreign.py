@@ -153,11 +153,6 @@ def items_of_column(value: Any) -> list[Any] | None:
     return list(array) if array.ndim else None
 
 
-def from_table(table: Any) -> dict[str, Any]:
-    """The batch of a table's rows, as dicts."""
-    return _members(list(table.schema), table.columns, in_table=False)
-
-
 def from_column(column: Any, mark: str = "", in_table: bool = False) -> Any:
     """The batch of an array or a chunked array, with None for each null. `mark` is that of its field.
 
@@ -172,24 +167,20 @@ def from_column(column: Any, mark: str = "", in_table: bool = False) -> Any:
         return [None] * len(column)
     if mark == libraries.JSON and getattr(column.type, "extension_name", "") == "arrow.json":
         return _json_values(column.storage.to_pylist())
-    if not column.null_count or (mark == libraries.NAT and pa.types.is_temporal(column.type)):
-        return _without_nulls(column, mark, in_table)
+    if not column.null_count:
+        return _without_nulls(column, in_table)
     valid = np.asarray(column.is_valid())
-    return with_gaps(_without_nulls(libraries.without_nulls(column), mark, in_table), valid)
+    return with_gaps(_without_nulls(libraries.without_nulls(column), in_table), valid)
 
 
-def _without_nulls(column: Any, mark: str, in_table: bool) -> Any:
+def _without_nulls(column: Any, in_table: bool) -> Any:
     import pyarrow as pa
 
     kind = column.type
     if isinstance(column, pa.ExtensionArray):
         return _from_extension(column, in_table)
     if pa.types.is_struct(kind):
-        members = _members(list(kind), column.flatten(), in_table)
-        if mark.startswith(libraries.TUPLE):
-            name = mark.removeprefix(libraries.TUPLE).strip()
-            return nests.namedtuple_of(name, tuple(members), members.values()) if name else tuple(members.values())
-        return members
+        return _members(list(kind), column.flatten(), in_table)
     if pa.types.is_map(kind):
         lengths, pairs = libraries.lengths_and_items(column)
         return in_lists(tuple(from_column(half, "", in_table) for half in pairs.flatten()), lengths)

@@ -1,7 +1,7 @@
 """A snapshot as a Ray Dataset."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import closing
 from functools import partial
 from itertools import pairwise
 from typing import Any
@@ -12,12 +12,15 @@ import ray.data
 from ray.data.block import BlockAccessor, BlockMetadata
 from ray.data.datasource import Datasource, ReadTask
 
-from snapshot_io._arrow.batches import TIME_UNITS, arrow_field, check_has_arrow_type, to_column
+from snapshot_io._arrow import annotations
+from snapshot_io._arrow.encoding import encode
+from snapshot_io._arrow.types import TIME_UNITS, Chooser, Place, values_at
 from snapshot_io._base.errors import TypeMismatch, UnsupportedError
 from snapshot_io._base.limits import MIB
 from snapshot_io._columns import dtypes, nests
-from snapshot_io._columns.columns import object_array
+from snapshot_io._columns.columns import Chunk, object_array
 from snapshot_io._columns.containers import VarLen
+from snapshot_io._read.batching import in_batches, without_large_gaps
 from snapshot_io._schema.field_type import FieldType
 from snapshot_io._schema.kinds.record import RecordType
 from snapshot_io._schema.kinds.tensor import TensorType
@@ -97,10 +100,7 @@ class _SnapshotDatasource(Datasource):
         # A field that is always None, or an empty dict, has nothing to read.
         stored = {name: self._paths[name] for name in names if nests.leaves(fields[name].spec)}
         view = Snapshot(whole.projected(whole.projection.flattened(stored)))
-        for name, field in fields.items():
-            with _naming(name):
-                if not _is_rays_tensor(field):
-                    check_has_arrow_type(field)
+        view_of(view).projection.refuse_opaque_fields()
         element_bytes = whole.order.element_bytes
         even = np.linspace(0, len(view), max(1, min(parallelism, len(view))) + 1).astype(np.int64)
         # Tasks end with blocks where those are known and enough, so that none is decoded twice.
@@ -130,22 +130,51 @@ def _fields_as_written(field: FieldType, path: nests.Path = ()) -> Iterator[tupl
         yield path, field
 
 
-@contextmanager
-def _naming(name: str) -> Iterator[None]:
-    try:
-        yield
-    except TypeMismatch as error:
-        raise UnsupportedError(f"Ray has no type for field {name!r}, {error}. Leave it out with columns=.") from None
+def _read(snap: Snapshot, fields: dict[str, FieldType], size: int) -> Iterator[pa.Table]:
+    view = view_of(snap)
+    schema = view.projection.schema
+    with closing(view.chunks(size)) as chunks:
+        for whole in in_batches(chunks, size, schema.columns, False):
+            for chunk in without_large_gaps(schema.root, whole):
+                yield _to_block(schema.root, chunk, fields)
 
 
-def _read(view: Snapshot, fields: dict[str, FieldType], size: int) -> Iterator[pa.Table]:
-    for start, batch in zip(range(0, len(view), size), view.batches(size), strict=True):
-        columns = {}
-        for name, field in fields.items():
-            with _naming(name):
-                columns[name] = _to_column(field, batch.get(name), min(size, len(view) - start))
-        schema = pa.schema([arrow_field(name, fields[name], column) for name, column in columns.items()])
-        yield pa.Table.from_arrays(list(columns.values()), schema=schema)
+def _to_block(root: Any, chunk: Chunk, fields: dict[str, FieldType]) -> pa.Table:
+    """`root` is the record of those `fields` that the chunk has columns for."""
+    stored = {name: columns for name, (_, columns) in zip(root.keys, root.by_field(chunk.columns), strict=True)}
+    targets, arrays = [], []
+    for name, field in fields.items():
+        try:
+            target, array = _to_column(name, field, Chunk(chunk.size, list(stored.get(name, ()))))
+        except TypeMismatch as error:
+            what = f"Ray has no type for field {name!r}, {error}."
+            raise UnsupportedError(f"{what} Leave it out with columns=.") from None
+        targets.append(target)
+        arrays.append(array)
+    return pa.Table.from_arrays(arrays, schema=pa.schema(targets))
+
+
+def _to_column(name: str, field: FieldType, chunk: Chunk) -> tuple[pa.Field, Any]:
+    if _is_rays_tensor(field):
+        tensors = _to_rays_tensors(field.batch(chunk.columns))
+        return pa.field(name, tensors.type), tensors
+    # Only this block's values are looked at, so that no field is read twice.
+    chooser = Chooser(lambda place: iter([values_at(field, chunk, place)]), for_parquet=False, for_ray=True)
+    target = chooser.field(name, field, None, Place())
+    array = encode(field, chunk.columns, chunk.size, target).cast(_all_nullable(target).type)
+    return annotations.with_type_noted(pa.field(name, array.type), field), array
+
+
+def _all_nullable(field: pa.Field) -> pa.Field:
+    """The field without "not null" at any depth, as in the blocks that Ray may join it with."""
+    kind = field.type
+    if pa.types.is_struct(kind):
+        kind = pa.struct(map(_all_nullable, kind))
+    elif pa.types.is_fixed_size_list(kind):
+        kind = pa.list_(_all_nullable(kind.value_field), kind.list_size)
+    elif pa.types.is_large_list(kind):
+        kind = pa.large_list(_all_nullable(kind.value_field))
+    return pa.field(field.name, kind)
 
 
 def _is_rays_tensor(field: FieldType) -> bool:
@@ -159,9 +188,7 @@ def _is_rays_tensor(field: FieldType) -> bool:
     return dtype.kind not in "Oc" and (field.spec.shape is not None or field.is_declared)
 
 
-def _to_column(field: FieldType, batch: Any, count: int) -> Any:
-    if not _is_rays_tensor(field):
-        return to_column(field, batch, count)
+def _to_rays_tensors(batch: Any) -> Any:
     if isinstance(batch, VarLen):
         arrays = object_array(list(VarLen(dtypes.in_numpy_dtype(batch.values), batch.shapes, batch.offsets)))
     else:

@@ -9,10 +9,12 @@ import ray.data
 from ray.data.block import BlockAccessor
 from ray.data.datasource import Datasink
 
+from snapshot_io._arrow.decoding import rows_of_column
+from snapshot_io._arrow.origins import Origin, TableRows
 from snapshot_io._base.arguments import listing_its_options
 from snapshot_io._base.errors import SpecError, TypeMismatch
 from snapshot_io._columns import nests
-from snapshot_io._columns.foreign import as_written, from_table
+from snapshot_io._columns.libraries import refuse_repeated_names
 from snapshot_io._storage.locate import PathLike
 from snapshot_io._views.snapshot import Snapshot
 from snapshot_io._write.options import DEFAULT, options_among
@@ -109,8 +111,11 @@ class _SnapshotDatasink(Datasink[_TaskResult]):
         self.parts = [written.part for written in sorted(write_result.write_returns, key=lambda w: w.task)]
 
 
-def _to_batch(table: pa.Table) -> Any:
+def _to_batch(table: pa.Table) -> TableRows:
+    """No origins are kept, since the Arrow types of Ray's own extensions may hold pickles."""
     try:
-        return as_written(from_table(table), table.num_rows)
+        refuse_repeated_names(table.column_names)
+        members = {field.name: rows_of_column(field, table[field.name], in_table=False) for field in table.schema}
     except TypeMismatch as error:
         raise SpecError(f"The column {nests.path_name(error.path)!r}: {error}.") from None
+    return TableRows(members, table.num_rows, dict.fromkeys(members, Origin()))

@@ -9,7 +9,6 @@ import pytest
 
 import snapshot_io as sio
 from snapshot_io._ingest import inference
-from tests.support.every_kind import EVERY_KIND, HINTS
 from tests.support.optional import need
 from tests.support.plain import plain
 
@@ -208,22 +207,3 @@ def test_times_of_day_are_refused_with_advice(path, library, maker):
         write_batches(path, column)
     with pytest.raises(sio.SpecError, match=r"'v'.*since midnight"):
         sio.write(path, [{"v": column}])
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("size", [1, 3])
-def test_batches_go_to_arrow_and_back(path, size):
-    pa = need("pyarrow")
-    from snapshot_io._arrow.batches import to_column
-    from snapshot_io._columns.foreign import as_written, from_table
-    from snapshot_io._views.snapshot import view_of
-
-    snap = sio.write(path / "a", EVERY_KIND, hints=HINTS)
-    root = view_of(snap).projection.schema.root
-    with sio.Writer(path / "b", widen=True) as writer:
-        for batch in snap.batches(size):
-            structs = to_column(root, batch, size)
-            structs.validate(full=True)
-            writer.write_batch(as_written(from_table(pa.RecordBatch.from_struct_array(structs)), size))
-    copy = sio.open(path / "b")
-    assert (plain(list(copy)), copy.spec) == (plain(EVERY_KIND), snap.spec)

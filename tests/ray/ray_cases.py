@@ -140,8 +140,32 @@ def test_blocks_whose_types_differ(path):
         assert plain(list(snap)) == [row for block in ordered for row in block]
 
 
+def test_complex_and_sparse_fields_and_varying_ranks_go_there_and_back(path):
+    sparse = sio.Sparse([[0, 1], [2, 0]], np.array([1.5, 2], np.float32), [3, 2])
+    elements = [
+        {"z": np.complex64(1 + 2j), "wave": np.full((2, 2), 1j), "nested": [{"z": 1j}], "s": sparse, "rank": 1},
+        {"z": np.complex64(-1j), "wave": np.full((2, 2), 2 + 0j), "nested": [], "s": None, "rank": [1, 2]},
+    ]
+    snap = sio.write(path, elements)
+    dataset = read_snapshot(path, override_num_blocks=1).materialize()
+    row = dataset.take_all()[0]
+    assert row["z"] == {"real": 1, "imag": 2}
+    assert row["s"] == {"indices": [[0, 1], [2, 0]], "values": [1.5, 2], "dense_shape": [3, 2]}
+    assert row["rank"] == {"shape": [], "values": [1]}
+    copy = write_snapshot(dataset, path.with_name("copy"))
+    assert copy.spec == snap.spec
+    assert_same(copy, snap)
+
+
+def test_arrays_of_numbers_reach_map_batches_as_arrays(path):
+    sio.write(path, [{"image": np.full((2, 3), n, np.uint8), "seq": np.arange(n + 1)} for n in range(2)])
+    (batch,) = read_snapshot(path, override_num_blocks=1).map_batches(lambda batch: batch).iter_batches()
+    assert (batch["image"].shape, batch["image"].dtype) == ((2, 2, 3), np.uint8)
+    assert [seq.tolist() for seq in batch["seq"]] == [[0], [0, 1]]
+
+
 @pytest.mark.parametrize(
-    "values", [[Decimal("NaN")], [[{"z": 1j}]], [None, sio.Sparse([[0]], [1], [2])], [1, [1]], ["\udc80"]], ids=str
+    "values", [[Decimal("NaN")], [Decimal("1E+80")], [np.datetime64(1, "ps")], ["\udc80"]], ids=str
 )
 def test_a_field_that_arrow_cannot_hold_is_named(path, values):
     sio.write(path, [{"v": value} for value in values])
