@@ -20,7 +20,7 @@ METADATA = b"snapshot_io.metadata"
 # On a column: its field's type as JSON, and that its Arrow type is the one that it once came with.
 TYPE = b"snapshot_io.type"
 # Beside that: the column's leaf types at that time, which show whether another program has replaced its values.
-SORTS = b"snapshot_io.sorts"
+LEAF_TYPES = b"snapshot_io.sorts"
 HAS_ORIGIN = b"snapshot_io.has_origin"
 # On a column or a struct's member: that a null is an absent key, or the name of the key whose absences it flags.
 NULL_IS_ABSENT = b"snapshot_io.null_is_absent"
@@ -43,7 +43,7 @@ def with_marks(field: Any, marks: dict[bytes, str]) -> Any:
 def with_type_noted(column: pa.Field, field: FieldType) -> pa.Field:
     """A column with the marks from which `decoding` restores its field."""
     text = json.dumps(type_to_json(field.declared(False), False), separators=(",", ":"))
-    return with_marks(column, {TYPE: text, SORTS: sorts_in(column.type)})
+    return with_marks(column, {TYPE: text, LEAF_TYPES: leaf_types(column.type)})
 
 
 def unmarked(field: pa.Field) -> pa.Field:
@@ -69,15 +69,15 @@ def list_depth(kind: "pa.DataType | None") -> int:
     return 1 + list_depth(kind.field(0).type) if kind is not None and is_list(kind) else 0
 
 
-def sorts_in(kind: pa.DataType, in_map: bool = False) -> str:
+def leaf_types(kind: pa.DataType, in_map: bool = False) -> str:
     """The names of a type's leaf types, without the details that Parquet or a dataframe changes on its own."""
     if isinstance(kind, pa.BaseExtensionType):
-        return sorts_in(kind.storage_type, in_map)
+        return leaf_types(kind.storage_type, in_map)
     if pa.types.is_dictionary(kind) or pa.types.is_run_end_encoded(kind):
-        return sorts_in(kind.value_type, in_map)
+        return leaf_types(kind.value_type, in_map)
     if pa.types.is_nested(kind):
         in_map = in_map or pa.types.is_map(kind)
-        return " ".join(sorts_in(kind.field(number).type, in_map) for number in range(kind.num_fields))
+        return " ".join(leaf_types(kind.field(number).type, in_map) for number in range(kind.num_fields))
     if pa.types.is_timestamp(kind):
         return "timestamp" if kind.tz is None else "instant"
     if in_map and pa.types.is_duration(kind):

@@ -304,7 +304,7 @@ def _type_noted_on(field: pa.Field) -> str | None:
     text = annotations.mark(field, annotations.TYPE)
     return (
         text
-        if text is not None and annotations.mark(field, annotations.SORTS) == annotations.sorts_in(field.type)
+        if text is not None and annotations.mark(field, annotations.LEAF_TYPES) == annotations.leaf_types(field.type)
         else None
     )
 

@@ -61,7 +61,7 @@ def origins_from_json(text: str) -> Origins:
         return {}
 
 
-class OriginTally:
+class OriginTracker:
     """The origins of a write's elements. Any element that was not noted may have values of any type."""
 
     def __init__(self) -> None:

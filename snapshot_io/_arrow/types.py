@@ -37,7 +37,7 @@ _BINARIES = (pa.large_binary(), pa.binary(), pa.binary_view())
 Original = Any  # The Arrow field or type that the values came with, or None.
 
 
-class Place(NamedTuple):
+class FieldPlace(NamedTuple):
     """The position of a field in the element."""
 
     path: Path = ()
@@ -46,11 +46,11 @@ class Place(NamedTuple):
     has_gaps: bool = False  # Whether a nullable is around it.
     is_exact: bool = False  # Whether its values are known to fit the original type.
 
-    def inside(self, *keys: str | int) -> "Place":
+    def inside(self, *keys: str | int) -> "FieldPlace":
         return self._replace(path=(*self.path, *keys), depth=self.depth + 1)
 
 
-def values_at(field: Any, chunk: Chunk, place: Place) -> Chunk:
+def values_at(field: Any, chunk: Chunk, place: FieldPlace) -> Chunk:
     """The values at a place inside a field, out of a chunk of that field."""
     count, keys = chunk.size, iter(place.path)
     columns: Sequence[Column] = chunk.columns
@@ -63,7 +63,7 @@ def values_at(field: Any, chunk: Chunk, place: Place) -> Chunk:
     return Chunk(count, list(columns) if place.column is None else [columns[place.column]])
 
 
-class Chooser:
+class TypeChooser:
     """The rules that choose a field's Arrow type.
 
     `scan` gives all the values at a place. `for_parquet` asks for types that Parquet has, and that lose nothing.
@@ -72,12 +72,12 @@ class Chooser:
     raise TypeMismatch, since one block of text or counts among decimals or times would pass unnoticed.
     """
 
-    def __init__(self, scan: Callable[[Place], Iterator[Chunk]], for_parquet: bool, for_ray: bool = False) -> None:
+    def __init__(self, scan: Callable[[FieldPlace], Iterator[Chunk]], for_parquet: bool, for_ray: bool = False) -> None:
         self.scan = scan
         self._for_parquet = for_parquet
         self._for_ray = for_ray
 
-    def field(self, name: str, field: FieldType, original: Original, place: Place) -> pa.Field:
+    def field(self, name: str, field: FieldType, original: Original, place: FieldPlace) -> pa.Field:
         kind = self._type(field, getattr(original, "type", None), place)
         if isinstance(field, TensorType):
             has_nulls = field.spec.shape == () and self._has_undeclared_nat(field, original, place)
@@ -85,7 +85,9 @@ class Chooser:
             has_nulls = isinstance(field, NullableType | JsonType) or field.kind == "none"
         return self._field_like(name, kind, original, place, has_nulls)
 
-    def _field_like(self, name: str, kind: pa.DataType, original: Original, place: Place, has_nulls: bool) -> pa.Field:
+    def _field_like(
+        self, name: str, kind: pa.DataType, original: Original, place: FieldPlace, has_nulls: bool
+    ) -> pa.Field:
         if original is None:
             # pyarrow gives numpy floats for integers that have any null, even one that is only inside a gap further up.
             gets_zeros = self._for_ray and place.has_gaps and (pa.types.is_integer(kind) or pa.types.is_boolean(kind))
@@ -94,7 +96,7 @@ class Chooser:
         metadata = original.metadata if place.is_exact and kind == original.type else None
         return pa.field(original.name, kind, original.nullable or has_nulls or pa.types.is_null(kind), metadata)
 
-    def with_absences(self, record: RecordType, members: Sequence[pa.Field], place: Place) -> list[pa.Field]:
+    def with_absences(self, record: RecordType, members: Sequence[pa.Field], place: FieldPlace) -> list[pa.Field]:
         """Arrow has one sort of gap. A key that has both sorts gets a second member, which says where it is absent."""
         fields, flags = list(members), []
         for number, (key, field) in enumerate(record.members.items()):
@@ -124,7 +126,7 @@ class Chooser:
         # Arrow's hashing takes -0.0 for 0.0.
         return not (pa.types.is_floating(kind) or pa.types.is_nested(kind) or isinstance(kind, pa.BaseExtensionType))
 
-    def _gaps_of(self, field: Any, place: Place) -> set[int]:
+    def _gaps_of(self, field: Any, place: FieldPlace) -> set[int]:
         gaps: set[int] = set()
         for chunk in self.scan(place):
             states, inner, _ = field.unwrapped(chunk.columns)
@@ -133,7 +135,7 @@ class Chooser:
                 gaps.add(IS_NONE)
         return gaps
 
-    def _holds(self, field: FieldType, kind: pa.DataType, place: Place) -> bool:
+    def _holds(self, field: FieldType, kind: pa.DataType, place: FieldPlace) -> bool:
         try:
             for chunk in self.scan(place):
                 encode(field, chunk.columns, chunk.size, pa.field("values", kind))
@@ -141,7 +143,7 @@ class Chooser:
             return False
         return True
 
-    def _type(self, field: FieldType, original: Original, place: Place) -> pa.DataType:
+    def _type(self, field: FieldType, original: Original, place: FieldPlace) -> pa.DataType:
         if isinstance(field, NoneType):
             return pa.null() if original is None else self._with_gaps(self._without_values(original))
         if isinstance(field, NullableType):
@@ -204,14 +206,14 @@ class Chooser:
             return pa.null()
         return _in_parquet(original)
 
-    def _nullable(self, field: NullableType, original: Original, place: Place) -> pa.DataType:
+    def _nullable(self, field: NullableType, original: Original, place: FieldPlace) -> pa.DataType:
         inner: Any = field.inner
         is_scalar = isinstance(inner, TensorType) and inner.spec.shape == ()
         if self._for_parquet and is_scalar and self._has_nat(inner, place):
             return pa.int64()  # A null could not be both None and NaT.
         return self._type(inner, original, place)
 
-    def _record(self, record: RecordType, original: Original, place: Place) -> pa.DataType:
+    def _record(self, record: RecordType, original: Original, place: FieldPlace) -> pa.DataType:
         if not record.members and self._for_parquet:
             return pa.bool_()
         given = list(original) if original is not None and pa.types.is_struct(original) else []
@@ -224,7 +226,7 @@ class Chooser:
             members.append(self.field(name, member, originals.get(key), place.inside(key)))
         return pa.struct(self.with_absences(record, members, place))
 
-    def _list(self, field: ListType, original: Original, place: Place) -> pa.DataType:
+    def _list(self, field: ListType, original: Original, place: FieldPlace) -> pa.DataType:
         original = original if annotations.is_list(original) else None
         items = self.field("item", field.inner, annotations.items_in(original), place.inside())
         size = getattr(original, "list_size", None)
@@ -232,7 +234,7 @@ class Chooser:
             size = size if all((flat_values(chunk.columns[0]) == size).all() for chunk in self.scan(place)) else None
         return self._list_like(items, size, original, place)
 
-    def _list_like(self, items: pa.Field, size: int | None, original: Original, place: Place) -> pa.DataType:
+    def _list_like(self, items: pa.Field, size: int | None, original: Original, place: FieldPlace) -> pa.DataType:
         """`size` is the length of every list, if they have one."""
         if self._for_parquet and (place.has_gaps or not size):
             size = None  # Few readers of Parquet take such lists.
@@ -247,7 +249,7 @@ class Chooser:
         makers = (pa.list_, pa.large_list) if self._for_parquet else (pa.list_, pa.list_view, pa.large_list_view)
         return next((kind for make in makers if (kind := make(items)).id == original.id), pa.large_list(items))
 
-    def _is_tensor_of(self, field: TensorType, original: Original, place: Place) -> bool:
+    def _is_tensor_of(self, field: TensorType, original: Original, place: FieldPlace) -> bool:
         if annotations.extension_name(original) != annotations.FIXED_SHAPE_TENSOR or (
             self._for_parquet and place.has_gaps
         ):
@@ -257,7 +259,7 @@ class Chooser:
             and self._scalar(field, original.value_type, place) == original.value_type
         )
 
-    def _tensor(self, field: TensorType, original: Original, place: Place) -> pa.DataType:
+    def _tensor(self, field: TensorType, original: Original, place: FieldPlace) -> pa.DataType:
         """Nested lists. Where those would not tell an array's shape, a struct of the shape and the flat values."""
         shape = field.spec.shape
         if shape is not None or annotations.is_list(original):
@@ -270,14 +272,16 @@ class Chooser:
             {"shape": pa.large_list(pa.int64()), "values": pa.large_list(self._scalar(field, None, place))}
         )
 
-    def _lists_lose_a_shape(self, field: TensorType, place: Place) -> bool:
+    def _lists_lose_a_shape(self, field: TensorType, place: FieldPlace) -> bool:
         shape = field.spec.shape
         if shape is not None and None not in shape[1:]:
             return False
         tables = (as_varlen(field.batch(chunk.columns)).shapes for chunk in self.scan(place))
         return any((annotations.shapes_from_lists(shapes, shape) != shapes).any() for shapes in tables)
 
-    def _axes(self, field: TensorType, sizes: Sequence[int | None], original: Original, place: Place) -> pa.DataType:
+    def _axes(
+        self, field: TensorType, sizes: Sequence[int | None], original: Original, place: FieldPlace
+    ) -> pa.DataType:
         if not sizes:
             is_unused = field.is_blank and original is not None
             return self._without_values(original) if is_unused else self._scalar(field, original, place)
@@ -289,16 +293,16 @@ class Chooser:
             self._field_like("item", kind, original_item, place, has_nulls), sizes[0], original, place
         )
 
-    def _has_nat(self, field: TensorType, place: Place) -> bool:
+    def _has_nat(self, field: TensorType, place: FieldPlace) -> bool:
         return field.spec.dtype.kind in "mM" and any(np.isnat(values).any() for values in self._values(field, place))
 
-    def _has_undeclared_nat(self, field: TensorType, original: Original, place: Place) -> bool:
+    def _has_undeclared_nat(self, field: TensorType, original: Original, place: FieldPlace) -> bool:
         return original is not None and not original.nullable and not place.is_exact and self._has_nat(field, place)
 
-    def _values(self, field: TensorType, place: Place) -> Iterator[Any]:
+    def _values(self, field: TensorType, place: FieldPlace) -> Iterator[Any]:
         return (flat_values(field.batch(chunk.columns)) for chunk in self.scan(place) if chunk.size)
 
-    def _holds_values(self, field: TensorType, kind: pa.DataType, place: Place) -> bool:
+    def _holds_values(self, field: TensorType, kind: pa.DataType, place: FieldPlace) -> bool:
         scalars = TensorType(TensorSpec((), field.spec.dtype))
         try:
             for chunk in self.scan(place):
@@ -308,10 +312,10 @@ class Chooser:
             return False
         return True
 
-    def _fits(self, field: TensorType, original: pa.DataType, place: Place) -> bool:
+    def _fits(self, field: TensorType, original: pa.DataType, place: FieldPlace) -> bool:
         return place.is_exact or self._holds_values(field, original, place)
 
-    def _scalar(self, field: TensorType, original: Original, place: Place) -> pa.DataType:
+    def _scalar(self, field: TensorType, original: Original, place: FieldPlace) -> pa.DataType:
         dtype, name = field.spec.dtype, dtypes.name_of(field.spec.dtype)
         if name == "uuid":
             return pa.uuid()
@@ -343,7 +347,7 @@ class Chooser:
             return pa.struct({"real": part, "imag": part})
         return pa.from_numpy_dtype(dtypes.in_numpy_dtype(np.empty(0, dtype)).dtype)
 
-    def _dictionary(self, field: TensorType, original: pa.DataType, place: Place) -> pa.DataType:
+    def _dictionary(self, field: TensorType, original: pa.DataType, place: FieldPlace) -> pa.DataType:
         """Each batch gets a dictionary of its own values, in which their order means nothing."""
         kind = self._scalar(field, original.value_type, place)
         if not self._may_be_categories(kind):
@@ -356,7 +360,7 @@ class Chooser:
                     return pa.dictionary(pa.int32(), kind)
         return pa.dictionary(original.index_type, kind)
 
-    def _decimal(self, field: TensorType, place: Place) -> pa.DataType:
+    def _decimal(self, field: TensorType, place: FieldPlace) -> pa.DataType:
         """The narrowest decimal type that holds them all, or else text."""
         whole, scale = 1, 0
         for values in self._values(field, place):
@@ -377,7 +381,7 @@ class Chooser:
             raise TypeMismatch(values)
         return kind
 
-    def _time(self, field: TensorType, original: pa.DataType, place: Place) -> pa.DataType:
+    def _time(self, field: TensorType, original: pa.DataType, place: FieldPlace) -> pa.DataType:
         """Times that no type of Arrow's holds are the counts of their unit."""
         is_span, (unit, step) = field.spec.dtype.kind == "m", np.datetime_data(field.spec.dtype)
         if (pa.types.is_time if is_span else pa.types.is_date)(original) and self._fits(field, original, place):
@@ -412,7 +416,7 @@ def _in_parquet(kind: pa.DataType) -> pa.DataType:
     return kind
 
 
-def _extended(storage: pa.DataType, original: pa.DataType, place: Place) -> pa.DataType:
+def _extended(storage: pa.DataType, original: pa.DataType, place: FieldPlace) -> pa.DataType:
     """Only its own library knows what an extension allows, so it is kept only for values that came with it."""
     is_flattened = annotations.extension_name(original) == annotations.FIXED_SHAPE_TENSOR
     return original if place.is_exact and storage == original.storage_type and not is_flattened else storage

@@ -18,8 +18,6 @@ from snapshot_io._columns.dtypes import Array, check_joined
 # A mark in a field's metadata says what its values were in a snapshot, where the Arrow type doesn't.
 MARK_KEY = b"snapshot_io"
 JSON = "json"  # The texts are those of JSON values.
-NAT = "NaT"  # A null is NaT, not None.
-TUPLE = "tuple"  # The struct is a tuple. A namedtuple's name follows.
 _BY_COLUMN = "Pass a dict of its columns"
 
 

@@ -1,7 +1,6 @@
 """A view as Arrow's record batches, all of one schema, and as its C stream. Importing this needs pyarrow."""
 
 import atexit
-import json
 import os
 import threading
 import time
@@ -16,7 +15,7 @@ import pyarrow as pa
 from snapshot_io._arrow import annotations
 from snapshot_io._arrow.encoding import encode, encode_members, in_categories
 from snapshot_io._arrow.origins import Origin
-from snapshot_io._arrow.types import Chooser, Place
+from snapshot_io._arrow.types import FieldPlace, TypeChooser
 from snapshot_io._base.errors import Problem, SnapshotError, TypeMismatch, UnsupportedError
 from snapshot_io._base.limits import MIB
 from snapshot_io._columns import dtypes, nests
@@ -26,7 +25,7 @@ from snapshot_io._formats.table import Range, Table
 from snapshot_io._order.base import INDEX_BYTES
 from snapshot_io._read.batching import may_have_large_gaps, without_large_gaps
 from snapshot_io._read.fetching import Fetcher
-from snapshot_io._schema.field_type import FieldType, type_to_json
+from snapshot_io._schema.field_type import FieldType
 from snapshot_io._schema.kinds.base import WrapperType
 from snapshot_io._schema.kinds.empty import UNKNOWN
 from snapshot_io._schema.kinds.json import JsonType
@@ -97,27 +96,29 @@ class ArrowLayout:
         view.projection.refuse_opaque_fields()
         self._root = root = view.projection.schema.root
         self._categories: dict[str, pa.Array] = {}
-        chooser, origins = Chooser(partial(_scan, view), for_parquet), origins_of(view)
+        chooser, origins = TypeChooser(partial(_scan, view), for_parquet), origins_of(view)
         element = None
         if isinstance(root, RecordType) and root.members:
             members = root.members.items()
-            fields = [self._column(chooser, str(k), f, origins.get(k), Place((k,), 1)) for k, f in members]
+            fields = [self._column(chooser, str(k), f, origins.get(k), FieldPlace((k,), 1)) for k, f in members]
             fields = [_with_type(f, own, for_parquet) for f, own in zip(fields, root.members.values(), strict=True)]
-            fields = chooser.with_absences(root, fields, Place())
+            fields = chooser.with_absences(root, fields, FieldPlace())
             if not root.is_dict:
                 element = f"namedtuple {type(root.spec).__name__}" if nests.is_namedtuple(root.spec) else "tuple"
         elif root.spec is None and origins:
-            fields = [self._column(chooser, name, UNKNOWN, own, Place()) for name, own in origins.items()]
+            fields = [self._column(chooser, name, UNKNOWN, own, FieldPlace()) for name, own in origins.items()]
             fields = list(map(annotations.unmarked, fields))
         else:
             element = "value"
-            fields = [_with_type(self._column(chooser, annotations.VALUE, root, None, Place()), root, for_parquet)]
+            fields = [_with_type(self._column(chooser, annotations.VALUE, root, None, FieldPlace()), root, for_parquet)]
         self._is_bare = element == "value"
         self.schema = pa.schema(fields, {annotations.ELEMENT: element} if element else None)
         # A column of categories is made as its values first.
         self._targets = [f.with_type(f.type.value_type) if f.name in self._categories else f for f in fields]
 
-    def _column(self, chooser: Chooser, name: str, field: FieldType, origin: Origin | None, place: Place) -> pa.Field:
+    def _column(
+        self, chooser: TypeChooser, name: str, field: FieldType, origin: Origin | None, place: FieldPlace
+    ) -> pa.Field:
         if origin is None or (hint := annotations.field_from(origin.field)) is None:
             return chooser.field(name, field, None, place)
         hint, place = hint.with_name(name), place._replace(is_exact=origin.is_exact)
@@ -163,10 +164,7 @@ def _with_type(column: pa.Field, field: FieldType, for_parquet: bool) -> pa.Fiel
         return annotations.unmarked(column)
     if field.spec is None and not for_parquet:
         return column
-    text = json.dumps(type_to_json(field.declared(False), False), separators=(",", ":"))
-    return annotations.with_marks(
-        column, {annotations.TYPE: text, annotations.SORTS: annotations.sorts_in(column.type)}
-    )
+    return annotations.with_type_noted(column, field)
 
 
 def _are_among(
@@ -180,7 +178,7 @@ def _are_among(
     return True
 
 
-def _scan(view: View, place: Place) -> Iterator[Chunk]:
+def _scan(view: View, place: FieldPlace) -> Iterator[Chunk]:
     """All the values at one place, with no other field read."""
     narrow = view.projected(view.projection.select([place.path])) if place.path else view
     with closing(narrow.chunks()) as chunks:

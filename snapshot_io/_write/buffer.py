@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from snapshot_io import _kernels
-from snapshot_io._arrow.origins import OriginTally, TableRows
+from snapshot_io._arrow.origins import OriginTracker, TableRows
 from snapshot_io._base.errors import (
     Refusal,
     SnapshotError,
@@ -128,7 +128,7 @@ class BlockBuffer:
         inferrer: TypeInferrer,
         scanner: ValueScanner,
     ) -> None:
-        self.origins = OriginTally()
+        self.origins = OriginTracker()
         self._block_bytes = block_bytes
         self._format = format
         self._max_element_bytes = format.max_element_bytes

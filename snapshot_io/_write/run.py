@@ -9,7 +9,7 @@ import warnings
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any
 
-from snapshot_io._arrow.origins import OriginTally, origins_for, origins_from_json
+from snapshot_io._arrow.origins import OriginTracker, origins_for, origins_from_json
 from snapshot_io._base.errors import Problem, SnapshotError, SnapshotExistsError
 from snapshot_io._catalog.commit import Commit
 from snapshot_io._catalog.discovery import ending_of, kind_by_name, pipeline_folders, runs_with_shards
@@ -128,7 +128,7 @@ class Run:
                     raise self._commit.overtaken()
                 self.options = dataclasses.replace(self.options, mode=abandoned.options.mode)
                 self.resumable, self.firsts = abandoned.resumable, abandoned.firsts[:1]
-            self.origins = OriginTally()
+            self.origins = OriginTracker()
             if start.schema is not None and start.record.num_elements:
                 stored = origins_from_json(start.record.manifest.arrow_columns)
                 self.origins.note(origins_for(start.schema.root, stored), start.record.num_elements)

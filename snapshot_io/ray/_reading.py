@@ -14,7 +14,7 @@ from ray.data.datasource import Datasource, ReadTask
 
 from snapshot_io._arrow import annotations
 from snapshot_io._arrow.encoding import encode
-from snapshot_io._arrow.types import TIME_UNITS, Chooser, Place, values_at
+from snapshot_io._arrow.types import TIME_UNITS, FieldPlace, TypeChooser, values_at
 from snapshot_io._base.errors import TypeMismatch, UnsupportedError
 from snapshot_io._base.limits import MIB
 from snapshot_io._columns import dtypes, nests
@@ -159,8 +159,8 @@ def _to_column(name: str, field: FieldType, chunk: Chunk) -> tuple[pa.Field, Any
         tensors = _to_rays_tensors(field.batch(chunk.columns))
         return pa.field(name, tensors.type), tensors
     # Only this block's values are looked at, so that no field is read twice.
-    chooser = Chooser(lambda place: iter([values_at(field, chunk, place)]), for_parquet=False, for_ray=True)
-    target = chooser.field(name, field, None, Place())
+    chooser = TypeChooser(lambda place: iter([values_at(field, chunk, place)]), for_parquet=False, for_ray=True)
+    target = chooser.field(name, field, None, FieldPlace())
     array = encode(field, chunk.columns, chunk.size, target).cast(_all_nullable(target).type)
     return annotations.with_type_noted(pa.field(name, array.type), field), array
 

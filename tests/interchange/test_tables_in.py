@@ -91,7 +91,7 @@ def test_an_interruption_after_a_whole_table_leaves_the_writer_usable(path, monk
         raise KeyboardInterrupt
 
     writer = sio.Writer(path)
-    monkeypatch.setattr("snapshot_io._arrow.origins.OriginTally.note", interrupt)
+    monkeypatch.setattr("snapshot_io._arrow.origins.OriginTracker.note", interrupt)
     with pytest.raises(KeyboardInterrupt):
         writer.write_batch(need("pyarrow").table({"id": [1, 2]}))
     monkeypatch.undo()
