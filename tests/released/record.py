@@ -17,7 +17,7 @@ import tensorflow as tf
 import snapshot_io as sio
 import snapshot_io.ray
 import snapshot_io.torch
-from snapshot_io._write.options import check_options
+from snapshot_io._writer.options import check_options
 
 
 def padded(count, size):
