@@ -1,6 +1,7 @@
 """Checks on the arguments of public functions."""
 
 import functools
+import inspect
 import math
 import operator
 from collections.abc import Callable, Iterable, Mapping, Sequence, Set
@@ -12,14 +13,14 @@ T = TypeVar("T")
 
 def listing_its_options(function: Callable[P, T]) -> Callable[P, T]:
     """For a function with many keyword options: a misspelt one gets the list of the right ones."""
-    code = function.__code__
-    names = code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]
+    parameters = inspect.signature(function).parameters
+    known = ", ".join(name for name, parameter in parameters.items() if parameter.kind is parameter.KEYWORD_ONLY)
 
     @functools.wraps(function)
     def checked(*arguments: P.args, **options: P.kwargs) -> T:
         for name in options:
-            if name not in names:
-                raise TypeError(f"There is no option {name!r}. The options are {', '.join(names[code.co_argcount :])}.")
+            if name not in parameters:
+                raise TypeError(f"There is no option {name!r}. The options are {known}.")
         return function(*arguments, **options)
 
     return checked

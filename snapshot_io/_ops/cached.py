@@ -6,10 +6,10 @@ import json
 import os
 import re
 import time
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator
+from typing import TYPE_CHECKING, Any
 
-from snapshot_io._base.arguments import integer, listing_its_options
+from snapshot_io._base.arguments import integer
 from snapshot_io._base.errors import SnapshotError, SnapshotExistsError, UnsupportedError
 from snapshot_io._catalog.discovery import pipeline_folders
 from snapshot_io._catalog.metadata import METADATA_NAME, SPEC_NAME, decode_metadata, read_metadata
@@ -23,35 +23,25 @@ from snapshot_io._storage.locate import PathLike, storage_at
 from snapshot_io._storage.locks import NoLocksError, all_writers_lock
 from snapshot_io._views.snapshot import Snapshot
 from snapshot_io._views.view import View
-from snapshot_io._write.options import DEFAULT, Options, ProgressOption, check_options, options_among
+from snapshot_io._write.options import CacheOptions, Options, check_options, taking_options
 from snapshot_io._write.run import Run
 from snapshot_io._write.run_writer import RunWriter
+
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
 
 _COMMIT_FILES = (METADATA_NAME + STAGED_SUFFIX, SPEC_NAME + STAGED_SUFFIX, SPEC_NAME)
 _POLL_SECONDS = 0.05
 
 
-@listing_its_options
+@taking_options(CacheOptions)
 def cached(
     folder: PathLike,
     key: str,
     make_elements: Callable[[], Iterable[Any]],
     *,
     max_bytes: int | None = None,
-    format: str = "columnar",
-    compression: str | None = DEFAULT,
-    level: int | None = None,
-    spec: Any = None,
-    hints: Mapping[Any, Any] | None = None,
-    widen: bool = True,
-    round_floats: bool = False,
-    shard_bytes: int | None = None,
-    block_bytes: int | None = None,
-    num_shards: int = 1,
-    metadata: Mapping[str, Any] | None = None,
-    threads: int | None = None,
-    progress: ProgressOption = False,
-    storage_options: dict[str, Any] | None = None,
+    **options: "Unpack[CacheOptions]",
 ) -> Snapshot:
     """The snapshot for a key, which is built if it isn't there. Of several processes, one builds and the others wait.
 
@@ -63,23 +53,6 @@ def cached(
         make_elements: A function that returns the elements. It is called only to build the entry.
         max_bytes: A size for a local folder. Beyond it, entries that nobody has open are evicted, the quickest to
             rebuild per byte first, and what killed builders have left is removed.
-        format: "columnar", or "tensorflow" for files that `tf.data.Dataset.load` reads.
-        compression: For the columnar format "zstd", the default, or "none". For TensorFlow's "none", the default,
-            "gzip", "zlib" or "snappy".
-        level: The compression level: -7 to 22 for zstd, and 1 to 9 for gzip and zlib. The default is 1.
-        spec: The structure of an element, with a spec such as a TensorSpec at each leaf. By default it is inferred.
-        hints: The specs of some fields, by key or by a tuple of keys, such as `{"args": JsonSpec()}`. The other fields
-            are inferred.
-        widen: Whether an inferred spec widens to take an element that doesn't fit it, such as a first None or a first
-            fraction.
-        round_floats: Whether floats may round into a narrower float type that `spec` or `hints` gives.
-        shard_bytes: The size at which a columnar shard file ends. The default is 256 MiB.
-        block_bytes: The size of the blocks that are compressed together. The default is 1 MiB.
-        num_shards: In the TensorFlow format, the number of shard files that elements are dealt to in turn.
-        metadata: A dict of your own to store, which JSON must be able to hold.
-        threads: How many threads compress. The default is the number of cores, at most 8, and 1 starts none.
-        progress: True for a progress bar, or a function that is called with the number of elements so far.
-        storage_options: Arguments for a URL's file system, such as `{"anon": True}`.
 
     Raises:
         SnapshotExistsError: Something else lies where the entry belongs.
@@ -90,12 +63,12 @@ def cached(
         >>> len(sio.cached("cache", "squares-v1", lambda: (i * i for i in range(10))))
         10
     """
-    options = options_among(locals())
+    checked = check_options(**options)
     if not isinstance(key, str) or not key:
         raise TypeError(f"key must be a str that changes whenever the elements would, not {key!r}")
     if not callable(make_elements):
         raise TypeError("make_elements must be a function that returns the elements, so that a hit needn't make them")
-    cache = storage_at(folder, options.storage_options)
+    cache = storage_at(folder, checked.storage_options)
     if max_bytes is not None:
         max_bytes = integer("max_bytes", max_bytes, 0)
         if not isinstance(cache, LocalStorage):
@@ -105,10 +78,10 @@ def cached(
                 "max_bytes needs locks to tell who is reading, and SNAPSHOT_IO_LOCKS switches them off. "
                 "Leave max_bytes out, or keep the cache on a file system that has locks."
             )
-    entry = cache.child(_entry_name(key, options))
-    while (snapshot := _open_entry(entry, key, options)) is None:
+    entry = cache.child(_entry_name(key, checked))
+    while (snapshot := _open_entry(entry, key, checked)) is None:
         try:
-            run = Run(entry, options)
+            run = Run(entry, checked)
         except SnapshotExistsError as error:
             if not isinstance(error, WriterBusyError) and (entry.is_file() or pipeline_folders(entry)):
                 raise

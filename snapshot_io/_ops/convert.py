@@ -5,9 +5,9 @@ import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence, Set
 from contextlib import closing
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from snapshot_io._base.arguments import choice, listing_its_options
+from snapshot_io._base.arguments import choice
 from snapshot_io._base.errors import SnapshotNotFoundError, SpecError
 from snapshot_io._catalog.discovery import WrongLevelError, kind_by_name
 from snapshot_io._catalog.labels import joined_metadata
@@ -34,13 +34,16 @@ from snapshot_io._views.snapshot import Snapshot, view_of
 from snapshot_io._views.snapshot import open as open_snapshot
 from snapshot_io._views.value_scan import ValueScanner, joint_schema
 from snapshot_io._views.view import View, origins_of
-from snapshot_io._write.options import DEFAULT, Options, ProgressOption, options_among
+from snapshot_io._write.options import Options, WriteOptions, check_options, taking_options
 from snapshot_io._write.progress import Progress
 from snapshot_io._write.run import Run, target_at
 from snapshot_io._write.run_writer import RunWriter
 
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
 
-@listing_its_options
+
+@taking_options(WriteOptions)
 def convert(
     source: "PathLike | Snapshot | Iterable[PathLike | Snapshot]",
     target: PathLike,
@@ -49,22 +52,8 @@ def convert(
     split: str | None = None,
     field: str | None = None,
     structure: Any = None,
-    format: str = "columnar",
-    compression: str | None = DEFAULT,
-    level: int | None = None,
-    spec: Any = None,
-    hints: Mapping[Any, Any] | None = None,
-    widen: bool = True,
-    round_floats: bool = False,
-    mode: str = "create",
-    shard_bytes: int | None = None,
-    block_bytes: int | None = None,
-    num_shards: int = 1,
-    metadata: Mapping[str, Any] | None = None,
-    threads: int | None = None,
-    progress: ProgressOption = False,
-    storage_options: dict[str, Any] | None = None,
     source_storage_options: dict[str, Any] | None = None,
+    **options: "Unpack[WriteOptions]",
 ) -> Snapshot:
     """Make a snapshot from files of another format, or from a snapshot or a view. Return the new one.
 
@@ -83,25 +72,10 @@ def convert(
         field: The key of a JSON file's object that holds the records. It isn't needed if only one key holds a list of
             objects. With "", the whole object is an element.
         structure: For a path, names for the components of a TensorFlow snapshot that stores none, as in `open`.
-        format: "columnar", or "tensorflow" for files that `tf.data.Dataset.load` reads.
-        compression: For the columnar format "zstd", the default, or "none". For TensorFlow's "none", the default,
-            "gzip", "zlib" or "snappy".
-        level: The compression level: -7 to 22 for zstd, and 1 to 9 for gzip and zlib. The default is 1.
         spec: The spec of the copy. By default it is the source's.
-        hints: The specs of some fields, by key or by a tuple of keys, such as `{"args": JsonSpec()}`. The other fields
-            are inferred.
-        widen: Whether an inferred spec widens to take an element that doesn't fit it, such as a first None or a first
-            fraction.
-        round_floats: Whether floats may round into a narrower float type that `spec` or `hints` gives.
         mode: "create" refuses an existing target, "overwrite" replaces it, and "append" adds to it. "resume"
             continues an interrupted conversion of the same source.
-        shard_bytes: The size at which a columnar shard file ends. The default is 256 MiB.
-        block_bytes: The size of the blocks that are compressed together. The default is 1 MiB.
-        num_shards: In the TensorFlow format, the number of shard files that elements are dealt to in turn.
         metadata: Keys to add to the source's metadata, or for an append to the target's.
-        threads: How many threads compress. The default is the number of cores, at most 8, and 1 starts none.
-        progress: True for a progress bar, or a function that is called with the number of elements so far.
-        storage_options: Arguments for a URL's file system, such as `{"anon": True}`.
         source_storage_options: The same for the source alone. By default `storage_options` serves both.
 
     Raises:
@@ -120,8 +94,8 @@ def convert(
         >>> len(sio.convert("a.jsonl", "b.snap"))
         10
     """
-    options = options_among(locals())
-    reading = _for_sources(options, source_storage_options)
+    checked = check_options(**options)
+    reading = _for_sources(checked, source_storage_options)
     sources = _as_list(source)
     if source_format is not None:
         source_format = choice("source_format", source_format, list(FILE_FORMATS))
@@ -131,19 +105,19 @@ def convert(
         raise TypeError(f"field must be the key that holds a JSON file's records, such as 'data', not {field!r}")
     if structure is not None and any(isinstance(source, Snapshot) for source in sources):
         raise ValueError("structure= is for a path. Pass it to open() instead.")
-    storage = target_at(target, storage_options)
+    storage = target_at(target, checked.storage_options)
     if source_format is None and (first := _snapshot_at(sources[0], reading, structure)) is not None:
         if split is not None:
             raise ValueError("A snapshot has no named splits, so leave the split out. Snapshot.split makes some.")
         if field is not None:
             raise ValueError("field= is for JSON files. To copy some fields of a snapshot, pass its `select`.")
         snapshots = [first, *(_opened(source, reading, structure) for source in sources[1:])]
-        return _join(snapshots, storage, options, may_copy_files=False)
+        return _join(snapshots, storage, checked, may_copy_files=False)
     if any(isinstance(source, Snapshot) for source in sources):
         raise ValueError("A Snapshot has no source_format, and can't be one source among files of another format.")
     if structure is not None:
         raise ValueError("A structure names the components of a TensorFlow snapshot, which this source isn't.")
-    return import_files(sources, storage, options, source_format, split, field, reading.storage_options)
+    return import_files(sources, storage, checked, source_format, split, field, reading.storage_options)
 
 
 def _as_list(source: Any) -> list[Any]:
@@ -182,27 +156,13 @@ def _snapshot_at(source: "PathLike | Snapshot", options: Options, structure: Any
     return None
 
 
-@listing_its_options
+@taking_options(WriteOptions)
 def merge(
     sources: Iterable["PathLike | Snapshot"],
     target: PathLike,
     *,
-    format: str = "columnar",
-    compression: str | None = DEFAULT,
-    level: int | None = None,
-    spec: Any = None,
-    hints: Mapping[Any, Any] | None = None,
-    widen: bool = True,
-    round_floats: bool = False,
-    mode: str = "create",
-    shard_bytes: int | None = None,
-    block_bytes: int | None = None,
-    num_shards: int = 1,
-    metadata: Mapping[str, Any] | None = None,
-    threads: int | None = None,
-    progress: ProgressOption = False,
-    storage_options: dict[str, Any] | None = None,
     source_storage_options: dict[str, Any] | None = None,
+    **options: "Unpack[WriteOptions]",
 ) -> Snapshot:
     """Join snapshots end to end, and return the result.
 
@@ -212,24 +172,9 @@ def merge(
     Args:
         sources: Snapshots, or their paths or URLs.
         target: The folder to make, or an fsspec URL.
-        format: "columnar", or "tensorflow" for files that `tf.data.Dataset.load` reads.
-        compression: For the columnar format "zstd", the default, or "none". For TensorFlow's "none", the default,
-            "gzip", "zlib" or "snappy".
-        level: The compression level: -7 to 22 for zstd, and 1 to 9 for gzip and zlib. The default is 1.
         spec: The spec of the result. By default it is the one that fits all the sources.
-        hints: The specs of some fields, by key or by a tuple of keys, such as `{"args": JsonSpec()}`. The other fields
-            are inferred.
-        widen: Whether an inferred spec widens to take an element that doesn't fit it, such as a first None or a first
-            fraction.
-        round_floats: Whether floats may round into a narrower float type that `spec` or `hints` gives.
         mode: "create" refuses an existing target, "overwrite" replaces it, and "append" adds to it.
-        shard_bytes: The size at which a columnar shard file ends. The default is 256 MiB.
-        block_bytes: The size of the blocks that are compressed together. The default is 1 MiB.
-        num_shards: In the TensorFlow format, the number of shard files that elements are dealt to in turn.
         metadata: Keys to add to the sources' metadata, in which the first source to have a key decides its value.
-        threads: How many threads compress. The default is the number of cores, at most 8, and 1 starts none.
-        progress: True for a progress bar, or a function that is called with the number of elements so far.
-        storage_options: Arguments for a URL's file system, such as `{"anon": True}`.
         source_storage_options: The same for the sources alone. By default `storage_options` serves all.
 
     Raises:
@@ -242,17 +187,17 @@ def merge(
         >>> sio.merge([first, second], "both.snap").to_numpy()
         array([1, 2, 3])
     """
-    options = options_among(locals())
+    checked = check_options(**options)
     if isinstance(sources, str | bytes | Snapshot) or not isinstance(sources, Iterable):
         raise TypeError("sources must be a list of paths or snapshots")
-    if options.mode == "resume":
+    if checked.mode == "resume":
         raise ValueError(
             'merge() has no mode="resume", which is for write() and convert(). Pass the list to convert().'
         )
-    snapshots = [_opened(source, _for_sources(options, source_storage_options)) for source in sources]
+    snapshots = [_opened(source, _for_sources(checked, source_storage_options)) for source in sources]
     if not snapshots:
         raise ValueError("merge() needs at least one source")
-    return _join(snapshots, target_at(target, storage_options), options, may_copy_files=True)
+    return _join(snapshots, target_at(target, checked.storage_options), checked, may_copy_files=True)
 
 
 def _opened(source: "PathLike | Snapshot", options: Options, structure: Any = None) -> Snapshot:

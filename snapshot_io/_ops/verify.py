@@ -2,12 +2,11 @@
 
 import dataclasses
 import json
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from contextlib import closing
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from snapshot_io._base.arguments import listing_its_options
 from snapshot_io._base.errors import CorruptSnapshotError, Problem, SnapshotError, escaped
 from snapshot_io._base.threads import thread_count
 from snapshot_io._columns import nests
@@ -20,10 +19,13 @@ from snapshot_io._schema.kinds.empty import NONE, OpaqueSpec
 from snapshot_io._schema.schema import Schema
 from snapshot_io._storage.base import Storage
 from snapshot_io._storage.locate import PathLike, storage_at
-from snapshot_io._write.options import DEFAULT, ProgressOption, options_among
+from snapshot_io._write.options import WriteOptions, check_options, taking_options
 from snapshot_io._write.progress import Progress
 from snapshot_io._write.run import Run, target_at
 from snapshot_io._write.run_writer import RunWriter
+
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
 
 
 @dataclass(frozen=True)
@@ -105,27 +107,13 @@ def verify(
     return scan.report()
 
 
-@listing_its_options
+@taking_options(WriteOptions)
 def recover(
     source: PathLike,
     target: PathLike,
     *,
-    format: str = "columnar",
-    compression: str | None = DEFAULT,
-    level: int | None = None,
-    spec: Any = None,
-    hints: Mapping[Any, Any] | None = None,
-    widen: bool = True,
-    round_floats: bool = False,
-    mode: str = "create",
-    shard_bytes: int | None = None,
-    block_bytes: int | None = None,
-    num_shards: int = 1,
-    metadata: Mapping[str, Any] | None = None,
-    threads: int | None = None,
-    progress: ProgressOption = False,
-    storage_options: dict[str, Any] | None = None,
     source_storage_options: dict[str, Any] | None = None,
+    **options: "Unpack[WriteOptions]",
 ) -> Report:
     """Copy every intact element of a damaged or unfinished snapshot to a new one, and report on the source.
 
@@ -134,24 +122,9 @@ def recover(
     Args:
         source: The snapshot, or one run folder inside it. It is never changed.
         target: The folder to make, or an fsspec URL. It must lie outside the source.
-        format: "columnar", or "tensorflow" for files that `tf.data.Dataset.load` reads.
-        compression: For the columnar format "zstd", the default, or "none". For TensorFlow's "none", the default,
-            "gzip", "zlib" or "snappy".
-        level: The compression level: -7 to 22 for zstd, and 1 to 9 for gzip and zlib. The default is 1.
         spec: The spec of the copy. By default it is the source's.
-        hints: The specs of some fields, by key or by a tuple of keys, such as `{"args": JsonSpec()}`. The other fields
-            are inferred.
-        widen: Whether an inferred spec widens to take an element that doesn't fit it, such as a first None or a first
-            fraction.
-        round_floats: Whether floats may round into a narrower float type that `spec` or `hints` gives.
         mode: "create" refuses an existing target, and "overwrite" replaces it.
-        shard_bytes: The size at which a columnar shard file ends. The default is 256 MiB.
-        block_bytes: The size of the blocks that are compressed together. The default is 1 MiB.
-        num_shards: In the TensorFlow format, the number of shard files that elements are dealt to in turn.
         metadata: Keys to add to the source's metadata.
-        threads: How many threads compress. The default is the number of cores, at most 8, and 1 starts none.
-        progress: True for a progress bar, or a function that is called with the number of elements so far.
-        storage_options: Arguments for a URL's file system, such as `{"anon": True}`.
         source_storage_options: The same for the source alone. By default `storage_options` serves both.
 
     Raises:
@@ -164,9 +137,9 @@ def recover(
         >>> sio.recover("a.snap", "saved.snap").lost
         []
     """
-    options = options_among(locals())
-    storage = storage_at(source, storage_options if source_storage_options is None else source_storage_options)
-    target_storage = target_at(target, storage_options)
+    checked = check_options(**options)
+    storage = storage_at(source, checked.storage_options if source_storage_options is None else source_storage_options)
+    target_storage = target_at(target, checked.storage_options)
     findings = Findings()
     damaged = open_damaged(storage, findings)
     if damaged is None:
@@ -175,20 +148,20 @@ def recover(
     if _is_inside(target_storage, damaged.storage) or target_storage.root == storage.root:
         what = f"recover() never changes its source, so the target must be outside {damaged.storage.root}."
         raise ValueError(Problem(what))
-    if options.mode in ("append", "resume"):
+    if checked.mode in ("append", "resume"):
         raise ValueError('recover() writes a new snapshot, so mode must be "create" or "overwrite".')
     schema = _without_opaque_fields(damaged.outline, findings)
     # Where the stored shapes are only an outline, the writer finds the real ones.
-    keeps_spec = (schema.declared or damaged.knows_shapes) and not options.hints
+    keeps_spec = (schema.declared or damaged.knows_shapes) and not checked.hints
     if not keeps_spec:
-        options = dataclasses.replace(options, hints=json_fields_in(schema) | options.hints)
-    run = Run(target_storage, options, [damaged], json.loads(damaged.metadata_json))
+        checked = dataclasses.replace(checked, hints=json_fields_in(schema) | checked.hints)
+    run = Run(target_storage, checked, [damaged], json.loads(damaged.metadata_json))
     if run.schema is None and keeps_spec and (schema.fields or damaged.stated_length):
         run.schema = schema
     scan = _DamageScan(damaged, findings)
     with RunWriter(run) as writer:
         writer.progress.expect(damaged.stated_length)
-        for chunk in scan.intact_chunks(thread_count(threads, storage.parallel_reads)):
+        for chunk in scan.intact_chunks(thread_count(checked.threads, storage.parallel_reads)):
             write_chunk(writer, schema, chunk)
         if not scan.intact and run.replaces_elements():
             what = f"Nothing in {storage.root} can be recovered, so {target_storage.root} stays as it is."

@@ -1,12 +1,15 @@
 """The options of a write: their checks before anything is touched, and what they inherit from stored data."""
 
 import dataclasses
+import inspect
 import json
+import textwrap
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
-from typing import Any, NamedTuple, TypeAlias
+from types import SimpleNamespace
+from typing import TYPE_CHECKING, Annotated, Any, NamedTuple, TypeAlias, TypedDict, TypeVar, get_args
 
-from snapshot_io._base.arguments import choice, flag, integer
+from snapshot_io._base.arguments import choice, flag, integer, listing_its_options
 from snapshot_io._base.errors import Problem, SpecError, UnsupportedOptionError
 from snapshot_io._base.limits import MAX_TARGET_BLOCK_BYTES, MIB
 from snapshot_io._catalog.labels import LABEL_NAMES, classes_in, joined_metadata
@@ -19,9 +22,14 @@ from snapshot_io._schema.schema import Schema, checked_hints
 from snapshot_io._views.composed import ComposedTable
 from snapshot_io._views.snapshot import Snapshot, view_of
 
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
+
+_F = TypeVar("_F")
 ProgressOption: TypeAlias = bool | Callable[[int], object] | None
 MODES = ("create", "overwrite", "append", "resume")
 _DEFAULT_SHARD_BYTES = 256 * MIB
+_HELP_WIDTH = 116
 _LARGEST_SHARD_BYTES = 2**62  # The manifest has 64 bits for it.
 
 
@@ -32,7 +40,74 @@ class _Default:
         return "<the format's default>"
 
 
-DEFAULT: Any = _Default()
+_DEFAULT: Any = _Default()
+
+
+class _CommonOptions(TypedDict, total=False):
+    """The options of every function that writes a snapshot, each with its type, its default and its help."""
+
+    compression: Annotated[
+        str | None,
+        _DEFAULT,
+        'For the columnar format "zstd", the default, or "none". For TensorFlow\'s "none", the default, "gzip", "zlib" '
+        'or "snappy".',
+    ]
+    level: Annotated[int | None, None, "That of zstd, -7 to 22, or of gzip and zlib, 1 to 9. The default is 1."]
+    spec: Annotated[
+        Any, None, "An element's structure, with a spec such as a TensorSpec at each leaf. By default it is inferred."
+    ]
+    hints: Annotated[
+        Mapping[Any, Any] | None,
+        None,
+        'The specs of some fields, by key or by a tuple of keys, such as `{"args": JsonSpec()}`. The rest is inferred.',
+    ]
+    widen: Annotated[
+        bool, True, "Whether an inferred spec widens to take an element that doesn't fit it, such as a first None."
+    ]
+    round_floats: Annotated[bool, False, "Whether floats may round into a narrower type that `spec` or `hints` gives."]
+    shard_bytes: Annotated[int | None, None, "The size at which a columnar shard file ends. The default is 256 MiB."]
+    block_bytes: Annotated[int | None, None, "The size of the blocks that are encoded together. The default is 1 MiB."]
+    metadata: Annotated[
+        Mapping[str, Any] | None,
+        None,
+        "A dict of your own, which JSON must be able to hold. Its keys are added to any that are stored.",
+    ]
+    threads: Annotated[
+        int | None, None, "How many threads compress. The default is the number of cores, at most 8, and 1 starts none."
+    ]
+    storage_options: Annotated[
+        dict[str, Any] | None, None, 'Arguments for a URL\'s file system, such as `{"anon": True}`.'
+    ]
+
+
+class TransactionOptions(_CommonOptions, total=False):
+    """The options of a write in parts."""
+
+    mode: Annotated[
+        str,
+        "create",
+        '"create" refuses an existing snapshot, "overwrite" replaces it, and "append" adds to it. "resume" continues '
+        "an interrupted write. Those two keep the stored compression, level and sizes by default.",
+    ]
+
+
+class CacheOptions(_CommonOptions, total=False):
+    """The options of a write from one process that always makes a new snapshot."""
+
+    format: Annotated[str, "columnar", '"columnar", or "tensorflow" for files that `tf.data.Dataset.load` reads.']
+    num_shards: Annotated[int, 1, "In the TensorFlow format, the number of shard files that elements are dealt to."]
+    progress: Annotated[
+        ProgressOption,
+        False,
+        "True for a progress bar, or a function that is called with the number of elements so far.",
+    ]
+
+
+class WriteOptions(TransactionOptions, CacheOptions, total=False):
+    """All the options of a write."""
+
+
+_DECLARED = {name: get_args(declared) for name, declared in WriteOptions.__annotations__.items()}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -83,34 +158,46 @@ class Options:
         return dataclasses.replace(self, layout=layout)
 
 
-def options_among(arguments: Mapping[str, Any]) -> Options:
-    """The checked options of a public function, from its `locals()`. Each such function lists them as parameters."""
-    return check_options(**{name: arguments[name] for name in check_options.__kwdefaults__ or () if name in arguments})
+def taking_options(declared: type) -> Callable[[_F], _F]:
+    """The decorator of a function or class that takes `**options`, which puts them in its signature and its docstring.
+
+    An option that the docstring already explains keeps that text.
+    """
+    own = {name: _DECLARED[name] for name in declared.__annotations__}
+    parameters = [
+        inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=default, annotation=annotation)
+        for name, (annotation, default, _) in own.items()
+    ]
+
+    def decorate(target: Any) -> Any:
+        before, raises, after = inspect.cleandoc(target.__doc__ or "").partition("\n\nRaises:")
+        lines = [
+            textwrap.fill(f"    {name}: {text}", _HELP_WIDTH, subsequent_indent=8 * " ")
+            for name, (_, _, text) in own.items()
+            if f"\n    {name}: " not in before
+        ]
+        target.__doc__ = "\n".join([before, *lines]) + raises + after
+        function: Any = target.__init__ if inspect.isclass(target) else target
+        signature = inspect.signature(function)
+        function.__signature__ = signature.replace(parameters=[*list(signature.parameters.values())[:-1], *parameters])
+        function.__annotations__ = {name: hint for name, hint in function.__annotations__.items() if name != "options"}
+        if function is target:
+            return listing_its_options(function)
+        target.__init__ = listing_its_options(function)
+        return target
+
+    return decorate
 
 
-def check_options(
-    *,
-    format: str = "columnar",
-    compression: str | None = DEFAULT,
-    level: int | None = None,
-    spec: Any = None,
-    hints: Mapping[Any, Any] | None = None,
-    widen: bool = True,
-    round_floats: bool = False,
-    mode: str = "create",
-    shard_bytes: int | None = None,
-    block_bytes: int | None = None,
-    num_shards: int = 1,
-    metadata: Mapping[str, Any] | None = None,
-    threads: int | None = None,
-    progress: ProgressOption = False,
-    storage_options: dict[str, Any] | None = None,
-) -> Options:
-    chosen = FORMATS[choice("format", format, list(FORMATS))]
-    mode = choice("mode", mode, MODES)
+def check_options(**given: "Unpack[WriteOptions]") -> Options:
+    defaults = {name: default for name, (_, default, _) in _DECLARED.items()}
+    options = SimpleNamespace(**{**defaults, **given})
+    progress, shard_bytes, block_bytes = options.progress, options.shard_bytes, options.block_bytes
+    chosen = FORMATS[choice("format", options.format, list(FORMATS))]
+    mode = choice("mode", options.mode, MODES)
     if mode in ("append", "resume"):
         chosen.growing(mode)
-    num_shards = integer("num_shards", num_shards, 1, 100_000)
+    num_shards = integer("num_shards", options.num_shards, 1, 100_000)
     if num_shards != 1 and not chosen.deals_to_shards:
         what = f"In the {chosen.title} format shards end at a size, so their number can't be chosen."
         advice = 'Give shard_bytes, or use format="tensorflow".'
@@ -124,17 +211,17 @@ def check_options(
     return Options(
         format=chosen,
         mode=mode,
-        layout=Layout(*_compression(chosen, compression, level), shard_bytes, block_bytes),
+        layout=Layout(*_compression(chosen, options.compression, options.level), shard_bytes, block_bytes),
         num_shards=num_shards,
-        metadata_json=_metadata_json(metadata),
-        schema=None if spec is None else Schema.declare(spec),
-        hints=(hinted := _hints(hints, spec)),
+        metadata_json=_metadata_json(options.metadata),
+        schema=None if options.spec is None else Schema.declare(options.spec),
+        hints=(hinted := _hints(options.hints, options.spec)),
         users_hints=frozenset(hinted),
-        widen=flag("widen", widen),
-        round_floats=flag("round_floats", round_floats),
-        threads=None if threads is None else integer("threads", threads, 1),
+        widen=flag("widen", options.widen),
+        round_floats=flag("round_floats", options.round_floats),
+        threads=None if options.threads is None else integer("threads", options.threads, 1),
         progress=progress or False,
-        storage_options=storage_options,
+        storage_options=options.storage_options,
     )
 
 
@@ -150,7 +237,7 @@ def all_compressions() -> list[str]:
 
 
 def _compression(format: Format, name: Any, level: Any) -> tuple[str | None, int | None]:
-    choices, is_given = list(format.compressions), name is not DEFAULT
+    choices, is_given = list(format.compressions), name is not _DEFAULT
     if not is_given:
         name = choices[0]
     elif name is None:

@@ -2,14 +2,13 @@
 
 import dataclasses
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from functools import partial
 from types import TracebackType
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from snapshot_io._arrow.origins import Origins
-from snapshot_io._base.arguments import listing_its_options
 from snapshot_io._catalog.labels import joined_metadata
 from snapshot_io._catalog.runs import LEAST_PART_FOLDER
 from snapshot_io._columns.nests import Path
@@ -18,10 +17,13 @@ from snapshot_io._proto.snapshot_pb2 import Shard
 from snapshot_io._schema.schema import Schema
 from snapshot_io._storage.locate import PathLike
 from snapshot_io._views.snapshot import Snapshot
-from snapshot_io._write.options import DEFAULT, Options, classes_of, options_among
+from snapshot_io._write.options import Options, TransactionOptions, check_options, classes_of, taking_options
 from snapshot_io._write.run import Run, hints_new_to, target_at
 from snapshot_io._write.shard_writer import ShardWriter
 from snapshot_io._write.tables import as_table, is_table
+
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
 
 
 class _Receipt(NamedTuple):
@@ -52,42 +54,19 @@ def _receipt_for(part: object, run_id: str) -> _Receipt | None:
     return receipt if receipt and receipt.run_id == run_id else None
 
 
-@listing_its_options
+@taking_options(TransactionOptions)
 def begin(
     path: PathLike,
-    *,
-    compression: str | None = DEFAULT,
-    level: int | None = None,
-    spec: Any = None,
-    hints: Mapping[Any, Any] | None = None,
-    widen: bool = True,
-    round_floats: bool = False,
-    mode: str = "create",
-    shard_bytes: int | None = None,
-    block_bytes: int | None = None,
-    metadata: Mapping[str, Any] | None = None,
-    threads: int | None = None,
-    storage_options: dict[str, Any] | None = None,
+    **options: "Unpack[TransactionOptions]",
 ) -> "Transaction":
     """Claim a path for one columnar snapshot that several processes or machines write, each a part of it.
 
     Args:
         path: The folder to make, or an fsspec URL. Every worker must be able to reach it.
         compression: "zstd", the default, or "none".
-        level: The level of zstd, from -7 to 22. The default is 1.
-        spec: The structure of an element, with a spec such as a TensorSpec at each leaf. By default it is inferred.
-        hints: The specs of some fields, by key or by a tuple of keys, such as `{"args": JsonSpec()}`. The other fields
-            are inferred.
-        widen: Whether an inferred spec widens to take an element that doesn't fit it, such as a first None or a first
-            fraction.
-        round_floats: Whether floats may round into a narrower float type that `spec` or `hints` gives.
         mode: "create" refuses an existing snapshot, "overwrite" replaces it, and "append" adds to it. An append
             keeps the snapshot's compression, level and sizes, unless others are given.
-        shard_bytes: The size at which a shard file ends. The default is 256 MiB.
-        block_bytes: The size of the blocks that are compressed together. The default is 1 MiB.
-        metadata: A dict of your own, which JSON must be able to hold. An append adds its keys to the stored ones.
         threads: How many threads compress in each worker. The default is 1.
-        storage_options: Arguments for a URL's file system, such as `{"anon": True}`.
 
     Raises:
         SnapshotExistsError: There is already a snapshot at the path, or another writer is at work there.
@@ -99,7 +78,7 @@ def begin(
         >>> len(snap)
         20
     """
-    return begin_with(path, options_among(locals()))
+    return begin_with(path, check_options(**options))
 
 
 def begin_with(path: PathLike, options: Options) -> "Transaction":

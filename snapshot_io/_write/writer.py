@@ -1,38 +1,25 @@
 """The public ways to write a snapshot from one process."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from types import TracebackType
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from snapshot_io._base.arguments import listing_its_options
 from snapshot_io._ingest.inputs import check_iterable
 from snapshot_io._storage.locate import PathLike
 from snapshot_io._views.snapshot import Snapshot, view_of
-from snapshot_io._write.options import DEFAULT, ProgressOption, classes_of, options_among
+from snapshot_io._write.options import WriteOptions, check_options, classes_of, taking_options
 from snapshot_io._write.run import Run, target_at
 from snapshot_io._write.run_writer import RunWriter
 
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
 
-@listing_its_options
+
+@taking_options(WriteOptions)
 def write(
     path: PathLike,
     elements: Iterable[Any],
-    *,
-    format: str = "columnar",
-    compression: str | None = DEFAULT,
-    level: int | None = None,
-    spec: Any = None,
-    hints: Mapping[Any, Any] | None = None,
-    widen: bool = True,
-    round_floats: bool = False,
-    mode: str = "create",
-    shard_bytes: int | None = None,
-    block_bytes: int | None = None,
-    num_shards: int = 1,
-    metadata: Mapping[str, Any] | None = None,
-    threads: int | None = None,
-    progress: ProgressOption = False,
-    storage_options: dict[str, Any] | None = None,
+    **options: "Unpack[WriteOptions]",
 ) -> Snapshot:
     """Write all of `elements` as a snapshot, and return it. After an exception the path holds what it held before.
 
@@ -42,25 +29,6 @@ def write(
             also be a pandas frame, or any table with `__arrow_c_stream__`, whose rows become dicts. For a resume, pass
             the same ones again: those that are stored are compared and skipped. A Snapshot also brings its class names,
             and is the default for the compression, level and sizes.
-        format: "columnar", or "tensorflow" for files that `tf.data.Dataset.load` reads.
-        compression: For the columnar format "zstd", the default, or "none". For TensorFlow's "none", the default,
-            "gzip", "zlib" or "snappy".
-        level: The compression level: -7 to 22 for zstd, and 1 to 9 for gzip and zlib. The default is 1.
-        spec: The structure of an element, with a spec such as a TensorSpec at each leaf. By default it is inferred.
-        hints: The specs of some fields, by key or by a tuple of keys, such as `{"args": JsonSpec()}`. The other fields
-            are inferred.
-        widen: Whether an inferred spec widens to take an element that doesn't fit it, such as a first None or a first
-            fraction.
-        round_floats: Whether floats may round into a narrower float type that `spec` or `hints` gives.
-        mode: "create" refuses an existing snapshot, "overwrite" replaces it, and "append" adds to it. "resume"
-            continues an interrupted write. Those two keep the stored compression, level and sizes by default.
-        shard_bytes: The size at which a columnar shard file ends. The default is 256 MiB.
-        block_bytes: The size of the blocks that are compressed together. The default is 1 MiB.
-        num_shards: In the TensorFlow format, the number of shard files that elements are dealt to in turn.
-        metadata: A dict of your own, which JSON must be able to hold. Its keys are added to any that are stored.
-        threads: How many threads compress. The default is the number of cores, at most 8, and 1 starts none.
-        progress: True for a progress bar, or a function that is called with the number of elements so far.
-        storage_options: Arguments for a URL's file system, such as `{"anon": True}`.
 
     Raises:
         SnapshotExistsError: There is already a snapshot at the path, another writer is at work there, or a resume has
@@ -74,15 +42,16 @@ def write(
         >>> len(snap), snap.spec["x"]
         (100, TensorSpec((3,), 'float64'))
     """
-    options = options_among(locals())
+    checked = check_options(**options)
     check_iterable(elements)
     sources = [view_of(elements).table] if isinstance(elements, Snapshot) else []
-    run = Run(target_at(path, storage_options), options, sources, classes_of(elements))
+    run = Run(target_at(path, checked.storage_options), checked, sources, classes_of(elements))
     with RunWriter(run, from_the_start=True) as writer:
         writer.write_all(elements)
     return writer.close()
 
 
+@taking_options(WriteOptions)
 class Writer:
     """A writer of one snapshot, an element or a batch at a time. Nothing is published before `close`.
 
@@ -90,25 +59,6 @@ class Writer:
 
     Args:
         path: The folder to make, or an fsspec URL.
-        format: "columnar", or "tensorflow" for files that `tf.data.Dataset.load` reads.
-        compression: For the columnar format "zstd", the default, or "none". For TensorFlow's "none", the default,
-            "gzip", "zlib" or "snappy".
-        level: The compression level: -7 to 22 for zstd, and 1 to 9 for gzip and zlib. The default is 1.
-        spec: The structure of an element, with a spec such as a TensorSpec at each leaf. By default it is inferred.
-        hints: The specs of some fields, by key or by a tuple of keys, such as `{"args": JsonSpec()}`. The other fields
-            are inferred.
-        widen: Whether an inferred spec widens to take an element that doesn't fit it, such as a first None or a first
-            fraction.
-        round_floats: Whether floats may round into a narrower float type that `spec` or `hints` gives.
-        mode: "create" refuses an existing snapshot, "overwrite" replaces it, and "append" adds to it. "resume"
-            continues an interrupted write. Those two keep the stored compression, level and sizes by default.
-        shard_bytes: The size at which a columnar shard file ends. The default is 256 MiB.
-        block_bytes: The size of the blocks that are compressed together. The default is 1 MiB.
-        num_shards: In the TensorFlow format, the number of shard files that elements are dealt to in turn.
-        metadata: A dict of your own, which JSON must be able to hold. Its keys are added to any that are stored.
-        threads: How many threads compress. The default is the number of cores, at most 8, and 1 starts none.
-        progress: True for a progress bar, or a function that is called with the number of elements so far.
-        storage_options: Arguments for a URL's file system, such as `{"anon": True}`.
 
     Raises:
         SnapshotExistsError: There is already a snapshot at the path, or another writer is at work there.
@@ -123,29 +73,13 @@ class Writer:
         100
     """
 
-    @listing_its_options
     def __init__(
         self,
         path: PathLike,
-        *,
-        format: str = "columnar",
-        compression: str | None = DEFAULT,
-        level: int | None = None,
-        spec: Any = None,
-        hints: Mapping[Any, Any] | None = None,
-        widen: bool = True,
-        round_floats: bool = False,
-        mode: str = "create",
-        shard_bytes: int | None = None,
-        block_bytes: int | None = None,
-        num_shards: int = 1,
-        metadata: Mapping[str, Any] | None = None,
-        threads: int | None = None,
-        progress: ProgressOption = False,
-        storage_options: dict[str, Any] | None = None,
+        **options: "Unpack[WriteOptions]",
     ) -> None:
-        options = options_among(locals())
-        self._writer = RunWriter(Run(target_at(path, storage_options), options), expect_handlers=True)
+        checked = check_options(**options)
+        self._writer = RunWriter(Run(target_at(path, checked.storage_options), checked), expect_handlers=True)
 
     @property
     def num_elements(self) -> int:

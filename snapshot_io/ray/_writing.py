@@ -1,8 +1,8 @@
 """A Ray Dataset as a snapshot: Ray's tasks write the parts, and the driver commits them."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import pyarrow as pa
 import ray.data
@@ -11,35 +11,26 @@ from ray.data.datasource import Datasink
 
 from snapshot_io._arrow.decoding import rows_of_column
 from snapshot_io._arrow.origins import Origin, TableRows
-from snapshot_io._base.arguments import listing_its_options
 from snapshot_io._base.errors import SpecError, TypeMismatch
 from snapshot_io._columns import nests
 from snapshot_io._columns.libraries import refuse_repeated_names
 from snapshot_io._storage.locate import PathLike
 from snapshot_io._views.snapshot import Snapshot
-from snapshot_io._write.options import DEFAULT, options_among
+from snapshot_io._write.options import TransactionOptions, check_options, taking_options
 from snapshot_io._write.transaction import Part, Transaction, begin_with
 
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
 
-@listing_its_options
+
+@taking_options(TransactionOptions)
 def write_snapshot(
     dataset: ray.data.Dataset,
     path: PathLike,
     *,
     concurrency: int | None = None,
     ray_remote_args: dict[str, Any] | None = None,
-    compression: str | None = DEFAULT,
-    level: int | None = None,
-    spec: Any = None,
-    hints: Mapping[Any, Any] | None = None,
-    widen: bool = True,
-    round_floats: bool = False,
-    mode: str = "create",
-    shard_bytes: int | None = None,
-    block_bytes: int | None = None,
-    metadata: Mapping[str, Any] | None = None,
-    threads: int | None = None,
-    storage_options: dict[str, Any] | None = None,
+    **options: "Unpack[TransactionOptions]",
 ) -> Snapshot:
     """Write the rows of a Ray Dataset in order, as dicts, and return the snapshot. Ray's tasks write it in parts.
 
@@ -49,19 +40,8 @@ def write_snapshot(
         concurrency: The most tasks that write at once.
         ray_remote_args: Ray's own arguments for those tasks.
         compression: "zstd", the default, or "none".
-        level: The level of zstd, from -7 to 22. The default is 1.
-        spec: The structure of an element, with a spec such as a TensorSpec at each leaf. By default it is inferred.
-        hints: The specs of some fields, by key or by a tuple of keys, such as `{"args": JsonSpec()}`. The other fields
-            are inferred.
-        widen: Whether an inferred spec widens to take an element that doesn't fit it, such as a first None or a first
-            fraction.
-        round_floats: Whether floats may round into a narrower float type that `spec` or `hints` gives.
         mode: "create" refuses an existing snapshot, "overwrite" replaces it, and "append" adds to it.
-        shard_bytes: The size at which a columnar shard file ends. The default is 256 MiB.
-        block_bytes: The size of the blocks that are compressed together. The default is 1 MiB.
-        metadata: A dict of your own to store, which JSON must be able to hold.
         threads: How many threads compress in each task. The default is 1.
-        storage_options: Arguments for a URL's file system, such as `{"anon": True}`.
 
     Raises:
         SnapshotExistsError: There is already a snapshot at the path.
@@ -71,11 +51,11 @@ def write_snapshot(
         >>> len(write_snapshot(ray.data.range(10), "a.snap"))
         10
     """
-    options = options_among(locals())
+    checked = check_options(**options)
     execution = dataset.context.execution_options
     preserved, execution.preserve_order = execution.preserve_order, True
     try:
-        with begin_with(path, options) as transaction:
+        with begin_with(path, checked) as transaction:
             sink = _SnapshotDatasink(transaction)
             dataset.write_datasink(sink, concurrency=concurrency, ray_remote_args=ray_remote_args)
             return transaction.commit(sink.parts)

@@ -13,11 +13,11 @@ from pathlib import Path
 import numpy as np
 import observe
 import tensorflow as tf
+from snapshot_io._writer.options import check_options
 
 import snapshot_io as sio
 import snapshot_io.ray
 import snapshot_io.torch
-from snapshot_io._writer.options import check_options
 
 
 def padded(count, size):
