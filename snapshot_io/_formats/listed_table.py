@@ -59,7 +59,7 @@ class ListedTable(StoredTable, Salvageable):
         self.record = record or decode_metadata(metadata, file)
         check_readable(self.record.manifest.features, storage.root)
         self.fingerprint = fingerprint_of(metadata)
-        self.storage = storage.for_version(self.fingerprint)
+        self.storage = storage.for_version(self.fingerprint, sum(s.stored_bytes for s in self.record.manifest.shards))
         self.name = storage.root
         self.outline = schema_of(self.record, file)
         self.metadata_json = self.record.manifest.metadata

@@ -43,6 +43,15 @@ class Entry(NamedTuple):
     modified: float
 
 
+class FileRange(NamedTuple):
+    """Some bytes of a file whose size a manifest or a listing has given."""
+
+    name: str
+    file_size: int
+    offset: int
+    size: int
+
+
 class Upload(NamedTuple):
     """The parts of a file that a store keeps, and charges for, until they are joined or the upload is aborted."""
 
@@ -135,6 +144,20 @@ class Storage(ABC):
         """Like `open_listed`, for one reader whose reads mostly follow each other."""
         return self.open_listed(name, size)
 
+    def read_ranges(self, ranges: Sequence[FileRange], in_a_pass: bool = False) -> Sequence[Any]:
+        """A bytes-like object for each range, shorter only where its file ends. It may raise SizeMismatch.
+
+        The ranges may lie in any files, come in any order and overlap. Close ones are joined, and many are read at
+        once. `in_a_pass` says that they belong to a scan or an epoch, which goes on to read the rest of the files.
+        """
+        pieces: list[Any] = [b""] * len(ranges)
+        for (name, file_size), numbers in by_file(ranges).items():
+            with self.open_listed(name, file_size) as file:
+                fetched = Prefetched(file, (ranges[number][2:] for number in numbers))
+                for number in numbers:
+                    pieces[number] = fetched.read(*ranges[number][2:])
+        return pieces
+
     def local_path(self, name: str) -> str | None:
         """The path by which the operating system opens a file, if reading it there is all that `open` does."""
         return None
@@ -221,8 +244,8 @@ class Storage(ABC):
         """What to pickle with this storage so that it has access wherever it is loaded. It holds them in the clear."""
         return None
 
-    def for_version(self, fingerprint: str) -> "Storage":
-        """The storage to read one version of a snapshot through; a cache tells versions apart by this."""
+    def for_version(self, fingerprint: str, stored_bytes: int = 0) -> "Storage":
+        """The storage to read one version of a snapshot through. A cache tells versions apart by the fingerprint."""
         return self
 
 
@@ -237,6 +260,14 @@ def stays_inside(name: str) -> bool:
     return len(name) < 1024 and all(
         part.strip(". ") and len(part.encode()) < 256 and not set(part) & set("\\:\0") for part in parts
     )
+
+
+def by_file(ranges: Sequence[FileRange]) -> dict[tuple[str, int], list[int]]:
+    """For the name and size of each file, the numbers of its ranges."""
+    files: dict[tuple[str, int], list[int]] = {}
+    for number, one in enumerate(ranges):
+        files.setdefault(one[:2], []).append(number)
+    return files
 
 
 def _merged(ranges: Iterable[tuple[int, int]]) -> list[tuple[int, int]]:

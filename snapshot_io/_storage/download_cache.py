@@ -6,13 +6,17 @@ import hashlib
 import os
 import re
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import BinaryIO
+from typing import TYPE_CHECKING, Any, BinaryIO
 
 from snapshot_io._base.crc32c import crc32c
 from snapshot_io._base.limits import KIB
+from snapshot_io._storage.base import FileRange, NoRangesError, SizeMismatch
 from snapshot_io._storage.locks import FileLock, lock_file
+
+if TYPE_CHECKING:
+    from snapshot_io._storage.remote import RemoteStorage
 
 _PIECE_BYTES = 256 * KIB
 _PIECES_PER_LOCK = 16
@@ -153,3 +157,42 @@ class DownloadCache:
             if _remove(path):
                 used -= status.st_size
         return used
+
+
+class CachedFiles:
+    """The files of one version of a remote snapshot, which has `stored_bytes` in all, as a cache serves them."""
+
+    def __init__(self, storage: "RemoteStorage", cache: DownloadCache, version: str, stored_bytes: int) -> None:
+        self._storage = storage
+        self._cache = cache
+        self._version = version
+
+    def _key(self, name: str) -> str:
+        return f"{self._version} {self._storage.identity(name)}"
+
+    def local_path(self, name: str) -> str | None:
+        return None
+
+    def forget(self, *names: str) -> None:
+        self._cache.drop(*map(self._key, names))
+
+    def read_ranges(self, ranges: Sequence[FileRange], in_a_pass: bool) -> Sequence[Any]:
+        return [
+            self._cache.read(self._key(name), whole, offset, size, functools.partial(self._download, name, whole))
+            for name, whole, offset, size in ranges
+        ]
+
+    def _download(self, name: str, file_size: int, offset: int, size: int) -> Any:
+        try:
+            return self._storage.download_ranges([FileRange(name, file_size, offset, size)])[0]
+        except NoRangesError:
+            # Unless the cache holds all the files that are read at once, each read could download one anew.
+            if file_size * self._storage.parallel_reads > self._cache.max_bytes:
+                raise
+        with tempfile.TemporaryFile() as whole:
+            self._storage.download(name, whole)
+            if whole.tell() != file_size:
+                raise SizeMismatch
+            self._cache.keep_whole(self._key(name), whole)
+            whole.seek(offset)
+            return whole.read(size)

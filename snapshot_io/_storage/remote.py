@@ -2,10 +2,8 @@
 
 import contextlib
 import copy
-import os
-import tempfile
 import time
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, BinaryIO, TypeVar
 
@@ -14,29 +12,29 @@ from snapshot_io._base.limits import MIB
 from snapshot_io._base.profiling import timed
 from snapshot_io._storage.base import (
     Entry,
+    FileRange,
     InputFile,
-    NoRangesError,
     OutputFile,
     SizeMismatch,
     Storage,
     Upload,
+    by_file,
     partial_name,
 )
 from snapshot_io._storage.clients import Client
-from snapshot_io._storage.conditions import Swap, conditions_of, no_conditions, renamed_to
+from snapshot_io._storage.conditions import Swap, conditions_of, no_conditions
 from snapshot_io._storage.connection import Connection, Secrets
-from snapshot_io._storage.download_cache import DownloadCache
+from snapshot_io._storage.download_cache import CachedFiles, DownloadCache
 from snapshot_io._storage.failures import NO_FILE, FailureKind, Unusable, classify, explained, http_status
 from snapshot_io._storage.locks import locks_are_on
 from snapshot_io._storage.secrets import Credentials, ShownUrl, bare_path, shown_url, with_login_and_query
+from snapshot_io._storage.uploads import RemoteOutput, WholeRemoteOutput, make_parent
 
 T = TypeVar("T")
 
 # A read that ends this near the end of the file goes on to it, past a trailer.
 _NEAR_END_BYTES = 64
 _RETRY_DELAYS = (0.1, 0.3, 0.9, 2.7)
-_UPLOAD_PART_BYTES = 16 * MIB
-_MAX_UPLOAD_PARTS = 9000  # S3 takes 10,000.
 _CREDENTIALS_ARE_LOST = (
     "This snapshot comes from a pickle that another program made, which gives no access to its secrets. Open it again "
     "with its URL and storage_options, or put the credentials where the store's client finds them by itself."
@@ -129,10 +127,13 @@ class _RemoteInput(InputFile):
     def read(self, offset: int, size: int) -> Any:
         return self.read_many([(offset, size)])[0] if size else b""
 
+    def _read_sized(self, ranges: list[tuple[int, int]]) -> list[Any]:
+        return list(self._storage.read_ranges([FileRange(self._name, self.size(), *span) for span in ranges]))
+
     def read_many(self, ranges: list[tuple[int, int]]) -> list[Any]:
         for _ in range(2):
             try:
-                return self._storage.read_ranges(self._name, ranges, self.size())
+                return self._read_sized(ranges)
             except SizeMismatch:
                 self._sizes.pop(self._name, None)
         where = self._storage.describe(self._name)
@@ -143,7 +144,7 @@ class _ListedInput(_RemoteInput):
     """A remote file whose size comes from the manifest. A mismatch is the caller's to explain."""
 
     def read_many(self, ranges: list[tuple[int, int]]) -> list[Any]:
-        return self._storage.read_ranges(self._name, ranges, self.size())
+        return self._read_sized(ranges)
 
 
 class _MemberInput(_RemoteInput):
@@ -165,72 +166,8 @@ class _MemberInput(_RemoteInput):
         return data
 
 
-class _RemoteOutput(OutputFile):
-    """A new remote file. It is spooled to a local temporary file, so that an upload that fails can be made again."""
-
-    def __init__(self, storage: "RemoteStorage", name: str) -> None:
-        self._storage = storage
-        self._name = name
-        self._spool = tempfile.TemporaryFile()  # noqa: SIM115
-
-    @timed("storage", lambda result, self, pieces: sum(map(len, pieces)))
-    def write(self, pieces: Iterable[Any]) -> None:
-        self._spool.writelines(pieces)
-
-    @timed("storage")
-    def finish(self) -> None:
-        with self._spool:
-            self._storage.request(self._name, self._upload)
-
-    def _upload(self, filesystem: Any, path: str) -> None:
-        size = self._spool.seek(0, os.SEEK_END)
-        self._spool.seek(0)
-        _make_parent(filesystem, path)
-        target = filesystem.open(path, "wb", block_size=max(_UPLOAD_PART_BYTES, size // _MAX_UPLOAD_PARTS))
-        try:
-            while part := self._spool.read(_UPLOAD_PART_BYTES):
-                target.write(part)
-            target.close()
-        except BaseException:
-            with contextlib.suppress(Exception):
-                if filesystem.async_impl:
-                    # Closing would make an object of the parts so far. Left alone, they are kept and charged for.
-                    target.closed = True
-                    target.discard()
-                else:
-                    target.close()
-            raise
-
-    def discard(self) -> None:
-        with contextlib.suppress(OSError):
-            self._spool.close()
-
-
-class _WholeRemoteOutput(_RemoteOutput):
-    """A remote file that appears in one step with `finish`."""
-
-    def __init__(self, storage: "RemoteStorage", overwrite: bool) -> None:
-        super().__init__(storage, "")
-        self._overwrite = overwrite
-
-    def finish(self) -> None:
-        if not self._overwrite and self._storage.is_file():
-            raise FileExistsError(Problem(f"There is already a file at {self._storage.root}."))
-        super().finish()
-
-    def _upload(self, filesystem: Any, path: str) -> None:
-        with contextlib.nullcontext(path) if filesystem.async_impl else renamed_to(filesystem, path) as target:
-            super()._upload(filesystem, target)
-
-
-def _make_parent(filesystem: Any, path: str) -> None:
-    # The asynchronous file systems are object stores: they have no folders, and this call would make a bucket.
-    if not filesystem.async_impl:
-        filesystem.makedirs(path.rpartition("/")[0], exist_ok=True)
-
-
 def _put(data: bytes, filesystem: Any, path: str) -> None:
-    _make_parent(filesystem, path)
+    make_parent(filesystem, path)
     filesystem.pipe_file(path, data)
 
 
@@ -250,6 +187,7 @@ class RemoteStorage(Storage):
         url = url if url.endswith("://") or "?" in url else url.rstrip("/")
         self._cache = cache
         self._version = ""
+        self._cached: CachedFiles | None = None
         self._sizes: dict[str, int] = {}
         self._shown = shown_url(url)
         self.root = str(self._shown)
@@ -310,7 +248,7 @@ class RemoteStorage(Storage):
         return self._moved(step[0], self._folder.rstrip("/").rpartition("/")[0]), step[1]
 
     def _moved(self, shown: ShownUrl, folder: str) -> Storage:
-        return self._copy_with(_shown=shown, root=str(shown), _folder=folder, _version="")
+        return self._copy_with(_shown=shown, root=str(shown), _folder=folder, _version="", _cached=None)
 
     def _copy_with(self, **attributes: Any) -> Storage:
         """A storage on the same connection, which has yet to ask for any size."""
@@ -318,8 +256,12 @@ class RemoteStorage(Storage):
         vars(storage).update(attributes, _sizes={})
         return storage
 
-    def for_version(self, fingerprint: str) -> Storage:
-        return self._copy_with(_version=fingerprint)
+    def for_version(self, fingerprint: str, stored_bytes: int = 0) -> Storage:
+        cached = self._cache and CachedFiles(self, self._cache, fingerprint, stored_bytes)
+        return self._copy_with(_version=fingerprint, _cached=cached)
+
+    def local_path(self, name: str) -> str | None:
+        return self._cached.local_path(name) if self._cached else None
 
     def open(self, name: str) -> InputFile:
         # The files of one version don't change, so their sizes are asked for once.
@@ -335,13 +277,13 @@ class RemoteStorage(Storage):
     def forget(self, *names: str) -> bool:
         for name in names:
             self._sizes.pop(name, None)
-        if self._cache is not None:
-            self._cache.drop(*map(self._cache_key, names))
+        if self._cached is not None:
+            self._cached.forget(*names)
         return True
 
-    def _cache_key(self, name: str) -> str:
-        path = with_login_and_query(self._path(name), self._connection.credentials.url)
-        return f"{self._version} {self.describe(name)} {path}"
+    def identity(self, name: str) -> str:
+        """What tells a file from every other. It may hold a secret, so only its hash is stored."""
+        return f"{self.describe(name)} {with_login_and_query(self._path(name), self._connection.credentials.url)}"
 
     def size(self, name: str) -> int:
         try:
@@ -350,28 +292,16 @@ class RemoteStorage(Storage):
             raise self._missing(name) from None
 
     @timed("storage", lambda result, *arguments: sum(map(len, result)))
-    def read_ranges(self, name: str, ranges: list[tuple[int, int]], file_size: int) -> list[bytes]:
-        """Raises SizeMismatch if the replies show that the file doesn't have `file_size` bytes."""
+    def read_ranges(self, ranges: Sequence[FileRange], in_a_pass: bool = False) -> Sequence[Any]:
+        ranges = [one._replace(size=max(0, min(one.size, one.file_size - one.offset))) for one in ranges]
+        return self._cached.read_ranges(ranges, in_a_pass) if self._cached else self.download_ranges(ranges)
 
-        def download_one(offset: int, size: int) -> bytes:
-            try:
-                return self._download(name, [(offset, size)], file_size)[0]
-            except NoRangesError:
-                # Unless the cache holds all the files that are read at once, each read could download one anew.
-                if self._cache is None or file_size * self.parallel_reads > self._cache.max_bytes:
-                    raise
-            with tempfile.TemporaryFile() as whole:
-                self.download(name, whole)
-                if whole.tell() != file_size:
-                    raise SizeMismatch
-                self._cache.keep_whole(self._cache_key(name), whole)
-                whole.seek(offset)
-                return whole.read(size)
-
-        ranges = [(offset, max(0, min(size, file_size - offset))) for offset, size in ranges]
-        if self._cache is None or not self._version:
-            return self._download(name, ranges, file_size)
-        return [self._cache.read(self._cache_key(name), file_size, *span, download_one) for span in ranges]
+    def download_ranges(self, ranges: Sequence[FileRange]) -> Sequence[Any]:
+        """`read_ranges` past the cache, for ranges that end within their files."""
+        pieces: dict[int, bytes] = {}
+        for (name, file_size), numbers in by_file(ranges).items():
+            pieces.update(zip(numbers, self._download(name, [ranges[n][2:] for n in numbers], file_size), strict=True))
+        return [pieces[number] for number in range(len(ranges))]
 
     def _download(self, name: str, ranges: list[tuple[int, int]], file_size: int) -> list[bytes]:
         download = _Download(ranges, file_size)
@@ -413,10 +343,10 @@ class RemoteStorage(Storage):
 
     def create(self, name: str) -> OutputFile:
         self._sizes.pop(name, None)
-        return _RemoteOutput(self, name)
+        return RemoteOutput(self, name)
 
     def create_whole(self, overwrite: bool) -> OutputFile:
-        return _WholeRemoteOutput(self, overwrite)
+        return WholeRemoteOutput(self, overwrite)
 
     @timed("storage", lambda result, self, files: sum(map(len, files.values())))
     def publish(self, files: dict[str, bytes]) -> None:
@@ -425,7 +355,7 @@ class RemoteStorage(Storage):
 
     @timed("storage", lambda result, self, name, expected, data, beside: len(data))
     def swap(self, name: str, expected: bytes | None, data: bytes, beside: dict[str, bytes]) -> None:
-        self.request(name, _make_parent)
+        self.request(name, make_parent)
         Swap(self, name, expected, data).run(_RETRY_DELAYS)
 
     def check_can_swap(self) -> None:

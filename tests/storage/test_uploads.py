@@ -11,7 +11,7 @@ MIB = 2**20
 
 @pytest.fixture
 def filesystem(s3, monkeypatch):
-    monkeypatch.setattr("snapshot_io._storage.remote._UPLOAD_PART_BYTES", 5 * MIB)
+    monkeypatch.setattr("snapshot_io._storage.uploads._UPLOAD_PART_BYTES", 5 * MIB)
     return need("s3fs").S3FileSystem(**s3.options, use_listings_cache=False)
 
 
@@ -50,7 +50,7 @@ def test_an_upload_that_is_interrupted(s3, filesystem, monkeypatch):
 
 
 def test_the_parts_grow_with_the_shard(s3, filesystem, monkeypatch):
-    monkeypatch.setattr("snapshot_io._storage.remote._MAX_UPLOAD_PARTS", 2)
+    monkeypatch.setattr("snapshot_io._storage.uploads._MAX_UPLOAD_PARTS", 2)
     upload(s3, 16 * MIB)
     assert [method for method, _ in s3.requests].count("PUT") == 2
     assert filesystem.size(f"{s3.url}/shard") == 16 * MIB
