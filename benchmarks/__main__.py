@@ -25,6 +25,7 @@ from benchmarks import (
     python_path,
     scale,
     shuffling,
+    stores,
     suites,
     targets,
     tensorflow_format,
@@ -66,13 +67,13 @@ ON_THEIR_OWN = {
     "first-batch": shuffling.first_batch,
     "imports": growth.imports,
 }
-SUITES = [*PER_WORKLOAD, *ON_THEIR_OWN]
+SUITES = [*PER_WORKLOAD, *ON_THEIR_OWN, "stores"]
 GROUPS = {
     "peers": ["write", "size", "scan", "elements", "take", "index", "epoch"],
     "tensorflow": [name for name in SUITES if name.startswith("tensorflow")],
     "all-but-tensorflow": [name for name in SUITES if not name.startswith("tensorflow")],
 }
-PACKAGES = "numpy zstandard pyarrow vortex-data pylance array-record tensorflow-cpu grain litdata datasets"
+PACKAGES = "numpy zstandard pyarrow vortex-data pylance s3fs aiohttp array-record tensorflow-cpu grain litdata datasets"
 
 
 def describe_machine() -> dict[str, object]:
@@ -93,6 +94,9 @@ def parse_options() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument("--suite", action="extend", nargs="+", choices=[*SUITES, *GROUPS], help="default: all")
     parser.add_argument("--workload", action="extend", nargs="+", choices=data.NAMES, help="default: all")
+    parser.add_argument(
+        "--row", action="extend", nargs="+", choices=stores.ROWS, help="the parts of the stores suite; default: all"
+    )
     parser.add_argument(
         "--quick",
         action="store_true",
@@ -131,12 +135,14 @@ def measure(options: argparse.Namespace) -> dict[str, object]:
             if key in chosen:
                 suite(session)
                 session.clear()
+        if "stores" in chosen:
+            stores.stores(session, options.workload or data.NAMES, options.row or stores.ROWS)
     return session.results
 
 
 def main() -> None:
     options, start = parse_options(), time.monotonic()
-    is_whole = not (options.out or options.quick) and options.scale == 1 and options.repeats >= 5
+    is_whole = not (options.out or options.quick or options.row) and options.scale == 1 and options.repeats >= 5
     if is_whole and _kernels.compiled is None:
         sys.exit(f"The published figures are of the compiled kernels, and this is {_kernels.DESCRIPTION}. Pass --out.")
     report = {"machine": describe_machine(), "repeats": options.repeats, "results": measure(options)}

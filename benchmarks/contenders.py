@@ -266,15 +266,16 @@ class Lance(Arrow):
 
         lance.write_dataset(pa.RecordBatchReader.from_batches(*self.peeked()), str(path))
 
-    def batches(self, path: Path, size: int) -> Iterator[Batch]:
+    def open(self, path: Path | str) -> Any:
         import lance
 
-        return map(self.to_numpy, lance.dataset(str(path)).to_batches(batch_size=size))
+        return lance.dataset(str(path), **self.options)
+
+    def batches(self, path: Path, size: int) -> Iterator[Batch]:
+        return map(self.to_numpy, self.open(path).to_batches(batch_size=size))
 
     def getter(self, path: Path) -> Callable[[int], Element]:
-        import lance
-
-        dataset = lance.dataset(str(path))
+        dataset = self.open(path)
 
         def get(index: int) -> Element:
             return {key: column[0] for key, column in self.to_numpy(dataset.take([index]).to_batches()[0]).items()}
@@ -282,10 +283,9 @@ class Lance(Arrow):
         return get
 
     def taker(self, path: Path) -> Callable[[np.ndarray], Batch]:
-        import lance
         import pyarrow as pa
 
-        dataset = lance.dataset(str(path))
+        dataset = self.open(path)
 
         def take(indices: np.ndarray) -> Batch:
             return self.to_numpy(dataset.take(pa.array(np.sort(indices))).combine_chunks().to_batches()[0])

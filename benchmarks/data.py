@@ -3,9 +3,10 @@
 import importlib.util
 import io
 import itertools
+import zlib
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -128,21 +129,25 @@ def _jpegs(count: int, cache: Path) -> list[Element]:
         return [{"jpeg": part.tobytes(), "label": n} for part, n in zip(parts, saved["labels"].tolist(), strict=True)]
 
 
-def _gpt2_tokens(text: bytes) -> bench.Tokens:
+def _gpt2_tokens(cache: Path, text: bytes) -> bench.Tokens:
     """A real tokenizer's ids are spread over its vocabulary, so they are harder to store than numbered words."""
-    from tokenizers import Tokenizer
+    file = cache / f"gpt2-{zlib.crc32(text):08x}.npy"
+    if not file.exists():
+        from tokenizers import Tokenizer
 
-    encoding = Tokenizer.from_pretrained("openai-community/gpt2").encode(text.decode())
-    # A token is spelt with one character for each of its bytes.
-    ends = np.cumsum([0, *map(len, encoding.tokens)]).tolist()
+        encoding = Tokenizer.from_pretrained("openai-community/gpt2").encode(text.decode())
+        # A token is spelt with one character for each of its bytes.
+        np.save(file, np.array([encoding.ids, list(map(len, encoding.tokens))], np.int32))
+    ids, lengths = np.load(file)
+    ends = [0, *np.cumsum(lengths).tolist()]
     assert ends[-1] == len(text)
-    return np.array(encoding.ids, np.int32), list(itertools.pairwise(ends))
+    return ids, list(itertools.pairwise(ends))
 
 
-def load(name: str, scale: float, cache: Path) -> Workload:
-    count = max(256, round(_COUNTS[name] * scale))
+def load(name: str, scale: float, cache: Path, full_count: int | None = None) -> Workload:
+    count = max(256, round((full_count or _COUNTS[name]) * scale))
     if name == "tokens":
-        return Workload(name, bench.tokens(count, _gpt2_tokens))
+        return Workload(name, bench.tokens(count, partial(_gpt2_tokens, cache)))
     if name == "jpegs":
         return Workload(name, _jpegs(count, cache))
     return Workload(name, _crops(count) if name == "images" else bench.WORKLOADS[name][0](count))

@@ -17,18 +17,17 @@ import numpy as np
 from benchmarks.contenders import Contender, Ours
 
 TAKE = 256
-_TAKES_IN_A_REPEAT = 10
 
 
 def drain(items: Iterable[Any]) -> None:
     deque(items, maxlen=0)
 
 
-def draw_takes(length: int, repeats: int) -> np.ndarray:
+def draw_takes(length: int, repeats: int, in_a_repeat: int = 10) -> np.ndarray:
     """The indices of each take of each repeat, after one repeat for the check."""
     random = np.random.default_rng(1)
-    takes = [random.choice(length, TAKE, replace=False) for _ in range((repeats + 1) * _TAKES_IN_A_REPEAT)]
-    return np.reshape(takes, (repeats + 1, _TAKES_IN_A_REPEAT, TAKE))
+    takes = [random.choice(length, TAKE, replace=False) for _ in range((repeats + 1) * in_a_repeat)]
+    return np.reshape(takes, (repeats + 1, in_a_repeat, TAKE))
 
 
 def on_new_indices(read: Callable[[Any], object], repeats: Iterable[Iterable[Any]]) -> Callable[[], None]:
@@ -141,4 +140,4 @@ class Session:
 
     def clear(self) -> None:
         for path in self.folder.iterdir():
-            shutil.rmtree(path)
+            (os.unlink if path.is_symlink() else shutil.rmtree)(path)

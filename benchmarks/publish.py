@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from benchmarks import interchange_growth, targets
+from benchmarks import interchange_growth, stores, targets
 from benchmarks.data import NAMES
 from benchmarks.shuffling import FIRST_BATCH, QUALITY
 from benchmarks.suites import OURS
@@ -40,6 +40,21 @@ def _ratios(results: Results, heading: str, ratios: list[targets.Ratio]) -> Iter
     if rows:
         yield f"### {heading}\n"
         yield _table(["ratio (target)", *keys], rows)
+
+
+def _stores(results: Results) -> Iterator[str]:
+    yield from _ratios(results, "Object stores", targets.FROM_A_STORE)
+    if not (costs := results.get(stores.COSTS)):
+        return
+    names, rows = [name for name in NAMES if name in costs], {}
+    for name in names:
+        for title, value, most in targets.store_costs(costs[name]):
+            shown = _number(value) if most is None else f"{_bold_if(value > most, value)} ({most:g})"
+            rows.setdefault(title, [title]).append(shown)
+    yield _table(["cost (the most allowed)", *names], list(rows.values()))
+    rates = [results[stores.PASSES][name] for name in names]
+    rows = [[who, *(_number(each[who] / 1e3) for each in rates)] for who in rates[0]]
+    yield _table(["thousands of elements a second", *names], rows)
 
 
 def _columns(results: Results) -> Iterator[str]:
@@ -169,6 +184,7 @@ def tables(report: dict[str, Any]) -> str:
         f"Python {machine['python']}, {packages}. Medians of {report['repeats']}.\n"
         "A figure in bold misses its target. In the tables of ratios beside a peer, higher is better, also for size.\n",
         *_ratios(results, "Beside other formats", targets.BESIDE_PEERS),
+        *_stores(results),
         *_ratios(results, "Beside TensorFlow, in its format", targets.BESIDE_TENSORFLOW),
         *_ratios(results, "Importing and exporting", targets.IN_AND_OUT),
         *_ratios(results, "Beside ourselves", targets.BESIDE_OURSELVES),
@@ -201,5 +217,5 @@ def publish(report: dict[str, Any], root: Path = ROOT) -> None:
         report = report | {"results": results}
     file.write_text(json.dumps(report, indent=1) + "\n")
     page.write_text(page.read_text().partition(_MARKER)[0] + _MARKER + "\n" + tables(report))
-    if set(chart.PANELS) <= set(report["results"]):
+    if {*chart.PANELS, stores.PASSES} <= set(report["results"]):
         chart.draw(report["results"], root / "docs/benchmarks.png")

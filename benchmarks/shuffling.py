@@ -21,7 +21,7 @@ STARTS = {"8 ranks": [8], "4,096 ranks": [4096], "From 64 ranks to 63": [64, 63]
 SNAPSHOTS = {"100 GB": ("columnar", 10**11), "100 GB, TensorFlow format": ("tensorflow", 10**11)}
 SNAPSHOTS |= {"10 TB": ("columnar", 10**13)}
 _MOST_STARTS = 3
-_ELEMENT_BYTES, _ELEMENTS_IN_SHARD = 1000, 256_000
+_ELEMENT_BYTES, _LABEL_BYTES, _ELEMENTS_IN_SHARD = 1000, 8, 256_000
 
 _MEASURE = """
 import json, re, sys, time
@@ -91,20 +91,26 @@ def _classes(view: sio.Snapshot) -> float:
     return statistics.mean(len(np.unique(batch["label"])) for batch in view.batches(BATCH, drop_remainder=True))
 
 
-def _forge(path: Path, format: str, size: float) -> None:
-    """One real shard of 256 MB, and links to it."""
-    options = {"compression": "snappy", "num_shards": 1} if format == "tensorflow" else {}
-    _write_sorted(path, _ELEMENTS_IN_SHARD // CLASSES, values=2, format=format, shard_bytes=2**30, **options)
+def repeat_shards(path: Path, times: int) -> None:
+    """Make a snapshot of one shard so many times as long, with links to that shard."""
     record = decode_metadata((path / METADATA_NAME).read_bytes(), METADATA_NAME)
     (real,) = record.manifest.shards
-    for number in range(1, max(2, round(size / real.raw_bytes))):
+    for number in range(1, times):
         shard = record.manifest.shards.add()
         shard.CopyFrom(real)
         shard.name = str(Path(real.name).with_stem(f"{number:08d}"))
         (path / shard.name).hardlink_to(path / real.name)
-    record.num_elements *= len(record.manifest.shards)
+    record.num_elements *= times
     record.ClearField("crc32c")
+    (path / METADATA_NAME).unlink()  # It may be a link too.
     (path / METADATA_NAME).write_bytes(encode_metadata(record))
+
+
+def _forge(path: Path, format: str, size: float) -> None:
+    """One real shard of 256 MB, and links to it."""
+    options = {"compression": "snappy", "num_shards": 1} if format == "tensorflow" else {}
+    _write_sorted(path, _ELEMENTS_IN_SHARD // CLASSES, values=2, format=format, shard_bytes=2**30, **options)
+    repeat_shards(path, max(2, round(size / _ELEMENTS_IN_SHARD / (_ELEMENT_BYTES + _LABEL_BYTES))))
 
 
 def _start(path: Path, ranks: int, state: Any = None) -> list[Any]:

@@ -1,19 +1,23 @@
 """The targets, as ratios of recorded results. Higher is better in each."""
 
+import itertools
 from collections.abc import Iterator
 from statistics import geometric_mean
 from typing import Any, NamedTuple
 
-from benchmarks import arrow_tables, interchange_growth, json_lines, tfrecords, views
+from benchmarks import arrow_tables, interchange_growth, json_lines, stores, tfrecords, views
 from benchmarks.data import FLAT
 from benchmarks.loaders import BEST, MEASURES
 from benchmarks.python_path import OF_PHRASES, PURE, RELEASE
+from benchmarks.store_server import LATENCY
 from benchmarks.suites import OURS, UNCOMPRESSED
 from benchmarks.tensorflow_format import COMPRESSIONS, INFLATING, OWN_FILES
 
 MEAN = "geometric mean"
 # Ten times the data, and the import.
 PEAK_GROWTH, PEAK_MIB, IMPORT = 1.1, 256, 2
+# The manual's four windows of 32 MiB, and what is in flight.
+STORE_EPOCH_MIB = 4 * 32 + 64
 
 # A shuffle's classes in a batch, and the first batch: its cost beside that on 8 ranks, and its cost on 10 TB.
 LEAST_CLASSES, FIRST_BATCH_GROWTH, FIRST_BATCH_SECONDS, FIRST_BATCH_MB = 150, 3, 1, 300
@@ -74,6 +78,34 @@ BESIDE_LOADERS = [
     Ratio(f"{measure.capitalize()} / {BEST}", measure, OURS, BEST, {"tokens": 3, "mixed and packed": 3, "jpegs": 1})
     for measure in MEASURES.values()
 ]
+FROM_A_STORE = [
+    Ratio(title, measure, above, below, dict(zip(stores.COUNTS, targets, strict=False)))
+    for title, measure, above, below, *targets in [
+        ("Scan / Lance's", stores.PASSES, stores.SCAN, stores.LANCE, 1, 1),
+        ("Take / Lance's", stores.TAKES, OURS, stores.LANCE, 1, 1),
+        ("Shuffled epoch / Lance's scan", stores.PASSES, stores.EPOCH, stores.LANCE, 0.4, 0.25),
+        (
+            "Lance's time for the take / ours for the first batch",
+            stores.TAKES,
+            stores.FIRST_BATCH,
+            stores.LANCE,
+            0.8,
+            0.8,
+        ),
+        ("Epoch with faults / without", stores.PASSES, stores.FAULTY, stores.EPOCH, 0.7, 0.7),
+        ("Bytes stored / fetched in an epoch", stores.COSTS, stores.STORED, stores.FETCHED, 0.75, 0.75),
+        ("The same with `segment_bytes=2**20`", stores.COSTS, stores.STORED, stores.SEGMENTS_FETCHED, 0.75, 0.75),
+        ("First epoch with `cache_dir` / Lance's scan", stores.PASSES, stores.FILLING, stores.LANCE, 0.4, 0.4),
+        ("Bytes stored / fetched in that epoch", stores.COSTS, stores.STORED, stores.FILLING_FETCHED, 0.99, 0.99),
+        ("Later epoch with `cache_dir` / a local one", stores.PASSES, stores.CACHED, stores.LOCAL, 0.7, 0.7),
+        (
+            "Bytes needed / fetched in a cold take with `cache_dir`",
+            stores.COSTS,
+            stores.TAKE_NEEDED,
+            stores.TAKE_FETCHED,
+        ),
+    ]
+]
 IN_AND_OUT = [
     Ratio("TFRecord import / `parse_example`", tfrecords.MEASURE, OURS, tfrecords.PARSING, _each(1)),
     Ratio("The same, uncompressed", tfrecords.MEASURE, UNCOMPRESSED, tfrecords.PARSING, {}),
@@ -98,8 +130,8 @@ def _tensorflow() -> Iterator[Ratio]:
         measure = f"TensorFlow format write, {name}"
         yield Ratio(f"Write, {name} / TensorFlow", measure, OURS, "TensorFlow", _each(30, 10, 2, 10))
     for name in COMPRESSIONS:
-        measure, is_stream = f"TensorFlow format read, {name}", name in ("gzip", "zlib")
-        yield Ratio(f"Read, {name} / TensorFlow", measure, OURS, "TensorFlow", {} if is_stream else _each(20, 4, 2, 4))
+        measure = f"TensorFlow format read, {name}"
+        yield Ratio(f"Read, {name} / TensorFlow", measure, OURS, "TensorFlow", _each(20, 4, 2, 4))
         yield Ratio(f"Read, {name} / {INFLATING}", measure, OURS, INFLATING, _each(0.8))
         yield Ratio(f"Read, {name}, files that we wrote / TensorFlow", measure, OWN_FILES, "TensorFlow", {})
 
@@ -107,9 +139,32 @@ def _tensorflow() -> Iterator[Ratio]:
 BESIDE_TENSORFLOW = list(_tensorflow())
 
 
+def store_costs(figures: dict[str, float]) -> Iterator[tuple[str, float, float | None]]:
+    """Those figures of one workload in a store for which lower is better: title, value, and the most allowed."""
+    for title, key, most in [
+        ("Requests in an epoch", stores.REQUESTS, None),
+        ("The same with `segment_bytes=2**20`", stores.SEGMENTS_REQUESTS, None),
+        ("Requests for each MiB in the first epoch with `cache_dir`", stores.FILLING_REQUESTS, 1),
+        ("Requests in a later epoch, with those of `open`", stores.CACHED_REQUESTS, 2),
+        # A consumer that has waited for the store at all has waited for a request.
+        ("Longest wait of a consumer at half speed, ms", stores.WAIT, LATENCY * 1e3),
+        ("The same from local files, ms", stores.LOCAL_WAIT, None),
+    ]:
+        if key in figures:
+            yield title, figures[key], most
+    if stores.PEAK in figures:
+        yield "Peak memory that an epoch adds, MiB", figures[stores.PEAK] - figures[stores.BEFORE], STORE_EPOCH_MIB
+        yield (
+            "Whole peak at ten times the data / at once",
+            figures[stores.LARGE_PEAK] / figures[stores.PEAK],
+            PEAK_GROWTH,
+        )
+
+
 def summary(results: dict[str, Any]) -> Iterator[str]:
     """A line for each ratio that was measured."""
-    for ratio in [*BESIDE_PEERS, *BESIDE_OURSELVES, *BESIDE_LOADERS, *IN_AND_OUT, *OTHER_COLUMNS, *BESIDE_TENSORFLOW]:
+    tables = BESIDE_PEERS, BESIDE_OURSELVES, BESIDE_LOADERS, IN_AND_OUT, OTHER_COLUMNS, BESIDE_TENSORFLOW, FROM_A_STORE
+    for ratio in itertools.chain(*tables):
         cells = []
         for name, value in ratio.cells(results).items():
             target = ratio.targets.get(name)
@@ -117,6 +172,10 @@ def summary(results: dict[str, Any]) -> Iterator[str]:
             cells.append(f"{name} {value:.2f}{verdict}")
         if cells:
             yield f"{ratio.title.replace('`', ''):28} {', '.join(cells)}"
+    for name, figures in results.get(stores.COSTS, {}).items():
+        for title, value, most in store_costs(figures):
+            verdict = "" if most is None else f" ({'MISSES ' * (value > most)}{most:g})"
+            yield f"{title.replace('`', '')}, {name}: {value:.4g}{verdict}"
     for action, peak in results.get(interchange_growth.MEASURE, {}).items():
         growth = peak[interchange_growth.LARGE] / peak[interchange_growth.SMALL]
         verdict = f"{'MISSES ' * (growth >= PEAK_GROWTH)}{PEAK_GROWTH}"
