@@ -17,11 +17,13 @@ from snapshot_io._storage.base import NoRangesError, Storage
 from snapshot_io._storage.clients import AzureClient, Client, FtpClient, S3Client
 from snapshot_io._storage.failures import FailureKind, FinalError, Unusable, classify
 from snapshot_io._storage.http_client import HttpClient
+from snapshot_io._storage.links import Links
 from snapshot_io._storage.secrets import Credentials
 
 T = TypeVar("T")
 
 _WHOLE_BYTES = 5 * MIB  # An archive up to this size is fetched at once.
+_S3_CONNECTIONS = 64  # botocore's own limit is 10.
 _OBJECT_STORES = ("s3", "s3a", "az", "abfs", "abfss", "gs", "gcs")
 _CLIENTS = {"s3": S3Client, "s3a": S3Client, "http": HttpClient, "https": HttpClient, "ftp": FtpClient}
 _CLIENTS |= dict.fromkeys(("az", "abfs", "abfss"), AzureClient)
@@ -47,6 +49,7 @@ class Connection:
         self._takes_turns = self._protocol in ("", "memory") or bool({"fo", "fs", "target_protocol"} & set(options))
         # By process, since a client doesn't survive a fork.
         self._idle: dict[int, list[Client]] = {}
+        self.links = Links()
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Connection, (self.credentials, self._storage_at)
@@ -66,6 +69,13 @@ class Connection:
             return self._lend(call)
         with self._turn():
             return self._lend(call)
+
+    @property
+    def files_at_once(self) -> int:
+        """How many files one caller may read side by side with these clients."""
+        if self._takes_turns:
+            return 1
+        return 32 if fsspec.get_filesystem_class(self._protocol).async_impl else 4
 
     @staticmethod
     def _turn() -> threading.RLock:
@@ -87,6 +97,8 @@ class Connection:
         if self._protocol in (*_OBJECT_STORES, "ftp"):
             # These answer `info` from old listings, which know nothing of other writers.
             options["use_listings_cache"] = False
+        if self._protocol in ("s3", "s3a"):
+            options["config_kwargs"] = {"max_pool_connections": _S3_CONNECTIONS} | (options.get("config_kwargs") or {})
         if not self._takes_turns and not fsspec.get_filesystem_class(self._protocol).async_impl:
             options["skip_instance_cache"] = True
         filesystem, path = fsspec.core.url_to_fs(url, **options)

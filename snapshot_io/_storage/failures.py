@@ -105,12 +105,16 @@ def classify(error: BaseException) -> FailureKind:
     return _classify_class(error)
 
 
+def is_transient(status: int) -> bool:
+    return status in _TRANSIENT_STATUSES or (status >= 500 and status not in (501, 505))
+
+
 def _classify_status(status: int, error: BaseException) -> FailureKind:
     if status in (404, 410):
         return FailureKind.ABSENT
     if status in (401, 403, 407) or isinstance(error, PermissionError):
         return FailureKind.DENIED
-    if status in _TRANSIENT_STATUSES or (status >= 500 and status not in (501, 505)):
+    if is_transient(status):
         return FailureKind.TRANSIENT
     return (
         FailureKind.TRANSIENT

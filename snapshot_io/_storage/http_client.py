@@ -23,7 +23,7 @@ from snapshot_io._storage.failures import FailureKind, Unusable, WholeFilesOnly,
 
 T = TypeVar("T")
 
-_MARKUP = re.compile(rb"(\xef\xbb\xbf)?\s*<(!doctype|!--|\?xml|html|head|body|title|h1)", re.IGNORECASE)
+MARKUP = re.compile(rb"(\xef\xbb\xbf)?\s*<(!doctype|!--|\?xml|html|head|body|title|h1)", re.IGNORECASE)
 _INDEX_TITLE = re.compile(rb"<title>\s*(index of|directory listing)", re.IGNORECASE)
 _TEXT_TYPES = ("text/html", "text/plain", "text/xml", "application/xml", "application/json")
 _JSON_ENDINGS = (".jsonl", ".ndjson")  # Servers give these any type of text.
@@ -85,11 +85,11 @@ def _no_ranges() -> Unusable:
 
 def _refuse_page(url: str, reply: _Reply, text_is_suspect: bool) -> None:
     response, path = reply.response, unquote(urlsplit(url).path)
-    if response.url.path == path.rstrip("/") + "/" or (_MARKUP.match(reply.body) and _INDEX_TITLE.search(reply.body)):
+    if response.url.path == path.rstrip("/") + "/" or (MARKUP.match(reply.body) and _INDEX_TITLE.search(reply.body)):
         raise IsADirectoryError(url)
     is_json = path.lower().endswith(_JSON_ENDINGS) and response.content_type != "text/html"
     is_text = text_is_suspect and reply.body and response.content_type in _TEXT_TYPES and not is_json
-    if (is_text or _MARKUP.match(reply.body)) and response.content_type != mimetypes.guess_type(path)[0]:
+    if (is_text or MARKUP.match(reply.body)) and response.content_type != mimetypes.guess_type(path)[0]:
         raise _not_the_file()
 
 

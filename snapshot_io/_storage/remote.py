@@ -10,6 +10,8 @@ from typing import Any, BinaryIO, TypeVar
 from snapshot_io._base.errors import Problem, missing
 from snapshot_io._base.limits import MIB
 from snapshot_io._base.profiling import timed
+from snapshot_io._base.threads import run_ahead
+from snapshot_io._storage import downloader
 from snapshot_io._storage.base import (
     Entry,
     FileRange,
@@ -18,14 +20,16 @@ from snapshot_io._storage.base import (
     SizeMismatch,
     Storage,
     Upload,
-    by_file,
     partial_name,
 )
 from snapshot_io._storage.clients import Client
 from snapshot_io._storage.conditions import Swap, conditions_of, no_conditions
 from snapshot_io._storage.connection import Connection, Secrets
 from snapshot_io._storage.download_cache import CachedFiles, DownloadCache
+from snapshot_io._storage.downloader import Link, Part, join_ranges
 from snapshot_io._storage.failures import NO_FILE, FailureKind, Unusable, classify, explained, http_status
+from snapshot_io._storage.http_client import MARKUP
+from snapshot_io._storage.links import sign
 from snapshot_io._storage.locks import locks_are_on
 from snapshot_io._storage.secrets import Credentials, ShownUrl, bare_path, shown_url, with_login_and_query
 from snapshot_io._storage.uploads import RemoteOutput, WholeRemoteOutput, make_parent
@@ -207,6 +211,9 @@ class RemoteStorage(Storage):
             return self._folder + name
         return f"{self._folder.rstrip('/')}/{name}"
 
+    def _request_path(self, name: str) -> str:
+        return with_login_and_query(self._path(name), self._connection.credentials.url)
+
     def request(self, name: str, call: Callable[[Any, str], T], retry: bool = True) -> T:
         """`call(filesystem, path)`. It fails with an OSError, of which `failures.http_status` tells the status.
 
@@ -217,7 +224,7 @@ class RemoteStorage(Storage):
     def _ask(self, name: str, call: Callable[[Client, str], T], retry: bool = True) -> T:
         connection = self._connection
         url, _, are_lost = connection.credentials
-        path = with_login_and_query(self._path(name), url)
+        path = self._request_path(name)
         try:
             return _with_retries(
                 lambda: connection.use(lambda client: call(client, path)), url, self.describe(name), retry
@@ -277,13 +284,14 @@ class RemoteStorage(Storage):
     def forget(self, *names: str) -> bool:
         for name in names:
             self._sizes.pop(name, None)
+        self._connection.links.forget(map(self._request_path, names))
         if self._cached is not None:
             self._cached.forget(*names)
         return True
 
     def identity(self, name: str) -> str:
         """What tells a file from every other. It may hold a secret, so only its hash is stored."""
-        return f"{self.describe(name)} {with_login_and_query(self._path(name), self._connection.credentials.url)}"
+        return f"{self.describe(name)} {self._request_path(name)}"
 
     def size(self, name: str) -> int:
         try:
@@ -298,22 +306,59 @@ class RemoteStorage(Storage):
 
     def download_ranges(self, ranges: Sequence[FileRange]) -> Sequence[Any]:
         """`read_ranges` past the cache, for ranges that end within their files."""
-        pieces: dict[int, bytes] = {}
-        for (name, file_size), numbers in by_file(ranges).items():
-            pieces.update(zip(numbers, self._download(name, [ranges[n][2:] for n in numbers], file_size), strict=True))
-        return [pieces[number] for number in range(len(ranges))]
+        wanted = [one for one in ranges if one.size]
+        holders = join_ranges(wanted)
+        self._fill(list(dict.fromkeys(holders)))
+        holder = iter(holders)
+        return [next(holder).view(offset, size) if size else b"" for _, _, offset, size in ranges]
 
-    def _download(self, name: str, ranges: list[tuple[int, int]], file_size: int) -> list[bytes]:
-        download = _Download(ranges, file_size)
+    def _fill(self, parts: Sequence[Part]) -> None:
+        """With the downloader, as far as that gets. The store's own client does the rest."""
+        known = self._connection.links
+        paths = {name: self._request_path(name) for name in {part.name for part in parts}}
+        while parts and (links := known.get(paths, self._sign)):
+            parts = [piece for part in parts for piece in part.cut()]
+            result = downloader.download(parts, links, (0, *_RETRY_DELAYS[:-1]))
+            if (failed := result.failed) is None:
+                known.note_success()
+                return
+            known.forget([paths[failed.name]])
+            if result.status == 206 and self.size(failed.name) != failed.file_size:
+                raise SizeMismatch(failed.name)
+            self._fill_with_client([failed])
+            if result.status not in (429, 503):
+                known.note_refusal(links[failed.name])
+            parts = [part for part in parts if part.data is None]
+        files: dict[tuple[str, int | None], list[Part]] = {}
+        for part in parts:
+            files.setdefault((part.name, part.file_size), []).append(part)
+        tasks = [partial(self._fill_with_client, of_file) for of_file in files.values()]
+        for _ in run_ahead(tasks, max(1, min(len(tasks), self._connection.files_at_once))):
+            pass
+
+    def _sign(self, paths: list[str]) -> list[Link]:
+        return self._ask("", lambda client, _: sign(client.filesystem, paths))
+
+    def _fill_with_client(self, parts: Sequence[Part]) -> None:
+        """The parts are of one file."""
+        name, file_size = parts[0].name, parts[0].file_size or 0
+        download = _Download([(part.start, part.stop - part.start) for part in parts], file_size)
         try:
-            if any(size for _, size in ranges) and self._ask(name, download.attempt) != file_size:
-                raise SizeMismatch
+            if self._ask(name, download.attempt) != file_size:
+                raise SizeMismatch(name)
         except NO_FILE:
             raise self._missing(name) from None
-        return download.pieces
+        for part, piece in zip(parts, download.pieces, strict=True):
+            part.fill(piece)
 
     @timed("storage", lambda result, *arguments: len(result or b""))
     def read_small(self, name: str, limit: int) -> bytes | None:
+        # A new link, because the file may have been replaced since an earlier one was redirected.
+        if limit and (links := self._sign([self._request_path(name)])):
+            part = Part(name, None, 0, limit)
+            downloader.download([part], {name: links[0]}, ())
+            if part.data is not None and not MARKUP.match(part.data):
+                return bytes(part.data)
         try:
             return self._ask(name, lambda client, path: _download_start(client, path, limit))
         except NO_FILE:

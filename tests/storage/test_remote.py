@@ -90,7 +90,7 @@ def test_requests_are_few_and_select_fetches_only_its_columns(s3, options):
     sio.write(url, noise(400, 10_000), block_bytes=50_000, shard_bytes=200_000, **options)
     s3.reset()
     snap = sio.open(url, **options)
-    assert (snap.info.num_shards, len(s3.requests)) == (20, 2)
+    assert (snap.info.num_shards, len(s3.requests)) == (20, 1)
     assert len(list(snap)) == 400
     assert len(s3.requests) < 80, "there are 80 blocks"
     s3.reset()

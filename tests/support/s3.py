@@ -9,6 +9,7 @@ from unittest import mock
 
 from tests.support.optional import need
 from tests.support.relay import Reply
+from tests.support.web import without_hedging
 
 
 class Server:
@@ -75,7 +76,7 @@ def running_s3():
         "NO_PROXY": "127.0.0.1",
     }
     try:
-        with mock.patch.dict(os.environ, environment):
+        with mock.patch.dict(os.environ, environment), without_hedging():
             s3fs.S3FileSystem(**server.options).mkdir("bucket")
             yield server
     finally:

@@ -7,6 +7,7 @@ import os
 import threading
 from pathlib import Path
 from typing import NamedTuple
+from unittest import mock
 from urllib.parse import quote
 
 PAGE = b"<!DOCTYPE html><html><title>Sorry</title><body>Please try again later.</body></html>"
@@ -103,9 +104,14 @@ def page(body=PAGE, status=200, content_type="text/html"):
     return Reply(status, body, [("Content-Type", content_type)])
 
 
+def without_hedging():
+    """Otherwise the number of requests would depend on how the server's threads happen to be timed."""
+    return mock.patch("snapshot_io._storage.downloader._HEDGES_PER_REPLY", 0)
+
+
 @contextlib.contextmanager
 def serving(folder):
-    with Server(folder) as server:
+    with Server(folder) as server, without_hedging():
         thread = threading.Thread(target=server.serve_forever, args=(0.005,), daemon=True)
         thread.start()
         try:
