@@ -11,7 +11,7 @@ from tests.support.corpus import CORPUS
 from tests.support.ftp import serving_ftp
 from tests.support.optional import need
 from tests.support.s3 import running_s3
-from tests.support.threads import WriterThreads
+from tests.support.threads import BorrowedThreads
 from tests.support.web import serving
 
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
@@ -74,8 +74,8 @@ def copy_of(corpus, path):
 
 
 @pytest.fixture
-def writer_threads(monkeypatch):
-    return WriterThreads(monkeypatch)
+def borrowed_threads(monkeypatch):
+    return BorrowedThreads(monkeypatch)
 
 
 @pytest.fixture(scope="session")

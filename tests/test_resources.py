@@ -31,34 +31,34 @@ def large(request, path):
 
 
 @pytest.mark.parametrize("start", [iter, lambda s: s.batches(3), lambda s: iter(s.shuffle(0, window_bytes=2**21))])
-def test_an_abandoned_iterator_leaves_nothing_open(large, start):
+def test_an_abandoned_iterator_leaves_nothing_open(large, start, borrowed_threads):
     before = in_use()
     iterator = start(sio.open(large, threads=3))
     next(iterator)
-    assert set(threading.enumerate()) - before
+    assert borrowed_threads.count
     del iterator
-    assert in_use() <= before
+    assert in_use() <= before and borrowed_threads.are_back
 
 
-def test_ctrl_c_while_waiting_for_a_thread_leaves_nothing_open(large, monkeypatch):
-    def interrupt(future):
+def test_ctrl_c_while_waiting_for_a_thread_leaves_nothing_open(large, monkeypatch, borrowed_threads):
+    def interrupt(task):
         raise KeyboardInterrupt
 
     before = in_use()
-    monkeypatch.setattr("concurrent.futures.Future.result", interrupt)
+    monkeypatch.setattr("snapshot_io._base.threads.Task.result", interrupt)
     with pytest.raises(KeyboardInterrupt) as held:
         list(sio.open(large, threads=3).batches(5))
     assert held.traceback
-    assert in_use() <= before
+    assert in_use() <= before and borrowed_threads.are_back
 
 
-def test_one_thread_starts_none(large, path, monkeypatch, writer_threads):
+def test_one_thread_starts_none(large, path, monkeypatch, borrowed_threads):
     monkeypatch.setattr(threading.Thread, "start", lambda self: pytest.fail("a thread was started"))
     assert len(sio.write(path.with_name("copy"), sio.open(large, threads=1), threads=1)) == 300
-    assert writer_threads.started == 0
+    assert borrowed_threads.count == 0
 
 
-def test_a_forgotten_writer_lets_go(path, writer_threads):
+def test_a_forgotten_writer_lets_go(path, borrowed_threads):
     before = in_use()
     writer = sio.Writer(path, block_bytes=10, threads=2)
     for element in records(20):
@@ -66,7 +66,7 @@ def test_a_forgotten_writer_lets_go(path, writer_threads):
     del writer
     assert in_use() <= before
     assert not path.exists()
-    assert writer_threads.started and writer_threads.all_end()
+    assert borrowed_threads.count and borrowed_threads.are_back
 
 
 def test_threads_share_a_snapshot(large):

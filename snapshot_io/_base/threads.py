@@ -1,22 +1,38 @@
-"""Tasks on threads, with results in order and a bounded number under way."""
+"""The process's one pool of threads, and the queues through which work reaches it.
 
+A TaskQueue borrows threads as it needs them, up to its own limit, and keeps them until it is closed. The limit is the
+cores for work on the CPU, and the storage's number of parallel reads for I/O. The pool has no limit of its own, so no
+queue waits for another's threads, and a task may run tasks. A thread that nobody borrows for a second ends.
+
+concurrent.futures and threading.Thread take locks on the thread that starts, submits and waits. A signal handler that
+interrupts them and does the same hangs, and a Ctrl-C can leave one locked for good. Here the caller only makes single
+calls into C, which are atomic, and may be stopped between any two. threading.enumerate doesn't list these threads.
+"""
+
+import _thread
+import atexit
+import contextvars
 import os
 import sys
-import threading
+import weakref
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
 from functools import partial
-from typing import Any, Generic, TypeVar
+from queue import SimpleQueue
+from typing import Any, Generic, TypeAlias, TypeVar
 
 from snapshot_io._base.arguments import integer
 from snapshot_io._base.limits import MIB
 
 T = TypeVar("T")
+_Inbox: TypeAlias = "SimpleQueue[Task[Any] | None]"  # None sends a queue's threads back to the pool.
 
-_THREAD_NAME = "snapshot_io"
 _MAX_DEFAULT_THREADS = 8
 _AHEAD_BYTES_PER_THREAD = 10 * MIB
+_IDLE_SECONDS = 1.0
+# The garbage collector may close an iterator on the very thread that one of its tasks is waiting for.
+_CLOSING_SECONDS = 5.0
+_FOREVER = -1.0
 
 
 def thread_count(threads: int | None, at_least: int = 1) -> int:
@@ -27,55 +43,199 @@ def thread_count(threads: int | None, at_least: int = 1) -> int:
     return max(at_least, min(cores, _MAX_DEFAULT_THREADS))
 
 
-class _TaskQueue(Generic[T]):
-    """A queue of tasks whose results come out in the same order. With one thread, `pop` runs the task itself."""
+def _refuse_fork(process: int) -> None:
+    if process != os.getpid():
+        raise RuntimeError("This iterator or writer was started before a fork. Make a new one in this process.")
 
-    def __init__(self, threads: int, one_at_a_time: bool = False) -> None:
-        self._pool = ThreadPoolExecutor(1 if one_at_a_time else threads, _THREAD_NAME) if threads > 1 else None
-        self._capacity = 1 if threads == 1 else 2 if one_at_a_time else 2 * threads + 1
-        self._queued: deque[Future[T] | Callable[[], T]] = deque()
+
+class Task(Generic[T]):
+    """A function that runs at most once, on the first thread to call `run`."""
+
+    _result: T
+
+    def __init__(self, function: Callable[[], T]) -> None:
+        self.is_done = False
+        self.thread: int | None = None  # While it runs.
+        self._unclaimed = [function]
+        self._errors: list[BaseException] = []
         self._process = os.getpid()
-        self._python_is_exiting = sys.is_finalizing
+        self._finished = _thread.allocate_lock()
+        self._finished.acquire()
 
-    def __len__(self) -> int:
-        return len(self._queued)
+    def run(self) -> None:
+        try:
+            function = self._unclaimed.pop()
+        except IndexError:
+            return
+        self.thread = _thread.get_ident()
+        try:
+            self._result = function()
+        except BaseException as error:
+            self._errors.append(error)
+        del function  # It would keep a writer alive that its user has let go of.
+        self.thread, self.is_done = None, True
+        self._finished.release()
 
-    @property
-    def full(self) -> bool:
-        return len(self._queued) >= self._capacity
+    def cancel(self) -> None:
+        """Don't run, unless it has begun. Nobody may wait for it afterwards."""
+        self._unclaimed.clear()
 
-    def push(self, task: Callable[[], T]) -> None:
-        if self._pool is not None:
-            self._refuse_fork()
+    def wait(self, seconds: float = _FOREVER) -> None:
+        """Wait for its end, unless that can't come: in a forked child, at exit, or in a finalizer on its own thread."""
+        if self.is_done or sys.is_finalizing() or self._process != os.getpid() or self.thread == _thread.get_ident():
+            return
+        if self._finished.acquire(timeout=seconds):
+            self._finished.release()
+
+    def result(self) -> T:
+        """Wait for the function, and return or raise what it did. An error is raised only once."""
+        _refuse_fork(self._process)
+        self.wait()
+        if self._errors:
+            raise self._errors.pop()
+        return self._result
+
+
+class _Loan(Task[None]):
+    """One thread's work for a queue. The thread is among the idle ones again by the time that this is done."""
+
+    def __init__(self, inbox: _Inbox, unfinished: set[Task[Any]]) -> None:
+        super().__init__(self._work)
+        self.inbox, self._unfinished = inbox, unfinished
+        self._next: dict[str, _Loan | None] = {}  # One setdefault decides between a borrower and the thread's end.
+        self._alarm = _thread.allocate_lock()
+        self._alarm.acquire()
+
+    def _work(self) -> None:
+        while (task := self.inbox.get()) is not None:
+            task.run()
+            self._unfinished.discard(task)
+            del task
+        self.inbox.put(None)  # For the next thread.
+        _POOL.idle.append(self)
+
+    def follow_with(self, loan: "_Loan") -> bool:
+        """Give the idle thread its next loan, unless it has ended."""
+        is_taken = self._next.setdefault("loan", loan) is loan
+        self._alarm.release()
+        return is_taken
+
+    def await_next(self) -> "_Loan | None":
+        self._alarm.acquire(timeout=_IDLE_SECONDS)
+        loan = self._next.setdefault("loan", None)
+        self._next["loan"] = None  # Or whatever keeps this loan would keep all the later ones.
+        return loan
+
+
+def _serve(loan: _Loan | None) -> None:
+    while loan is not None:
+        contextvars.Context().run(loan.run)  # What a user's transform sets, such as numpy's error state, ends here.
+        _POOL.busy.discard(loan)
+        loan = loan.await_next()
+
+
+class _Pool:
+    """The threads of this process, each known by its latest loan."""
+
+    def __init__(self) -> None:
+        self.is_closed = False
+        self.idle: list[_Loan] = []
+        self.busy: set[_Loan] = set()
+
+    def start(self, loan: _Loan) -> bool:
+        """Give it a thread, unless the interpreter is shutting down or has none to spare."""
+        if self.is_closed:
+            return False
+        try:
+            while not self.idle.pop().follow_with(loan):
+                pass
+        except IndexError:
             try:
-                self._queued.append(self._pool.submit(task))
-                return
+                _thread.start_new_thread(_serve, (loan,))
             except RuntimeError:
-                # The interpreter is shutting down, or has no thread to spare.
-                self._pool.shutdown()
-                self._pool, self._capacity = None, 1
-        self._queued.append(task)
-
-    def pop(self) -> T:
-        first = self._queued.popleft()
-        if not isinstance(first, Future):
-            return first()
-        self._refuse_fork()
-        return first.result()
+                return False
+        self.busy.add(loan)
+        if loan.is_done:
+            self.busy.discard(loan)
+        return True
 
     def close(self) -> None:
-        # An unfinished iterator is closed at exit, when the threads have ended and any module may have been emptied.
-        if self._python_is_exiting():
-            return
-        self._queued.clear()
-        if self._pool is not None and self._process == os.getpid():
-            # The garbage collector may close us from one of our own threads, which can't wait for itself.
-            ours = threading.current_thread().name.startswith(_THREAD_NAME)
-            self._pool.shutdown(wait=not ours, cancel_futures=True)
+        """Let all tasks end. One that is inside a C++ library when the interpreter ends would abort the process."""
+        self.is_closed = True
+        while loans := [loan for loan in self.busy.copy() if not loan.is_done]:
+            for loan in loans:
+                loan.inbox.put(None)
+                loan.wait()
 
-    def _refuse_fork(self) -> None:
-        if self._process != os.getpid():
-            raise RuntimeError("This iterator or writer was started before a fork. Make a new one in this process.")
+
+_POOL = _Pool()
+atexit.register(_POOL.close)
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_POOL.idle.clear)
+    os.register_at_fork(after_in_child=_POOL.busy.clear)
+
+
+class TaskQueue:
+    """Tasks that start in the order of `submit`, on up to `threads` threads. With none, `submit` runs the task."""
+
+    def __init__(self, threads: int) -> None:
+        self._limit = threads
+        self._inbox: _Inbox = SimpleQueue()
+        self._unfinished: set[Task[Any]] = set()
+        self._loans: list[_Loan] = []
+        self._process = os.getpid()
+        self._is_closed = False
+        self._python_is_exiting = sys.is_finalizing
+        weakref.finalize(self, self._inbox.put, None).atexit = False
+
+    @property
+    def has_threads(self) -> bool:
+        return bool(self._loans)
+
+    @property
+    def runs_on_this_thread(self) -> bool:
+        """The garbage collector can run a user's finalizer on one of its threads, which must not wait for itself."""
+        this = _thread.get_ident()
+        return any(loan.thread == this for loan in self._loans) and self._process == os.getpid()
+
+    def submit(self, function: Callable[[], T]) -> Task[T]:
+        task = Task(function)
+        if self._limit:
+            _refuse_fork(self._process)
+        if len(self._loans) < min(self._limit, len(self._unfinished) + 1):
+            loan = _Loan(self._inbox, self._unfinished)
+            if _POOL.start(loan):
+                self._loans.append(loan)
+        if not self._loans:
+            task.run()
+            return task
+        if not self._is_closed:
+            self._unfinished.add(task)
+            self._inbox.put(task)
+        # Asked after the put, since a signal handler can close us at any moment before it.
+        if self._is_closed or _POOL.is_closed:
+            self.finish()
+            task.run()
+        return task
+
+    def finish(self, seconds: float = _FOREVER) -> None:
+        """Give the threads back after the tasks that were submitted, and wait that long for each."""
+        self._is_closed = True
+        self._inbox.put(None)
+        # An unfinished iterator is closed at exit, when any module may have been emptied.
+        if not self._python_is_exiting() and not self.runs_on_this_thread:
+            for loan in self._loans:
+                loan.wait(seconds)
+
+    def cancel(self) -> None:
+        """Drop the tasks that have not begun. Nobody may wait for any of the tasks afterwards."""
+        for task in self._unfinished.copy():
+            task.cancel()
+
+    def close(self, seconds: float = _FOREVER) -> None:
+        """Drop the tasks that have not begun, and wait for the others."""
+        self.cancel()
+        self.finish(seconds)
 
 
 def run_ahead(
@@ -86,60 +246,81 @@ def run_ahead(
     `size_of(task)` is the bytes that its result will hold. They count from when the task is queued, so the bound on
     them holds however quick the threads are.
     """
-    queue: _TaskQueue[T] = _TaskQueue(threads)
     upcoming = iter(tasks)
     # Found now, because at exit the name Generator may be gone.
     close_upcoming = upcoming.close if isinstance(upcoming, Generator) else None
+    try:
+        if threads == 1:
+            for task in upcoming:
+                yield task()
+        else:
+            yield from _on_threads(upcoming, threads, size_of)
+    finally:
+        if close_upcoming is not None:
+            close_upcoming()
+
+
+def _on_threads(
+    tasks: Iterator[Callable[[], T]], threads: int, size_of: Callable[[Any], float]
+) -> Generator[T, None, None]:
+    queue, patience = TaskQueue(threads), _CLOSING_SECONDS
+    queued: deque[Task[T]] = deque()
     sizes: deque[float] = deque()
-    max_bytes = threads * _AHEAD_BYTES_PER_THREAD
     try:
         while True:
             try:
-                task = next(upcoming, None)
+                task = next(tasks, None)
             except Exception:
-                while queue:
-                    yield queue.pop()
+                while queued:
+                    yield queued.popleft().result()
                 raise
             if task is None:
                 break
             size = size_of(task)
             # Two tasks may be under way whatever their size, or very large blocks would never be read ahead.
-            while len(queue) > 1 and sum(sizes) + size > max_bytes:
+            while len(queued) > 1 and sum(sizes) + size > threads * _AHEAD_BYTES_PER_THREAD:
                 sizes.popleft()
-                yield queue.pop()
-            queue.push(task)
+                yield queued.popleft().result()
+            queued.append(queue.submit(task))
             sizes.append(size)
-            if queue.full:
+            if len(queued) > 2 * threads:
                 sizes.popleft()
-                yield queue.pop()
-        while queue:
-            yield queue.pop()
+                yield queued.popleft().result()
+        queue.finish(0)
+        while queued:
+            yield queued.popleft().result()
     finally:
-        queue.close()
-        if close_upcoming is not None:
-            close_upcoming()
+        queued.clear()
+        queue.close(patience)
 
 
 def run_together(tasks: Sequence[Callable[[], T]]) -> list[T]:
     """The results of a few short tasks. This thread runs the first, which is quicker than waking one more."""
-    queue: _TaskQueue[T] = _TaskQueue(len(tasks))
+    queue = TaskQueue(len(tasks) - 1)
     try:
-        for task in tasks[1:]:
-            queue.push(task)
-        return [tasks[0](), *(queue.pop() for _ in tasks[1:])]
+        others = [queue.submit(task) for task in tasks[1:]]
+        queue.finish(0)
+        return [tasks[0](), *(task.result() for task in others)]
     finally:
         queue.close()
 
 
-def in_background(items: Iterator[T], threads: int) -> Generator[T, None, None]:
-    """The items, none of which is None, produced a little ahead by one other thread."""
-    queue: _TaskQueue[T | None] = _TaskQueue(threads, one_at_a_time=True)
+def in_background(items: Generator[T, None, None], threads: int) -> Generator[T, None, None]:
+    """The items, none of which is None, produced a little ahead by one other thread, which also closes `items`."""
+    if threads == 1:
+        yield from items
+        return
+    queue, produce = TaskQueue(1), partial(next, items, None)
+    process, python_is_exiting = os.getpid(), sys.is_finalizing
     try:
+        queued = deque([queue.submit(produce)])
         while True:
-            while not queue.full:
-                queue.push(partial(next, items, None))
-            if (item := queue.pop()) is None:
+            queued.append(queue.submit(produce))
+            if (item := queued.popleft().result()) is None:
                 return
             yield item
     finally:
-        queue.close()
+        if not python_is_exiting() and process == os.getpid():
+            queue.cancel()
+            queue.submit(items.close)
+            queue.finish(_CLOSING_SECONDS)

@@ -181,8 +181,7 @@ class TableImporter(Importer):
             raise file.damaged("", "the metadata that it was exported with is no JSON object") from None
 
     def pieces(self, skip: int) -> Pieces:
-        with closing(self._pieces(skip)) as pieces, closing(in_background(pieces, self.request.threads)) as ahead:
-            yield from ahead
+        return in_background(self._pieces(skip), self.request.threads)
 
     def _pieces(self, skip: int) -> Pieces:
         for file, count in zip(self.files, self._counts, strict=True):

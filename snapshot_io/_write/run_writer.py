@@ -3,9 +3,14 @@
 A call can be interrupted at any point, by an exception or by another call. Three rules keep the stored elements exact.
 One call has the turn at a time, and only `checkpoint` and `abort` may come inside it, from the same thread. The buffer
 accepts an element or a batch by a single assignment. Every other change is a step, which ends whole or ends the write.
+
+Python runs a signal handler on the main thread, between any two instructions. A handler that finds a step half done
+there can neither finish it nor wait for it. So in a program that has such handlers, the steps run on a thread of their
+own, one after the other. The main thread only waits for them, and a handler's checkpoint is simply the next step.
 """
 
 import os
+import signal
 import weakref
 from collections import deque
 from collections.abc import Callable, Iterable, Sized
@@ -14,8 +19,9 @@ from threading import get_ident
 from types import TracebackType
 from typing import Any, NoReturn
 
-from snapshot_io._base.errors import SnapshotError
+from snapshot_io._base.errors import Problem, SnapshotError
 from snapshot_io._base.profiling import from_user
+from snapshot_io._base.threads import TaskQueue
 from snapshot_io._catalog.runs import FIRST_FOLDER, RESUMED_FOLDER
 from snapshot_io._columns.libraries import is_from
 from snapshot_io._schema.schema import Schema
@@ -27,7 +33,88 @@ from snapshot_io._write.progress import Progress
 from snapshot_io._write.run import Run
 from snapshot_io._write.shard_writer import ShardWriter
 from snapshot_io._write.tables import PIECE_BYTES, WHOLE_BYTES, TableBatches, as_table, is_table
-from snapshot_io._write.threads import StepRunner
+
+# What schedulers and terminals send to end a job, or to warn of that.
+_NAMES = ("SIGTERM", "SIGINT", "SIGHUP", "SIGQUIT", "SIGUSR1", "SIGUSR2", "SIGXCPU", "SIGBREAK")
+_SIGNALS = [getattr(signal, name) for name in _NAMES if hasattr(signal, name)]
+
+
+def _program_handles_signals() -> bool:
+    handlers = map(signal.getsignal, _SIGNALS)
+    return any(callable(handler) and handler is not signal.default_int_handler for handler in handlers)
+
+
+class StepRunner:
+    """The runner of one writer's steps. After one has raised, what it was changing is unsound, and no other runs."""
+
+    def __init__(self, root: str, expect_handlers: bool) -> None:
+        self.are_allowed = True
+        self.failure: str | None = None
+        self._root = root
+        self._expect_handlers = expect_handlers
+        self._own_thread = TaskQueue(0)
+        self._running_on: int | None = None
+
+    @property
+    def run_on_this_thread(self) -> bool:
+        return self._own_thread.runs_on_this_thread
+
+    def run(self, step: Callable[[], object]) -> None:
+        self.refuse_inside_step()
+        has_thread = self._own_thread.has_threads
+        if self._expect_handlers and not has_thread and self.are_allowed and _program_handles_signals():
+            # A handler that interrupts this starts one too, and is done with it by the time that ours replaces it.
+            own_thread = TaskQueue(1)
+            own_thread.submit(lambda: None)
+            self._own_thread = own_thread
+        if not self._own_thread.has_threads:
+            self._run_here(step)
+            return
+        try:
+            self._own_thread.submit(partial(self._run_here, step)).result()
+        except BaseException:
+            # If only the wait was interrupted, the step goes on, and the caller must not touch the buffer meanwhile.
+            try:
+                self._own_thread.submit(lambda: None).result()
+            except BaseException as error:
+                self.fail(error)
+                raise
+            raise
+
+    def _run_here(self, step: Callable[[], object]) -> None:
+        self.refuse_if_over()
+        try:
+            self._running_on = get_ident()
+            step()
+            self._running_on = None
+        except BaseException as error:
+            # In this order, a second interruption still leaves the writer refusing.
+            self.fail(error)
+            self._running_on = None
+            raise
+
+    def fail(self, error: BaseException) -> None:
+        self.failure = self.failure or repr(error)
+        self.are_allowed = False
+
+    def refuse_if_over(self) -> None:
+        if self.failure is not None:
+            raise SnapshotError(f"The write to {self._root} failed earlier, with {self.failure}. Start a new Writer.")
+        if not self.are_allowed:
+            raise ValueError(Problem(f"The Writer of {self._root} is closed.", "Start a new one."))
+
+    def refuse_inside_step(self) -> None:
+        running_on = self._running_on
+        if running_on == get_ident() or (running_on is not None and not self._own_thread.has_threads):
+            raise SnapshotError(
+                f"The Writer of {self._root} was called while it was storing a block, and this call did nothing. "
+                "Set a flag here, and make the call from the loop that writes."
+            )
+
+    def close(self) -> None:
+        """Allow no more steps, and wait for the one under way."""
+        self.are_allowed = False
+        self._own_thread.finish()
 
 
 def _release(process: int, steps: StepRunner, shards: ShardWriter, progress: Progress, run: Run) -> None:

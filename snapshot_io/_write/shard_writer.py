@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 from snapshot_io._base.profiling import from_user
-from snapshot_io._base.threads import thread_count
+from snapshot_io._base.threads import Task, TaskQueue, thread_count
 from snapshot_io._ingest.inference import TypeInferrer
 from snapshot_io._proto.snapshot_pb2 import Shard
 from snapshot_io._schema.field_type import Collecting
@@ -17,7 +17,6 @@ from snapshot_io._write.comparison import Comparison
 from snapshot_io._write.options import Options
 from snapshot_io._write.run import has_key, hints_new_to
 from snapshot_io._write.tables import batches_in
-from snapshot_io._write.threads import Task, WriterThreads
 
 
 class ShardWriter:
@@ -54,12 +53,12 @@ class ShardWriter:
         self.buffer = BlockBuffer(schema, first_given, options.block_bytes, format, inferrer, scanner)
         threads = thread_count(options.threads)
         self._max_threads = 0 if threads == 1 else threads
-        self._encoders = WriterThreads()
+        self._encoders = TaskQueue(self._max_threads)
         self._encoding: deque[tuple[Task[Any], int, Schema]] = deque()  # With their numbers of elements.
 
     @property
     def encodes_on_this_thread(self) -> bool:
-        return self._encoders.include_this_thread
+        return self._encoders.runs_on_this_thread
 
     def write_all(self, elements: Iterable[Any]) -> None:
         remaining = iter(from_user(elements))
@@ -84,8 +83,6 @@ class ShardWriter:
         self.unmet_hints -= {path for path in self.unmet_hints if has_key(block.schema.root, chunk.columns, path)}
         if self._comparison is not None and not (chunk := self._comparison.unstored(chunk, block.schema)).size:
             return
-        if len(self._encoders) < min(self._max_threads, len(encoding) + 1):
-            self._encoders.add_thread()
         encode = self._sink.encoder(chunk, block.schema, self._submitted)
         encoding.append((self._encoders.submit(encode), chunk.size, block.schema))
         self._submitted += chunk.size
@@ -93,8 +90,6 @@ class ShardWriter:
             self._put_next()
 
     def _put_next(self) -> None:
-        if self._encoders:
-            self._encoders.refuse_fork()
         task, size, schema = self._encoding.popleft()
         block = task.result()
         self.schema = schema
@@ -118,8 +113,6 @@ class ShardWriter:
         return self._sink.shards
 
     def close(self) -> None:
-        for task, _, _ in tuple(self._encoding):
-            task.cancel()
         self._encoding.clear()
         self._encoders.close()
         if self._comparison is not None:

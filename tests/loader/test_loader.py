@@ -4,7 +4,6 @@ import copy
 import json
 import multiprocessing
 import pickle
-import threading
 from itertools import islice
 
 import numpy as np
@@ -313,8 +312,8 @@ class NeedsTwoArguments(Exception):
     ("error", "caught"),
     [(KeyError("x"), KeyError), (StopIteration(), RuntimeError), (NeedsTwoArguments(1, 2), RuntimeError)],
 )
-def test_an_error_in_a_transform_names_the_position_and_loses_nothing(snap, threads, error, caught):
-    view, before = snap[::-1], set(threading.enumerate())
+def test_an_error_in_a_transform_names_the_position_and_loses_nothing(snap, threads, error, caught, borrowed_threads):
+    view = snap[::-1]
 
     def failing(element, rng):
         if element["id"] == COUNT - 1 - 77:
@@ -328,7 +327,7 @@ def test_an_error_in_a_transform_names_the_position_and_loses_nothing(snap, thre
     rest = read(resumed(loader, view))
     assert (raised.value.__cause__, seen + rest) == (error, read(loader_of(view)))
     assert COUNT - 1 - 77 in rest[0]
-    assert set(threading.enumerate()) <= before
+    assert borrowed_threads.are_back
 
 
 def test_what_cannot_be_batched_is_named(snap):

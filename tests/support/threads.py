@@ -1,34 +1,32 @@
-"""Watching the writer's threads, which `threading` doesn't know of."""
+"""Watching the pool's threads, which `threading` doesn't know of."""
 
-import _thread
-import threading
+from snapshot_io._base import threads
 
 _PATIENCE_SECONDS = 30
 
 
-class WriterThreads:
-    """Notes each as it is started. `sys._current_frames()` would miss one that has yet to get its first turn."""
+class BorrowedThreads:
+    """The threads that queues have borrowed since this was made."""
 
     def __init__(self, monkeypatch):
-        self._ends = []
-        self._start = _thread.start_new_thread
-        monkeypatch.setattr(_thread, "start_new_thread", self._start_and_note)
+        self._loans = []
+        start = threads._POOL.start
 
-    def _start_and_note(self, function, arguments):
-        end = threading.Event()
+        def note_and_start(loan):
+            self._loans.append(loan)
+            return start(loan)
 
-        def run():
-            try:
-                function(*arguments)
-            finally:
-                end.set()
-
-        self._ends.append(end)
-        return self._start(run, ())
+        monkeypatch.setattr(threads._POOL, "start", note_and_start)
 
     @property
-    def started(self):
-        return len(self._ends)
+    def count(self):
+        return len(self._loans)
 
-    def all_end(self):
-        return all(end.wait(_PATIENCE_SECONDS) for end in self._ends)
+    @property
+    def are_back(self):
+        return all(loan.is_done for loan in self._loans)
+
+    def come_back(self):
+        for loan in self._loans:
+            loan.wait(_PATIENCE_SECONDS)
+        return self.are_back

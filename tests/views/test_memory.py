@@ -1,7 +1,6 @@
 """Reads stay in bounded memory where the average size of an element says too little."""
 
 import tracemalloc
-from concurrent.futures import Future, ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -17,12 +16,7 @@ MIB = 2**20
 def quickest_threads(monkeypatch):
     """Every task is done as soon as it is queued. No timing of real threads holds more memory than that."""
 
-    def submit(pool, task):
-        future = Future()
-        future.set_result(task())
-        return future
-
-    monkeypatch.setattr(ThreadPoolExecutor, "submit", submit)
+    monkeypatch.setattr("snapshot_io._base.threads._POOL.start", lambda loan: False)
 
 
 def with_peak(work):

@@ -104,7 +104,7 @@ def test_a_batch_is_taken_whole_or_not_at_all(path):
 
 
 @pytest.mark.parametrize("error", [KeyError("mine"), KeyboardInterrupt(), OSError(5, "mine")])
-def test_the_producers_exception_comes_out_unchanged_and_nothing_is_lost(path, format, error, writer_threads):
+def test_the_producers_exception_comes_out_unchanged_and_nothing_is_lost(path, format, error, borrowed_threads):
     def produce():
         yield from records(500)
         raise error
@@ -115,7 +115,7 @@ def test_the_producers_exception_comes_out_unchanged_and_nothing_is_lost(path, f
         sio.write(path, produce(), format=format, mode="overwrite", block_bytes=100, shard_bytes=3000, threads=2)
     assert caught.value is error
     assert (contents(path), set(threading.enumerate()) - threads) == (before, set())
-    assert writer_threads.started and writer_threads.all_end()
+    assert borrowed_threads.count and borrowed_threads.are_back
     with pytest.raises(type(error)):
         sio.write(path.with_name("new"), produce(), format=format)
     assert not path.with_name("new").exists()

@@ -15,7 +15,7 @@ from tests.support.injection import at_every_line, handling
 
 TOTAL = 16
 # The files that hold a writer's state. A second call from anywhere else meets what it would at the line that led there.
-STATEFUL = ("_write/", "_schema/collectors.py", "_formats/columnar/sink.py")
+STATEFUL = ("_write/", "_base/threads.py", "_schema/collectors.py", "_formats/columnar/sink.py")
 slow = pytest.mark.slow
 
 
@@ -141,7 +141,7 @@ def test_ctrl_c_in_write_leaves_the_old_snapshot_or_the_new(paths, format, threa
         snap = sio.open(path)
         assert_prefix(snap, 2 if len(snap) == 2 else 7)
 
-    at_every_line(trial, ["_write/", "_storage"], visits=1)
+    at_every_line(trial, ["_write/", "_base/threads.py", "_storage"], visits=1)
 
 
 @slow

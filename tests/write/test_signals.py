@@ -5,7 +5,6 @@ import os
 import signal
 import sys
 import threading
-import time
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -133,52 +132,39 @@ def test_a_signal_after_the_commit_finds_nothing_to_do(path):
     assert list(sio.open(path)) == [1]
 
 
-def running_threads():
-    """Also those that threading.enumerate doesn't list."""
-    return set(sys._current_frames())
-
-
-def test_one_thread_starts_another_only_with_a_handler(path):
-    before = running_threads()
+def test_one_thread_borrows_another_only_with_a_handler(path, borrowed_threads):
     with sio.Writer(path, threads=1, block_bytes=8) as writer:
         with handling(signal.SIGTERM, signal.SIG_DFL):
             writer.write(0)
-        assert running_threads() <= before
+        assert borrowed_threads.count == 0
         with handling(signal.SIGTERM, lambda *_: None):
             writer.write(1)
-        assert running_threads() - before
+        assert borrowed_threads.count == 1
 
 
-def test_write_on_one_thread_starts_none_even_with_a_handler(path):
-    before, seen = running_threads(), set()
+def test_write_on_one_thread_borrows_none_even_with_a_handler(path, borrowed_threads):
     with handling(signal.SIGTERM, lambda *_: None):
-        sio.write(path, range(3), threads=1, block_bytes=8, progress=lambda done: seen.update(running_threads()))
-    assert seen and seen <= before
+        assert len(sio.write(path, range(3), threads=1, block_bytes=8)) == 3
+    assert borrowed_threads.count == 0
 
 
-@pytest.mark.timeout(30)
-def test_the_threads_end_with_a_write_that_fails(path):
-    before = running_threads()
+def test_a_write_that_fails_gives_its_threads_back(path, borrowed_threads):
     with pytest.raises(sio.SpecError) as held:
         sio.write(path, [*range(20), "text"], threads=2, block_bytes=8)
-    while running_threads() - before:
-        time.sleep(0.001)
+    assert borrowed_threads.count and borrowed_threads.are_back
     assert held.traceback and not path.exists()
 
 
-@pytest.mark.timeout(30)
 @pytest.mark.parametrize("end", [sio.Writer.close, sio.Writer.abort, lambda writer: None])
-def test_the_threads_end_with_the_writer(path, end):
-    before = running_threads()
+def test_a_writer_gives_its_threads_back(path, end, borrowed_threads):
     with handling(signal.SIGTERM, lambda *_: None):
         writer = sio.Writer(path, threads=2, block_bytes=8)
         writer.write_batch(np.arange(20))
-    assert len(running_threads() - before) >= 2
+    assert borrowed_threads.count >= 2
     end(writer)
     del writer
     assert path.exists() == (end is sio.Writer.close)
-    while running_threads() - before:
-        time.sleep(0.001)
+    assert borrowed_threads.are_back
 
 
 def test_a_checkpoint_that_interrupts_the_first_step_is_safe_from_a_second_signal(tmp_path, monkeypatch):
@@ -197,7 +183,7 @@ def test_a_checkpoint_that_interrupts_the_first_step_is_safe_from_a_second_signa
 
     monkeypatch.setattr(sink._ShardFile, "write_block", write_block)
     with handling(signal.SIGTERM, lambda *_: None):
-        at_every_line(trial, ["_write/threads.py"], visits=1)
+        at_every_line(trial, ["_write/run_writer.py", "_base/threads.py"], visits=1)
 
 
 @pytest.mark.parametrize("threads", [1, 2])

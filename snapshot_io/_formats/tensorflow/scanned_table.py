@@ -178,7 +178,9 @@ class ScannedTable(StoredTable, Scannable, Salvageable):
             if stream is not None:
                 stream.close()
 
-    def _scan(self, columns: Sequence[int], cursor: Callable[[DataFile], FileCursor]) -> Iterator[Callable[[], Chunk]]:
+    def _scan(
+        self, columns: Sequence[int], cursor: Callable[[DataFile], FileCursor]
+    ) -> Generator[Callable[[], Chunk], None, None]:
         self._check_files()
         shards = [ShardCursor(files, cursor) for files in self._layout.shards.values()]
         for pieces, rounds in deal_back(shards, self.storage.task_bytes):

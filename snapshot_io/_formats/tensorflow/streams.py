@@ -1,7 +1,7 @@
 """A data file's bytes after decompression, read piece by piece, and for a scan decompressed ahead on other threads."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Generator, Iterator
+from collections.abc import Generator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -251,7 +251,7 @@ class _DeflateAhead(StreamAhead):
         super().__init__(storage, file, SeekPoint(0, 0))
         self._pieces = in_background(self._inflated(open_stream(storage, file, wrapping)), threads)
 
-    def _inflated(self, stream: FileStream) -> Iterator[bytes]:
+    def _inflated(self, stream: FileStream) -> Generator[bytes, None, None]:
         while piece := stream.read(self._storage.task_bytes):
             yield piece
 
@@ -288,7 +288,7 @@ class _SnappyAhead(StreamAhead):
         self._pieces = run_ahead(tasks, threads, lambda task: task.size)
         self._buffer = self._latest = memoryview(b"")
 
-    def _tasks(self) -> Iterator[_SnappyTask]:
+    def _tasks(self) -> Generator[_SnappyTask, None, None]:
         while (start := self._stored_offset) < self.file.size:
             stored = self._fetch(self._storage.task_bytes)
             blocks, used = snappy.whole_blocks(stored)

@@ -61,8 +61,11 @@ class TFRecordImporter(Importer):
                 yield from _pieces(records, examples, layout)
 
     def _parsed(self, skip: int, threads: int) -> Generator[_Parsed, None, None]:
-        with closing(self._records(skip)) as pieces:
-            yield from in_background(map(self._parse, pieces), threads)
+        def parsed() -> Generator[_Parsed, None, None]:
+            with closing(self._records(skip)) as pieces:
+                yield from map(self._parse, pieces)
+
+        return in_background(parsed(), threads)
 
     def _records(self, skip: int) -> Generator[Records, None, None]:
         for file in self.files:
