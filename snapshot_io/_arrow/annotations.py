@@ -7,12 +7,10 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from snapshot_io._columns.columns import Shape, is_fixed
+from snapshot_io._columns.columns import Shape
 from snapshot_io._columns.dtypes import INT64, Array
 from snapshot_io._schema.field_type import FieldType, type_to_json
-from snapshot_io._schema.kinds.ragged import RaggedType
-from snapshot_io._schema.kinds.sparse import SparseType
-from snapshot_io._schema.kinds.tensor import TensorType
+from snapshot_io._schema.kinds import ShapedType, TensorType
 
 # On a table: what its rows are if they are no dicts, and the user's metadata as JSON.
 ELEMENT = b"snapshot_io.element"
@@ -85,19 +83,11 @@ def leaf_types(kind: pa.DataType, in_map: bool = False) -> str:
     return next((name for name in ("string", "binary", "decimal", "date", "time") if name in str(kind)), str(kind))
 
 
-def inner_shape(field: RaggedType) -> Any:
-    """The shape that all the innermost items have, or None. Only then do nested lists lose nothing."""
-    shape = None if field.spec.shape is None else field.spec.shape[field.spec.ragged_rank + 1 :]
-    return shape if is_fixed(shape) else None
-
-
-def parts_of(field: RaggedType | SparseType) -> dict[str, TensorType]:
-    """The members of the struct that holds a field's columns as they are."""
-    names = ["indices", "values", "dense_shape"]
-    if isinstance(field, RaggedType):
-        names = [*(f"row_splits_{level}" for level in range(field.spec.ragged_rank)), "values"]
-    pairs = zip(names, field.columns, strict=True)
-    return {name: TensorType(spec, seen=field.seen if name == "values" else None) for name, spec in pairs}
+def parts_of(field: FieldType) -> dict[str, TensorType]:
+    """The members of the struct that holds a field's columns as they are. Any kind with no type in Arrow is one."""
+    pairs = zip(field.column_names(), field.columns, strict=True)
+    seen = field.seen if isinstance(field, ShapedType) else None
+    return {name: TensorType(spec, seen=seen if name == "values" else None) for name, spec in pairs}
 
 
 def shapes_from_lists(shapes: Array, expected: Shape) -> Array:

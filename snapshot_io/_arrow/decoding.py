@@ -19,21 +19,27 @@ from snapshot_io._base.errors import CorruptSnapshotError, SnapshotError, TypeMi
 from snapshot_io._base.limits import KIB, MAX_RANK
 from snapshot_io._columns import dtypes, libraries, nests
 from snapshot_io._columns.coercion import to_array
-from snapshot_io._columns.columns import Column, densified, empty_column, object_array
-from snapshot_io._columns.containers import VarLen, offsets_of, ranges_joined
+from snapshot_io._columns.columns import Column, densified, empty_column, is_fixed, object_array, with_values
+from snapshot_io._columns.containers import VarLen, offsets_of
 from snapshot_io._columns.dtypes import INT64, STR, UINT8, Array, cast_exactly
 from snapshot_io._columns.foreign import from_column, joined_strings, times_of_day
 from snapshot_io._columns.libraries import refuse_repeated_names
 from snapshot_io._schema.field_type import FieldType, Typed, type_from_json
-from snapshot_io._schema.kinds.base import ShapedType
-from snapshot_io._schema.kinds.empty import NoneType
-from snapshot_io._schema.kinds.json import JsonType
-from snapshot_io._schema.kinds.list import ListType, check_hollow_items
-from snapshot_io._schema.kinds.nullable import IS_ABSENT, IS_NONE, IS_PRESENT, NullableType
-from snapshot_io._schema.kinds.ragged import RaggedType
-from snapshot_io._schema.kinds.record import RecordType
-from snapshot_io._schema.kinds.sparse import SparseType
-from snapshot_io._schema.kinds.tensor import TensorType
+from snapshot_io._schema.kinds import (
+    IS_ABSENT,
+    IS_NONE,
+    IS_PRESENT,
+    JsonType,
+    ListType,
+    NoneType,
+    NullableType,
+    RaggedType,
+    RecordType,
+    ShapedType,
+    TensorType,
+)
+from snapshot_io._schema.kinds.list import check_hollow_items
+from snapshot_io._schema.kinds.ragged import splits_of_each
 
 _MOST_CATEGORY_BYTES = 256 * KIB
 _UNUSABLE_TYPE = (TypeMismatch, SnapshotError, ValueError, TypeError, LookupError, AttributeError, RecursionError)
@@ -85,8 +91,11 @@ def decode(field: FieldType, array: pa.Array, absent: "Array | None" = None) -> 
         return field.wrapped(lengths, inner)
     if isinstance(field, RecordType):
         return _record(field, array)
-    assert isinstance(field, RaggedType | SparseType)
-    return _ragged_or_sparse(field, array)
+    if isinstance(field, RaggedType) and annotations.is_list(array.type):
+        columns = _ragged_columns(field, array)
+    else:
+        columns = _parts(field, array)
+    return Typed(field.observing(columns), columns)
 
 
 def _plain(array: pa.Array) -> pa.Array:
@@ -120,30 +129,27 @@ def _record(record: RecordType, array: pa.Array) -> Typed:
     return Typed(record.with_fields([own.field for own in typed]), [column for own in typed for column in own.columns])
 
 
-def _ragged_or_sparse(field: RaggedType | SparseType, array: pa.Array) -> Typed:
+def _parts(field: FieldType, array: pa.Array) -> list[Column]:
     parts = annotations.parts_of(field)
-    if isinstance(field, RaggedType) and annotations.is_list(array.type):
-        columns = _ragged_columns(field, array)
-    else:
-        columns = list(map(_tensors, parts.values(), _members(array, list(parts))))
-        try:
-            list(field.elements(columns, len(array)))
-        except CorruptSnapshotError as error:
-            raise TypeMismatch(str(error)) from None
-    return Typed(field.observing(columns), columns)
+    columns = list(map(_tensors, parts.values(), _members(array, list(parts))))
+    try:
+        list(field.elements(columns, len(array)))
+    except CorruptSnapshotError as error:
+        raise TypeMismatch(str(error)) from None
+    return columns
 
 
 def _ragged_columns(field: RaggedType, array: pa.Array) -> list[Column]:
-    inner = annotations.inner_shape(field)
-    _expect(inner is not None)
+    inner: Any = field.inner_shape
+    _expect(is_fixed(inner))
     lengths, array = _unlisted(array)
     bounds = offsets_of(lengths)  # Of each element's rows, at one level after another.
     columns: list[Column] = []
     for _ in range(field.spec.ragged_rank):
         lengths, array = _unlisted(array)
-        offsets, num_splits = offsets_of(lengths), np.diff(bounds) + 1
-        splits = offsets[ranges_joined(bounds[:-1], bounds[1:] + 1)] - np.repeat(offsets[bounds[:-1]], num_splits)
-        columns.append(VarLen(cast_exactly(splits, field.spec.row_splits_dtype), num_splits[:, None]))
+        offsets = offsets_of(lengths)
+        splits = splits_of_each(offsets, bounds)
+        columns.append(with_values(splits, cast_exactly(splits.values, field.spec.row_splits_dtype)))
         bounds = offsets[bounds]
     for size in inner:
         lengths, array = _unlisted(array)

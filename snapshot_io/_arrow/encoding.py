@@ -14,18 +14,21 @@ from snapshot_io import _kernels
 from snapshot_io._arrow import annotations
 from snapshot_io._base.errors import TypeMismatch
 from snapshot_io._columns import dtypes
-from snapshot_io._columns.columns import Column, as_varlen, flat_values
-from snapshot_io._columns.containers import Ragged, VarLen, offsets_of
+from snapshot_io._columns.columns import Column, as_varlen, flat_values, is_fixed
+from snapshot_io._columns.containers import Ragged, VarLen, in_slots, offsets_of
 from snapshot_io._columns.dtypes import INT64, Array, UncutStrings, cast_exactly
 from snapshot_io._schema.field_type import FieldType
-from snapshot_io._schema.kinds.empty import NoneType
-from snapshot_io._schema.kinds.json import JsonType
-from snapshot_io._schema.kinds.list import ListType
-from snapshot_io._schema.kinds.nullable import IS_ABSENT, IS_PRESENT, NullableType
-from snapshot_io._schema.kinds.ragged import RaggedType
-from snapshot_io._schema.kinds.record import RecordType
-from snapshot_io._schema.kinds.sparse import SparseType
-from snapshot_io._schema.kinds.tensor import TensorType
+from snapshot_io._schema.kinds import (
+    IS_ABSENT,
+    IS_PRESENT,
+    JsonType,
+    ListType,
+    NoneType,
+    NullableType,
+    RaggedType,
+    RecordType,
+    TensorType,
+)
 
 _INT32 = np.dtype(np.int32)
 _DAY = np.timedelta64(1, "D")
@@ -57,20 +60,19 @@ def encode(
             return _numbers(np.ones(count, bool), target, filled)
         return _structs(encode_members(field, columns, count, list(kind), filled), count, target, filled)
     if isinstance(field, RaggedType) and annotations.is_list(kind):
-        if annotations.inner_shape(field) is not None:
+        if is_fixed(field.inner_shape):
             return _ragged(field, field.batch(columns), target, filled)
         # The innermost items differ in shape from one element to the next, so no one Ragged holds them all.
         rows = [_ragged(field, element, kind.field(0), None) for element in field.elements(columns, count)]
         return _lists(np.array(list(map(len, rows)), INT64), pa.concat_arrays(rows), target, filled)
-    assert isinstance(field, RaggedType | SparseType)
     parts = zip(annotations.parts_of(field).values(), columns, kind, strict=True)
     return _structs([_tensors(*part, filled) for part in parts], count, target, filled)
 
 
 def encode_members(
-    record: RecordType, columns: Sequence[Column], count: int, targets: Sequence[pa.Field], filled: "Array | None"
+    record: FieldType, columns: Sequence[Column], count: int, targets: Sequence[pa.Field], filled: "Array | None"
 ) -> list[pa.Array]:
-    members = dict(zip(record.keys, record.by_field(columns), strict=True))
+    members = record.by_key(columns)
     arrays = []
     for number, target in enumerate(targets):
         if (flagged := annotations.mark(target, annotations.ABSENCES_OF)) is not None:
@@ -107,11 +109,7 @@ def _narrowed(filled: "Array | None", kept: Array) -> "Array | None":
 
 
 def _spread(values: Array, filled: "Array | None") -> Array:
-    if filled is None:
-        return values
-    spread = np.zeros((len(filled), *values.shape[1:]), values.dtype)
-    spread[filled] = values
-    return spread
+    return values if filled is None else in_slots(values, filled)
 
 
 def _item_slots(kind: pa.DataType, filled: "Array | None") -> "Array | None":

@@ -10,8 +10,6 @@ from typing import Any, NamedTuple
 
 from snapshot_io._columns.columns import with_objects
 from snapshot_io._schema.field_type import FieldType, Typed
-from snapshot_io._schema.kinds.record import RecordType
-from snapshot_io._schema.widening import without_gaps
 
 # What a row is taken to weigh at least, since nulls, bits and codes grow when they are read.
 LEAST_ROW_BYTES = 32
@@ -44,10 +42,8 @@ def joined_origins(parts: Iterable[Origins]) -> Origins:
 
 def origins_for(root: FieldType, known: Origins) -> Origins:
     """An origin for each key of some elements, and for no other."""
-    record = without_gaps(root)
-    if not isinstance(record, RecordType) or not record.is_dict:
-        return {}
-    return {name: known.get(name, Origin()) for name in record.members}
+    record = root.without_gaps()
+    return {name: known.get(name, Origin()) for name in record.members} if record.is_dict else {}
 
 
 def origins_from_json(text: str) -> Origins:

@@ -14,18 +14,21 @@ from snapshot_io._arrow import annotations
 from snapshot_io._arrow.encoding import encode
 from snapshot_io._base.errors import TypeMismatch
 from snapshot_io._columns import dtypes, libraries
-from snapshot_io._columns.columns import Chunk, Column, TensorSpec, as_varlen, flat_values
+from snapshot_io._columns.columns import Chunk, Column, TensorSpec, as_varlen, flat_values, is_fixed
 from snapshot_io._columns.nests import Path
 from snapshot_io._schema.field_type import FieldType
-from snapshot_io._schema.kinds.base import WrapperType
-from snapshot_io._schema.kinds.empty import NoneType
-from snapshot_io._schema.kinds.json import JsonType
-from snapshot_io._schema.kinds.list import ListType
-from snapshot_io._schema.kinds.nullable import IS_ABSENT, IS_NONE, NullableType
-from snapshot_io._schema.kinds.ragged import RaggedType
-from snapshot_io._schema.kinds.record import RecordType
-from snapshot_io._schema.kinds.sparse import SparseType
-from snapshot_io._schema.kinds.tensor import TensorType
+from snapshot_io._schema.kinds import (
+    IS_ABSENT,
+    IS_NONE,
+    JsonType,
+    ListType,
+    NoneType,
+    NullableType,
+    RaggedType,
+    RecordType,
+    TensorType,
+    WrapperType,
+)
 
 TIME_UNITS = ("s", "ms", "us", "ns")
 _MOST_DIGITS = 38  # Neither polars nor DuckDB reads wider decimals.
@@ -50,8 +53,8 @@ class FieldPlace(NamedTuple):
         return self._replace(path=(*self.path, *keys), depth=self.depth + 1)
 
 
-def values_at(field: Any, chunk: Chunk, place: FieldPlace) -> Chunk:
-    """The values at a place inside a field, out of a chunk of that field."""
+def values_at(field: FieldType, chunk: Chunk, place: FieldPlace) -> Chunk:
+    """The values at a place inside a field, out of a chunk of that field or of just the way to that place."""
     count, keys = chunk.size, iter(place.path)
     columns: Sequence[Column] = chunk.columns
     for _ in range(place.depth):
@@ -59,7 +62,8 @@ def values_at(field: Any, chunk: Chunk, place: FieldPlace) -> Chunk:
             _, columns, count = field.unwrapped(columns)
             field = field.inner
         else:
-            field, columns = dict(zip(field.keys, field.by_field(columns), strict=True))[next(keys)]
+            key = next(keys)  # A selection numbers a tuple's members anew.
+            field, columns = field.by_key(columns)[key if len(field.keys) > 1 else field.keys[0]]
     return Chunk(count, list(columns) if place.column is None else [columns[place.column]])
 
 
@@ -96,11 +100,11 @@ class TypeChooser:
         metadata = original.metadata if place.is_exact and kind == original.type else None
         return pa.field(original.name, kind, original.nullable or has_nulls or pa.types.is_null(kind), metadata)
 
-    def with_absences(self, record: RecordType, members: Sequence[pa.Field], place: FieldPlace) -> list[pa.Field]:
+    def with_absences(self, record: FieldType, members: Sequence[pa.Field], place: FieldPlace) -> list[pa.Field]:
         """Arrow has one sort of gap. A key that has both sorts gets a second member, which says where it is absent."""
         fields, flags = list(members), []
         for number, (key, field) in enumerate(record.members.items()):
-            if not self._for_parquet or key not in record.optional_keys:
+            if not self._for_parquet or not field.may_be_absent:
                 continue
             gaps = self._gaps_of(field, place.inside(key))
             if gaps == {IS_ABSENT}:
@@ -135,14 +139,6 @@ class TypeChooser:
                 gaps.add(IS_NONE)
         return gaps
 
-    def _holds(self, field: FieldType, kind: pa.DataType, place: FieldPlace) -> bool:
-        try:
-            for chunk in self.scan(place):
-                encode(field, chunk.columns, chunk.size, pa.field("values", kind))
-        except TypeMismatch:
-            return False
-        return True
-
     def _type(self, field: FieldType, original: Original, place: FieldPlace) -> pa.DataType:
         if isinstance(field, NoneType):
             return pa.null() if original is None else self._with_gaps(self._without_values(original))
@@ -162,21 +158,16 @@ class TypeChooser:
             return self._list(field, original, place)
         if isinstance(field, RecordType):
             return self._record(field, original, place)
-        if isinstance(field, RaggedType) and (inner := self._inner_axes(field)) is not None:
+        # Nested lists lose nothing only if the innermost items have one shape.
+        inner = field.inner_shape if isinstance(field, RaggedType) else None
+        if inner is not None and (self._for_ray or is_fixed(inner)):
             values = annotations.parts_of(field)["values"]
             kind = self._axes(values, inner, None, place._replace(column=len(field.columns) - 1))
             for _ in range(field.spec.ragged_rank + 1):
                 kind = pa.large_list(kind)
             return kind
-        assert isinstance(field, RaggedType | SparseType)
         parts = enumerate(annotations.parts_of(field).items())
         return pa.struct([self.field(name, part, None, place._replace(column=n)) for n, (name, part) in parts])
-
-    def _inner_axes(self, field: RaggedType) -> Any:
-        """The sizes of the innermost items' axes if a Ragged is to be nested lists, and otherwise None."""
-        if self._for_ray and field.spec.shape is not None:
-            return field.spec.shape[field.spec.ragged_rank + 1 :]
-        return annotations.inner_shape(field)
 
     def _with_gaps(self, kind: pa.DataType) -> pa.DataType:
         """The members of a null struct are null too, which pyarrow 19 writes only if they are declared so."""
@@ -265,7 +256,7 @@ class TypeChooser:
         if shape is not None or annotations.is_list(original):
             axes = (None,) * annotations.list_depth(original) if shape is None else shape
             kind = self._axes(field, axes, original, place)
-            fits = shape is not None or self._holds(field, kind, place)
+            fits = shape is not None or _holds(kind, field, self.scan(place))
             if fits and not (self._for_parquet and self._lists_lose_a_shape(field, place)):
                 return kind
         return pa.struct(
@@ -303,14 +294,8 @@ class TypeChooser:
         return (flat_values(field.batch(chunk.columns)) for chunk in self.scan(place) if chunk.size)
 
     def _holds_values(self, field: TensorType, kind: pa.DataType, place: FieldPlace) -> bool:
-        scalars = TensorType(TensorSpec((), field.spec.dtype))
-        try:
-            for chunk in self.scan(place):
-                values = flat_values(chunk.columns[0])
-                encode(scalars, [values], len(values), pa.field("values", kind))
-        except TypeMismatch:
-            return False
-        return True
+        values = (flat_values(chunk.columns[0]) for chunk in self.scan(place))
+        return _holds(kind, TensorType(TensorSpec((), field.spec.dtype)), (Chunk(len(own), [own]) for own in values))
 
     def _fits(self, field: TensorType, original: pa.DataType, place: FieldPlace) -> bool:
         return place.is_exact or self._holds_values(field, original, place)
@@ -401,6 +386,15 @@ class TypeChooser:
         if (unit, step) == (own_unit, 1) or self._holds_values(field, kind, place):
             return kind
         return self._fallback(pa.int64(), f"these values of {field.spec.dtype}")
+
+
+def _holds(kind: pa.DataType, field: FieldType, chunks: Iterator[Chunk]) -> bool:
+    try:
+        for chunk in chunks:
+            encode(field, chunk.columns, chunk.size, pa.field("values", kind))
+    except TypeMismatch:
+        return False
+    return True
 
 
 def _in_parquet(kind: pa.DataType) -> pa.DataType:

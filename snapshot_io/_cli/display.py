@@ -17,7 +17,7 @@ from snapshot_io._display.preview import shortened
 from snapshot_io._interchange.jsonl_exporter import bytes_as_json
 from snapshot_io._ops.bench import Measurement
 from snapshot_io._schema.field_type import FieldType
-from snapshot_io._schema.kinds.record import RecordType
+from snapshot_io._schema.kinds import RecordType
 from snapshot_io._views.snapshot import format_bytes
 
 _PREVIEW_CHARACTERS = 100

@@ -16,7 +16,7 @@ from snapshot_io._cli import arguments
 from snapshot_io._cli.display import escaped_json, plain, previews, say, say_as_it_comes, say_json, say_table, stream
 from snapshot_io._columns import nests
 from snapshot_io._display.field_sizes import FieldSizes, field_sizes
-from snapshot_io._display.preview import HEADINGS, first_elements, listed_fields, shown_fields, table_row
+from snapshot_io._display.preview import HEADINGS, first_elements, listed_fields, table_row
 from snapshot_io._interchange.jsonl_exporter import json_lines
 from snapshot_io._schema.field_type import FieldType
 from snapshot_io._views.snapshot import format_bytes, view_of
@@ -111,7 +111,7 @@ def _json_array(root: FieldType, elements: Iterable[Any]) -> Iterator[str]:
 
 def _table_lines(root: FieldType, elements: Iterable[Any], most: int) -> Iterator[str]:
     """The widths come from the spec, so that no line has to wait for a later element."""
-    names = [escaped(nests.path_name(path)) for path, _ in shown_fields(root)]
+    names = [escaped(nests.path_name(path)) for path, field in root.leaves_as_written() if field.spec not in ({}, ())]
     number_width, name_width = max(len("element"), len(str(most - 1))), max(map(len, ["field", *names]))
 
     def line(number: object, name: str, value: str) -> str:

@@ -429,6 +429,13 @@ def spread(offsets: Array, rows: Array) -> tuple[Array, Array]:
     return np.arange(gathered[-1]) + np.repeat(starts - gathered[:-1], lengths), gathered
 
 
+def in_slots(values: Array, filled: Array) -> Array:
+    """An array with the values where `filled` is True, and zeros elsewhere."""
+    slots = np.zeros((len(filled), *values.shape[1:]), values.dtype)
+    slots[filled] = values
+    return slots
+
+
 def equal_groups(numbers: Array) -> Iterator[tuple[int, Array]]:
     """Each of the numbers once, from the smallest on, with its ascending positions among them."""
     order = np.argsort(numbers, kind="stable")

@@ -10,22 +10,11 @@ from snapshot_io._base.errors import SnapshotError, escaped
 from snapshot_io._base.limits import MIB
 from snapshot_io._columns import nests
 from snapshot_io._columns.columns import fixed_bytes
-from snapshot_io._display.preview import (
-    HEADINGS,
-    describe_fields,
-    first_elements,
-    has_no_index,
-    shortened,
-    shown_fields,
-    table_row,
-)
+from snapshot_io._display.preview import HEADINGS, describe_fields, first_elements, has_no_index, shortened, table_row
 from snapshot_io._display.thumbnails import SIDE, Thumbnail, Thumbnails, as_picture, file_format
 from snapshot_io._schema.field_type import FieldType
-from snapshot_io._schema.kinds.empty import OpaqueType
-from snapshot_io._schema.kinds.list import ListType
-from snapshot_io._schema.kinds.nullable import NullableType
-from snapshot_io._schema.kinds.record import RecordType
-from snapshot_io._schema.kinds.tensor import TensorType, preview_array
+from snapshot_io._schema.kinds import ListType, OpaqueType, RecordType, TensorType
+from snapshot_io._schema.kinds.tensor import preview_array
 from snapshot_io._views.composed import ComposedTable
 from snapshot_io._views.snapshot import Snapshot, format_bytes
 from snapshot_io._views.view import View
@@ -113,9 +102,7 @@ def _heading(path: nests.Path, field: FieldType) -> str:
 
 
 def _elements_table(view: View) -> str:
-    outline = view.projection.outline
-    leaves = set(outline.paths)
-    fields = [(path, field) for path, field in shown_fields(outline.root) if path in leaves]
+    fields = [(path, field) for path, field in view.projection.outline.root.leaves_as_written() if field.is_leaf]
     shown = [(path, field) for path, field in fields if not isinstance(field, OpaqueType)][:_COLUMNS]
     if not shown:
         return ""
@@ -165,8 +152,7 @@ class _Cell:
         return f'<div style="{_VALUE}">{self._value(field, element[key])}</div>' if key in element else ""
 
     def _value(self, field: FieldType, value: Any) -> str:
-        if isinstance(field, NullableType) and value is not None:
-            return self._value(field.inner, value)
+        field = field.without_gaps()
         self._values_left -= 1
         if value is None:
             return _faint(None)
@@ -178,7 +164,7 @@ class _Cell:
             return self._items(field.inner, value)
         if isinstance(field, TensorType):
             return self._tensor(field, value)
-        return _text(field.preview(value) if not isinstance(field, ListType) or value else "[]")
+        return _text("[]" if isinstance(field, ListType) and not value else field.preview(value))
 
     def _tensor(self, field: FieldType, value: Any) -> str:
         if isinstance(value, str):

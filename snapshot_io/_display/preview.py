@@ -8,9 +8,7 @@ from typing import Any
 from snapshot_io._columns import dtypes, nests
 from snapshot_io._formats.table import Scannable
 from snapshot_io._schema.field_type import FieldType, type_of
-from snapshot_io._schema.kinds.base import WrapperType
-from snapshot_io._schema.kinds.empty import NoneType, OpaqueSpec
-from snapshot_io._schema.kinds.record import RecordType
+from snapshot_io._schema.kinds import ShapedType, WrapperType
 from snapshot_io._views.composed import part_of
 from snapshot_io._views.view import View
 
@@ -37,15 +35,6 @@ def first_elements(view: View, count: int) -> Iterator[Any]:
     return islice(first_part(view, count).elements(), min(count, sys.maxsize))
 
 
-def shown_fields(field: FieldType, path: nests.Path = ()) -> Iterator[tuple[nests.Path, FieldType]]:
-    """The leaves of an element's dicts and tuples, in the order in which they were written."""
-    if isinstance(field, RecordType):
-        for key, member in field.members.items():
-            yield from shown_fields(member, (*path, key))
-    else:
-        yield path, field
-
-
 def describe_fields(spec: Any) -> list[dict[str, Any]]:
     """Every field that holds values, and every list or nullable, which comes before the fields inside it."""
     return [entry for _, entry in listed_fields(spec)]
@@ -59,37 +48,19 @@ def listed_fields(spec: Any) -> list[tuple[nests.Path, dict[str, Any]]]:
 def _described(
     field: FieldType, path: nests.Path, place: nests.Path, inside: str | None
 ) -> Iterator[tuple[nests.Path, dict[str, Any]]]:
-    name, kinds = nests.path_name(path), [_kind_of(field)]
-    is_listed = not isinstance(field, RecordType | NoneType)
+    name, kinds, is_listed = nests.path_name(path), [field.shown_kind], field.is_leaf
     while isinstance(field, WrapperType):
         field = field.inner
-        kinds.append(_kind_of(field))
+        kinds.append(field.shown_kind)
     if is_listed:
-        dtype = dtypes.name_of(field.spec.dtype) if _has(field, "dtype") else None
-        entry = {
-            "name": name,
-            "kind": kinds[0],
-            "dtype": dtype,
-            "shape": field.spec.shape if _has(field, "shape") else None,
-        }
+        entry: dict[str, Any] = {"name": name, "kind": kinds[0], "dtype": None, "shape": None}
+        if isinstance(field, ShapedType):
+            entry |= {"dtype": dtypes.name_of(field.spec.dtype), "shape": field.spec.shape}
         if len(kinds) > 1:
             entry["kinds"] = kinds
         yield place, (entry if inside is None else entry | {"inside": inside})
-    if isinstance(field, RecordType):
-        for position, (key, member) in enumerate(zip(field.keys, field.fields, strict=True)):
-            own_place = (*place, key if field.is_dict else position)
-            yield from _described(member, (*path, key), own_place, name if is_listed else inside)
-
-
-def _has(field: FieldType, attribute: str) -> bool:
-    # A namedtuple may have a member of that name.
-    return not isinstance(field, RecordType) and hasattr(field.spec, attribute)
-
-
-def _kind_of(field: FieldType) -> str:
-    if isinstance(field, RecordType):
-        return "dict" if field.is_dict else "tuple"
-    return field.spec.kind if isinstance(field.spec, OpaqueSpec) else field.kind
+    for key, own_place, member in zip(field.keys, field.places, field.fields, strict=True):
+        yield from _described(member, (*path, key), (*place, own_place), name if is_listed else inside)
 
 
 def table_row(entry: dict[str, Any]) -> tuple[object, ...]:

@@ -17,9 +17,7 @@ from snapshot_io._columns.columns import is_fixed
 from snapshot_io._columns.nests import ABSENT, Path
 from snapshot_io._ingest.inference import TypeInferrer
 from snapshot_io._schema.field_type import Collecting, FieldType
-from snapshot_io._schema.kinds.empty import UNKNOWN
-from snapshot_io._schema.kinds.record import RecordType
-from snapshot_io._schema.kinds.tensor import TensorType
+from snapshot_io._schema.kinds import UNKNOWN, RecordType, TensorType
 from snapshot_io._schema.schema import Schema
 from snapshot_io._schema.statistics import NeedsValueScan
 from snapshot_io._schema.widening import Clash
@@ -43,9 +41,9 @@ class Originals:
 
     def keys_of(self, path: Path, present: Sequence[Any]) -> list[Any]:
         """The keys for a batch of dicts. One that all of these lacked when read stays, unless another was removed."""
-        stored: Mapping[Any, FieldType] = getattr(self._root, "members", {})
+        stored = self._root.members
         for key in path:
-            stored = getattr(stored.get(key), "members", {})
+            stored = stored.get(key, UNKNOWN).members
         missing = [key for key in stored if key not in present]
         if all(self._was_always_absent((*path, key)) for key in missing):
             return list(dict.fromkeys([*stored, *present]))  # In the snapshot's order, whatever the first dict lacks.
@@ -128,7 +126,7 @@ class _Collator:
 
     def inferred(self, values: Sequence[Any], known: FieldType, path: Path) -> Any:
         try:
-            if not getattr(known, "may_be_absent", False) and not any(value is ABSENT for value in values):
+            if not known.may_be_absent and not any(value is ABSENT for value in values):
                 field, columns = self._inferrer.rows(values, known, path, len(path))
                 return field.batch(columns)
         except (TypeMismatch, UnsupportedError) as error:

@@ -27,24 +27,24 @@ from snapshot_io._columns.libraries import is_frame
 from snapshot_io._columns.nests import ABSENT, Path
 from snapshot_io._columns.strings import JoinedStrings
 from snapshot_io._schema.field_type import Adder, Collecting, Collector, FieldType, Typed, all_kinds
-from snapshot_io._schema.kinds.base import WrapperType
-from snapshot_io._schema.kinds.empty import NONE, UNKNOWN
-from snapshot_io._schema.kinds.json import JsonSpec, JsonType
-from snapshot_io._schema.kinds.list import ListCollector, ListType, check_hollow_items, items_of
-from snapshot_io._schema.kinds.nullable import IS_ABSENT, IS_NONE, IS_PRESENT, NullableCollector, NullableType
-from snapshot_io._schema.kinds.record import RecordCollector, RecordType, tuples_match
-from snapshot_io._schema.kinds.tensor import TensorType
-from snapshot_io._schema.statistics import NeedsValueScan, ShapeStatistics
-from snapshot_io._schema.widening import (
-    Clash,
-    all_in_state,
-    convert,
-    join,
-    only_decides,
-    optional,
-    with_members,
-    without_gaps,
+from snapshot_io._schema.kinds import (
+    IS_ABSENT,
+    IS_NONE,
+    IS_PRESENT,
+    NONE,
+    UNKNOWN,
+    JsonType,
+    ListType,
+    NullableType,
+    RecordType,
+    TensorType,
 )
+from snapshot_io._schema.kinds.json import JsonSpec
+from snapshot_io._schema.kinds.list import ListCollector, check_hollow_items, items_of
+from snapshot_io._schema.kinds.nullable import NullableCollector
+from snapshot_io._schema.kinds.record import RecordCollector, tuples_match
+from snapshot_io._schema.statistics import NeedsValueScan, ShapeStatistics
+from snapshot_io._schema.widening import Clash, convert, join, only_decides, optional, with_members
 
 _PAST_INT64 = (np.dtype(np.uint64), np.dtype(np.float64))
 
@@ -154,7 +154,7 @@ class TypeInferrer:
         joined: FieldType
         if value is ABSENT:
             joined = optional(known)
-            own = Typed(joined, all_in_state(IS_ABSENT, 1, joined))
+            own = Typed(joined, joined.all_in_state(IS_ABSENT, 1))
         else:
             own, joined = self._joined(value, known, mismatch, location)
         longer = _WidenedCollector(
@@ -184,7 +184,7 @@ class TypeInferrer:
     def _widen_parts(self, so_far: Collected, value: Any, location: _Location) -> tuple[Collected, int] | None:
         """None unless the type is a record or has one inside, and stays of its kind."""
         collector, known, count = so_far
-        if not self.widen or known.is_declared or not isinstance(_innermost(known), RecordType) or value is ABSENT:
+        if not self.widen or known.is_declared or not isinstance(known.innermost(), RecordType) or value is ABSENT:
             return None
         if isinstance(collector, NullableCollector) and isinstance(known, NullableType):
             inner, size = self._extended(
@@ -219,7 +219,7 @@ class TypeInferrer:
             try:
                 if key not in members:
                     members[key] = absent = optional(self._hints.get((*location.path, key), UNKNOWN))
-                    gaps = Chunk(count, all_in_state(IS_ABSENT, count, absent))
+                    gaps = Chunk(count, absent.all_in_state(IS_ABSENT, count))
                     collectors[key] = _WidenedCollector([(absent, gaps)], count, absent.collector(self.collecting))
                 try:
                     total += before.adders[collectors[key]](value)
@@ -249,7 +249,7 @@ class TypeInferrer:
             return self._one(declared, value)
         if is_missing(value):
             return Typed(NONE, [])
-        known = without_gaps(known)
+        known = known.without_gaps()
         if not (is_frame(value) and _is_array(known)) and (record := nests.as_record(value)) is not None:
             infer = partial(self._value, depth=depth + 1)
             return self._record(record, nests.checked_children(record), 1, known, path, infer)
@@ -267,8 +267,7 @@ class TypeInferrer:
     def takes_matrix(self, known: FieldType, path: Path) -> bool:
         """Whether the field at `path` is an array already, so that a table's rows can only be its vectors."""
         for key in path:
-            known = _innermost(known)
-            known = known.members.get(key, UNKNOWN) if isinstance(known, RecordType) else UNKNOWN
+            known = known.innermost().members.get(key, UNKNOWN)
         return _is_array(self._hints.get(path, known))
 
     def _has_hints_inside(self, path: Path) -> bool:
@@ -287,7 +286,7 @@ class TypeInferrer:
     def _declared(self, known: FieldType, path: Path) -> FieldType | None:
         if known.is_declared:
             return known
-        if isinstance(inner := without_gaps(known), JsonType):
+        if isinstance(inner := known.without_gaps(), JsonType):
             return inner
         return self._hints.get(path)
 
@@ -300,7 +299,7 @@ class TypeInferrer:
         for kind in all_kinds():
             if kind is not TensorType and (field := kind.infer(value)) is not None:
                 return self._one(field, value)
-        known = _innermost(known)
+        known = known.innermost()
         # A spec that can't widen keeps its dtype if that holds the value, as it does when nothing else is new.
         dtypes = [known.spec.dtype] if isinstance(known, TensorType) and not known.is_blank and not self.widen else []
         mismatch = None
@@ -320,8 +319,8 @@ class TypeInferrer:
         self, like: Any, members: dict[Any, Any], count: int, known: FieldType, path: Path, infer: Any
     ) -> Typed:
         """`infer(member, known, path)` gives each member's Typed."""
-        known_members: dict[Any, FieldType] = {}
-        if isinstance(known, RecordType) and known.is_dict == isinstance(like, Mapping):
+        known_members: Mapping[Any, FieldType] = {}
+        if known.members and known.is_dict == isinstance(like, Mapping):
             known_members = known.members if known.is_dict else dict(zip(members, known.fields, strict=False))
         typed = {}
         for key, member in members.items():
@@ -385,7 +384,7 @@ class TypeInferrer:
             known = JsonType(JsonSpec(), is_declared=True)
         if isinstance(batch, ForeignColumn) and (self.widen or known is not UNKNOWN):
             batch = batch.batch
-        inner = without_gaps(known)
+        inner = known.without_gaps()
         is_structured = isinstance(inner, RecordType | ListType) or not inner.is_declared
         if isinstance(batch, Nullable) and (batch.absent is not None or not isinstance(known, JsonType)):
             return self._nullable_columns(batch, inner, path, depth)
@@ -429,19 +428,13 @@ class TypeInferrer:
             return None
 
 
-def _innermost(field: FieldType) -> FieldType:
-    while isinstance(field, WrapperType):
-        field = field.inner
-    return field
-
-
 def _is_array(field: FieldType) -> bool:
-    return isinstance(without_gaps(field), TensorType)
+    return isinstance(field.without_gaps(), TensorType)
 
 
 def _is_no_array(items: list[Any], known: FieldType) -> bool:
     """Whether a list's items must stay apart, though numpy might make an array of them."""
-    return bool(items and isinstance(_innermost(known), RecordType)) or _has_ragged_items(items)
+    return bool(items and isinstance(known.innermost(), RecordType)) or _has_ragged_items(items)
 
 
 def _has_ragged_items(value: Any) -> bool:
@@ -474,4 +467,4 @@ def _absent(hint: FieldType, key: Any, count: int, record: Any) -> Typed:
         raise TypeMismatch(
             f"expected this key, which has a hint, got only {keys}. A NullableSpec lets it be absent", (key,)
         )
-    return Typed(field, all_in_state(IS_ABSENT, count, field))
+    return Typed(field, field.all_in_state(IS_ABSENT, count))

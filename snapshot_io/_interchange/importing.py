@@ -26,7 +26,6 @@ from snapshot_io._interchange.importer import Elements, Importer, ImportRequest,
 from snapshot_io._interchange.listing import list_sources
 from snapshot_io._interchange.registry import FILE_FORMATS
 from snapshot_io._schema.field_type import Collecting, FieldType
-from snapshot_io._schema.kinds.record import RecordType
 from snapshot_io._schema.schema import Schema, checked_hints
 from snapshot_io._storage.base import Storage
 from snapshot_io._storage.locate import PathLike
@@ -159,7 +158,7 @@ def _apart_from(suggested: Mapping[Path, FieldType], given: Mapping[Path, FieldT
             continue
         if not any(other[: len(path)] == path for other in given):
             kept[path] = field
-        elif isinstance(field, RecordType):
+        else:
             kept |= _apart_from({(*path, key): member for key, member in field.members.items()}, given)
     return kept
 

@@ -14,11 +14,7 @@ from snapshot_io._base.limits import MAX_DEPTH, MAX_FIELDS, MAX_OPTIONAL_KEYS, M
 from snapshot_io._columns.dtypes import EXACT_IN_FLOAT64
 from snapshot_io._columns.nests import Path
 from snapshot_io._schema.field_type import FieldType
-from snapshot_io._schema.kinds.json import JsonType
-from snapshot_io._schema.kinds.list import ListType
-from snapshot_io._schema.kinds.record import RecordType
-from snapshot_io._schema.kinds.tensor import TensorType
-from snapshot_io._schema.widening import without_gaps
+from snapshot_io._schema.kinds import JsonType, ListType, TensorType
 
 # A dict's keys are open-ended if there are over so many in all, and the average dict has under such a share of them.
 _FEW_KEYS = 100
@@ -52,10 +48,10 @@ class JsonSurvey:
 
     def recall(self, field: FieldType) -> None:
         """Take in the type of values that are stored already."""
-        field = without_gaps(field)
+        field = field.without_gaps()
         if isinstance(field, JsonType):
             self.is_json = True
-        elif isinstance(field, RecordType) and field.is_dict:
+        elif field.is_dict:
             self._types.add(dict)
             for key, member in field.members.items():
                 self._member(key).recall(member)
@@ -63,7 +59,7 @@ class JsonSurvey:
             self._types.add(list)
             self._of_items().recall(field.inner)
         elif isinstance(field, TensorType) and field.spec.shape is not None:
-            self._recall_array(field, len(field.spec.shape))
+            self._recall_array(field, field.num_axes)
 
     def _recall_array(self, field: TensorType, rank: int) -> None:
         if rank:

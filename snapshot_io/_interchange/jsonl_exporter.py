@@ -17,11 +17,7 @@ from snapshot_io._columns.dtypes import BYTES, Array
 from snapshot_io._columns.nests import ABSENT
 from snapshot_io._interchange.exporting import Exporter
 from snapshot_io._schema.field_type import FieldType
-from snapshot_io._schema.kinds.empty import NoneType
-from snapshot_io._schema.kinds.list import ListType
-from snapshot_io._schema.kinds.nullable import IS_NONE, IS_PRESENT, NullableType
-from snapshot_io._schema.kinds.record import RecordType
-from snapshot_io._schema.kinds.tensor import TensorType
+from snapshot_io._schema.kinds import IS_NONE, IS_PRESENT, ListType, NullableType, RecordType, TensorType
 from snapshot_io._views.snapshot import Snapshot, view_of
 
 _ELEMENTS_AT_ONCE = 1024
@@ -63,13 +59,9 @@ def _lines(values: list[Any], suits_msgspec: bool) -> bytes:
     return "\n".join([*map(_encode, values), ""]).encode("utf-8", "backslashreplace")
 
 
-def _has_only_tensors(field: FieldType) -> bool:
-    """Whether `_values` makes all that a field holds from its columns, so that `_is_finite` sees every float."""
-    if isinstance(field, RecordType):
-        return all(map(_has_only_tensors, field.fields))
-    if isinstance(field, NullableType | ListType):
-        return _has_only_tensors(field.inner)
-    return isinstance(field, TensorType | NoneType)
+def _has_only_tensors(root: FieldType) -> bool:
+    """Whether `_values` makes all that a type holds from its columns, so that `_is_finite` sees every float."""
+    return all(isinstance(field, TensorType) for field in root.walk() if field.columns and not field.fields)
 
 
 def _is_finite(column: Column) -> bool:
@@ -82,7 +74,8 @@ def _values(field: FieldType, columns: Sequence[Column], count: int) -> list[Any
     if not count:
         return []
     if isinstance(field, RecordType):
-        return _records(field, columns, count)
+        members = [_values(member, own, count) for member, own in field.by_field(columns)]
+        return list(map(field.build, *members)) if members else [field.build()] * count
     if isinstance(field, NullableType):
         states, inner_columns, present = field.unwrapped(columns)
         values = iter(_values(field.inner, inner_columns, present))
@@ -99,17 +92,6 @@ def _values(field: FieldType, columns: Sequence[Column], count: int) -> list[Any
         column = with_values(column, _in_json_types(flat, bool(field.seen.is_zoned)))
         return [_listed(row) for row in column] if isinstance(column, VarLen) else list(column.tolist())
     return [field.plain(value) for value in field.elements(columns, count)]
-
-
-def _records(field: RecordType, columns: Sequence[Column], count: int) -> list[Any]:
-    by_key = dict(zip(field.keys, field.by_field(columns), strict=True))
-    keys = list(field.members)
-    rows = list(zip(*(_values(*by_key[key], count) for key in keys), strict=True)) if keys else [()] * count
-    if not field.is_dict:
-        return rows
-    if field.optional_keys:
-        return [{key: value for key, value in zip(keys, row, strict=True) if value is not ABSENT} for row in rows]
-    return [dict(zip(keys, row, strict=True)) for row in rows]
 
 
 def _listed(value: Any) -> Any:

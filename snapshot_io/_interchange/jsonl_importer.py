@@ -17,7 +17,6 @@ from snapshot_io._interchange.json_survey import QuickJsonSurvey
 from snapshot_io._interchange.source_file import SourceFile
 from snapshot_io._schema.kinds.json import JsonSpec
 from snapshot_io._schema.selection import branches
-from snapshot_io._schema.widening import without_gaps
 
 _USUAL_KEYS = ("data", "records", "rows", "results", "examples")
 _CHAT_KEYS = ("messages", "conversation", "conversations", "turns")  # In several files, each has one chat.
@@ -140,7 +139,7 @@ class JsonLinesImporter(Importer):
         if request.appended_to is not None:
             root = request.appended_to.root
             fields = [((), root), *branches(root)]
-            self._fixed_paths = {path for path, field in fields if without_gaps(field).columns}
+            self._fixed_paths = {path for path, field in fields if field.without_gaps().columns}
 
     def prepare(self) -> None:
         if self._is_decided:

@@ -24,10 +24,9 @@ from snapshot_io._interchange.registry import FILE_FORMATS
 from snapshot_io._proto.snapshot_pb2 import Shard
 from snapshot_io._read.batching import has_large_gaps
 from snapshot_io._schema.field_type import FieldType
-from snapshot_io._schema.kinds.json import JsonType
+from snapshot_io._schema.kinds import JsonType
 from snapshot_io._schema.schema import Schema
 from snapshot_io._schema.selection import branches
-from snapshot_io._schema.widening import without_gaps
 from snapshot_io._storage.base import Storage
 from snapshot_io._storage.locate import PathLike, storage_at
 from snapshot_io._views.snapshot import Snapshot, view_of
@@ -240,7 +239,7 @@ def _join(snapshots: Sequence[Snapshot], target: Storage, options: Options, may_
 def json_fields_in(schema: Schema) -> dict[Path, FieldType]:
     """No batch shows that its values are JSON, so a copy that infers its spec anew has to be told."""
     fields = [((), schema.root), *branches(schema.root)]
-    return {path: inner for path, field in fields if isinstance(inner := without_gaps(field), JsonType)}
+    return {path: inner for path, field in fields if isinstance(inner := field.without_gaps(), JsonType)}
 
 
 def _target_joined(target: Schema, source: Schema, widen: bool) -> Schema:

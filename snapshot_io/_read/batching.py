@@ -7,14 +7,10 @@ from typing import Any
 from snapshot_io._base.allocator import RECYCLER
 from snapshot_io._base.limits import GIB, MIB
 from snapshot_io._base.profiling import timed
-from snapshot_io._columns.columns import Chunk, Column, TensorSpec, concatenate, densified, fixed_bytes
+from snapshot_io._columns.columns import Chunk, TensorSpec, concatenate, densified, fixed_bytes
 from snapshot_io._schema.field_type import FieldType
-from snapshot_io._schema.kinds.base import WrapperType
-from snapshot_io._schema.kinds.nullable import NullableType
-from snapshot_io._schema.kinds.record import RecordType
 
 _MOST_GAP_BYTES = 8 * MIB
-_SMALL_GAP_BYTES = 64  # Not much more than a gap takes in a chunk, so such fields aren't worth counting.
 
 
 class Joiner:
@@ -80,41 +76,14 @@ def in_batches(
 
 def has_large_gaps(root: FieldType, chunk: Chunk) -> bool:
     """Whether its batch would be far larger than it is, since a batch has zeros for each array that is missing."""
-    return _gap_bytes(root, chunk.columns) > _MOST_GAP_BYTES
+    return root.gap_bytes(chunk.columns) > _MOST_GAP_BYTES
 
 
 def without_large_gaps(root: FieldType, chunk: Chunk) -> Iterator[Chunk]:
     """The chunk in pieces that make batches of bounded size."""
-    count = min(chunk.size, _gap_bytes(root, chunk.columns) // _MOST_GAP_BYTES + 1)
+    count = min(chunk.size, root.gap_bytes(chunk.columns) // _MOST_GAP_BYTES + 1)
     if count <= 1:
         yield chunk
         return
     for number in range(count):
         yield from without_large_gaps(root, chunk.cut(number * chunk.size // count, (number + 1) * chunk.size // count))
-
-
-def may_have_large_gaps(field: FieldType) -> bool:
-    if isinstance(field, RecordType):
-        return any(map(may_have_large_gaps, field.fields))
-    return isinstance(field, WrapperType) and (
-        _filler_bytes(field) > _SMALL_GAP_BYTES or may_have_large_gaps(field.inner)
-    )
-
-
-def _gap_bytes(field: FieldType, columns: Sequence[Column]) -> int:
-    if not may_have_large_gaps(field):
-        return 0
-    if isinstance(field, RecordType):
-        return sum(_gap_bytes(member, own) for member, own in field.by_field(columns))
-    assert isinstance(field, WrapperType)
-    own, inner, count = field.unwrapped(columns)
-    gaps = len(own) - count if isinstance(field, NullableType) else 0
-    return gaps * _filler_bytes(field) + _gap_bytes(field.inner, inner)
-
-
-def _filler_bytes(field: FieldType) -> int:
-    if isinstance(field, NullableType):
-        return _filler_bytes(field.inner)
-    if isinstance(field, RecordType):
-        return sum(map(_filler_bytes, field.fields))
-    return sum(fixed_bytes(column) or 0 for column in field.columns)

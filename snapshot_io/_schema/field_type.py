@@ -6,7 +6,7 @@ only move columns. A FieldType turns values into them and back.
 
 import copy
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, ClassVar, NamedTuple, TypeVar
 
 import numpy as np
@@ -15,10 +15,11 @@ from snapshot_io._base.caches import cached_property
 from snapshot_io._base.errors import RowTypeMismatch, TypeMismatch, UnsupportedError
 from snapshot_io._base.limits import MAX_ELEMENT_BYTES
 from snapshot_io._columns import pools
-from snapshot_io._columns.columns import Column, TensorSpec, take_column, zero_column
+from snapshot_io._columns.columns import Column, TensorSpec, fixed_bytes, take_column, zero_column
 from snapshot_io._columns.containers import BatchContainer, Padding, position_in
 from snapshot_io._columns.dtypes import Array
 from snapshot_io._columns.libraries import labels_of
+from snapshot_io._columns.nests import Path
 from snapshot_io._schema.statistics import ValueStatistics
 
 F = TypeVar("F", bound="FieldType")
@@ -88,12 +89,24 @@ class FieldType(ABC):
     """The type of one field. It never changes. A subclass is one kind of field, and `register` makes it known.
 
     A type that `is_declared` has a spec that the user gave. Any other was inferred from values, and can widen.
+
+    Types form a tree. A record has a type inside it for each member, and a list or a nullable has one. The defaults
+    here suit a kind with none.
     """
 
-    kind: ClassVar[str]  # Its name in the stored schema, and in `snapshot-io info`.
+    kind: ClassVar[str]  # Its name in the stored schema, and as a rule in `snapshot-io info`.
     spec_class: ClassVar[Any]  # What users see in `Snapshot.spec`, and give as `spec=`.
     is_its_column = False  # Whether a value is just the array in the field's only column.
     is_blank = False  # Whether it has seen nothing but empty values, which decide nothing.
+    is_leaf = True  # Whether a Schema lists it as one field. A record and None are only structure.
+    fits_json = False  # Whether a JsonSpec would take its values, apart from the types inside it.
+    may_be_absent = False  # Whether a dict may lack its key.
+    num_axes = 0  # The levels of lists and the axes of arrays that every value has.
+    depth = 0  # The levels of records and lists.
+    fields: Sequence["FieldType"] = ()  # The types directly inside it, in the order of the columns.
+    keys: Sequence[Any] = ()  # For a record, the keys or positions of those.
+    members: Mapping[Any, "FieldType"] = {}  # For a record, both in the order in which they were written.
+    is_dict = False
 
     def __init__(self, spec: Any, is_declared: bool = False) -> None:
         self.spec = spec
@@ -119,6 +132,47 @@ class FieldType(ABC):
         changed.is_declared = is_declared
         return changed
 
+    # The tree
+
+    def with_fields(self: F, fields: Sequence["FieldType"]) -> F:
+        """The same type around other `fields`. It is the same object if they are."""
+        return self
+
+    def by_field(self, columns: Sequence[Any]) -> Iterable[tuple["FieldType", Sequence[Any]]]:
+        """Each of the `fields`, with the columns of its values."""
+        return ()
+
+    def by_key(self, columns: Sequence[Any]) -> dict[Any, tuple["FieldType", Sequence[Any]]]:
+        return dict(zip(self.keys, self.by_field(columns), strict=False))
+
+    @property
+    def places(self) -> Sequence[Any]:
+        """As `keys`, but a namedtuple's members go by position, since some may have been written as plain tuples."""
+        return self.keys if self.is_dict else range(len(self.keys))
+
+    def walk(self) -> Iterator["FieldType"]:
+        """This type, and all those inside it."""
+        yield self
+        for field in self.fields:
+            yield from field.walk()
+
+    def leaves_as_written(self, path: Path = ()) -> list[tuple[Path, "FieldType"]]:
+        """The leaves of its dicts and tuples. Unlike those of a Schema, they include None and empty records."""
+        leaves = [leaf for key, member in self.members.items() for leaf in member.leaves_as_written((*path, key))]
+        return leaves or [(path, self)]
+
+    def innermost(self) -> "FieldType":
+        """The type inside all the lists and nullables that this one begins with."""
+        return self
+
+    def without_gaps(self) -> "FieldType":
+        """The type of those values that are neither None nor absent."""
+        return self
+
+    def item_type(self) -> "FieldType | None":
+        """The type of the items along a value's first axis, if every value has one and can count as a list."""
+        return None
+
     # Columns
 
     @abstractmethod
@@ -129,6 +183,10 @@ class FieldType(ABC):
     def columns(self) -> list[TensorSpec]:
         return self.column_specs()
 
+    def column_names(self) -> list[str]:
+        """For the formats that export a value as its columns."""
+        return [f"column_{number}" for number in range(len(self.columns))]
+
     @cached_property
     def layout(self) -> Hashable:
         """Equal for two types whose columns mean the same, however their dimensions differ."""
@@ -137,6 +195,18 @@ class FieldType(ABC):
     def placeholder(self) -> list[Column]:
         """The columns of the one value that a batch has in the gaps of a nullable field."""
         return [zero_column(column) for column in self.columns]
+
+    @cached_property
+    def placeholder_bytes(self) -> int:
+        return sum(fixed_bytes(column) or 0 for column in self.columns)
+
+    @cached_property
+    def may_have_large_gaps(self) -> bool:
+        return any(field.may_have_large_gaps for field in self.fields)
+
+    def gap_bytes(self, columns: Sequence[Column]) -> int:
+        """What the placeholders would add to a batch of these values, where that is worth counting."""
+        return sum(field.gap_bytes(own) for field, own in self.by_field(columns)) if self.may_have_large_gaps else 0
 
     # Inside a list or a nullable, each element has any number of values, and `pools` says how those are stored.
 
@@ -178,7 +248,7 @@ class FieldType(ABC):
 
     def observing(self, columns: Sequence[Column]) -> "FieldType":
         """This type, with what some values show. It is the same object if they show nothing new."""
-        return self
+        return self.with_fields([field.observing(own) for field, own in self.by_field(columns)])
 
     def joined(self: F, other: F) -> "FieldType | None":
         """The type that holds our values and those of another of this kind, or None if there is none."""
@@ -193,9 +263,16 @@ class FieldType(ABC):
         return self.with_each_seen(ValueStatistics.all_observed)
 
     def with_each_seen(self, change: Callable[[ValueStatistics], ValueStatistics]) -> "FieldType":
-        return self
+        return self.with_fields([field.with_each_seen(change) for field in self.fields])
 
     def with_free_dimensions(self) -> "FieldType":
+        return self.with_fields([field.with_free_dimensions() for field in self.fields])
+
+    def narrowed_to(self, columns: Sequence[Column]) -> "FieldType":
+        """The type of just these values, for files that store no shapes."""
+        return self
+
+    def with_shapes_of(self, other: "FieldType") -> "FieldType":
         return self
 
     # Reading
@@ -221,7 +298,7 @@ class FieldType(ABC):
     def mask(self, columns: Sequence[Column], padding: Padding) -> Array:
         raise TypeError(f"A batch of {self.spec} makes no array. Use to_list().")
 
-    # JSON
+    # Its stored form
 
     def to_json(self) -> dict[str, Any]:
         """The type as the schema stores it, apart from its `kind`."""
@@ -231,6 +308,12 @@ class FieldType(ABC):
     def from_json(cls, stored: dict[str, Any], is_declared: bool) -> "FieldType":
         """Anything wrong may raise ValueError, TypeError or LookupError."""
         return cls(cls.spec_class(), is_declared)
+
+    # Showing
+
+    @property
+    def shown_kind(self) -> str:
+        return self.kind
 
     def plain(self, value: Any) -> Any:
         """A value as arrays, scalars, lists and dicts, which the command line can print as JSON."""
@@ -299,8 +382,7 @@ def register(kind: K) -> K:
 
 
 def all_kinds() -> list[type[FieldType]]:
-    """The latest first, so that a plain array, which nearly anything can be made into, is the last resort."""
-    return list(reversed(_KINDS.values()))
+    return list(_KINDS.values())
 
 
 def type_of(spec: Any, is_declared: bool = False) -> FieldType:

@@ -14,15 +14,12 @@ from snapshot_io._columns.columns import Chunk, Column
 from snapshot_io._columns.dtypes import FLOAT64
 from snapshot_io._columns.nests import Path
 from snapshot_io._schema.field_type import FieldType, type_from_json, type_of, type_to_json
-from snapshot_io._schema.kinds.base import ShapedType
-from snapshot_io._schema.kinds.empty import NONE, UNKNOWN, NoneType, OpaqueType
-from snapshot_io._schema.kinds.record import RecordType
+from snapshot_io._schema.kinds import OpaqueType
 from snapshot_io._schema.selection import branches, column_paths, hollowed
 from snapshot_io._schema.statistics import ValueStatistics
 from snapshot_io._schema.widening import Clash, convert, join, only_decides
 
 T = TypeVar("T")
-_NO_LEAVES = (RecordType.kind, NONE.kind, UNKNOWN.kind)
 _MISMATCH = "a block's spec doesn't fit the snapshot's"
 _NOTHING = ValueStatistics.blank(FLOAT64, is_guess=True)  # It gives way to any other.
 
@@ -70,13 +67,11 @@ class Schema:
 
     def observed(self, columns: Sequence[Column]) -> "Schema":
         """The narrowest schema that fits some elements, for files that store no shapes."""
-        pairs = self.by_field(columns)
-        return self.with_types([f.narrowed_to(own) if isinstance(f, ShapedType) else f for f, own in pairs])
+        return self.with_types([field.narrowed_to(own) for field, own in self.by_field(columns)])
 
     def widened(self, other: "Schema") -> "Schema":
         """The narrowest schema that fits the shapes of two that were `observed`."""
-        pairs = zip(self.types, other.types, strict=True)
-        return self.with_types([a.with_shapes_of(b) if isinstance(a, ShapedType) else a for a, b in pairs])
+        return self.with_types([a.with_shapes_of(b) for a, b in zip(self.types, other.types, strict=True)])
 
     def joined(self, other: "Schema", what: str, widen: bool = True, advice: str = "") -> "Schema":
         """The schema for our elements and those of `other`. Raises SpecError, which calls the other `what`.
@@ -131,23 +126,21 @@ class Schema:
 
 
 def _leaves(field: FieldType, path: nests.Path) -> list[tuple[nests.Path, FieldType]]:
-    if not isinstance(field, RecordType):
-        return [] if isinstance(field, NoneType) else [(path, field)]
+    if field.is_leaf:
+        return [(path, field)]
     found: list[tuple[nests.Path, FieldType]] = []
     for key, member in zip(field.keys, field.fields, strict=True):
-        # This runs whenever a field widens, and isinstance is slow for abstract classes.
-        found += _leaves(member, (*path, key)) if member.kind in _NO_LEAVES else [((*path, key), member)]
+        # This runs whenever a field widens, so a leaf is spared the call.
+        found += [((*path, key), member)] if member.is_leaf else _leaves(member, (*path, key))
     return found
 
 
 def _with_leaves(field: FieldType, leaves: Iterator[FieldType]) -> FieldType:
-    if isinstance(field, RecordType):
-        return field.with_fields([_with_leaves(member, leaves) for member in field.fields])
-    return field if isinstance(field, NoneType) else next(leaves)
+    return next(leaves) if field.is_leaf else field.with_fields([_with_leaves(own, leaves) for own in field.fields])
 
 
 def _first_difference(ours: FieldType, theirs: FieldType, both_declared: bool) -> TypeMismatch:
-    if isinstance(ours, RecordType) and isinstance(theirs, RecordType) and ours.keys == theirs.keys:
+    if ours.keys and ours.keys == theirs.keys:
         for key, a, b in zip(ours.keys, ours.fields, theirs.fields, strict=True):
             joined = join(a, b)
             if not (only_decides(a, joined) and only_decides(b, joined)):

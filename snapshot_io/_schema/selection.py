@@ -7,9 +7,7 @@ from typing import Any
 from snapshot_io._columns import nests
 from snapshot_io._columns.nests import Path
 from snapshot_io._schema.field_type import FieldType
-from snapshot_io._schema.kinds.base import WrapperType
-from snapshot_io._schema.kinds.empty import NONE, UNKNOWN
-from snapshot_io._schema.kinds.record import RecordType
+from snapshot_io._schema.kinds import NONE, UNKNOWN, RecordType, WrapperType
 
 Selected = tuple[FieldType, list[int]]
 
@@ -18,18 +16,14 @@ def _width(field: FieldType, is_pooled: bool) -> int:
     return len(field.pools if is_pooled else field.columns)
 
 
-def _first_columns(record: RecordType, is_pooled: bool) -> dict[Any, int]:
-    widths = [_width(field, is_pooled) for field in record.fields]
-    return dict(zip(record.keys, accumulate(widths, initial=0), strict=False))
-
-
 def _rewrapped(wrapper: WrapperType, inner: Selected) -> Selected:
     return wrapper.around(inner[0]), [0, *(1 + number for number in inner[1])]
 
 
-def _record_of(record: RecordType, parts: dict[Any, Selected], is_pooled: bool) -> Selected:
+def _record_of(record: FieldType, parts: dict[Any, Selected], is_pooled: bool) -> Selected:
     """The record of some of its members' parts, in their order."""
-    first = _first_columns(record, is_pooled)
+    widths = [_width(field, is_pooled) for field in record.fields]
+    first = dict(zip(record.keys, accumulate(widths, initial=0), strict=False))
     fields = nests.rebuild(record.spec, {key: field for key, (field, _) in parts.items()})
     in_column_order = sorted(parts) if record.is_dict else parts
     columns = [first[key] + number for key in in_column_order for number in parts[key][1]]
@@ -42,7 +36,7 @@ def selected(field: FieldType, paths: Sequence[Path], inside: Path = (), is_pool
         return field, list(range(_width(field, is_pooled)))
     if isinstance(field, WrapperType):
         return _rewrapped(field, selected(field.inner, paths, inside, is_pooled=True))
-    members = field.members if isinstance(field, RecordType) else {}
+    members = field.members
     wanted: dict[Any, list[Path]] = {}
     for key, *rest in paths:
         if isinstance(field.spec, tuple) and isinstance(key, int) and -len(members) <= key < len(members):
@@ -51,7 +45,6 @@ def selected(field: FieldType, paths: Sequence[Path], inside: Path = (), is_pool
             there = f"The fields there are {list(members)[:50]}" if members else "There is a single value there"
             raise ValueError(f"There is no {nests.field_name((*inside, key))}. {there}.")
         wanted.setdefault(key, []).append(tuple(rest))
-    assert isinstance(field, RecordType)
     parts = {key: selected(members[key], rest, (*inside, key), is_pooled) for key, rest in wanted.items()}
     return _record_of(field, parts, is_pooled)
 
@@ -72,33 +65,24 @@ def changed_at(field: FieldType, path: Path, change: Callable[[FieldType], Field
         return change(field)
     if isinstance(field, WrapperType):
         return field.around(changed_at(field.inner, path, change))
-    if not isinstance(field, RecordType):
-        return field
-    members = zip(field.keys, _places(field), field.fields, strict=True)
+    members = zip(field.keys, field.places, field.fields, strict=True)
     return field.with_fields([changed_at(f, path[1:], change) if path[0] in names else f for *names, f in members])
 
 
 def branches(field: FieldType, path: Path = ()) -> Iterator[tuple[Path, FieldType]]:
     """Every field inside a type, each before those inside it, and otherwise in the order of the columns."""
-    while isinstance(field, WrapperType):
-        field = field.inner
-    if isinstance(field, RecordType):
-        for key, member in zip(field.keys, field.fields, strict=True):
-            yield (*path, key), member
-            yield from branches(member, (*path, key))
-
-
-def _places(record: RecordType) -> Sequence[Any]:
-    # A tuple's members go by position, since a namedtuple's blocks may have been written from plain tuples.
-    return record.keys if record.is_dict else range(len(record.keys))
+    record = field.innermost()
+    for key, member in zip(record.keys, record.fields, strict=True):
+        yield (*path, key), member
+        yield from branches(member, (*path, key))
 
 
 def column_paths(field: FieldType, path: Path = (), is_pooled: bool = False) -> list[Path]:
     """For each column, the field that it belongs to."""
     if isinstance(field, WrapperType):
         return [path, *column_paths(field.inner, path, is_pooled=True)]
-    if isinstance(field, RecordType):
-        pairs = zip(_places(field), field.fields, strict=True)
+    if field.members:
+        pairs = zip(field.places, field.fields, strict=True)
         return [found for place, member in pairs for found in column_paths(member, (*path, place), is_pooled)]
     return [path] * _width(field, is_pooled)
 
@@ -109,8 +93,8 @@ def hollowed(field: FieldType, kept: Collection[Path], path: Path = (), is_poole
         return UNKNOWN, []
     if isinstance(field, WrapperType):
         return _rewrapped(field, hollowed(field.inner, kept, path, is_pooled=True))
-    if isinstance(field, RecordType):
-        triples = zip(field.keys, _places(field), field.fields, strict=True)
+    if field.members:
+        triples = zip(field.keys, field.places, field.fields, strict=True)
         parts = {key: hollowed(member, kept, (*path, place), is_pooled) for key, place, member in triples}
         return _record_of(field, parts, is_pooled)
     return field, list(range(_width(field, is_pooled)))

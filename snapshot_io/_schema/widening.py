@@ -28,13 +28,22 @@ from snapshot_io._columns.containers import VarLen
 from snapshot_io._columns.dtypes import UINT8, Array
 from snapshot_io._columns.nests import Path
 from snapshot_io._schema.field_type import FieldType, Typed
-from snapshot_io._schema.kinds.base import WrapperType
-from snapshot_io._schema.kinds.empty import UNKNOWN, NoneType, UnknownType
-from snapshot_io._schema.kinds.json import JsonType
-from snapshot_io._schema.kinds.list import ListType, check_hollow_items
-from snapshot_io._schema.kinds.nullable import IS_ABSENT, IS_NONE, IS_PRESENT, NullableType
-from snapshot_io._schema.kinds.record import RecordType, tuples_match
-from snapshot_io._schema.kinds.tensor import TensorType
+from snapshot_io._schema.kinds import (
+    IS_ABSENT,
+    IS_NONE,
+    IS_PRESENT,
+    UNKNOWN,
+    JsonType,
+    ListType,
+    NoneType,
+    NullableType,
+    RecordType,
+    TensorType,
+    UnknownType,
+    WrapperType,
+)
+from snapshot_io._schema.kinds.list import check_hollow_items
+from snapshot_io._schema.kinds.record import tuples_match
 from snapshot_io._schema.statistics import NeedsValueScan
 
 
@@ -58,19 +67,10 @@ class Clash(TypeMismatch):
         return f"To store any JSON value there, pass hints={{{key!r}: sio.JsonSpec()}}."
 
 
-def _fits_json(field: FieldType) -> bool:
-    if isinstance(field, WrapperType):
-        return _fits_json(field.inner)
-    if isinstance(field, RecordType):
-        return field.is_dict and all(map(_fits_json, field.fields))
-    if isinstance(field, TensorType):
-        return field.is_blank or field.spec.dtype.kind in "biufU"
-    return isinstance(field, NoneType | JsonType)
-
-
 def _clash(ours: FieldType, theirs: FieldType) -> Clash:
     reason = f"got {theirs} after {ours}, and no one type holds all their values exactly"
-    return Clash(reason, "json" if _fits_json(ours) and _fits_json(theirs) else "convert")
+    fits_json = all(field.fits_json for field in (*ours.walk(), *theirs.walk()))
+    return Clash(reason, "json" if fits_json else "convert")
 
 
 def join(ours: FieldType, theirs: FieldType, in_list: bool = False) -> FieldType:
@@ -83,14 +83,15 @@ def join(ours: FieldType, theirs: FieldType, in_list: bool = False) -> FieldType
         return _join_declared(ours, theirs, in_list)
     if isinstance(ours, NoneType) and isinstance(theirs, NoneType):
         return ours
-    if isinstance(ours, NoneType | NullableType) or isinstance(theirs, NoneType | NullableType):
-        inner = join(without_gaps(ours), without_gaps(theirs), in_list)
-        may_be_absent = _may_be_absent(ours) or _may_be_absent(theirs)
+    our_values, their_values = ours.without_gaps(), theirs.without_gaps()
+    if our_values is not ours or their_values is not theirs:
+        inner = join(our_values, their_values, in_list)
+        may_be_absent = ours.may_be_absent or theirs.may_be_absent
         if isinstance(ours, NullableType) and ours.may_be_absent == may_be_absent:
             return ours.around(inner)
         return NullableType(inner, may_be_absent=may_be_absent)
     if isinstance(ours, ListType) or isinstance(theirs, ListType):
-        our_items, their_items = _item_type(ours), _item_type(theirs)
+        our_items, their_items = ours.item_type(), theirs.item_type()
         if our_items is None or their_items is None:
             raise _clash(ours, theirs)
         items = join(our_items, their_items, in_list=True)
@@ -103,21 +104,11 @@ def join(ours: FieldType, theirs: FieldType, in_list: bool = False) -> FieldType
     return joined
 
 
-def without_gaps(field: FieldType) -> FieldType:
-    if isinstance(field, NullableType):
-        field = field.inner
-    return UNKNOWN if isinstance(field, NoneType) else field
-
-
-def _may_be_absent(field: FieldType) -> bool:
-    return isinstance(field, NullableType) and field.may_be_absent
-
-
 def _wraps_json(ours: FieldType, theirs: FieldType) -> bool:
     """A JsonSpec is asked for to take anything, so its key may be absent too."""
     fields = (ours, theirs)
-    has_gaps = any(isinstance(field, NoneType | NullableType) and not field.is_declared for field in fields)
-    return has_gaps and any(isinstance(without_gaps(field), JsonType) for field in fields)
+    has_gaps = any(field.without_gaps() is not field and not field.is_declared for field in fields)
+    return has_gaps and any(isinstance(field.without_gaps(), JsonType) for field in fields)
 
 
 def _join_declared(ours: FieldType, theirs: FieldType, in_list: bool) -> FieldType:
@@ -129,22 +120,12 @@ def _join_declared(ours: FieldType, theirs: FieldType, in_list: bool) -> FieldTy
     return ours if joined is undeclared and ours is given else joined.declared(True)
 
 
-def _item_type(field: FieldType) -> FieldType | None:
-    """The type of what a list or an array holds along its first axis. None for anything that may have no such axis."""
-    if isinstance(field, ListType):
-        return field.inner
-    if not isinstance(field, TensorType) or () in field.shapes.by_rank:
-        return None
-    shapes = field.shapes.of_items(may_be_scalars=not field.is_blank)
-    return TensorType.having(shapes, field.seen) if shapes.by_rank or shapes.has_empty_vector else UNKNOWN
-
-
 def _as_tuple_like(field: FieldType, other: FieldType) -> FieldType:
     """An array's type as that of a tuple, if `other` is a tuple and all the arrays have its length."""
     if not isinstance(field, TensorType) or not isinstance(other, RecordType) or other.is_dict:
         return field
     lengths = {shape[:1] for shape in field.shapes.by_rank} | ({(0,)} if field.shapes.has_empty_vector else set())
-    items = _item_type(field)
+    items = field.item_type()
     if lengths != {(len(other.keys),)} or items is None:
         return field
     return RecordType(other.spec, dict.fromkeys(other.keys, items))
@@ -192,19 +173,17 @@ def optional(field: FieldType) -> NullableType:
         raise TypeMismatch(
             f"expected this key in every element, as its spec is {field.spec}. A NullableSpec lets it be absent"
         )
-    return NullableType(without_gaps(field), may_be_absent=True)
+    return NullableType(field.without_gaps(), may_be_absent=True)
 
 
 def only_decides(before: FieldType, after: FieldType) -> bool:
     """Whether a join has done no more than decide what empty values had left open. That needs no `widen`."""
     if after is before or isinstance(before, UnknownType):
         return True
-    if type(before) is not type(after) or _may_be_absent(before) != _may_be_absent(after):
+    if type(before) is not type(after) or before.may_be_absent != after.may_be_absent or before.keys != after.keys:
         return False
-    if isinstance(before, WrapperType) and isinstance(after, WrapperType):
-        return only_decides(before.inner, after.inner)
-    if isinstance(before, RecordType) and isinstance(after, RecordType):
-        return before.keys == after.keys and all(map(only_decides, before.fields, after.fields))
+    if before.fields:
+        return all(map(only_decides, before.fields, after.fields))
     shapes = [getattr(field.spec, "shape", ()) for field in (before, after)]
     if shapes[1] is None and shapes[0] is not None:
         return False
@@ -219,15 +198,13 @@ def convert(source: FieldType, columns: Sequence[Column], count: int, target: Fi
         return list(columns)
     if not count:
         return [empty_column(spec) for spec in target.columns]
-    if isinstance(target, NullableType):
-        if isinstance(source, NullableType):
-            return _rewrapped(source.inner, *source.unwrapped(columns), target)
-        if isinstance(source, NoneType):
-            return all_in_state(IS_NONE, count, target)
-        return _rewrapped(source, np.full(count, IS_PRESENT, UINT8), columns, count, target)
-    if isinstance(target, ListType) and isinstance(source, ListType):
+    if isinstance(source, WrapperType) and type(target) is type(source):
         return _rewrapped(source.inner, *source.unwrapped(columns), target)
-    if isinstance(target, ListType | RecordType) and (item_type := _item_type(source)) is not None:
+    if isinstance(target, NullableType):
+        if isinstance(source, NoneType):
+            return target.all_in_state(IS_NONE, count)
+        return _rewrapped(source, np.full(count, IS_PRESENT, UINT8), columns, count, target)
+    if isinstance(target, ListType | RecordType) and (item_type := source.item_type()) is not None:
         lengths, items = _split_first_axis(columns[0])
         if isinstance(target, ListType):
             return _rewrapped(item_type, lengths, [items], len(items), target)
@@ -247,20 +224,16 @@ def _rewrapped(
     return target.wrapped(own, Typed(target.inner, convert(inner, columns, count, target.inner))).columns
 
 
-def all_in_state(state: int, count: int, target: NullableType) -> list[Column]:
-    """The columns of `count` elements that are all None, or all absent."""
-    return target.only_gaps(np.full(count, state, UINT8))
-
-
 def _convert_record(source: RecordType, columns: Sequence[Column], count: int, target: RecordType) -> list[Column]:
-    own_keys = source.keys if target.is_dict else target.keys
-    own = dict(zip(own_keys, source.by_field(columns), strict=True))
+    own = source.by_key(columns)
+    if not target.is_dict:
+        own = dict(zip(target.keys, own.values(), strict=True))
     converted = []
     for key, field in zip(target.keys, target.fields, strict=True):
         if key in own:
             converted += convert(*own[key], count, field)
         elif isinstance(field, NullableType):
-            converted += all_in_state(IS_ABSENT, count, field)
+            converted += field.all_in_state(IS_ABSENT, count)
     return converted
 
 

@@ -15,7 +15,7 @@ import pyarrow as pa
 from snapshot_io._arrow import annotations
 from snapshot_io._arrow.encoding import encode, encode_members, in_categories
 from snapshot_io._arrow.origins import Origin
-from snapshot_io._arrow.types import FieldPlace, TypeChooser
+from snapshot_io._arrow.types import FieldPlace, TypeChooser, values_at
 from snapshot_io._base.errors import Problem, SnapshotError, TypeMismatch, UnsupportedError
 from snapshot_io._base.limits import MIB
 from snapshot_io._columns import dtypes, nests
@@ -23,14 +23,10 @@ from snapshot_io._columns.columns import Chunk, flat_values, with_values
 from snapshot_io._columns.dtypes import UncutStrings
 from snapshot_io._formats.table import Range, Table
 from snapshot_io._order.base import INDEX_BYTES
-from snapshot_io._read.batching import may_have_large_gaps, without_large_gaps
+from snapshot_io._read.batching import without_large_gaps
 from snapshot_io._read.fetching import Fetcher
 from snapshot_io._schema.field_type import FieldType
-from snapshot_io._schema.kinds.base import WrapperType
-from snapshot_io._schema.kinds.empty import UNKNOWN
-from snapshot_io._schema.kinds.json import JsonType
-from snapshot_io._schema.kinds.ragged import RaggedType
-from snapshot_io._schema.kinds.record import RecordType
+from snapshot_io._schema.kinds import UNKNOWN, JsonType, RaggedType
 from snapshot_io._views.composed import is_cheap_in_pieces
 from snapshot_io._views.view import View, origins_of
 
@@ -42,21 +38,17 @@ _SECONDS_TO_LEAVE = 0.1
 def _chunks_for_arrow(view: View, batch_size: int) -> Generator[Chunk, None, None]:
     """The view's chunks. Where it goes straight through local files, their strings are UncutStrings."""
     table, root = view.table, view.projection.schema.root
-    if not table.costs.defers_strings or _needs_objects(root):
+    if not table.costs.defers_strings or any(map(_needs_objects, root.walk())):
         return view.chunks(batch_size)
     # A chunk with large gaps is cut into pieces, which UncutStrings can't be.
-    if may_have_large_gaps(root) or not is_cheap_in_pieces(table, view.order):
+    if root.may_have_large_gaps or not is_cheap_in_pieces(table, view.order):
         return view.chunks(batch_size)
     uncut: Any = _UncutTable(table)
     return Fetcher(uncut, view.projection.columns, view.threads).chunks(view.order, batch_size)
 
 
 def _needs_objects(field: FieldType) -> bool:
-    """Whether some strings are parsed, or go into a container, on their way to Arrow."""
-    if isinstance(field, WrapperType):
-        return _needs_objects(field.inner)
-    if isinstance(field, RecordType):
-        return any(map(_needs_objects, field.fields))
+    """Whether its own strings are parsed, or go into a container, on their way to Arrow."""
     if isinstance(field, RaggedType):
         return dtypes.is_string(field.spec.dtype)
     return isinstance(field, JsonType) or getattr(field.spec, "dtype", None) in dtypes.BOXES
@@ -98,7 +90,7 @@ class ArrowLayout:
         self._categories: dict[str, pa.Array] = {}
         chooser, origins = TypeChooser(partial(_scan, view), for_parquet), origins_of(view)
         element = None
-        if isinstance(root, RecordType) and root.members:
+        if root.members:
             members = root.members.items()
             fields = [self._column(chooser, str(k), f, origins.get(k), FieldPlace((k,), 1)) for k, f in members]
             fields = [_with_type(f, own, for_parquet) for f, own in zip(fields, root.members.values(), strict=True)]
@@ -135,7 +127,7 @@ class ArrowLayout:
         return annotations.with_marks(chosen, {annotations.HAS_ORIGIN: "true"})
 
     def record_batch(self, chunk: Chunk) -> pa.RecordBatch:
-        root: Any = self._root
+        root = self._root
         try:
             if self._is_bare:
                 arrays = [encode(root, chunk.columns, chunk.size, self._targets[0])]
@@ -182,15 +174,8 @@ def _scan(view: View, place: FieldPlace) -> Iterator[Chunk]:
     """All the values at one place, with no other field read."""
     narrow = view.projected(view.projection.select([place.path])) if place.path else view
     with closing(narrow.chunks()) as chunks:
-        for count, columns in chunks:
-            field: Any = narrow.projection.schema.root
-            for _ in range(place.depth):
-                if isinstance(field, WrapperType):
-                    _, columns, count = field.unwrapped(columns)
-                    field = field.inner
-                else:
-                    (field,) = field.fields
-            yield Chunk(count, columns if place.column is None else [columns[place.column]])
+        for chunk in chunks:
+            yield values_at(narrow.projection.schema.root, chunk, place)
 
 
 # DuckDB asks for the stream several times for one query, and choosing the types may have read some fields through.

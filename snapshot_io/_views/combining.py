@@ -11,7 +11,7 @@ from snapshot_io._base.errors import SpecError
 from snapshot_io._order.concat import average_bytes
 from snapshot_io._order.mix import MAX_LENGTH, Mixture, Schedule, repeated
 from snapshot_io._order.permutation import derive_key
-from snapshot_io._schema.kinds.record import RecordType
+from snapshot_io._schema.kinds import RecordType
 from snapshot_io._views.concat import ConcatTable
 from snapshot_io._views.lineage import shuffles_of
 from snapshot_io._views.projection import Projection

@@ -25,9 +25,7 @@ from snapshot_io._columns.dtypes import Array
 from snapshot_io._order.permutation import derive_key, scramble
 from snapshot_io._order.selection import Bitmap, Masked
 from snapshot_io._read.batching import in_batches
-from snapshot_io._schema.kinds.empty import UnknownType
-from snapshot_io._schema.kinds.json import JsonType
-from snapshot_io._schema.kinds.tensor import TensorType
+from snapshot_io._schema.kinds import JsonType, TensorType, UnknownType
 from snapshot_io._views.composed import part_of
 from snapshot_io._views.lineage import Identities, may_repeat, packs_a_sequence_twice
 from snapshot_io._views.view import Lineage, OneField, View

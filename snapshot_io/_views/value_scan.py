@@ -12,8 +12,7 @@ from snapshot_io._columns.columns import Column, flat_values
 from snapshot_io._columns.dtypes import Array
 from snapshot_io._columns.nests import Path
 from snapshot_io._schema.field_type import FieldType
-from snapshot_io._schema.kinds.base import ShapedType, WrapperType
-from snapshot_io._schema.kinds.record import RecordType
+from snapshot_io._schema.kinds import ShapedType, WrapperType
 from snapshot_io._schema.schema import Schema
 from snapshot_io._schema.selection import changed_at
 from snapshot_io._schema.statistics import NeedsValueScan
@@ -72,8 +71,6 @@ def joint_schema(views: Sequence[View], widen: bool = True, advice: str = "", bi
 
 
 def _values_in(field: FieldType, columns: Sequence[Column]) -> list[Array]:
-    if isinstance(field, WrapperType):
-        return _values_in(field.inner, field.unwrapped(columns)[1])
-    if isinstance(field, RecordType):
-        return [values for member, own in field.by_field(columns) for values in _values_in(member, own)]
-    return [flat_values(columns[field.values_column])] if isinstance(field, ShapedType) else []
+    if isinstance(field, ShapedType):
+        return [flat_values(columns[field.values_column])]
+    return [values for inner, own in field.by_field(columns) for values in _values_in(inner, own)]

@@ -26,8 +26,6 @@ from snapshot_io._read.batching import in_batches
 from snapshot_io._read.fetching import Fetcher
 from snapshot_io._schema.field_type import FieldType
 from snapshot_io._schema.kinds.nullable import IS_PRESENT, NullableType
-from snapshot_io._schema.kinds.record import RecordType
-from snapshot_io._schema.widening import without_gaps
 from snapshot_io._views.composed import ComposedTable, chunks_of
 from snapshot_io._views.projection import Projection
 
@@ -187,10 +185,10 @@ class OneField:
         self.view = view.projected(view.projection.select([path]))
         self.view.projection.refuse_opaque_fields()
         self.path = view.projection.resolved([path])[0]
-        self.inner: FieldType = without_gaps(self.view.projection.schema.root)
+        self.inner: FieldType = self.view.projection.schema.root.without_gaps()
         self._depth = 0
-        while self._depth < len(self.path) and isinstance(self.inner, RecordType):
-            self.inner = without_gaps(self.inner.fields[0])
+        while self._depth < len(self.path) and self.inner.members:
+            self.inner = self.inner.fields[0].without_gaps()
             self._depth += 1
 
     def values_in(self, chunk: Chunk) -> tuple[Any, Array]:
@@ -201,7 +199,6 @@ class OneField:
                 states, columns, _ = field.unwrapped(columns)
                 field, rows = field.inner, rows[states == IS_PRESENT]
             if depth < self._depth:
-                assert isinstance(field, RecordType)
                 (field,) = field.fields
         return field.batch(columns), rows
 

@@ -32,11 +32,10 @@ from snapshot_io._ingest.inference import Collected, TypeInferrer
 from snapshot_io._ingest.inputs import checked_batch
 from snapshot_io._kernels.collecting import Tally
 from snapshot_io._schema.field_type import Collector, FieldType, Typed
-from snapshot_io._schema.kinds.empty import UNKNOWN
-from snapshot_io._schema.kinds.tensor import TensorType
+from snapshot_io._schema.kinds import UNKNOWN, TensorType
 from snapshot_io._schema.schema import Schema
 from snapshot_io._schema.statistics import NeedsValueScan
-from snapshot_io._schema.widening import Clash, convert, without_gaps
+from snapshot_io._schema.widening import Clash, convert
 from snapshot_io._views.value_scan import ValueScanner
 
 # A block of very many columns grows, so that their headers stay a small part of it.
@@ -156,7 +155,7 @@ class BlockBuffer:
     @property
     def array_spec(self) -> TensorSpec | None:
         """The spec of the elements, if they are bare arrays."""
-        root = without_gaps(self._block.builder.schema.root)
+        root = self._block.builder.schema.root.without_gaps()
         return root.spec if isinstance(root, TensorType) else None
 
     def add(self, element: Any, run_step: _RunStep = _at_once) -> bool:

@@ -36,11 +36,11 @@ from snapshot_io._formats.listed_table import ListedTable
 from snapshot_io._formats.registry import format_of, table_from
 from snapshot_io._proto.snapshot_pb2 import Shard, SnapshotMetadataRecord
 from snapshot_io._schema.field_type import FieldType
-from snapshot_io._schema.kinds.json import JsonType
+from snapshot_io._schema.kinds import JsonType
 from snapshot_io._schema.schema import Schema
 from snapshot_io._schema.selection import changed_at
 from snapshot_io._schema.statistics import NeedsValueScan
-from snapshot_io._schema.widening import join, without_gaps
+from snapshot_io._schema.widening import join
 from snapshot_io._storage.base import Storage
 from snapshot_io._views.value_scan import ValueScanner
 from snapshot_io._write.options import Options
@@ -171,6 +171,6 @@ def bound_schema(
 
 def _bound_field(given: FieldType, stored: FieldType) -> FieldType:
     # A JsonSpec that was hinted lets its key be absent, so the stored type may have wrapped it.
-    if isinstance(given, JsonType) and isinstance(without_gaps(stored), JsonType):
+    if isinstance(given, JsonType) and isinstance(stored.without_gaps(), JsonType):
         return stored
     return join(stored.declared(False), given)

@@ -22,10 +22,7 @@ from snapshot_io._formats.registry import side_files_of, table_from
 from snapshot_io._formats.table import Salvageable, Table
 from snapshot_io._proto.snapshot_pb2 import Shard, SnapshotMetadataRecord
 from snapshot_io._schema.field_type import FieldType
-from snapshot_io._schema.kinds.base import WrapperType
-from snapshot_io._schema.kinds.empty import NoneType
-from snapshot_io._schema.kinds.nullable import IS_ABSENT, NullableType
-from snapshot_io._schema.kinds.record import RecordType
+from snapshot_io._schema.kinds import IS_ABSENT, WrapperType
 from snapshot_io._schema.schema import Schema
 from snapshot_io._schema.selection import branches
 from snapshot_io._storage.base import Storage
@@ -308,15 +305,11 @@ def hints_new_to(schema: Schema | None, hinted: frozenset[Path]) -> frozenset[Pa
 
 def has_key(field: FieldType, columns: Sequence[Column], path: Path) -> bool:
     """Whether any of some values has a key, if only with None."""
-    while isinstance(field, WrapperType):
-        columns = field.unwrapped(columns)[1]
-        field = field.inner
-    if not isinstance(field, RecordType) or path[0] not in field.members:
-        return False
-    member, own = list(field.by_field(columns))[field.keys.index(path[0])]
-    if len(path) > 1:
-        return has_key(member, own, path[1:])
-    return not isinstance(member, NullableType) or bool((flat_values(own[0]) != IS_ABSENT).any())
+    if not path:
+        return not field.may_be_absent or bool((flat_values(columns[0]) != IS_ABSENT).any())
+    if isinstance(field, WrapperType):
+        return has_key(field.inner, field.unwrapped(columns)[1], path)
+    return path[0] in field.members and has_key(*field.by_key(columns)[path[0]], path[1:])
 
 
 def _warn_of_unused_hints(hinted: Iterable[Path], schema: Schema, unmet: Collection[Path]) -> None:
@@ -324,11 +317,13 @@ def _warn_of_unused_hints(hinted: Iterable[Path], schema: Schema, unmet: Collect
     fields = {(): schema.root, **dict(branches(schema.root))}
     paths = list(fields)[1:]
     for hint in hinted:
-        innermost = fields[max((path for path in fields if hint[: len(path)] == path), key=len)]
+        innermost = fields[max((path for path in fields if hint[: len(path)] == path), key=len)].innermost()
+        # Empty lists and None can't show whether a hint for what is inside them is right.
+        has_values = not innermost.is_blank and innermost.spec is not None
         nested = [path for path in paths if len(path) > len(hint) and path_name(path) == path_name(hint)]
         if nested:
             message = f"The hint for {hint[-1]!r} didn't reach the nested field of that name. Name it {nested[0]}."
-        elif hint not in paths and _has_values(innermost):
+        elif hint not in paths and has_values:
             names = [path_name(path) for path in paths[:50]]
             message = f"The hint for {hint} had no effect, as no element had that field. The fields are {names}."
         elif hint in paths and hint in unmet:
@@ -339,10 +334,3 @@ def _warn_of_unused_hints(hinted: Iterable[Path], schema: Schema, unmet: Collect
         else:
             continue
         warnings.warn(message, stacklevel=1)
-
-
-def _has_values(field: FieldType) -> bool:
-    """Empty lists and None can't show whether a hint for what is inside them is right."""
-    if isinstance(field, WrapperType):
-        return _has_values(field.inner)
-    return not field.is_blank and not isinstance(field, NoneType)

@@ -22,8 +22,7 @@ from snapshot_io._columns.columns import Chunk, object_array
 from snapshot_io._columns.containers import VarLen
 from snapshot_io._read.batching import in_batches, without_large_gaps
 from snapshot_io._schema.field_type import FieldType
-from snapshot_io._schema.kinds.record import RecordType
-from snapshot_io._schema.kinds.tensor import TensorType
+from snapshot_io._schema.kinds import TensorType
 from snapshot_io._storage.locate import PathLike
 from snapshot_io._views.snapshot import Snapshot, view_of
 from snapshot_io._views.snapshot import open as open_snapshot
@@ -72,7 +71,7 @@ class _SnapshotDatasource(Datasource):
     def __init__(self, snap: Snapshot, columns: Sequence[str] | None) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self._snap = snap
-        fields = dict(_fields_as_written(view_of(snap).projection.schema.root))
+        fields = dict(view_of(snap).projection.schema.root.leaves_as_written())
         self._paths = {_column_name(path): path for path in fields}
         self._fields = {_column_name(path): field for path, field in fields.items()}
         if len(self._paths) < len(fields):
@@ -122,14 +121,6 @@ class _SnapshotDatasource(Datasource):
         ]
 
 
-def _fields_as_written(field: FieldType, path: nests.Path = ()) -> Iterator[tuple[nests.Path, FieldType]]:
-    if isinstance(field, RecordType) and field.members:
-        for key, member in field.members.items():
-            yield from _fields_as_written(member, (*path, key))
-    else:
-        yield path, field
-
-
 def _read(snap: Snapshot, fields: dict[str, FieldType], size: int) -> Iterator[pa.Table]:
     view = view_of(snap)
     schema = view.projection.schema
@@ -139,9 +130,9 @@ def _read(snap: Snapshot, fields: dict[str, FieldType], size: int) -> Iterator[p
                 yield _to_block(schema.root, chunk, fields)
 
 
-def _to_block(root: Any, chunk: Chunk, fields: dict[str, FieldType]) -> pa.Table:
+def _to_block(root: FieldType, chunk: Chunk, fields: dict[str, FieldType]) -> pa.Table:
     """`root` is the record of those `fields` that the chunk has columns for."""
-    stored = {name: columns for name, (_, columns) in zip(root.keys, root.by_field(chunk.columns), strict=True)}
+    stored = {name: columns for name, (_, columns) in root.by_key(chunk.columns).items()}
     targets, arrays = [], []
     for name, field in fields.items():
         try:

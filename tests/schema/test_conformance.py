@@ -256,6 +256,26 @@ def test_the_command_line(case, snap, elements, path):
     assert_same(sio.open(path.with_name("copy")), elements)
 
 
+def test_arrow_and_parquet_give_it_back(case, snap, elements, path):
+    pytest.importorskip("pyarrow")
+    sio.export(snap, path.with_name("out.parquet"))
+    copies = (
+        sio.write(path.with_name("a"), snap.to_arrow()),
+        sio.convert(path.with_name("out.parquet"), path.with_name("b")),
+    )
+    for copy in copies:
+        assert copy.spec["it"] == case.spec
+        assert_same(copy, elements)
+
+
+def test_a_new_kind_is_exported_as_its_columns(path, monkeypatch):
+    register_toy(monkeypatch)
+    sio.export(sio.write(path, [{"it": Fraction(1, 3)}]), path.with_name("out.tfrecord"))
+    assert list(sio.convert(path.with_name("out.tfrecord"), path.with_name("copy"))) == [
+        {"it/column_0": 1, "it/column_1": 3}
+    ]
+
+
 def test_the_tensorflow_format_holds_it_or_refuses_it_by_name(case, snap, elements, path):
     target = path.with_name("tensorflow")
     for store in (

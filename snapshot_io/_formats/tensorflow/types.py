@@ -17,13 +17,8 @@ from snapshot_io._columns.containers import VarLen, offsets_of
 from snapshot_io._columns.dtypes import INT64, Array
 from snapshot_io._formats.tensorflow.dataset_spec import ValueSpec
 from snapshot_io._schema.field_type import FieldType, Typed
-from snapshot_io._schema.kinds.empty import NoneType, UnknownType
-from snapshot_io._schema.kinds.json import JsonType
-from snapshot_io._schema.kinds.list import ListType
-from snapshot_io._schema.kinds.nullable import NullableType
-from snapshot_io._schema.kinds.ragged import RaggedSpec
-from snapshot_io._schema.kinds.record import RecordType
-from snapshot_io._schema.kinds.tensor import TensorType
+from snapshot_io._schema.kinds import JsonType, ListType, RecordType, TensorType, UnknownType
+from snapshot_io._schema.kinds.ragged import RaggedSpec, row_lengths, splits_of_each
 from snapshot_io._schema.schema import Schema
 from snapshot_io._schema.widening import convert
 
@@ -65,7 +60,7 @@ class _RaggedLists:
         bounds = offsets_of(levels[0])
         for lengths in levels[1:]:
             offsets = offsets_of(lengths)
-            stored.append(_splits_of_each(offsets, bounds))
+            stored.append(splits_of_each(offsets, bounds))
             bounds = offsets[bounds]
         return [*stored, VarLen(arrays.values, self._shapes([np.diff(bounds)], len(bounds) - 1))]
 
@@ -73,8 +68,7 @@ class _RaggedLists:
         """The columns of the lists, from those of `spec`. Any size that follows a 0 in a shape is the spec's, or 0."""
         *splits, values = map(as_varlen, columns)
         levels = [splits[0].shapes[:, 0] - 1 if splits else values.shapes[:, 0]]
-        # The difference across two elements' splits is no row's length.
-        levels += [np.delete(np.diff(level.values), level.offsets[1:-1] - 1) for level in splits]
+        levels += map(row_lengths, splits)
         list_levels, array_levels = levels[: len(self._lists)], levels[len(self._lists) :]
         count = int(list_levels[-1].sum())
         sizes, bounds = [], np.arange(count + 1)
@@ -82,8 +76,7 @@ class _RaggedLists:
             first_rows = np.append(lengths, 0)[bounds[:-1]]
             sizes.append(np.where(np.diff(bounds) > 0, first_rows, size or 0))
             bounds = offsets_of(lengths)[bounds]
-        has_arrays = isinstance(self._item, TensorType)
-        typed = Typed(self._item, [VarLen(values.values, self._shapes(sizes, count))] if has_arrays else [])
+        typed = Typed(self._item, [VarLen(values.values, self._shapes(sizes, count))] if self._item.columns else [])
         for level, lengths in zip(reversed(self._lists), reversed(list_levels), strict=True):
             typed = level.wrapped(lengths, typed)
         return typed.columns
@@ -94,13 +87,6 @@ class _RaggedLists:
         for axis, size in enumerate(sizes):
             shapes[:, axis] = size
         return shapes
-
-
-def _splits_of_each(offsets: Array, bounds: Array) -> VarLen:
-    """For each element, `offsets` from one of its `bounds` up to and with the next, counted from 0."""
-    counts = np.diff(bounds) + 1
-    positions = np.arange(counts.sum()) - np.repeat(np.arange(len(counts)), counts)
-    return VarLen(offsets[positions] - np.repeat(offsets[bounds[:-1]], counts), counts[:, None])
 
 
 def beyond_tensorflow(what: str, remedy: str, command_remedy: str = "") -> UnsupportedError:
@@ -121,7 +107,7 @@ def refuse_what_tensorflow_lacks(schema: Schema) -> None:
             )
         if len(path) > _MAX_DEPTH:
             raise beyond_tensorflow(f"TensorFlow can't load a structure nested over {_MAX_DEPTH} deep.", "Flatten it")
-        if _axes_of_lists(field) > MAX_RANK:
+        if field.num_axes > MAX_RANK:
             what = f"As a ragged tensor, {nests.field_name(path)} would be over the limit of {MAX_RANK} axes."
             raise beyond_tensorflow(what, "Flatten it")
 
@@ -131,7 +117,7 @@ def _lack(field: FieldType) -> tuple[str, str] | None:
     lists, item = _lists_and_item(field)
     if isinstance(item, UnknownType):
         return None
-    if isinstance(item, NullableType | NoneType):
+    if item.without_gaps() is not item:
         return "missing values (None, or a key that is absent)", "Fill the gaps"
     if isinstance(item, RecordType):
         return "lists of dicts or tuples", "Make a list for each of their fields"
@@ -153,11 +139,6 @@ def _lack(field: FieldType) -> tuple[str, str] | None:
     if item.spec.shape is None:
         return "lists whose items differ in their number of axes", "Give them all the same number"
     return None
-
-
-def _axes_of_lists(field: FieldType) -> int:
-    lists, item = _lists_and_item(field)
-    return len(lists) + len(getattr(item.spec, "shape", ())) if lists else 0
 
 
 def stored_schema(schema: Schema) -> Schema:

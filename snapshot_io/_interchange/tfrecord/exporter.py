@@ -9,7 +9,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import closing
 from functools import lru_cache
 from itertools import pairwise
-from typing import BinaryIO, NamedTuple
+from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
 
@@ -29,20 +29,13 @@ from snapshot_io._columns.columns import (
     object_array,
     with_values,
 )
-from snapshot_io._columns.containers import offsets_of
+from snapshot_io._columns.containers import in_slots, offsets_of
 from snapshot_io._columns.dtypes import INT64, STR, UINT8, Array, DType
 from snapshot_io._formats.tensorflow.records import TRAILER_BYTES, mask, record_header
 from snapshot_io._interchange.exporting import Exporter
 from snapshot_io._interchange.tfrecord.examples import BYTES_LIST, FLOAT_LIST, kind_of
 from snapshot_io._schema.field_type import FieldType
-from snapshot_io._schema.kinds.empty import UNKNOWN
-from snapshot_io._schema.kinds.json import JsonType
-from snapshot_io._schema.kinds.list import ListType
-from snapshot_io._schema.kinds.nullable import IS_PRESENT, NullableType
-from snapshot_io._schema.kinds.ragged import RaggedType
-from snapshot_io._schema.kinds.record import RecordType
-from snapshot_io._schema.kinds.sparse import SparseType
-from snapshot_io._schema.kinds.tensor import TensorType
+from snapshot_io._schema.kinds import IS_PRESENT, UNKNOWN, ListType, NullableType, RecordType, TensorType
 from snapshot_io._schema.widening import convert, join
 from snapshot_io._views.snapshot import Snapshot, view_of
 
@@ -65,7 +58,7 @@ class _FlatFeature(NamedTuple):
 def _flattened(field: FieldType, columns: Sequence[Column], keys: _Keys = (), depth: int = 0) -> Iterator[_FlatFeature]:
     """`depth` counts the lists around the field. The names depend only on the type."""
     if isinstance(field, RecordType):
-        for key, (member, own) in zip(field.keys, field.by_field(columns), strict=True):
+        for key, (member, own) in field.by_key(columns).items():
             yield from _flattened(member, own, (*keys, str(key)), depth)
     elif isinstance(field, NullableType):
         states, inner_columns, _ = field.unwrapped(columns)
@@ -73,7 +66,7 @@ def _flattened(field: FieldType, columns: Sequence[Column], keys: _Keys = (), de
         if depth:
             yield _one_each(keys, "valid", depth, valid)
         for flat in _flattened(field.inner, inner_columns, keys, depth):
-            yield flat._replace(counts=_spread(flat.counts, valid), present=_spread(flat.present, valid))
+            yield flat._replace(counts=in_slots(flat.counts, valid), present=in_slots(flat.present, valid))
     elif isinstance(field, ListType):
         lengths, inner_columns, _ = field.unwrapped(columns)
         if depth or not field.inner.columns:
@@ -89,38 +82,12 @@ def _flattened(field: FieldType, columns: Sequence[Column], keys: _Keys = (), de
         else:
             yield from _arrays(keys, arrays, field.spec, depth)
     else:
-        for part, column, spec in zip(_names_of_columns(field, keys), columns, field.columns, strict=True):
-            yield from _arrays((*keys, *part), column, spec, depth)
-
-
-def _spread(values: Array, valid: Array) -> Array:
-    result = np.zeros(len(valid), values.dtype)
-    result[valid] = values
-    return result
+        for name, column, spec in zip(field.column_names(), columns, field.columns, strict=True):
+            yield from _arrays((*keys, name) if len(columns) > 1 else keys, column, spec, depth)
 
 
 def _name(keys: _Keys) -> str:
     return "/".join(keys) if keys else "value"
-
-
-def _names_of_columns(field: FieldType, keys: _Keys) -> list[_Keys]:
-    if isinstance(field, JsonType):
-        return [()]
-    if isinstance(field, SparseType):
-        return [("indices",), ("values",), ("dense_shape",)]
-    if isinstance(field, RaggedType):
-        return [*((f"row_splits_{level}",) for level in range(field.spec.ragged_rank)), ("values",)]
-    if field.spec is None:
-        return []
-    raise _cannot_hold(_name(keys), field)
-
-
-def _cannot_hold(name: str, what: object) -> UnsupportedError:
-    advice = "Leave it out with select(), or export to Parquet."
-    command_advice = "Leave it out by naming the others with --field, or export to Parquet."
-    return UnsupportedError(
-        Problem(f"A TFRecord can't hold the field {name!r}, which is {what}.", advice, command_advice)
-    )
 
 
 def _one_each(keys: _Keys, word: str, depth: int, values: Array) -> _FlatFeature:
@@ -275,11 +242,9 @@ class TFRecordExporter(Exporter):
     def _features(self, chunk: Chunk) -> tuple[list[_FlatFeature], list[_Steps]]:
         if self._list_types is None:
             return list(_flattened(self._root, chunk.columns)), []
-        assert isinstance(self._root, RecordType)
         context, (lists, columns) = self._root.by_field(chunk.columns)
-        assert isinstance(lists, RecordType)
         steps: list[_Steps] = []
-        for key, (field, own) in zip(lists.keys, lists.by_field(columns), strict=True):
+        for key, (field, own) in lists.by_key(columns).items():
             wanted = self._list_types[key]
             steps += _steps(key, wanted, convert(field, own, chunk.size, wanted))
         return list(_flattened(*context)), steps
@@ -308,22 +273,18 @@ def _side_by_side(columns: list[list[bytes]], count: int) -> list[bytes]:
     return list(map(b"".join, zip(*columns, strict=True))) if columns else [b""] * count
 
 
-def _feature_list_types(root: FieldType) -> dict[str, NullableType] | None:
+def _feature_list_types(root: FieldType) -> dict[str, FieldType] | None:
     """If the elements have the form of a SequenceExample, the type of each feature list as a list that may be None."""
-    if not isinstance(root, RecordType) or root.keys != ["context", "feature_lists"]:
-        return None
-    context, lists = root.fields
-    if not (isinstance(context, RecordType) and context.is_dict and isinstance(lists, RecordType) and lists.is_dict):
+    if root.keys != ["context", "feature_lists"] or not all(field.is_dict for field in root.fields):
         return None
     try:
-        joined = {key: join(_ANY_LISTS, field.declared(False)) for key, field in lists.members.items()}
+        return {key: join(_ANY_LISTS, field.declared(False)) for key, field in root.fields[1].members.items()}
     except TypeMismatch:
         return None
-    return {key: field for key, field in joined.items() if isinstance(field, NullableType)}
 
 
-def _steps(key: str, field: NullableType, columns: Sequence[Column]) -> list[_Steps]:
-    assert isinstance(field.inner, ListType)
+def _steps(key: str, field: Any, columns: Sequence[Column]) -> list[_Steps]:
+    """`field` is a nullable around a list."""
     states, list_columns, _ = field.unwrapped(columns)
     lengths, item_columns, count = field.inner.unwrapped(list_columns)
     flats = list(_flattened(field.inner.inner, item_columns, (key,)))
@@ -331,13 +292,17 @@ def _steps(key: str, field: NullableType, columns: Sequence[Column]) -> list[_St
     nothing = np.zeros(count, np.int64)
     flats = flats or [_FlatFeature(key, nothing.dtype, nothing[:0], nothing, nothing.astype(bool))]
     present = states == IS_PRESENT
-    return [(flat, _spread(lengths, present), present) for flat in flats]
+    return [(flat, in_slots(lengths, present), present) for flat in flats]
 
 
 def _check(features: list[_FlatFeature]) -> None:
     for flat in features:
         if flat.dtype.kind == "c":
-            raise _cannot_hold(flat.name, flat.dtype)
+            what = f"A TFRecord can't hold the field {flat.name!r}, which is {flat.dtype}."
+            advice = "Leave it out {}, or export to Parquet."
+            raise UnsupportedError(
+                Problem(what, advice.format("with select()"), advice.format("by naming the others with --field"))
+            )
     for name, count in Counter(flat.name for flat in features).items():
         if count > 1 or name.encode(errors="replace").decode() != name:
             reason = f"would be the name of {count} features" if count > 1 else "is no UTF-8"

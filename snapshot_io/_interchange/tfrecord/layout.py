@@ -28,10 +28,7 @@ from snapshot_io._interchange.tfrecord.examples import (
 )
 from snapshot_io._interchange.tfrecord.records import Records
 from snapshot_io._schema.field_type import FieldType
-from snapshot_io._schema.kinds.list import ListType
-from snapshot_io._schema.kinds.tensor import TensorType
 from snapshot_io._schema.selection import branches
-from snapshot_io._schema.widening import without_gaps
 
 
 class Form(NamedTuple):
@@ -133,7 +130,7 @@ class FeatureSurvey:
         self._context: dict[str, _SeenFeature] = {}
         self._lists: dict[str, _SeenFeature] = {}
         self._expected_axes = {
-            (*path, *inner_path): _axes(inner)
+            (*path, *inner_path): inner.num_axes
             for path, outer in expected.items()
             for inner_path, inner in [((), outer), *branches(outer)]
         }
@@ -160,13 +157,6 @@ class FeatureSurvey:
             is_array = seen.has_several or self._expected_axes.get((*path, name), 0) > outer_axes
             forms[name] = Form(tuple(sorted(seen.places)), is_array)
         return forms
-
-
-def _axes(field: FieldType) -> int:
-    field = without_gaps(field)
-    if isinstance(field, ListType):
-        return 1 + _axes(field.inner)
-    return len(field.spec.shape or ()) if isinstance(field, TensorType) else 0
 
 
 def _column(feature: FeatureColumn | None, form: Form, count: int) -> Any:

@@ -57,7 +57,6 @@ class ShapedType(FieldType):
         return self.with_facts(self.admitted_shape, self.seen)
 
     def narrowed_to(self, columns: Sequence[Column]) -> FieldType:
-        """The type of just these values, for files that store no shapes."""
         return self.with_facts(self.observed_shape(columns), self.seen)
 
     def with_shapes_of(self, other: FieldType) -> FieldType:
@@ -142,13 +141,16 @@ class WrapperType(FieldType):
 
     own_dtype: ClassVar[DType]
     levels: ClassVar[int]  # What it adds to the depth of nesting.
+    fits_json = True
 
     def __init__(self, inner: FieldType, is_declared: bool = False) -> None:
-        self.depth: int = self.levels + getattr(inner, "depth", 0)
+        self.depth = self.levels + inner.depth
         if self.depth > MAX_DEPTH:
             raise nests.too_deep()
         super().__init__(self.spec_class(inner.spec), is_declared)
         self.inner = inner
+        self.fields = (inner,)
+        self.num_axes = self.levels + inner.num_axes
 
     @abstractmethod
     def around(self: W, inner: FieldType, is_declared: bool | None = None) -> W:
@@ -160,6 +162,15 @@ class WrapperType(FieldType):
 
     def declared(self: W, is_declared: bool) -> W:
         return self.around(self.inner.declared(is_declared), is_declared)
+
+    def with_fields(self: W, fields: Sequence[FieldType]) -> W:
+        return self.around(fields[0])
+
+    def by_field(self, columns: Sequence[Any]) -> Iterator[tuple[FieldType, Sequence[Any]]]:
+        yield self.inner, self.unwrapped(columns)[1]
+
+    def innermost(self) -> FieldType:
+        return self.inner.innermost()
 
     def column_specs(self) -> list[TensorSpec]:
         return [TensorSpec((), self.own_dtype), *self.inner.pools]
@@ -196,12 +207,3 @@ class WrapperType(FieldType):
         own = pools.of_length(next(flat_pools), count)
         inner_columns = self.inner.unpooled(flat_pools, int(self.counts(own).sum()))
         return self.wrapped(own, Typed(self.inner, inner_columns)).columns
-
-    def observing(self, columns: Sequence[Column]) -> FieldType:
-        return self.around(self.inner.observing(self.unwrapped(columns)[1]))
-
-    def with_each_seen(self, change: Callable[[ValueStatistics], ValueStatistics]) -> FieldType:
-        return self.around(self.inner.with_each_seen(change))
-
-    def with_free_dimensions(self) -> FieldType:
-        return self.around(self.inner.with_free_dimensions())

@@ -17,6 +17,11 @@ class NoneType(FieldType):
 
     kind = "none"
     spec_class = type(None)
+    is_leaf = False
+    fits_json = True
+
+    def without_gaps(self) -> FieldType:
+        return UNKNOWN
 
     def column_specs(self) -> list[TensorSpec]:
         return []
@@ -90,6 +95,10 @@ class OpaqueType(FieldType):
 
     def column_specs(self) -> list[TensorSpec]:
         return []
+
+    @property
+    def shown_kind(self) -> str:
+        return str(self.spec.kind)
 
     def _refuse(self) -> NoReturn:
         raise UnsupportedError(f"A {self.spec.kind} can't be read or written outside TensorFlow")

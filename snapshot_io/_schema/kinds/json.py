@@ -38,6 +38,7 @@ class JsonType(FieldType):
 
     kind = "json"
     spec_class = JsonSpec
+    fits_json = True
 
     def __str__(self) -> str:
         return "JSON"

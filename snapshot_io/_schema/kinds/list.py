@@ -84,6 +84,9 @@ class ListType(WrapperType):
             return self
         return ListType(inner, self.is_declared if is_declared is None else is_declared)
 
+    def item_type(self) -> FieldType:
+        return self.inner
+
     def counts(self, own: Array) -> Array:
         self._check_lengths(int(own.min(initial=0)), int(own.max(initial=0)))
         return own

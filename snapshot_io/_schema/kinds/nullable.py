@@ -30,6 +30,7 @@ from snapshot_io._schema.kinds.base import WrapperType
 
 IS_NONE, IS_PRESENT, IS_ABSENT = 0, 1, 2
 _GAPS = {IS_NONE: None, IS_ABSENT: ABSENT}
+_SMALL_GAP_BYTES = 64  # Not much more than a gap takes in a chunk, so such fields aren't worth counting.
 
 
 @dataclass(frozen=True)
@@ -77,6 +78,9 @@ class NullableType(WrapperType):
             return self
         return NullableType(inner, self.is_declared if is_declared is None else is_declared, self.may_be_absent)
 
+    def without_gaps(self) -> FieldType:
+        return self.inner.without_gaps()
+
     def counts(self, own: Array) -> Array:
         self._check_state(int(own.max(initial=0)))
         return np.asarray(own == IS_PRESENT)
@@ -88,6 +92,24 @@ class NullableType(WrapperType):
     def only_gaps(self, states: Array) -> list[Column]:
         """The columns of elements of which none has a value."""
         return [states, *(np.empty((len(states), 0), in_memory(pool.dtype)) for pool in self.inner.pools)]
+
+    def all_in_state(self, state: int, count: int) -> list[Column]:
+        """The columns of `count` elements that are all None, or all absent."""
+        return self.only_gaps(np.full(count, state, UINT8))
+
+    @cached_property
+    def placeholder_bytes(self) -> int:
+        return self.inner.placeholder_bytes
+
+    @cached_property
+    def may_have_large_gaps(self) -> bool:
+        return self.placeholder_bytes > _SMALL_GAP_BYTES or self.inner.may_have_large_gaps
+
+    def gap_bytes(self, columns: Sequence[Column]) -> int:
+        if not self.may_have_large_gaps:
+            return 0
+        states, inner_columns, present = self.unwrapped(columns)
+        return (len(states) - present) * self.placeholder_bytes + self.inner.gap_bytes(inner_columns)
 
     def collector(self, collecting: Collecting) -> Collector:
         return NullableCollector(self, collecting)

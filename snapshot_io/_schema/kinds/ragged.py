@@ -102,14 +102,17 @@ class RaggedType(ShapedType):
     spec: RaggedSpec
 
     @property
-    def _inner_shape(self) -> Shape:
+    def inner_shape(self) -> Shape:
         """Of one of the innermost rows' items."""
         return None if self.spec.shape is None else self.spec.shape[self.spec.ragged_rank + 1 :]
 
     def column_specs(self) -> list[TensorSpec]:
-        spec, inner = self.spec, self._inner_shape
+        spec, inner = self.spec, self.inner_shape
         splits = TensorSpec((None,), spec.row_splits_dtype)
         return [splits] * spec.ragged_rank + [TensorSpec(None if inner is None else (None, *inner), spec.dtype)]
+
+    def column_names(self) -> list[str]:
+        return [*(f"row_splits_{level}" for level in range(self.spec.ragged_rank)), "values"]
 
     @classmethod
     def infer(cls, value: Any) -> FieldType | None:
@@ -174,12 +177,12 @@ class RaggedType(ShapedType):
 
     def batch(self, columns: Sequence[Column]) -> Any:
         """A Ragged with one more level, if the innermost items have one shape."""
-        inner: Any = self._inner_shape
+        inner: Any = self.inner_shape
         if not is_fixed(inner):
             return super().batch(columns)
         *levels, values = map(as_varlen, columns)
         rows_per_element = np.diff(levels[0].offsets) - 1
-        splits = [offsets_of(rows_per_element), *map(_joined_splits, levels)]
+        splits = [offsets_of(rows_per_element), *map(offsets_of, map(row_lengths, levels))]
         if max(level[-1] for level in splits) <= np.iinfo(self.spec.row_splits_dtype).max:
             splits = [level.astype(self.spec.row_splits_dtype, copy=False) for level in splits]
         return self.element([*splits, values.values.reshape(int(values.shapes[:, 0].sum()), *inner)])
@@ -210,6 +213,14 @@ class RaggedType(ShapedType):
         return f"ragged[{len(value)}] {value[:PREVIEW_VALUES].to_list()}"
 
 
-def _joined_splits(level: VarLen) -> Array:
+def row_lengths(level: VarLen) -> Array:
+    """The lengths of all the rows in a column of row splits."""
     # The difference across two elements' splits is no row's length.
-    return offsets_of(np.delete(np.diff(level.values), level.offsets[1:-1] - 1))
+    return np.delete(np.diff(level.values), level.offsets[1:-1] - 1)
+
+
+def splits_of_each(offsets: Array, bounds: Array) -> VarLen:
+    """The column of row splits that has `offsets` from each of `bounds` up to and with the next, counted from 0."""
+    counts = np.diff(bounds) + 1
+    positions = np.arange(counts.sum()) - np.repeat(np.arange(len(counts)), counts)
+    return VarLen(offsets[positions] - np.repeat(offsets[bounds[:-1]], counts), counts[:, None])

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from itertools import accumulate, pairwise, repeat, starmap
 from operator import itemgetter
-from typing import Any, TypeVar
+from typing import Any
 
 from snapshot_io import _kernels
 from snapshot_io._base.caches import cached_property
@@ -24,28 +24,27 @@ from snapshot_io._schema.field_type import (
     type_of,
     type_to_json,
 )
-from snapshot_io._schema.statistics import ValueStatistics
-
-T = TypeVar("T")
 
 
 @register
 class RecordType(FieldType):
     """The type of a dict, tuple or namedtuple.
 
-    `like` is a container of the record's class. `members` has its keys or positions, in the order shown.
+    `like` is a container of the record's class.
     """
 
     kind = "dict"
     spec_class = (Mapping, tuple)
+    is_leaf = False
+    members: dict[Any, FieldType]
 
     def __init__(self, like: Any, members: dict[Any, FieldType], is_declared: bool = False) -> None:
         super().__init__(nests.rebuild(like, {key: field.spec for key, field in members.items()}), is_declared)
         self.members = members
-        self.is_dict = isinstance(like, Mapping)
-        self.keys = sorted(members) if self.is_dict else list(members)  # In the order of the columns.
+        self.is_dict = self.fits_json = isinstance(like, Mapping)
+        self.keys = sorted(members) if self.is_dict else list(members)
         self.fields = [members[key] for key in self.keys]
-        self.depth: int = 1 + max([getattr(field, "depth", 0) for field in self.fields], default=0)
+        self.depth = 1 + max([field.depth for field in self.fields], default=0)
         if self.depth > MAX_DEPTH:
             raise nests.too_deep()
 
@@ -65,8 +64,7 @@ class RecordType(FieldType):
                 raise error.inside(key) from None
         return cls(spec, members, is_declared)
 
-    def with_fields(self, fields: Iterable[FieldType]) -> "RecordType":
-        """The same record around other fields, in the order of the columns."""
+    def with_fields(self, fields: Sequence[FieldType]) -> "RecordType":
         by_key = dict(zip(self.keys, fields, strict=True))
         if all(by_key[key] is field for key, field in self.members.items()):
             return self
@@ -87,11 +85,15 @@ class RecordType(FieldType):
         bounds = accumulate((len(field.columns) for field in self.fields), initial=0)
         return [slice(start, stop) for start, stop in pairwise(bounds)]
 
-    def by_field(self, columns: Sequence[T]) -> Iterator[tuple[FieldType, Sequence[T]]]:
+    def by_field(self, columns: Sequence[Any]) -> Iterator[tuple[FieldType, Sequence[Any]]]:
         return ((field, columns[span]) for field, span in zip(self.fields, self._spans, strict=True))
 
     def placeholder(self) -> list[Column]:
         return [column for field in self.fields for column in field.placeholder()]
+
+    @cached_property
+    def placeholder_bytes(self) -> int:
+        return sum(field.placeholder_bytes for field in self.fields)
 
     @cached_property
     def pools(self) -> list[TensorSpec]:
@@ -106,21 +108,12 @@ class RecordType(FieldType):
     def collector(self, collecting: Collecting) -> Collector:
         return RecordCollector(self, [field.collector(collecting) for field in self.fields])
 
-    def observing(self, columns: Sequence[Column]) -> FieldType:
-        return self.with_fields([field.observing(own) for field, own in self.by_field(columns)])
-
-    def with_each_seen(self, change: Callable[[ValueStatistics], ValueStatistics]) -> FieldType:
-        return self.with_fields([field.with_each_seen(change) for field in self.fields])
-
-    def with_free_dimensions(self) -> FieldType:
-        return self.with_fields([field.with_free_dimensions() for field in self.fields])
-
     @cached_property
     def optional_keys(self) -> list[Any]:
-        return [key for key, field in self.members.items() if getattr(field, "may_be_absent", False)]
+        return [key for key, field in self.members.items() if field.may_be_absent]
 
     @cached_property
-    def _build(self) -> Callable[..., Any]:
+    def build(self) -> Callable[..., Any]:
         """A function with an argument for each field, in the order of the columns, that makes the record."""
         if not self.is_dict:
             return type(self.spec) if nests.is_namedtuple(self.spec) else lambda *values: values
@@ -136,16 +129,16 @@ class RecordType(FieldType):
 
     def element(self, arrays: Sequence[Any]) -> Any:
         if (readers := self._readers) is None:
-            return self._build(*arrays)
-        return self._build(*[read(arrays[span]) for read, span in readers])
+            return self.build(*arrays)
+        return self.build(*[read(arrays[span]) for read, span in readers])
 
     def elements(self, columns: Sequence[Column], count: int) -> Iterable[Any]:
         values = [field.elements(own, count) for field, own in self.by_field(columns)]
         rows = zip(*values, strict=True) if values else repeat((), count)
-        return rows if type(self.spec) is tuple else starmap(self._build, rows)
+        return rows if type(self.spec) is tuple else starmap(self.build, rows)
 
     def batch(self, columns: Sequence[Column]) -> Any:
-        return self._build(*[field.batch(own) for field, own in self.by_field(columns)])
+        return self.build(*[field.batch(own) for field, own in self.by_field(columns)])
 
     def to_json(self) -> dict[str, Any]:
         items = [type_to_json(field, self.is_declared) for field in self.members.values()]
@@ -164,6 +157,10 @@ class RecordType(FieldType):
         elif stored["kind"] == "namedtuple":
             nest = nests.namedtuple_of(stored["name"], tuple(stored["keys"]), fields)
         return cls(nest, nests.checked_children(nest), is_declared)
+
+    @property
+    def shown_kind(self) -> str:
+        return "dict" if self.is_dict else "tuple"
 
     def _present(self, value: Any) -> dict[Any, tuple[FieldType, Any]]:
         return {key: (self.members[key], member) for key, member in nests.checked_children(value).items()}

@@ -67,9 +67,11 @@ class SparseType(ShapedType):
     spec: SparseSpec
 
     def column_specs(self) -> list[TensorSpec]:
-        """Indices, values and dense shape."""
         rank = None if self.spec.shape is None else len(self.spec.shape)
         return [TensorSpec((None, rank), INT64), TensorSpec((None,), self.spec.dtype), TensorSpec((rank,), INT64)]
+
+    def column_names(self) -> list[str]:
+        return ["indices", "values", "dense_shape"]
 
     @classmethod
     def infer(cls, value: Any) -> FieldType | None:

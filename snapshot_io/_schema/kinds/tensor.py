@@ -30,6 +30,7 @@ from snapshot_io._columns.strings import JoinedStrings
 from snapshot_io._schema.collectors import ArrayCollector, array_collector, converter, wrong_shape
 from snapshot_io._schema.field_type import Adder, Collecting, Collector, FieldType, Typed, register
 from snapshot_io._schema.kinds.base import ShapedType
+from snapshot_io._schema.kinds.empty import UNKNOWN
 from snapshot_io._schema.statistics import ShapeStatistics, ValueStatistics
 
 PREVIEW_VALUES = 12
@@ -57,6 +58,8 @@ class TensorType(ShapedType):
         self.shapes = shapes or ShapeStatistics.within(spec.shape)
         self._box = dtypes.BOXES.get(spec.dtype)
         self.is_its_column = self._box is None and not self.shapes.hides_empty_vectors
+        self.fits_json = self.is_blank or spec.dtype.kind in "biufU"
+        self.num_axes = len(spec.shape or ())
 
     def __str__(self) -> str:
         if self.spec.shape == ():
@@ -74,6 +77,12 @@ class TensorType(ShapedType):
         if shape == self.spec.shape:
             return self._having(self.shapes, seen)
         return self._having(ShapeStatistics(ShapeStatistics.within(shape).by_rank, self.shapes.has_empty_vector), seen)
+
+    def item_type(self) -> FieldType | None:
+        if () in self.shapes.by_rank:
+            return None
+        shapes = self.shapes.of_items(may_be_scalars=not self.is_blank)
+        return self.having(shapes, self.seen) if shapes.by_rank or shapes.has_empty_vector else UNKNOWN
 
     def column_specs(self) -> list[TensorSpec]:
         if self.is_its_column:
