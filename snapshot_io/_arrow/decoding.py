@@ -307,12 +307,8 @@ def noted_spec(schema: pa.Schema) -> Any:
 
 
 def _type_noted_on(field: pa.Field) -> str | None:
-    text = annotations.mark(field, annotations.TYPE)
-    return (
-        text
-        if text is not None and annotations.mark(field, annotations.LEAF_TYPES) == annotations.leaf_types(field.type)
-        else None
-    )
+    text, leaves = annotations.mark(field, annotations.TYPE), annotations.mark(field, annotations.LEAF_TYPES)
+    return text if text is not None and leaves == annotations.leaf_types(field.type) else None
 
 
 @functools.lru_cache(1024)

@@ -58,7 +58,7 @@ def encode(
     if isinstance(field, RecordType):
         if pa.types.is_boolean(kind):
             return _numbers(np.ones(count, bool), target, filled)
-        return _structs(encode_members(field, columns, count, list(kind), filled), count, target, filled)
+        return _array(target, count, filled, [], encode_members(field, columns, count, list(kind), filled))
     if isinstance(field, RaggedType) and annotations.is_list(kind):
         if is_fixed(field.inner_shape):
             return _ragged(field, field.batch(columns), target, filled)
@@ -66,7 +66,7 @@ def encode(
         rows = [_ragged(field, element, kind.field(0), None) for element in field.elements(columns, count)]
         return _lists(np.array(list(map(len, rows)), INT64), pa.concat_arrays(rows), target, filled)
     parts = zip(annotations.parts_of(field).values(), columns, kind, strict=True)
-    return _structs([_tensors(*part, filled) for part in parts], count, target, filled)
+    return _array(target, count, filled, [], [_tensors(*part, filled) for part in parts])
 
 
 def encode_members(
@@ -130,10 +130,6 @@ def _array(
     return pa.Array.from_buffers(target.type, slots, [validity, *map(_buffer, buffers)], children=children)
 
 
-def _structs(members: list[pa.Array], count: int, target: pa.Field, filled: "Array | None") -> pa.Array:
-    return _array(target, count, filled, [], members)
-
-
 def _offsets(lengths: Array, filled: "Array | None", is_large: bool) -> Array:
     offsets = offsets_of(_spread(lengths, filled))
     if not is_large and offsets[-1] >= 2**31:
@@ -176,7 +172,7 @@ def _tensors(field: TensorType, column: Column, target: pa.Field, filled: "Array
         _lists(is_axis.sum(axis=1), sizes, shape_field, filled),
         _lists(np.diff(arrays.offsets), values, values_field, filled),
     ]
-    return _structs(members, len(arrays), target, filled)
+    return _array(target, len(arrays), filled, [], members)
 
 
 def _nested(field: Any, column: Column, rank: int, target: pa.Field, filled: "Array | None") -> pa.Array:
@@ -223,7 +219,7 @@ def _scalars(field: Any, values: Array, target: pa.Field, filled: "Array | None"
         return _times(values, target, filled)
     if values.dtype.kind == "c":
         parts = [_numbers(values.real, kind.field(0), filled), _numbers(values.imag, kind.field(1), filled)]
-        return _structs(parts, len(values), target, filled)
+        return _array(target, len(values), filled, [], parts)
     return _numbers(dtypes.in_numpy_dtype(values), target, filled)
 
 

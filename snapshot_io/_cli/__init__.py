@@ -1,4 +1,1 @@
-"""The snapshot-io command.
-
-`commands` and `showing` hold the subcommands, `arguments` the options that they share, and `display` the printing.
-"""
+"""The snapshot-io command. `commands` has the subcommands and their options, and `output` what they print."""

@@ -1,22 +1,29 @@
-"""Columns and chunks: one array for each of some consecutive elements, and the spec of such an array."""
+"""Columns and chunks: one array for each of some consecutive elements, and the spec of such an array.
+
+A column is an ndarray, or a VarLen if its shapes vary. On their way through the writer, its strings may still lie end
+to end as JoinedStrings, which is how other formats have them and how blocks store them.
+
+Inside a list or a nullable, each element has any number of a column's arrays. The column is then stored as up to three
+pools, each with one flat array for every element: the arrays' ranks if those vary, their dimensions unless they are
+scalars, and their items. That is the same at any depth of nesting.
+"""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import chain, groupby
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias, cast
 
 import numpy as np
 
 from snapshot_io import _kernels
 from snapshot_io._base.allocator import RECYCLER
 from snapshot_io._base.arguments import integer
-from snapshot_io._base.errors import UnsupportedError
+from snapshot_io._base.errors import CorruptSnapshotError, UnsupportedError
 from snapshot_io._base.limits import MAX_RANK
 from snapshot_io._columns import dtypes
 from snapshot_io._columns.containers import VarLen, offsets_of, spread
-from snapshot_io._columns.dtypes import INT64, Array, DType
-from snapshot_io._columns.strings import JoinedStrings, concatenated
+from snapshot_io._columns.dtypes import BYTES, INT64, STR, Array, DType
 from snapshot_io._kernels import compiled
 
 Shape: TypeAlias = tuple[int | None, ...] | None
@@ -24,6 +31,7 @@ Column: TypeAlias = "Array | VarLen"
 STRING_OVERHEAD = 8
 # Above this many values a row, copying row by row beats building an index for every value.
 _LONG_ROW = 48
+_MAX_ITEMS = 2**58
 
 
 def set_shape_and_dtype(spec: Any, shape: Iterable[int | None] | None, dtype: Any) -> None:
@@ -296,3 +304,166 @@ def _interleaved_rows(arrays: Sequence[Array], places: Sequence[Array], size: in
         if compiled is None or not compiled.scatter(target, own, array):
             target[own] = array
     return target
+
+
+class JoinedStrings:
+    """A stand-in for an array of str or bytes objects, which makes those only when they are asked for.
+
+    String i is `data[bounds[i]:bounds[i + 1]]`. `data` is a contiguous vector of uint8 that nobody changes afterwards,
+    `bounds` is int64 and never decreases, and text is valid UTF-8, apart from the lone surrogates that a str can have.
+    None of that is checked here.
+    """
+
+    dtype = np.dtype(object)
+
+    def __init__(self, data: Array, bounds: Array, is_text: bool, shape: tuple[int, ...] | None = None) -> None:
+        self.data = data
+        self.bounds = bounds
+        self.is_text = is_text
+        self.size = len(bounds) - 1
+        self.shape = (self.size,) if shape is None else shape
+        self.ndim = len(self.shape)
+
+    @classmethod
+    def of_lengths(cls, data: Array, lengths: Array, is_text: bool) -> "JoinedStrings":
+        return cls(data, offsets_of(lengths), is_text)
+
+    @property
+    def spec_dtype(self) -> Any:
+        return STR if self.is_text else BYTES
+
+    def lengths(self) -> Array:
+        """In bytes, as a vector."""
+        return np.diff(self.bounds)
+
+    def joined(self) -> Array:
+        return self.data[self.bounds[0] : self.bounds[-1]]
+
+    def __len__(self) -> int:
+        return self.shape[0]
+
+    def reshape(self, *shape: Any) -> Array:
+        places = np.broadcast_to(False, self.size).reshape(*shape)
+        if not places.ndim:
+            return np.asarray(self).reshape(())
+        return cast(Array, JoinedStrings(self.data, self.bounds, self.is_text, places.shape))
+
+    def __getitem__(self, index: Any) -> Any:
+        """Neighbours stay joined. Any other choice gives objects."""
+        if isinstance(index, slice) and index.step is None:
+            rows, width = range(len(self))[index], math.prod(self.shape[1:])
+            bounds = self.bounds[rows.start * width : (rows.start + len(rows)) * width + 1]
+            return JoinedStrings(self.data, bounds, self.is_text, (len(rows), *self.shape[1:]))
+        numbers = np.arange(self.size).reshape(self.shape)[index]
+        starts, stops = self.bounds[numbers.reshape(-1)], self.bounds[numbers.reshape(-1) + 1]
+        if isinstance(index, np.ndarray) and len(starts) and numbers.ndim and np.array_equal(starts[1:], stops[:-1]):
+            return JoinedStrings(self.data, np.append(starts, stops[-1]), self.is_text, numbers.shape)
+        return self._objects(starts, stops).reshape(numbers.shape)[()]
+
+    def take(self, rows: Array, axis: int = 0) -> Any:
+        assert axis == 0
+        return self[rows]
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
+        objects = self._objects(self.bounds[:-1], self.bounds[1:]).reshape(self.shape)
+        return objects if dtype is None else objects.astype(dtype, copy=False)
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(np.asarray(self))
+
+    def tolist(self) -> Any:
+        return np.asarray(self).tolist()
+
+    def _objects(self, starts: Array, stops: Array) -> Array:
+        if _kernels.compiled is not None:
+            objects: Array = _kernels.compiled.cut_strings(self.data, starts, stops - starts, self.is_text)
+            return objects
+        pieces = map(self.data.data.__getitem__, map(slice, starts.tolist(), stops.tolist()))
+        strings = (str(piece, "utf-8", "surrogatepass") for piece in pieces) if self.is_text else map(bytes, pieces)
+        return np.fromiter(strings, object, len(starts))
+
+
+def concatenated(pieces: Sequence[Any]) -> Array:
+    """As `np.concatenate`, but strings that are all joined stay so."""
+    if JoinedStrings not in map(type, pieces):
+        return np.concatenate(pieces)
+    filled = [piece for piece in pieces if piece.size]
+    if set(map(type, filled)) != {JoinedStrings}:
+        return np.concatenate(list(map(np.asarray, pieces)))
+    data = np.concatenate([piece.joined() for piece in filled]) if len(filled) > 1 else filled[0].joined()
+    lengths = np.concatenate([piece.lengths() for piece in filled])
+    shape = (sum(map(len, pieces)), *filled[0].shape[1:])
+    return JoinedStrings.of_lengths(data, lengths, filled[0].is_text).reshape(shape)
+
+
+def inconsistent_pools(reason: str) -> CorruptSnapshotError:
+    return CorruptSnapshotError(f"A stored list or nullable field is inconsistent: {reason}. Write the snapshot again.")
+
+
+_NUMBERS = TensorSpec((None,), INT64)
+
+
+def pool_specs(column: TensorSpec) -> list[TensorSpec]:
+    items = TensorSpec((None,), column.dtype)
+    if column.shape is None:
+        return [_NUMBERS, _NUMBERS, items]
+    return [_NUMBERS, items] if column.shape else [items]
+
+
+def pool_of(flat: Array, bounds: Array) -> VarLen:
+    """The column whose element i has `flat[bounds[i]:bounds[i + 1]]`."""
+    return VarLen(flat, (bounds[1:] - bounds[:-1])[:, None], bounds)
+
+
+def pooled(spec: TensorSpec, column: Column, offsets: Array) -> list[Column]:
+    """The pools for elements that have the column's arrays between consecutive `offsets`."""
+    if spec.shape == () and not isinstance(column, VarLen):
+        return [pool_of(column.reshape(-1), offsets)]
+    arrays = as_varlen(column)
+    items = pool_of(arrays.values, arrays.offsets[offsets])
+    if spec.shape == ():
+        return [items]
+    is_real = arrays.shapes >= 0
+    dimensions = arrays.shapes[is_real]
+    if spec.shape is not None:
+        return [pool_of(dimensions, offsets * len(spec.shape)), items]
+    ranks = is_real.sum(axis=1, dtype=INT64)
+    return [pool_of(ranks, offsets), pool_of(dimensions, offsets_of(ranks)[offsets]), items]
+
+
+def unpooled(spec: TensorSpec, flat_pools: Iterator[Array], count: int) -> Column:
+    """The column of `count` arrays. It takes its own from the pools."""
+    if spec.shape == ():
+        return checked_pool(next(flat_pools), count)
+    if spec.shape is None:
+        shapes = _shapes_of_any_rank(checked_pool(next(flat_pools), count), next(flat_pools))
+    else:
+        shapes = _dimensions(next(flat_pools), count * len(spec.shape)).reshape(count, len(spec.shape))
+        if count and not shape_fits(shape_fitting(shapes) or (), spec.shape):
+            raise inconsistent_pools(f"an array doesn't have the shape {spec.shape}")
+    # In floats first, since a product of forged dimensions could wrap around to look right.
+    if np.maximum(shapes, 1).prod(axis=1, dtype=np.float64).sum() > _MAX_ITEMS:
+        raise inconsistent_pools("an array claims an impossible shape")
+    offsets = offsets_of(np.abs(shapes).prod(axis=1))
+    return VarLen(checked_pool(next(flat_pools), int(offsets[-1])), shapes, offsets)
+
+
+def checked_pool(pool: Array, length: int) -> Array:
+    if len(pool) != length:
+        raise inconsistent_pools(f"it has {len(pool)} items where its lengths call for {length}")
+    return pool
+
+
+def _dimensions(pool: Array, length: int) -> Array:
+    if pool.min(initial=0) < 0:
+        raise inconsistent_pools("a dimension is negative")
+    return checked_pool(pool, length)
+
+
+def _shapes_of_any_rank(ranks: Array, dimensions: Array) -> Array:
+    width = int(ranks.max(initial=0))
+    if ranks.min(initial=0) < 0 or width > MAX_RANK:
+        raise inconsistent_pools("an array claims an impossible rank")
+    shapes = np.full((len(ranks), width), -1, INT64)
+    shapes[np.arange(width) < ranks[:, None]] = _dimensions(dimensions, int(ranks.sum()))
+    return shapes

@@ -17,11 +17,10 @@ from snapshot_io._base.errors import TypeMismatch
 from snapshot_io._columns import libraries, nests
 from snapshot_io._columns.batches import ListBatch, Nullable, rows_of, take_rows
 from snapshot_io._columns.coercion import TIME_OF_DAY, is_zoned, to_array
-from snapshot_io._columns.columns import object_array
+from snapshot_io._columns.columns import JoinedStrings, object_array
 from snapshot_io._columns.containers import Ragged, Sparse, VarLen, offsets_of
 from snapshot_io._columns.dtypes import INT64, STRING_TYPES, Array, JsonValues, with_zone
 from snapshot_io._columns.libraries import from_tabular, is_from, is_pandas_column, refuse_repeated_names
-from snapshot_io._columns.strings import JoinedStrings
 
 
 class ForeignColumn:

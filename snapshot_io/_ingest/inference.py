@@ -19,13 +19,12 @@ from snapshot_io._base.limits import MAX_DEPTH
 from snapshot_io._columns import nests
 from snapshot_io._columns.batches import ListBatch, Nullable, rows_of, take_rows
 from snapshot_io._columns.coercion import is_missing, is_zoned
-from snapshot_io._columns.columns import Chunk, densified, join_chunks, row_sizes
+from snapshot_io._columns.columns import Chunk, JoinedStrings, densified, join_chunks, row_sizes
 from snapshot_io._columns.containers import Ragged, VarLen
 from snapshot_io._columns.dtypes import INT64, UINT8, JsonValues
 from snapshot_io._columns.foreign import ForeignColumn
 from snapshot_io._columns.libraries import is_frame
 from snapshot_io._columns.nests import ABSENT, Path
-from snapshot_io._columns.strings import JoinedStrings
 from snapshot_io._schema.field_type import Adder, Collecting, Collector, FieldType, Typed, all_kinds
 from snapshot_io._schema.kinds import (
     IS_ABSENT,

@@ -13,6 +13,7 @@ from snapshot_io._base.limits import MAX_DEPTH
 from snapshot_io._columns import nests
 from snapshot_io._columns.batches import ListBatch, Nullable
 from snapshot_io._columns.coercion import is_zoned, to_array
+from snapshot_io._columns.columns import JoinedStrings
 from snapshot_io._columns.containers import Ragged, VarLen
 from snapshot_io._columns.dtypes import JsonValues, describe, with_zone
 from snapshot_io._columns.foreign import (
@@ -33,7 +34,6 @@ from snapshot_io._columns.libraries import (
     refuse_repeated_names,
 )
 from snapshot_io._columns.nests import map_leaves
-from snapshot_io._columns.strings import JoinedStrings
 from snapshot_io._schema.field_type import CompositeBatch
 
 # From a frame in a batch and its path, to what stands for it.

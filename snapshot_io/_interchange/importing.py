@@ -31,7 +31,6 @@ from snapshot_io._storage.base import Storage
 from snapshot_io._storage.locate import PathLike
 from snapshot_io._views.snapshot import Snapshot
 from snapshot_io._write.buffer import Block, BlockBuffer
-from snapshot_io._write.comparison import Comparison
 from snapshot_io._write.options import Options
 from snapshot_io._write.run import Run
 from snapshot_io._write.run_writer import RunWriter
@@ -83,11 +82,11 @@ def _request(run: Run) -> ImportRequest:
     options = run.options
     return ImportRequest(
         threads=thread_count(options.threads),
-        has_spec=options.schema is not None or (run.appended_to is not None and run.appended_to.declared),
+        has_spec=options.schema is not None or (run.start.appended_to is not None and run.start.appended_to.declared),
         hinted=frozenset(options.hints),
         widen=options.widen,
-        stored=run.found_schema,
-        appended_to=run.appended_to,
+        stored=run.start.schema,
+        appended_to=run.start.appended_to,
         given=options.hints if options.schema is None else {(): options.schema.root},
         is_resumable=options.mode == "resume",
     )
@@ -99,7 +98,7 @@ def _write(importer: Importer, run: Run, source_id: str | None) -> Snapshot:
         if importer.count is not None:
             writer.progress.expect(writer.num_elements - skip + importer.count)
         for piece in pieces:
-            _write_piece(writer, piece, run.appended_to is not None)
+            _write_piece(writer, piece, run.start.appended_to is not None)
         if not writer.num_elements and run.replaces_elements():
             what = f"The source has no elements, so it doesn't replace the snapshot at {run.storage.root}."
             advice = "Check that it was downloaded or written whole. For an empty snapshot, remove the old one first."
@@ -183,7 +182,7 @@ def resume_position(
 
 def _compare(run: Run, read_all: Callable[[], Pieces]) -> None:
     try:
-        with closing(read_all()) as pieces, closing(Comparison(run)) as comparison:
+        with closing(read_all()) as pieces, closing(run.comparison()) as comparison:
             for block in _blocks(run, pieces):
                 comparison.unstored(block.joined(), block.schema)
                 if comparison.is_done:

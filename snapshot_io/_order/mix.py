@@ -24,6 +24,7 @@ from snapshot_io._order.base import (
     Order,
     OrderExtent,
     PositionMap,
+    SourceOrder,
     SpanGroup,
     elements_read,
     group_by_piece,
@@ -33,7 +34,6 @@ from snapshot_io._order.base import (
     plan_by_piece,
     sliced,
 )
-from snapshot_io._order.concat import SourceOrder
 from snapshot_io._order.permutation import derive_key, scramble
 from snapshot_io._order.shuffle import DEFAULT_WINDOW_BYTES, shuffled
 

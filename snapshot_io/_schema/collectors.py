@@ -1,5 +1,8 @@
 """The collectors that check and copy the arrays, numbers or strings of one column.
 
+Each kind of field makes its own `Collector`, and those of records, lists and nullables pass their parts on to others.
+So a dict goes to the RecordCollector in `kinds/record.py`, and every array in it ends up here.
+
 `add` runs once for every value, so each kind starts with a test for the common case that needs no conversion.
 """
 
@@ -18,6 +21,7 @@ from snapshot_io._columns.coercion import to_array, to_rounded_array
 from snapshot_io._columns.columns import (
     STRING_OVERHEAD,
     Column,
+    JoinedStrings,
     Shape,
     TensorSpec,
     empty_column,
@@ -27,7 +31,6 @@ from snapshot_io._columns.columns import (
 )
 from snapshot_io._columns.dtypes import FLOAT64, INT64, Array, DType
 from snapshot_io._columns.libraries import is_frame
-from snapshot_io._columns.strings import JoinedStrings
 from snapshot_io._kernels.collecting import kernel_or, new_pieces
 from snapshot_io._schema.field_type import Adder, Collecting
 from snapshot_io._schema.statistics import ValueStatistics

@@ -14,8 +14,16 @@ import numpy as np
 from snapshot_io._base.caches import cached_property
 from snapshot_io._base.errors import RowTypeMismatch, TypeMismatch, UnsupportedError
 from snapshot_io._base.limits import MAX_ELEMENT_BYTES
-from snapshot_io._columns import pools
-from snapshot_io._columns.columns import Column, TensorSpec, fixed_bytes, take_column, zero_column
+from snapshot_io._columns.columns import (
+    Column,
+    TensorSpec,
+    fixed_bytes,
+    pool_specs,
+    pooled,
+    take_column,
+    unpooled,
+    zero_column,
+)
 from snapshot_io._columns.containers import BatchContainer, Padding, position_in
 from snapshot_io._columns.dtypes import Array
 from snapshot_io._columns.libraries import labels_of
@@ -208,20 +216,20 @@ class FieldType(ABC):
         """What the placeholders would add to a batch of these values, where that is worth counting."""
         return sum(field.gap_bytes(own) for field, own in self.by_field(columns)) if self.may_have_large_gaps else 0
 
-    # Inside a list or a nullable, each element has any number of values, and `pools` says how those are stored.
+    # Inside a list or a nullable, each element has any number of values, which are stored as pools.
 
     @cached_property
     def pools(self) -> list[TensorSpec]:
-        return [pool for column in self.columns for pool in pools.specs_for(column)]
+        return [pool for column in self.columns for pool in pool_specs(column)]
 
     def pooled(self, columns: Sequence[Column], offsets: Array) -> list[Column]:
         """The pools for elements that have the values between consecutive `offsets`."""
         pairs = zip(self.columns, columns, strict=True)
-        return [pool for spec, column in pairs for pool in pools.pooled(spec, column, offsets)]
+        return [pool for spec, column in pairs for pool in pooled(spec, column, offsets)]
 
     def unpooled(self, flat_pools: Iterator[Array], count: int) -> list[Column]:
         """The columns of `count` values. It takes its own from the pools."""
-        return [pools.unpooled(spec, flat_pools, count) for spec in self.columns]
+        return [unpooled(spec, flat_pools, count) for spec in self.columns]
 
     # Writing
 

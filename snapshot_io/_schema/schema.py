@@ -2,7 +2,8 @@
 
 import dataclasses
 import json
-from collections.abc import Iterator, Mapping, Sequence
+import warnings
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from itertools import accumulate, pairwise
 from typing import Any, TypeVar
 
@@ -10,11 +11,11 @@ from snapshot_io._base.caches import cached_property
 from snapshot_io._base.errors import CorruptSnapshotError, Malformed, Problem, SpecError, TypeMismatch, UnsupportedError
 from snapshot_io._base.limits import MAX_FIELDS
 from snapshot_io._columns import nests
-from snapshot_io._columns.columns import Chunk, Column
+from snapshot_io._columns.columns import Chunk, Column, flat_values
 from snapshot_io._columns.dtypes import FLOAT64
 from snapshot_io._columns.nests import Path
 from snapshot_io._schema.field_type import FieldType, type_from_json, type_of, type_to_json
-from snapshot_io._schema.kinds import OpaqueType
+from snapshot_io._schema.kinds import IS_ABSENT, OpaqueType, WrapperType
 from snapshot_io._schema.selection import branches, column_paths, hollowed
 from snapshot_io._schema.statistics import ValueStatistics
 from snapshot_io._schema.widening import Clash, convert, join, only_decides
@@ -164,6 +165,43 @@ def checked_hints(hints: Any) -> dict[Path, FieldType]:
         if any(path[:depth] in checked for depth in range(1, len(path))):
             raise ValueError(f"hints: {path} lies inside another field that has a hint. Give only one of the two.")
     return checked
+
+
+def hints_new_to(schema: Schema | None, hinted: frozenset[Path]) -> frozenset[Path]:
+    return hinted.difference(dict(branches(schema.root))) if hinted and schema is not None else hinted
+
+
+def has_key(field: FieldType, columns: Sequence[Column], path: Path) -> bool:
+    """Whether any of some values has a key, if only with None."""
+    if not path:
+        return not field.may_be_absent or bool((flat_values(columns[0]) != IS_ABSENT).any())
+    if isinstance(field, WrapperType):
+        return has_key(field.inner, field.unwrapped(columns)[1], path)
+    return path[0] in field.members and has_key(*field.by_key(columns)[path[0]], path[1:])
+
+
+def warn_of_unused_hints(hinted: Iterable[Path], schema: Schema, unmet: Collection[Path]) -> None:
+    """`unmet` are the hints whose keys no element has had."""
+    fields = {(): schema.root, **dict(branches(schema.root))}
+    paths = list(fields)[1:]
+    for hint in hinted:
+        innermost = fields[max((path for path in fields if hint[: len(path)] == path), key=len)].innermost()
+        # Empty lists and None can't show whether a hint for what is inside them is right.
+        has_values = not innermost.is_blank and innermost.spec is not None
+        nested = [path for path in paths if len(path) > len(hint) and nests.path_name(path) == nests.path_name(hint)]
+        if nested:
+            message = f"The hint for {hint[-1]!r} didn't reach the nested field of that name. Name it {nested[0]}."
+        elif hint not in paths and has_values:
+            names = [nests.path_name(path) for path in paths[:50]]
+            message = f"The hint for {hint} had no effect, as no element had that field. The fields are {names}."
+        elif hint in paths and hint in unmet:
+            names = [nests.path_name(path) for path in paths if path not in unmet][:50]
+            message = (
+                f"The hint for {hint} had no effect but to add a field that no element had. The others are {names}."
+            )
+        else:
+            continue
+        warnings.warn(message, stacklevel=1)
 
 
 class Conversion:

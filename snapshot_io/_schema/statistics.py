@@ -89,10 +89,8 @@ class ValueStatistics:
             return other if self.is_blank and other._precedence > self._precedence else self  # noqa: SLF001
         if self.is_blank:
             return other
-        if _widest_dtypes(self.dtype) != _widest_dtypes(other.dtype) or {self.is_zoned, other.is_zoned} == {
-            True,
-            False,
-        }:
+        zones_differ = {self.is_zoned, other.is_zoned} == {True, False}
+        if zones_differ or _widest_dtypes(self.dtype) != _widest_dtypes(other.dtype):
             return None
         holders = tuple(name for name in self.holders if name in other.holders)
         has_unobserved = self.has_unobserved or other.has_unobserved

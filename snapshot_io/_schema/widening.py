@@ -22,8 +22,7 @@ import numpy as np
 
 from snapshot_io._base.errors import TypeMismatch
 from snapshot_io._base.limits import MAX_OPTIONAL_KEYS
-from snapshot_io._columns import pools
-from snapshot_io._columns.columns import Column, as_varlen, densified, empty_column, take_column
+from snapshot_io._columns.columns import Column, as_varlen, densified, empty_column, inconsistent_pools, take_column
 from snapshot_io._columns.containers import VarLen
 from snapshot_io._columns.dtypes import UINT8, Array
 from snapshot_io._columns.nests import Path
@@ -214,7 +213,7 @@ def convert(source: FieldType, columns: Sequence[Column], count: int, target: Fi
     if isinstance(target, RecordType) and isinstance(source, RecordType):
         return _convert_record(source, columns, count, target)
     if type(source) is not type(target):
-        raise pools.inconsistent(f"it has values where its type is {source}")
+        raise inconsistent_pools(f"it has values where its type is {source}")
     return target.converted(source, columns)
 
 

@@ -8,7 +8,7 @@ from typing import Any
 
 from snapshot_io._base.arguments import integer, numbers
 from snapshot_io._base.errors import SpecError
-from snapshot_io._order.concat import average_bytes
+from snapshot_io._order.base import average_bytes
 from snapshot_io._order.mix import MAX_LENGTH, Mixture, Schedule, repeated
 from snapshot_io._order.permutation import derive_key
 from snapshot_io._schema.kinds import RecordType
@@ -37,7 +37,7 @@ def concat(snaps: Iterable[Snapshot]) -> Snapshot:
         [1.0, 2.0, 0.5]
     """
     table = _concat_table("concat", [source for view in _views("concat", snaps) for source in _sources_in(view)])
-    return Snapshot(View(Projection.whole(table), _threads(table.sources), table.order))
+    return Snapshot(View(Projection(table), _threads(table.sources), table.order))
 
 
 def zip(*snaps: Snapshot) -> Snapshot:
@@ -71,7 +71,7 @@ def zip(*snaps: Snapshot) -> Snapshot:
                     "Leave it out of one of them with select()"
                 )
     _refuse_different_shuffles(views)
-    return Snapshot(View(Projection.whole(ZipTable(views, records)), _threads(views)))
+    return Snapshot(View(Projection(ZipTable(views, records)), _threads(views)))
 
 
 def _refuse_different_shuffles(views: Sequence[View]) -> None:
@@ -128,7 +128,7 @@ def mix(snaps: Iterable[Snapshot], weights: Iterable[float], *, length: int | No
             lineage |= Lineage(((view.order, in_cycles),), may_repeat=True)
     digest = str(derive_key("mix", *map(tuple, schedule.forks), length, seed))
     order = Mixture(schedule, orders, average_bytes(orders), digest)
-    return Snapshot(View(Projection.whole(table), _threads(views), order, lineage))
+    return Snapshot(View(Projection(table), _threads(views), order, lineage))
 
 
 def _views(function: str, snaps: Any) -> list[View]:

@@ -19,8 +19,7 @@ from snapshot_io._columns.columns import Chunk
 from snapshot_io._columns.containers import offsets_of
 from snapshot_io._columns.dtypes import INT64, Array
 from snapshot_io._formats.table import Blocks, Placement, Range, Table
-from snapshot_io._order.base import Order, OrderExtent, group_by_piece
-from snapshot_io._order.concat import SourceOrder, chained
+from snapshot_io._order.base import Order, OrderExtent, SourceOrder, chained, group_by_piece
 from snapshot_io._order.mix import Mixture
 from snapshot_io._order.permutation import scramble
 from snapshot_io._read.fetching import ChunkCursor, threads_for_each

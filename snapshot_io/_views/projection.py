@@ -34,10 +34,6 @@ class Projection:
         return Projection, (self.table, self._steps)
 
     @classmethod
-    def whole(cls, table: Table) -> "Projection":
-        return cls(table)
-
-    @classmethod
     def named(cls, table: StoredTable, structure: Any) -> "Projection":
         """The table's fields under the names in `structure`."""
         structure = tuple(structure) if isinstance(structure, list) else structure

@@ -69,7 +69,7 @@ def open(
     storage = storage_at(path, storage_options, cache_dir, integer("cache_bytes", cache_bytes, MIB))
     threads = thread_count(threads, storage.parallel_reads)
     table = open_table(storage)
-    projection = Projection.whole(table) if structure is None else Projection.named(table, structure)
+    projection = Projection(table) if structure is None else Projection.named(table, structure)
     return Snapshot(View(projection, threads))
 
 
@@ -387,7 +387,7 @@ class Snapshot:
                 f"{nests.field_name(sequences.field.path)}. Leave that source out, or write it with this field"
             )
         table = make(sequences, length, fill)
-        return Snapshot(View(Projection.whole(table), self._view.threads))
+        return Snapshot(View(Projection(table), self._view.threads))
 
 
 class _MaskLengthError(IndexError, ValueError):

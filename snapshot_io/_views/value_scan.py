@@ -27,24 +27,21 @@ class ValueScanner:
     def __init__(self, views: Sequence[View] = ()) -> None:
         self._views = views
 
-    def _scanned(self, schema: Schema, path: Path) -> Schema:
-        """The schema, with the values of the field at `path` observed."""
-        return schema.with_root(changed_at(schema.root, path, lambda field: self._scanned_field(field, path)))
-
     def joining(self, join: Callable[..., T], *schemas: Schema) -> T:
         """`join(*schemas)`, with whatever fields it needs to have scanned."""
         while True:
             try:
                 return join(*schemas)
             except NeedsValueScan as need:
-                scanned = tuple(self._scanned(schema, need.path) for schema in schemas)
+                scan = partial(self._scanned, path=need.path)
+                scanned = tuple(schema.with_root(changed_at(schema.root, need.path, scan)) for schema in schemas)
                 if scanned == schemas:
                     raise
                 schemas = scanned
 
-    def _scanned_field(self, field: FieldType, path: Path) -> FieldType:
+    def _scanned(self, field: FieldType, path: Path) -> FieldType:
         if isinstance(field, WrapperType):
-            return field.around(self._scanned_field(field.inner, path))
+            return field.around(self._scanned(field.inner, path))
         if not isinstance(field, ShapedType) or not field.seen.has_unobserved:
             return field
         seen = field.seen

@@ -84,7 +84,7 @@ class View:
 
     @classmethod
     def whole(cls, table: Table, threads: int | None) -> "View":
-        return cls(Projection.whole(table), thread_count(threads, table.costs.parallel_reads))
+        return cls(Projection(table), thread_count(threads, table.costs.parallel_reads))
 
     @property
     def order(self) -> Order:

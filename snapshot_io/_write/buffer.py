@@ -1,4 +1,9 @@
-"""The writer's buffer: elements and batches go in, checked and copied, and blocks come out."""
+"""The writer's buffer: elements and batches go in, checked and copied, and blocks come out.
+
+An element goes to the collector of the schema so far, in `add`, or in the same loop in C, in `add_until_full`. If the
+collector refuses it, `_add_refused` has the TypeInferrer widen the fields that need it. A batch goes straight to the
+TypeInferrer, and joins the block as a chunk. `located` turns what still doesn't fit into the error that the user sees.
+"""
 
 import copy
 from collections import deque
@@ -86,6 +91,7 @@ class _OpenBlock(Tally):
 
     Its elements are the first `in_chunks` of the chunks, then the first `in_collector` of the collector.
     Raising one of those two counts is what accepts elements. Anything beyond them was left by an unfinished call.
+    `fill` is the extension's loop over elements, which stops once the block `is_sealed`.
     """
 
     def __init__(self, first_index: int, builder: _Builder) -> None:

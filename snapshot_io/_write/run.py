@@ -5,7 +5,6 @@ import json
 import os
 import re
 import time
-import warnings
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any
 
@@ -15,16 +14,13 @@ from snapshot_io._catalog.commit import Commit
 from snapshot_io._catalog.discovery import ending_of, kind_by_name, pipeline_folders, runs_with_shards
 from snapshot_io._catalog.metadata import drop_block_counts, elements_in, encode_metadata, fingerprint_of, read_metadata
 from snapshot_io._catalog.runs import RunMarker, discard_run
-from snapshot_io._columns.columns import Column, flat_values
-from snapshot_io._columns.nests import Path, path_name
+from snapshot_io._columns.nests import Path
 from snapshot_io._formats.format import GrowingFormat
 from snapshot_io._formats.registry import side_files_of, table_from
 from snapshot_io._formats.table import Salvageable, Table
 from snapshot_io._proto.snapshot_pb2 import Shard, SnapshotMetadataRecord
 from snapshot_io._schema.field_type import FieldType
-from snapshot_io._schema.kinds import IS_ABSENT, WrapperType
-from snapshot_io._schema.schema import Schema
-from snapshot_io._schema.selection import branches
+from snapshot_io._schema.schema import Schema, warn_of_unused_hints
 from snapshot_io._storage.base import Storage
 from snapshot_io._storage.locate import PathLike, storage_at
 from snapshot_io._storage.locks import all_writers_lock
@@ -32,7 +28,7 @@ from snapshot_io._views.snapshot import Snapshot
 from snapshot_io._views.value_scan import ValueScanner
 from snapshot_io._views.view import View
 from snapshot_io._write.options import MetadataSources, Options, with_layout_of
-from snapshot_io._write.resume import bound_schema, find_start, remove_unfinished_shards
+from snapshot_io._write.resume import Comparison, bound_schema, find_start, remove_unfinished_shards
 
 # Of data files and archives, beside the endings of the formats that are imported.
 _OTHER_ENDINGS = re.compile(
@@ -77,9 +73,10 @@ def _refuse_existing(storage: Storage, mode: str, metadata: bytes | None) -> Non
 class Run:
     """One write's folder of shards, from its claim on the path to its commit.
 
-    `shards` and `schema` start as those of the stored elements that the run starts from, if there are any. `firsts`
-    lists where among those this write's own may start, the likeliest first. A new snapshot gets the layout of the
-    `sources` that it is a rewrite of, and `metadata` is as for `keep_metadata`.
+    Making a Run takes the lock, finds the `start`, and writes the marker. Others then write shards into the folder, and
+    call `commit` or `abandon`. `shards` are the stored ones that it starts from, and `schema` is theirs under the spec
+    or hints that were given. A new snapshot gets the layout of the `sources` that it is a rewrite of, and `metadata` is
+    as for `keep_metadata`. `abandoned` is for `anew`.
     """
 
     def __init__(
@@ -103,11 +100,9 @@ class Run:
             _refuse_existing(storage, options.mode, self.previous)
             if self.previous is not None:
                 storage.check_can_swap()
-            start = find_start(storage, options, self.previous)
-            self.options, self.schema, self.shards = start.options, start.schema, start.shards
-            self.graph_hash, self.appends, self.firsts = start.graph_hash, start.appends, start.firsts
-            self._inherited, self._attempts = start.record, start.attempts
-            self.found_schema, self.appended_to = start.schema, start.appended_to
+            self.start = start = find_start(storage, options, self.previous)
+            self.options, self.shards, self.appends = start.options, start.shards, start.appends
+            self.graph_hash = start.record.graph_hash
             self.first_file = start.attempts[-1][1] if start.attempts else 0
             # What the interrupted conversion was reading, and what this one is known to be. A Writer has none.
             self.found_source, self.source = "", ""
@@ -124,12 +119,13 @@ class Run:
                 if self.previous != abandoned.previous:
                     raise self._commit.overtaken()
                 self.options = dataclasses.replace(self.options, mode=abandoned.options.mode)
-                self.resumable, self.firsts = abandoned.resumable, abandoned.firsts[:1]
+                self.resumable, start.firsts = abandoned.resumable, abandoned.firsts[:1]
             self.origins = OriginTracker()
             if start.schema is not None and start.record.num_elements:
                 stored = origins_from_json(start.record.manifest.arrow_columns)
                 self.origins.note(origins_for(start.schema.root, stored), start.record.num_elements)
-            self.schema = bound_schema(self.schema, options, self.scanner, storage)
+            self.schema = start.schema  # The scanner reads it.
+            self.schema = bound_schema(start.schema, options, self.scanner, storage)
             if start.attempts:
                 self._commit.take_over(self._new_marker(self.found_source))
                 if all_writers_lock(storage):
@@ -149,16 +145,23 @@ class Run:
         return elements_in(self.shards)
 
     @property
+    def firsts(self) -> list[int]:
+        return self.start.firsts
+
+    @property
     def num_committed(self) -> int:
-        return self._inherited.num_elements
+        return self.start.record.num_elements
 
     def stored_views(self) -> list[View]:
         """The elements that the run starts from, if some of their values have not been observed."""
         if self.schema is None or not self.shards or self.schema.root.all_observed() is self.schema.root:
             return []
-        return [self.stored()]
+        return [self._stored()]
 
-    def stored(self) -> View:
+    def comparison(self) -> Comparison:
+        return Comparison(self.start, self._stored(), self.storage.root)
+
+    def _stored(self) -> View:
         """The elements that the run starts from, of which there are some."""
         assert self.schema is not None
         return View.whole(table_from(self.storage, self._metadata_for(self.shards, self.schema)), self.options.threads)
@@ -166,7 +169,7 @@ class Run:
     def bind(self, schema: Schema | None, hints: dict[Path, FieldType]) -> None:
         """Take another spec or other hints, before anything is written."""
         self.options = dataclasses.replace(self.options, schema=schema, hints=hints)
-        self.schema = bound_schema(self.found_schema, self.options, self.scanner, self.storage)
+        self.schema = bound_schema(self.start.schema, self.options, self.scanner, self.storage)
 
     def anew(self, options: Options) -> "Run":
         """Drop this run and the earlier attempts with all their shards, and begin another with the same aim."""
@@ -200,7 +203,7 @@ class Run:
 
     def forget_marked_metadata(self) -> None:
         """For a resume that has taken over no shards, and may have another source than the interrupted run."""
-        self._metadata = self._metadata._replace(stored=json.loads(self._inherited.manifest.metadata or "{}"))
+        self._metadata = self._metadata._replace(stored=json.loads(self.start.record.manifest.metadata or "{}"))
 
     def _metadata_json(self) -> str:
         return json.dumps(self._metadata.joined(self.storage.root, self.options.mode == "append" or self.firsts[0] > 0))
@@ -223,7 +226,7 @@ class Run:
             schema=schema.to_json() if schema else "",
             source=f"{first} {source}" if source or (self.appends and not is_unclear) else "",
             layout=() if layout == (None, None, None) else layout,
-            resumes=self._attempts,
+            resumes=self.start.attempts,
         )
 
     def sink_options(self) -> Options:
@@ -251,14 +254,14 @@ class Run:
         table = table_from(self.storage, metadata)
         self._commit.release()
         if self.options.hints and schema is not None and shards:
-            _warn_of_unused_hints(self.options.hints, schema, unmet_hints)
+            warn_of_unused_hints(self.options.hints, schema, unmet_hints)
         return Snapshot(View.whole(table, self.options.threads))
 
     def _metadata_for(self, shards: list[Shard], schema: Schema) -> bytes:
         format = self.options.format
         # Starting from the metadata that is appended to keeps the fields that only a later release knows.
         record = SnapshotMetadataRecord()
-        record.CopyFrom(self._inherited)
+        record.CopyFrom(self.start.record)
         record.ClearField("crc32c")
         manifest = record.manifest
         manifest.schema = schema.to_json()
@@ -286,9 +289,7 @@ class Run:
         return encode_metadata(record)
 
     def _previous_files(self) -> list[str]:
-        previous = self.previous
-        if self.appends:
-            return []
+        previous = None if self.appends else self.previous
         try:
             return [] if previous is None else table_from(self.storage, previous).files()
         except SnapshotError:
@@ -297,40 +298,3 @@ class Run:
     def abandon(self) -> None:
         """Publish nothing more, and remove the run unless a resume or the committed snapshot needs it."""
         self._commit.abandon(for_resuming=self.resumable)
-
-
-def hints_new_to(schema: Schema | None, hinted: frozenset[Path]) -> frozenset[Path]:
-    return hinted.difference(dict(branches(schema.root))) if hinted and schema is not None else hinted
-
-
-def has_key(field: FieldType, columns: Sequence[Column], path: Path) -> bool:
-    """Whether any of some values has a key, if only with None."""
-    if not path:
-        return not field.may_be_absent or bool((flat_values(columns[0]) != IS_ABSENT).any())
-    if isinstance(field, WrapperType):
-        return has_key(field.inner, field.unwrapped(columns)[1], path)
-    return path[0] in field.members and has_key(*field.by_key(columns)[path[0]], path[1:])
-
-
-def _warn_of_unused_hints(hinted: Iterable[Path], schema: Schema, unmet: Collection[Path]) -> None:
-    """`unmet` are the hints whose keys no element has had."""
-    fields = {(): schema.root, **dict(branches(schema.root))}
-    paths = list(fields)[1:]
-    for hint in hinted:
-        innermost = fields[max((path for path in fields if hint[: len(path)] == path), key=len)].innermost()
-        # Empty lists and None can't show whether a hint for what is inside them is right.
-        has_values = not innermost.is_blank and innermost.spec is not None
-        nested = [path for path in paths if len(path) > len(hint) and path_name(path) == path_name(hint)]
-        if nested:
-            message = f"The hint for {hint[-1]!r} didn't reach the nested field of that name. Name it {nested[0]}."
-        elif hint not in paths and has_values:
-            names = [path_name(path) for path in paths[:50]]
-            message = f"The hint for {hint} had no effect, as no element had that field. The fields are {names}."
-        elif hint in paths and hint in unmet:
-            names = [path_name(path) for path in paths if path not in unmet][:50]
-            message = (
-                f"The hint for {hint} had no effect but to add a field that no element had. The others are {names}."
-            )
-        else:
-            continue
-        warnings.warn(message, stacklevel=1)

@@ -27,7 +27,6 @@ from snapshot_io._columns.libraries import is_from
 from snapshot_io._schema.schema import Schema
 from snapshot_io._views.snapshot import Snapshot, view_of
 from snapshot_io._views.view import origins_of
-from snapshot_io._write.comparison import Comparison
 from snapshot_io._write.options import classes_of
 from snapshot_io._write.progress import Progress
 from snapshot_io._write.run import Run
@@ -158,7 +157,7 @@ class RunWriter:
             if not needs_marker:
                 run.write_marker()
             first = run.num_elements
-            self._comparison = Comparison(run) if from_the_start and run.has_elements_to_compare else None
+            self._comparison = run.comparison() if from_the_start and run.has_elements_to_compare else None
             self._steps = StepRunner(run.storage.root, expect_handlers)
             self._shards = ShardWriter(
                 run.storage,

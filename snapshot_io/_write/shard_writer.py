@@ -9,13 +9,12 @@ from snapshot_io._base.threads import Task, TaskQueue, thread_count
 from snapshot_io._ingest.inference import TypeInferrer
 from snapshot_io._proto.snapshot_pb2 import Shard
 from snapshot_io._schema.field_type import Collecting
-from snapshot_io._schema.schema import Schema
+from snapshot_io._schema.schema import Schema, has_key, hints_new_to
 from snapshot_io._storage.base import Storage
 from snapshot_io._views.value_scan import ValueScanner
 from snapshot_io._write.buffer import BlockBuffer
-from snapshot_io._write.comparison import Comparison
 from snapshot_io._write.options import Options
-from snapshot_io._write.run import has_key, hints_new_to
+from snapshot_io._write.resume import Comparison
 from snapshot_io._write.tables import batches_in
 
 

@@ -14,11 +14,11 @@ from snapshot_io._catalog.runs import LEAST_PART_FOLDER
 from snapshot_io._columns.nests import Path
 from snapshot_io._ingest.inputs import check_iterable
 from snapshot_io._proto.snapshot_pb2 import Shard
-from snapshot_io._schema.schema import Schema
+from snapshot_io._schema.schema import Schema, hints_new_to
 from snapshot_io._storage.locate import PathLike
 from snapshot_io._views.snapshot import Snapshot
 from snapshot_io._write.options import Options, TransactionOptions, check_options, classes_of, taking_options
-from snapshot_io._write.run import Run, hints_new_to, target_at
+from snapshot_io._write.run import Run, target_at
 from snapshot_io._write.shard_writer import ShardWriter
 from snapshot_io._write.tables import as_table, is_table
 

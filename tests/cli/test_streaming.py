@@ -8,7 +8,7 @@ import sys
 import pytest
 
 import snapshot_io as sio
-from snapshot_io._cli.display import escaped_json
+from snapshot_io._cli.output import escaped_json
 from tests.support.command_line import as_json, run
 from tests.support.elements import flip, noise, shard_files
 

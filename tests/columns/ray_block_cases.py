@@ -9,8 +9,7 @@ import pytest
 from ray.data.block import BlockAccessor
 
 import snapshot_io as sio
-from snapshot_io.ray._reading import _SnapshotDatasource
-from snapshot_io.ray._writing import _SnapshotDatasink
+from snapshot_io.ray import _SnapshotDatasink, _SnapshotDatasource
 from tests.support.every_kind import EVERY_KIND, HINTS
 from tests.support.plain import plain
 

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import snapshot_io as sio
-from snapshot_io._columns.strings import JoinedStrings, concatenated
+from snapshot_io._columns.columns import JoinedStrings, concatenated
 from tests.support.plain import plain
 
 TEXTS = ["é\0", "", "", "a longer text", "日本", "z"]

@@ -21,7 +21,7 @@ class Case(NamedTuple):
     kind: str
     values: list  # At least three, which come back as they are.
     spec: Any  # What all of them together imply.
-    misfit: Any  # A value that can't follow them.
+    refused: Any  # A value that can't follow them.
     first_as_list: Any  # The first value in a batch's `to_list()`, or an array's `tolist()`.
     first_as_json: Any  # The first value in `snapshot-io head --json`.
     first_as_text: str  # And in `snapshot-io head`.
@@ -35,21 +35,21 @@ class Case(NamedTuple):
 CASES = {
     "numbers": Case(
         "tensor", [np.float32(1.5), np.float32("nan"), np.float32(-0.0)], sio.TensorSpec((), "float32"),
-        misfit=0.1, first_as_list=1.5, first_as_json=1.5, first_as_text="1.5",
+        refused=0.1, first_as_list=1.5, first_as_json=1.5, first_as_text="1.5",
     ),
     "arrays": Case(
         "tensor", [np.int16([[7, 8]]), np.zeros((0, 2), np.int16), np.ones((3, 2), np.int16)],
         sio.TensorSpec((None, 2), "int16"),
-        misfit=np.int16([1]), first_as_list=[[7, 8]], first_as_json=[[7, 8]], first_as_text="int16[1, 2] [7, 8]",
+        refused=np.int16([1]), first_as_list=[[7, 8]], first_as_json=[[7, 8]], first_as_text="int16[1, 2] [7, 8]",
     ),
     "text": Case(
         "tensor", ["one", "", "drei\0 ü"], sio.TensorSpec((), str),
-        misfit=b"bytes", first_as_list="one", first_as_json="one", first_as_text="'one'",
+        refused=b"bytes", first_as_list="one", first_as_json="one", first_as_text="'one'",
     ),
     "ragged": Case(
         "ragged", [sio.Ragged([7, 8, 9], [0, 2, 3]), sio.Ragged(np.int64([]), [0]), sio.Ragged([4], [0, 0, 1, 1])],
         sio.RaggedSpec((None, None), "int64"),
-        misfit=sio.Ragged([0.5], [0, 1]), first_as_list=[[7, 8], [9]], first_as_json=[[7, 8], [9]],
+        refused=sio.Ragged([0.5], [0, 1]), first_as_list=[[7, 8], [9]], first_as_json=[[7, 8], [9]],
         first_as_text="ragged",
     ),
     "sparse": Case(
@@ -57,33 +57,33 @@ CASES = {
         [sio.Sparse([[1]], [7], [2]), sio.Sparse(np.zeros((0, 1), int), np.int64([]), [0]),
          sio.Sparse([[0], [4]], [1, 2], [5])],
         sio.SparseSpec((None,), "int64"),
-        misfit=sio.Sparse([[0]], [0.5], [1]), first_as_list=[0, 7],
+        refused=sio.Sparse([[0]], [0.5], [1]), first_as_list=[0, 7],
         first_as_json={"indices": [[1]], "values": [7], "dense_shape": [2]}, first_as_text="sparse[2]",
     ),
     "decimals": Case(
         "tensor", [Decimal("0.10"), Decimal("-1E+40"), Decimal(0)], sio.TensorSpec((), Decimal),
-        misfit=0.5, first_as_list=Decimal("0.10"), first_as_json="0.10", first_as_text="0.10", fits_tensorflow=False,
+        refused=0.5, first_as_list=Decimal("0.10"), first_as_json="0.10", first_as_text="0.10", fits_tensorflow=False,
     ),
     "nullable": Case(
         "nullable", [np.int16([7, 8]), None, np.int16([1])], sio.NullableSpec(sio.TensorSpec((None,), "int16")),
-        misfit="text", first_as_list=[7, 8], first_as_json=[7, 8], first_as_text="int16[2] [7, 8]",
+        refused="text", first_as_list=[7, 8], first_as_json=[7, 8], first_as_text="int16[2] [7, 8]",
         fits_tensorflow=False, options={"widen": True},
     ),
     "list": Case(
         "list", [[{"role": "user"}, {"role": "tool"}], [], [{"role": ""}]],
         sio.ListSpec({"role": sio.TensorSpec((), str)}),
-        misfit=[{"role": 1}], first_as_list=[{"role": "user"}, {"role": "tool"}],
+        refused=[{"role": 1}], first_as_list=[{"role": "user"}, {"role": "tool"}],
         first_as_json=[{"role": "user"}, {"role": "tool"}], first_as_text="user",
         fits_tensorflow=False, options={"widen": True},
     ),
     "json": Case(
         "json", [[1, "a"], {"b": None}, 2**70], sio.JsonSpec(),
-        misfit=b"bytes", first_as_list=[1, "a"], first_as_json=[1, "a"], first_as_text='[1,"a"]',
+        refused=b"bytes", first_as_list=[1, "a"], first_as_json=[1, "a"], first_as_text='[1,"a"]',
         fits_tensorflow=False, options={"hints": {"it": sio.JsonSpec()}},
     ),
     "toy": Case(
         "fraction", [Fraction(1, 3), Fraction(0), Fraction(-(2**62), 7)], FractionSpec(),
-        misfit=Fraction(1, 2**70), first_as_list=Fraction(1, 3), first_as_json="1/3", first_as_text="1/3",
+        refused=Fraction(1, 2**70), first_as_list=Fraction(1, 3), first_as_json="1/3", first_as_text="1/3",
         fits_tensorflow=False,
     ),
 }  # fmt: skip
@@ -198,15 +198,15 @@ def test_select(snap, elements):
         assert_same([snap.select(*names)[4]], [expected[4]])
 
 
-def test_a_misfit_is_named_and_leaves_no_trace(case, elements, path):
+def test_a_value_that_does_not_fit_is_named_and_leaves_no_trace(case, elements, path):
     with sio.Writer(path, **{"widen": False} | case.writing()) as writer:
         writer.write(elements[0])
         with pytest.raises(sio.SpecError, match=r"Element 1, field 'it['/]"):
-            writer.write(elements[1] | {"it": case.misfit})
+            writer.write(elements[1] | {"it": case.refused})
         with pytest.raises(sio.SpecError, match="Element 1, field 'last'"):
             writer.write(elements[1] | {"last": 0.5})
         with pytest.raises(sio.SpecError, match=r"Element 2, field 'it['/]"):
-            writer.write_batch({"id": [1, 2], "it": [case.values[1], case.misfit], "last": [b"1", b"2"]})
+            writer.write_batch({"id": [1, 2], "it": [case.values[1], case.refused], "last": [b"1", b"2"]})
         writer.write(elements[2])
     assert_same(sio.open(path), [elements[0], elements[2]])
 

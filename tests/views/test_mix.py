@@ -61,13 +61,13 @@ def test_it_ends_where_an_element_is_missing(sources):
 @pytest.mark.parametrize("size", [10, 2000])
 @pytest.mark.slow
 def test_a_source_that_runs_out_starts_again_in_a_new_order(sources, size):
-    def laps(seed):
+    def cycles(seed):
         return sio.mix([sources[1][:size]], [1], length=4 * size, seed=seed).to_numpy()[:, 1].reshape(4, size).tolist()
 
-    assert laps(0) == laps(0)
-    assert laps(0)[0] == laps(1)[0] == list(range(size))
-    assert len({tuple(lap) for lap in laps(0) + laps(1)}) == 7
-    assert all(sorted(lap) == list(range(size)) for lap in laps(0))
+    assert cycles(0) == cycles(0)
+    assert cycles(0)[0] == cycles(1)[0] == list(range(size))
+    assert len({tuple(cycle) for cycle in cycles(0) + cycles(1)}) == 7
+    assert all(sorted(cycle) == list(range(size)) for cycle in cycles(0))
 
 
 @pytest.mark.parametrize(

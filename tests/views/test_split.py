@@ -178,7 +178,7 @@ def with_row_numbers(view, path):
 
 REPEATING = {
     "mix": lambda a, b, path: sio.mix([a, b], [3, 1], length=1000),
-    "mix with long laps": lambda a, b, path: sio.mix([a, b], [99, 1], length=70_000),
+    "mix with long cycles": lambda a, b, path: sio.mix([a, b], [99, 1], length=70_000),
     "mix with itself": lambda a, b, path: sio.mix([a, a[::-1]], [1, 1]),
     "indices": lambda a, b, path: a[np.arange(3000) % 700],
     "concat": lambda a, b, path: sio.concat([a, b, a]),

@@ -34,7 +34,7 @@ GOOD = records(1)[0]
     ],
 )
 @pytest.mark.parametrize("block_bytes", [1, None])
-def test_a_misfit_is_named_and_the_writer_goes_on(path, format, bad, field, words, block_bytes):
+def test_a_bad_element_is_named_and_the_writer_goes_on(path, format, bad, field, words, block_bytes):
     with sio.Writer(path, format=format, block_bytes=block_bytes, widen=False) as writer:
         for element in records(3):
             writer.write(element)

@@ -56,17 +56,17 @@ def test_every_way_to_write_widens_unless_told_not_to(path, way):
         way(path.with_name("strict"), [{"price": 10}, {"price": 10.5}], widen=False)
 
 
-@pytest.mark.parametrize("misfit", [{"a": 0.5}, {"a": None}, {}, {"a": 1, "b": 2}, {"a": 2**63}, {"a": [1]}])
-def test_a_writer_that_may_not_widen_skips_misfits(path, misfit):
+@pytest.mark.parametrize("other", [{"a": 0.5}, {"a": None}, {}, {"a": 1, "b": 2}, {"a": 2**63}, {"a": [1]}])
+def test_a_writer_that_may_not_widen_skips_what_does_not_fit(path, other):
     with sio.Writer(path, widen=False) as writer:
         writer.write({"a": 1})
         with pytest.raises(sio.SpecError, match=r"Element 1.*widen=True"):
-            writer.write(misfit)
+            writer.write(other)
         writer.write({"a": 2})
     assert list(writer.close()) == [{"a": 1}, {"a": 2}]
     with sio.Writer(path, mode="append", widen=True) as writer:
-        writer.write(misfit)
-    assert list(writer.close()) == [{"a": 1}, {"a": 2}, misfit]
+        writer.write(other)
+    assert list(writer.close()) == [{"a": 1}, {"a": 2}, other]
 
 
 def test_a_late_change_rewrites_nothing(path):
@@ -125,13 +125,13 @@ def test_ever_new_keys_are_stopped_early_and_the_advice_works(path):
 
 
 @pytest.mark.parametrize("options", [{"spec": {"a": FLOAT32}}, {"hints": {"a": FLOAT32}}])
-@pytest.mark.parametrize("misfit", [{"a": None}, {"a": 0.1}, {"a": [1]}, {}])
-def test_a_spec_that_was_given_never_widens(path, options, misfit):
+@pytest.mark.parametrize("other", [{"a": None}, {"a": 0.1}, {"a": [1]}, {}])
+def test_a_spec_that_was_given_never_widens(path, options, other):
     with pytest.raises(sio.SpecError):
-        sio.write(path, [{"a": 1}, misfit], **options)
+        sio.write(path, [{"a": 1}, other], **options)
     sio.write(path, [{"a": 1}], **options)
     with pytest.raises(sio.SpecError):
-        sio.write(path, [misfit], mode="append")
+        sio.write(path, [other], mode="append")
     assert sio.open(path).spec == {"a": FLOAT32}
 
 
@@ -256,7 +256,7 @@ def test_a_widening_leaves_the_other_fields_alone(path, monkeypatch, change, wra
     assert list(writer.close()) == rows
 
 
-def test_a_refused_element_takes_back_the_widenings_before_its_misfit(path):
+def test_a_refused_element_takes_back_the_widenings_before_its_bad_field(path):
     first, last = {"a": 1, "l": [{"x": 1}], "z": 1}, {"a": 2, "l": [{"x": 2}, {"x": 3}], "z": 2}
     with sio.Writer(path) as writer:
         writer.write(first)

@@ -11,10 +11,9 @@ from snapshot_io._base.errors import Malformed
 from snapshot_io._base.limits import MAX_BLOCK_BYTES
 from snapshot_io._codecs import wire
 from snapshot_io._columns import dtypes
-from snapshot_io._columns.columns import Column, Shape, common_shape_of, encoded_strings
+from snapshot_io._columns.columns import Column, JoinedStrings, Shape, common_shape_of, encoded_strings
 from snapshot_io._columns.containers import VarLen
 from snapshot_io._columns.dtypes import INT64, UINT8, Array, DType
-from snapshot_io._columns.strings import JoinedStrings
 from snapshot_io._formats.columnar.dictionaries import FindDictionary
 from snapshot_io._formats.columnar.pages import Request, StoredStream, read_streams
 from snapshot_io._proto.snapshot_pb2 import TensorMetadata

@@ -10,9 +10,9 @@ from snapshot_io import _kernels
 from snapshot_io._base.limits import MAX_FEATURES
 from snapshot_io._base.profiling import timed
 from snapshot_io._columns import dtypes
+from snapshot_io._columns.columns import JoinedStrings
 from snapshot_io._columns.containers import equal_groups, offsets_of
 from snapshot_io._columns.dtypes import INT64, UINT8, Array, DType
-from snapshot_io._columns.strings import JoinedStrings
 from snapshot_io._interchange.tfrecord.lockstep import (
     FIELD_1,
     FIELD_2,

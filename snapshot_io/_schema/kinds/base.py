@@ -10,9 +10,19 @@ import numpy as np
 from snapshot_io._base.caches import cached_property
 from snapshot_io._base.errors import CorruptSnapshotError, TypeMismatch
 from snapshot_io._base.limits import MAX_DEPTH
-from snapshot_io._columns import dtypes, nests, pools
+from snapshot_io._columns import dtypes, nests
 from snapshot_io._columns.coercion import to_array
-from snapshot_io._columns.columns import Column, Shape, TensorSpec, as_varlen, cast_column, common_shape, flat_values
+from snapshot_io._columns.columns import (
+    Column,
+    Shape,
+    TensorSpec,
+    as_varlen,
+    cast_column,
+    checked_pool,
+    common_shape,
+    flat_values,
+    pool_of,
+)
 from snapshot_io._columns.containers import offsets_of
 from snapshot_io._columns.dtypes import Array, DType, describe
 from snapshot_io._schema.collectors import array_collector
@@ -200,10 +210,10 @@ class WrapperType(FieldType):
 
     def pooled(self, columns: Sequence[Column], offsets: Array) -> list[Column]:
         inner_pools = map(as_varlen, columns[1:])
-        regrouped: list[Column] = [pools.grouped(pool.values, pool.offsets[offsets]) for pool in inner_pools]
-        return [pools.grouped(flat_values(columns[0]), offsets), *regrouped]
+        regrouped: list[Column] = [pool_of(pool.values, pool.offsets[offsets]) for pool in inner_pools]
+        return [pool_of(flat_values(columns[0]), offsets), *regrouped]
 
     def unpooled(self, flat_pools: Iterator[Array], count: int) -> list[Column]:
-        own = pools.of_length(next(flat_pools), count)
+        own = checked_pool(next(flat_pools), count)
         inner_columns = self.inner.unpooled(flat_pools, int(self.counts(own).sum()))
         return self.wrapped(own, Typed(self.inner, inner_columns)).columns

@@ -9,10 +9,9 @@ import numpy as np
 
 from snapshot_io._base.errors import TypeMismatch, UnsupportedError
 from snapshot_io._base.limits import MAX_BLOCK_BYTES, MAX_HOLLOW_ITEMS
-from snapshot_io._columns import pools
 from snapshot_io._columns.batches import ListBatch, Nullable
 from snapshot_io._columns.coercion import offers_array
-from snapshot_io._columns.columns import Column
+from snapshot_io._columns.columns import Column, inconsistent_pools
 from snapshot_io._columns.containers import VarLen, offsets_of
 from snapshot_io._columns.dtypes import INT64, STRING_TYPES, Array, describe
 from snapshot_io._columns.foreign import items_of_column
@@ -93,7 +92,7 @@ class ListType(WrapperType):
 
     def _check_lengths(self, shortest: int, longest: int) -> None:
         if shortest < 0 or longest > MAX_BLOCK_BYTES:
-            raise pools.inconsistent("a list claims an impossible length")
+            raise inconsistent_pools("a list claims an impossible length")
         # Items that take no space can't be checked against the size of a pool.
         check_hollow_items(self.inner, longest)
 

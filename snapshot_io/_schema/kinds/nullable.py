@@ -8,10 +8,9 @@ import numpy as np
 
 from snapshot_io._base.caches import cached_property
 from snapshot_io._base.errors import TypeMismatch
-from snapshot_io._columns import pools
 from snapshot_io._columns.batches import Nullable
 from snapshot_io._columns.coercion import is_missing
-from snapshot_io._columns.columns import Column, concatenate, take_column
+from snapshot_io._columns.columns import Column, concatenate, inconsistent_pools, take_column
 from snapshot_io._columns.dtypes import UINT8, Array, in_memory
 from snapshot_io._columns.nests import ABSENT
 from snapshot_io._kernels.collecting import kernel_or
@@ -87,7 +86,7 @@ class NullableType(WrapperType):
 
     def _check_state(self, state: int) -> None:
         if state > (IS_ABSENT if self.may_be_absent else IS_PRESENT):
-            raise pools.inconsistent(f"it has the unknown state {state}")
+            raise inconsistent_pools(f"it has the unknown state {state}")
 
     def only_gaps(self, states: Array) -> list[Column]:
         """The columns of elements of which none has a value."""

@@ -104,9 +104,8 @@ class SparseType(ShapedType):
         return None if isinstance(dense_shapes, VarLen) else shape_fitting(dense_shapes)
 
     def placeholder(self) -> list[Column]:
-        dense_shape = np.array(
-            [[size or 0 for size in (self.spec.shape if self.spec.shape is not None else (0,))]], INT64
-        )
+        shape = (0,) if self.spec.shape is None else self.spec.shape
+        dense_shape = np.array([[size or 0 for size in shape]], INT64)
         return [np.zeros((1, 0, dense_shape.shape[1]), INT64), super().placeholder()[1], dense_shape]
 
     def element(self, arrays: Sequence[Any]) -> Sparse:

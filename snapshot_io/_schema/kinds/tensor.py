@@ -11,6 +11,7 @@ from snapshot_io._columns import dtypes
 from snapshot_io._columns.coercion import is_zoned, to_array
 from snapshot_io._columns.columns import (
     Column,
+    JoinedStrings,
     Shape,
     TensorSpec,
     as_varlen,
@@ -26,7 +27,6 @@ from snapshot_io._columns.columns import (
 )
 from snapshot_io._columns.containers import VarLen
 from snapshot_io._columns.dtypes import BYTES, INT64, DType, describe
-from snapshot_io._columns.strings import JoinedStrings
 from snapshot_io._schema.collectors import ArrayCollector, array_collector, converter, wrong_shape
 from snapshot_io._schema.field_type import Adder, Collecting, Collector, FieldType, Typed, register
 from snapshot_io._schema.kinds.base import ShapedType

@@ -1,31 +1,45 @@
-"""A snapshot as a Ray Dataset."""
+"""The reader and the writer for Ray Data. Needs the `ray` extra.
 
-from collections.abc import Iterator, Sequence
+Each of Ray's tasks reads one slice of a snapshot, or writes one part of a transaction that the driver then commits.
+"""
+
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing
+from dataclasses import dataclass
 from functools import partial
 from itertools import pairwise
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pyarrow as pa
 import ray.data
 from ray.data.block import BlockAccessor, BlockMetadata
-from ray.data.datasource import Datasource, ReadTask
+from ray.data.datasource import Datasink, Datasource, ReadTask
 
 from snapshot_io._arrow import annotations
+from snapshot_io._arrow.decoding import rows_of_column
 from snapshot_io._arrow.encoding import encode
+from snapshot_io._arrow.origins import Origin, TableRows
 from snapshot_io._arrow.types import TIME_UNITS, FieldPlace, TypeChooser, values_at
-from snapshot_io._base.errors import TypeMismatch, UnsupportedError
+from snapshot_io._base.errors import SpecError, TypeMismatch, UnsupportedError
 from snapshot_io._base.limits import MIB
 from snapshot_io._columns import dtypes, nests
 from snapshot_io._columns.columns import Chunk, object_array
 from snapshot_io._columns.containers import VarLen
+from snapshot_io._columns.libraries import refuse_repeated_names
 from snapshot_io._read.batching import in_batches, without_large_gaps
 from snapshot_io._schema.field_type import FieldType
 from snapshot_io._schema.kinds import TensorType
 from snapshot_io._storage.locate import PathLike
 from snapshot_io._views.snapshot import Snapshot, view_of
 from snapshot_io._views.snapshot import open as open_snapshot
+from snapshot_io._write.options import TransactionOptions, check_options, taking_options
+from snapshot_io._write.transaction import Part, Transaction, begin_with
+
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
+
+__all__ = ["read_snapshot", "write_snapshot"]
 
 _BLOCK_BYTES = 16 * MIB
 
@@ -61,10 +75,6 @@ def read_snapshot(
     return dataset
 
 
-def _column_name(path: nests.Path) -> str:
-    return nests.path_name(path) or "value"
-
-
 class _SnapshotDatasource(Datasource):
     """A Ray datasource whose tasks each read one slice of a snapshot."""
 
@@ -72,8 +82,8 @@ class _SnapshotDatasource(Datasource):
         super().__init__()  # type: ignore[no-untyped-call]
         self._snap = snap
         fields = dict(view_of(snap).projection.schema.root.leaves_as_written())
-        self._paths = {_column_name(path): path for path in fields}
-        self._fields = {_column_name(path): field for path, field in fields.items()}
+        self._paths = {nests.path_name(path) or annotations.VALUE: path for path in fields}
+        self._fields = {name: fields[path] for name, path in self._paths.items()}
         if len(self._paths) < len(fields):
             raise UnsupportedError("Two fields would get the same column name. Pass a select() with only one of them.")
         if isinstance(columns, str) or any(name not in self._paths for name in columns or ()):
@@ -185,3 +195,81 @@ def _to_rays_tensors(batch: Any) -> Any:
     else:
         arrays = dtypes.in_numpy_dtype(batch)
     return BlockAccessor.for_block(BlockAccessor.batch_to_block({"arrays": arrays})).to_arrow()["arrays"]
+
+
+@taking_options(TransactionOptions)
+def write_snapshot(
+    dataset: ray.data.Dataset,
+    path: PathLike,
+    *,
+    concurrency: int | None = None,
+    ray_remote_args: dict[str, Any] | None = None,
+    **options: "Unpack[TransactionOptions]",
+) -> Snapshot:
+    """Write the rows of a Ray Dataset in order, as dicts, and return the snapshot. Ray's tasks write it in parts.
+
+    Args:
+        dataset: The rows to write.
+        path: The folder to make, or an fsspec URL. Every node must be able to reach it.
+        concurrency: The most tasks that write at once.
+        ray_remote_args: Ray's own arguments for those tasks.
+        compression: "zstd", the default, or "none".
+        mode: "create" refuses an existing snapshot, "overwrite" replaces it, and "append" adds to it.
+        threads: How many threads compress in each task. The default is 1.
+
+    Raises:
+        SnapshotExistsError: There is already a snapshot at the path.
+        SpecError: A column holds what a snapshot can't.
+
+    Example:
+        >>> len(write_snapshot(ray.data.range(10), "a.snap"))
+        10
+    """
+    checked = check_options(**options)
+    execution = dataset.context.execution_options
+    preserved, execution.preserve_order = execution.preserve_order, True
+    try:
+        with begin_with(path, checked) as transaction:
+            sink = _SnapshotDatasink(transaction)
+            dataset.write_datasink(sink, concurrency=concurrency, ray_remote_args=ray_remote_args)
+            return transaction.commit(sink.parts)
+    finally:
+        execution.preserve_order = preserved
+
+
+@dataclass
+class _TaskResult:
+    """The part that one of Ray's tasks wrote, with the number of that task."""
+
+    task: int
+    part: Part
+
+
+class _SnapshotDatasink(Datasink[_TaskResult]):
+    """A Ray datasink whose tasks each write one part of a transaction."""
+
+    def __init__(self, transaction: Transaction) -> None:
+        self._transaction = transaction
+        self.parts: list[Part] = []
+
+    def get_name(self) -> str:
+        return "Snapshot"
+
+    def write(self, blocks: Iterable[Any], ctx: Any) -> _TaskResult:
+        tables = (BlockAccessor.for_block(block).to_arrow() for block in blocks)
+        batches = (_to_batch(table) for table in tables if table.num_rows)
+        return _TaskResult(ctx.task_idx, self._transaction.write_part(batches, batched=True))
+
+    def on_write_complete(self, write_result: Any) -> None:
+        # Ray reports one attempt of each task, so the files of a worker that died are never listed.
+        self.parts = [written.part for written in sorted(write_result.write_returns, key=lambda w: w.task)]
+
+
+def _to_batch(table: pa.Table) -> TableRows:
+    """No origins are kept, since the Arrow types of Ray's own extensions may hold pickles."""
+    try:
+        refuse_repeated_names(table.column_names)
+        members = {field.name: rows_of_column(field, table[field.name], in_table=False) for field in table.schema}
+    except TypeMismatch as error:
+        raise SpecError(f"The column {nests.path_name(error.path)!r}: {error}.") from None
+    return TableRows(members, table.num_rows, dict.fromkeys(members, Origin()))
