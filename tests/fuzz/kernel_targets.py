@@ -22,7 +22,6 @@ from snapshot_io._formats.columnar.gather import KernelReader, KernelShard
 from snapshot_io._formats.columnar.shards import BlockPlace
 from snapshot_io._formats.tensorflow.records import Framing, check_records
 from snapshot_io._interchange.tfrecord import examples
-from snapshot_io._interchange.tfrecord.lockstep import WireReader
 from snapshot_io._interchange.tfrecord.records import Records
 from snapshot_io._kernels.encoding import Encoding
 from snapshot_io._kernels.pages import decode_pages, encode_pages
@@ -108,24 +107,24 @@ def scan_records(data):
 
 
 def examples_agree(payloads):
-    """Whether the kernel takes these records. If so, its twin must need no help from protobuf, and find the same."""
+    """Whether the kernel takes these records. If so, protobuf must find the same."""
 
-    def plain(features):
-        return {
-            name: (
-                [exact(array) for array in (feature.rows, feature.kinds, feature.counts)],
-                {kind: exact(np.asarray(values)) for kind, values in feature.values.items()},
-            )
-            for name, feature in features.items()
+    def column(feature):
+        arrays = [exact(array) for array in (feature.rows, feature.kinds, feature.counts)]
+        return arrays, {kind: exact(np.asarray(values)) for kind, values in feature.values.items()}
+
+    def plain(context, feature_lists):
+        lists = {
+            name: (exact(rows), exact(sizes), column(steps)) for name, (rows, sizes, steps) in feature_lists.items()
         }
+        return {name: column(feature) for name, feature in context.items()}, lists
 
     bounds = np.cumsum([0] + [len(payload) + 16 for payload in payloads])
     # Without the last checksum, so that AddressSanitizer sees a read that goes past the record.
     records = Records(tfrecords.framed(payloads)[:-4], bounds, None, 0, False)
-    if (features := examples._by_kernel(records)) is None:
+    if (found := examples._by_kernel(records.data, *records.payloads)) is None:
         return False
-    twin = examples._parsed(WireReader(records.data), records.payloads)
-    assert (plain(features), {}) == (plain(twin.context), twin.feature_lists)
+    assert plain(*found) == plain(*in_python(examples.parse_examples, records))
     return True
 
 

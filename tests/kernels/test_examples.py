@@ -1,4 +1,4 @@
-"""The kernel that parses Examples, against its twin in numpy."""
+"""The kernel that parses Examples, against protobuf."""
 
 import gc
 import random
@@ -8,6 +8,7 @@ import pytest
 
 import snapshot_io as sio
 from snapshot_io import _kernels
+from snapshot_io._base.limits import MAX_FEATURES
 from tests.fuzz.kernel_targets import AN_EXAMPLE, examples_agree, in_python
 from tests.support.elements import exact
 from tests.support.memory import kept_bytes, tracing
@@ -15,7 +16,6 @@ from tests.support.tfrecords import (
     entry,
     example,
     field,
-    floats,
     ints,
     random_feature,
     saved,
@@ -44,6 +44,18 @@ def test_usual_examples(seed):
     assert examples_agree([*random_examples(rng, rng.choice([1, 30, 300])), b""])
 
 
+@pytest.mark.parametrize("seed", range(10))
+def test_sequence_examples_and_kinds_that_change(seed):
+    rng = random.Random(seed)
+
+    def record():
+        context = {name: random_feature(rng) for name in rng.sample(NAMES, rng.randrange(4))}
+        steps = {name: [random_feature(rng) for _ in range(rng.randrange(4))] for name in rng.sample("abs", 2)}
+        return sequence_example(context, **steps) if rng.random() < 0.8 else example(context)
+
+    assert examples_agree([record() for _ in range(rng.choice([1, 30, 300]))])
+
+
 @pytest.mark.parametrize("seed", range(5))
 def test_an_import_is_the_same_on_both_paths(tmp_path, seed):
     file = saved(tmp_path / "a.tfrecord", random_examples(random.Random(seed), 200))
@@ -55,16 +67,19 @@ def test_integers_of_every_length_and_the_bits_of_floats():
     numbers = [2**bits - less for bits in range(63) for less in (0, 1)] + [-1, 2**63 - 1, -(2**63)]
     odd_floats = field(2, field(1, np.array([0x7F800001, 0xFFC12345, 0x80000000], "<u4").tobytes()))
     data = example(i=ints(*numbers), f=odd_floats)
+    assert examples_agree([data])
     integers, fractions = _kernels.compiled.parse_examples(data, np.array([0]), np.array([len(data)]))
-    assert integers[5].tolist() == numbers
-    assert fractions[5].view("<u4").tolist() == [0x7F800001, 0xFFC12345, 0x80000000]
+    assert integers[9].tolist() == numbers
+    assert fractions[8].view("<u4").tolist() == [0x7F800001, 0xFFC12345, 0x80000000]
 
 
 @pytest.mark.parametrize(
     "record",
     [
-        example(i=floats(1)),
-        sequence_example({}, steps=[ints(1)]),
+        field(2, b"") + field(1, b""),
+        field(2, entry("twice", b"") + entry("twice", b"")),
+        field(2, entry("steps", field(2, ints(1)))),
+        example({"\nnested": b""}),
         field(1, entry("twice", ints(1)) + entry("twice", ints(2))),
         field(1, field(1, field(1, b"\xff") + field(2, ints(1)))),
         field(1, field(1, field(2, ints(1)) + field(1, b"late"))),
@@ -81,17 +96,18 @@ def test_what_is_unusual_is_handed_back(record):
     assert not examples_agree([AN_EXAMPLE, record])
 
 
-@pytest.mark.parametrize("count", [1024, 1025])
+@pytest.mark.parametrize("count", [MAX_FEATURES, MAX_FEATURES + 1])
 def test_many_names(count):
     record = example({f"name {number}": ints(number) for number in range(count)})
-    assert examples_agree([record, record]) == (count == 1024)
+    assert examples_agree([record, record]) == (count == MAX_FEATURES)
 
 
-def test_every_change_of_one_byte():
+@pytest.mark.parametrize("record", [AN_EXAMPLE, sequence_example({"a": ints(1)}, a=[ints(2, 300), b"", strings(b"s")])])
+def test_every_change_of_one_byte(record):
     verdicts = {
-        examples_agree([AN_EXAMPLE, AN_EXAMPLE[:at] + bytes([byte]) + AN_EXAMPLE[at + 1 :]])
-        for at in range(len(AN_EXAMPLE))
-        for byte in (0, 1, 0x0A, 0x12, 0x1A, 0x7F, 0x80, 0xFF, AN_EXAMPLE[at] ^ 1)
+        examples_agree([record, record[:at] + bytes([byte]) + record[at + 1 :]])
+        for at in range(len(record))
+        for byte in (0, 1, 0x0A, 0x12, 0x1A, 0x7F, 0x80, 0xFF, record[at] ^ 1)
     }
     assert verdicts == {True, False}
 

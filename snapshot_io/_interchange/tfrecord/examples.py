@@ -1,7 +1,7 @@
 """The parser of many Examples or SequenceExamples at once, which gives a column for each feature."""
 
-from collections.abc import Iterator
-from typing import NamedTuple
+from collections import defaultdict
+from typing import Any, NamedTuple
 
 import numpy as np
 from google.protobuf.message import DecodeError
@@ -10,23 +10,16 @@ from snapshot_io import _kernels
 from snapshot_io._base.limits import MAX_FEATURES
 from snapshot_io._base.profiling import timed
 from snapshot_io._columns import dtypes
-from snapshot_io._columns.columns import JoinedStrings
-from snapshot_io._columns.containers import equal_groups, offsets_of
+from snapshot_io._columns.columns import JoinedStrings, object_array
+from snapshot_io._columns.containers import offsets_of
 from snapshot_io._columns.dtypes import INT64, UINT8, Array, DType
-from snapshot_io._interchange.tfrecord.lockstep import (
-    FIELD_1,
-    FIELD_2,
-    FIELD_3,
-    ByteSpans,
-    IrregularMessage,
-    WireReader,
-)
 from snapshot_io._interchange.tfrecord.records import Records
-from snapshot_io._proto.example_pb2 import SequenceExample
+from snapshot_io._proto.example_pb2 import Feature, SequenceExample
 
 # A Feature's kind is the tag of its list.
-NO_KIND, BYTES_LIST, FLOAT_LIST, INT64_LIST = 0, FIELD_1, FIELD_2, FIELD_3
+NO_KIND, BYTES_LIST, FLOAT_LIST, INT64_LIST = 0, 0x0A, 0x12, 0x1A
 KIND_NAMES = {BYTES_LIST: "bytes", FLOAT_LIST: "float32", INT64_LIST: "int64"}
+_KINDS = {None: NO_KIND, "bytes_list": BYTES_LIST, "float_list": FLOAT_LIST, "int64_list": INT64_LIST}
 
 
 def kind_of(dtype: DType) -> int:
@@ -77,10 +70,6 @@ class NotAnExample(Exception):
         self.row = row
 
 
-class _TooManyFeatures(Exception):
-    """The error for records whose features have more names than the limit allows."""
-
-
 def too_many_features(records: Records) -> Exception:
     reason = f"with the records from there on, the features have over {MAX_FEATURES:,} names, which is the limit"
     return records.file.unsupported(records.place(0), reason, "Store names that keep changing as a feature's values.")
@@ -89,129 +78,91 @@ def too_many_features(records: Records) -> Exception:
 @timed("decode")
 def parse_examples(records: Records) -> Examples:
     """Raises NotAnExample for the first record that is none."""
-    if (context := _by_kernel(records)) is not None:
-        return Examples(context, {})
-    wire = WireReader(records.data)
-    try:
-        try:
-            return _parsed(wire, records.payloads)
-        except IrregularMessage:
-            rewritten = [_rewritten(record, row) for row, record in enumerate(wire.strings(records.payloads))]
-        bounds = offsets_of([len(record) for record in rewritten]) + 8
-        return _parsed(WireReader(b"".join([bytes(8), *rewritten])), ByteSpans(bounds[:-1], bounds[1:]))
-    except _TooManyFeatures:
-        raise too_many_features(records) from None
+    if (examples := _by_kernel(records.data, *records.payloads)) is not None:
+        return examples
+    messages = [_message(record, row) for row, record in enumerate(records.strings())]
+    if _kernels.compiled is not None:
+        # Protobuf writes the usual layout: in order, with numbers packed, and with the last of equal keys.
+        rewritten = [message.SerializeToString() for message in messages]
+        bounds = offsets_of([len(record) for record in rewritten])
+        examples = _by_kernel(b"".join(rewritten), bounds[:-1], bounds[1:])
+    examples = examples or _by_protobuf(messages)
+    if max(map(len, examples)) > MAX_FEATURES:
+        raise too_many_features(records)
+    return examples
 
 
-def _by_kernel(records: Records) -> dict[str, FeatureColumn] | None:
-    """It takes only Examples in the usual layout, in which each name has values of one kind."""
-    found = _kernels.compiled and _kernels.compiled.parse_examples(records.data, *records.payloads)
+def _by_kernel(data: bytes, starts: Array, stops: Array) -> Examples | None:
+    """It takes only records in the usual layout."""
+    found = _kernels.compiled and _kernels.compiled.parse_examples(data, starts, stops)
     if found is None:
         return None
-    features = {}
-    for name, kind, rows, kinds, counts, values, bounds in found:
-        if kind == BYTES_LIST:
-            values = JoinedStrings(values, bounds, is_text=False)
+    examples = Examples({}, {})
+    for key, is_list, rows, lengths, kinds, counts, joined, bounds, floats, integers in found:
         try:
-            features[name.decode()] = FeatureColumn(rows, kinds, counts, {} if kind == NO_KIND else {kind: values})
+            name = key.decode()
         except UnicodeDecodeError:
             return None
-    return features
+        if name.startswith("\n"):
+            return None
+        values = _by_kind(JoinedStrings(joined, bounds, is_text=False), floats, integers)
+        if is_list:
+            steps = FeatureColumn(np.arange(len(kinds)), kinds, counts, values)
+            examples.feature_lists[name] = FeatureListColumn(rows, lengths, steps)
+        else:
+            examples.context[name] = FeatureColumn(rows, kinds, counts, values)
+    return examples
 
 
-def _rewritten(record: bytes, row: int) -> bytes:
-    """The record as protobuf itself writes it: in order, with numbers packed, and with the last of equal keys."""
+def _by_kind(*values: Any) -> dict[int, Array]:
+    return {kind: own for kind, own in zip(KIND_NAMES, values, strict=True) if len(own)}
+
+
+def _message(record: bytes, row: int) -> SequenceExample:
     try:
         message = SequenceExample.FromString(record)
     except (DecodeError, UnicodeDecodeError):
         raise NotAnExample(row) from None
-    whole = message.SerializeToString()
+    size, features = message.ByteSize(), message.context.feature
     message.DiscardUnknownFields()
     # A message with Examples inside it can parse too. Each of their map entries is then taken for a name.
-    has_nested_entries = any(name.startswith("\n") for name in message.context.feature)
-    if has_nested_entries or len(message.SerializeToString()) != len(whole):
+    has_nested_entries = any(name.startswith("\n") and not features[name].ByteSize() for name in features)
+    if has_nested_entries or message.ByteSize() != size:
         raise NotAnExample(row)
-    return whole
+    return message
 
 
-def _parsed(wire: WireReader, records: ByteSpans) -> Examples:
-    context = wire.first_if(records, wire.first_tags(records) == FIELD_1)
-    rest = ByteSpans(context.stops, records.stops)
-    lists = wire.first_if(rest, wire.first_tags(rest) == FIELD_2)
-    _expect_end(lists, records)
-    examples = Examples({}, {})
-    rows, keys, features = _entries(wire, context)
-    kinds, contents = _lists_in(wire, features)
-    for name, own in _by_name(wire, keys, rows):
-        examples.context[name] = _feature(wire, rows[own], kinds[own], contents.take(own))
-    if (lists.starts < lists.stops).any():
-        rows, keys, feature_lists = _entries(wire, lists)
-        for name, own in _by_name(wire, keys, rows):
-            lengths, steps = wire.repeated(feature_lists.take(own))
-            feature = _feature(wire, np.arange(len(steps.starts)), *_lists_in(wire, steps))
-            examples.feature_lists[name] = FeatureListColumn(rows[own], lengths, feature)
+def _by_protobuf(messages: list[SequenceExample]) -> Examples:
+    context: dict[str, dict[int, Feature]] = defaultdict(dict)  # By name, and then by row.
+    lists: dict[str, dict[int, list[Feature]]] = defaultdict(dict)
+    for row, message in enumerate(messages):
+        for name, feature in message.context.feature.items():
+            context[name][row] = feature
+        for name, feature_list in message.feature_lists.feature_list.items():
+            lists[name][row] = list(feature_list.feature)
+    examples = Examples({name: _column(features) for name, features in context.items()}, {})
+    for name, own in lists.items():
+        steps = _column(dict(enumerate(step for steps in own.values() for step in steps)))
+        lengths = np.fromiter(map(len, own.values()), INT64)
+        examples.feature_lists[name] = FeatureListColumn(np.fromiter(own, INT64), lengths, steps)
     return examples
 
 
-def _expect_end(last_fields: ByteSpans, messages: ByteSpans) -> None:
-    if (last_fields.stops != messages.stops).any():
-        raise IrregularMessage
-
-
-def _entries(wire: WireReader, maps: ByteSpans) -> tuple[Array, ByteSpans, ByteSpans]:
-    """The row, the key and the value of each entry of some maps."""
-    counts, entries = wire.repeated(maps)
-    keys = wire.first(entries, FIELD_1)
-    values = wire.first(ByteSpans(keys.stops, entries.stops), FIELD_2)
-    _expect_end(values, entries)
-    return np.repeat(np.arange(len(counts)), counts), keys, values
-
-
-def _by_name(wire: WireReader, keys: ByteSpans, rows: Array) -> Iterator[tuple[str, Array]]:
-    """Each name, with the positions of its entries."""
-    names, numbers = wire.numbered(keys)
-    if len(names) > MAX_FEATURES:
-        raise _TooManyFeatures
-    # Numpy sorts such narrow numbers in linear time.
-    for number, own in equal_groups(numbers.astype(np.min_scalar_type(len(names)))):
-        own_rows = rows[own]
-        if (own_rows[1:] == own_rows[:-1]).any():
-            raise IrregularMessage
-        try:
-            name = names[number].decode()
-        except UnicodeDecodeError:
-            raise IrregularMessage from None
-        yield name, own
-
-
-def _lists_in(wire: WireReader, features: ByteSpans) -> tuple[Array, ByteSpans]:
-    """Each Feature's kind, and its BytesList or its packed numbers."""
-    kinds = wire.first_tags(features)
-    has_numbers = (kinds == FLOAT_LIST) | (kinds == INT64_LIST)
-    lists = wire.first_if(features, has_numbers | (kinds == BYTES_LIST))
-    _expect_end(lists, features)
-    has_numbers &= wire.first_tags(lists) == FIELD_1
-    packed = wire.first_if(lists, has_numbers)
-    if ((packed.stops != lists.stops) & (kinds != BYTES_LIST)).any():
-        raise IrregularMessage
-    return kinds, ByteSpans(packed.starts, lists.stops)
-
-
-def _feature(wire: WireReader, rows: Array, kinds: Array, contents: ByteSpans) -> FeatureColumn:
-    if len(kinds) and kinds[0] != NO_KIND and (kinds == kinds[0]).all():
-        counts, values = _values(wire, int(kinds[0]), contents)
-        return FeatureColumn(rows, kinds, counts, {int(kinds[0]): values} if len(values) else {})
-    feature = FeatureColumn(rows, kinds, np.zeros(len(kinds), INT64), {})
-    for kind in KIND_NAMES:
-        if (own := kinds == kind).any():
-            feature.counts[own], values = _values(wire, kind, contents.take(own))
-            if len(values):
-                feature.values[kind] = values
-    return feature
-
-
-def _values(wire: WireReader, kind: int, contents: ByteSpans) -> tuple[Array, Array]:
-    if kind == BYTES_LIST:
-        counts, strings = wire.repeated(contents)
-        return counts, wire.strings(strings)
-    return wire.floats(contents) if kind == FLOAT_LIST else wire.integers(contents)
+def _column(features: dict[int, Feature]) -> FeatureColumn:
+    kinds, counts = [], []
+    strings: list[bytes] = []
+    floats = bytearray()
+    integers: list[int] = []
+    for feature in features.values():
+        kind = feature.WhichOneof("kind")
+        values = getattr(feature, kind).value if kind else ()
+        kinds.append(_KINDS[kind])
+        counts.append(len(values))
+        if kind == "bytes_list":
+            strings += values
+        elif kind == "int64_list":
+            integers += values
+        elif values:  # A Python float would change the bits of some NaNs.
+            floats += feature.float_list.SerializeToString()[-4 * len(values) :]
+    by_kind = _by_kind(object_array(strings), np.frombuffer(floats, "<f4"), np.array(integers, INT64))
+    return FeatureColumn(np.fromiter(features, INT64), np.array(kinds, UINT8), np.array(counts, INT64), by_kind)

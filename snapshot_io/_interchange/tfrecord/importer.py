@@ -10,12 +10,12 @@ from contextlib import closing
 from itertools import islice
 
 from snapshot_io._base.threads import in_background
+from snapshot_io._columns.columns import object_array
 from snapshot_io._columns.nests import Path
 from snapshot_io._interchange.importer import Elements, Importer, Pieces, SourceBatch, StartOver
 from snapshot_io._interchange.source_file import SourceFile
 from snapshot_io._interchange.tfrecord.examples import Examples, NotAnExample, parse_examples
 from snapshot_io._interchange.tfrecord.layout import ElementLayout, FeatureSurvey
-from snapshot_io._interchange.tfrecord.lockstep import WireReader
 from snapshot_io._interchange.tfrecord.records import Records, records_in
 from snapshot_io._schema.field_type import FieldType
 
@@ -104,7 +104,7 @@ def _pieces(
     records: Records, examples: Examples | NotAnExample | None, layout: ElementLayout
 ) -> Iterator[SourceBatch | Elements]:
     if not layout.are_examples or not isinstance(examples, Examples):
-        yield records.as_piece(WireReader(records.data).strings(records.payloads))
+        yield records.as_piece(object_array(records.strings()))
     elif records.size * layout.width <= _MOST_CELLS:
         yield records.as_piece(layout.batch(examples, records.size))
     else:

@@ -19,7 +19,6 @@ from snapshot_io._formats.tensorflow.records import (
 )
 from snapshot_io._interchange.importer import Elements, SourceBatch
 from snapshot_io._interchange.source_file import SourceFile, place_of_offset
-from snapshot_io._interchange.tfrecord.lockstep import ByteSpans
 
 # Numpy needs many records in a piece to be quick, and the processor's cache not too many.
 _FEWEST_BYTES, _MOST_BYTES, _RECORDS_IN_A_PIECE = MIB, 2 * MIB, 8192
@@ -43,8 +42,13 @@ class Records(NamedTuple):
         return len(self.bounds) - 1
 
     @property
-    def payloads(self) -> ByteSpans:
-        return ByteSpans(self.bounds[:-1] + HEADER_BYTES, self.bounds[1:] - TRAILER_BYTES)
+    def payloads(self) -> tuple[Array, Array]:
+        """The start and the stop of each record's content."""
+        return self.bounds[:-1] + HEADER_BYTES, self.bounds[1:] - TRAILER_BYTES
+
+    def strings(self) -> list[bytes]:
+        starts, stops = self.payloads
+        return [self.data[start:stop] for start, stop in zip(starts.tolist(), stops.tolist(), strict=True)]
 
     def place(self, row: int) -> str:
         return place_of_offset(self.offset + int(self.bounds[row]), self.is_compressed)
