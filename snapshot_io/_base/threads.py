@@ -33,6 +33,8 @@ _IDLE_SECONDS = 1.0
 # The garbage collector may close an iterator on the very thread that one of its tasks is waiting for.
 _CLOSING_SECONDS = 5.0
 _FOREVER = -1.0
+# Those of the task that a thread of the pool is running.
+_cancellations: contextvars.ContextVar[tuple[list[bool], ...]] = contextvars.ContextVar("cancellations", default=())
 
 
 def thread_count(threads: int | None, at_least: int = 1) -> int:
@@ -48,6 +50,16 @@ def _refuse_fork(process: int) -> None:
         raise RuntimeError("This iterator or writer was started before a fork. Make a new one in this process.")
 
 
+class Cancelled(Exception):
+    """The error that ends a task whose result nobody wants any more."""
+
+
+def raise_if_cancelled() -> None:
+    """For a task that waits long: raise if it was cancelled, or the task that submitted it was."""
+    if any(_cancellations.get()):
+        raise Cancelled
+
+
 class Task(Generic[T]):
     """A function that runs at most once, on the first thread to call `run`."""
 
@@ -56,6 +68,8 @@ class Task(Generic[T]):
     def __init__(self, function: Callable[[], T]) -> None:
         self.is_done = False
         self.thread: int | None = None  # While it runs.
+        # A list for each task that led to this one, and its own. One that isn't empty says that its task was cancelled.
+        self.cancellations: tuple[list[bool], ...] = (*_cancellations.get(), [])
         self._unclaimed = [function]
         self._errors: list[BaseException] = []
         self._process = os.getpid()
@@ -79,6 +93,8 @@ class Task(Generic[T]):
     def cancel(self) -> None:
         """Don't run, unless it has begun. Nobody may wait for it afterwards."""
         self._unclaimed.clear()
+        if not self.is_done:
+            self.cancellations[-1].append(True)
 
     def wait(self, seconds: float = _FOREVER) -> None:
         """Wait for its end, unless that can't come: in a forked child, at exit, or in a finalizer on its own thread."""
@@ -108,6 +124,7 @@ class _Loan(Task[None]):
 
     def _work(self) -> None:
         while (task := self.inbox.get()) is not None:
+            _cancellations.set(task.cancellations)
             task.run()
             self._unfinished.discard(task)
             del task

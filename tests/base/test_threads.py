@@ -88,6 +88,25 @@ def test_close_drops_what_has_not_begun_and_waits_for_the_rest():
     assert first.is_done and not ran
 
 
+@pytest.mark.parametrize("is_nested", [False, True])
+def test_a_running_task_can_learn_that_it_was_cancelled(is_nested):
+    queue, has_begun = TaskQueue(1), threading.Event()
+
+    def waiting():
+        threads.raise_if_cancelled()
+        has_begun.set()
+        for _ in range(1000 * HUNG):
+            time.sleep(0.001)
+            threads.raise_if_cancelled()
+
+    task = queue.submit(partial(run_together, [int, waiting]) if is_nested else waiting)
+    assert has_begun.wait(HUNG)
+    queue.close()
+    with pytest.raises(threads.Cancelled):
+        task.result()
+    assert run_together([threads.raise_if_cancelled] * 3) == [None] * 3
+
+
 def test_a_background_iterator_closes_its_source():
     source = (number for number in range(9))
     with contextlib.closing(in_background(source, 2)) as items:
