@@ -90,8 +90,11 @@ def test_a_snapshot_works_after_a_fork_in_the_middle_of_a_read(large):
 def test_the_import_is_light(path):
     script = f"""
 import sys, snapshot_io as sio
+assert "importlib.metadata" not in sys.modules
 list(sio.write({str(path)!r}, range(9)))
-heavy = "tensorflow click tqdm torch fsspec ray ml_dtypes isal importlib.metadata"
+heavy = "tensorflow click tqdm torch fsspec ray ml_dtypes isal"
+if hasattr(sio._kernels.compiled, "crc32c"):
+    heavy += " importlib.metadata"  # The crc32c package imports it.
 print(sorted(set(sys.modules) & set(heavy.split())))
 unfinished = iter(sio.open({str(path)!r}))
 next(unfinished)

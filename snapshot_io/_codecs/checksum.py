@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from snapshot_io._base.crc32c import crc32c
 from snapshot_io._base.profiling import timed
+from snapshot_io._kernels import crc32c
 
 # Up to this size the checksum takes less time than getting the GIL back would.
 _SHORT_BYTES = 2 << 20

@@ -6,6 +6,7 @@ that meets anything unusual hands it back.
 
 import importlib
 import os
+from collections.abc import Callable
 from typing import Any
 
 
@@ -20,4 +21,12 @@ def _load() -> tuple[Any, str]:
         return None, f"pure Python, as the extension can't be loaded: {error}"
 
 
+def _crc32c_of_package(*arguments: Any) -> int:
+    import crc32c  # Late, since that takes a quarter as long as importing numpy.
+
+    return crc32c.crc32c(*arguments)
+
+
 compiled, DESCRIPTION = _load()
+# (data, previous=0, may_release_gil=True). The extension has it where it can use the processor's instruction.
+crc32c: Callable[..., int] = getattr(compiled, "crc32c", _crc32c_of_package)

@@ -7,10 +7,9 @@ from typing import Any
 import numpy as np
 
 from snapshot_io import _kernels
-from snapshot_io._base.crc32c import crc32c
 from snapshot_io._base.limits import MIB
 from snapshot_io._base.profiling import timed
-from snapshot_io._kernels import differences, packing, phrases
+from snapshot_io._kernels import crc32c, differences, packing, phrases
 from snapshot_io._kernels.encoding import UNSIGNED, Array, Encoding, malformed_page
 from snapshot_io._proto.snapshot_pb2 import Stream
 

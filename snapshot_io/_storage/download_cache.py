@@ -10,8 +10,8 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, BinaryIO
 
-from snapshot_io._base.crc32c import crc32c
 from snapshot_io._base.limits import KIB
+from snapshot_io._kernels import crc32c
 from snapshot_io._storage.base import FileRange, NoRangesError, SizeMismatch
 from snapshot_io._storage.locks import FileLock, lock_file
 

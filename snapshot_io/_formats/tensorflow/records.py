@@ -6,12 +6,12 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 
 from snapshot_io import _kernels
-from snapshot_io._base.crc32c import crc32c
 from snapshot_io._base.errors import Malformed
 from snapshot_io._base.limits import KIB, MAX_PROTOBUF_BYTES
 from snapshot_io._base.profiling import timed
 from snapshot_io._codecs.checksum import checksum_of
 from snapshot_io._columns.dtypes import INT64, Array
+from snapshot_io._kernels import crc32c
 
 Data: TypeAlias = bytes | memoryview
 

@@ -14,7 +14,6 @@ from typing import Any
 
 import numpy as np
 
-from snapshot_io._base.crc32c import crc32c
 from snapshot_io._base.limits import KIB, MAX_PROTOBUF_BYTES
 from snapshot_io._base.profiling import timed
 from snapshot_io._catalog.runs import shard_name
@@ -38,6 +37,7 @@ from snapshot_io._formats.tensorflow.types import (
     stored_schema,
     widened_chunk,
 )
+from snapshot_io._kernels import crc32c
 from snapshot_io._schema.schema import Schema
 from snapshot_io._storage.base import Storage
 

@@ -22,7 +22,10 @@
 #define HAS_HARDWARE (getauxval(AT_HWCAP) & HWCAP_CRC32)
 #endif
 
+#define STRIPE 1024 /* Long runs of bytes are taken three stripes at a time. */
+
 static uint32_t table[8][256];
+static uint32_t past_stripe[4][256]; /* What each byte of a CRC adds to the CRC one stripe later. */
 static bool has_hardware;
 
 static inline uint64_t word_at(const uint8_t *data) {
@@ -66,7 +69,15 @@ HARDWARE static void three_in_hardware(uint32_t crcs[3], const uint8_t *const da
 #endif
 
 uint32_t checksum(uint32_t crc, const uint8_t *data, size_t size) {
-    return has_hardware ? in_hardware(crc, data, size) : in_software(crc, data, size);
+    if (!has_hardware) return in_software(crc, data, size);
+    for (; size >= 3 * STRIPE; size -= 3 * STRIPE, data += 3 * STRIPE) {
+        uint32_t crcs[3] = {crc};
+        three_in_hardware(crcs, ((const uint8_t *[]){data, data + STRIPE, data + 2 * STRIPE}), STRIPE);
+        for (int stripe = 1; stripe < 3; stripe++)
+            for (int k = 0; k < 4; k++) crcs[stripe] ^= past_stripe[k][crcs[stripe - 1] >> 8 * k & 255];
+        crc = crcs[2];
+    }
+    return in_hardware(crc, data, size);
 }
 
 void checksum_three(uint32_t crcs[3], const uint8_t *const data[3], const size_t sizes[3]) {
@@ -85,7 +96,22 @@ static PyObject *checksums_both_ways(PyObject *Py_UNUSED(module), PyObject *args
     return Py_BuildValue("II", checksum(crc, bytes, size), in_software(crc, bytes, size));
 }
 
+/* (data, previous=0, may_release_gil=True), as in the crc32c package. */
+static PyObject *crc32c(PyObject *Py_UNUSED(module), PyObject *const *args, Py_ssize_t count) {
+    if (count < 1 || count > 3) return PyErr_Format(PyExc_TypeError, "crc32c takes 1 to 3 arguments");
+    uint32_t crc = count > 1 ? (uint32_t)PyLong_AsUnsignedLongMask(args[1]) : 0;
+    long may_release_gil = count > 2 ? PyLong_AsLong(args[2]) : 1;
+    Py_buffer data;
+    if (PyErr_Occurred() || PyObject_GetBuffer(args[0], &data, PyBUF_SIMPLE)) return NULL;
+    PyThreadState *thread = may_release_gil ? release_for(data.len) : NULL;
+    crc = checksum(crc, data.buf, data.len);
+    regain(thread);
+    PyBuffer_Release(&data);
+    return PyLong_FromUnsignedLong(crc);
+}
+
 static PyMethodDef methods[] = {{"checksums_both_ways", checksums_both_ways, METH_VARARGS, NULL}, {0}};
+static PyMethodDef methods_in_hardware[] = {{"crc32c", (PyCFunction)(void (*)(void))crc32c, METH_FASTCALL, NULL}, {0}};
 
 int add_checksum(PyObject *module) {
     has_hardware = HAS_HARDWARE;
@@ -95,6 +121,16 @@ int add_checksum(PyObject *module) {
             crc = crc >> 1 ^ (crc & 1 ? 0x82F63B78 : 0);
             table[bit / 8][byte] = crc;
         }
+    }
+    if (has_hardware) {
+        static const uint8_t zeros[STRIPE];
+        for (int k = 0; k < 4; k++)
+            for (uint32_t byte = 1; byte < 256; byte++) {
+                uint32_t rest = byte & (byte - 1); /* A CRC is linear, so only single bits need computing. */
+                past_stripe[k][byte] = rest ? past_stripe[k][rest] ^ past_stripe[k][byte ^ rest]
+                                            : ~in_hardware(~(byte << 8 * k), zeros, STRIPE);
+            }
+        if (PyModule_AddFunctions(module, methods_in_hardware)) return -1;
     }
     return PyModule_AddFunctions(module, methods);
 }
