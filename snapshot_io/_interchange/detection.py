@@ -1,5 +1,6 @@
 """Detection of which of a source's files hold the data, and in which format, from their content and their names."""
 
+import json
 import posixpath
 import re
 import struct
@@ -25,7 +26,7 @@ from snapshot_io._interchange.listing import Listing, table_with_history, withou
 from snapshot_io._interchange.registry import FILE_FORMATS
 from snapshot_io._interchange.source_file import PipedFile, SourceFile, from_common_folder
 from snapshot_io._interchange.splits import ALL, SourceSplit, Splits, chosen_among
-from snapshot_io._interchange.streams import compression_of, encoding_of
+from snapshot_io._interchange.streams import compression_of
 
 # What Spark, Hadoop, Hugging Face and people leave beside the data.
 _COMPANION = re.compile(
@@ -72,8 +73,7 @@ def _kind_by_signature(start: bytes) -> str | None:
 
 
 def _starts_like_json(start: bytes) -> bool:
-    encoding, mark_bytes = encoding_of(start)
-    return start[mark_bytes:].decode(encoding, "replace").lstrip().startswith(("{", "["))
+    return start.decode(json.detect_encoding(start), "replace").lstrip().startswith(("{", "["))
 
 
 class ChosenFiles(NamedTuple):
@@ -271,8 +271,8 @@ def _sort_of(file: SourceFile) -> str:
 def _of_one_kind(listing: Listing, files: list[SourceFile], format: str | None) -> ChosenFiles:
     by_kind: dict[str | None, list[SourceFile]] = defaultdict(list)
     for file in files:
-        # A look at each remote file would cost a request, and at each image a seek.
-        trusts_name = file.local_path is None or kind_by_name(file.base_name) == "media"
+        # A look at each file may cost a round trip, and at each image a seek.
+        trusts_name = file.storage.parallel_reads > 1 or kind_by_name(file.base_name) == "media"
         kind = kind_of(file, trusts_name)
         if kind is not None or file.size:
             by_kind[kind or format].append(file)

@@ -10,10 +10,11 @@ from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import closing
 from functools import partial
+from itertools import groupby
 from typing import Any, NamedTuple
 
 from snapshot_io._base.errors import IncompleteSnapshotError, Problem, refuse_lfs_pointer
-from snapshot_io._base.limits import MAX_IMPORTED_FILE_BYTES, MIB
+from snapshot_io._base.limits import MAX_IMPORTED_FILE_BYTES
 from snapshot_io._base.threads import run_ahead
 from snapshot_io._catalog.discovery import ending_of, kind_by_name
 from snapshot_io._catalog.runs import is_litter
@@ -21,7 +22,7 @@ from snapshot_io._interchange.importer import Elements, FileColumns, Importer, P
 from snapshot_io._interchange.json_parsing import JsonFile
 from snapshot_io._interchange.json_survey import JsonSurvey
 from snapshot_io._interchange.listing import Listing, files_in, without_snapshots
-from snapshot_io._interchange.source_file import SourceFile, from_common_folder
+from snapshot_io._interchange.source_file import SourceFile, from_common_folder, read_whole
 from snapshot_io._interchange.splits import ALL, SourceSplit, Splits
 from snapshot_io._schema.kinds.json import JsonSpec
 from snapshot_io._storage.base import Storage
@@ -36,8 +37,7 @@ _NO_CLASS = re.compile(
 _NAMES = ("metadata.jsonl", "metadata.jsonl.gz", "metadata.csv")
 _FILE_NAME = "file_name"
 _OWN_FIELDS = ("path", "data")
-_REMOTE_THREADS = 16
-_LOCAL_PIECE_BYTES, _LOCAL_PIECE_FILES = MIB, 256
+_PIECE_FILES = 256
 
 
 class ClassLabels(NamedTuple):
@@ -248,28 +248,30 @@ class FilesImporter(Importer):
         return classes_of(paths, splits.of_each() if splits.are_several else [None] * len(paths), len(paths))
 
     def pieces(self, skip: int) -> Pieces:
-        is_local = self.files[0].local_path is not None
-        # A request takes long, so each remote file is a task of its own.
-        groups = self._groups(skip, _LOCAL_PIECE_FILES if is_local else 1)
-        tasks = (partial(self._piece, group) for group in groups)
-        threads = self.request.threads if is_local or self.request.threads == 1 else _REMOTE_THREADS
+        tasks, threads = (partial(self._piece, group) for group in self._groups(skip)), self.request.threads
+        if threads > 1:
+            threads = max(threads, self.files[0].storage.parallel_reads)
         with closing(run_ahead(tasks, threads, lambda task: sum(item.file.size for item in task.args[0]))) as pieces:
             yield from pieces
 
-    def _groups(self, start: int, most: int) -> Iterator[list[_Item]]:
-        size = 0
-        for stop in range(start + 1, len(self._items) + 1):
-            size += self._items[stop - 1].file.size
-            if stop - start == most or size >= _LOCAL_PIECE_BYTES or stop == len(self._items):
-                yield self._items[start:stop]
-                start, size = stop, 0
+    def _groups(self, start: int) -> Iterator[list[_Item]]:
+        for _, items in groupby(self._items[start:], lambda item: item.file.shared_storage):
+            group, size = [], 0
+            for item in items:
+                group.append(item)
+                size += item.file.size
+                if len(group) == _PIECE_FILES or size >= item.file.storage.task_bytes:
+                    yield group
+                    group, size = [], 0
+            if group:
+                yield group
 
     def _piece(self, items: list[_Item]) -> Elements:
-        return Elements(list(map(self._element, items)), None, lambda row: items[row].file.name)
+        elements = list(map(self._element, items, read_whole([item.file for item in items])))
+        return Elements(elements, None, lambda row: items[row].file.name)
 
-    def _element(self, item: _Item) -> Any:
+    def _element(self, item: _Item, data: bytes) -> Any:
         file = item.file
-        data = file.read(0, file.size + 1)
         if len(data) != file.size:
             raise file.changed()
         refuse_lfs_pointer(file.name, data)

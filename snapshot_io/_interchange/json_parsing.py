@@ -1,5 +1,6 @@
 """The values in a JSON Lines file, or in a file that is one JSON array or object, some at a time."""
 
+import codecs
 import io
 import json
 import re
@@ -8,7 +9,7 @@ from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import partial
 from itertools import chain, starmap
-from typing import Any
+from typing import Any, BinaryIO
 
 import msgspec
 
@@ -17,7 +18,6 @@ from snapshot_io._base.limits import KIB, MAX_DEPTH, MAX_JSON_LINE, MIB
 from snapshot_io._catalog.discovery import ending_of
 from snapshot_io._interchange.importer import Elements
 from snapshot_io._interchange.source_file import SourceFile
-from snapshot_io._interchange.streams import text_pieces
 
 # So few values are alive at once that they stay in the processor's cache, and the garbage collector has little to do.
 _PIECE_BYTES = 64 * KIB
@@ -80,7 +80,7 @@ class JsonFile:
     def _opened(self, is_object: bool = False) -> Iterator[str]:
         """Gives the file's form: "lines", "array" or "object"."""
         with self._file.open_through(self._compression()) as stream:
-            pieces = _with_newlines(text_pieces(stream, _PIECE_BYTES))
+            pieces = _text_pieces(stream)
             start = self._start(pieces)
             self._pieces = chain(start, pieces)
             text = "".join(piece for piece in start if isinstance(piece, str))
@@ -367,15 +367,20 @@ class JsonFile:
         return self._file.unsupported(where, reason, "Put it in quotes.")
 
 
-def _with_newlines(pieces: Iterator[str]) -> Iterator[str | Malformed]:
-    """With any line end as \\n. A failure to decode comes in its turn, so that its line is known."""
+def _text_pieces(stream: BinaryIO) -> Iterator[str | Malformed]:
+    """The text, with any line end as \\n. A failure to decode comes in its turn, so that its line is known."""
+    data = stream.read(max(_PIECE_BYTES, 4))
+    decoder = codecs.getincrementaldecoder(json.detect_encoding(data))()
     newlines = io.IncrementalNewlineDecoder(None, translate=True)
     try:
-        for piece in pieces:
-            yield newlines.decode(piece)
-    except Malformed as error:
-        yield newlines.decode("", final=True)
-        yield Malformed(str(error))
+        while data:
+            yield newlines.decode(decoder.decode(data))
+            data = stream.read(_PIECE_BYTES)
+        yield newlines.decode(decoder.decode(b"", final=True))
+    except UnicodeDecodeError as error:
+        sound = data[: max(0, len(data) - len(error.object) + error.start)]
+        yield newlines.decode(decoder.decode(sound) if sound else "", final=True)
+        yield Malformed(f"it is not valid {error.encoding.upper()}, at the byte 0x{error.object[error.start]:02x}")
 
 
 def _may_be_cut(error: json.JSONDecodeError) -> bool:

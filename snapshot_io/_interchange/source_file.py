@@ -4,8 +4,10 @@ import io
 import json
 import os
 import posixpath
+import tempfile
 import weakref
 from collections.abc import Sequence
+from contextlib import suppress
 from functools import partial
 from typing import Any, BinaryIO
 from urllib.parse import unquote
@@ -15,7 +17,8 @@ from snapshot_io._base.limits import KIB, MAX_METADATA_BYTES, MIB
 from snapshot_io._catalog.discovery import COMPRESSION_ENDINGS
 from snapshot_io._interchange.splits import SourceSplit
 from snapshot_io._interchange.streams import Decompressed, FileOfSize, RangeReader, Spool, compression_of
-from snapshot_io._storage.base import Entry, InputFile, NoRangesError, SizeMismatch, Storage, stays_inside
+from snapshot_io._storage.base import Entry, FileRange, InputFile, NoRangesError, SizeMismatch, Storage, stays_inside
+from snapshot_io._storage.local import LocalStorage
 
 _BUFFER_BYTES = 64 * KIB
 _REQUEST_BYTES = 4 * MIB
@@ -31,10 +34,10 @@ class SourceFile:
     itself, it is the last part of its name. `modified` is None if it isn't known. `split` is set when it is chosen.
     """
 
-    __slots__ = ("__weakref__", "_comes_whole", "_key", "_size", "_storage", "modified", "path", "split")
+    __slots__ = ("__weakref__", "_comes_whole", "_size", "key", "modified", "path", "split", "storage")
 
     def __init__(self, storage: Storage, key: str, path: str, entry: Entry | None = None) -> None:
-        self._storage, self._key, self.path = storage, key, path
+        self.storage, self.key, self.path = storage, key, path
         self.split: SourceSplit | None = None
         self._comes_whole = False
         self._size = None if entry is None else entry.size
@@ -43,7 +46,7 @@ class SourceFile:
     @property
     def name(self) -> str:
         """Its whole path or URL, without secrets, for messages."""
-        return self._storage.describe(self._key)
+        return self.storage.describe(self.key)
 
     @property
     def plain_name(self) -> str:
@@ -57,12 +60,17 @@ class SourceFile:
 
     @property
     def local_path(self) -> str | None:
-        return self._storage.local_path(self._key)
+        return self.storage.local_path(self.key)
+
+    @property
+    def shared_storage(self) -> Storage | None:
+        """Its storage, if that gains from reading many files in one call."""
+        return self.storage if self.storage.parallel_reads > 1 else None
 
     @property
     def size(self) -> int:
         if self._size is None:
-            with self._storage.open(self._key) as file:
+            with self.storage.open(self.key) as file:
                 self._size = file.size()
         return self._size
 
@@ -70,7 +78,7 @@ class SourceFile:
         """The bytes as they are stored, buffered and seekable."""
         if (path := self.local_path) is not None:
             return io.BufferedReader(FileOfSize(path, self.size, self.changed), _BUFFER_BYTES)
-        read = partial(self._read_from, self._storage.open_to_stream(self._key, self.size))
+        read = partial(self._read_from, self.storage.open_to_stream(self.key, self.size))
         return io.BufferedReader(RangeReader(read, lambda: self.size, _REQUEST_BYTES), _BUFFER_BYTES)
 
     def read(self, offset: int, size: int) -> bytes:
@@ -79,7 +87,7 @@ class SourceFile:
             with open(path, "rb") as stream:
                 stream.seek(offset)
                 return stream.read(size)
-        return self._read_from(self._storage.open_listed(self._key, self.size), offset, size)
+        return self._read_from(self.storage.open_listed(self.key, self.size), offset, size)
 
     def _read_from(self, file: InputFile, offset: int, size: int) -> bytes:
         try:
@@ -92,7 +100,7 @@ class SourceFile:
         return _download_of(self).read(offset, size)
 
     def download(self, target: BinaryIO) -> None:
-        self._storage.download(self._key, target)
+        self.storage.download(self.key, target)
 
     def compression(self) -> str | None:
         """Which one the first bytes look like, such as "gzip". A format with a check of its own goes first."""
@@ -129,9 +137,9 @@ class SourceFile:
             raise self.damaged("", f"it is not valid JSON ({error})") from None
 
     def _folder(self) -> tuple[Storage, str] | None:
-        if self._key:
-            return self._storage, posixpath.dirname(self._key)
-        above = self._storage.parent()
+        if self.key:
+            return self.storage, posixpath.dirname(self.key)
+        above = self.storage.parent()
         return None if above is None else (above[0], "")
 
     def beside(self, name: str) -> "SourceFile | None":
@@ -168,6 +176,14 @@ class SourceFile:
     def unsupported(self, where: str, reason: object, advice: str = "") -> UnsupportedError:
         """For what is sound, but past a limit or of a kind that can't be read."""
         return UnsupportedError(Problem(f"{self.at(where)}: {str(reason).rstrip('.')}.", advice))
+
+
+def read_whole(files: Sequence[SourceFile]) -> list[bytes]:
+    """The contents of files with one `shared_storage`. A changed one may give another size than it lists."""
+    if (storage := files[0].shared_storage) is not None:
+        with suppress(SizeMismatch, NoRangesError):  # One at a time, the file that is meant is found.
+            return list(map(bytes, storage.read_ranges([FileRange(f.key, f.size, 0, f.size) for f in files])))
+    return [file.read(0, file.size + 1) for file in files]
 
 
 def place_of_offset(offset: int, is_compressed: bool) -> str:
@@ -218,6 +234,7 @@ class PipedFile(SourceFile):
         self._name = self.path = name
         self._spool = Spool(pipe)
         self.modified = self.split = None
+        self.storage = LocalStorage(tempfile.gettempdir())  # For what reading costs.
 
     @property
     def name(self) -> str:

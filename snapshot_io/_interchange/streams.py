@@ -1,6 +1,5 @@
 """Binary streams over a stored file, a pipe or what those hold compressed, and the text in them."""
 
-import codecs
 import io
 import os
 import re
@@ -20,14 +19,6 @@ _PIECE_BYTES = MIB
 # zstd can't be told how much to give, and gives up to 32,000 times what it gets.
 _ZSTD_INPUT_BYTES = 2 * KIB
 _ZSTD_WINDOW_BYTES = 1 << 31  # What `zstd --long=31` writes. Memory is touched only as a frame fills it.
-# UTF-32's mark starts like UTF-16's.
-_MARKS = (
-    (codecs.BOM_UTF8, "utf-8"),
-    (codecs.BOM_UTF32_LE, "utf-32-le"),
-    (codecs.BOM_UTF32_BE, "utf-32-be"),
-    (codecs.BOM_UTF16_LE, "utf-16-le"),
-    (codecs.BOM_UTF16_BE, "utf-16-be"),
-)
 
 
 class RangeReader(io.RawIOBase):
@@ -213,37 +204,3 @@ def _zstd_pieces(stored: BinaryIO) -> Iterator[bytes]:
         data, frame = (frame.unused_data, None) if frame.eof else (b"", frame)
     if frame is not None:
         raise Malformed("its zstd data is cut short", stored.tell())
-
-
-def encoding_of(start: bytes) -> tuple[str, int]:
-    """And the size of its byte order mark. Without one, JSON's first character is ASCII, so its zeros tell."""
-    for mark, encoding in _MARKS:
-        if start.startswith(mark):
-            return encoding, len(mark)
-    zeros = tuple(byte == 0 for byte in start[:4])
-    if zeros in ((False, True, True, True), (True, True, True, False)):
-        return "utf-32-be" if zeros[0] else "utf-32-le", 0
-    if zeros[:2] in ((False, True), (True, False)):
-        return "utf-16-be" if zeros[0] else "utf-16-le", 0
-    return "utf-8", 0
-
-
-def text_pieces(stream: BinaryIO, size: int) -> Iterator[str]:
-    """The text, about `size` bytes at a time. All that is sound is yielded before a Malformed is raised."""
-    data = stream.read(max(size, 4))
-    encoding, mark_bytes = encoding_of(data)
-    decoder = codecs.getincrementaldecoder(encoding)()
-    is_last, data = not data, data[mark_bytes:]
-    while True:
-        try:
-            text = decoder.decode(data, is_last)
-        except UnicodeDecodeError as error:
-            yield error.object[: error.start].decode(encoding)
-            raise Malformed(
-                f"it is not valid {encoding.upper()}, at the byte 0x{error.object[error.start]:02x}"
-            ) from None
-        yield text
-        if is_last:
-            return
-        data = stream.read(size)
-        is_last = not data

@@ -232,3 +232,20 @@ def test_a_resume_after_classes_were_added(tmp_path):
     folder_of(root, ["val/ant/1", "val/cat/1"])
     with pytest.raises(sio.SnapshotExistsError, match="can't be resumed"):
         sio.convert(root, tmp_path / "b", **options)
+
+
+@pytest.mark.parametrize("has_ranges", [True, False])
+def test_the_files_of_a_server_are_read_in_one_call(tmp_path, path, web, monkeypatch, has_ranges):
+    from snapshot_io._storage.remote import RemoteStorage
+
+    def read_ranges(self, ranges, *arguments):
+        calls.append(len(ranges))
+        return real(self, ranges, *arguments)
+
+    names, calls, real = [f"{number}.jpg" for number in range(9)], [], RemoteStorage.read_ranges
+    folder_of(tmp_path / "in", names)
+    web.has_ranges = has_ranges
+    monkeypatch.setattr(RemoteStorage, "read_ranges", read_ranges)
+    snap = sio.convert(f"{web.url}/in", path, source_format="files")
+    assert list(snap) == [{"path": name, "data": name.encode() * 3} for name in names]
+    assert calls.count(9) == 1 and (calls == [9] or not has_ranges)

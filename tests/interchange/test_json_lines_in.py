@@ -78,6 +78,16 @@ def test_it_reads_the_same_however_it_was_saved(imported, monkeypatch, case):
         assert as_text(imported(data, name)) == as_text(VALUES)
 
 
+@pytest.mark.parametrize("mark", ["", "\ufeff"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16-le", "utf-16-be", "utf-32-le", "utf-32-be"])
+def test_text_that_cannot_be_decoded_is_placed_in_any_encoding(imported, monkeypatch, mark, encoding):
+    data = (mark + '1\r2\r\n3\r"\ud800"\n').encode(encoding, "surrogatepass")
+    for size in (5, 7, 2**17):
+        monkeypatch.setattr(json_parsing, "_PIECE_BYTES", size)
+        with pytest.raises(sio.CorruptSnapshotError, match=f"line 4: it is not valid {encoding.upper()},"):
+            imported(data)
+
+
 @pytest.mark.parametrize(
     ("name", "text", "values"),
     [

@@ -87,7 +87,7 @@ def parse_examples(records: Records) -> Examples:
         bounds = offsets_of([len(record) for record in rewritten])
         examples = _by_kernel(b"".join(rewritten), bounds[:-1], bounds[1:])
     examples = examples or _by_protobuf(messages)
-    if max(map(len, examples)) > MAX_FEATURES:
+    if max(len(examples.context), len(examples.feature_lists)) > MAX_FEATURES:
         raise too_many_features(records)
     return examples
 

@@ -79,7 +79,7 @@ def records_in(file: SourceFile, skip: int = 0) -> Generator[Records, None, int]
 def _pieces_of(file: SourceFile) -> Generator[Records, None, None]:
     compression = None if header_is_intact(file.read(0, HEADER_BYTES), 0) else file.compression()
     is_compressed = compression is not None
-    can_step_back = not is_compressed and file.local_path is not None
+    can_step_back = not is_compressed and file.storage.parallel_reads == 1
     offset, rest, wanted = 0, b"", _FEWEST_BYTES
     with file.open_through(compression) as stream:
         while True:
