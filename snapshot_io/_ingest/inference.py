@@ -7,6 +7,7 @@ fields keep their collectors. Otherwise a wide table would pay for all its field
 
 import copy
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from functools import partial
 from itertools import accumulate
 from typing import Any, NamedTuple
@@ -415,16 +416,12 @@ class TypeInferrer:
 
     def _array_columns(self, batch: Any, known: FieldType) -> Typed | None:
         if isinstance(known, TensorType) and not known.is_blank:
-            try:
+            with suppress(TypeMismatch):
                 return known.collect(batch, self.collecting)
-            except TypeMismatch:
-                pass
-        if known.is_declared:
-            return None
-        try:
-            return TensorType.infer_from_batch(batch).collect(batch, self.collecting)
-        except TypeMismatch:
-            return None
+        if not known.is_declared:
+            with suppress(TypeMismatch):
+                return TensorType.infer_from_batch(batch).collect(batch, self.collecting)
+        return None
 
 
 def _is_array(field: FieldType) -> bool:

@@ -11,7 +11,7 @@ from snapshot_io._arrow import annotations
 from snapshot_io._arrow.decoding import in_pieces
 from snapshot_io._base.limits import MIB
 from snapshot_io._interchange.exporting import Exporter
-from snapshot_io._views.arrow import ArrowLayout
+from snapshot_io._views.arrow import ArrowConverter
 from snapshot_io._views.snapshot import Snapshot, view_of
 
 _ROW_GROUP_BYTES = 8 * MIB
@@ -22,15 +22,15 @@ class ParquetExporter(Exporter):
 
     def __init__(self, snapshot: Snapshot) -> None:
         super().__init__(snapshot)
-        self._layout = ArrowLayout(view_of(snapshot), for_parquet=True)
+        self._converter = ArrowConverter(view_of(snapshot), for_parquet=True)
 
     def write(self, stream: BinaryIO) -> Iterator[int]:
-        schema = self._layout.schema
+        schema = self._converter.schema
         if metadata := view_of(self.snapshot).metadata():
             schema = annotations.with_marks(schema, {annotations.METADATA: json.dumps(metadata)})
         with (
             pq.ParquetWriter(stream, schema, compression="zstd", write_page_checksum=True) as writer,
-            closing(self._layout.record_batches(view_of(self.snapshot))) as batches,
+            closing(self._converter.record_batches(view_of(self.snapshot))) as batches,
         ):
             for table in in_pieces(batches, _ROW_GROUP_BYTES, _ROW_GROUP_BYTES):
                 writer.write_table(table, row_group_size=len(table))

@@ -12,7 +12,7 @@ from typing import Any, ClassVar, NamedTuple, TypeVar
 import numpy as np
 
 from snapshot_io._base.caches import cached_property
-from snapshot_io._base.errors import RowTypeMismatch, TypeMismatch, UnsupportedError
+from snapshot_io._base.errors import TypeMismatch, UnsupportedError
 from snapshot_io._base.limits import MAX_ELEMENT_BYTES
 from snapshot_io._columns.columns import (
     Column,
@@ -196,7 +196,7 @@ class FieldType(ABC):
         return [f"column_{number}" for number in range(len(self.columns))]
 
     @cached_property
-    def layout(self) -> Hashable:
+    def signature(self) -> Hashable:
         """Equal for two types whose columns mean the same, however their dimensions differ."""
         return self.kind, tuple((column.shape and len(column.shape), column.dtype) for column in self.columns)
 
@@ -240,17 +240,6 @@ class FieldType(ABC):
 
     @abstractmethod
     def collector(self, collecting: Collecting) -> Collector: ...
-
-    def collect(self, rows: Any, collecting: Collecting) -> Typed:
-        """A checked copy of a batch's values."""
-        collector = self.collector(collecting)
-        add = collector.adder()
-        for number, row in enumerate(rows):
-            try:
-                add(row)
-            except TypeMismatch as error:
-                raise RowTypeMismatch(error, number) from None
-        return collector.drain()
 
     # Widening. These suit a kind that never widens as they are.
 

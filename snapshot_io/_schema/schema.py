@@ -218,7 +218,7 @@ class Conversion:
         places = {number: place for place, number in enumerate(target_columns)}
         self._picks = [places[number] for number in columns]
         self._is_sure_to_fit = source.root is target.root or _holds(target.root, source.root)
-        self.changes_nothing = self._is_sure_to_fit and self._source.layout == self._target.layout
+        self.changes_nothing = self._is_sure_to_fit and self._source.signature == self._target.signature
         if self.changes_nothing:
             self.source_columns = [self.source_columns[place] for place in self._picks]
 

@@ -193,7 +193,7 @@ def convert(source: FieldType, columns: Sequence[Column], count: int, target: Fi
     """The columns of `count` values in a type that was joined from their own, or in a part of such a type."""
     if not target.columns:
         return []
-    if source.layout == target.layout:
+    if source.signature == target.signature:
         return list(columns)
     if not count:
         return [empty_column(spec) for spec in target.columns]

@@ -78,7 +78,7 @@ def _as_chunk(read: Any) -> Chunk:
     return chunk
 
 
-class ArrowLayout:
+class ArrowConverter:
     """The Arrow schema of a view, and the conversion of its chunks to record batches.
 
     The columns of a dict or a tuple are its members. Any other element is the one column "value".
@@ -179,25 +179,25 @@ def _scan(view: View, place: FieldPlace) -> Iterator[Chunk]:
 
 
 # DuckDB asks for the stream several times for one query, and choosing the types may have read some fields through.
-_LAYOUTS: "weakref.WeakKeyDictionary[View, ArrowLayout]" = weakref.WeakKeyDictionary()
+_CONVERTERS: "weakref.WeakKeyDictionary[View, ArrowConverter]" = weakref.WeakKeyDictionary()
 
 
-def layout_of(view: View) -> ArrowLayout:
-    if (layout := _LAYOUTS.get(view)) is None:
-        layout = _LAYOUTS[view] = ArrowLayout(view)
-    return layout
+def converter_of(view: View) -> ArrowConverter:
+    if (converter := _CONVERTERS.get(view)) is None:
+        converter = _CONVERTERS[view] = ArrowConverter(view)
+    return converter
 
 
 def to_table(view: View) -> pa.Table:
-    layout = layout_of(view)
-    return pa.Table.from_batches(list(layout.record_batches(view)), layout.schema)
+    converter = converter_of(view)
+    return pa.Table.from_batches(list(converter.record_batches(view)), converter.schema)
 
 
 class _StreamBatches:
     """The iterator behind a C stream, which a consumer may call from any of its threads."""
 
     def __init__(self, view: View) -> None:
-        self._batches = layout_of(view).record_batches(view)
+        self._batches = converter_of(view).record_batches(view)
         self._turn = threading.Lock()
         self._failure: str | None = None
         self._only_thread: int | None = None
@@ -250,4 +250,4 @@ def _send_readers_away() -> None:
 def c_stream(view: View, requested_schema: Any) -> Any:
     batches = _StreamBatches(view)
     _STREAMS.add(weakref.ref(batches, _STREAMS.discard))
-    return pa.RecordBatchReader.from_batches(layout_of(view).schema, batches).__arrow_c_stream__(requested_schema)
+    return pa.RecordBatchReader.from_batches(converter_of(view).schema, batches).__arrow_c_stream__(requested_schema)

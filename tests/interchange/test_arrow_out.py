@@ -162,12 +162,12 @@ def test_strings_are_the_same_however_they_are_read(pa, path):
 
 
 def test_numbers_are_not_copied(pa, path):
-    from snapshot_io._views.arrow import layout_of
+    from snapshot_io._views.arrow import converter_of
     from snapshot_io._views.snapshot import view_of
 
     view = view_of(sio.write(path, ({"a": np.ones((2, 3)), "b": np.ones(n + 1), "c": n} for n in range(5))))
     (chunk,) = view.chunks()
-    batch = layout_of(view).record_batch(chunk)
+    batch = converter_of(view).record_batch(chunk)
     addresses = [getattr(column, "values", column).ctypes.data for column in chunk.columns]
     assert [column.buffers()[-1].address for column in batch.columns] == addresses
 

@@ -186,8 +186,8 @@ class WrapperType(FieldType):
         return [TensorSpec((), self.own_dtype), *self.inner.pools]
 
     @cached_property
-    def layout(self) -> Hashable:
-        return self.kind, self.inner.layout
+    def signature(self) -> Hashable:
+        return self.kind, self.inner.signature
 
     @cached_property
     def pools(self) -> list[TensorSpec]:

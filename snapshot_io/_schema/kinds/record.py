@@ -77,8 +77,8 @@ class RecordType(FieldType):
         return [column for field in self.fields for column in field.columns]
 
     @cached_property
-    def layout(self) -> Hashable:
-        return self.is_dict and tuple(self.keys), tuple(field.layout for field in self.fields)
+    def signature(self) -> Hashable:
+        return self.is_dict and tuple(self.keys), tuple(field.signature for field in self.fields)
 
     @cached_property
     def _spans(self) -> list[slice]:

@@ -1,7 +1,8 @@
 """A field that is one array, one number or one string."""
 
 from collections.abc import Hashable, Iterable, Sequence
-from typing import Any, cast
+from contextlib import suppress
+from typing import Any
 
 import numpy as np
 
@@ -91,7 +92,7 @@ class TensorType(ShapedType):
         return [TensorSpec(shape, BYTES if self._box else self.spec.dtype)]
 
     @cached_property
-    def layout(self) -> Hashable:
+    def signature(self) -> Hashable:
         shape = self.columns[0].shape
         return self.kind, shape and len(shape), self.spec.dtype
 
@@ -123,14 +124,17 @@ class TensorType(ShapedType):
     def _inferred(self) -> ValueStatistics | None:
         return None if self.is_declared else self.seen
 
-    def collect(self, rows: Any, collecting: Collecting) -> Typed:
-        if isinstance(rows, np.ndarray | VarLen | JoinedStrings) and len(rows) and not self._box:
-            try:
-                column = self._whole_column(cast(Column, rows), collecting)
+    def collect(self, rows: Column, collecting: Collecting) -> Typed:
+        """A checked copy of a column that isn't empty. Raises TypeMismatch."""
+        if not self._box:
+            with suppress(TypeMismatch):  # A collector takes more, such as empty vectors.
+                column = self._whole_column(rows, collecting)
                 return Typed(self.observing([column]), [column])
-            except TypeMismatch:
-                pass  # Row by row finds the element to name.
-        return super().collect(with_objects(rows), collecting)
+        collector = self.collector(collecting)
+        add = collector.adder()
+        for row in with_objects(rows):
+            add(row)
+        return collector.drain()
 
     def _whole_column(self, rows: Column, collecting: Collecting) -> Column:
         expected, shape = self.admitted_shape, common_shape_of(rows)
