@@ -18,7 +18,7 @@ def test_reads_and_appends_see_the_latest_commit(chain, tmp_path):
     url, options = f"{chain}::{plain}", {"storage_options": {"cache_storage": str(tmp_path)}}
     sio.write(plain, [1])
     assert list(sio.open(url, **options)) == [1]
-    assert list(tmp_path.glob("*.piece"))
+    assert list(tmp_path.glob("*.download"))
     sio.write(plain, [2], mode="overwrite")
     assert list(sio.open(url, **options)) == [2]
     sio.write(url, [3], mode="append", **options)
@@ -30,7 +30,7 @@ def test_each_link_gets_its_options_and_the_commit_its_condition(s3, tmp_path):
     sio.write(f"simplecache::{s3.url}", [1], **options)
     sio.write(f"simplecache::{s3.url}", [2], mode="append", **options)
     assert list(sio.open(f"simplecache::{s3.url}", **options)) == [1, 2]
-    assert list(tmp_path.glob("*.piece"))
+    assert list(tmp_path.glob("*.download"))
 
 
 @pytest.mark.parametrize("has_ranges", [True, False])

@@ -128,13 +128,13 @@ def test_readers_share_a_download_through_the_cache(s3, options, tmp_path):
     with ThreadPoolExecutor(3) as pool:
         for got in pool.map(lambda _: list(sio.open(s3.url, cache_dir=tmp_path, **options)), range(3)):
             assert_same(got, elements)
-    assert s3.bytes_sent <= size
-    flip(sorted(tmp_path.glob("*.piece"))[3], 1000)
+    assert s3.bytes_sent <= size + 2 * 4096  # Neighbouring reads may both fetch the page between them.
+    flip(sorted(tmp_path.glob("*.download"))[0], 1000)
     assert_same(sio.open(s3.url, cache_dir=tmp_path, **options), elements)
     sio.write(s3.url, elements[::-1], mode="overwrite", **options)
     (tmp_path / "mine.txt").write_text("mine")
     assert_same(sio.open(s3.url, cache_dir=tmp_path, cache_bytes=2**21, **options), elements[::-1])
-    assert 0 < sum(file.stat().st_size for file in tmp_path.glob("*.piece")) <= 2**21
+    assert 0 < sum(file.stat().st_blocks * 512 for file in tmp_path.glob("*.download")) <= 2**21
     assert (tmp_path / "mine.txt").exists()
 
 

@@ -197,4 +197,4 @@ def test_the_download_cache(tmp_path, monkeypatch):
         list(sio.open(url, cache_dir=tmp_path))
     monkeypatch.setenv(SWITCH, "off")
     assert_same(sio.open(url, cache_dir=tmp_path), records(5))
-    assert list(tmp_path.glob("*.piece"))
+    assert list(tmp_path.glob("*.download"))
