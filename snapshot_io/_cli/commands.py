@@ -38,8 +38,7 @@ from snapshot_io._interchange.registry import EXPORTED, FILE_FORMATS
 from snapshot_io._ops.bench import WORKLOADS, Bench
 from snapshot_io._schema.kinds.json import JsonSpec
 from snapshot_io._views.snapshot import format_bytes, view_of
-from snapshot_io._write.options import all_compressions
-from snapshot_io._write.progress import Progress
+from snapshot_io._write.options import Progress, all_compressions
 
 F = TypeVar("F", bound=Callable[..., Any])
 

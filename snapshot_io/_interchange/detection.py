@@ -24,9 +24,8 @@ from snapshot_io._formats.tensorflow.records import mask
 from snapshot_io._interchange.files_importer import files_of_sibling_splits, is_metadata
 from snapshot_io._interchange.listing import Listing, table_with_history, without_snapshots
 from snapshot_io._interchange.registry import FILE_FORMATS
-from snapshot_io._interchange.source_file import PipedFile, SourceFile, from_common_folder
+from snapshot_io._interchange.source_file import PipedFile, SourceFile, compression_of, from_common_folder
 from snapshot_io._interchange.splits import ALL, SourceSplit, Splits, chosen_among
-from snapshot_io._interchange.streams import compression_of
 
 # What Spark, Hadoop, Hugging Face and people leave beside the data.
 _COMPANION = re.compile(

@@ -19,8 +19,7 @@ from snapshot_io._storage.base import OutputFile, Storage
 from snapshot_io._storage.locate import PathLike, local_path_of, storage_at
 from snapshot_io._views.snapshot import Snapshot
 from snapshot_io._views.snapshot import open as open_snapshot
-from snapshot_io._write.options import ProgressOption, check_options
-from snapshot_io._write.progress import Progress
+from snapshot_io._write.options import Progress, ProgressOption, check_options
 
 _NOT_WRITTEN = (".bz2", ".xz", ".zip", ".lz4", ".br")
 _WINDOW_BITS = {"gzip": 31, "zlib": 15}

@@ -19,8 +19,8 @@ from snapshot_io._base.threads import run_ahead
 from snapshot_io._catalog.discovery import ending_of, kind_by_name
 from snapshot_io._catalog.runs import is_litter
 from snapshot_io._interchange.importer import Elements, FileColumns, Importer, Pieces
-from snapshot_io._interchange.json_parsing import JsonFile
 from snapshot_io._interchange.json_survey import JsonSurvey
+from snapshot_io._interchange.jsonl_importer import JsonFile
 from snapshot_io._interchange.listing import Listing, files_in, without_snapshots
 from snapshot_io._interchange.source_file import SourceFile, from_common_folder, read_whole
 from snapshot_io._interchange.splits import ALL, SourceSplit, Splits

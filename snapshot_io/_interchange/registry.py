@@ -47,7 +47,7 @@ FILE_FORMATS = {
             "tfrecord.exporter:TFRecordExporter",
             compressions=("gzip", "zlib"),
         ),
-        FileFormat("tfds", "TFDS", "tfds.importer:TfdsImporter"),
+        FileFormat("tfds", "TFDS", "tfds_importer:TfdsImporter"),
         FileFormat(
             "parquet",
             "Parquet",

@@ -17,8 +17,7 @@ from snapshot_io._base.threads import in_background
 from snapshot_io._catalog.labels import joined_metadata
 from snapshot_io._columns import libraries, nests
 from snapshot_io._interchange.importer import Importer, Pieces, SourceBatch
-from snapshot_io._interchange.source_file import SourceFile
-from snapshot_io._interchange.streams import RangeReader
+from snapshot_io._interchange.source_file import RangeReader, SourceFile
 from snapshot_io._write.tables import PIECE_BYTES
 
 _SEQUENCES = ("Sequence", "List", "LargeList")

@@ -33,8 +33,7 @@ from snapshot_io._views.snapshot import Snapshot, view_of
 from snapshot_io._views.snapshot import open as open_snapshot
 from snapshot_io._views.value_scan import ValueScanner, joint_schema
 from snapshot_io._views.view import View, origins_of
-from snapshot_io._write.options import Options, WriteOptions, check_options, taking_options
-from snapshot_io._write.progress import Progress
+from snapshot_io._write.options import Options, Progress, WriteOptions, check_options, taking_options
 from snapshot_io._write.run import Run, target_at
 from snapshot_io._write.run_writer import RunWriter
 

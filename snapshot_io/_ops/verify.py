@@ -19,8 +19,7 @@ from snapshot_io._schema.kinds.empty import NONE, OpaqueSpec
 from snapshot_io._schema.schema import Schema
 from snapshot_io._storage.base import Storage
 from snapshot_io._storage.locate import PathLike, storage_at
-from snapshot_io._write.options import WriteOptions, check_options, taking_options
-from snapshot_io._write.progress import Progress
+from snapshot_io._write.options import Progress, WriteOptions, check_options, taking_options
 from snapshot_io._write.run import Run, target_at
 from snapshot_io._write.run_writer import RunWriter
 

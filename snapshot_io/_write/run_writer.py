@@ -27,8 +27,7 @@ from snapshot_io._columns.libraries import is_from
 from snapshot_io._schema.schema import Schema
 from snapshot_io._views.snapshot import Snapshot, view_of
 from snapshot_io._views.view import origins_of
-from snapshot_io._write.options import classes_of
-from snapshot_io._write.progress import Progress
+from snapshot_io._write.options import Progress, classes_of
 from snapshot_io._write.run import Run
 from snapshot_io._write.shard_writer import ShardWriter
 from snapshot_io._write.tables import PIECE_BYTES, WHOLE_BYTES, TableBatches, as_table, is_table

@@ -21,8 +21,8 @@ from snapshot_io._formats.columnar.frames import BLOCK
 from snapshot_io._formats.columnar.gather import KernelReader, KernelShard
 from snapshot_io._formats.columnar.shards import BlockPlace
 from snapshot_io._formats.tensorflow.records import Framing, check_records
-from snapshot_io._interchange.tfrecord import examples
-from snapshot_io._interchange.tfrecord.records import Records
+from snapshot_io._interchange import tfrecord_parsing
+from snapshot_io._interchange.tfrecord_parsing import Records
 from snapshot_io._kernels.encoding import Encoding
 from snapshot_io._kernels.pages import decode_pages, encode_pages
 from snapshot_io._proto.snapshot_pb2 import SnapshotTensorMetadata, Stream
@@ -122,9 +122,9 @@ def examples_agree(payloads):
     bounds = np.cumsum([0] + [len(payload) + 16 for payload in payloads])
     # Without the last checksum, so that AddressSanitizer sees a read that goes past the record.
     records = Records(tfrecords.framed(payloads)[:-4], bounds, None, 0, False)
-    if (found := examples._by_kernel(records.data, *records.payloads)) is None:
+    if (found := tfrecord_parsing._by_kernel(records.data, *records.payloads)) is None:
         return False
-    assert plain(*found) == plain(*in_python(examples.parse_examples, records))
+    assert plain(*found) == plain(*in_python(tfrecord_parsing.parse_examples, records))
     return True
 
 

@@ -16,7 +16,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import snapshot_io as sio
-from snapshot_io._interchange import json_parsing
+from snapshot_io._interchange import jsonl_importer
 from tests.interchange.lines import as_text, numbered, saved, text_of
 from tests.support.plain import plain
 from tests.support.preemption import Preempted
@@ -30,7 +30,7 @@ JSON = sio.JsonSpec()
 @pytest.fixture
 def small_pieces(monkeypatch):
     """So that pieces end inside lines, characters and line ends, and what comes late is a few lines away."""
-    monkeypatch.setattr(json_parsing, "_PIECE_BYTES", 7)
+    monkeypatch.setattr(jsonl_importer, "_PIECE_BYTES", 7)
 
 
 @pytest.fixture
@@ -74,7 +74,7 @@ SAVED = {
 def test_it_reads_the_same_however_it_was_saved(imported, monkeypatch, case):
     name, data = SAVED[case]
     for size in (5, 2**17):
-        monkeypatch.setattr(json_parsing, "_PIECE_BYTES", size)
+        monkeypatch.setattr(jsonl_importer, "_PIECE_BYTES", size)
         assert as_text(imported(data, name)) == as_text(VALUES)
 
 
@@ -83,7 +83,7 @@ def test_it_reads_the_same_however_it_was_saved(imported, monkeypatch, case):
 def test_text_that_cannot_be_decoded_is_placed_in_any_encoding(imported, monkeypatch, mark, encoding):
     data = (mark + '1\r2\r\n3\r"\ud800"\n').encode(encoding, "surrogatepass")
     for size in (5, 7, 2**17):
-        monkeypatch.setattr(json_parsing, "_PIECE_BYTES", size)
+        monkeypatch.setattr(jsonl_importer, "_PIECE_BYTES", size)
         with pytest.raises(sio.CorruptSnapshotError, match=f"line 4: it is not valid {encoding.upper()},"):
             imported(data)
 
@@ -181,7 +181,7 @@ def _without_wholeness(value):
 def test_any_values_come_back_and_go_out_again(tmp_path_factory, values, piece_bytes):
     folder = tmp_path_factory.mktemp("any")
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(json_parsing, "_PIECE_BYTES", piece_bytes)
+        patch.setattr(jsonl_importer, "_PIECE_BYTES", piece_bytes)
         snap = sio.convert(saved(folder / "in.jsonl", values), folder / "snap")
     assert _without_wholeness([plain(element) for element in snap]) == _without_wholeness(values)
     sio.export(snap, folder / "out.jsonl")
@@ -293,7 +293,7 @@ GOOD = '{"a": 1}\n\n{"a": 2}\n'
 )
 def test_bad_input_is_located_and_publishes_nothing(imported, monkeypatch, path, name, data, error, message):
     for size in (7, 2**17):
-        monkeypatch.setattr(json_parsing, "_PIECE_BYTES", size)
+        monkeypatch.setattr(jsonl_importer, "_PIECE_BYTES", size)
         with pytest.raises(error, match=f"{name}.*{message}"):
             imported(data, name)
         assert not path.exists()
@@ -309,7 +309,7 @@ def test_an_endless_line_is_refused_at_the_limit(monkeypatch, path, start):
             return start if self.given == 1 else start[-1:].replace(b'"', b"x") * 2**16
 
     pipe = Endless()
-    monkeypatch.setattr(json_parsing, "MAX_JSON_LINE", 2**20)
+    monkeypatch.setattr(jsonl_importer, "MAX_JSON_LINE", 2**20)
     monkeypatch.setattr(sys, "stdin", type("Input", (), {"buffer": pipe}))
     with pytest.raises(sio.UnsupportedError, match=r"standard input, line 2: .* over the limit of 1,048,576"):
         sio.convert("-", path)

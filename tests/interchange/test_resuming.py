@@ -7,8 +7,7 @@ import pytest
 
 import snapshot_io as sio
 from snapshot_io._columns.dtypes import INT64
-from snapshot_io._interchange import importing, json_parsing
-from snapshot_io._interchange.tfds import features
+from snapshot_io._interchange import importing, jsonl_importer, tfds_importer
 from snapshot_io._interchange.tfrecord.layout import ElementLayout, Form
 from snapshot_io._write.run import Run
 from tests.interchange.lines import as_text, numbered, saved
@@ -23,7 +22,7 @@ SMALL = {"block_bytes": 32, "shard_bytes": 1, "threads": 1}
 
 @pytest.fixture(autouse=True)
 def small_pieces(monkeypatch):
-    monkeypatch.setattr(json_parsing, "_PIECE_BYTES", 64)
+    monkeypatch.setattr(jsonl_importer, "_PIECE_BYTES", 64)
 
 
 def interrupt(source, path, count, mode="resume"):
@@ -151,4 +150,5 @@ def test_the_forms_that_a_marker_stores_keep_their_hashes():
     layout = ElementLayout(True, {"é": Form((10,), True)}, {"b": Form((), False)})
     assert layout.digest() == "9b275228ed98be0cfcf9c4d8bae54f2220ea74c2eb102b5f7d363d4356a86c22"
     tensor = "Tensor(shape=(2,), dtype=dtype('int64'), encoding='none', is_optional=False, has_labels=False)"
-    assert ascii(features.Sequence(features.Tensor((2,), INT64))) == f"Sequence(item={tensor}, length=None)"
+    node = tfds_importer.Sequence(tfds_importer.Tensor((2,), INT64))
+    assert ascii(node) == f"Sequence(item={tensor}, length=None)"

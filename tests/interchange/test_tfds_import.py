@@ -8,7 +8,7 @@ import pytest
 
 import snapshot_io as sio
 from snapshot_io import ListSpec, NullableSpec, TensorSpec
-from snapshot_io._interchange.tfds.decoding import FeatureDecoder
+from snapshot_io._interchange.tfds_importer import FeatureDecoder
 from tests.support import tfrecords as tfr
 from tests.support.isolation import run_isolated
 from tests.support.preemption import Preempted
@@ -255,7 +255,7 @@ def test_without_features(tmp_path, path):
 
 
 def test_tensors_that_inflate_are_decoded_a_few_at_a_time(converted, monkeypatch):
-    monkeypatch.setattr("snapshot_io._interchange.tfds.importer._INFLATED_BYTES", 3500)
+    monkeypatch.setattr("snapshot_io._interchange.tfds_importer._INFLATED_BYTES", 3500)
     sizes, batch = [], FeatureDecoder.batch
     monkeypatch.setattr(FeatureDecoder, "batch", lambda self, root: sizes.append(self._count) or batch(self, root))
     records = [example(a=strings(zlib.compress(bytes([n]) * 1000))) for n in range(20)]

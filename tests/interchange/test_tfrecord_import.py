@@ -256,8 +256,8 @@ def test_a_record_past_the_limit(tmp_path, path, compression, length):
 
 
 def test_names_that_keep_changing(converted, monkeypatch):
-    for module in ("examples", "layout"):
-        monkeypatch.setattr(f"snapshot_io._interchange.tfrecord.{module}.MAX_FEATURES", 5)
+    for module in ("tfrecord_parsing", "tfrecord.layout"):
+        monkeypatch.setattr(f"snapshot_io._interchange.{module}.MAX_FEATURES", 5)
     with pytest.raises(sio.UnsupportedError, match="over 5 names"):
         converted([example({f"key{n}": ints(n)}) for n in range(6)])
 

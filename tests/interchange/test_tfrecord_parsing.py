@@ -7,8 +7,8 @@ import pytest
 from google.protobuf.message import DecodeError
 
 from snapshot_io import _kernels
-from snapshot_io._interchange.tfrecord import examples
-from snapshot_io._interchange.tfrecord.records import Records
+from snapshot_io._interchange import tfrecord_parsing
+from snapshot_io._interchange.tfrecord_parsing import Records
 from snapshot_io._proto.example_pb2 import SequenceExample
 from tests.support.tfrecords import example, field, framed, ints, random_feature, sequence_example
 
@@ -41,7 +41,7 @@ def from_columns(records):
         return iter([(kind, repr([next(values[kind]) for _ in range(count)])) for kind, count in pairs])
 
     bounds = np.cumsum([0] + [len(record) + 16 for record in records])
-    parsed = examples.parse_examples(Records(framed(records), bounds, None, 0, False))
+    parsed = tfrecord_parsing.parse_examples(Records(framed(records), bounds, None, 0, False))
     results = [({}, {}) for _ in records]
     for name, feature in parsed.context.items():
         for row, value in zip(feature.rows, plain(feature), strict=True):
@@ -62,7 +62,7 @@ def test_usual_records(count):
 
 @pytest.mark.skipif(_kernels.compiled is None, reason="needs the compiled kernels")
 def test_the_kernel_gets_an_unusual_layout_once_protobuf_has_rewritten_it(monkeypatch):
-    monkeypatch.delattr(examples, "_by_protobuf")
+    monkeypatch.delattr(tfrecord_parsing, "_by_protobuf")
     records = [example(unpacked=field(3, b"\x08\x01\x08\x02")), field(1, field(1, field(1, b"no value")))]
     assert from_columns(records) == list(map(by_protobuf, records))
 
@@ -85,6 +85,6 @@ def test_a_changed_record_is_read_as_protobuf_reads_it_or_is_no_example(rounds):
         outcomes.add(is_example)
         try:
             assert from_columns(records) == list(map(by_protobuf, records)) and is_example
-        except examples.NotAnExample as error:
+        except tfrecord_parsing.NotAnExample as error:
             assert error.row == 1 and (not is_example or any(name[:1] == "\n" for name in message.context.feature))
     assert outcomes == {True, False}

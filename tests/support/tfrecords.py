@@ -94,8 +94,8 @@ def in_python(value):
 
 def in_small_pieces(monkeypatch, size=64):
     """Makes the importers meet the end of a piece every few records."""
-    monkeypatch.setattr("snapshot_io._interchange.tfrecord.records._FEWEST_BYTES", size)
-    monkeypatch.setattr("snapshot_io._interchange.tfrecord.records._MOST_BYTES", size)
+    monkeypatch.setattr("snapshot_io._interchange.tfrecord_parsing._FEWEST_BYTES", size)
+    monkeypatch.setattr("snapshot_io._interchange.tfrecord_parsing._MOST_BYTES", size)
 
 
 def stopping_at(count):

@@ -61,7 +61,7 @@ class TensorFlowFormat(Format):
     def open_runs(self, storage: Storage, runs: dict[str, RunListing], marker: RunMarker | None) -> Salvageable | None:
         from snapshot_io._formats.tensorflow.layouts import read_layout
         from snapshot_io._formats.tensorflow.scanned_table import ScannedTable
-        from snapshot_io._formats.tensorflow.shard_files import read_marker
+        from snapshot_io._formats.tensorflow.sink import read_marker
 
         run_id, run = list(runs.items())[-1]
         is_legacy = None in run.folders

@@ -20,8 +20,7 @@ from snapshot_io._formats.tensorflow.dataset_spec import encode_spec, loadable
 from snapshot_io._formats.tensorflow.decoding import RecordDecoder, RecordEncoding
 from snapshot_io._formats.tensorflow.records import Data
 from snapshot_io._formats.tensorflow.salvage import FoundShard, in_turn, salvage_stream
-from snapshot_io._formats.tensorflow.shard_files import decompress, wrapper_for
-from snapshot_io._formats.tensorflow.streams import COMPRESSIONS
+from snapshot_io._formats.tensorflow.streams import COMPRESSIONS, decompress, wrapper_for
 from snapshot_io._proto.snapshot_pb2 import SnapshotMetadataRecord
 from snapshot_io._storage.base import InputFile, Storage
 

@@ -54,8 +54,7 @@ from snapshot_io._formats.tensorflow.cursors import (
     share_of_buffer,
 )
 from snapshot_io._formats.tensorflow.decoding import RecordDecoder
-from snapshot_io._formats.tensorflow.detection import detect
-from snapshot_io._formats.tensorflow.layouts import FileLayout
+from snapshot_io._formats.tensorflow.layouts import FileLayout, detect
 from snapshot_io._formats.tensorflow.salvage import in_turn, salvage_stream
 from snapshot_io._formats.tensorflow.streams import DataFile, StreamAhead, open_ahead, open_stream
 from snapshot_io._schema.schema import Schema

@@ -6,17 +6,19 @@ schema in one step, so that `recover` always finds one whole set. TensorFlow sta
 """
 
 import functools
-from collections.abc import Callable, Iterable, Iterator, Sequence
+import json
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from contextlib import closing
 from functools import partial
 from itertools import pairwise, repeat
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from snapshot_io._base.errors import CorruptSnapshotError, Problem
 from snapshot_io._base.limits import KIB, MAX_PROTOBUF_BYTES
 from snapshot_io._base.profiling import timed
-from snapshot_io._catalog.runs import shard_name
+from snapshot_io._catalog.runs import RunMarker, read_run_marker, shard_name
 from snapshot_io._codecs import wire
 from snapshot_io._codecs.checksum import checksum, checksum_of
 from snapshot_io._codecs.wire import varint
@@ -28,7 +30,7 @@ from snapshot_io._formats.format import Sink, SinkOptions
 from snapshot_io._formats.tensorflow.dataset_spec import ValueSpec
 from snapshot_io._formats.tensorflow.decoding import RecordDecoder, RecordEncoding
 from snapshot_io._formats.tensorflow.records import HEADER_BYTES, TRAILER_BYTES, mask, record_header
-from snapshot_io._formats.tensorflow.shard_files import RecordBlock, RecordFile, compress, update_marker
+from snapshot_io._formats.tensorflow.streams import compress, decompress, wrapper_for
 from snapshot_io._formats.tensorflow.tensors import encode_variant, join_strings
 from snapshot_io._formats.tensorflow.types import (
     beyond_tensorflow,
@@ -38,12 +40,81 @@ from snapshot_io._formats.tensorflow.types import (
     widened_chunk,
 )
 from snapshot_io._kernels import crc32c
+from snapshot_io._proto.snapshot_pb2 import Shard
 from snapshot_io._schema.schema import Schema
 from snapshot_io._storage.base import Storage
 
 _SMALL_CONTENT_BYTES = 512
 _BLOCK_BYTES = 256 * KIB
 _MAX_OPEN_FILES = 32
+
+
+def update_marker(storage: Storage, run_id: str, stored: Schema, file: int) -> None:
+    # A run that has lost its marker is being removed, and must not get a new one.
+    if (marker := read_run_marker(storage, run_id)) is not None:
+        described = json.loads(stored.admitted().to_json()) | {"file": file}
+        marker._replace(schema=json.dumps(described)).write(storage, run_id)
+
+
+def read_marker(marker: RunMarker) -> tuple[Schema, int]:
+    """Raises Malformed if the schema can't be read."""
+    return Schema.from_json(marker.schema), 1 if json.loads(marker.schema).get("file") == 1 else 0
+
+
+class RecordBlock(NamedTuple):
+    """The records of some elements of one shard, before and after compression."""
+
+    shard: int
+    num_elements: int
+    records: bytes
+    stored: bytes
+    crc32c: int
+
+
+class RecordFile:
+    """A file of records that is being written, with its manifest entry so far."""
+
+    def __init__(self, storage: Storage, name: str, compression: str) -> None:
+        self.file = storage.create(name)
+        self.entry = Shard(name=name)
+        self._storage = storage
+        self._compression = compression
+        self._wrapper = wrapper_for(compression)
+
+    def write_block(self, block: RecordBlock) -> None:
+        if self._wrapper is not None:
+            if not self.entry.stored_bytes:
+                self._write(self._wrapper.header)
+            self._wrapper.include(block.records)
+        self._write(block.stored)
+        self.entry.raw_bytes += len(block.records)
+        self.entry.block_elements.append(block.num_elements)
+        self.entry.block_stored_bytes.append(len(block.stored))
+        self.entry.block_raw_bytes.append(len(block.records))
+        self.entry.block_crc32c.append(block.crc32c)
+
+    def finish(self) -> None:
+        if self._wrapper is not None:
+            self._write(self._wrapper.trailer())
+        self.file.finish()
+
+    def _write(self, data: bytes) -> None:
+        self.file.write([data])
+        self.entry.stored_bytes += len(data)
+
+    def read_back(self, shard: int) -> Generator[RecordBlock, None, None]:
+        """The blocks of the finished file, one at a time."""
+        entry, offset = self.entry, len(self._wrapper.header) if self._wrapper else 0
+        tables = entry.block_elements, entry.block_stored_bytes, entry.block_raw_bytes, entry.block_crc32c
+        with self._storage.open(entry.name) as file:
+            for num_elements, stored_bytes, raw_bytes, crc in zip(*tables, strict=True):
+                stored = bytes(file.read(offset, stored_bytes))
+                if checksum(stored) != crc:
+                    what = f"{self._storage.describe(entry.name)} has changed at offset {offset} since it was written."
+                    raise CorruptSnapshotError(Problem(what, "Check the storage, and write the snapshot again."))
+                records = bytes(decompress(stored, self._compression, raw_bytes))
+                yield RecordBlock(shard, num_elements, records, stored, crc)
+                offset += stored_bytes
 
 
 @functools.lru_cache(20_000)

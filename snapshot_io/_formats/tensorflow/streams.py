@@ -20,6 +20,22 @@ COMPRESSIONS = ("none", "gzip", "zlib", "snappy")
 _ROOM_BYTES = 256 * KIB
 
 
+def wrapper_for(compression: str) -> deflate.Wrapper | None:
+    return deflate.Wrapper(compression) if compression in ("gzip", "zlib") else None
+
+
+def compress(records: bytes, compression: str, level: int) -> bytes:
+    if compression == "none":
+        return records
+    return snappy.compress_framed(records) if compression == "snappy" else deflate.compress_block(records, level)
+
+
+def decompress(stored: bytes, compression: str, size: int) -> bytes | memoryview:
+    if compression == "none":
+        return bytes(stored)
+    return snappy.decompress_framed(stored) if compression == "snappy" else deflate.decompress_block(stored, size)
+
+
 class DataFile(NamedTuple):
     """A file of records, with its number of elements if that is known. Its repr is hashed into fingerprints."""
 

@@ -33,7 +33,7 @@ from snapshot_io._columns.containers import in_slots, offsets_of
 from snapshot_io._columns.dtypes import INT64, STR, UINT8, Array, DType
 from snapshot_io._formats.tensorflow.records import TRAILER_BYTES, mask, record_header
 from snapshot_io._interchange.exporting import Exporter
-from snapshot_io._interchange.tfrecord.examples import BYTES_LIST, FLOAT_LIST, kind_of
+from snapshot_io._interchange.tfrecord_parsing import BYTES_LIST, FLOAT_LIST, kind_of
 from snapshot_io._schema.field_type import FieldType
 from snapshot_io._schema.kinds import IS_PRESENT, UNKNOWN, ListType, NullableType, RecordType, TensorType
 from snapshot_io._schema.widening import convert, join

@@ -14,9 +14,8 @@ from snapshot_io._columns.columns import object_array
 from snapshot_io._columns.nests import Path
 from snapshot_io._interchange.importer import Elements, Importer, Pieces, SourceBatch, StartOver
 from snapshot_io._interchange.source_file import SourceFile
-from snapshot_io._interchange.tfrecord.examples import Examples, NotAnExample, parse_examples
 from snapshot_io._interchange.tfrecord.layout import ElementLayout, FeatureSurvey
-from snapshot_io._interchange.tfrecord.records import Records, records_in
+from snapshot_io._interchange.tfrecord_parsing import Examples, NotAnExample, Records, parse_examples, records_in
 from snapshot_io._schema.field_type import FieldType
 
 _MOST_CELLS = 1 << 21  # In a batch. A feature takes room also in the records that lack it.

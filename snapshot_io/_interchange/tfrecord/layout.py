@@ -15,7 +15,7 @@ from snapshot_io._columns.containers import offsets_of
 from snapshot_io._columns.dtypes import EXACT_IN_FLOAT64, Array
 from snapshot_io._columns.foreign import in_lists, with_gaps
 from snapshot_io._columns.nests import Path
-from snapshot_io._interchange.tfrecord.examples import (
+from snapshot_io._interchange.tfrecord_parsing import (
     BYTES_LIST,
     FLOAT_LIST,
     INT64_LIST,
@@ -24,9 +24,9 @@ from snapshot_io._interchange.tfrecord.examples import (
     Examples,
     FeatureColumn,
     FeatureListColumn,
+    Records,
     too_many_features,
 )
-from snapshot_io._interchange.tfrecord.records import Records
 from snapshot_io._schema.field_type import FieldType
 from snapshot_io._schema.selection import branches
 
