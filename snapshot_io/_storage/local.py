@@ -1,16 +1,17 @@
 """Local storage and its files. No file stays open between reads, so a reader holds no handle."""
 
-import _thread
 import contextlib
 import errno
 import os
 import sys
 from collections.abc import Callable, Iterable, Iterator
+from functools import partial
 from typing import Any
 
 from snapshot_io._base.errors import IncompleteSnapshotError, missing
 from snapshot_io._base.limits import GIB, KIB, MIB
 from snapshot_io._base.profiling import timed
+from snapshot_io._base.threads import Task, TaskQueue
 from snapshot_io._storage.base import Entry, FileChanged, InputFile, OutputFile, Storage, WriterBusyError, partial_name
 from snapshot_io._storage.locks import (
     FileLock,
@@ -36,44 +37,11 @@ def can_sync_early(descriptor: int) -> bool:
     return sys.platform == "linux" and os.major(os.fstat(descriptor).st_dev) != 0
 
 
-class BackgroundSync:
-    """One sync on a thread of its own. As in WriterThreads, that is a bare thread, which a signal can't hang."""
-
-    def __init__(self, descriptor: int) -> None:
-        self.is_done = False
-        self.error: OSError | None = None  # The system reports a failure once, so a later sync may not show it.
-        self._process, self._thread = os.getpid(), 0
-        self._finished = _thread.allocate_lock()
-        self._finished.acquire()
-        try:
-            self._descriptor = os.dup(descriptor)
-        except OSError:
-            self.is_done = True
-            return
-        try:
-            _thread.start_new_thread(self._run, ())
-        except RuntimeError:  # The interpreter is shutting down, or has no thread to spare.
-            self._run()
-
-    def _run(self) -> None:
-        self._thread = _thread.get_ident()
-        try:
-            try:
-                os.fsync(self._descriptor)
-            finally:
-                os.close(self._descriptor)
-        except OSError as error:
-            self.error = error.with_traceback(None)
-        finally:
-            self.is_done = True
-            self._finished.release()
-
-    def wait(self) -> None:
-        # The thread is gone in a forked child and at exit, and a finalizer may call this on the thread itself.
-        can_end = self._process == os.getpid() and self._thread != _thread.get_ident() and not sys.is_finalizing()
-        if can_end and not self.is_done:
-            self._finished.acquire()
-            self._finished.release()
+def _sync_and_close(descriptor: int) -> None:
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
 
 
 class _LocalInput(InputFile):
@@ -145,7 +113,7 @@ class _LocalOutput(OutputFile):
         _make_folders(os.path.dirname(path))
         self._descriptor = _create_like(path, like, extra_mode)
         self._unsynced_bytes = 0
-        self._early_sync: BackgroundSync | None = None
+        self._early_sync: Task[None] | None = None
 
     @timed("storage", lambda result, self, pieces: sum(map(len, pieces)))
     def write(self, pieces: Iterable[Any]) -> None:
@@ -177,13 +145,17 @@ class _LocalOutput(OutputFile):
         self._unpark()
         self._unsynced_bytes = 0
         if can_sync_early(self._descriptor):
-            self._early_sync = BackgroundSync(self._descriptor)
+            with contextlib.suppress(OSError):  # There may be no descriptor to spare.
+                self._early_sync = TaskQueue(1).submit(partial(_sync_and_close, os.dup(self._descriptor)))
 
     def _await_early_sync(self) -> None:
-        if self._early_sync is not None:
-            self._early_sync.wait()
-            if (error := self._early_sync.error) is not None:
-                raise OSError(error.errno, error.strerror, self._path)
+        """The system reports a failure once, so a later sync may not show it."""
+        sync, self._early_sync = self._early_sync, None
+        try:
+            if sync is not None:
+                sync.result()
+        except OSError as error:
+            raise OSError(error.errno, error.strerror, self._path) from None
 
     def park(self) -> None:
         descriptor, self._descriptor = self._descriptor, -1

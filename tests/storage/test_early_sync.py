@@ -15,17 +15,15 @@ SMALL = {"block_bytes": 2000, "compression": "none"}
 
 @pytest.fixture
 def early_syncs(monkeypatch):
-    """The files that were given to a BackgroundSync."""
+    """The files that were synced early."""
     files = []
 
-    class Watched(local.BackgroundSync):
-        def __init__(self, descriptor):
-            files.append(os.fstat(descriptor).st_ino)
-            super().__init__(descriptor)
+    def can_sync_early(descriptor):
+        files.append(os.fstat(descriptor).st_ino)
+        return True
 
-    monkeypatch.setattr(local, "BackgroundSync", Watched)
     monkeypatch.setattr(local, "_EARLY_SYNC_BYTES", 5000)
-    monkeypatch.setattr(local, "can_sync_early", lambda descriptor: True)
+    monkeypatch.setattr(local, "can_sync_early", can_sync_early)
     return files
 
 
