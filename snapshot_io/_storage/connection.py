@@ -14,9 +14,8 @@ import fsspec
 from snapshot_io._base.errors import IncompleteSnapshotError, Problem
 from snapshot_io._base.limits import MIB
 from snapshot_io._storage.base import NoRangesError, Storage
-from snapshot_io._storage.clients import AzureClient, Client, FtpClient, S3Client
+from snapshot_io._storage.clients import AzureClient, Client, FtpClient, HttpClient, S3Client
 from snapshot_io._storage.failures import FailureKind, FinalError, Unusable, classify
-from snapshot_io._storage.http_client import HttpClient
 from snapshot_io._storage.links import Links
 from snapshot_io._storage.secrets import Credentials
 

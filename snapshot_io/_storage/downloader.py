@@ -1,7 +1,7 @@
 """The downloader, which gets many byte ranges at once over HTTP, with little work for each.
 
 A store's own client spends milliseconds on a request. So it only makes a `Link` for each file, which is a request that
-is signed and lacks nothing but its range. One thread in each process sends these on one aiohttp session.
+is signed and lacks nothing but its range. One thread in each process sends these, on up to 256 sockets.
 
 The downloader takes only the exact reply that it expects, and it has no error messages. It tries again after what looks
 transient, and stops at anything else. The store's own client then gets that part, or says what is wrong. So no
@@ -9,25 +9,27 @@ exception that knows a link ever leaves this module.
 """
 
 import asyncio
+import contextlib
+import math
 import os
 import random
-import ssl
 import sys
 import threading
 import time
 from collections import deque
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
 from typing import Any
 
-import aiohttp
 import numpy as np
 from yarl import URL
 
+from snapshot_io._base.allocator import RECYCLER
 from snapshot_io._base.limits import KIB, MIB
 from snapshot_io._storage.base import FileRange
 from snapshot_io._storage.failures import is_transient
+from snapshot_io._storage.sockets import SCRATCH_BYTES, Route, Socket, request_head
 
+SLOW_DOWN = (429, 503)
 _MAX_REQUESTS = 256
 _MIN_REQUESTS = 4  # What is left of them for a store that keeps saying to slow down.
 _MAX_BYTES = 64 * MIB
@@ -39,33 +41,40 @@ _MAX_WASTE = 0.15
 _MAX_REDIRECTS = 10
 _MAX_PAUSE_SECONDS = 60
 _SILENCE_SECONDS = 30
+_IDLE_SECONDS = 60  # A router may forget an idle connection without telling either end.
 _WATCH_SECONDS = 0.01
-_HEDGES_PER_REPLY = 0.05
-_MAX_HEDGES = 32
+# Slow requests are sent twice for up to this share of all bytes, where a request itself counts as some bytes.
+_HEDGED_SHARE = 0.05
+_REQUEST_BYTES = 64 * KIB
+_MAX_HEDGED_BYTES = 8 * MIB
+_BYTE = np.dtype(np.uint8)
 
 
-@dataclass(eq=False, repr=False)
 class Link:
-    """A GET of one file that needs nothing but a range. Its URL and its headers are secrets."""
+    """A GET of one file that needs nothing but a range. Its URL and its headers are secrets.
 
-    url: URL
-    headers: dict[str, str]
-    tls: ssl.SSLContext | bool = True
-    proxy_for: Callable[[URL], str | None] = lambda url: None
-    # The time of day, since the monotonic clock stands still while a machine is suspended.
-    made_at: float = field(default_factory=lambda: time.time())
-    is_answered: bool = False
-    redirects: int = 0
+    `route_to` gives the way to a URL, or raises if only the store's own client knows one.
+    """
 
-    def __post_init__(self) -> None:
-        self.store = str(self.url.origin())
-        self.proxy = self.proxy_for(self.url)
+    def __init__(self, url: URL, headers: dict[str, str], route_to: Callable[[URL], Route]) -> None:
+        self._route_to = route_to
+        self._point_at(url, headers)
+        self.store = self.route[:2]
+        self.is_answered = False
+        self.redirects = 0
 
-    def redirect(self, location: str) -> None:
-        url = self.url.join(URL(location, encoded=True))
-        if url.origin() != self.url.origin():
-            self.headers, self.proxy = {}, self.proxy_for(url)
-        self.url = url
+    def _point_at(self, url: URL, headers: dict[str, str]) -> None:
+        fields = {"Host": url.raw_authority.rpartition("@")[2], "User-Agent": "snapshot_io"}
+        if url.is_default_port():
+            fields["Host"] = fields["Host"].removesuffix(f":{url.port}")
+        fields |= {name.title(): value for name, value in headers.items()} | {"Accept-Encoding": "identity"}
+        self.head, self.route = request_head("GET", url.raw_path_qs, fields), self._route_to(url)
+        self._url, self._headers = url, headers
+
+    def redirect(self, location: bytes) -> None:
+        url = self._url.join(URL(location.decode(), encoded=True))
+        is_same_server = (url.scheme, url.host, url.port) == (self._url.scheme, self._url.host, self._url.port)
+        self._point_at(url, self._headers if is_same_server else {})
         self.redirects += 1
 
 
@@ -106,7 +115,7 @@ class Part:
 
 
 def _empty(size: int) -> memoryview:
-    return np.empty(size, np.uint8).data  # A bytearray would be filled with zeros first.
+    return RECYCLER.empty((size,), _BYTE).data  # A bytearray would be filled with zeros first.
 
 
 def join_ranges(ranges: Sequence[FileRange]) -> list[Part]:
@@ -145,26 +154,34 @@ class _Pace:
         self.limit = float(_MAX_REQUESTS)
         self.paused_until = 0.0
         self.redirects = False
-        self.hedges = 0.0  # How many the replies so far have paid for.
+        self._spare_bytes = 0.0  # For hedging.
         self._seconds: deque[float] = deque(maxlen=256)
 
     def note_reply(self, seconds: float, size: int) -> None:
         self._seconds.append(seconds / (1 + size / _PART_BYTES))
-        if self.hedges < _MAX_HEDGES:
-            self.hedges += _HEDGES_PER_REPLY
+        if self._spare_bytes < _MAX_HEDGED_BYTES:
+            self._spare_bytes += (size + _REQUEST_BYTES) * _HEDGED_SHARE
         if self.limit < _MAX_REQUESTS:
             self.limit = self.limit * 1.005 + 0.05
 
-    def slow_down(self, retry_after: str) -> None:
+    def slow_down(self, retry_after: bytes) -> None:
         # The limit settles where one request in twenty is refused, so a stray refusal costs next to nothing.
         self.limit = max(_MIN_REQUESTS, self.limit * 0.9)
-        self.hedges = max(0, self.hedges - 1)
-        if retry_after.isdecimal():
+        self._spare_bytes *= 0.9
+        if retry_after.isdigit():
             self.paused_until = time.monotonic() + min(int(retry_after), _MAX_PAUSE_SECONDS)
 
     def patience(self) -> float:
         """The seconds after which a small request counts as slow."""
+        if not self._seconds:
+            return math.inf
         return 1.5 * sorted(self._seconds)[len(self._seconds) * 3 // 4] + _WATCH_SECONDS
+
+    def pay_for_hedge(self, size: int) -> bool:
+        if self._spare_bytes < size + _REQUEST_BYTES or time.monotonic() < self.paused_until:
+            return False
+        self._spare_bytes -= size + _REQUEST_BYTES
+        return True
 
 
 class Download:
@@ -193,19 +210,54 @@ class Download:
 
 
 class _Request:
-    """One attempt at a part."""
+    """One attempt at a part, which judges the reply."""
 
-    __slots__ = ("download", "heard_at", "part", "size", "started_at", "status")
-
-    def __init__(self, download: Download, part: Part) -> None:
-        self.download, self.part = download, part
+    def __init__(self, download: Download, part: Part, socket: Socket, on_settled: Callable[..., None]) -> None:
+        self.download, self.part, self.socket, self.on_settled = download, part, socket, on_settled
+        self.head = download.links[part.name].head
         self.size = 0 if part.file_size is None else part.stop - part.start
         self.started_at = self.heard_at = time.monotonic()
         self.status: int | None = None
+        self.location: bytes | None = None
+        self.is_final = False  # Whether another attempt would only get the same reply.
 
+    def on_head(self, status: int, headers: dict[bytes, bytes], length: int | None) -> memoryview | None:
+        # A server may answer a request for all of a file as if there were no range.
+        if status == 200 and length and length == self.part.file_size:
+            status, headers = 206, {b"content-range": b"bytes 0-%d/%d" % (length - 1, length)} | headers
+        self.status = status
+        if status == 206:
+            return self._buffer(headers, length)
+        if status in SLOW_DOWN:
+            self.download.pace.slow_down(headers.get(b"retry-after", b""))
+        elif status in (301, 302, 303, 307, 308):
+            self.location = headers.get(b"location")
+        self.is_final = not is_transient(status)
+        # Reading a short message is cheaper than a new connection.
+        return _empty(length) if length is not None and length < SCRATCH_BYTES else None
 
-class _Unexpected(Exception):
-    """The sign of a reply that another attempt would only repeat."""
+    def _buffer(self, headers: dict[bytes, bytes], length: int | None) -> memoryview | None:
+        part, stated = self.part, headers.get(b"content-range", b"")
+        file_size, stop = part.file_size, part.stop
+        if file_size is None:
+            total = stated.rpartition(b"/")[2]
+            file_size = int(total) if total.isdigit() else 0
+            stop = min(stop, file_size)
+        self.is_final = (
+            stated != b"bytes %d-%d/%d" % (part.start, stop - 1, file_size)
+            or headers.get(b"content-encoding", b"identity") != b"identity"
+            or length is None
+        )
+        if self.is_final or length != stop - part.start:
+            return None
+        return part.target or _empty(length)
+
+    def is_slow(self, now: float, patience: float) -> bool:
+        # Once a reply has begun, it is more often this machine that is slow.
+        return now - self.started_at > patience * (1 + self.size / _PART_BYTES) * (1 if self.status is None else 3)
+
+    def on_end(self, body: memoryview | None) -> None:
+        self.on_settled(self, body if self.status == 206 else None)
 
 
 def _request_limit() -> int:
@@ -218,40 +270,24 @@ def _request_limit() -> int:
     return _MAX_REQUESTS if files == resource.RLIM_INFINITY else max(1, min(_MAX_REQUESTS, files // 4))
 
 
-def _size_of_reply(response: aiohttp.ClientResponse, part: Part) -> int:
-    stated = response.headers.get("Content-Range", "")
-    file_size = part.file_size
-    if file_size is None:
-        total = stated.rpartition("/")[2]
-        file_size = int(total) if total.isdecimal() else 0
-    stop = min(part.stop, file_size)
-    is_encoded = response.headers.get("Content-Encoding", "identity") != "identity"
-    if is_encoded or stated != f"bytes {part.start}-{stop - 1}/{file_size}":
-        raise _Unexpected
-    return stop - part.start
-
-
 class _Downloader:
-    """The thread, the session and the limits of one process. Only `run` is called from other threads."""
+    """The thread, the sockets and the limits of one process. Only `run` is called from other threads."""
 
     def __init__(self) -> None:
-        self._loop = asyncio.new_event_loop()
-        # asyncio would log what goes wrong with a connection, and that may show a link.
-        self._loop.set_exception_handler(lambda loop, context: None)
-        self._session: aiohttp.ClientSession | None = None
-        self._paces: dict[str, _Pace] = {}
+        self._loop = asyncio.SelectorEventLoop()
+        self._scratch = bytearray(SCRATCH_BYTES)
+        self._idle: dict[Route, dict[Socket, None]] = {}
+        self._paces: dict[object, _Pace] = {}
         self._downloads: list[Download] = []
-        self._running: dict[asyncio.Task[None], _Request] = {}
+        self._running: dict[_Request, None] = {}
         self._max_requests = _request_limit()
         self._bytes = 0
         self._is_watching = False
-
-    def start(self) -> None:
         threading.Thread(target=self._serve, name="snapshot-io-downloads", daemon=True).start()
 
     def _serve(self) -> None:
-        # This frame never ends, so the session is never finalized. At exit that would warn, and in a forked child it
-        # would take the parent's connections out of the selector that the two share.
+        # This frame never ends, so the loop and the sockets are never finalized. At exit that would warn, and in a
+        # forked child it would disturb the selector that it shares with its parent.
         self._loop.run_forever()
 
     def run(self, parts: Sequence[Part], links: dict[str, Link], delays: Sequence[float]) -> Download:
@@ -268,10 +304,10 @@ class _Downloader:
 
     def _begin(self, download: Download) -> None:
         self._downloads.append(download)
-        self._start_workers()
         if not self._is_watching:
             self._is_watching = True
             self._loop.call_later(_WATCH_SECONDS, self._watch)
+        self._send_more()
 
     def _end(self, download: Download, failed: _Request | None = None) -> None:
         if download not in self._downloads:
@@ -279,73 +315,81 @@ class _Downloader:
         self._downloads.remove(download)
         if failed is not None:
             download.failed, download.status = failed.part, failed.status
-        self._cancel(lambda request: request.download is download)
+        self._cancel([request for request in self._running if request.download is download])
         download.ended.set()
 
-    def _cancel(self, is_needless: Callable[[_Request], bool]) -> None:
-        for task in [task for task, request in self._running.items() if is_needless(request)]:
-            self._release(task)
-            task.cancel()
-        self._loop.call_soon(self._start_workers)
+    def _cancel(self, requests: list[_Request]) -> None:
+        for request in requests:
+            request.socket.close()
+            self._release(request)
 
-    def _has_room(self, pace: _Pace) -> bool:
-        return (
-            len(self._running) < self._max_requests
-            and self._bytes < _MAX_BYTES
-            and pace.running < pace.limit
-            and pace.paused_until <= time.monotonic()
-        )
-
-    def _next_request(self) -> _Request | None:
+    def _send_more(self) -> None:
         for download in self._downloads:
-            if download.queue and self._has_room(download.pace) and (part := download.next_part()):
-                return _Request(download, part)
-        return None
+            pace = download.pace
+            while download.queue and pace.running < pace.limit and pace.paused_until <= time.monotonic():
+                if len(self._running) >= self._max_requests or self._bytes >= _MAX_BYTES:
+                    return
+                if part := download.next_part():
+                    self._send(download, part)
 
-    def _claim(self, task: "asyncio.Task[None]", request: _Request) -> None:
-        self._running[task] = request
+    def _send(self, download: Download, part: Part) -> None:
+        request = _Request(download, part, self._socket_for(download.links[part.name].route), self._settle)
+        self._running[request] = None
         self._bytes += request.size
-        request.download.pace.running += 1
+        download.pace.running += 1
+        request.socket.send(b"%bRange: bytes=%d-%d\r\n\r\n" % (request.head, part.start, part.stop - 1), request)
 
-    def _release(self, task: "asyncio.Task[None]") -> None:
-        request = self._running.pop(task)
+    def _release(self, request: _Request) -> None:
+        del self._running[request]
         self._bytes -= request.size
         request.download.pace.running -= 1
+        if request.socket.is_open:
+            self._idle.setdefault(request.socket.route, {})[request.socket] = None
 
-    def _start_workers(self) -> None:
-        while request := self._next_request():
-            self._claim(self._loop.create_task(self._work()), request)
+    def _socket_for(self, route: Route) -> Socket:
+        while idle := self._idle.get(route):
+            socket = idle.popitem()[0]
+            if abs(time.time() - socket.used_at) < _IDLE_SECONDS:
+                return socket
+            socket.close()
+        others = [idle for idle in self._idle.values() if idle]
+        if others and len(self._running) + sum(map(len, others)) >= self._max_requests:
+            next(iter(others[0])).close()
+        return Socket(self._loop, route, self._scratch, self._drop)
 
-    async def _work(self) -> None:
-        """Make requests for as long as there is room for one. That is cheaper than a task for each."""
-        task: Any = asyncio.current_task()
-        while request := self._running.get(task):
-            data, is_final = None, False
-            try:
-                data = await self._get(request)
-            except (_Unexpected, aiohttp.ClientSSLError):
-                is_final = True
-            except Exception as error:
-                is_final = not isinstance(error, aiohttp.ClientError | OSError)
-            self._release(task)
-            self._settle(request, data, is_final)
-            if request := self._next_request():
-                self._claim(task, request)
-                self._start_workers()
+    def _drop(self, socket: Socket) -> None:
+        self._idle.get(socket.route, {}).pop(socket, None)
 
-    def _settle(self, request: _Request, data: Any, is_final: bool) -> None:
+    def _settle(self, request: _Request, body: memoryview | None) -> None:
+        self._release(request)
         download, part = request.download, request.part
-        if data is not None:
-            part.data = data
+        twins = [other for other in self._running if other.part is part] if part.is_hedged else []
+        if body is not None:
+            part.data = body.toreadonly()
+            self._cancel(twins)
+            download.links[part.name].is_answered = True
+            download.queue.extend(download.held.pop(part.name, ()))
             download.pace.note_reply(time.monotonic() - request.started_at, request.size)
             download.lacking -= 1
             if not download.lacking:
                 self._end(download)
-            elif part.is_hedged:
-                self._cancel(lambda other: other.part is part)
-        elif part.is_hedged and any(other.part is part for other in self._running.values()):
-            pass
-        elif is_final or part.failures >= len(download.delays):
+        elif not twins:
+            part.is_hedged = False
+            self._try_again(request)
+        self._send_more()
+
+    def _try_again(self, request: _Request) -> None:
+        download, part = request.download, request.part
+        link = download.links[part.name]
+        if request.location and link.redirects < _MAX_REDIRECTS:
+            # What can't be followed here is left to the store's own client.
+            with contextlib.suppress(Exception):
+                if link.head is request.head:
+                    link.redirect(request.location)
+                download.pace.redirects = True
+                self._send(download, part)
+                return
+        if request.is_final or request.socket.is_untrusted or part.failures >= len(download.delays):
             self._end(download, request)
         else:
             delay = download.delays[part.failures] * random.SystemRandom().uniform(0.5, 1.5)
@@ -353,9 +397,8 @@ class _Downloader:
             self._loop.call_later(delay, self._retry, download, part)
 
     def _retry(self, download: Download, part: Part) -> None:
-        part.is_hedged = False
         download.queue.appendleft(part)
-        self._start_workers()
+        self._send_more()
 
     def _watch(self) -> None:
         """Send slow requests a second time, and give up on silent ones. That is cheaper than a timer for each."""
@@ -363,78 +406,17 @@ class _Downloader:
         if self._is_watching:
             self._loop.call_later(_WATCH_SECONDS, self._watch)
         now = time.monotonic()
+        if silent := next((one for one in self._running if now - one.heard_at > _SILENCE_SECONDS), None):
+            self._end(silent.download, silent)
         # While a download has parts left to start, a slow one holds nothing up.
-        patience = {one: one.pace.patience() for one in self._downloads if one.pace.hedges >= 1 and not one.queue}
-        for request in list(self._running.values()):
+        patience = {download: download.pace.patience() for download in self._downloads if not download.queue}
+        for request in list(self._running) if patience else ():
             download, part = request.download, request.part
-            if now - request.heard_at > _SILENCE_SECONDS:
-                self._end(download, request)
-            elif (
-                download in patience
-                and now - request.started_at > patience[download] * (1 + request.size / _PART_BYTES)
-                and download.pace.hedges >= 1
-                and not part.is_hedged
-                and not download.ended.is_set()
-                and download.pace.paused_until <= now
-            ):
+            is_slow = download in patience and request.is_slow(now, patience[download])
+            if is_slow and not part.is_hedged and download.pace.pay_for_hedge(request.size):
                 part.is_hedged = True
-                download.pace.hedges -= 1
-                self._claim(self._loop.create_task(self._work()), _Request(download, part))
-        self._start_workers()
-
-    def _open_session(self) -> aiohttp.ClientSession:
-        self._session = aiohttp.ClientSession(
-            connector=aiohttp.TCPConnector(limit=0),
-            headers={"Accept-Encoding": "identity"},
-            cookie_jar=aiohttp.DummyCookieJar(),
-            timeout=aiohttp.ClientTimeout(),
-            auto_decompress=False,
-            read_bufsize=_PART_BYTES,
-        )
-        return self._session
-
-    async def _get(self, request: _Request) -> Any:
-        """The part's bytes, or None if another attempt may get them."""
-        download, part = request.download, request.part
-        link, session = download.links[part.name], self._session or self._open_session()
-        while link.redirects <= _MAX_REDIRECTS:
-            url, headers = link.url, {**link.headers, "Range": f"bytes={part.start}-{part.stop - 1}"}
-            async with session.get(
-                url, headers=headers, ssl=link.tls, proxy=link.proxy, allow_redirects=False
-            ) as response:
-                request.status = status = response.status
-                if status == 206:
-                    link.is_answered = True
-                    if download.held:
-                        download.queue.extend(download.held.pop(part.name, ()))
-                        self._start_workers()
-                    return await self._body(request, response.content, _size_of_reply(response, part))
-                if status in (429, 503):
-                    download.pace.slow_down(response.headers.get("Retry-After", ""))
-                if is_transient(status):
-                    return None
-                if status not in (301, 302, 303, 307, 308):
-                    break
-                download.pace.redirects = True
-                if link.url is url:
-                    link.redirect(response.headers["Location"])
-        raise _Unexpected
-
-    @staticmethod
-    async def _body(request: _Request, content: aiohttp.StreamReader, size: int) -> Any:
-        buffer, filled = request.part.target, 0
-        while filled < size:
-            chunk = await content.readany()
-            if not chunk or filled + len(chunk) > size:
-                return None
-            if buffer is None:
-                if len(chunk) == size:
-                    return chunk
-                buffer = _empty(size)
-            buffer[filled : filled + len(chunk)] = chunk
-            filled += len(chunk)
-            request.heard_at = time.monotonic()
-        return buffer and buffer.toreadonly()
+                self._send(download, part)
+        self._send_more()
 
 
 # By process, since a thread doesn't survive a fork.
@@ -443,8 +425,5 @@ _downloaders: dict[int, _Downloader] = {}
 
 def download(parts: Sequence[Part], links: dict[str, Link], delays: Sequence[float]) -> Download:
     """Fill the parts, up to the first that fails for good. A part is tried again after each of the `delays`."""
-    if (downloader := _downloaders.get(os.getpid())) is None:
-        downloader = _downloaders.setdefault(os.getpid(), new := _Downloader())
-        if downloader is new:
-            new.start()
+    downloader = _downloaders.get(os.getpid()) or _downloaders.setdefault(os.getpid(), _Downloader())
     return downloader.run(parts, links, delays)

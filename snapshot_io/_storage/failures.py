@@ -175,7 +175,10 @@ def explained(error: Exception, url: str, where: str, attempts: int, keep_misuse
         kind = next((misuse for misuse in _MISUSE if isinstance(error, misuse)), kind)
     failure = kind(Problem(f"{where}: {without_secrets(message, url)}"))
     vars(failure)["status"] = http_status(error)
-    chain = "".join(traceback.format_exception(error, limit=0))
+    chain = "".join(traceback.format_exception(error, limit=0)) + repr(list(causes(error)))
     if not secrets_in(url) and without_secrets(chain, url) == chain:
         failure.__cause__ = error
+        # Some reporters print the variables of each frame, and a library's may hold a signed URL.
+        for link in causes(error):
+            link.__traceback__ = None
     return failure

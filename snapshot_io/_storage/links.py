@@ -4,26 +4,32 @@ A signer gives no links if the client has an option that it doesn't know to be h
 option out might go around a proxy or trust the wrong server.
 """
 
-import base64
+import asyncio
 import contextvars
+import datetime
 import functools
+import inspect
 import os
 import ssl
 import time
 import urllib.request
+import weakref
 from collections.abc import Callable, Iterable
 from typing import Any
+from urllib.parse import urlencode
 
 from fsspec.asyn import sync
 from yarl import URL
 
 from snapshot_io._storage.downloader import Link
+from snapshot_io._storage.sockets import Route, basic_login
 
 # S3 wants a request within five minutes of its signature, and clients renew credentials at least that long ahead.
 _RENEW_SECONDS = 240
 _MAX_PAUSE_SECONDS = 300
 _FSSPEC_OPTIONS = "use_listings_cache listings_expiry_time max_paths skip_instance_cache asynchronous loop batch_size"
 _is_signing = contextvars.ContextVar("is_signing", default=False)
+_azure_tokens: "weakref.WeakKeyDictionary[Any, Any]" = weakref.WeakKeyDictionary()  # By file system.
 
 
 class _UnknownOption(Exception):
@@ -36,22 +42,37 @@ def _allow_only(options: Iterable[str], harmless: str) -> None:
 
 
 @functools.cache
-def _trusting(certificates: str | None) -> ssl.SSLContext | bool:
+def _trusting(certificates: str | bool) -> ssl.SSLContext:
+    """The certificates are a file or a folder, True for the system's, or False to trust anyone."""
+    if isinstance(certificates, str):
+        if os.path.isdir(certificates):
+            return ssl.create_default_context(capath=certificates)
+        return ssl.create_default_context(cafile=certificates)
+    context = ssl.create_default_context()
     if not certificates:
-        return True
-    return ssl.create_default_context(**{"capath" if os.path.isdir(certificates) else "cafile": certificates})  # type: ignore[arg-type]
+        context.check_hostname, context.verify_mode = False, ssl.CERT_NONE
+    return context
 
 
 def _proxy_from_environment(url: URL) -> str | None:
     proxies = urllib.request.getproxies()
     proxy = proxies.get(url.scheme) or proxies.get("all")
-    if not proxy or urllib.request.proxy_bypass(f"{url.host}:{url.port}"):
-        return None
-    return _with_scheme(proxy)
+    return proxy if proxy and not urllib.request.proxy_bypass(f"{url.host}:{url.port}") else None
 
 
-def _with_scheme(proxy: str | None) -> str | None:
-    return f"http://{proxy}" if proxy and "://" not in proxy else proxy
+def _routes(trust: ssl.SSLContext | str | bool, proxy_for: Callable[[URL], str | None]) -> Callable[[URL], Route]:
+    @functools.cache
+    def to_server(url: URL) -> Route:
+        proxy = URL(given if "://" in given else f"http://{given}") if (given := proxy_for(url)) else None
+        # Of all the kinds of proxy, the downloader knows only a plain one that tunnels TLS.
+        is_known = (url.scheme, proxy and proxy.scheme) in (("http", None), ("https", None), ("https", "http"))
+        if not is_known or not url.raw_host or not url.port:
+            raise _UnknownOption
+        if url.scheme == "http":
+            return Route(url.raw_host, url.port, None, None)
+        return Route(url.raw_host, url.port, trust if isinstance(trust, ssl.SSLContext) else _trusting(trust), proxy)
+
+    return lambda url: to_server(url.origin())
 
 
 class _Signed(Exception):
@@ -101,7 +122,7 @@ async def _sign_s3(filesystem: Any, paths: list[str]) -> list[Link]:
     verify = filesystem.client_kwargs.get("verify")
     if verify is None:
         verify = filesystem.session.get_config_variable("ca_bundle") or os.environ.get("REQUESTS_CA_BUNDLE", True)
-    links = []
+    links, routes = [], _routes(verify and os.fspath(get_cert_path(verify)), lambda url: proxies.get(url.scheme))
     _is_signing.set(True)  # For this task alone. Others may be using the same client.
     for bucket, key, version in map(filesystem.split_path, paths):
         try:
@@ -115,8 +136,7 @@ async def _sign_s3(filesystem: Any, paths: list[str]) -> list[Link]:
                 for name, value in signed.request.headers.items()
                 if not name.startswith("amz-sdk-")  # These count the attempts of one request.
             }
-            tls = url.scheme == "http" or (bool(verify) and _trusting(get_cert_path(verify)))
-            links.append(Link(url, headers, tls, lambda url: _with_scheme(proxies.get(url.scheme))))
+            links.append(Link(url, headers, routes))
     return links
 
 
@@ -131,24 +151,104 @@ def _web_links(filesystem: Any, paths: list[str]) -> list[Link]:
     )
     _allow_only(filesystem.client_kwargs, "headers auth trust_env")
     options, session_options = filesystem.kwargs, filesystem.client_kwargs
-    given = {**(session_options.get("headers") or {}), **options.get("headers", {})}
-    headers = {name.title(): value for name, value in given.items() if name.lower() != "accept-encoding"}
+    headers = {**(session_options.get("headers") or {}), **options.get("headers", {})}
     urls = list(map(filesystem.encode_url, paths))
     if auth := options.get("auth") or session_options.get("auth"):
         headers["Authorization"] = auth.encode()
     if urls[0].user or urls[0].password:
-        login = f"{urls[0].user or ''}:{urls[0].password or ''}".encode("latin1")
-        headers["Authorization"] = f"Basic {base64.b64encode(login).decode()}"
+        headers["Authorization"] = basic_login(urls[0])
 
     def proxy_for(url: URL) -> str | None:
         return options.get("proxy") or (_proxy_from_environment(url) if session_options.get("trust_env") else None)
 
-    return [Link(url.with_user(None), headers, options.get("ssl", True), proxy_for) for url in urls]
+    routes = _routes(options.get("ssl", True), proxy_for)
+    return [Link(url, headers, routes) for url in urls]
 
 
-# By the package that a file system comes from.
+def _azure_links(filesystem: Any, paths: list[str]) -> list[Link]:
+    """With an account's key each gets a shared access signature. One that was given is in the client's URLs already."""
+    from azure.storage.blob import generate_blob_sas
+
+    _allow_only(
+        filesystem.storage_options,
+        "account_name account_key account_host connection_string credential sas_token client_id client_secret "
+        "tenant_id anon blocksize default_fill_cache default_cache_type assume_container_exists max_concurrency "
+        "timeout connection_timeout read_timeout",
+    )
+    service = filesystem.service_client
+    credential, headers = service.credential, {"x-ms-version": service.api_version}
+    if hasattr(credential, "get_token") and service.scheme == "https":
+        headers["Authorization"] = f"Bearer {_azure_token(filesystem, credential)}"
+    elif credential is not None and not hasattr(credential, "account_key"):
+        raise _UnknownOption
+    links, routes = [], _routes(True, _proxy_from_environment)
+    expiry = datetime.datetime.now(datetime.timezone.utc) + datetime.timedelta(hours=1)
+    for container, blob, _ in map(filesystem.split_path, paths):
+        url = service.get_blob_client(container, blob).url
+        if key := getattr(credential, "account_key", None):
+            name = credential.account_name
+            url += "?" + generate_blob_sas(name, container, blob, account_key=key, permission="r", expiry=expiry)
+        links.append(Link(URL(url, encoded=True), headers, routes))
+    return links
+
+
+def _azure_token(filesystem: Any, credential: Any) -> str:
+    # Some credentials run a program each time that they are asked.
+    token = _azure_tokens.get(filesystem)
+    if token is None or token.expires_on < time.time() + _RENEW_SECONDS:
+        token = credential.get_token("https://storage.azure.com/.default")
+        if inspect.isawaitable(token):
+            token = sync(filesystem.loop, asyncio.wait_for, token, None)
+        _azure_tokens[filesystem] = token
+    return str(token.token)
+
+
+def _google_links(filesystem: Any, paths: list[str]) -> list[Link]:
+    """With the client's bearer token, since most of Google's credentials can't sign."""
+    _allow_only(
+        filesystem.storage_options,
+        "project access token endpoint_url requester_pays session_kwargs version_aware default_location consistency "
+        "block_size cache_type cache_timeout timeout requests_timeout",
+    )
+    _allow_only(filesystem.session_kwargs, "trust_env")
+    if getattr(filesystem, "_use_client_cert", False):
+        raise _UnknownOption
+    headers: dict[str, str] = {}
+    filesystem.credentials.apply(headers)
+    payer = filesystem.project if filesystem.requester_pays is True else filesystem.requester_pays
+    query = f"&{urlencode({'userProject': payer})}" if payer else ""
+    routes = _routes(True, _proxy_from_environment if filesystem.session_kwargs.get("trust_env") else lambda url: None)
+    return [Link(URL(filesystem.url(path) + query), headers, routes) for path in paths]
+
+
+def _hub_links(filesystem: Any, paths: list[str]) -> list[Link]:
+    """With the user's token. The Hub redirects each to a signed URL."""
+    from huggingface_hub import constants, hf_hub_url
+    from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined]
+
+    _allow_only(filesystem.storage_options, "endpoint token block_size expand_info max_workers")
+    if constants.HF_HUB_OFFLINE:
+        raise _UnknownOption
+
+    def url_of(path: str) -> str:
+        found = filesystem.resolve_path(path)
+        if not hasattr(found, "repo_id"):
+            return str(filesystem.url(path))  # It would list the file's folder, so it is only for buckets.
+        place = {"repo_type": found.repo_type, "revision": found.revision, "endpoint": filesystem.endpoint}
+        return hf_hub_url(found.repo_id, found.path_in_repo, **place)
+
+    headers = build_hf_headers(token=filesystem.token)
+    routes = _routes(os.environ.get("REQUESTS_CA_BUNDLE") or True, _proxy_from_environment)
+    return [Link(URL(url_of(path)), headers, routes) for path in paths]
+
+
+# By the module of a file system's class. A user's subclass may read in a way of its own.
 _SIGNERS: dict[str, Callable[[Any, list[str]], list[Link]]] = {
     "s3fs.core": _s3_links,
+    "adlfs.spec": _azure_links,
+    "gcsfs.core": _google_links,
+    "gcsfs.extended_gcsfs": _google_links,
+    "huggingface_hub.hf_file_system": _hub_links,
     "fsspec.implementations.http": _web_links,
 }
 
@@ -164,42 +264,40 @@ def sign(filesystem: Any, paths: list[str]) -> list[Link]:
 
 
 class Links:
-    """The links of one connection that are still fresh. After refusals it has none for a while."""
+    """The fresh links of one connection, by path. After repeated refusals it has none for a while."""
 
     def __init__(self) -> None:
         self._links: dict[str, Link] = {}
+        self._renewed_at = self._paused_until = 0.0
         self._refusals = 0
-        self._paused_until = 0.0
 
     def get(self, paths: dict[str, str], make: Callable[[list[str]], list[Link]]) -> dict[str, Link]:
         """By name, a link for each of the paths, or none at all."""
         if time.monotonic() < self._paused_until:
             return {}
-        now = time.time()
-        links = {
-            name: link
-            for name, path in paths.items()
-            if (link := self._links.get(path)) and abs(now - link.made_at) < _RENEW_SECONDS
-        }
+        # The time of day, since the monotonic clock stands still while a machine is suspended.
+        if abs(time.time() - self._renewed_at) > _RENEW_SECONDS:
+            self._links, self._renewed_at = {}, time.time()
+        known = self._links
+        links = {name: link for name, path in paths.items() if (link := known.get(path))}
         if lacking := [name for name in paths if name not in links]:
-            made = make([paths[name] for name in lacking])
-            if len(made) != len(lacking):
+            if len(made := make([paths[name] for name in lacking])) != len(lacking):
                 return {}
-            links.update(zip(lacking, made, strict=True))
-            self._links.update((paths[name], links[name]) for name in lacking)
+            for name, link in zip(lacking, made, strict=True):
+                links[name] = known[paths[name]] = link
         return links
 
-    def forget(self, paths: Iterable[str]) -> None:
-        for path in paths:
-            self._links.pop(path, None)
+    def forget(self, path: str) -> None:
+        self._links.pop(path, None)
 
     def note_success(self) -> None:
         self._refusals = 0
 
-    def note_refusal(self, link: Link) -> None:
-        """The store's own client got what the link did not. One refusal may only mean that a credential has expired."""
+    def note_refusal(self, path: str) -> None:
+        """The store's own client got what a link did not. One refusal may only mean that a credential has expired."""
+        if path not in self._links:
+            return  # Another thread has noted the same.
         self._links = {}
-        if not link.is_answered:
-            self._refusals += 1
+        self._refusals += 1
         if self._refusals > 1:
-            self._paused_until = time.monotonic() + min(2 ** (self._refusals - 1), _MAX_PAUSE_SECONDS)
+            self._paused_until = time.monotonic() + min(4 ** (self._refusals - 1), _MAX_PAUSE_SECONDS)

@@ -22,13 +22,12 @@ from snapshot_io._storage.base import (
     Upload,
     partial_name,
 )
-from snapshot_io._storage.clients import Client
+from snapshot_io._storage.clients import MARKUP, Client
 from snapshot_io._storage.conditions import Swap, conditions_of, no_conditions
 from snapshot_io._storage.connection import Connection, Secrets
 from snapshot_io._storage.download_cache import CachedFiles, DownloadCache
-from snapshot_io._storage.downloader import Link, Part, join_ranges
+from snapshot_io._storage.downloader import SLOW_DOWN, Link, Part, join_ranges
 from snapshot_io._storage.failures import NO_FILE, FailureKind, Unusable, classify, explained, http_status
-from snapshot_io._storage.http_client import MARKUP
 from snapshot_io._storage.links import sign
 from snapshot_io._storage.locks import locks_are_on
 from snapshot_io._storage.secrets import Credentials, ShownUrl, bare_path, shown_url, with_login_and_query
@@ -45,59 +44,44 @@ _CREDENTIALS_ARE_LOST = (
 )
 
 
-class _Download:
-    """Ranges (offset, size) of a file that is thought to have `file_size` bytes. Each attempt fetches what is lacking.
+def _read_parts(parts: Sequence[Part], client: Client, path: str, extra_bytes: int = 1) -> bool:
+    """One attempt at the parts of a file that are still lacking. False if the file has another size than they say.
 
     A read that reaches the end asks for one byte more, so the length of the reply confirms the size for free.
     """
-
-    def __init__(self, ranges: list[tuple[int, int]], file_size: int) -> None:
-        self.pieces = [b""] * len(ranges)
-        self._ranges = ranges
-        self._file_size = file_size
-        self._extra_bytes = 1
-
-    def attempt(self, client: Client, path: str) -> int:
-        """Return the file's size. If that is the size expected, `pieces` is complete."""
-        lacking = [i for i, (_, size) in enumerate(self._ranges) if len(self.pieces[i]) != size]
-        spans = [self._span(*self._ranges[i]) for i in lacking]
-        failure, mismatch, extra_bytes = None, None, self._extra_bytes
-        for i, (start, stop), reply in zip(lacking, spans, client.read(path, spans), strict=True):
-            expected = min(stop, self._file_size) - start
-            if isinstance(reply, BaseException) and http_status(reply) == 416:
-                # Either the file is cut, or the server minds the extra byte.
-                self._extra_bytes = 0
-                mismatch = f"the server refused the range from {start} to {stop}"
-            elif isinstance(reply, BaseException):
-                failure = reply
-            elif len(reply) != expected:
-                mismatch = f"asked for {expected} bytes and got {len(reply)}"
-            else:
-                self.pieces[i] = reply[: self._ranges[i][1]]
-        if failure is not None:
-            raise failure
-        if mismatch is None:
-            return self._file_size
-        if (size := client.size(path)) == self._file_size:
-            if self._extra_bytes == extra_bytes:
-                raise ConnectionError(mismatch)
-            return self.attempt(client, path)
-        return size
-
-    def _span(self, offset: int, size: int) -> tuple[int, int]:
-        is_near_end = offset + size >= self._file_size - _NEAR_END_BYTES
-        return offset, self._file_size + self._extra_bytes if is_near_end else offset + size
+    file_size, lacking = parts[0].file_size or 0, [part for part in parts if part.data is None]
+    near_end, past_end = file_size - _NEAR_END_BYTES, file_size + extra_bytes
+    spans = [(part.start, past_end if part.stop >= near_end else part.stop) for part in lacking]
+    failure, mismatch, was_refused = None, None, False
+    for part, (start, stop), reply in zip(lacking, spans, client.read(path, spans), strict=True):
+        expected = min(stop, file_size) - start
+        if isinstance(reply, BaseException) and http_status(reply) == 416:
+            # Either the file is cut, or the server minds the extra byte.
+            mismatch, was_refused = f"the server refused the range from {start} to {stop}", True
+        elif isinstance(reply, BaseException):
+            failure = reply
+        elif len(reply) != expected:
+            mismatch = f"asked for {expected} bytes and got {len(reply)}"
+        else:
+            part.fill(reply[: part.stop - start])
+    if failure is not None:
+        raise failure
+    if mismatch is None or client.size(path) != file_size:
+        return mismatch is None
+    if was_refused and extra_bytes:
+        return _read_parts(parts, client, path, 0)
+    raise ConnectionError(mismatch)
 
 
-def _download_start(client: Client, path: str, limit: int) -> bytes:
+def _read_start(limit: int, client: Client, path: str) -> bytes:
     """One attempt at a whole file, or at the first `limit` bytes of a longer one."""
     size = client.size(path)
     if not size or not limit:
         return b""
-    download = _Download([(0, min(size, limit))], size)
-    if download.attempt(client, path) != size:
+    part = Part("", size, 0, min(size, limit))
+    if not _read_parts([part], client, path):
         raise ConnectionError("it was replaced while it was being read")
-    return download.pieces[0]
+    return bytes(part.data)
 
 
 def _with_retries(request: Callable[[], T], url: str, where: str, retry: bool = True, opening: bool = False) -> T:
@@ -284,7 +268,7 @@ class RemoteStorage(Storage):
     def forget(self, *names: str) -> bool:
         for name in names:
             self._sizes.pop(name, None)
-        self._connection.links.forget(map(self._request_path, names))
+            self._connection.links.forget(self._request_path(name))
         if self._cached is not None:
             self._cached.forget(*names)
         return True
@@ -322,12 +306,14 @@ class RemoteStorage(Storage):
             if (failed := result.failed) is None:
                 known.note_success()
                 return
-            known.forget([paths[failed.name]])
-            if result.status == 206 and self.size(failed.name) != failed.file_size:
-                raise SizeMismatch(failed.name)
-            self._fill_with_client([failed])
-            if result.status not in (429, 503):
-                known.note_refusal(links[failed.name])
+            try:
+                if result.status == 206 and self.size(failed.name) != failed.file_size:
+                    raise SizeMismatch(failed.name)
+                self._fill_with_client([failed])
+                if result.status not in SLOW_DOWN:
+                    known.note_refusal(paths[failed.name])
+            finally:
+                known.forget(paths[failed.name])
             parts = [part for part in parts if part.data is None]
         files: dict[tuple[str, int | None], list[Part]] = {}
         for part in parts:
@@ -341,28 +327,31 @@ class RemoteStorage(Storage):
 
     def _fill_with_client(self, parts: Sequence[Part]) -> None:
         """The parts are of one file."""
-        name, file_size = parts[0].name, parts[0].file_size or 0
-        download = _Download([(part.start, part.stop - part.start) for part in parts], file_size)
+        name = parts[0].name
         try:
-            if self._ask(name, download.attempt) != file_size:
+            if not self._ask(name, partial(_read_parts, parts)):
                 raise SizeMismatch(name)
         except NO_FILE:
             raise self._missing(name) from None
-        for part, piece in zip(parts, download.pieces, strict=True):
-            part.fill(piece)
 
     @timed("storage", lambda result, *arguments: len(result or b""))
     def read_small(self, name: str, limit: int) -> bytes | None:
-        # A new link, because the file may have been replaced since an earlier one was redirected.
-        if limit and (links := self._sign([self._request_path(name)])):
+        known, path, is_refused = self._connection.links, self._request_path(name), False
+        # The file may have been replaced since an earlier link was redirected.
+        known.forget(path)
+        if limit and (links := known.get({name: path}, self._sign)):
             part = Part(name, None, 0, limit)
-            downloader.download([part], {name: links[0]}, ())
+            result = downloader.download([part], links, (0,))
             if part.data is not None and not MARKUP.match(part.data):
                 return bytes(part.data)
+            is_refused = result.failed is not None and result.status not in (416, *SLOW_DOWN)
         try:
-            return self._ask(name, lambda client, path: _download_start(client, path, limit))
+            data = self._ask(name, partial(_read_start, limit))
         except NO_FILE:
             return None
+        if is_refused:
+            known.note_refusal(path)
+        return data
 
     def list(self, name: str = "") -> dict[str, Entry]:
         try:

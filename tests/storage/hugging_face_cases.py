@@ -6,9 +6,11 @@ from urllib.parse import unquote
 import pytest
 
 import snapshot_io as sio
+from snapshot_io._storage.locate import storage_at
 from tests.support.elements import assert_same, ids, noise, shard_files
 from tests.support.loopback import has_only_loopback
-from tests.support.web import Reply, page
+from tests.support.ranges import Files, watch_own_client
+from tests.support.web import Reply, page, serving
 
 URL = "hf://datasets/user/set/data"
 _API = "/api/datasets/user/set"
@@ -49,6 +51,24 @@ def test_only_the_bytes_that_are_wanted_are_fetched(hub, web):
     size = sio.write(hub.files / "data", noise(600, 10_000), block_bytes=500_000).info.stored_bytes
     assert ids(sio.open(URL, **hub.options).select("id")) == list(range(600))
     assert web.bytes_sent < size / 50
+
+
+def test_each_file_is_resolved_once_and_only_the_hub_gets_the_token(hub, web, tmp_path, monkeypatch):
+    def redirect(request, reply):
+        if request.headers.get("Authorization", request.headers.get("authorization")) != "Bearer hf_sesame":
+            return Reply(401)
+        if "/resolve/" not in request.path:
+            return answer(request, reply)
+        return Reply(302, headers=[("Location", f"{network.url}{request.path}?signature=1")])
+
+    files, left, answer = Files(hub.files / "data"), watch_own_client(monkeypatch), web.tamper
+    with serving(tmp_path) as network:
+        web.tamper, storage = redirect, storage_at(URL, {"endpoint": web.url, "token": "hf_sesame"})
+        assert storage.read_small("a", 10) == files.data["a"][:10]
+        files.check(storage), files.check(storage)
+    assert sum("/resolve/" in request.path for request in web.requests) == 2
+    assert ["hf_sesame" in str(request) for request in network.requests] == [False] * 17
+    assert not left
 
 
 def test_reading_and_damage(hub, format):
