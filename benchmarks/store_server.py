@@ -12,18 +12,19 @@ import json
 import os
 import random
 import socket
+import stat
 import subprocess
 import sys
 import uuid
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 from urllib.parse import parse_qsl, unquote
 from xml.sax.saxutils import escape
 
 LATENCY, BYTES_PER_SECOND = 0.03, 80e6  # Both are for each request.
-# With faults, these shares of the requests are slow, are answered with 503, and lose their connection half way.
-_SLOW, _UNAVAILABLE, _DROPPED = 0.01, 0.01, 0.002
+# The shares of the requests, when there are faults. A dropped one loses its connection half way through its file.
+_FAULTS = {"slow": 0.01, "refused": 0.01, "dropped": 0.002, "none": 0.978}
 _SLOWDOWN = 10
 _COUNTS = "/-/counts"
 _MODIFIED = "Thu, 01 Jan 2026 00:00:00 GMT", "2026-01-01T00:00:00Z"
@@ -33,7 +34,7 @@ class Reply(NamedTuple):
     status: int
     body: bytes = b""
     headers: str = ""
-    file: str = ""  # In place of a body, `size` bytes of this file from `start`.
+    file: int | None = None  # In place of a body, `size` bytes of this open file from `start`.
     start: int = 0
     size: int = 0
 
@@ -68,20 +69,21 @@ def _listing(bucket: str, query: dict[str, str]) -> Reply:
 
 
 def _object(path: str, wanted: str | None) -> Reply:
-    if not os.path.isfile(path):
+    try:
+        status = os.fstat(file := os.open(path, os.O_RDONLY))
+    except OSError:
         return _error(404, "NoSuchKey")
-    status = os.stat(path)
-    size, headers = (
-        status.st_size,
-        f"Accept-Ranges: bytes\r\nETag: {_etag(status)}\r\nLast-Modified: {_MODIFIED[0]}\r\n",
-    )
+    if stat.S_ISDIR(status.st_mode):
+        return _error(404, "NoSuchKey")._replace(file=file)
+    size = status.st_size
+    headers = f"Accept-Ranges: bytes\r\nETag: {_etag(status)}\r\nLast-Modified: {_MODIFIED[0]}\r\n"
     if wanted is None:
-        return Reply(200, b"", headers, path, 0, size)
+        return Reply(200, b"", headers, file, 0, size)
     first, last = wanted.removeprefix("bytes=").split("-")
     start, stop = (int(first), min(size, int(last or size) + 1)) if first else (max(0, size - int(last)), size)
     if start >= stop:
-        return _error(416, "InvalidRange")
-    return Reply(206, b"", f"{headers}Content-Range: bytes {start}-{stop - 1}/{size}\r\n", path, start, stop - start)
+        return _error(416, "InvalidRange")._replace(file=file)
+    return Reply(206, b"", f"{headers}Content-Range: bytes {start}-{stop - 1}/{size}\r\n", file, start, stop - start)
 
 
 def _put(path: str, parts: list[bytearray], headers: dict[str, str]) -> Reply:
@@ -95,13 +97,15 @@ def _put(path: str, parts: list[bytearray], headers: dict[str, str]) -> Reply:
 
 
 class _Server:
+    """The objects, the faults and the counts."""
+
     def __init__(self, folder: str, seed_of_faults: int | None) -> None:
         self._folder = folder
         self._random = None if seed_of_faults is None else random.Random(seed_of_faults)
         self._uploads: dict[str, dict[int, bytearray]] = {}
         self._requests = self._bytes = 0
 
-    async def _reply(self, method: str, target: str, headers: dict[str, str], body: bytearray) -> Reply:
+    def _reply(self, method: str, target: str, headers: dict[str, str], body: bytearray) -> Reply:
         name, _, query_text = target.partition("?")
         name = unquote(name).rstrip("/")
         path, is_bucket = self._folder + name, name.count("/") == 1
@@ -122,70 +126,112 @@ class _Server:
             return _put(path, [body], headers)
         parts = self._uploads.pop(query.get("uploadId", ""), None)
         if method == "POST":
-            reply = await asyncio.to_thread(_put, path, [parts[number] for number in sorted(parts)], headers)
+            reply = _put(path, [parts[number] for number in sorted(parts)], headers)
             return reply._replace(body=reply.body or _xml("CompleteMultipartUploadResult", Key=name).encode())
         if parts is None and os.path.isfile(path):
             os.remove(path)
         return Reply(204)
 
-    async def _answer(self, client: socket.socket, request: bytes, start_of_body: bytes) -> None:
-        loop = asyncio.get_running_loop()
-        first, *lines = request.decode().split("\r\n")
-        method, target, _ = first.split()
-        headers = {name.lower(): value.strip() for name, _, value in (line.partition(":") for line in lines)}
-        body = await _receive_body(client, headers, start_of_body)
-        chance = self._random.random() if self._random else 1
+    def answer(self, method: str, target: str, headers: dict[str, str], body: bytearray) -> tuple[Reply, float, int]:
+        """The reply, the seconds that it takes, and how much of its file is sent."""
         if target == _COUNTS:
-            reply, chance = Reply(200, json.dumps([self._requests, self._bytes]).encode()), 1
-            self._requests = self._bytes = 0
-        else:
-            self._requests += 1
-            is_refused = _SLOW <= chance < _SLOW + _UNAVAILABLE
-            reply = _error(503, "SlowDown") if is_refused else await self._reply(method, target, headers, body)
-        size = 0 if method == "HEAD" else reply.size
-        if is_dropped := _SLOW + _UNAVAILABLE <= chance < _SLOW + _UNAVAILABLE + _DROPPED:
-            size //= 2
-        self._bytes += size
-        await asyncio.sleep((LATENCY + (size + len(body)) / BYTES_PER_SECOND) * (_SLOWDOWN if chance < _SLOW else 1))
-        head = f"HTTP/1.1 {reply.status} -\r\nContent-Length: {reply.size + len(reply.body)}\r\n{reply.headers}\r\n"
-        await loop.sock_sendall(client, head.encode() + (b"" if method == "HEAD" else reply.body))
-        if size:
-            with open(reply.file, "rb", buffering=0) as file:
-                await loop.sock_sendfile(client, file, reply.start, size)
-        if is_dropped:
-            raise ConnectionError
-
-    async def _converse(self, client: socket.socket) -> None:
-        loop, received = asyncio.get_running_loop(), b""
-        client.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        with client, contextlib.suppress(ConnectionError):
-            while more := await loop.sock_recv(client, 8192):
-                request, is_whole, rest = (received := received + more).partition(b"\r\n\r\n")
-                if is_whole:
-                    received = b""
-                    await self._answer(client, request, rest)
+            counts, self._requests, self._bytes = [self._requests, self._bytes], 0, 0
+            return Reply(200, json.dumps(counts).encode()), 0, 0
+        fault = self._random and self._random.choices(*zip(*_FAULTS.items(), strict=True))[0]
+        reply = _error(503, "SlowDown") if fault == "refused" else self._reply(method, target, headers, body)
+        sent = 0 if method == "HEAD" else reply.size // 2 if fault == "dropped" else reply.size
+        self._requests += 1
+        self._bytes += sent
+        return reply, (LATENCY + (sent + len(body)) / BYTES_PER_SECOND) * (_SLOWDOWN if fault == "slow" else 1), sent
 
     async def serve(self, port: int) -> None:
-        loop, conversations = asyncio.get_running_loop(), set()
         with socket.create_server(("127.0.0.1", port), backlog=2048) as listener:
             listener.setblocking(False)
             print(listener.getsockname()[1], flush=True)
             while True:
-                # The loop doesn't keep its tasks alive.
-                conversations.add(task := loop.create_task(self._converse((await loop.sock_accept(listener))[0])))
-                task.add_done_callback(conversations.discard)
+                _Connection(self, (await asyncio.get_running_loop().sock_accept(listener))[0])
 
 
-async def _receive_body(client: socket.socket, headers: dict[str, str], start: bytes) -> bytearray:
-    loop, body, done = asyncio.get_running_loop(), bytearray(int(headers.get("content-length", 0))), len(start)
-    body[:done] = start
-    if "expect" in headers:
-        await loop.sock_sendall(client, b"HTTP/1.1 100 Continue\r\n\r\n")
-    while done < len(body):
-        if not (count := await loop.sock_recv_into(client, memoryview(body)[done:])):
+class _Connection:
+    """One client's requests in turn. It works by callbacks, which cost half as much as coroutines."""
+
+    def __init__(self, server: _Server, client: socket.socket) -> None:
+        self._server, self._client, self._loop = server, client, asyncio.get_running_loop()
+        self._received, self._unfilled = b"", memoryview(b"")
+        client.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        self._loop.add_reader(client, self._guarded, self._receive_head)
+
+    def _guarded(self, step: Callable[..., None], *arguments: Any) -> None:
+        try:
+            step(*arguments)
+        except BlockingIOError:
+            pass
+        except OSError:
+            if self._client.fileno() >= 0:
+                self._loop.remove_reader(self._client)
+                self._loop.remove_writer(self._client)
+                self._client.close()
+
+    def _receive_head(self) -> None:
+        if not (more := self._client.recv(8192)):
             raise ConnectionError
-        done += count
-    return body
+        self._received += more
+        head, is_whole, rest = self._received.partition(b"\r\n\r\n")
+        if not is_whole:
+            return
+        first, *lines = head.decode().split("\r\n")
+        headers = {name.lower(): value.strip() for name, _, value in (line.partition(":") for line in lines)}
+        body = bytearray(int(headers.get("content-length", 0)))
+        body[: len(rest)], self._received = rest, b""
+        request = (*first.split()[:2], headers, body)
+        if "expect" in headers:
+            self._client.send(b"HTTP/1.1 100 Continue\r\n\r\n")
+        if len(rest) == len(body):
+            self._answer(*request)
+        else:
+            self._unfilled = memoryview(body)[len(rest) :]
+            self._loop.add_reader(self._client, self._guarded, self._receive_body, request)
+
+    def _receive_body(self, request: tuple[Any, ...]) -> None:
+        if not (count := self._client.recv_into(self._unfilled)):
+            raise ConnectionError
+        self._unfilled = self._unfilled[count:]
+        if not self._unfilled:
+            self._loop.add_reader(self._client, self._guarded, self._receive_head)
+            self._answer(*request)
+
+    def _answer(self, method: str, *request: Any) -> None:
+        reply, seconds, sent = self._server.answer(method, *request)
+        head = f"HTTP/1.1 {reply.status} -\r\nContent-Length: {reply.size + len(reply.body)}\r\n{reply.headers}\r\n"
+        sending = self._sending(head.encode() + (b"" if method == "HEAD" else reply.body), reply, sent)
+        self._loop.call_later(seconds, self._guarded, self._send, sending, method != "HEAD" and sent < reply.size)
+
+    def _sending(self, text: bytes, reply: Reply, size: int) -> Iterator[None]:
+        """It yields whenever the socket is full."""
+        start, stop = reply.start, reply.start + size
+        try:
+            while True:
+                with contextlib.suppress(BlockingIOError):
+                    if text:
+                        text = text[self._client.send(text, socket.MSG_MORE if size else 0) :]
+                    if not text and start < stop:
+                        start += os.sendfile(self._client.fileno(), reply.file, start, stop - start)
+                if not text and start == stop:
+                    return
+                yield
+        finally:
+            if reply.file is not None:
+                os.close(reply.file)
+
+    def _send(self, sending: Iterator[None], hangs_up: bool, has_waited: bool = False) -> None:
+        for _ in sending:
+            if not has_waited:
+                self._loop.add_writer(self._client, self._guarded, self._send, sending, hangs_up, True)
+            return
+        if hangs_up:
+            raise ConnectionError
+        if has_waited:
+            self._loop.remove_writer(self._client)
 
 
 class Store(NamedTuple):
