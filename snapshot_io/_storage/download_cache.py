@@ -25,8 +25,8 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from snapshot_io._base.caches import cached_property
-from snapshot_io._base.crc32c import crc32c
 from snapshot_io._base.limits import KIB, MIB
+from snapshot_io._kernels import crc32c
 from snapshot_io._storage.base import FileRange, NoRangesError, SizeMismatch, by_file
 from snapshot_io._storage.locks import FileLock, lock_file
 from snapshot_io._storage.system import system
