@@ -15,9 +15,11 @@ from snapshot_io._proto.snapshot_pb2 import Features, Shard, SnapshotMetadataRec
 from snapshot_io._schema.schema import Schema
 from snapshot_io._storage.base import Storage, stays_inside
 
-# What the columnar blocks of this release may use.
+# The features that every columnar snapshot names.
 COLUMNAR_FEATURES = ("light encodings", "dictionaries", "phrases")
-_KNOWN_FEATURES = frozenset(COLUMNAR_FEATURES)
+# This one is named only where it is used, so that earlier releases still read the other snapshots.
+PATCHES = "patches"
+_KNOWN_FEATURES = frozenset([*COLUMNAR_FEATURES, PATCHES])
 METADATA_NAME = "snapshot.metadata"
 SPEC_NAME = "dataset_spec.pb"  # Where TensorFlow keeps an element's structure, beside the metadata.
 COLUMNAR_VERSION = 1002  # The one that is written.

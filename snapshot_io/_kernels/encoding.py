@@ -17,6 +17,22 @@ UNSIGNED = {width: np.dtype(f"<u{width}") for width in (1, 2, 4, 8)}
 SIGNED = {width: np.dtype(f"<i{width}") for width in UNSIGNED}
 
 
+class Patching(NamedTuple):
+    """The three numbers in the parameter of PATCHED. A patch adds (patch - bias) << shift to its value."""
+
+    shift: int
+    patch_bytes: int
+    bias: int
+
+    @classmethod
+    def of(cls, parameter: int) -> "Patching":
+        return cls(parameter & 255, parameter >> 8 & 255, parameter >> 16)
+
+    @property
+    def parameter(self) -> int:
+        return self.shift | self.patch_bytes << 8 | self.bias << 16
+
+
 class Encoding(NamedTuple):
     """A stream's codec, with its page size and its parameters."""
 
@@ -31,7 +47,7 @@ class Encoding(NamedTuple):
     def is_sound(self, size: int) -> bool:
         """Whether this is a light encoding that can hold `size` bytes."""
         codec, page_bytes, width, parameter, _, _ = self
-        if not Stream.PACKED <= codec <= Stream.PHRASES or width not in UNSIGNED:
+        if not Stream.PACKED <= codec <= Stream.PATCHED or width not in UNSIGNED:
             return False
         if not page_bytes or page_bytes % width or size % width:
             return False
@@ -41,6 +57,10 @@ class Encoding(NamedTuple):
             return False
         if codec == Stream.DECIMALS and parameter > MAX_DIGITS.get(width, -1):
             return False
+        if codec == Stream.PATCHED:
+            shift, patch_bytes, bias = Patching.of(parameter)
+            if patch_bytes not in (1, 2) or shift > 8 * (width - patch_bytes) or bias >= 256**patch_bytes:
+                return False
         return page_bytes <= MAX_PACKED_PAGE_BYTES
 
 

@@ -9,7 +9,7 @@ import numpy as np
 from snapshot_io import _kernels
 from snapshot_io._base.limits import MIB
 from snapshot_io._base.profiling import timed
-from snapshot_io._kernels import crc32c, differences, packing, phrases
+from snapshot_io._kernels import crc32c, differences, packing, patches, phrases
 from snapshot_io._kernels.encoding import UNSIGNED, Array, Encoding, malformed_page
 from snapshot_io._proto.snapshot_pb2 import Stream
 
@@ -32,6 +32,8 @@ def _twin_for(encoding: Encoding, table: "Array | None") -> tuple[Any, Any]:
     """A module with `encode` and `decode`, and the last argument of those."""
     if encoding.codec == Stream.PHRASES:
         return phrases, table
+    if encoding.codec == Stream.PATCHED:
+        return patches, encoding
     return differences if encoding.codec == Stream.DIFFERENCES else packing, encoding
 
 

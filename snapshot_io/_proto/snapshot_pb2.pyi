@@ -89,6 +89,7 @@ class Stream(_message.Message):
         EXPONENTS: _ClassVar[Stream.Codec]
         DIFFERENCES: _ClassVar[Stream.Codec]
         PHRASES: _ClassVar[Stream.Codec]
+        PATCHED: _ClassVar[Stream.Codec]
     RAW: Stream.Codec
     ZSTD: Stream.Codec
     PACKED: Stream.Codec
@@ -97,6 +98,7 @@ class Stream(_message.Message):
     EXPONENTS: Stream.Codec
     DIFFERENCES: Stream.Codec
     PHRASES: Stream.Codec
+    PATCHED: Stream.Codec
     CODEC_FIELD_NUMBER: _ClassVar[int]
     PAGE_BYTES_FIELD_NUMBER: _ClassVar[int]
     STORED_PAGE_BYTES_FIELD_NUMBER: _ClassVar[int]
@@ -156,7 +158,7 @@ class Features(_message.Message):
     def __init__(self, to_read: _Optional[_Iterable[str]] = ..., to_change: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class Shard(_message.Message):
-    __slots__ = ("name", "stored_bytes", "raw_bytes", "block_elements", "num_elements", "token", "index_offset", "index_crc32c", "index_body_bytes", "block_stored_bytes", "block_raw_bytes", "block_crc32c")
+    __slots__ = ("name", "stored_bytes", "raw_bytes", "block_elements", "num_elements", "token", "index_offset", "index_crc32c", "index_body_bytes", "features", "block_stored_bytes", "block_raw_bytes", "block_crc32c")
     NAME_FIELD_NUMBER: _ClassVar[int]
     STORED_BYTES_FIELD_NUMBER: _ClassVar[int]
     RAW_BYTES_FIELD_NUMBER: _ClassVar[int]
@@ -166,6 +168,7 @@ class Shard(_message.Message):
     INDEX_OFFSET_FIELD_NUMBER: _ClassVar[int]
     INDEX_CRC32C_FIELD_NUMBER: _ClassVar[int]
     INDEX_BODY_BYTES_FIELD_NUMBER: _ClassVar[int]
+    FEATURES_FIELD_NUMBER: _ClassVar[int]
     BLOCK_STORED_BYTES_FIELD_NUMBER: _ClassVar[int]
     BLOCK_RAW_BYTES_FIELD_NUMBER: _ClassVar[int]
     BLOCK_CRC32C_FIELD_NUMBER: _ClassVar[int]
@@ -178,10 +181,11 @@ class Shard(_message.Message):
     index_offset: int
     index_crc32c: int
     index_body_bytes: int
+    features: _containers.RepeatedScalarFieldContainer[str]
     block_stored_bytes: _containers.RepeatedScalarFieldContainer[int]
     block_raw_bytes: _containers.RepeatedScalarFieldContainer[int]
     block_crc32c: _containers.RepeatedScalarFieldContainer[int]
-    def __init__(self, name: _Optional[str] = ..., stored_bytes: _Optional[int] = ..., raw_bytes: _Optional[int] = ..., block_elements: _Optional[_Iterable[int]] = ..., num_elements: _Optional[int] = ..., token: _Optional[int] = ..., index_offset: _Optional[int] = ..., index_crc32c: _Optional[int] = ..., index_body_bytes: _Optional[int] = ..., block_stored_bytes: _Optional[_Iterable[int]] = ..., block_raw_bytes: _Optional[_Iterable[int]] = ..., block_crc32c: _Optional[_Iterable[int]] = ...) -> None: ...
+    def __init__(self, name: _Optional[str] = ..., stored_bytes: _Optional[int] = ..., raw_bytes: _Optional[int] = ..., block_elements: _Optional[_Iterable[int]] = ..., num_elements: _Optional[int] = ..., token: _Optional[int] = ..., index_offset: _Optional[int] = ..., index_crc32c: _Optional[int] = ..., index_body_bytes: _Optional[int] = ..., features: _Optional[_Iterable[str]] = ..., block_stored_bytes: _Optional[_Iterable[int]] = ..., block_raw_bytes: _Optional[_Iterable[int]] = ..., block_crc32c: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class ShardSummary(_message.Message):
     __slots__ = ("metadata", "compression", "raw_bytes", "schema_1001", "blocks", "version", "schema", "directory", "features", "dictionaries", "layout")

@@ -23,7 +23,7 @@ from snapshot_io._formats.columnar.shards import BlockPlace
 from snapshot_io._formats.tensorflow.records import Framing, check_records
 from snapshot_io._interchange import tfrecord_parsing
 from snapshot_io._interchange.tfrecord_parsing import Records
-from snapshot_io._kernels.encoding import Encoding
+from snapshot_io._kernels.encoding import Encoding, Patching
 from snapshot_io._kernels.pages import decode_pages, encode_pages
 from snapshot_io._proto.snapshot_pb2 import SnapshotTensorMetadata, Stream
 from snapshot_io._storage.base import Loaded
@@ -36,7 +36,7 @@ from tests.support.varied import prose, varied, way_of
 
 ROWS = 40
 PAGES, VALUES, RECORDS, EXAMPLES, FIRST_BLOCK = range(5)
-ENCODING = struct.Struct("<BBHHHQB")
+ENCODING = struct.Struct("<BBHIHQB")
 # A forged tensor can claim a GiB of zeros in a few bytes, which is slow and no finding.
 MOST_BYTES = 1 << 20
 PHRASES = DictionaryTrainer("".join(prose(600)).encode(), 1).dictionary(Stream.PHRASES)
@@ -198,12 +198,13 @@ class KernelTargets:
         seeds = [bytes([FIRST_BLOCK + number]) + block.seed for number, block in enumerate(self._blocks)]
         seeds.append(bytes([RECORDS, 1]) + (struct.pack("<Q4x", 3) + b"abc\0\0\0\0") * 9)
         seeds.append(bytes([EXAMPLES]) + AN_EXAMPLE)
-        for codec in range(2, 8):
+        for codec in range(2, 9):
             for width in {4: (4, 8), 7: (1,)}.get(codec, (1, 2, 4, 8)):
                 values = (
                     np.append(np.arange(70) % 11, 200).astype(f"{'f' if codec == 4 else 'u'}{width}").view(np.uint8)
                 )
-                start = ENCODING.pack(codec, width, 1024, 2, len(values), 0, 4)
+                parameter = Patching(0, 1, 3).parameter if codec == Stream.PATCHED else 2
+                start = ENCODING.pack(codec, width, 1024, parameter, len(values), 0, 4)
                 stored, _ = encode_pages(values, with_encoding(start)[0], PHRASES.successors)
                 seeds += [bytes([PAGES]) + start + bytes(stored), bytes([VALUES]) + start + bytes(values)]
         return seeds

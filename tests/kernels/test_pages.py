@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from snapshot_io import _kernels
 from snapshot_io._base.errors import Malformed
 from snapshot_io._kernels import phrases
-from snapshot_io._kernels.encoding import MAX_DIGITS, Encoding
+from snapshot_io._kernels.encoding import MAX_DIGITS, Encoding, Patching
 from snapshot_io._kernels.pages import decode_pages, encode_pages, running_checksums
 from snapshot_io._proto.snapshot_pb2 import Stream
 
@@ -36,7 +36,7 @@ def on_both_paths(function, *arguments):
 
 @st.composite
 def cases(draw):
-    codec = draw(st.sampled_from(LIGHT))
+    codec = draw(st.sampled_from([*LIGHT, Stream.PATCHED, Stream.PATCHED]))
     width = draw(st.sampled_from([4, 8] if codec == Stream.DECIMALS else [1, 2, 4, 8]))
     per_page = draw(st.integers(1, 200) | st.sampled_from([2047, 16384 // width]))
     count = draw(st.integers(1, 3 * per_page + 5))
@@ -55,7 +55,14 @@ def cases(draw):
         values = values + dtype.type(base)
     if codec == Stream.DIFFERENCES:
         parameter = draw(st.integers(1, per_page))
+    if codec == Stream.PATCHED:
+        patch_bytes = draw(st.integers(1, min(2, width)))
+        shift = min(bits, 8 * (width - patch_bytes))
+        parameter = Patching(shift, patch_bytes, draw(st.integers(0, 256**patch_bytes - 1))).parameter
+        values = values + ((anything >> 8 * (width - patch_bytes)) * (random.random(count) < 0.4) << shift)
     values = np.where(random.random(count) < draw(st.sampled_from([0, 0.02, 0.5, 1])), anything, values)
+    for start in random.integers(count, size=draw(st.integers(0, 3))):
+        values[start : start + random.integers(200)] = values[start]
     usual = draw(st.sampled_from([(0, 64), (base, bits), (0, bits), (base, bits // 2)]))
     return values.view(np.uint8), Encoding(codec, per_page * width, width, parameter, *usual)
 
@@ -111,6 +118,41 @@ def test_outliers_become_exceptions_where_that_is_smaller():
     assert (stored[0], len(stored)) == (4, 7 + 512 + 2 * 6)
     stored, _ = encoded(values.view(np.uint8), Encoding(Stream.PACKED, 4096, 4, 0, 1000, 4))
     assert stored[:3] == bytes([32, 0, 0])
+
+
+def test_patches_take_a_byte_for_each_value_outside_the_narrow_range_and_padding_takes_nothing():
+    values = np.arange(1024, dtype=np.int32) % 16 + 1000
+    values[[5, 6, 100]], values[320:1000] = (990, 4000, 2**30), 1000
+    encoding = Encoding(Stream.PATCHED, 4096, 4, Patching(4, 1, 1).parameter, 1000, 4)
+    stored, bounds = encoded(values.view(np.uint8), encoding)
+    kept = 12 * 32  # Ten groups, the first of the padding, and the last.
+    assert len(stored) == 8 + kept // 8 + 2 + (7 + kept // 2 + 6)
+    assert on_both_paths(decode_pages, stored, bounds, 4096, encoding) == [values.tobytes()]
+
+
+@pytest.mark.parametrize(
+    ("repeats", "marks", "patches", "last"),
+    [
+        (2, 0, b"", 7),
+        (2, 2**33, b"\1", 8),
+        (1, 0, b"", None),
+        (4, 0, b"", None),
+        (2, 2**34, b"\1", None),
+        (2, 1, b"", None),
+    ],
+)
+def test_the_bitmaps_of_a_patched_page_have_to_fit_its_values(repeats, marks, patches, last):
+    page = np.uint64([repeats, marks]).tobytes() + patches + bytes([0, 0, 0, 7])
+    encoding = Encoding(Stream.PATCHED, 66, 1, Patching(0, 1, 0).parameter)
+    assert on_both_paths(decode_pages, page, [0, len(page)], 66, encoding) == (last and [bytes([7] * 65 + [last])])
+
+
+@needs_kernels
+@given(st.sampled_from([1, 2, 4, 8]), st.integers(0, 65), st.integers(0, 3), st.sampled_from([0, 255, 256, 65535]))
+def test_the_extension_takes_just_the_sound_patches(width, shift, patch_bytes, bias):
+    encoding = Encoding(Stream.PATCHED, 64, width, Patching(shift, patch_bytes, bias).parameter)
+    buffers = np.zeros(64, np.uint8), np.empty(1000, np.uint8), np.empty(1, np.uint32)
+    assert _kernels.compiled.encode_pages(encoding, *buffers) == encoding.is_sound(64)
 
 
 @needs_kernels

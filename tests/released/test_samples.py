@@ -18,7 +18,7 @@ from snapshot_io._order.permutation import derive_key
 from snapshot_io._order.shuffle import DEFAULT_WINDOW_BYTES, part, shuffled
 from tests.support.elements import assert_same, ids
 from tests.support.untidy import untidy, untidy_as_read
-from tests.support.varied import ENCODINGS_SAMPLE, EXPECTED, SAMPLE_LENGTH, stored_as, varied
+from tests.support.varied import ENCODINGS_SAMPLE, EXPECTED, PATCHES_SAMPLE, SAMPLE_LENGTH, stored_as, tokenized, varied
 
 SAMPLES = Path(__file__).parents[1] / "data" / "samples"
 Point = collections.namedtuple("Point", "y x")
@@ -61,6 +61,12 @@ def test_the_sample_of_every_encoding_opens_whole():
     assert_same(sio.open(ENCODINGS_SAMPLE), varied(SAMPLE_LENGTH))
     assert set(stored_as(ENCODINGS_SAMPLE).values()) == set(EXPECTED.values())
     assert sio.verify(ENCODINGS_SAMPLE).ok
+
+
+def test_the_sample_of_patches_opens_whole():
+    assert_same(sio.open(PATCHES_SAMPLE), tokenized(40))
+    assert set(stored_as(PATCHES_SAMPLE).values()) == {"patched"}
+    assert sio.verify(PATCHES_SAMPLE).ok
 
 
 def test_the_sample_of_version_1002_still_knows_what_it_can_widen_to(path):

@@ -14,6 +14,7 @@ from tests.support.forging import frames_in
 
 ENCODINGS_SAMPLE = Path(__file__).parents[1] / "data" / "samples" / "columnar-1002-encodings"
 PHRASES_SAMPLE = ENCODINGS_SAMPLE.with_name("columnar-1002-phrases")
+PATCHES_SAMPLE = ENCODINGS_SAMPLE.with_name("columnar-1002-patches")
 SAMPLE_LENGTH = 600
 EXPECTED = {
     "hashed": "raw",
@@ -76,6 +77,24 @@ def prose(count, name="prose"):
     words = ["".join(letters[n % 26] for n in row[1 : 3 + row[0] % 7]) for row in noise(name, "u1", 4096, 9).tolist()]
     picks = noise("which", "u2", count, 120) % 4096 >> noise("how common", "u1", count, 120) % 12
     return [" ".join(words[pick] for pick in row[: number * 7 % 121]) for number, row in enumerate(picks.tolist())]
+
+
+def token_ids(count, vocabulary=50_000, first=0):
+    """Vectors of up to 200 ids, of which the lower ones are commoner, as in a tokenizer's vocabulary."""
+    picks = noise("ids", "u4", count, 200) % (vocabulary - first) >> noise("how common", "u1", count, 200) % 12
+    return [(first + row[: number * 7 % 201]).astype(np.int32) for number, row in enumerate(picks)]
+
+
+def tokenized(count):
+    """Ids as they are, padded, and as labels of which most are ignored."""
+    return [
+        {
+            "ids": ids,
+            "padded": np.pad(ids, (0, 250 - len(ids)), constant_values=50_256).astype(np.uint16),
+            "labels": np.where(ids % 5, -100, ids.astype(np.int64)),
+        }
+        for ids in token_ids(count)
+    ]
 
 
 def way_of(tensor):

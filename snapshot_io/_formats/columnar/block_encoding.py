@@ -11,6 +11,7 @@ import numpy as np
 
 from snapshot_io._base.limits import MIB
 from snapshot_io._base.profiling import timed
+from snapshot_io._catalog.metadata import PATCHES
 from snapshot_io._codecs import wire, zstd
 from snapshot_io._codecs.checksum import checksum
 from snapshot_io._columns import dtypes
@@ -158,6 +159,7 @@ class EncodedBlock(NamedTuple):
     record_bytes: int
     record_crc32c: int
     dictionaries: tuple[TrainedDictionary, ...] = ()
+    features: tuple[str, ...] = ()  # Of those that are named only where they are used.
 
 
 @timed("encode", lambda result, *arguments: result.raw_bytes)
@@ -192,4 +194,6 @@ def encode_block(chunk: Chunk, schema: Schema, selectors: Sequence[EncodingSelec
     for piece in record:
         crc = checksum(piece, crc)
     header = SnapshotTensorMetadata(tensor_metadata=described, schema=schema.to_json()).SerializeToString()
-    return EncodedBlock(chunk.size, raw_bytes, header, record, offset, crc, tuple(dictionaries.values()))
+    is_patched = any(stream.codec == Stream.PATCHED for tensor in described for stream in tensor.streams)
+    features = (PATCHES,) if is_patched else ()
+    return EncodedBlock(chunk.size, raw_bytes, header, record, offset, crc, tuple(dictionaries.values()), features)

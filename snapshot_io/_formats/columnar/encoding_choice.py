@@ -18,9 +18,10 @@ from snapshot_io._columns.dtypes import Array, DType
 from snapshot_io._formats.columnar import dictionaries
 from snapshot_io._formats.columnar.dictionaries import DictionaryTrainer, TrainedDictionary
 from snapshot_io._formats.columnar.tensors import RawTensor
-from snapshot_io._kernels.encoding import MAX_DIGITS, SIGNED, UNSIGNED, Encoding
+from snapshot_io._kernels.encoding import MAX_DIGITS, SIGNED, UNSIGNED, Encoding, Patching
 from snapshot_io._kernels.packing import lanes_of
 from snapshot_io._kernels.pages import encode_pages
+from snapshot_io._kernels.patches import GROUP
 from snapshot_io._proto.snapshot_pb2 import Stream
 
 _SAMPLE_VALUES = 512
@@ -42,10 +43,14 @@ _EFFORT: dict[int, float] = {
     Stream.DELTAS: 0.025,
     Stream.DECIMALS: 0.025,
     Stream.EXPONENTS: 0.025,
+    Stream.PATCHED: 0.03,
     Stream.DIFFERENCES: 0.05,
 }
 # zstd decodes about ten times slower than those, unless it has very little to read.
 _ZSTD_EFFORT = 0.15
+# How much larger than zstd's sample patches may be, which is about 1.5 times zstd's small pages. Unlike the efforts, a
+# ratio chooses alike for the same ids in any dtype.
+_WORTH_PATCHES = 1.75
 # From this level on, the user wants small files more than quick reads.
 _THOROUGH_LEVEL = 4
 # Each shard has two copies of a dictionary, which a tensor that is smaller than this once compressed wouldn't pay for.
@@ -65,11 +70,12 @@ def _sample_pages(data: Array, page_bytes: int, size: int) -> Array:
     return data[: pages * page_bytes].reshape(pages, page_bytes)[chosen].reshape(-1)
 
 
-def _light_encodings(data: Array, dtype: DType, element_shape: Shape, page_bytes: int) -> Iterator[Encoding]:
+def _light_encodings(tensor: RawTensor, page_bytes: int, may_patch: bool) -> Iterator[Encoding]:
+    dtype, element_shape = tensor.array.dtype, tensor.element_shape
     width = dtype.itemsize // 2 if dtype.kind == "c" else dtype.itemsize
     if width not in UNSIGNED:
         return
-    values = data.view(UNSIGNED[width])
+    values = dtypes.as_bytes(tensor.array).view(UNSIGNED[width])
     if len(values) < _MIN_STUDIED_VALUES:
         yield Encoding(Stream.PACKED if _holds_integers(dtype) else Stream.EXPONENTS, page_bytes, width)
         return
@@ -84,6 +90,9 @@ def _light_encodings(data: Array, dtype: DType, element_shape: Shape, page_bytes
         lanes = lanes_of(pairs, codec, digits)[0][:, 1]
         is_signed = codec in (Stream.DELTAS, Stream.DECIMALS) or dtype.kind in "imM"
         yield Encoding(codec, packed_page_bytes, width, digits, *_usual_range(lanes, is_signed))
+    if may_patch and width > 1 and _holds_integers(dtype) and (found := _patching(values, dtype.kind in "imM")):
+        base, how = found
+        yield Encoding(Stream.PATCHED, packed_page_bytes, width, how.parameter, base, how.shift)
     for row in rows[-3:]:
         if row <= _MAX_ROW_BYTES and _is_smooth(values, row // width):
             rows_per_page = max(page_bytes // row, min(_ROWS_PER_PAGE, _MAX_SMOOTH_PAGE_BYTES // row))
@@ -156,6 +165,33 @@ def _usual_range(lanes: Array, is_signed: bool) -> tuple[int, int]:
     return (low - spare * below // max(1, span)) % 2**all_bits, span.bit_length()
 
 
+def _patching(values: Array, is_signed: bool) -> tuple[int, Patching] | None:
+    """The start of the narrow range and the patches with which these values take least room, if patches help."""
+    places = np.arange(0, len(values) - GROUP, len(values) // _SAMPLE_VALUES | 1)
+    # Padding will be left out, so it has no say.
+    is_padding = (values[places[:, None] + np.arange(0, GROUP, 4)] == values[places, None]).all(axis=1)
+    values = values[places[~is_padding]]
+    count, all_bits = len(values), 8 * values.itemsize
+    if not count:
+        return None
+    ordered = np.sort(values.view(SIGNED[values.itemsize]) if is_signed else values)
+    low, span = int(ordered[0]), int(ordered[-1]) - int(ordered[0])
+    if not 8 < (bits := span.bit_length()) <= 32:
+        return None
+    offsets, choices = (ordered - ordered[0]).view(values.dtype).astype(np.int64), []
+    for patch_bytes, shift in ((2, max(0, bits - 16)), (1, bits - 8), (1, min(bits - 7, all_bits - 8))):
+        within = offsets.searchsorted(offsets + 2**shift) - np.arange(count)
+        size = shift + 1 + 8 * patch_bytes * (1 - within.max() / count)
+        choices.append((size, patch_bytes, shift, int(offsets[within.argmax()])))
+    size, patch_bytes, shift, start = min(choices)
+    if size * count >= bits * len(places):
+        return None
+    # A sample misses rare values, such as a tokenizer's special ids, so the patches reach down towards 0.
+    spare = min(max(low, 0), (2 ** (shift + 8 * patch_bytes) - 1 - span) // 2)
+    bias = min(-(-(start + spare) >> shift), 256**patch_bytes - 1)
+    return (low + start) % 2**all_bits, Patching(shift, patch_bytes, bias)
+
+
 class EncodingPlan(NamedTuple):
     """The way to store one tensor: its encoding, its byte planes and its dictionary."""
 
@@ -180,25 +216,33 @@ def choose(tensor: RawTensor, level: int | None, page_bytes: int, trainer: Dicti
         # Any read of a block starts with all of these.
         return raw._replace(encoding=Encoding(Stream.PACKED, 8 * KIB, tensor.array.itemsize), levels=[level])
     data, effort_weight = dtypes.as_bytes(tensor.array), 1 if level < _THOROUGH_LEVEL else 0.1
+    # Patches and phrases give up size for speed, but without the kernel they are no quicker than zstd.
+    favours_speed = level == 1 and _kernels.compiled is not None
     best, cost = raw, 1.0
     if tensor.holds == "numbers":
-        for encoding in _light_encodings(data, tensor.array.dtype, tensor.element_shape, page_bytes):
-            sample = _sample_pages(data, encoding.page_bytes, 128 * KIB)
-            share = len(encode_pages(sample, encoding)[0]) / len(sample)
+        for encoding in _light_encodings(tensor, page_bytes, favours_speed):
+            share = _share_left(_sample_pages(data, encoding.page_bytes, 128 * KIB), encoding)
             if (own_cost := share + effort_weight * _effort(encoding)) < cost:
                 best, cost = raw._replace(encoding=encoding, levels=[level], share=share), own_cost
     if cost < 2 * _EFFORT[Stream.PACKED] * effort_weight:
         return best
-    share, levels = _try_zstd(data, tensor.array.itemsize, level)
-    if share + effort_weight * (0.01 + min(_ZSTD_EFFORT, share / 2)) >= cost:
+    sample = _sample_pages(data, 4 * KIB, 32 * KIB)
+    share, levels = _try_zstd(sample.tobytes(), tensor.array.itemsize, level)
+    if best.encoding.codec == Stream.PATCHED:
+        if _share_left(sample, best.encoding) <= _WORTH_PATCHES * share:
+            return best
+    elif share + effort_weight * (0.01 + min(_ZSTD_EFFORT, share / 2)) >= cost:
         return best
-    # Without the kernel, zstd decodes quicker than phrases do.
-    wants_phrases = tensor.holds == "strings" and level == 1 and _kernels.compiled is not None
+    wants_phrases = tensor.holds == "strings" and favours_speed
     if wants_phrases and trainer is not None and (plan := _with_phrases(raw, data, share, trainer)) is not None:
         return plan
     return _with_zstd(
         raw._replace(levels=levels, in_planes=len(levels) > 1, share=share), tensor, level, page_bytes, trainer
     )
+
+
+def _share_left(sample: Array, encoding: Encoding, successors: "Array | None" = None) -> float:
+    return len(encode_pages(sample, encoding, successors)[0]) / len(sample)
 
 
 def _effort(encoding: Encoding) -> float:
@@ -207,12 +251,11 @@ def _effort(encoding: Encoding) -> float:
     return _EFFORT[encoding.codec] + is_serial * 0.12 / encoding.width
 
 
-def _try_zstd(data: Array, width: int, level: int) -> tuple[float, list[int | None]]:
+def _try_zstd(sample: bytes, width: int, level: int) -> tuple[float, list[int | None]]:
     """The share of its size that zstd leaves, and the level for its one stream or for each of its byte planes.
 
     Planes suit measurements and counters; whole values suit data in which the same few recur.
     """
-    sample = _sample_pages(data, 4 * KIB, 32 * KIB).tobytes()
     planes = [sample[byte::width] for byte in range(width)] if 1 < width <= len(sample) // 64 else []
     whole, *sizes = map(len, zstd.PLAIN.compress_pages([sample, *planes], min(level, 3)))
     count = len(sample) // width
@@ -233,7 +276,7 @@ def _with_phrases(
     if (dictionary := trainer.dictionary(Stream.PHRASES)) is None:
         return None
     sample = _sample_pages(data, dictionaries.PAGE_BYTES, 128 * KIB)
-    share = len(encode_pages(sample, dictionaries.IN_PHRASES, dictionary.successors)[0]) / len(sample)
+    share = _share_left(sample, dictionaries.IN_PHRASES, dictionary.successors)
     plan = plan._replace(encoding=dictionaries.IN_PHRASES, levels=[1], dictionary=dictionary, share=share)
     return plan if share <= most else None
 

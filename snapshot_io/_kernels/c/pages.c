@@ -29,6 +29,7 @@ typedef uint64_t ANYWHERE Unsigned64;
 #define PADDING 64 /* The top bits of a page are packed in whole words, which reach this far past its values. */
 #define TILE 2048  /* The differences that are worked on at a time. */
 #define STRETCH 256
+#define GROUP 32 /* The values that a patched page keeps or drops together. */
 
 static const uint8_t zeros[MAX_PACKED_PAGE_BYTES];
 
@@ -42,6 +43,27 @@ INLINE size_t bit_length(uint64_t value) {
 #endif
 }
 
+#ifdef __GNUC__
+#define count_ones __builtin_popcountll
+#define lowest_one __builtin_ctzll
+#else
+INLINE size_t count_ones(uint64_t word) {
+    size_t count = 0;
+    for (; word; word &= word - 1) count++;
+    return count;
+}
+INLINE size_t lowest_one(uint64_t word) { return count_ones(~word & (word - 1)); }
+#endif
+
+/* A patch of `bytes` bytes adds (patch - bias) << shift to its value. */
+typedef struct {
+    uint64_t shift, bytes, bias;
+} Patching;
+
+INLINE Patching patching_of(const Encoding *encoding) {
+    return (Patching){encoding->parameter & 255, encoding->parameter >> 8 & 255, encoding->parameter >> 16};
+}
+
 INLINE double power_of_ten(uint64_t digits) {
     double power = 1;
     while (digits--) power *= 10;
@@ -51,6 +73,17 @@ INLINE double power_of_ten(uint64_t digits) {
 INLINE uint8_t *put(uint8_t *at, const void *data, size_t size) { return (uint8_t *)memcpy(at, data, size) + size; }
 
 INLINE size_t part_words(size_t n, size_t bits) { return (n * bits + 63) / 64; }
+
+INLINE size_t bitmap_bytes(size_t n) { return 8 * part_words(n, 1); }
+
+/* Steps over a bitmap of n bits, and counts its ones. NULL if it is cut short or has a one after those bits. */
+INLINE const Unsigned64 *take_bitmap(const uint8_t **at, const uint8_t *end, size_t n, size_t *ones) {
+    const Unsigned64 *words = (const Unsigned64 *)*at;
+    if ((size_t)(end - *at) < bitmap_bytes(n) || (n % 64 && words[n / 64] >> n % 64)) return NULL;
+    *at += bitmap_bytes(n), *ones = 0;
+    for (size_t first = 0; first < n; first += 64) *ones += count_ones(words[first / 64]);
+    return words;
+}
 
 INLINE size_t packed_bytes(size_t n, size_t bits) {
     return bits / 8 * n + 8 * (part_words(n, bits & 4) + part_words(n, bits & 2) + part_words(n, bits & 1));
@@ -199,11 +232,16 @@ const void *table_in(PyObject *array, size_t size) {
 
 bool is_sound(const Encoding *encoding, uint64_t size) {
     uint64_t codec = encoding->codec, width = encoding->width, page_bytes = encoding->page_bytes;
-    if (codec < PACKED || codec > PHRASES || (width != 1 && width != 2 && width != 4 && width != 8)) return false;
+    if (codec < PACKED || codec > PATCHED || (width != 1 && width != 2 && width != 4 && width != 8)) return false;
     if (!page_bytes || page_bytes % width || size % width || (codec == PHRASES && width != 1)) return false;
     if (codec == DIFFERENCES)
         return page_bytes <= MAX_PAGE_BYTES && encoding->parameter >= 1 && encoding->parameter <= page_bytes / width;
     if (codec == DECIMALS && (width < 4 || encoding->parameter > (width == 4 ? 10 : 22))) return false;
+    if (codec == PATCHED) {
+        Patching how = patching_of(encoding);
+        if (how.bytes < 1 || how.bytes > 2 || how.shift + 8 * how.bytes > 8 * width || how.bias >> 8 * how.bytes)
+            return false;
+    }
     return page_bytes <= MAX_PACKED_PAGE_BYTES;
 }
 
@@ -211,6 +249,7 @@ bool decode_page(const Encoding *encoding, const uint8_t *page, size_t stored, u
     size_t width = encoding->width;
     if (encoding->codec == PHRASES) return decode_phrases(encoding->table, page, stored, out, size);
     if (encoding->codec == DIFFERENCES) return BY_WIDTH(sum, width)(encoding, page, stored, out, size / width);
+    if (encoding->codec == PATCHED) return BY_WIDTH(unpatch, width)(encoding, page, stored, out, size / width);
     return BY_WIDTH(unpack, width)(encoding, page, stored, out, size / width);
 }
 
@@ -245,6 +284,7 @@ static PyObject *encode_pages(PyObject *Py_UNUSED(module), PyObject *args) {
         if (!(ok = stored->len - filled >= 3 * own + 256)) break;
         filled += ((Unsigned32 *)sizes->buf)[page] = (uint32_t)(
             encoding.codec == PHRASES ? encode_phrases :
+            encoding.codec == PATCHED ? BY_WIDTH(patch, width) :
             encoding.codec == DIFFERENCES ? BY_WIDTH(differ, width) : BY_WIDTH(pack, width)
         )(&encoding, (const uint8_t *)data->buf + start, own / width, (uint8_t *)stored->buf + filled);
     }

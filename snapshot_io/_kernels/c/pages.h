@@ -1,10 +1,10 @@
-/* The light encodings. Their twins are packing.py, differences.py and phrases.py. See docs/format.md. */
+/* The light encodings. Their twins are packing.py, patches.py, differences.py and phrases.py. See docs/format.md. */
 #ifndef SNAPSHOT_IO_PAGES_H
 #define SNAPSHOT_IO_PAGES_H
 
 #include "kernels.h"
 
-enum { RAW, ZSTD, PACKED, DELTAS, DECIMALS, EXPONENTS, DIFFERENCES, PHRASES };
+enum { RAW, ZSTD, PACKED, DELTAS, DECIMALS, EXPONENTS, DIFFERENCES, PHRASES, PATCHED };
 
 #define MAX_PAGE_BYTES (1 << 20)
 #define MAX_PACKED_PAGE_BYTES (16 << 10)

@@ -132,6 +132,80 @@ VECTORISED static bool OWN(unpack)(const Encoding *encoding, const uint8_t *page
     return true;
 }
 
+/* Copies the values but for the groups that repeat the value before them, marks those, and counts what it copied. */
+INLINE size_t OWN(drop_repeats)(const T *in, size_t n, Unsigned64 *repeats, T *restrict kept) {
+    size_t count = 0, first = 0;
+    memset(repeats, 0, bitmap_bytes(n / GROUP));
+    for (; first + GROUP <= n; first += GROUP) {
+        const T *group = in + first;
+        if (first && group[-1] == group[GROUP - 1] && !memcmp(group - 1, group, GROUP * WIDTH))
+            repeats[first / GROUP / 64] |= (uint64_t)1 << first / GROUP % 64;
+        else
+            memcpy(kept + count, group, GROUP * WIDTH), count += GROUP;
+    }
+    memcpy(kept + count, in + first, (n - first) * WIDTH);
+    return count + n - first;
+}
+
+/* Spreads the first `count` values over all n, from the end. */
+INLINE void OWN(restore_repeats)(T *values, size_t count, size_t n, const Unsigned64 *repeats) {
+    for (size_t stop = n, first = n / GROUP * GROUP; count < stop; stop = first, first -= GROUP) {
+        if (first + GROUP <= n && repeats[first / GROUP / 64] >> first / GROUP % 64 & 1) {
+            T value = values[count - 1];
+            for (size_t i = 0; i < GROUP; i++) values[first + i] = value;
+        } else {
+            count -= stop - first;
+            memcpy(values + first, values + count, (stop - first) * WIDTH);
+        }
+    }
+}
+
+VECTORISED static size_t OWN(patch)(const Encoding *encoding, const uint8_t *data, size_t all, uint8_t *restrict page) {
+    Patching how = patching_of(encoding);
+    T floor = (T)(encoding->usual_base - (how.bias << how.shift)), bias = (T)how.bias;
+    T largest = (T)((1u << 8 * how.bytes) - 1), values[MAX_PACKED_PAGE_BYTES / WIDTH];
+    size_t n = OWN(drop_repeats)((const T *)data, all, (Unsigned64 *)page, values);
+    uint16_t patches[MAX_PACKED_PAGE_BYTES / WIDTH];
+    uint8_t moved[PLANE], *marks = page + bitmap_bytes(all / GROUP), *at = marks + bitmap_bytes(n);
+    int shift = (int)how.shift;
+    for (size_t i = 0; i < n; i++) {
+        T patch = (T)(values[i] - floor) >> shift, steps = patch <= largest ? patch - bias : 0;
+        values[i] -= (T)(steps << shift), patches[i] = (uint16_t)patch, moved[i] = steps != 0;
+    }
+    memset(moved + n, 0, PADDING);
+    /* The product has the low bits of the eight bytes in its top byte. */
+    for (size_t k = 0; k < bitmap_bytes(n); k++) marks[k] = ((const Unsigned64 *)moved)[k] * 0x0102040810204080u >> 56;
+    /* What follows a patch of one byte overwrites the other. */
+    for (size_t first = 0; first < n; first += 64)
+        for (uint64_t word = ((const Unsigned64 *)marks)[first / 64]; word; word &= word - 1, at += how.bytes)
+            *(Unsigned16 *)at = (patches + first)[(unsigned)lowest_one(word)];
+    return at - page + OWN(pack)(encoding, (const uint8_t *)values, n, at);
+}
+
+VECTORISED static bool OWN(unpatch)(const Encoding *encoding, const uint8_t *page, size_t stored, uint8_t *data,
+                                    size_t all) {
+    Patching how = patching_of(encoding);
+    const uint8_t *at = page, *end = page + stored;
+    size_t dropped, count;
+    const Unsigned64 *repeats = take_bitmap(&at, end, all / GROUP, &dropped);
+    if (!repeats || (dropped && repeats[0] & 1)) return false;
+    size_t n = all - dropped * GROUP;
+    const Unsigned64 *marks = take_bitmap(&at, end, n, &count);
+    if (!marks || (size_t)(end - at) < count * how.bytes) return false;
+    const uint8_t *packed = at + count * how.bytes;
+    if (!OWN(unpack)(encoding, packed, end - packed, data, n)) return false;
+    T moves[MAX_PACKED_PAGE_BYTES / WIDTH], bias = (T)how.bias, *out = (T *)data;
+    int shift = (int)how.shift;
+    if (how.bytes == 1) for (size_t i = 0; i < count; i++) moves[i] = (T)((T)(at[i] - bias) << shift);
+    else for (size_t i = 0; i < count; i++) moves[i] = (T)((T)(((const Unsigned16 *)at)[i] - bias) << shift);
+    const T *move = moves;
+    for (size_t first = 0; first < n; first += 64)
+        for (uint64_t word = marks[first / 64]; word; word &= word - 1)
+            (out + first)[(unsigned)lowest_one(word)] += *move++;
+    OWN(restore_repeats)(out, n, all, repeats);
+    return true;
+}
+
 VECTORISED static size_t OWN(differ)(const Encoding *encoding, const uint8_t *data, size_t n, uint8_t *restrict page) {
     const T *in = (const T *)data;
     size_t distance = encoding->parameter;

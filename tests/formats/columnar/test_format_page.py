@@ -24,10 +24,18 @@ from snapshot_io._proto import snapshot_pb2 as pb
 from tests.support import strategies
 from tests.support.elements import assert_same, records
 from tests.support.untidy import HINTS, untidy, untidy_as_read
-from tests.support.varied import ENCODINGS_SAMPLE, PHRASES_SAMPLE, SAMPLE_LENGTH, prose, varied
+from tests.support.varied import (
+    ENCODINGS_SAMPLE,
+    PATCHES_SAMPLE,
+    PHRASES_SAMPLE,
+    SAMPLE_LENGTH,
+    prose,
+    tokenized,
+    varied,
+)
 from tests.support.version_1001 import put_1001
 
-FEATURES = {"light encodings", "dictionaries", "phrases"}
+FEATURES = {"light encodings", "dictionaries", "phrases", "patches"}
 Frame = collections.namedtuple("Frame", "offset token kind count header body")
 
 
@@ -90,6 +98,24 @@ def read_packed(page, stream, n):
     return list(itertools.accumulate(first + values[1:])) if stream.codec == 3 else values
 
 
+def read_bitmap(page, n):
+    size = 8 * math.ceil(n / 64)
+    return [i for i in range(8 * size) if page[i // 8] >> i % 8 & 1], page[size:]
+
+
+def read_patched(page, stream, n):
+    shift, p, bias = stream.parameter % 256, stream.parameter // 256 % 256, stream.parameter // 65536
+    repeats, page = read_bitmap(page, n // 32)
+    kept = n - 32 * len(repeats)
+    marks, page = read_bitmap(page, kept)
+    values = read_packed(page[p * len(marks) :], stream, kept)
+    for position, patch in zip(marks, numbers_in(page[: p * len(marks)], p), strict=True):
+        values[position] += (patch - bias) * 2**shift
+    for group in repeats:
+        values[32 * group : 32 * group] = [values[32 * group - 1]] * 32
+    return values
+
+
 def read_differences(page, stream, n):
     w, distance = stream.value_bytes, stream.parameter
     at = math.ceil(n / 16) * w
@@ -124,7 +150,7 @@ def read_page(page, stream, size, dictionaries):
     if stream.codec == 7:
         return read_phrases(page, dictionaries[stream.dictionary])
     w = stream.value_bytes
-    values = (read_differences if stream.codec == 6 else read_packed)(page, stream, size // w)
+    values = {6: read_differences, 8: read_patched}.get(stream.codec, read_packed)(page, stream, size // w)
     return b"".join((value % 256**w).to_bytes(w, "little") for value in values)
 
 
@@ -354,6 +380,7 @@ def test_it_reads_every_kind_and_blocks_that_are_narrower_than_the_snapshot(path
 def test_it_reads_every_encoding():
     assert_same(read_snapshot(ENCODINGS_SAMPLE), varied(SAMPLE_LENGTH))
     assert_same(read_snapshot(PHRASES_SAMPLE), prose(SAMPLE_LENGTH))
+    assert_same(read_snapshot(PATCHES_SAMPLE), tokenized(40))
 
 
 def test_it_reads_version_1001_and_both_versions_together(path):
