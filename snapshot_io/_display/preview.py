@@ -12,13 +12,13 @@ from typing import Any, NamedTuple
 
 from snapshot_io._base.errors import SnapshotError, problem_of
 from snapshot_io._base.limits import MIB
-from snapshot_io._codecs import deflate, snappy
 from snapshot_io._columns import dtypes, nests
 from snapshot_io._columns.columns import Column, TensorSpec, encoded_strings, flat_values
 from snapshot_io._columns.nests import Path
 from snapshot_io._formats.columnar.sizes import Sizes, measure
 from snapshot_io._formats.columnar.table import ColumnarTable
 from snapshot_io._formats.table import Info, Scannable
+from snapshot_io._formats.tensorflow.streams import compress
 from snapshot_io._schema.field_type import FieldType, type_of
 from snapshot_io._schema.kinds import ShapedType, WrapperType
 from snapshot_io._schema.selection import column_paths
@@ -148,6 +148,5 @@ def _weight(column: Column, spec: TensorSpec, compression: str) -> int:
     data: Any = b"".join(encoded_strings(values, spec.dtype)) if values.dtype == object else dtypes.as_bytes(values)
     if compression == "none":
         return len(data) + _RECORD_OVERHEAD * len(column)
-    compressed = snappy.compress_framed(data) if compression == "snappy" else deflate.compress_block(data, 1)
     # Of a record's overhead, mostly its checksum is left.
-    return len(compressed) + 8 * len(column)
+    return len(compress(data, compression, 1)) + 8 * len(column)
