@@ -274,7 +274,8 @@ class Run:
         if isinstance(format, GrowingFormat):
             drop_block_counts(manifest.shards)
             named = manifest.features.to_read
-            named.extend([name for name in format.features if name not in named])
+            used = sorted({name for shard in shards for name in shard.features})
+            named.extend([name for name in (*format.features, *used) if name not in named])
         manifest.ClearField("build_seconds")
         if self.build_started is not None:
             manifest.build_seconds = time.monotonic() - self.build_started
