@@ -55,10 +55,11 @@ class SinkOptions(NamedTuple):
     shard_bytes: int
     num_shards: int
     metadata_json: str
+    may_start_threads: bool
 
 
 class Sink(ABC, Generic[T]):
-    """The writer of one run's shard files. `shards` lists those that are finished and durable."""
+    """The writer of one run's shard files. Once `finish_shards` returns, all that `shards` lists are durable."""
 
     shards: list[Shard]
 

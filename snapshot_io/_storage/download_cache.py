@@ -74,7 +74,8 @@ def _aligned(one: FileRange, unit: int) -> FileRange:
 def _checksums(offset: int, data: Any) -> bytes:
     """The table's entries for a run. None is 0, which stands for an absent page."""
     view, starts = memoryview(data), enumerate(range(0, len(data), _PAGE_BYTES), offset // _PAGE_BYTES)
-    return np.array([crc32c(view[at : at + _PAGE_BYTES], page) or 1 for page, at in starts], _CHECKSUM).tobytes()
+    # A page is too short to release the GIL for.
+    return np.array([crc32c(view[at : at + _PAGE_BYTES], page, False) or 1 for page, at in starts], _CHECKSUM).tobytes()
 
 
 def _remove(path: Path) -> bool:

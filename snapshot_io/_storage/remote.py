@@ -183,6 +183,10 @@ class RemoteStorage(Storage):
         # Only the connection holds secrets, and it keeps them out of pickles.
         self._folder = bare_path(_with_retries(self._connection.open, url, self.root, opening=True))
 
+    @property
+    def files_at_once(self) -> int:
+        return self._connection.files_at_once
+
     def secrets(self) -> object:
         return Secrets(self._connection)
 

@@ -133,7 +133,8 @@ class Options:
         _, level, shard_bytes, _ = self.layout
         compression = self.layout.compression or next(iter(self.format.compressions))
         level = self.format.compressions[compression].default if level is None else level
-        return SinkOptions(compression, level, shard_bytes or _DEFAULT_SHARD_BYTES, self.num_shards, self.metadata_json)
+        shard_bytes = shard_bytes or _DEFAULT_SHARD_BYTES
+        return SinkOptions(compression, level, shard_bytes, self.num_shards, self.metadata_json, self.threads != 1)
 
     @property
     def block_bytes(self) -> int | None:

@@ -15,6 +15,7 @@ from snapshot_io._formats.format import Layout, Sink, SinkOptions
 from snapshot_io._proto.snapshot_pb2 import Shard, ShardSummary
 from snapshot_io._schema.schema import Schema
 from snapshot_io._storage.base import OutputFile, Storage
+from snapshot_io._storage.uploads import Uploads
 
 # The writer and a remote reader hold a shard's index in memory, so a shard of very many blocks or columns ends early.
 _MAX_INDEX_BYTES = 8 * MIB
@@ -103,6 +104,7 @@ class ColumnarSink(Sink[EncodedBlock]):
         self._folder = folder
         self._first_file = first_file
         self._open: _ShardFile | None = None
+        self._uploads = Uploads(options.may_start_threads, in_order=True)
         self._selectors = EncodingSelectors(options.level)
 
     def encoder(self, chunk: Chunk, schema: Schema, first_index: int) -> Callable[[], EncodedBlock]:
@@ -110,10 +112,11 @@ class ColumnarSink(Sink[EncodedBlock]):
         return partial(encode_block, chunk, schema, selectors)
 
     def put(self, block: EncodedBlock, schema: Schema) -> None:
+        self._uploads.raise_if_failed()
         shard = self._open or self._start_shard(schema)
         shard.write_block(block)
         if shard.entry.stored_bytes >= self._options.shard_bytes or shard.index_bytes >= _MAX_INDEX_BYTES:
-            self.finish_shards(schema, at_least_one=False)
+            self._end_shard(shard, schema)
 
     def sync_early(self) -> None:
         if self._open is not None:
@@ -125,15 +128,20 @@ class ColumnarSink(Sink[EncodedBlock]):
         self._open.write_start(schema)
         return self._open
 
+    def _end_shard(self, shard: _ShardFile, schema: Schema) -> None:
+        shard.write_index(schema)
+        self._uploads.finish(shard.file)
+        self.shards.append(shard.entry)
+        self._open = None
+
     def finish_shards(self, schema: Schema, at_least_one: bool) -> None:
         if self._open is None and at_least_one and not self.shards:
             self._start_shard(schema)
         if self._open is not None:
-            self._open.write_index(schema)
-            self._open.file.finish()
-            self.shards.append(self._open.entry)
-            self._open = None
+            self._end_shard(self._open, schema)
+        self._uploads.wait()
 
     def discard(self) -> None:
+        self._uploads.cancel()
         if self._open is not None:
             self._open.file.discard()
