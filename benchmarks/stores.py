@@ -1,4 +1,4 @@
-"""Reading from an object store, beside Lance on the same server."""
+"""Reading from an object store, beside Lance on the same server, and writing to it."""
 
 import itertools
 import json
@@ -13,6 +13,7 @@ from collections.abc import Callable, Collection, Iterable, Iterator
 from concurrent.futures import ProcessPoolExecutor
 from functools import cached_property
 from typing import Any
+from unittest import mock
 
 import numpy as np
 
@@ -23,15 +24,16 @@ from benchmarks.method import TAKE, Session, drain, draw_takes, on_new_indices
 from benchmarks.shuffling import repeat_shards
 from benchmarks.store_server import Store, serving
 from benchmarks.suites import OURS
+from snapshot_io._storage.uploads import Uploads
 
 COUNTS = {"jpegs": 12_000, "tokens": 120_000}
-ROWS = ["scan", "take", "epoch", "first-batch", "segments", "cache", "cached-take", "faults", "wait", "memory"]
+ROWS = ["scan", "take", "epoch", "first-batch", "segments", "cache", "cached-take", "faults", "wait", "memory", "write"]
 
-# The measures. The first two are rates, and the third holds counts and other figures that need no peer.
-PASSES, TAKES, COSTS = "pass over a store", "take from a store", "cost of a store"
+# The measures. The last holds counts and other figures that need no peer, and the others are rates.
+PASSES, TAKES, WRITES, COSTS = "pass over a store", "take from a store", "write to a store", "cost of a store"
 LANCE, SCAN, EPOCH, LOCAL = "Lance", "scan", "shuffled epoch", "local epoch"
 FILLING, CACHED, FAULTY = "first epoch with cache_dir", "later epoch with cache_dir", "epoch with faults"
-FIRST_BATCH = "first shuffled batch"
+FIRST_BATCH, WAITING = "first shuffled batch", "waiting for each upload"
 STORED, FETCHED, SEGMENTS_FETCHED = "bytes stored", "bytes in an epoch", "bytes in an epoch of long segments"
 REQUESTS, SEGMENTS_REQUESTS = "requests in an epoch", "requests in an epoch of long segments"
 FILLING_FETCHED, FILLING_REQUESTS = "bytes that fill the cache", "requests for each MiB that fills the cache"
@@ -46,6 +48,7 @@ _LANCE_UNTHROTTLED = dict.fromkeys(
     ["lance_aimd_initial_rate", "lance_aimd_max_rate", "lance_aimd_burst_capacity"], "100000"
 )
 _LANCE_BLOCK_BYTES = 2**18
+_SHARDS = 4  # In a write. With the default size there would be one, and nothing to overlap.
 _BATCH, _TAKES_IN_A_REPEAT, _MOST_PROCESSES = 256, 4, 3
 
 _MEASURE_MEMORY = """
@@ -231,6 +234,25 @@ class _Served:
             self._check(name, set(lengths), {times * length})
             self._record({name: statistics.median(peaks), BEFORE: statistics.median(before)})
 
+    def write(self) -> None:
+        path = self._session.path("written")
+        options = {"storage_options": self._store.options, "shard_bytes": self._stored // _SHARDS}
+
+        def write() -> None:
+            sio.write(self._url(path.name), iter(self._workload.elements), **options)
+
+        def write_and_wait() -> None:
+            with mock.patch.object(Uploads, "finish", lambda uploads, file: file.finish()):
+                write()
+
+        runs = {OURS: write, WAITING: write_and_wait}
+        for name, run in runs.items():
+            run()
+            self._check(name, _hashes(sio.open(path).batches(_BATCH)), self._in_order)
+            shutil.rmtree(path)
+        count = len(self._workload.elements)
+        self._session.race(WRITES, self._workload.name, count, runs, lambda name: shutil.rmtree(path, True))
+
 
 def _measure(session: Session, names: list[str], rows: Collection[str]) -> dict[str, Any]:
     os.environ.update(_LANCE_ENVIRONMENT)
@@ -241,10 +263,9 @@ def _measure(session: Session, names: list[str], rows: Collection[str]) -> dict[
             served.passes(rows)
             if {"take", "first-batch"} & set(rows):
                 served.takes(rows)
-            alone = {"segments": served.segments, "cached-take": served.cached_take}
-            for row, measure in (alone | {"wait": served.wait, "memory": served.memory}).items():
+            for row in ("segments", "cached-take", "wait", "memory", "write"):
                 if row in rows:
-                    measure()
+                    getattr(served, row.replace("-", "_"))()
             session.clear()
     return session.results
 

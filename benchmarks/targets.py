@@ -104,6 +104,7 @@ FROM_A_STORE = [
             stores.TAKE_NEEDED,
             stores.TAKE_FETCHED,
         ),
+        ("Write / one that waits for each upload", stores.WRITES, OURS, stores.WAITING),
     ]
 ]
 IN_AND_OUT = [
