@@ -1,3 +1,4 @@
+import gc
 import os
 import shutil
 import signal
@@ -21,6 +22,7 @@ os.environ["GCSFS_EXPERIMENTAL_ZB_HNS_SUPPORT"] = "false"
 
 def pytest_addoption(parser):
     parser.addoption("--slow", action="store_true", help="also run the slow tests, and all of Hypothesis's examples")
+    parser.addoption("--every-offset", action="store_true", help="let the slow tests damage each byte of a snapshot")
 
 
 def runs_everything(config):
@@ -47,6 +49,18 @@ def pytest_collection_modifyitems(config, items):
     if not runs_everything(config):
         config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker("slow")])
         items[:] = [item for item in items if not item.get_closest_marker("slow")]
+
+
+def pytest_collection_finish():
+    # Each full collection would otherwise walk through all of TensorFlow and torch.
+    gc.freeze()
+
+
+@pytest.fixture(autouse=True)
+def no_waiting_for_the_disk(request, monkeypatch):
+    """Only a power cut shows what fsync does. The tests of storage and all child processes keep the real one."""
+    if request.path.parent.name != "storage":
+        monkeypatch.setattr(os, "fsync", os.fstat)
 
 
 @pytest.fixture(params=["columnar", "tensorflow"])

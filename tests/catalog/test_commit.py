@@ -93,7 +93,10 @@ def s3_address(s3_server):
         yield address
 
 
-@pytest.fixture(params=["S3", "S3 without conditions", "Azure"])
+STORES = ["S3", "Azure", "S3 without conditions"]
+
+
+@pytest.fixture(params=STORES)
 def store(request, monkeypatch, relay):
     need("fsspec")
     monkeypatch.setattr("snapshot_io._storage.remote._RETRY_DELAYS", (0, 0))
@@ -198,9 +201,16 @@ def close_under(fault, store, scenario):
     return None
 
 
+# Each fault meets each store and each scenario, and each store meets each scenario.
+PAIRWISE = [
+    (store, ["append", "overwrite tensorflow", "create"][(i + j) % 3], kind)
+    for i, store in enumerate(STORES)
+    for j, kind in enumerate(FAULTS)
+]
+
+
 @pytest.mark.slow
-@pytest.mark.parametrize("kind", FAULTS)
-@pytest.mark.parametrize("name", ["create", "append", "overwrite tensorflow"])
+@pytest.mark.parametrize(("store", "name", "kind"), PAIRWISE, indirect=["store"])
 def test_a_fault_at_every_request_of_a_commit(store, name, kind, tmp_path):
     for number in itertools.count():
         store.start_afresh()

@@ -1,11 +1,13 @@
 """Damage gives an error or the exact data; verify sees it; recover saves the rest."""
 
+import re
 import shutil
 
 import numpy as np
 import pytest
 
 import snapshot_io as sio
+from snapshot_io._formats.columnar.frames import FRAME_BYTES, decode_frame
 from tests.support.corpus import checked_elements
 from tests.support.elements import assert_same, contents, exact, flip, ids, noise, records, shard_files
 from tests.support.native import edit_metadata, write_native
@@ -79,16 +81,53 @@ def checked_files(path, kind):
     )
 
 
-@pytest.mark.parametrize("step", [195, pytest.param(1, marks=pytest.mark.slow)])
-def test_a_flip_or_a_cut_at_every_offset(path, kind, expected, step):
+def flip_and_cut(path, kind, expected, file, flips, cuts):
+    whole = file.read_bytes()
+    for offset in flips:
+        flip(file, offset, offset % 8)
+        check_damaged(path, kind, expected, file, recover=offset % 39 == 0)
+        file.write_bytes(whole)
+    for offset in cuts:
+        file.write_bytes(whole[:offset])
+        check_damaged(path, kind, expected, file, recover=offset % 39 == 0)
+    file.write_bytes(whole)
+
+
+def test_a_flip_or_a_cut_at_a_few_offsets(path, kind, expected):
     for file in checked_files(path, kind):
-        whole = file.read_bytes()
-        for offset in range(0, len(whole), step):
-            flip(file, offset, offset % 8)
-            check_damaged(path, kind, expected, file, recover=offset % 39 == 0)
-            file.write_bytes(whole[:offset])
-            check_damaged(path, kind, expected, file, recover=offset % 39 == 0)
-            file.write_bytes(whole)
+        offsets = range(0, file.stat().st_size, 195)
+        flip_and_cut(path, kind, expected, file, offsets, offsets)
+
+
+def borders_in(file, kind):
+    """The offsets on both sides of each border between regions, such as frames, their parts, and records."""
+    data = file.read_bytes()
+    borders = [0, len(data)]
+    for match in re.finditer(b"\x89SIOfr", data):
+        header = match.start() + FRAME_BYTES
+        borders += [match.start(), header, header + decode_frame(data[match.start() : header]).header_bytes]
+    if kind.endswith("none") and file.suffix == ".snapshot":
+        start = 0
+        while (start := start + 16 + int.from_bytes(data[start : start + 8], "little")) < len(data):
+            borders.append(start)
+    if kind.startswith("native"):
+        # The small fields before and after a compressed stream.
+        borders += [*range(12), *range(len(data) - 8, len(data))]
+    if file.name == "snapshot.metadata" and kind in ("columnar", "tensorflow none"):
+        # It is parsed before its checksum is checked, so each byte is a region.
+        return set(range(len(data)))
+    return {offset for border in borders for offset in (border - 1, border) if 0 <= offset < len(data)}
+
+
+@pytest.mark.slow
+def test_a_flip_or_a_cut_in_each_region_and_at_its_borders(path, kind, expected, pytestconfig):
+    for file in checked_files(path, kind):
+        # Later shards have the regions of the first again.
+        steps = (78, 156) if file in shard_files(path)[1:] else (13, 78)
+        if pytestconfig.getoption("--every-offset"):
+            steps = (1, 1)
+        flips, cuts = (sorted({*borders_in(file, kind), *range(0, file.stat().st_size, step)}) for step in steps)
+        flip_and_cut(path, kind, expected, file, flips, cuts)
 
 
 def test_extra_bytes_and_missing_files(path, kind, expected):

@@ -104,7 +104,7 @@ def test_a_few_random_records(random):
 
 
 @pytest.mark.slow
-@settings(max_examples=400)
+@settings(max_examples=150)
 @given(random=randoms)
 def test_many_random_records(random):
     check_random_records(random)

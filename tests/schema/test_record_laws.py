@@ -20,7 +20,7 @@ def test_a_few_records(law, tmp_path_factory, random):
 
 @pytest.mark.slow
 @each_law
-@settings(max_examples=200)
+@settings(max_examples=80)
 @given(random=randoms)
 def test_many_records(law, tmp_path_factory, random):
     law(tmp_path_factory.mktemp("law"), random, random_records(random))

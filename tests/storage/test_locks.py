@@ -1,5 +1,6 @@
 """Locks, and readers and writers that have the same file open."""
 
+import os
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -29,7 +30,7 @@ def test_a_wait_for_a_lock_has_no_time_limit(tmp_path):
     with ThreadPoolExecutor(1) as pool:
         with lock_file(file, create=True):
             waiting = pool.submit(lock_file, file, wait=True)
-            time.sleep(11)  # The C library of Windows gives up after 10 s.
+            time.sleep(11 if os.name == "nt" else 0.1)  # The C library of Windows gives up after 10 s.
             assert not waiting.done()
         assert waiting.result() is not None
 

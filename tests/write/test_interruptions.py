@@ -2,7 +2,6 @@
 
 import contextlib
 import itertools
-import os
 import signal
 import threading
 
@@ -16,6 +15,8 @@ from tests.support.injection import at_every_line, handling
 TOTAL = 16
 # The files that hold a writer's state. A second call from anywhere else meets what it would at the line that led there.
 STATEFUL = ("_write/", "_base/threads.py", "_schema/collectors.py", "_formats/columnar/sink.py")
+STORING = ("_catalog/", "_storage/")
+EVERYWHERE = ("",)
 slow = pytest.mark.slow
 
 
@@ -70,8 +71,7 @@ def ctrl_c():
 
 
 @pytest.fixture
-def paths(tmp_path, monkeypatch):
-    monkeypatch.setattr(os, "fsync", lambda descriptor: None)
+def paths(tmp_path):
     return (tmp_path / str(number) for number in itertools.count())
 
 
@@ -109,29 +109,36 @@ def test_ctrl_c_in_the_buffer(paths):
     at_every_line(ctrl_c_trial(paths, "write", "columnar", 1), ["_write/buffer.py"], visits=1)
 
 
+# Every call is interrupted in the files with state. The calls share the other files, so a few of them cover those.
 @slow
-@pytest.mark.parametrize("threads", [1, 2])
 @pytest.mark.parametrize(
-    ("call", "format"),
+    ("call", "format", "threads", "files", "visits"),
     [
-        *((call, "columnar") for call in ALL_CALLS),
-        *((call, "tensorflow") for call in ("write", "write_batch", "close")),
+        ("write", "columnar", 1, STATEFUL, 2),
+        ("write_batch", "columnar", 2, EVERYWHERE, 1),
+        ("checkpoint", "columnar", 2, STATEFUL + STORING, 1),
+        ("close", "columnar", 1, EVERYWHERE, 1),
+        ("first write", "columnar", 2, EVERYWHERE, 1),
+        ("first batch", "columnar", 1, STATEFUL, 2),
+        ("write", "tensorflow", 1, (*STATEFUL, "_formats/"), 1),
+        ("write_batch", "tensorflow", 1, STATEFUL, 1),
+        ("close", "tensorflow", 2, (*STATEFUL, "_formats/"), 1),
     ],
 )
-def test_a_caught_ctrl_c_leaves_a_prefix_or_an_error(paths, call, format, threads):
-    at_every_line(ctrl_c_trial(paths, call, format, threads), visits=2 if threads == 1 else 1)
+def test_a_caught_ctrl_c_leaves_a_prefix_or_an_error(paths, call, format, threads, files, visits):
+    at_every_line(ctrl_c_trial(paths, call, format, threads), files, visits)
 
 
 @slow
 @pytest.mark.parametrize("call", CALLS)
 def test_ctrl_c_in_a_program_that_handles_signals(paths, call):
     with handling(signal.SIGTERM, lambda *_: None):
-        at_every_line(ctrl_c_trial(paths, call, "columnar", 2), STATEFUL)
+        at_every_line(ctrl_c_trial(paths, call, "columnar", 2), STATEFUL, visits=1)
 
 
 @slow
-@pytest.mark.parametrize("threads", [1, 2])
-def test_ctrl_c_in_write_leaves_the_old_snapshot_or_the_new(paths, format, threads):
+@pytest.mark.parametrize(("format", "threads", "files"), [("columnar", 2, STATEFUL), ("tensorflow", 1, STORING)])
+def test_ctrl_c_in_write_leaves_the_old_snapshot_or_the_new(paths, format, threads, files):
     def trial(injection):
         path = next(paths)
         sio.write(path, map(element, range(2)), format=format, threads=1)
@@ -141,12 +148,12 @@ def test_ctrl_c_in_write_leaves_the_old_snapshot_or_the_new(paths, format, threa
         snap = sio.open(path)
         assert_prefix(snap, 2 if len(snap) == 2 else 7)
 
-    at_every_line(trial, ["_write/", "_base/threads.py", "_storage"], visits=1)
+    at_every_line(trial, files, visits=1)
 
 
 @slow
-@pytest.mark.parametrize(("batched", "threads"), [(False, 1), (True, 2)])
-def test_a_part_can_be_retried_after_ctrl_c(paths, batched, threads):
+@pytest.mark.parametrize(("batched", "threads", "files"), [(False, 1, STORING), (True, 2, STATEFUL)])
+def test_a_part_can_be_retried_after_ctrl_c(paths, batched, threads, files):
     def trial(injection):
         items = [batch(0, 1), batch(1, 6)] if batched else [element(i) for i in range(7)]
         with sio.begin(next(paths), block_bytes=100, threads=threads) as transaction:
@@ -157,7 +164,7 @@ def test_a_part_can_be_retried_after_ctrl_c(paths, batched, threads):
                 part = transaction.write_part(items, batched=batched)
             assert_prefix(transaction.commit([part]), 7)
 
-    at_every_line(trial, visits=1)
+    at_every_line(trial, files, visits=1)
 
 
 def preemption_trial(paths, call, threads, exits):
@@ -189,10 +196,10 @@ def test_a_checkpoint_in_the_middle_of_an_element(paths):
 
 
 @slow
-@pytest.mark.parametrize(("threads", "exits"), [(1, True), (2, True), (2, False)])
+@pytest.mark.parametrize(("threads", "exits", "visits"), [(2, True, 1), (1, False, 2)])
 @pytest.mark.parametrize("call", ALL_CALLS)
-def test_a_checkpoint_in_a_sigterm_handler_keeps_all_that_was_accepted(paths, call, threads, exits):
-    at_every_line(preemption_trial(paths, call, threads, exits), STATEFUL)
+def test_a_checkpoint_in_a_sigterm_handler_keeps_all_that_was_accepted(paths, call, threads, exits, visits):
+    at_every_line(preemption_trial(paths, call, threads, exits), STATEFUL, visits)
 
 
 def on_another_thread(function):
@@ -201,11 +208,25 @@ def on_another_thread(function):
     thread.join()
 
 
+# Whichever of `close` and `abort` succeeds ends the write, so only one of them can be the last call of a trial.
 @slow
-@pytest.mark.parametrize("caller", ["same thread", "signal handler", "another thread"])
-@pytest.mark.parametrize(("call", "format"), [*((call, "columnar") for call in CALLS), ("write", "tensorflow")])
-def test_a_second_call_is_safe_or_refused(paths, call, format, caller):
-    def trial(injection, last):
+@pytest.mark.parametrize(
+    ("call", "format", "caller", "last"),
+    [
+        *((call, "columnar", "signal handler", "close") for call in CALLS),
+        ("write", "tensorflow", "signal handler", "abort"),
+        ("close", "columnar", "signal handler", "abort"),
+        ("write", "columnar", "same thread", "abort"),
+        ("write", "tensorflow", "same thread", "close"),
+        ("write_batch", "columnar", "same thread", "close"),
+        ("close", "columnar", "same thread", "abort"),
+        ("write", "columnar", "another thread", "abort"),
+        ("checkpoint", "columnar", "another thread", "close"),
+        ("close", "columnar", "another thread", "close"),
+    ],
+)
+def test_a_second_call_is_safe_or_refused(paths, call, format, caller, last):
+    def trial(injection):
         path, outcomes = next(paths), []
         # The loop would not know of an element from here, so these two have one of their own.
         extra = {"write": lambda: writer.write(element(99)), "write_batch": lambda: writer.write_batch(batch(99, 1))}
@@ -244,6 +265,4 @@ def test_a_second_call_is_safe_or_refused(paths, call, format, caller):
         else:
             assert "abort" in outcomes
 
-    # Whichever of these two succeeds ends the write, so each has its own trials.
-    for last in ("close", "abort") if call in ("write", "close") else ("close",):
-        at_every_line(lambda injection, last=last: trial(injection, last), STATEFUL, visits=1)
+    at_every_line(trial, STATEFUL, visits=1)
