@@ -18,6 +18,8 @@ from tests.support.web import serving
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
 # Otherwise gcsfs asks Google what kind a bucket is. It reads this once, when it is imported.
 os.environ["GCSFS_EXPERIMENTAL_ZB_HNS_SUPPORT"] = "false"
+# Otherwise gcsfs may ask a metadata server what kind of machine this is.
+os.environ["GCSFS_NO_TELEMETRY"] = "1"
 
 
 def pytest_addoption(parser):
