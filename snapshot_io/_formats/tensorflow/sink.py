@@ -43,6 +43,7 @@ from snapshot_io._kernels import crc32c
 from snapshot_io._proto.snapshot_pb2 import Shard
 from snapshot_io._schema.schema import Schema
 from snapshot_io._storage.base import Storage
+from snapshot_io._storage.uploads import Uploads
 
 _SMALL_CONTENT_BYTES = 512
 _BLOCK_BYTES = 256 * KIB
@@ -93,10 +94,10 @@ class RecordFile:
         self.entry.block_raw_bytes.append(len(block.records))
         self.entry.block_crc32c.append(block.crc32c)
 
-    def finish(self) -> None:
+    def finish(self, uploads: Uploads) -> None:
         if self._wrapper is not None:
             self._write(self._wrapper.trailer())
-        self.file.finish()
+        uploads.finish(self.file)
 
     def _write(self, data: bytes) -> None:
         self.file.write([data])
@@ -198,6 +199,7 @@ class TensorFlowSink(Sink[list[RecordBlock]]):
         self._run_id = run_id
         self._options = options
         self._open: dict[int, RecordFile] = {}
+        self._uploads = Uploads(options.may_start_threads, in_order=False)
         self._file_number = 0
         self._schema: Schema | None = None  # Of the blocks so far.
 
@@ -262,7 +264,8 @@ class TensorFlowSink(Sink[list[RecordBlock]]):
         old_files = dict(self._open)
         self._file_number = 1 - self._file_number
         for shard, old in old_files.items():
-            old.finish()
+            old.finish(self._uploads)
+            self._uploads.wait()
             del self._open[shard]
             with closing(old.read_back(shard)) as blocks:
                 for block in change(blocks):
@@ -275,9 +278,11 @@ class TensorFlowSink(Sink[list[RecordBlock]]):
         if self._file_number:
             self._write_anew(lambda blocks: blocks, stored_schema(schema))
         for number in sorted(self._open):
-            self._open[number].finish()
+            self._open[number].finish(self._uploads)
             self.shards.append(self._open.pop(number).entry)
+        self._uploads.wait()
 
     def discard(self) -> None:
+        self._uploads.cancel()
         for shard in self._open.values():
             shard.file.discard()
