@@ -43,8 +43,8 @@ FILE_FORMATS = {
         FileFormat(
             "tfrecord",
             "TFRecord",
-            "tfrecord.importer:TFRecordImporter",
-            "tfrecord.exporter:TFRecordExporter",
+            "tfrecord_importer:TFRecordImporter",
+            "tfrecord_exporter:TFRecordExporter",
             compressions=("gzip", "zlib"),
         ),
         FileFormat("tfds", "TFDS", "tfds_importer:TfdsImporter"),

@@ -31,7 +31,6 @@ from snapshot_io._columns.dtypes import BYTES, INT64, STR, Array, DType
 from snapshot_io._interchange.importer import Elements, Importer, ImportRequest, Pieces, SourceBatch
 from snapshot_io._interchange.source_file import SourceFile
 from snapshot_io._interchange.splits import SourceSplit, chosen_among
-from snapshot_io._interchange.tfrecord.layout import in_rows, values_of
 from snapshot_io._interchange.tfrecord_parsing import (
     KIND_NAMES,
     NO_FEATURE,
@@ -39,9 +38,11 @@ from snapshot_io._interchange.tfrecord_parsing import (
     FeatureColumn,
     NotAnExample,
     Records,
+    in_rows,
     kind_of,
     parse_examples,
     records_in,
+    values_of,
 )
 from snapshot_io._schema.kinds.list import ListSpec
 from snapshot_io._schema.kinds.nullable import NullableSpec

@@ -17,7 +17,7 @@ from snapshot_io._columns.batches import rows_of
 from snapshot_io._columns.columns import JoinedStrings, object_array
 from snapshot_io._columns.containers import offsets_of
 from snapshot_io._columns.dtypes import INT64, UINT8, Array, DType
-from snapshot_io._columns.foreign import as_written
+from snapshot_io._columns.foreign import as_written, with_gaps
 from snapshot_io._formats.tensorflow.records import (
     HEADER_BYTES,
     TRAILER_BYTES,
@@ -170,6 +170,20 @@ class Examples(NamedTuple):
 
 
 NO_FEATURE = FeatureColumn(np.empty(0, INT64), np.empty(0, UINT8), np.empty(0, INT64), {})
+
+
+def values_of(feature: FeatureColumn, kind: int) -> Array:
+    if kind in feature.values:
+        return feature.values[kind]
+    return np.empty(0, object if kind == BYTES_LIST else KIND_NAMES[kind])
+
+
+def in_rows(present: Any, rows: Array, count: int) -> Any:
+    if len(rows) == count:
+        return present
+    valid = np.zeros(count, bool)
+    valid[rows] = True
+    return with_gaps(present, valid)
 
 
 class NotAnExample(Exception):

@@ -8,7 +8,7 @@ import pytest
 import snapshot_io as sio
 from snapshot_io._columns.dtypes import INT64
 from snapshot_io._interchange import importing, jsonl_importer, tfds_importer
-from snapshot_io._interchange.tfrecord.layout import ElementLayout, Form
+from snapshot_io._interchange.tfrecord_importer import ElementLayout, Form
 from snapshot_io._write.run import Run
 from tests.interchange.lines import as_text, numbered, saved
 from tests.support import tfrecords

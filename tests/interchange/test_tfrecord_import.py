@@ -256,14 +256,14 @@ def test_a_record_past_the_limit(tmp_path, path, compression, length):
 
 
 def test_names_that_keep_changing(converted, monkeypatch):
-    for module in ("tfrecord_parsing", "tfrecord.layout"):
+    for module in ("tfrecord_parsing", "tfrecord_importer"):
         monkeypatch.setattr(f"snapshot_io._interchange.{module}.MAX_FEATURES", 5)
     with pytest.raises(sio.UnsupportedError, match="over 5 names"):
         converted([example({f"key{n}": ints(n)}) for n in range(6)])
 
 
 def test_sparse_features_are_made_into_batches_a_few_records_at_a_time(converted, monkeypatch):
-    monkeypatch.setattr("snapshot_io._interchange.tfrecord.importer._MOST_CELLS", 6)
+    monkeypatch.setattr("snapshot_io._interchange.tfrecord_importer._MOST_CELLS", 6)
     snap = converted([example({"abc"[n % 3]: ints(n)}) for n in range(7)])
     assert list(snap) == [dict.fromkeys("abc") | {"abc"[n % 3]: n} for n in range(7)]
 

@@ -1,1 +1,0 @@
-"""TFRecord files of Examples, SequenceExamples or any other records, without TensorFlow."""
