@@ -26,6 +26,7 @@ import numpy as np
 
 from snapshot_io._base.caches import cached_property
 from snapshot_io._base.limits import KIB, MIB
+from snapshot_io._base.threads import raise_if_cancelled
 from snapshot_io._kernels import crc32c
 from snapshot_io._storage.base import FileRange, NoRangesError, SizeMismatch, by_file
 from snapshot_io._storage.locks import FileLock, lock_file
@@ -206,6 +207,7 @@ class DownloadCache:
                     return lock
                 if abs(time.time() - path.stat().st_mtime) > _LONGEST_LOCK_SECONDS:
                     _remove(path)
+                raise_if_cancelled()
                 time.sleep(_POLL_SECONDS)
             except FileNotFoundError:
                 # Whoever cleans up a disk may remove a cache at any time.

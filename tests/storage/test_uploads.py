@@ -205,3 +205,15 @@ def test_one_thread_means_no_other(s3, borrowed_threads):
 def test_a_store_whose_requests_take_turns(tmp_path):
     need("fsspec")
     assert_same(sio.write(f"memory://{tmp_path.name}", SHARDS, shard_bytes=MIB), SHARDS)
+
+
+def test_the_shards_of_tensorflows_format_are_uploaded_side_by_side(s3):
+    both = threading.Barrier(2, timeout=PATIENCE)
+    on_put(s3, lambda shard, query: both.wait() is None)
+    assert list(sio.write(s3.url, range(4), format="tensorflow", num_shards=2, storage_options=s3.options)) == [
+        0,
+        1,
+        2,
+        3,
+    ]
+    assert not both.broken
