@@ -13,6 +13,8 @@ from snapshot_io._base.errors import Malformed
 from snapshot_io._kernels.encoding import Array, malformed_page
 
 CODES = 4096
+# A row of the encoder's table. At a power of two, the rows would compete for the same places in the processor's cache.
+ROW = CODES + 160
 MAX_LENGTH = 15
 PADDING = CODES - 1  # No phrase has this code, so it stands for nothing.
 # The encoder starts a new phrase after this many bytes, so that it can work on many stretches side by side.
@@ -22,7 +24,7 @@ _BYTES_AT_A_TIME = 64 * 1024
 
 def successors_of_bytes() -> Array:
     """The encoder's table, as yet without phrases. By a byte and the code before it: their code, or else that byte."""
-    successors = mapped_zeros(256 * CODES, np.uint16).reshape(256, CODES)
+    successors = mapped_zeros(256 * ROW, np.uint16).reshape(256, ROW)
     successors[:] = np.arange(256, dtype=np.uint16)[:, None]
     return successors
 

@@ -162,23 +162,23 @@ def _size_of(pages: list[bytes], codec: zstd.Codec, level: int) -> int:
 def _phrases_in(pages: list[bytes]) -> TrainedDictionary | None:
     """Two pages at a time are encoded with the phrases so far. One that a byte has often followed gets a longer one."""
     successors = phrases.successors_of_bytes()
-    table, counts = successors.reshape(-1), mapped_zeros(successors.size, np.uint8)
+    table, counts = successors.reshape(-1), mapped_zeros(successors.size, np.uint16)
     first_bytes, lengths = np.arange(phrases.CODES) % 256, np.ones(phrases.CODES, np.intp)
     needed, num_codes, added = sum(map(len, pages)) // _BYTES_PER_PHRASE, 256, []
     for first in range(0, len(pages), 2):
         stored, _ = encode_pages(np.frombuffer(b"".join(pages[first : first + 2]), np.uint8), IN_PHRASES, successors)
         codes = phrases.codes_in(np.frombuffer(stored, np.uint8))
         codes = codes[codes != phrases.PADDING]
-        pairs = first_bytes[codes[1:]] * phrases.CODES + codes[:-1]
-        pairs, times = np.unique(pairs[lengths[codes[:-1]] < phrases.MAX_LENGTH], return_counts=True)
-        counts[pairs] = times = np.minimum(times + counts[pairs], needed)
-        common = pairs[times == needed]
-        new = common[table[common] < 256][: phrases.PADDING - num_codes]
-        parents, own = new % phrases.CODES, np.arange(num_codes, num_codes + len(new))
+        pairs = first_bytes[codes[1:]] * phrases.ROW + codes[:-1]
+        np.add.at(counts, pairs, np.uint16(1))
+        common = pairs[counts[pairs] >= needed]
+        common = common[(table[common] < 256) & (lengths[common % phrases.ROW] < phrases.MAX_LENGTH)]
+        new = np.unique(common)[: phrases.PADDING - num_codes]
+        parents, own = new % phrases.ROW, np.arange(num_codes, num_codes + len(new))
         table[new], first_bytes[own], lengths[own] = own, first_bytes[parents], lengths[parents] + 1
         num_codes += len(new)
         added.append(new)
-    endings, parents = np.divmod(np.concatenate(added), phrases.CODES)
+    endings, parents = np.divmod(np.concatenate(added), phrases.ROW)
     content = parents.astype("<u2").tobytes() + endings.astype(np.uint8).tobytes()
     return _dictionary_of(content)._replace(successors=successors) if content else None
 

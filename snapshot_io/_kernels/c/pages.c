@@ -26,9 +26,10 @@ typedef uint64_t ANYWHERE Unsigned64;
 #define JOIN(a, b) PASTE(a, b)
 #define ROUND_UP(n, step) (((n) + (step) - 1) / (step) * (step))
 #define EACH_BYTE 0x0101010101010101u
-#define PADDING 64 /* The top bits of a page are packed in whole words, which reach this far past its values. */
+#define PADDING 64 /* The bits of a page are packed in whole words, which reach this far past its values. */
 #define TILE 2048  /* The differences that are worked on at a time. */
 #define STRETCH 256
+#define ROW (CODES + 160) /* Of the successors, as in phrases.py. */
 #define GROUP 32 /* The values that a patched page keeps or drops together. */
 
 static const uint8_t zeros[MAX_PACKED_PAGE_BYTES];
@@ -42,18 +43,6 @@ INLINE size_t bit_length(uint64_t value) {
     return bits;
 #endif
 }
-
-#ifdef __GNUC__
-#define count_ones __builtin_popcountll
-#define lowest_one __builtin_ctzll
-#else
-INLINE size_t count_ones(uint64_t word) {
-    size_t count = 0;
-    for (; word; word &= word - 1) count++;
-    return count;
-}
-INLINE size_t lowest_one(uint64_t word) { return count_ones(~word & (word - 1)); }
-#endif
 
 /* A patch of `bytes` bytes adds (patch - bias) << shift to its value. */
 typedef struct {
@@ -76,13 +65,56 @@ INLINE size_t part_words(size_t n, size_t bits) { return (n * bits + 63) / 64; }
 
 INLINE size_t bitmap_bytes(size_t n) { return 8 * part_words(n, 1); }
 
+/* For each byte of a bitmap: its ones, and the orders of 16 bytes that bring their u16s to the front and back again. */
+static uint8_t ones_in[256], compactions[256][16], expansions[256][16];
+
+static void fill_tables(void) {
+    memset(expansions, 16, sizeof expansions);
+    for (size_t marks = 0; marks < 256; marks++) {
+        uint8_t to = 0;
+        for (uint8_t from = 0; from < 16; from++)
+            if (marks >> from / 2 & 1) expansions[marks][from] = to, compactions[marks][to++] = from;
+        ones_in[marks] = to / 2;
+    }
+}
+
+/* Copies 16 bytes in some order, in which 16 stands for a zero. No compiler makes one instruction of the plain loop. */
+INLINE void shuffle(uint16_t *to, const uint16_t *from, const uint8_t *order) {
+#if defined(__GNUC__) && !defined(__clang__)
+    typedef int8_t ANYWHERE Vector __attribute__((vector_size(16)));
+    Vector places = *(const Vector *)order;
+    *(Vector *)to = __builtin_shuffle(*(const Vector *)from, places) & (places < 16);
+#else
+    uint16_t own[9] = {0};
+    memcpy(own, from, 16);
+    for (size_t k = 0; k < 8; k++) to[k] = own[order[2 * k] / 2];
+#endif
+}
+
+/* Keeps the values whose flag is 1, and counts them. Both arrays have PADDING, and `bitmap` gets the flags. */
+INLINE size_t compact(uint16_t *values, uint8_t *flags, size_t n, uint8_t *restrict bitmap) {
+    size_t count = 0;
+    memset(flags + n, 0, PADDING);
+    /* The product has the low bits of the eight bytes in its top byte. */
+    for (size_t k = 0; k < bitmap_bytes(n); k++) bitmap[k] = ((const Unsigned64 *)flags)[k] * 0x0102040810204080u >> 56;
+    for (size_t k = 0; 8 * k < n; count += ones_in[bitmap[k++]])
+        shuffle(values + count, values + 8 * k, compactions[bitmap[k]]);
+    return count;
+}
+
+/* Puts values at the ones of a bitmap of n bits, with zeros between them. Both arrays have PADDING. */
+INLINE void expand(const uint16_t *values, const uint8_t *bitmap, size_t n, uint16_t *restrict out) {
+    for (size_t k = 0; 8 * k < n; values += ones_in[bitmap[k++]]) shuffle(out + 8 * k, values, expansions[bitmap[k]]);
+}
+
 /* Steps over a bitmap of n bits, and counts its ones. NULL if it is cut short or has a one after those bits. */
-INLINE const Unsigned64 *take_bitmap(const uint8_t **at, const uint8_t *end, size_t n, size_t *ones) {
-    const Unsigned64 *words = (const Unsigned64 *)*at;
-    if ((size_t)(end - *at) < bitmap_bytes(n) || (n % 64 && words[n / 64] >> n % 64)) return NULL;
-    *at += bitmap_bytes(n), *ones = 0;
-    for (size_t first = 0; first < n; first += 64) *ones += count_ones(words[first / 64]);
-    return words;
+INLINE const uint8_t *take_bitmap(const uint8_t **at, const uint8_t *end, size_t n, size_t *ones) {
+    const uint8_t *bitmap = *at;
+    size_t size = bitmap_bytes(n), count = 0;
+    if ((size_t)(end - bitmap) < size || (n % 64 && ((const Unsigned64 *)bitmap)[n / 64] >> n % 64)) return NULL;
+    for (size_t k = 0; k < size; k++) count += ones_in[bitmap[k]];
+    *at += size, *ones = count;
+    return bitmap;
 }
 
 INLINE size_t packed_bytes(size_t n, size_t bits) {
@@ -172,26 +204,24 @@ INLINE bool lengths_add_up(const uint8_t *pairs, size_t n, size_t expected) {
 #include "pages_of_width.h"
 
 /* Each look-up waits for the one before, so a page is cut into stretches, whose look-ups take turns. */
-static size_t encode_phrases(const Encoding *encoding, const uint8_t *text, size_t n, uint8_t *out) {
+VECTORISED static size_t encode_phrases(const Encoding *encoding, const uint8_t *text, size_t n, uint8_t *out) {
     const uint16_t *successors = encoding->table;
-    uint16_t codes[MAX_PACKED_PAGE_BYTES + 9];
-    size_t count = 0, done = 0;
+    uint16_t codes[MAX_PACKED_PAGE_BYTES + PADDING];
+    size_t done = 0;
     for (; done + 8 * STRETCH <= n; done += 8 * STRETCH) { /* Eight fit in registers. */
         size_t last[8];
         for (size_t k = 0; k < 8; k++) codes[done + k * STRETCH] = last[k] = text[done + k * STRETCH];
         for (size_t first = done + 1; first < done + STRETCH; first++)
             for (size_t k = 0, at = first; k < 8; k++, at += STRETCH)
-                codes[at] = last[k] = successors[(size_t)text[at] * CODES + last[k] % CODES];
+                codes[at] = last[k] = successors[(size_t)text[at] * ROW + last[k] % CODES];
     }
     for (size_t at = done; at < n; at++)
-        codes[at] = at % STRETCH ? successors[text[at] * CODES + codes[at - 1] % CODES] : text[at];
+        codes[at] = at % STRETCH ? successors[text[at] * ROW + codes[at - 1] % CODES] : text[at];
     /* A code is kept if a new phrase starts after it. */
-    for (size_t k = 0; k < 9; k++) codes[n + k] = k ? CODES - 1 : 0;
-    for (size_t at = 0; at < n; at += 8) {
-        size_t own[9];
-        for (int k = 0; k < 9; k++) own[k] = codes[at + k];
-        for (int k = 0; k < 8; count += own[++k] < 256) codes[count] = own[k];
-    }
+    uint8_t is_kept[MAX_PACKED_PAGE_BYTES + PADDING], bitmap[MAX_PACKED_PAGE_BYTES / 8];
+    codes[n] = 0;
+    for (size_t at = 0; at < n; at++) is_kept[at] = codes[at + 1] < 256;
+    size_t count = compact(codes, is_kept, n, bitmap);
     codes[count] = CODES - 1;
     for (size_t k = 0; k < count; k += 2) *(Unsigned32 *)(out + k / 2 * 3) = codes[k] | (uint32_t)codes[k + 1] << 12;
     return (count + 1) / 2 * 3;
@@ -275,7 +305,7 @@ static PyObject *encode_pages(PyObject *Py_UNUSED(module), PyObject *args) {
     Py_buffer buffers[3], *data = buffers, *stored = buffers + 1, *sizes = buffers + 2;
     PyObject *table = NULL;
     if (!PyArg_ParseTuple(args, "O&y*w*w*|O", to_encoding, &encoding, data, stored, sizes, &table)) return NULL;
-    encoding.table = table_in(table, 2 * 256 * CODES);
+    encoding.table = table_in(table, 2 * 256 * ROW);
     bool ok = has_pages(&encoding, data->len, sizes);
     size_t size = data->len, width = encoding.width, filled = 0;
     PyThreadState *thread = release_for(size);
@@ -339,4 +369,7 @@ static PyMethodDef methods[] = {
     {0},
 };
 
-int add_pages(PyObject *module) { return PyModule_AddFunctions(module, methods); }
+int add_pages(PyObject *module) {
+    fill_tables();
+    return PyModule_AddFunctions(module, methods);
+}

@@ -43,21 +43,22 @@ INLINE void OWN(to_decimals)(const T *restrict in, size_t n, FLOAT scale, T *res
 
 VECTORISED static size_t OWN(pack)(const Encoding *encoding, const uint8_t *data, size_t n, uint8_t *restrict page) {
     const T *in = (const T *)data;
-    T lanes[MAX_PACKED_PAGE_BYTES / WIDTH], offsets[MAX_PACKED_PAGE_BYTES / WIDTH];
+    T own[MAX_PACKED_PAGE_BYTES / WIDTH], offsets[MAX_PACKED_PAGE_BYTES / WIDTH];
+    const T *lanes = own;
     uint8_t odd[MAX_PACKED_PAGE_BYTES / WIDTH], planes[WIDTH * PLANE];
     memset(odd, 0, n);
-    lanes[0] = 0;
+    own[0] = 0;
     if (encoding->codec == DELTAS) {
-        for (size_t i = 1; i < n; i++) lanes[i] = in[i] - in[i - 1];
-        if (n > 1) lanes[0] = lanes[1];
+        for (size_t i = 1; i < n; i++) own[i] = in[i] - in[i - 1];
+        if (n > 1) own[0] = own[1];
     } else if (encoding->codec == EXPONENTS) {
-        for (size_t i = 0; i < n; i++) lanes[i] = (T)(in[i] << 1 | in[i] >> (BITS - 1));
+        for (size_t i = 0; i < n; i++) own[i] = (T)(in[i] << 1 | in[i] >> (BITS - 1));
 #ifdef FLOAT
     } else if (encoding->codec == DECIMALS) {
-        OWN(to_decimals)(in, n, (FLOAT)power_of_ten(encoding->parameter), lanes, odd);
+        OWN(to_decimals)(in, n, (FLOAT)power_of_ten(encoding->parameter), own, odd);
 #endif
     } else {
-        memcpy(lanes, in, n * WIDTH);
+        lanes = in;
     }
     /* Distances from one of the values have the same range whether those are signed or not. */
     SIGNED low = 0, high = 0;
@@ -80,8 +81,12 @@ VECTORISED static size_t OWN(pack)(const Encoding *encoding, const uint8_t *data
     uint8_t *at = page + 3;
     at = put(at, &base, WIDTH);
     if (encoding->codec == DELTAS) at = put(at, data, WIDTH);
-    for (size_t i = 0; i < n; i++) offsets[i] = lanes[i] - base;
-    OWN(split)((const uint8_t *)offsets, n, planes);
+    if (bits <= 8) { /* The other planes would be thrown away. */
+        for (size_t i = 0; i < (bits ? n : 0); i++) planes[i] = (uint8_t)(lanes[i] - base);
+    } else {
+        for (size_t i = 0; i < n; i++) offsets[i] = lanes[i] - base;
+        OWN(split)((const uint8_t *)offsets, n, planes);
+    }
     for (size_t k = 0; k < bits / 8; k++) at = put(at, planes + k * PLANE, n);
     if (bits % 8) at = pack_top(planes + bits / 8 * PLANE, n, bits % 8, at);
     Unsigned16 *positions = (Unsigned16 *)at;
@@ -107,8 +112,10 @@ VECTORISED static bool OWN(unpack)(const Encoding *encoding, const uint8_t *page
         unpack_top(page + head + bits / 8 * n, n, bits % 8, top);
         planes[bits / 8] = top;
     }
-    OWN(join)(planes, n, data);
     T *restrict out = (T *)data, base = *(const T *)(page + 3);
+    /* Small integers, which are the commonest, need only one pass. */
+    bool is_small = WIDTH > 1 && bits <= 16 && encoding->codec != EXPONENTS && encoding->codec != DECIMALS;
+    if (!is_small) OWN(join)(planes, n, data);
     if (encoding->codec == EXPONENTS) {
         for (size_t i = 0; i < n; i++) out[i] = (T)((T)(out[i] + base) >> 1 | (T)(out[i] + base) << (BITS - 1));
 #ifdef FLOAT
@@ -116,6 +123,9 @@ VECTORISED static bool OWN(unpack)(const Encoding *encoding, const uint8_t *page
         FLOAT scale = (FLOAT)power_of_ten(encoding->parameter);
         for (size_t i = 0; i < n; i++) out[i] = OWN(from_decimal)(out[i] + base, scale);
 #endif
+    } else if (is_small) {
+        const uint8_t *low = planes[0], *high = planes[1 % WIDTH];
+        for (size_t i = 0; i < n; i++) out[i] = base + (uint16_t)(low[i] | high[i] << 8);
     } else {
         for (size_t i = 0; i < n; i++) out[i] += base;
     }
@@ -133,13 +143,13 @@ VECTORISED static bool OWN(unpack)(const Encoding *encoding, const uint8_t *page
 }
 
 /* Copies the values but for the groups that repeat the value before them, marks those, and counts what it copied. */
-INLINE size_t OWN(drop_repeats)(const T *in, size_t n, Unsigned64 *repeats, T *restrict kept) {
+INLINE size_t OWN(drop_repeats)(const T *in, size_t n, uint8_t *repeats, T *restrict kept) {
     size_t count = 0, first = 0;
     memset(repeats, 0, bitmap_bytes(n / GROUP));
     for (; first + GROUP <= n; first += GROUP) {
         const T *group = in + first;
         if (first && group[-1] == group[GROUP - 1] && !memcmp(group - 1, group, GROUP * WIDTH))
-            repeats[first / GROUP / 64] |= (uint64_t)1 << first / GROUP % 64;
+            repeats[first / GROUP / 8] |= 1 << first / GROUP % 8;
         else
             memcpy(kept + count, group, GROUP * WIDTH), count += GROUP;
     }
@@ -148,9 +158,9 @@ INLINE size_t OWN(drop_repeats)(const T *in, size_t n, Unsigned64 *repeats, T *r
 }
 
 /* Spreads the first `count` values over all n, from the end. */
-INLINE void OWN(restore_repeats)(T *values, size_t count, size_t n, const Unsigned64 *repeats) {
+INLINE void OWN(restore_repeats)(T *values, size_t count, size_t n, const uint8_t *repeats) {
     for (size_t stop = n, first = n / GROUP * GROUP; count < stop; stop = first, first -= GROUP) {
-        if (first + GROUP <= n && repeats[first / GROUP / 64] >> first / GROUP % 64 & 1) {
+        if (first + GROUP <= n && repeats[first / GROUP / 8] >> first / GROUP % 8 & 1) {
             T value = values[count - 1];
             for (size_t i = 0; i < GROUP; i++) values[first + i] = value;
         } else {
@@ -164,21 +174,18 @@ VECTORISED static size_t OWN(patch)(const Encoding *encoding, const uint8_t *dat
     Patching how = patching_of(encoding);
     T floor = (T)(encoding->usual_base - (how.bias << how.shift)), bias = (T)how.bias;
     T largest = (T)((1u << 8 * how.bytes) - 1), values[MAX_PACKED_PAGE_BYTES / WIDTH];
-    size_t n = OWN(drop_repeats)((const T *)data, all, (Unsigned64 *)page, values);
-    uint16_t patches[MAX_PACKED_PAGE_BYTES / WIDTH];
+    size_t n = OWN(drop_repeats)((const T *)data, all, page, values);
+    uint16_t patches[PLANE];
     uint8_t moved[PLANE], *marks = page + bitmap_bytes(all / GROUP), *at = marks + bitmap_bytes(n);
     int shift = (int)how.shift;
     for (size_t i = 0; i < n; i++) {
         T patch = (T)(values[i] - floor) >> shift, steps = patch <= largest ? patch - bias : 0;
         values[i] -= (T)(steps << shift), patches[i] = (uint16_t)patch, moved[i] = steps != 0;
     }
-    memset(moved + n, 0, PADDING);
-    /* The product has the low bits of the eight bytes in its top byte. */
-    for (size_t k = 0; k < bitmap_bytes(n); k++) marks[k] = ((const Unsigned64 *)moved)[k] * 0x0102040810204080u >> 56;
-    /* What follows a patch of one byte overwrites the other. */
-    for (size_t first = 0; first < n; first += 64)
-        for (uint64_t word = ((const Unsigned64 *)marks)[first / 64]; word; word &= word - 1, at += how.bytes)
-            *(Unsigned16 *)at = (patches + first)[(unsigned)lowest_one(word)];
+    size_t count = compact(patches, moved, n, marks);
+    if (how.bytes == 1) for (size_t i = 0; i < count; i++) at[i] = (uint8_t)patches[i];
+    else memcpy(at, patches, 2 * count);
+    at += count * how.bytes;
     return at - page + OWN(pack)(encoding, (const uint8_t *)values, n, at);
 }
 
@@ -187,21 +194,21 @@ VECTORISED static bool OWN(unpatch)(const Encoding *encoding, const uint8_t *pag
     Patching how = patching_of(encoding);
     const uint8_t *at = page, *end = page + stored;
     size_t dropped, count;
-    const Unsigned64 *repeats = take_bitmap(&at, end, all / GROUP, &dropped);
+    const uint8_t *repeats = take_bitmap(&at, end, all / GROUP, &dropped);
     if (!repeats || (dropped && repeats[0] & 1)) return false;
     size_t n = all - dropped * GROUP;
-    const Unsigned64 *marks = take_bitmap(&at, end, n, &count);
+    const uint8_t *marks = take_bitmap(&at, end, n, &count);
     if (!marks || (size_t)(end - at) < count * how.bytes) return false;
     const uint8_t *packed = at + count * how.bytes;
     if (!OWN(unpack)(encoding, packed, end - packed, data, n)) return false;
-    T moves[MAX_PACKED_PAGE_BYTES / WIDTH], bias = (T)how.bias, *out = (T *)data;
+    /* XOR makes the zeros between the patches stand for the bias, which adds nothing. */
+    uint16_t patches[PLANE], spread[PLANE], bias = (uint16_t)how.bias;
+    if (how.bytes == 1) for (size_t i = 0; i < count; i++) patches[i] = at[i] ^ bias;
+    else for (size_t i = 0; i < count; i++) patches[i] = ((const Unsigned16 *)at)[i] ^ bias;
+    expand(patches, marks, n, spread);
+    T *out = (T *)data;
     int shift = (int)how.shift;
-    if (how.bytes == 1) for (size_t i = 0; i < count; i++) moves[i] = (T)((T)(at[i] - bias) << shift);
-    else for (size_t i = 0; i < count; i++) moves[i] = (T)((T)(((const Unsigned16 *)at)[i] - bias) << shift);
-    const T *move = moves;
-    for (size_t first = 0; first < n; first += 64)
-        for (uint64_t word = marks[first / 64]; word; word &= word - 1)
-            (out + first)[(unsigned)lowest_one(word)] += *move++;
+    for (size_t i = 0; i < n; i++) out[i] += (T)((T)((T)(uint16_t)(spread[i] ^ bias) - bias) << shift);
     OWN(restore_repeats)(out, n, all, repeats);
     return true;
 }
