@@ -1,10 +1,18 @@
-"""Caches that never make a thread wait, so that neither threads nor a fork can deadlock on one."""
+"""Caches under one budget. They never make a thread wait, so that neither threads nor a fork can deadlock on one."""
 
+import os
 import threading
+import weakref
+from collections import OrderedDict, deque
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
+from snapshot_io._base.limits import KIB, MIB
+
 T = TypeVar("T")
+
+BUDGET_BYTES = 64 * MIB
+_ENTRY_BYTES = 400  # What an entry's key and its place in the account take.
 
 
 if TYPE_CHECKING:
@@ -33,31 +41,61 @@ else:
             return self if instance is None else vars(instance).setdefault(self._name, self._function(instance))
 
 
-class BoundedCache(Generic[T]):
-    """A cache that forgets its oldest entries beyond a total weight. A copy in another process starts empty."""
+class _Budget:
+    """The account of what all caches hold. Each entry is named by a weak reference to its cache, and its key."""
 
-    def __init__(self, capacity: int) -> None:
-        self._capacity = capacity
-        self._entries: dict[Any, T] = {}
-        self._weights: dict[Any, int] = {}
+    def __init__(self) -> None:
+        self._weights: OrderedDict[Any, int] = OrderedDict()
         self._total = 0
+        self._uncounted: deque[tuple[Any, int]] = deque()
+        self.renew_lock()
+
+    def renew_lock(self) -> None:
         self._lock = threading.Lock()
+
+    def add(self, entry: Any, weight: int) -> None:
+        self._uncounted.append((entry, weight))
+        # If another thread is counting, it or the next one counts this entry too.
+        if (lock := self._lock).acquire(blocking=False):
+            try:
+                while self._uncounted:
+                    self._count(*self._uncounted.popleft())
+            finally:
+                lock.release()
+
+    def _count(self, entry: Any, weight: int) -> None:
+        self._total += weight - self._weights.pop(entry, 0)
+        while self._weights and self._total > BUDGET_BYTES:
+            (reference, key), freed = self._weights.popitem(last=False)
+            self._total -= freed
+            if (cache := reference()) is not None:
+                cache.forget(key)
+        self._weights[entry] = weight
+
+
+_BUDGET = _Budget()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_BUDGET.renew_lock)
+
+
+class Cache(Generic[T]):
+    """A cache of what can be found again. Once all caches hold over BUDGET_BYTES, their oldest entries are forgotten.
+
+    Its entries go when it does, and a copy in another process starts empty.
+    """
+
+    def __init__(self) -> None:
+        self._entries: dict[Any, T] = {}
         self.get = self._entries.get
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return BoundedCache, (self._capacity,)
+        return Cache, ()
 
-    def put(self, key: Any, value: T, weight: int) -> T:
-        # Never waiting means that a fork at a bad moment can't hang the child.
-        if key not in self._entries and self._lock.acquire(blocking=False):
-            try:
-                while self._entries and self._total + weight > self._capacity:
-                    oldest = next(iter(self._entries))
-                    del self._entries[oldest]
-                    self._total -= self._weights.pop(oldest)
-                self._weights[key] = weight
-                self._entries[key] = value
-                self._total += weight
-            finally:
-                self._lock.release()
+    def put(self, key: Any, value: T, weight: int = 4 * KIB) -> T:
+        """`weight` is about the bytes that the value takes. The entry becomes the newest."""
+        self._entries[key] = value
+        _BUDGET.add((weakref.ref(self), key), weight + _ENTRY_BYTES)
         return value
+
+    def forget(self, key: Any) -> None:
+        self._entries.pop(key, None)

@@ -1,15 +1,13 @@
 """The base of the tables that read our own output, in either format, whose manifest lists the shards."""
 
-import bisect
-from abc import abstractmethod
 from collections.abc import Callable, Sequence
 from itertools import chain
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 
 from snapshot_io._base.caches import cached_property
-from snapshot_io._base.errors import CorruptSnapshotError, SnapshotError, corrupt, incomplete, refuse_lfs_pointer
+from snapshot_io._base.errors import IncompleteSnapshotError, SnapshotError, corrupt, incomplete, refuse_lfs_pointer
 from snapshot_io._catalog.metadata import (
     COLUMNAR_VERSION,
     METADATA_NAME,
@@ -20,31 +18,22 @@ from snapshot_io._catalog.metadata import (
     fingerprint_of,
     schema_of,
 )
-from snapshot_io._columns.columns import Chunk, join_chunks
+from snapshot_io._columns.columns import Chunk
 from snapshot_io._columns.containers import offsets_of
-from snapshot_io._formats.table import Info, Placement, Range, Salvageable, StoredTable
+from snapshot_io._columns.dtypes import Array
+from snapshot_io._formats.table import Info, Placement, Salvageable, StoredTable
 from snapshot_io._proto.snapshot_pb2 import Shard, SnapshotMetadataRecord
 from snapshot_io._storage.base import InputFile, SizeMismatch, Storage
 
 T = TypeVar("T")
 
 
-class BlockSpan(NamedTuple):
-    """Rows [start, stop) of one block, which is named by its number within its shard."""
+class ShardFault(Exception):
+    """The sign that a shard's bytes were wrong. They may be right if they are fetched anew."""
 
-    shard: int
-    block: int
-    start: int
-    stop: int
-
-
-def spans_between(shard: int, starts: Sequence[int], start: int, stop: int) -> list[BlockSpan]:
-    """The elements [start, stop) of a shard whose blocks begin at `starts`."""
-    spans = []
-    for block in range(bisect.bisect_right(starts, start) - 1, bisect.bisect_left(starts, stop)):
-        first, end = starts[block], starts[block + 1]
-        spans.append(BlockSpan(shard, block, max(start, first) - first, min(stop, end) - first))
-    return spans
+    def __init__(self, shard: int, error: SnapshotError) -> None:
+        self.shard = shard
+        self.error = error
 
 
 class ListedTable(StoredTable, Salvageable):
@@ -105,41 +94,31 @@ class ListedTable(StoredTable, Salvageable):
         counts = np.fromiter(chain.from_iterable(shard.block_elements for shard in self.shards), np.int64)
         return placement._replace(block_starts=offsets_of(counts))
 
-    def read(self, ranges: Sequence[Range], columns: Sequence[int]) -> list[Chunk]:
-        return [join_chunks(self._read_range(start, stop, columns)) for start, stop in ranges]
+    def read(self, starts: Array, stops: Array, columns: Sequence[int], in_a_pass: bool = False) -> Chunk:
+        return self._retrying(super().read, starts, stops, columns, in_a_pass)
 
-    def read_in_pieces(self, ranges: Sequence[Range], columns: Sequence[int]) -> list[Chunk]:
-        return [chunk for start, stop in ranges for chunk in self._read_range(start, stop, columns)]
+    def _retrying(self, read: Callable[..., T], *arguments: Any) -> T:
+        """`read(*arguments)`. Bytes from a network or a cache are fetched anew before they count as damage."""
+        doubted: set[int] = set()
+        while True:
+            try:
+                return read(*arguments)
+            except ShardFault as fault:
+                shard, error = fault.shard, fault.error
+            except SizeMismatch as mismatch:
+                shard = self._names.index(mismatch.args[0])
+                error = incomplete(self.storage.describe(self._names[shard]), "keeps changing its size")
+            name = self._names[shard]
+            may_differ = self._forget(shard)
+            if isinstance(error, IncompleteSnapshotError) or may_differ:
+                with self.storage.forgetting_on_damage([name]), self.storage.open(name) as file:
+                    check_size(file, self.shards[shard], self.storage.describe(name))
+            if shard in doubted or not may_differ:
+                raise error
+            doubted.add(shard)
 
-    def _read_range(self, start: int, stop: int, columns: Sequence[int]) -> list[Chunk]:
-        chunks: list[Chunk] = []
-        while start < stop:
-            shard = bisect.bisect_right(self._file_starts, start) - 1
-            origin, end = self._file_starts[shard], min(stop, self._file_starts[shard + 1])
-            chunks += self._from_shard(shard, self._read_rows, shard, start - origin, end - origin, columns)
-            start = end
-        return chunks
-
-    def _from_shard(self, shard: int, read: Callable[..., T], *arguments: Any) -> T:
-        """`read(file, *arguments)`. Bytes from a network or a cache are fetched anew before they count as damage."""
-        name = self._names[shard]
-        try:
-            with self.storage.open_listed(name, self._sizes[shard]) as file:
-                return read(file, *arguments)
-        except (SizeMismatch, CorruptSnapshotError):
-            if not self.storage.forget(name):
-                raise
-        try:
-            with self.storage.open(name) as file:
-                check_size(file, self.shards[shard], self.storage.describe(name))
-                return read(file, *arguments)
-        except SnapshotError:
-            self.storage.forget(name)
-            raise
-
-    @abstractmethod
-    def _read_rows(self, file: InputFile, shard: int, start: int, stop: int, columns: Sequence[int]) -> list[Chunk]:
-        """The elements [start, stop) of one shard."""
+    def _forget(self, shard: int) -> bool:
+        return self.storage.forget(self._names[shard])
 
 
 def check_size(file: InputFile, shard: Shard, where: str) -> None:

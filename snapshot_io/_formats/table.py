@@ -1,23 +1,34 @@
-"""Tables: elements in columns that can be read by position. All that lies above the formats is written against them."""
+"""Tables: elements in columns that can be read by position. All that lies above the formats is written against them.
 
+There is one read, `Table.read`, which takes any ranges of positions. A scan, a shuffle's window, a take and a single
+element differ only in those. A stored table reads in three steps: it plans the byte ranges from its indexes, fetches
+them across files with `Storage.read_ranges`, and decodes them.
+"""
+
+import bisect
 import datetime
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Generator, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
 from snapshot_io._base.errors import Problem, problem_of
-from snapshot_io._base.limits import KIB
+from snapshot_io._base.limits import MIB
+from snapshot_io._base.profiling import timed
 from snapshot_io._columns.columns import Chunk, join_chunks
+from snapshot_io._columns.containers import offsets_of, ranges_joined
 from snapshot_io._columns.dtypes import Array
 from snapshot_io._schema.schema import Schema
 from snapshot_io._storage.base import Storage
 
-# Wanted elements that are further apart than this are read separately.
-MAX_SKIPPED_BYTES = 128 * KIB
+# The stored bytes that a read holds at once, however scattered its elements are.
+_FETCHED_BYTES = 32 * MIB
 Range = tuple[int, int]  # Positions from a start up to, but without, a stop.
+
+join = timed("decode")(join_chunks)
+take = timed("decode")(Chunk.take)
 
 
 @dataclass(frozen=True)
@@ -78,12 +89,11 @@ class Blocks(NamedTuple):
 class ReadCosts(NamedTuple):
     """The costs of reading a table, which a reader has to know to keep it busy."""
 
-    parallel_reads: int  # The requests to have under way. It is 1 where a read is no round trip.
-    task_bytes: int  # The bytes that are worth one handover to a thread.
+    parallel_reads: int  # The reads to have under way, so that their waits overlap. It is 1 where a read doesn't wait.
+    task_bytes: int  # The bytes that are worth one read.
     reads_parts_of_blocks: bool  # Whether a few elements or columns cost less to read than their whole block.
     decodes_in_python: bool  # Whether a read is mostly Python, with no codec that threads could share.
-    gathers: bool = False  # Whether `gather` costs so little for each element that it needs no planning.
-    defers_strings: bool = False  # Whether `read_to_pick` makes no object of a string before that is taken.
+    gathers: bool = False  # Whether any few elements cost so little that their order and grouping don't matter.
 
     @classmethod
     def of(cls, storage: Storage, *, reads_parts_of_blocks: bool, decodes_in_python: bool) -> "ReadCosts":
@@ -127,36 +137,23 @@ class Table(ABC):
     def placement(self) -> Placement: ...
 
     @abstractmethod
-    def blocks_in(self, file: int, many_wanted: bool) -> Blocks:
-        """This may take a request. `many_wanted` says that more than a few of the blocks are about to be read."""
+    def blocks_in(self, files: Sequence[int]) -> list[Blocks]:
+        """Those of some files, as far as they matter to the sizes of reads. It may read their indexes, all at once."""
 
     @abstractmethod
-    def read(self, ranges: Sequence[Range], columns: Sequence[int]) -> list[Chunk]:
-        """A chunk for each range, none of which may be empty."""
+    def read(self, starts: Array, stops: Array, columns: Sequence[int], in_a_pass: bool = False) -> Chunk:
+        """The elements of some ranges, end to end. There is at least one, none is empty, and they may overlap.
 
-    def read_in_pieces(self, ranges: Sequence[Range], columns: Sequence[int]) -> list[Chunk]:
-        """The same elements in any number of chunks, which spares a copy for a caller that joins them anyway."""
-        return self.read(ranges, columns)
+        `in_a_pass` says that this is part of a scan or an epoch, which won't come back to them and goes on to the rest.
+        """
 
-    def read_to_pick(self, ranges: Sequence[Range], columns: Sequence[int]) -> Pickable:
-        """The same elements again, for a caller that only takes rows from them."""
-        return join_chunks(self.read_in_pieces(ranges, columns))
+    def read_uncut(self, starts: Array, stops: Array, columns: Sequence[int]) -> Pickable:
+        """A read in a pass, for a caller that only takes rows from it. Strings may become objects only then."""
+        return self.read(starts, stops, columns, in_a_pass=True)
 
-    def gather(self, positions: Array, columns: Sequence[int]) -> Chunk:
-        """The elements at some positions, in that order. There is at least one, and they may repeat."""
-        wanted, rows = np.unique(positions, return_inverse=True)
-        places = wanted * max(1.0, self.placement().element_bytes)
-        is_apart = (np.diff(places) > MAX_SKIPPED_BYTES) | (np.diff(places // self.costs.task_bytes) > 0)
-        return self.read_around(np.split(wanted, np.flatnonzero(is_apart) + 1), columns).take(rows)
-
-    def read_around(self, groups: Sequence[Array], columns: Sequence[int]) -> Chunk:
-        """The elements at some groups of ascending positions, with one read from each group's first to its last."""
-        chunks = []
-        for rows in groups:
-            # One at a time, so that only the wanted rows of each range are held.
-            (chunk,) = self.read([(int(rows[0]), int(rows[-1]) + 1)], columns)
-            chunks.append(chunk if chunk.size == len(rows) else chunk.take(rows - rows[0]))
-        return join_chunks(chunks)
+    def read_one(self, position: int, columns: Sequence[int]) -> list[Any]:
+        """A read of one element, as its value in each column."""
+        return [column[0] for column in self.read(np.array([position]), np.array([position + 1]), columns).columns]
 
     def item_counts(self, positions: Array, column: int) -> "Array | None":
         """The sizes of some elements' arrays, in a column that is a field. None if reading them costs no more."""
@@ -169,16 +166,105 @@ class Table(ABC):
         """
         return None
 
-    def read_one(self, position: int, columns: Sequence[int]) -> list[Any]:
-        """One element's value in each column."""
-        (chunk,) = self.read([(position, position + 1)], columns)
-        return [column[0] for column in chunk.columns]
+
+class Visit(NamedTuple):
+    """The wanted rows of one block, or of several in a row, as ascending ranges from the first block's start."""
+
+    file: int
+    blocks: range
+    rows: list[Range]
+
+    def picked(self, chunk: Chunk) -> Chunk:
+        """The wanted rows, from a chunk of all from the first of them to the last."""
+        if len(self.rows) == 1:
+            return chunk
+        starts, stops = np.array(self.rows).T - self.rows[0][0]
+        return chunk.take(ranges_joined(starts, stops))
+
+
+def _divided(cuts: Sequence[int], ranges: list[Range]) -> Iterator[tuple[int, list[Range]]]:
+    """Each piece between `cuts` that some ascending ranges touch, with their parts in it, counted from its start."""
+    done = position = 0
+    while done < len(ranges):
+        position = max(position, ranges[done][0])
+        piece = bisect.bisect_right(cuts, position) - 1
+        low, position = cuts[piece], cuts[piece + 1]
+        end = bisect.bisect_left(ranges, (position,), done)
+        own = [(start - low, stop - low) for start, stop in ranges[done:end]]
+        own[0] = max(own[0][0], 0), own[0][1]
+        own[-1] = own[-1][0], min(own[-1][1], position - low)
+        yield piece, own
+        done = end - (ranges[end - 1][1] > position)
+
+
+def in_stored_order(starts: Array, stops: Array) -> tuple[list[Range], "Array | None"]:
+    """The same elements, each once, as ascending ranges that don't meet. And which of those to take, unless all."""
+    if len(starts) == 1:
+        return [(int(starts[0]), int(stops[0]))], None
+    ascending = starts.argsort(kind="stable")
+    lows, highs = starts[ascending], np.maximum.accumulate(stops[ascending])
+    is_first = np.append(True, lows[1:] > highs[:-1])
+    lows, highs = lows[is_first], highs[np.append(is_first[1:], True)]
+    ranges = list(zip(lows.tolist(), highs.tolist(), strict=True))
+    if (starts[1:] >= stops[:-1]).all():
+        return ranges, None
+    shifts = (offsets_of(highs - lows)[:-1] - lows)[lows.searchsorted(starts, "right") - 1]
+    return ranges, ranges_joined(starts + shifts, stops + shifts)
+
+
+def in_runs(visits: Iterable[Visit], block_starts: Callable[[int], Sequence[int]]) -> list[Visit]:
+    """The visits, with those joined that one range runs through. It is for blocks that decode quicker together."""
+    runs: list[Visit] = []
+    for visit in visits:
+        if runs and (last := runs[-1]).file == visit.file and len(last.rows) == len(visit.rows) == 1:
+            starts = block_starts(visit.file)
+            shift = int(starts[visit.blocks.start] - starts[last.blocks.start])
+            if last.rows[0][1] == shift + visit.rows[0][0]:
+                blocks = range(last.blocks.start, visit.blocks.stop)
+                runs[-1] = Visit(visit.file, blocks, [(last.rows[0][0], shift + visit.rows[0][1])])
+                continue
+        runs.append(visit)
+    return runs
+
+
+def fetched_together(visits: Iterable[Visit], stored_bytes: Callable[[Visit], float]) -> Iterator[list[Visit]]:
+    """The visits in groups whose stored bytes fit in memory."""
+    group: list[Visit] = []
+    size = 0.0
+    for visit in visits:
+        if size >= _FETCHED_BYTES:
+            yield group
+            group, size = [], 0.0
+        group.append(visit)
+        size += stored_bytes(visit)
+    yield group
 
 
 class StoredTable(Table):
     """One version of one stored snapshot."""
 
     storage: Storage
+
+    def read(self, starts: Array, stops: Array, columns: Sequence[int], in_a_pass: bool = False) -> Chunk:
+        ranges, rows = in_stored_order(starts, stops)
+        chunk = join(self.read_visits(self.plan(ranges), columns, in_a_pass))
+        return chunk if rows is None else take(chunk, rows)
+
+    def plan(self, ranges: list[Range]) -> list[Visit]:
+        """The blocks that some ascending ranges touch."""
+        by_file = dict(_divided(self.placement().file_starts.data, ranges))
+        return [
+            Visit(file, range(block, block + 1), rows)
+            for (file, own), starts in zip(by_file.items(), self.block_starts(list(by_file)), strict=True)
+            for block, rows in _divided(starts.data, own)
+        ]
+
+    def block_starts(self, files: Sequence[int]) -> list[Array]:
+        return [blocks.starts for blocks in self.blocks_in(files)]
+
+    @abstractmethod
+    def read_visits(self, visits: list[Visit], columns: Sequence[int], in_a_pass: bool) -> list[Chunk]:
+        """Fetch and decode them, into any number of chunks."""
 
     @abstractmethod
     def files(self) -> list[str]:

@@ -11,17 +11,16 @@ import numpy as np
 
 from snapshot_io import _kernels
 from snapshot_io._base.allocator import RECYCLER, keep_freed_buffers
-from snapshot_io._base.caches import cached_property
 from snapshot_io._base.limits import KIB, MIB
 from snapshot_io._base.profiling import timed
-from snapshot_io._base.threads import run_ahead, run_together
+from snapshot_io._base.threads import in_background, run_ahead, run_together
 from snapshot_io._columns.columns import Chunk, TensorSpec, fixed_bytes, interleaved
-from snapshot_io._columns.containers import offsets_of
+from snapshot_io._columns.containers import offsets_of, ranges_joined
 from snapshot_io._columns.dtypes import Array
-from snapshot_io._formats.table import Pickable, Table
-from snapshot_io._order.base import GATHER_BYTES, Order, SpanGroup, group_by_piece
+from snapshot_io._formats.table import Pickable, Range, Table, join, take
+from snapshot_io._order.base import GATHER_BYTES, Order, SpanGroup, elements_read, group_by_piece
 from snapshot_io._read.batching import Joiner
-from snapshot_io._read.planning import ReadPlanner, ReadTask, WindowTask, join, take
+from snapshot_io._read.planning import ReadPlanner, ReadTask
 
 # Orders size their groups by the average element. One that is this much larger than planned is read in several passes.
 _TOLERATED_EXCESS = 1.5
@@ -30,6 +29,7 @@ _LARGE_ELEMENT_BYTES = 2 * KIB
 _HUGE_ELEMENT_BYTES = 32 * KIB
 _SPARSE = 32
 _ELEMENTS_WORTH_A_THREAD = 64
+_FEW_ELEMENTS = 4
 _MANY_FILES = 100
 _MOST_STREAMS_WITH_THREADS = 16
 
@@ -46,11 +46,11 @@ class _Picks(NamedTuple):
 class _Step:
     """A task. Its chunks are passed on, or with `picks` held until all that those are taken from have come."""
 
-    reads: ReadTask | WindowTask
+    reads: ReadTask
     picks: _Picks | None = None
 
     def __call__(self) -> tuple["_Step", list[Any]]:
-        return self, [self.reads.read()] if isinstance(self.reads, WindowTask) else self.reads.read()
+        return self, self.reads.read()
 
 
 class _Window:
@@ -90,16 +90,13 @@ class Fetcher:
         self._columns = columns
         self._threads = threads
 
-    @cached_property
-    def _planner(self) -> ReadPlanner:
-        return ReadPlanner(self._table, self._columns, self._threads)
-
     def chunks(self, order: Order, batch_size: int = 1) -> Generator[Chunk, None, None]:
         """All the elements of an order. Chunks that have to be gathered anyway are made to end where batches do."""
         keep_freed_buffers()
         room = max(GATHER_BYTES, order.mixing.window_bytes if order.mixing else 0)
-        steps = self._steps(order.plan(0, order.length), room, batch_size)
-        threads, specs = self._planner.threads, [self._table.outline.columns[number] for number in self._columns]
+        planner = ReadPlanner(self._table, self._columns, self._threads)
+        steps = self._steps(planner, order.plan(0, order.length), room, batch_size)
+        threads, specs = planner.threads, [self._table.outline.columns[number] for number in self._columns]
         held: _Window | None = None
         done = 0
         with RECYCLER, closing(self._results(steps, threads, order)) as results:
@@ -110,7 +107,7 @@ class Fetcher:
                     continue
                 held = held or _Window(picks.num_held, specs)
                 while chunks:
-                    held.add(chunks.pop(0), as_it_is=isinstance(step.reads, WindowTask))
+                    held.add(chunks.pop(0), as_it_is=step.reads.is_uncut)
                 if held.filled == picks.num_held:
                     yield from _picked(held, picks, -done % batch_size, batch_size, threads)
                     done += len(picks.rows)
@@ -123,61 +120,59 @@ class Fetcher:
             # The first window opens hundreds of files in Python, so reading the next beside it would only delay it.
             for step in islice(steps, 1):
                 yield step()
-        yield from run_ahead(steps, threads, lambda step: step.reads.size)
+        # Planning reads indexes, so where a read waits, it runs ahead too.
+        planned = in_background(steps, min(threads, self._table.costs.parallel_reads))
+        yield from run_ahead(planned, threads, lambda step: step.reads.size)
 
     def gather(self, positions: Array) -> Chunk:
         """The elements at some positions in storage, in that order."""
-        if self._table.costs.gathers:
-            return self._gather_in_parts(positions)
+        table, element_bytes = self._table, self._table.placement().element_bytes
+        if table.costs.gathers or len(positions) <= _FEW_ELEMENTS:
+            count = min(self._threads, len(positions) // _ELEMENTS_WORTH_A_THREAD)
+            if count < 2 or element_bytes < _LARGE_ELEMENT_BYTES:
+                return table.read(positions, positions + 1, self._columns)
+            parts = np.array_split(positions, count)
+            return join(run_together([partial(table.read, own, own + 1, self._columns) for own in parts]))
+        planner = ReadPlanner(table, self._columns, self._threads, in_a_pass=False)
         wanted, rows = np.unique(positions, return_inverse=True)
-        tasks = [reads.read for reads in self._planner.scattered(wanted)]
-        # Without the kernels, short reads are mostly Python, and threads would only take turns at the GIL.
-        is_parallel = len(tasks) > 2 and (_kernels.compiled is not None or self._table.costs.parallel_reads > 1)
-        threads = self._planner.threads if is_parallel else 1
+        tasks = [task.read for task in planner.scattered(wanted, np.full(len(wanted), element_bytes))]
+        # Without the kernels, short reads are mostly Python, and threads that don't wait would only take turns.
+        threads = min(len(tasks), planner.threads, len(tasks) if _kernels.compiled else table.costs.parallel_reads)
         chunk = join([chunk for chunks in run_ahead(tasks, threads) for chunk in chunks])
         return chunk if np.array_equal(rows, np.arange(chunk.size)) else take(chunk, rows)
 
-    def _gather_in_parts(self, positions: Array) -> Chunk:
-        count = min(self._threads, len(positions) // _ELEMENTS_WORTH_A_THREAD)
-        if count < 2 or self._table.placement().element_bytes < _LARGE_ELEMENT_BYTES:
-            return self._table.gather(positions, self._columns)
-        cuts = [number * len(positions) // count for number in range(count + 1)]
-        tasks = [partial(self._table.gather, positions[start:stop], self._columns) for start, stop in pairwise(cuts)]
-        return join(run_together(tasks))
-
-    def _steps(self, plan: Iterable["SpanGroup | Array"], room: int, batch_size: int) -> Iterator[_Step]:
+    def _steps(
+        self, planner: ReadPlanner, plan: Iterable["SpanGroup | Array"], room: int, batch_size: int
+    ) -> Iterator[_Step]:
         done = 0
         for group in plan:
             if not isinstance(group, SpanGroup):
-                yield from self._in_passes(group, room)
+                yield from self._in_passes(planner, group, room)
                 done += len(group)
             elif group.picks is None:
                 start, stop = group.stretches[0]
                 batches = range(start - done % batch_size, stop, batch_size)
-                yield from map(_Step, self._planner.contiguous(group.stretches, batches=batches))
-                done += sum(stop - start for start, stop in group.stretches)
+                yield from map(_Step, planner.in_order(group.stretches, batches))
+                done += elements_read(group)
             else:
-                yield from self._window(group.stretches, group.picks, room)
+                yield from self._window(planner, group, room)
                 done += len(group.picks)
 
-    def _window(self, stretches: list[tuple[int, int]], rows: Array, room: int) -> Iterator[_Step]:
-        stretches, rows = _with_neighbours_joined(stretches, rows)
-        tasks: Sequence[ReadTask | WindowTask] | None = self._planner.to_pick(stretches)
-        tasks = tasks or list(self._planner.contiguous(stretches, to_join=True))
-        size = sum(task.size for task in tasks)
+    def _window(self, planner: ReadPlanner, group: SpanGroup, room: int) -> Iterator[_Step]:
+        stretches, rows = _in_stored_order(*group, always=not self._table.costs.gathers)
+        tasks = planner.window(stretches)
+        size, count = sum(task.size for task in tasks), elements_read(group)
         if size <= _TOLERATED_EXCESS * room:
-            count = sum(stop - start for start, stop in stretches)
             return _held(tasks, _Picks(count, rows, size / count))
-        positions = np.concatenate([np.arange(start, stop) for start, stop in stretches])
-        return self._in_passes(positions[rows], room)
+        return self._in_passes(planner, ranges_joined(*np.array(stretches).T)[rows], room)
 
-    def _in_passes(self, positions: Array, room: int) -> Iterator[_Step]:
+    def _in_passes(self, planner: ReadPlanner, positions: Array, room: int) -> Iterator[_Step]:
         """Each pass gathers as many of the next elements as fit in `room` bytes."""
-        sizes = self._planner.bytes_at(positions)
+        sizes = planner.bytes_at(positions)
         # Reading in stored order pays only where wanted elements share pages.
         is_sparse = _SPARSE * len(positions) <= self._table.length()
         if self._table.costs.gathers and sizes.mean() >= (_LARGE_ELEMENT_BYTES if is_sparse else _HUGE_ELEMENT_BYTES):
-            yield from map(_Step, self._planner.gathered(positions, sizes))
+            yield from map(_Step, planner.scattered(positions, sizes))
             return
         cuts = []
         if sizes.sum() > _TOLERATED_EXCESS * room:
@@ -186,16 +181,15 @@ class Fetcher:
         for start, stop in pairwise([0, *cuts, len(positions)]):
             wanted, firsts, rows = np.unique(positions[start:stop], return_index=True, return_inverse=True)
             own_sizes = sizes[start:stop]
-            tasks = self._planner.scattered(wanted, own_sizes[firsts])
-            yield from _held(tasks, _Picks(len(wanted), rows, own_sizes.mean()))
+            yield from _held(planner.scattered(wanted, own_sizes[firsts]), _Picks(len(wanted), rows, own_sizes.mean()))
 
 
-def _with_neighbours_joined(stretches: list[tuple[int, int]], rows: Array) -> tuple[list[tuple[int, int]], Array]:
-    """The same elements from fewer stretches, if most meet in storage, as all do where one window holds a snapshot."""
+def _in_stored_order(stretches: list[Range], rows: Any, always: bool) -> tuple[list[Range], Array]:
+    """The same elements from ascending stretches that don't meet. Unless `always`, only if most of them did meet."""
     starts, stops = np.array(stretches).T
     ascending = np.argsort(starts, kind="stable")
     is_apart = starts[ascending[1:]] != stops[ascending[:-1]]
-    if 2 * is_apart.sum() >= len(is_apart):
+    if not always and 2 * is_apart.sum() >= len(is_apart):
         return stretches, rows
     sizes = stops - starts
     shifts = -offsets_of(sizes)[:-1]
@@ -204,7 +198,7 @@ def _with_neighbours_joined(stretches: list[tuple[int, int]], rows: Array) -> tu
     return list(zip(starts[firsts].tolist(), stops[lasts].tolist(), strict=True)), rows + shifts.repeat(sizes)[rows]
 
 
-def _held(tasks: Sequence[ReadTask | WindowTask], picks: _Picks) -> Iterator[_Step]:
+def _held(tasks: Sequence[ReadTask], picks: _Picks) -> Iterator[_Step]:
     return (_Step(task, picks) for task in tasks)
 
 

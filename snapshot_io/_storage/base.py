@@ -20,7 +20,7 @@ class WriterBusyError(SnapshotExistsError):
 
 
 class SizeMismatch(Exception):
-    """The sign that a file from `open_listed` has another size than the listed one."""
+    """The sign that a file has another size than the listed one. It is given the file's name."""
 
 
 class NoRangesError(OSError):
@@ -153,6 +153,8 @@ class Storage(ABC):
         pieces: list[Any] = [b""] * len(ranges)
         for (name, file_size), numbers in by_file(ranges).items():
             with self.open_listed(name, file_size) as file:
+                if file.size() != file_size:
+                    raise SizeMismatch(name)
                 fetched = Prefetched(file, (ranges[number][2:] for number in numbers))
                 for number in numbers:
                     pieces[number] = fetched.read(*ranges[number][2:])
@@ -270,7 +272,8 @@ def by_file(ranges: Sequence[FileRange]) -> dict[tuple[str, int], list[int]]:
     return files
 
 
-def _merged(ranges: Iterable[tuple[int, int]]) -> list[tuple[int, int]]:
+def merged(ranges: Iterable[tuple[int, int]]) -> list[tuple[int, int]]:
+    """Ascending ranges (offset, size) that cover these, with the close ones joined."""
     spans: list[list[int]] = []
     for offset, size in sorted(ranges):
         if spans and offset <= spans[-1][1] + _MERGE_GAP:
@@ -283,11 +286,21 @@ def _merged(ranges: Iterable[tuple[int, int]]) -> list[tuple[int, int]]:
 class Prefetched(InputFile):
     """A file whose ranges (offset, size) that are about to be read are already in memory."""
 
-    def __init__(self, file: InputFile, ranges: Iterable[tuple[int, int]]) -> None:
-        spans = _merged(ranges)
+    def __init__(self, file: InputFile, ranges: Iterable[tuple[int, int]] = ()) -> None:
+        spans = merged(ranges)
         self._file = file
         self._offsets = [offset for offset, _ in spans]
-        self._fetched = [memoryview(data) for data in file.read_many(spans)]
+        self._fetched = [memoryview(data) for data in file.read_many(spans)] if spans else []
+
+    def add(self, offset: int, data: Any) -> None:
+        if not self.holds(offset, len(data)):
+            place = bisect.bisect_right(self._offsets, offset)
+            self._offsets.insert(place, offset)
+            self._fetched.insert(place, memoryview(data))
+
+    def holds(self, offset: int, size: int) -> bool:
+        span = bisect.bisect_right(self._offsets, offset) - 1
+        return span >= 0 and offset + size <= self._offsets[span] + len(self._fetched[span])
 
     def size(self) -> int:
         return self._file.size()

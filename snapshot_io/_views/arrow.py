@@ -21,7 +21,7 @@ from snapshot_io._base.limits import MIB
 from snapshot_io._columns import dtypes, nests
 from snapshot_io._columns.columns import Chunk, flat_values, with_values
 from snapshot_io._columns.dtypes import UncutStrings
-from snapshot_io._formats.table import Range, Table
+from snapshot_io._formats.table import Table
 from snapshot_io._order.base import INDEX_BYTES
 from snapshot_io._read.batching import without_large_gaps
 from snapshot_io._read.fetching import Fetcher
@@ -38,7 +38,7 @@ _SECONDS_TO_LEAVE = 0.1
 def _chunks_for_arrow(view: View, batch_size: int) -> Generator[Chunk, None, None]:
     """The view's chunks. Where it goes straight through local files, their strings are UncutStrings."""
     table, root = view.table, view.projection.schema.root
-    if not table.costs.defers_strings or any(map(_needs_objects, root.walk())):
+    if any(map(_needs_objects, root.walk())):
         return view.chunks(batch_size)
     # A chunk with large gaps is cut into pieces, which UncutStrings can't be.
     if root.may_have_large_gaps or not is_cheap_in_pieces(table, view.order):
@@ -63,8 +63,8 @@ class _UncutTable:
     def __getattr__(self, name: str) -> Any:
         return getattr(self._table, name)
 
-    def read(self, ranges: Sequence[Range], columns: Sequence[int]) -> list[Chunk]:
-        return [_as_chunk(self._table.read_to_pick([one], columns)) for one in ranges]
+    def read(self, starts: Any, stops: Any, columns: Sequence[int], in_a_pass: bool) -> Chunk:
+        return _as_chunk(self._table.read_uncut(starts, stops, columns))
 
 
 def _as_chunk(read: Any) -> Chunk:

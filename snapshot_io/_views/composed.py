@@ -6,9 +6,9 @@ its sources, each of them is streamed, in the way that suits it: a shuffled one 
 
 import json
 from abc import abstractmethod
-from collections.abc import Generator, Sequence
-from itertools import groupby, pairwise
-from typing import TYPE_CHECKING
+from collections.abc import Callable, Generator, Sequence
+from itertools import groupby
+from typing import TYPE_CHECKING, TypeVar
 
 import numpy as np
 
@@ -16,19 +16,20 @@ from snapshot_io._base.allocator import RECYCLER
 from snapshot_io._base.caches import cached_property
 from snapshot_io._base.limits import MIB
 from snapshot_io._base.profiling import timed
+from snapshot_io._base.threads import run_ahead
 from snapshot_io._catalog.labels import joined_metadata
 from snapshot_io._columns.columns import Chunk, as_varlen, fixed_bytes, interleaved
-from snapshot_io._columns.containers import offsets_of, ranges_joined
+from snapshot_io._columns.containers import ranges_joined
 from snapshot_io._columns.dtypes import INT64, Array
-from snapshot_io._formats.table import Blocks, Info, Placement, Range, ReadCosts, Table
+from snapshot_io._formats.table import Blocks, Info, Placement, ReadCosts, Table, take
 from snapshot_io._order.base import INDEX_BYTES, Counted, Order, OrderExtent, joined, joined_spans, sliced
 from snapshot_io._order.permutation import derive_key
 from snapshot_io._read.fetching import Fetcher
-from snapshot_io._read.planning import join, take
 
 if TYPE_CHECKING:
     from snapshot_io._views.view import View
 
+T = TypeVar("T")
 Chunks = Generator[Chunk, None, None]
 
 _BLOCKS_IN_A_FILE = 1024
@@ -66,6 +67,11 @@ class ComposedTable(Table):
 
     def has_one_size(self, columns: Sequence[int]) -> bool:
         return all(fixed_bytes(self.outline.columns[number]) is not None for number in columns)
+
+    def side_by_side(self, reads: Sequence[Callable[[], T]]) -> list[T]:
+        """The results of some reads of its sources, whose waits overlap."""
+        threads = min(len(reads), self.costs.parallel_reads)
+        return list(run_ahead(reads, threads)) if threads > 1 else [read() for read in reads]
 
     def stored_tables(self) -> list[Table]:
         """Those that its elements come from, each once."""
@@ -109,19 +115,6 @@ class ComputedTable(ComposedTable):
 
     element_bytes: float
 
-    @abstractmethod
-    def read_joined(self, starts: Array, stops: Array, columns: Sequence[int]) -> Chunk:
-        """The elements of some ranges, none of which is empty."""
-
-    def read(self, ranges: Sequence[Range], columns: Sequence[int]) -> list[Chunk]:
-        (chunk,) = self.read_in_pieces(ranges, columns)
-        cuts = offsets_of([stop - start for start, stop in ranges]).tolist()
-        return [chunk.cut(start, stop) for start, stop in pairwise(cuts)]
-
-    def read_in_pieces(self, ranges: Sequence[Range], columns: Sequence[int]) -> list[Chunk]:
-        starts, stops = np.array(ranges, INT64).T
-        return [self.read_joined(starts, stops, columns)]
-
     def streams(self, order: Order) -> bool:
         return isinstance(order, Counted)
 
@@ -134,7 +127,10 @@ class ComputedTable(ComposedTable):
         starts = np.append(np.arange(0, length, _BLOCKS_IN_A_FILE * self.block_length), length)
         return Placement(starts, round(length * self.element_bytes))
 
-    def blocks_in(self, file: int, many_wanted: bool) -> Blocks:
+    def blocks_in(self, files: Sequence[int]) -> list[Blocks]:
+        return list(map(self._blocks_of, files))
+
+    def _blocks_of(self, file: int) -> Blocks:
         most = _BLOCKS_IN_A_FILE * self.block_length
         length = min(most, self.length() - file * most)
         starts = np.append(np.arange(0, length, self.block_length), length)
@@ -178,32 +174,22 @@ def is_cheap_in_pieces(table: Table, order: Order) -> bool:
     return is_stored_here and all(isinstance(extent.order, Counted) for extent in order.extents(0, order.length))
 
 
-def read_ranges(table: Table, order: Order, starts: Array, stops: Array, columns: Sequence[int]) -> Chunk:
-    """The elements in some ranges of an order, read on this thread."""
-    spans = joined_spans(order.plan_stretches(starts, stops))
+def read_in_order(
+    table: Table, order: Order, starts: Array, stops: Array, columns: Sequence[int], in_a_pass: bool
+) -> Chunk:
+    """`Table.read`, for ranges of an order."""
+    is_scattered = len(starts) > 1 and (stops - starts).max() == 1
+    spans = None if is_scattered else joined_spans(order.plan_stretches(starts, stops))
     if spans is None:
-        return gather_from(table, order.locate(ranges_joined(starts, stops)), columns)
-    chunks = table.read_in_pieces(spans.stretches, columns)
-    if spans.picks is None:
-        return join(chunks)
-    cuts = offsets_of([chunk.size for chunk in chunks])
-    if len(chunks) == 1 or len(spans.picks) < cuts[-1]:
-        return take(join(chunks), spans.picks)
-    # Each row is picked once, as in a mix, so it can be copied straight to its place.
-    places = np.empty_like(spans.picks)
-    places[spans.picks] = np.arange(len(places))
-    return interleave(chunks, np.split(places, cuts[1:-1]))
-
-
-def gather_from(table: Table, positions: Array, columns: Sequence[int]) -> Chunk:
-    """The elements at some positions in storage. Only requests over a network are made on other threads."""
-    if table.costs.gathers:
-        return table.gather(positions, columns)
-    return Fetcher(table, columns, table.costs.parallel_reads).gather(positions)
+        positions = order.locate(starts if is_scattered else ranges_joined(starts, stops))
+        return table.read(positions, positions + 1, columns, in_a_pass)
+    starts, stops = np.array(spans.stretches, INT64).T
+    chunk = table.read(starts, stops, columns, in_a_pass)
+    return chunk if spans.picks is None else take(chunk, spans.picks)
 
 
 def count_items(table: Table, positions: Array, column: int) -> Array:
     """The size of the array at each of some positions in storage, in a column that is a field."""
     if (counts := table.item_counts(positions, column)) is not None:
         return counts
-    return np.diff(as_varlen(gather_from(table, positions, [column]).columns[0]).offsets)
+    return np.diff(as_varlen(table.read(positions, positions + 1, [column]).columns[0]).offsets)

@@ -6,24 +6,23 @@ from contextlib import closing
 from dataclasses import dataclass
 from functools import partial
 from itertools import groupby
-from operator import itemgetter
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from snapshot_io._base.allocator import keep_freed_buffers
-from snapshot_io._base.caches import BoundedCache, cached_property
+from snapshot_io._base.caches import Cache, cached_property
 from snapshot_io._base.limits import KIB, MIB
 from snapshot_io._base.threads import run_ahead
 from snapshot_io._columns.columns import Chunk
-from snapshot_io._columns.containers import offsets_of
+from snapshot_io._columns.containers import equal_groups, offsets_of, ranges_joined
 from snapshot_io._columns.dtypes import INT64, Array
-from snapshot_io._formats.table import Blocks, Placement, Range, Table
+from snapshot_io._formats.table import Blocks, Placement, Table, join
 from snapshot_io._order.base import Order, OrderExtent, SourceOrder, chained, group_by_piece
 from snapshot_io._order.mix import Mixture
 from snapshot_io._order.permutation import scramble
 from snapshot_io._read.fetching import ChunkCursor, threads_for_each
-from snapshot_io._read.planning import ReadPlanner, join
+from snapshot_io._read.planning import ReadPlanner
 from snapshot_io._schema.schema import Conversion, Schema
 from snapshot_io._views.composed import (
     Chunks,
@@ -31,11 +30,10 @@ from snapshot_io._views.composed import (
     chunk_length,
     chunks_of,
     count_items,
-    gather_from,
     interleave,
     is_cheap_in_pieces,
     part_of,
-    read_ranges,
+    read_in_order,
 )
 from snapshot_io._views.view import View
 
@@ -46,7 +44,6 @@ _MAX_CHUNK_BYTES = 8 * MIB
 _SAMPLES_IN_A_CHUNK = 64
 _CHUNKS_SAMPLED_AT_ONCE = 32
 _BytesAt = Callable[[Array], Array]  # The sizes of the elements at some positions in storage.
-_READERS_KEPT = 4096
 
 
 class _SourceReads(NamedTuple):
@@ -137,14 +134,16 @@ class _SourceReader:
         with closing(chunks_of(self.table, part_of(order, start, stop), self.columns, threads, batch_size)) as chunks:
             yield from map(self.converted, chunks)
 
-    def read(self, order: Order, start: int, stop: int) -> Chunk:
-        return self.converted(read_ranges(self.table, order, np.array([start]), np.array([stop]), self.columns))
+    def read(self, starts: Array, stops: Array, in_a_pass: bool) -> Chunk:
+        return self.converted(self.table.read(starts, stops, self.columns, in_a_pass))
+
+    def read_range(self, order: Order, start: int, stop: int) -> Chunk:
+        return self.converted(read_in_order(self.table, order, np.array([start]), np.array([stop]), self.columns, True))
 
     def read_one(self, position: int) -> list[Any]:
         if self._conversion.changes_nothing:
             return self.table.read_one(position, self.columns)
-        (chunk,) = self.table.read([(position, position + 1)], self.columns)
-        return [column[0] for column in self.converted(chunk).columns]
+        return [column[0] for column in self.read(np.array([position]), np.array([position + 1]), False).columns]
 
 
 class ConcatTable(ComposedTable):
@@ -160,7 +159,7 @@ class ConcatTable(ComposedTable):
         self._starts: list[int] = self._cuts.tolist()
         self.stated_length = self._starts[-1]
         self.order = chained([self.source_order(number, source.order) for number, source in enumerate(sources)])
-        self._readers: BoundedCache[_SourceReader] = BoundedCache(_READERS_KEPT)
+        self._readers: Cache[_SourceReader] = Cache()
 
     def source_order(self, number: int, order: Order) -> SourceOrder:
         """An order of one source's table, as one of this table."""
@@ -169,7 +168,7 @@ class ConcatTable(ComposedTable):
     def _reader(self, number: int, columns: Sequence[int]) -> _SourceReader:
         key = (number, *columns)
         return self._readers.get(key) or self._readers.put(
-            key, _SourceReader(self.sources[number], self.outline, columns), 1
+            key, _SourceReader(self.sources[number], self.outline, columns)
         )
 
     def placement(self) -> Placement:
@@ -185,9 +184,13 @@ class ConcatTable(ComposedTable):
     def _first_files(self) -> list[int]:
         return list(offsets_of([len(source.table.placement().file_starts) - 1 for source in self.sources]).tolist())
 
-    def blocks_in(self, file: int, many_wanted: bool) -> Blocks:
-        number = bisect.bisect_right(self._first_files, file) - 1
-        return self.sources[number].table.blocks_in(file - self._first_files[number], many_wanted)
+    def blocks_in(self, files: Sequence[int]) -> list[Blocks]:
+        by_source = groupby(files, lambda file: bisect.bisect_right(self._first_files, file) - 1)
+        reads = [
+            partial(self.sources[number].table.blocks_in, [file - self._first_files[number] for file in own])
+            for number, own in by_source
+        ]
+        return [blocks for own in self.side_by_side(reads) for blocks in own]
 
     def _source_at(self, position: int) -> int:
         return bisect.bisect_right(self._starts, position) - 1
@@ -197,43 +200,40 @@ class ConcatTable(ComposedTable):
         for number, chosen in group_by_piece(self._cuts, positions):
             yield self.sources[number], chosen, positions[chosen] - self._starts[number]
 
-    def read(self, ranges: Sequence[Range], columns: Sequence[int]) -> list[Chunk]:
-        return [join(self.read_in_pieces([own], columns)) for own in ranges]
-
-    def read_in_pieces(self, ranges: Sequence[Range], columns: Sequence[int]) -> list[Chunk]:
-        chunks: list[Chunk] = []
-        for number, parts in groupby(self._parts(ranges), itemgetter(0)):
-            reader = self._reader(number, columns)
-            chunks += map(reader.converted, reader.table.read_in_pieces([own for _, own in parts], reader.columns))
-        return chunks
-
-    def _parts(self, ranges: Sequence[Range]) -> Iterator[tuple[int, Range]]:
-        for start, stop in ranges:
-            while start < stop:
-                number = self._source_at(start)
-                origin, end = self._starts[number], min(stop, self._starts[number + 1])
-                yield number, (start - origin, end - origin)
-                start = end
+    def read(self, starts: Array, stops: Array, columns: Sequence[int], in_a_pass: bool = False) -> Chunk:
+        cuts = self._cuts
+        numbers = cuts.searchsorted(starts, "right") - 1
+        if (stops > cuts[numbers + 1]).any():
+            ends = cuts.searchsorted(stops)
+            ranges, numbers = np.arange(len(starts)).repeat(ends - numbers), ranges_joined(numbers, ends)
+            starts, stops = np.maximum(starts[ranges], cuts[numbers]), np.minimum(stops[ranges], cuts[numbers + 1])
+            starts, stops, numbers = (own[starts < stops] for own in (starts, stops, numbers))
+        groups = dict(equal_groups(numbers))
+        reads = [
+            partial(
+                self._reader(number, columns).read, starts[own] - cuts[number], stops[own] - cuts[number], in_a_pass
+            )
+            for number, own in groups.items()
+        ]
+        chunks = self.side_by_side(reads)
+        if (numbers[1:] >= numbers[:-1]).all():
+            return join(chunks)
+        places = offsets_of(stops - starts)
+        return interleave(chunks, [ranges_joined(places[own], places[own + 1]) for own in groups.values()])
 
     def read_one(self, position: int, columns: Sequence[int]) -> list[Any]:
         number = self._source_at(position)
         return self._reader(number, columns).read_one(position - self._starts[number])
 
-    def gather(self, positions: Array, columns: Sequence[int]) -> Chunk:
-        chunks, places = [], []
-        for number, chosen in group_by_piece(self._cuts, positions):
-            reader = self._reader(number, columns)
-            own = positions[chosen] - self._starts[number]
-            chunks.append(reader.converted(gather_from(reader.table, own, reader.columns)))
-            places.append(chosen)
-        return interleave(chunks, places)
-
     def item_counts(self, positions: Array, column: int) -> Array:
         counts = np.empty(len(positions), INT64)
-        for number, chosen in group_by_piece(self._cuts, positions):
+
+        def count(number: int, chosen: Array) -> None:
             reader = self._reader(number, [column])
             (own,) = reader.columns
             counts[chosen] = count_items(reader.table, positions[chosen] - self._starts[number], own)
+
+        self.side_by_side([partial(count, *group) for group in group_by_piece(self._cuts, positions)])
         return counts
 
     def read_items(self, position: int, column: int, start: int, stop: int) -> "Array | None":
@@ -260,4 +260,6 @@ class ConcatTable(ComposedTable):
     def _reads_of(self, order: SourceOrder, columns: Sequence[int]) -> _SourceReads:
         reader = self._reader(order.number, columns)
         is_cheap = is_cheap_in_pieces(reader.table, order.base)
-        return _SourceReads(partial(reader.stream, order.base), partial(reader.read, order.base) if is_cheap else None)
+        return _SourceReads(
+            partial(reader.stream, order.base), partial(reader.read_range, order.base) if is_cheap else None
+        )

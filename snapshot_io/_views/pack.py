@@ -16,20 +16,19 @@ from typing import Any, ClassVar, NamedTuple
 import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
-from snapshot_io._base.caches import BoundedCache, cached_property
+from snapshot_io._base.caches import Cache, cached_property
 from snapshot_io._base.errors import SpecError
-from snapshot_io._base.limits import MIB
+from snapshot_io._base.limits import KIB, MIB
 from snapshot_io._base.threads import run_ahead
 from snapshot_io._columns import nests
 from snapshot_io._columns.columns import Chunk, TensorSpec, as_varlen, fixed_bytes
 from snapshot_io._columns.containers import equal_groups, filled_with, offsets_of, ranges_joined
 from snapshot_io._columns.dtypes import INT64, Array
-from snapshot_io._formats.table import MAX_SKIPPED_BYTES
+from snapshot_io._formats.table import join
 from snapshot_io._kernels import compiled
 from snapshot_io._order.base import GATHER_BYTES, INDEX_BYTES, Order, OrderExtent, SpanGroup
 from snapshot_io._order.selection import Indexed
 from snapshot_io._read.fetching import ChunkCursor
-from snapshot_io._read.planning import join
 from snapshot_io._schema.kinds.tensor import TensorType
 from snapshot_io._schema.schema import Schema
 from snapshot_io._views.composed import (
@@ -38,9 +37,8 @@ from snapshot_io._views.composed import (
     chunk_length,
     chunks_of,
     count_items,
-    gather_from,
     part_of,
-    read_ranges,
+    read_in_order,
 )
 from snapshot_io._views.view import OneField
 
@@ -50,7 +48,8 @@ _MOST_AT_ONCE = 1 << 16
 _BYTES_AT_ONCE = 8 * MIB
 _LEAST_STRETCH = 256
 _MAX_STRETCHES = 1 << 20
-_CACHE_BYTES = 8 * MIB
+# A piece of a sequence is read by itself where that spares this much.
+_WORTH_A_READ = 128 * KIB
 _INT32 = np.dtype(np.int32)
 _ADDED_KEYS = ("segment_ids", "positions")
 
@@ -87,12 +86,12 @@ class Sequences:
         lengths[rows] = arrays.shapes[:, 0]
         return Items(arrays.values.reshape(int(lengths.sum()), *self.item_shape), lengths)
 
-    def read(self, starts: Array, stops: Array) -> Items:
-        return self.items_in(read_ranges(self.view.table, self.view.order, starts, stops, self.view.projection.columns))
-
-    def gather(self, positions: Array) -> Items:
+    def read(self, starts: Array, stops: Array, in_a_pass: bool) -> Items:
         view = self.view
-        return self.items_in(gather_from(view.table, view.order.locate(positions), view.projection.columns))
+        return self.items_in(read_in_order(view.table, view.order, starts, stops, view.projection.columns, in_a_pass))
+
+    def gather(self, positions: Array, in_a_pass: bool = False) -> Items:
+        return self.read(positions, positions + 1, in_a_pass)
 
     def pieces(self, positions: Array, lengths: Array, starts: Array, stops: Array) -> Array:
         """The items [start, stop) of some sequences of these lengths, end to end. They may repeat.
@@ -104,7 +103,7 @@ class Sequences:
         distinct, firsts, numbers = np.unique(positions, return_index=True, return_inverse=True)
         sizes = lengths[firsts] * self.item_bytes
         unwanted = sizes - np.bincount(numbers, stops - starts) * self.item_bytes
-        is_read = (unwanted > np.bincount(numbers) * MAX_SKIPPED_BYTES)[numbers]
+        is_read = (unwanted > np.bincount(numbers) * _WORTH_A_READ)[numbers]
         apart = np.flatnonzero(is_read).tolist()
         tasks = (partial(self._piece, int(positions[n]), int(starts[n]), int(stops[n])) for n in apart)
         with closing(run_ahead(tasks, self.view.table.costs.parallel_reads)) as found:
@@ -146,9 +145,10 @@ class Sequences:
         return chunks_of(self.view.table, order, self.view.projection.columns, threads)
 
     def all_lengths(self) -> Iterator[Array]:
-        length = self.view.order.length
-        for start in range(0, length, self._at_once):
-            yield self._lengths(np.arange(start, min(start + self._at_once, length)))
+        length, step = self.view.order.length, self._at_once
+        parts = (np.arange(start, min(start + step, length)) for start in range(0, length, step))
+        threads = 1 if self._has_gaps else self.view.table.costs.parallel_reads
+        return run_ahead((partial(self._lengths, part) for part in parts), threads)
 
     @property
     def _at_once(self) -> int:
@@ -163,7 +163,7 @@ class _ItemIndex:
 
     def __init__(self, sequences: Sequences) -> None:
         self._sequences = sequences
-        self._offsets: BoundedCache[Array] = BoundedCache(_CACHE_BYTES)
+        self._offsets: Cache[Array] = Cache()
 
     def __getstate__(self) -> dict[str, Any]:
         # Otherwise each process that gets a copy would count the items again.
@@ -293,22 +293,19 @@ class PackTable(ComputedTable):
         self.stated_length = None
 
     @abstractmethod
-    def _load(self, starts: Array, stops: Array) -> _PackedRows:
+    def _load(self, starts: Array, stops: Array, in_a_pass: bool) -> _PackedRows:
         """The rows of some ranges."""
 
     @abstractmethod
     def _load_in_order(self, start: int, stop: int, threads: int, step: int) -> Generator[_PackedRows, None, None]:
         """The rows of one range, about `step` at a time."""
 
-    def read_joined(self, starts: Array, stops: Array, columns: Sequence[int]) -> Chunk:
-        return self._chunk(self._load(starts, stops), columns)
-
-    def gather(self, positions: Array, columns: Sequence[int]) -> Chunk:
-        return self.read_joined(positions, positions + 1, columns)
+    def read(self, starts: Array, stops: Array, columns: Sequence[int], in_a_pass: bool = False) -> Chunk:
+        return self._chunk(self._load(starts, stops, in_a_pass), columns)
 
     def streams(self, order: Order) -> bool:
         # A shuffle's window then holds only the items, and the other two fields are made batch by batch.
-        return super().streams(order) or (self.costs.gathers and order.mixing is not None)
+        return super().streams(order) or order.mixing is not None
 
     def stream(self, extent: OrderExtent, columns: Sequence[int], threads: int, batch_size: int) -> Chunks:
         step = chunk_length(self.block_length, batch_size)
@@ -330,10 +327,10 @@ class PackTable(ComputedTable):
                 yield partial(self._load_spans, group)
             else:
                 for positions in np.split(group, range(step, len(group), step)):
-                    yield partial(self._load, positions, positions + 1)
+                    yield partial(self._load, positions, positions + 1, in_a_pass=True)
 
     def _load_spans(self, spans: SpanGroup) -> _PackedRows:
-        rows = self._load(*np.array(spans.stretches, INT64).T)
+        rows = self._load(*np.array(spans.stretches, INT64).T, in_a_pass=True)
         return rows if spans.picks is None else rows.take(spans.picks)
 
     def _rows(self, values: Array, offsets: Array, begins: Array, filled: Array) -> _PackedRows:
@@ -388,12 +385,12 @@ class EndToEndTable(PackTable):
             found[0], found[1] + 1, places[0], end_items - first_items, lengths[1] - places[1] - 1, *lengths
         )
 
-    def _load(self, starts: Array, stops: Array) -> _PackedRows:
+    def _load(self, starts: Array, stops: Array, in_a_pass: bool) -> _PackedRows:
         found = self._find(starts, stops)
         bounds, skipped = offsets_of(found.ends - found.firsts), found.skipped
         unwanted = int((skipped + found.surplus).sum())
-        if unwanted <= found.wanted.sum() + MAX_SKIPPED_BYTES // self._sequences.item_bytes:
-            values, lengths = self._sequences.read(found.firsts, found.ends)
+        if unwanted <= found.wanted.sum() + _WORTH_A_READ // self._sequences.item_bytes:
+            values, lengths = self._sequences.read(found.firsts, found.ends, in_a_pass)
         else:
             (values, lengths), skipped = self._wanted_items(found, bounds), np.zeros_like(skipped)
         offsets, rows = offsets_of(lengths), ranges_joined(starts, stops)
@@ -465,10 +462,10 @@ class WholeTable(PackTable):
         bounds = offsets[offsets_of(counts)]
         return self._rows(items.values, offsets, bounds[:-1], np.diff(bounds))
 
-    def _load(self, starts: Array, stops: Array) -> _PackedRows:
+    def _load(self, starts: Array, stops: Array, in_a_pass: bool) -> _PackedRows:
         members = self._members[ranges_joined(self._cuts[starts], self._cuts[stops])].astype(INT64)
         rows = ranges_joined(starts, stops)
-        return self._bins(self._sequences.gather(members), self._cuts[rows + 1] - self._cuts[rows])
+        return self._bins(self._sequences.gather(members, in_a_pass), self._cuts[rows + 1] - self._cuts[rows])
 
     def _load_in_order(self, start: int, stop: int, threads: int, step: int) -> Generator[_PackedRows, None, None]:
         members = Indexed(self._sequences.view.order, self._members[self._cuts[start] : self._cuts[stop]])

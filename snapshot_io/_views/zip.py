@@ -1,11 +1,14 @@
 """The table under a zip: the fields of equally long views, side by side."""
 
 from collections.abc import Sequence
+from functools import partial
 from itertools import groupby
 from operator import itemgetter
 from typing import Any, NamedTuple
 
-from snapshot_io._base.caches import BoundedCache
+import numpy as np
+
+from snapshot_io._base.caches import Cache
 from snapshot_io._columns.columns import Chunk
 from snapshot_io._columns.dtypes import Array
 from snapshot_io._formats.table import Blocks, Placement
@@ -19,14 +22,11 @@ from snapshot_io._views.composed import (
     ComputedTable,
     chunks_of,
     count_items,
-    gather_from,
     is_cheap_in_pieces,
     part_of,
-    read_ranges,
+    read_in_order,
 )
 from snapshot_io._views.view import View
-
-_SELECTIONS_KEPT = 64
 
 
 class _Selection(NamedTuple):
@@ -60,7 +60,7 @@ class ZipTable(ComputedTable):
         root = RecordType({}, members, is_declared)
         self.outline = Schema(root)
         self._owners = [owner for key in root.keys for owner in owners[key]]  # A source and its column, for each.
-        self._selections: BoundedCache[_Selection] = BoundedCache(_SELECTIONS_KEPT)
+        self._selections: Cache[_Selection] = Cache()
         largest = max(sources, key=lambda source: source.order.element_bytes)
         # The blocks of a source that is read as it is stored say how large its elements are, and where reads best end.
         self._leader = largest if isinstance(largest.order, Counted) else None
@@ -70,16 +70,19 @@ class ZipTable(ComputedTable):
             return super().placement()
         return Placement(self._leader.table.placement().file_starts, round(self.length() * self.element_bytes))
 
-    def blocks_in(self, file: int, many_wanted: bool) -> Blocks:
+    def blocks_in(self, files: Sequence[int]) -> list[Blocks]:
         if self._leader is None:
-            return super().blocks_in(file, many_wanted)
-        starts, raw_bytes = self._leader.table.blocks_in(file, many_wanted)
+            return super().blocks_in(files)
         others = self.element_bytes - self._leader.order.element_bytes
-        return Blocks(starts, lambda numbers: raw_bytes(numbers) + (starts[numbers + 1] - starts[numbers]) * others)
+
+        def raw_bytes(own: Blocks, numbers: Array) -> Array:
+            return np.asarray(own.raw_bytes(numbers) + (own.starts[numbers + 1] - own.starts[numbers]) * others)
+
+        return [Blocks(own.starts, partial(raw_bytes, own)) for own in self._leader.table.blocks_in(files)]
 
     def _selection(self, columns: Sequence[int]) -> _Selection:
         key = tuple(columns)
-        return self._selections.get(key) or self._selections.put(key, self._select(columns), 1)
+        return self._selections.get(key) or self._selections.put(key, self._select(columns))
 
     def _select(self, columns: Sequence[int]) -> _Selection:
         wanted = sorted({self._owners[column] for column in columns})
@@ -90,21 +93,19 @@ class ZipTable(ComputedTable):
         places = {owner: place for place, owner in enumerate(wanted)}
         return _Selection(sources, [places[self._owners[column]] for column in columns])
 
-    def read_joined(self, starts: Array, stops: Array, columns: Sequence[int]) -> Chunk:
+    def read(self, starts: Array, stops: Array, columns: Sequence[int], in_a_pass: bool = False) -> Chunk:
         selection = self._selection(columns)
-        chunks = [read_ranges(source.table, source.order, starts, stops, own) for source, own in selection.sources]
-        return selection.chunk(int((stops - starts).sum()), chunks)
+        reads = [
+            partial(read_in_order, source.table, source.order, starts, stops, own, in_a_pass)
+            for source, own in selection.sources
+        ]
+        return selection.chunk(int((stops - starts).sum()), self.side_by_side(reads))
 
     def read_one(self, position: int, columns: Sequence[int]) -> list[Any]:
         selection = self._selection(columns)
         return selection.arranged(
             [source.table.read_one(source.order.locate_one(position), own) for source, own in selection.sources]
         )
-
-    def gather(self, positions: Array, columns: Sequence[int]) -> Chunk:
-        selection = self._selection(columns)
-        chunks = [gather_from(source.table, source.order.locate(positions), own) for source, own in selection.sources]
-        return selection.chunk(len(positions), chunks)
 
     def item_counts(self, positions: Array, column: int) -> Array:
         ((source, (own,)),) = self._selection([column]).sources

@@ -140,7 +140,9 @@ def test_any_ranges_of_any_columns_agree_with_read_one(case):
     whole = one_by_one(case.table(), columns)
     for wanted in (columns, columns[:1], columns[-1:]):
         expected = [[row[column] for column in wanted] for row in whole]
-        assert list(map(rows_of, table.read(ranges, wanted))) == [expected[start:stop] for start, stop in ranges]
+        for own in [ranges, sorted(set(ranges[3:])), *([one] for one in ranges)]:
+            if own:
+                assert rows_of(table.read(*np.array(own).T, wanted)) == [row for a, b in own for row in expected[a:b]]
         assert one_by_one(table, wanted) == expected
 
 
@@ -166,7 +168,7 @@ def test_changing_what_was_read_changes_no_later_read(case):
     columns = all_columns(table)
     before = one_by_one(table, columns)
     for position in range(table.length()):
-        (chunk,) = table.read([(position, position + 1)], columns)
+        chunk = table.read(np.array([position]), np.array([position + 1]), columns)
         for array in [*table.read_one(position, columns), *chunk.columns]:
             if isinstance(array, np.ndarray):
                 array[...] = np.ones((), array.dtype)
@@ -183,7 +185,7 @@ def test_the_files_cover_the_table_and_the_blocks_each_file(case):
         assert (starts[0], starts[-1], starts) == (0, len(case.elements), sorted(starts))
         assert set(files) <= set(starts)
     for file, (start, stop) in enumerate(pairwise(files)):
-        blocks = table.blocks_in(file, many_wanted=False)
+        (blocks,) = table.blocks_in([file])
         starts = blocks.starts.tolist()
         assert (starts[0], starts[-1], starts) == (0, stop - start, sorted(starts))
         assert len(blocks.raw_bytes(np.arange(len(starts) - 1))) == len(starts) - 1

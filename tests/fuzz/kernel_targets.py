@@ -157,18 +157,22 @@ class BlockTarget:
                 header = parsed.SerializeToString()
         self._file.write_bytes(header + body)
         entries = struct.pack("7Q", 0, ROWS, len(header), len(body), 0, len(header), crc32c(header))
-        description = KernelShard(bytes(self._file), entries, inflate_plainly, lambda id: SPELLINGS)
         opener, columns = BlockOpener(self._outline, is_all_1001=True), range(len(self._outline.columns))
-        gathering = KernelReader(opener, struct.pack("2q", 0, ROWS))
+        # Half of the inputs are read in place, and the others from fetched buffers.
+        path = b"" if len(data) % 2 else bytes(self._file)
+        stored = header + body
+        files = SimpleNamespace(fetch=lambda needs, _: [stored[start : start + size] for _, start, size, _ in needs])
+        gathering = KernelReader(opener, files, struct.pack("2q", 0, ROWS), paths_are_fixed=True)
+        gathering._describe = lambda shard: KernelShard(path, entries, inflate_plainly, lambda id: SPELLINGS)
         starts, stops = np.array([[7, 0, ROWS - 1, 7], [9, ROWS, ROWS, 8]])
-        one = gathering.read_one(lambda shard: description, 5, columns)
-        chunk = gathering.read(lambda shard: description, starts, stops, columns)
+        one = gathering.read_one(5, columns)
+        chunk = gathering.read(starts, stops, columns, in_a_pass=False)
         if not isinstance(chunk, Chunk):
             return False
         block = opener.open(header, BlockPlace(ROWS, len(header), len(body)), "", lambda id: ANY_DICTIONARY)
         twin = in_python(block.read, Loaded(len(header), body), 0, ROWS, columns)
         rows = [7, 8, *range(ROWS), ROWS - 1, 7]
-        uncut = gathering.read_uncut(lambda shard: description, starts, stops, columns, None).take(np.arange(len(rows)))
+        uncut = gathering.read_uncut(starts, stops, columns, None).take(np.arange(len(rows)))
         assert [list(map(exact, own)) for own in uncut.columns] == [list(map(exact, own)) for own in chunk.columns]
         for ours, theirs, value in zip(chunk.columns, twin.columns, one, strict=True):
             assert [exact(row) for row in (*ours, value)] == [exact(theirs[row]) for row in (*rows, 5)]

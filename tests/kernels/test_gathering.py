@@ -4,6 +4,7 @@ import gc
 import sys
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
 from pathlib import Path
 from unittest import mock
 
@@ -19,6 +20,7 @@ from snapshot_io._formats.columnar.gather import KernelShard
 from snapshot_io._views.snapshot import view_of
 from tests.support import strategies
 from tests.support.elements import assert_same, exact, records, row_of
+from tests.support.fetched import fetched
 from tests.support.forging import forge_block
 from tests.support.memory import kept_bytes, tracing
 from tests.support.untidy import HINTS, untidy, untidy_as_read
@@ -59,6 +61,8 @@ def test_it_reads_any_elements_by_itself(dataset, block_bytes, compression, choi
         if elements:
             with python_may_not_read():
                 check_every_way(snap, elements, choices.draw(st.lists(st.integers(0, len(elements) - 1), min_size=1)))
+                with fetched():
+                    check_every_way(sio.open(folder), elements, [len(elements) - 1, 0])
 
 
 def test_it_reads_every_encoding_by_itself(large):
@@ -67,6 +71,12 @@ def test_it_reads_every_encoding_by_itself(large):
     assert snap.info.num_shards > 1
     with python_may_not_read():
         check_every_way(snap, elements, np.random.default_rng(0).integers(3000, size=300).tolist())
+
+
+def test_it_reads_every_encoding_from_fetched_bytes(large):
+    path, elements = large
+    with python_may_not_read(), fetched():
+        check_every_way(sio.open(path), elements, np.random.default_rng(0).integers(3000, size=300).tolist())
 
 
 def test_it_reads_an_empty_row_of_byte_planes(path):
@@ -82,11 +92,13 @@ def test_it_reads_version_1001_by_itself(path):
         check_every_way(sio.open(put_1001(path, "thirty")), records(30), [29, 3, 3, 17])
 
 
-def test_ranges_may_overlap_and_come_in_any_order(large):
+@pytest.mark.parametrize("place", [nullcontext, fetched])
+def test_ranges_may_overlap_and_come_in_any_order(large, place):
     path, elements = large
-    view, ranges = view_of(sio.open(path)), [(2900, 3000), (5, 2000), (10, 11), (0, 700), (10, 11), (1999, 2001)]
-    with python_may_not_read():
-        (chunk,) = view.table.read_in_pieces(ranges, view.projection.columns)
+    ranges = [(2900, 3000), (5, 2000), (10, 11), (0, 700), (10, 11), (1999, 2001)]
+    with python_may_not_read(), place():
+        view = view_of(sio.open(path))
+        chunk = view.table.read(*np.array(ranges).T, view.projection.columns)
     assert_same(view.projection.elements(chunk), [elements[i] for one in ranges for i in range(*one)])
 
 
@@ -102,7 +114,9 @@ def test_python_reads_only_the_blocks_that_need_converting(path):
 def test_ranges_that_reach_no_block_are_handed_back(count):
     gatherer = _kernels.compiled.Gatherer(np.int64([0, 5]).tobytes(), (), None, np.empty)
     starts, without_blocks = np.arange(count, dtype=np.int64), KernelShard(b"", b"", None, None)
-    assert gatherer.read(lambda shard: without_blocks, starts, starts + 1, None, 0).tolist() == [True] * count
+    assert (
+        gatherer.read(lambda shard: without_blocks, None, starts, starts + 1, None, 0, False).tolist() == [True] * count
+    )
 
 
 @pytest.mark.parametrize("block_bytes", [1, 2000])
@@ -176,3 +190,5 @@ def test_a_forged_block_reads_the_same_on_both_paths(key, choices):
         with mock.patch.object(_kernels, "compiled", None):
             expected = outcomes(path)
         assert outcomes(path) == expected
+        with fetched(only_planned=False):
+            assert outcomes(path) == expected

@@ -1,16 +1,16 @@
 """The decoding of a block, from its header and its bytes to columns of the snapshot's types."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from itertools import islice, pairwise
 from typing import Any, TypeAlias
 
 import numpy as np
 
-from snapshot_io._base.caches import BoundedCache
+from snapshot_io._base.caches import Cache
 from snapshot_io._base.errors import Malformed, UnsupportedError
-from snapshot_io._base.limits import KIB, MAX_RANK, MIB
+from snapshot_io._base.limits import KIB, MAX_RANK
 from snapshot_io._base.profiling import timed
 from snapshot_io._codecs import wire
 from snapshot_io._columns import dtypes
@@ -26,19 +26,21 @@ from snapshot_io._columns.columns import (
 from snapshot_io._columns.containers import VarLen, offsets_of, ranges_joined, shaped
 from snapshot_io._columns.dtypes import INT64, UINT8, Array
 from snapshot_io._formats.columnar.dictionaries import FindDictionary
-from snapshot_io._formats.columnar.pages import read_streams
+from snapshot_io._formats.columnar.pages import Request, read_streams
+from snapshot_io._formats.columnar.shard_files import DICTIONARY, KEPT, ONCE, SMALL_BLOCK_BYTES, SMALL_STREAM_BYTES
 from snapshot_io._formats.columnar.shards import BlockPlace
 from snapshot_io._formats.columnar.tensors import BlockBody, StoredTensor
+from snapshot_io._formats.table import Range
 from snapshot_io._proto.snapshot_pb2 import SnapshotTensorMetadata, TensorMetadata
 from snapshot_io._schema.schema import Conversion, Schema
-from snapshot_io._storage.base import InputFile
+from snapshot_io._storage.base import InputFile, Prefetched, merged
 
 _ROLES = (TensorMetadata.VALUES, TensorMetadata.LENGTHS, TensorMetadata.SHAPES)
 # Decoding this many stored bytes costs about as much as finding one more row's pages.
 _WORTH_SKIPPING = 8 * KIB
 # Gives the values [start, stop) of a tensor.
 _Values = Callable[[StoredTensor, int, int], Array]
-_CACHE_BYTES = 32 * MIB
+_Needs = Iterator[tuple[int, int, int]]  # The offset, size and kind of each Need.
 
 
 def bytes_in(chunk: Chunk, *arguments: Any) -> int:
@@ -56,17 +58,36 @@ class StoredBlock:
         self._columns: dict[int, _StoredColumn] = {}
 
     def _column(self, number: int) -> "_StoredColumn":
-        described = [self._described.get((number, role)) for role in _ROLES]
-        column = self._columns[number] = _StoredColumn(described, self._specs[number], self.num_elements, self._body)
-        return column
+        if (column := self._columns.get(number)) is None:
+            described = [self._described.get((number, role)) for role in _ROLES]
+            column = _StoredColumn(described, self._specs[number], self.num_elements, self._body)
+        return self._columns.setdefault(number, column)
 
-    def stored_ranges(self, start: int, stop: int, columns: Sequence[int]) -> list[tuple[int, int]]:
-        """The file ranges that `read` needs, as far as they are known before it reads any."""
-        return [r for n in columns for r in (self._columns.get(n) or self._column(n)).stored_ranges(start, stop)]
+    def first_needs(self, rows: list[Range], columns: Sequence[int]) -> _Needs:
+        """What can be asked for from the header alone: the shapes and lengths, small streams, or all that there is."""
+        share = sum(stop - start for start, stop in rows) / self.num_elements
+        is_whole = share >= (1 / 4 if self._body.size <= SMALL_BLOCK_BYTES else 1)
+        for number in columns:
+            *tables, _ = tensors = self._column(number).tensors
+            for tensor in tensors:
+                for stream in tensor.streams:
+                    offset, size = stream.whole_range()
+                    if stream.dictionary:
+                        yield stream.dictionary, 0, DICTIONARY
+                    if is_whole or tensor in tables or size <= SMALL_STREAM_BYTES:
+                        yield offset, size, ONCE if is_whole else KEPT
+
+    def page_needs(self, file: Prefetched, rows: list[Range], columns: Sequence[int]) -> _Needs:
+        """What `take` reads besides."""
+        starts, stops = np.array([(rows[0][0], rows[-1][1])] if self._are_close(rows) else rows).T
+        for number in columns:
+            requests = self._column(number).requests(file, starts, stops)
+            pages = (stream.stored_range(start, stop) for stream, start, stop in requests)
+            yield from ((*own, ONCE) for own in merged(own for own in pages if not file.holds(*own)))
 
     @timed("decode", bytes_in)
     def read(self, file: InputFile, start: int, stop: int, columns: Sequence[int]) -> Chunk:
-        stored = [self._columns.get(n) or self._column(n) for n in columns]
+        stored = list(map(self._column, columns))
         # What is known beforehand is decompressed in one call. For a whole block that is everything.
         known = {tensor: rest for column in stored for tensor, *rest in column.known_values(start, stop)}
         requests = {tensor: tensor.requests(first, last) for tensor, (first, last) in known.items()}
@@ -80,31 +101,32 @@ class StoredBlock:
 
         return Chunk(stop - start, [column.read(values, start, stop) for column in stored])
 
-    def take(self, file: InputFile, rows: Array, columns: Sequence[int]) -> Chunk:
-        """Some rows that ascend and don't repeat."""
-        start, stop = int(rows[0]), int(rows[-1]) + 1
-        skipped_bytes = (stop - start - len(rows)) * self._body.size / self.num_elements
-        if skipped_bytes > len(rows) * _WORTH_SKIPPING:
-            return self._take_apart(file, rows, columns)
-        chunk = self.read(file, start, stop, columns)
-        return chunk.take(rows - start) if chunk.size > len(rows) else chunk
+    def _are_close(self, rows: list[Range]) -> bool:
+        """Whether to decode what lies between them too."""
+        skipped = rows[-1][1] - rows[0][0] - sum(stop - start for start, stop in rows)
+        return skipped * self._body.size / self.num_elements <= len(rows) * _WORTH_SKIPPING
+
+    def take(self, file: InputFile, rows: list[Range], columns: Sequence[int]) -> Chunk:
+        """Some ascending ranges of rows, end to end."""
+        if len(rows) == 1:
+            return self.read(file, *rows[0], columns)
+        wanted = ranges_joined(*np.array(rows).T)
+        if self._are_close(rows):
+            return self.read(file, rows[0][0], rows[-1][1], columns).take(wanted - rows[0][0])
+        return self._take_apart(file, *np.array(rows).T, wanted, columns)
 
     @timed("decode", bytes_in)
-    def _take_apart(self, file: InputFile, rows: Array, columns: Sequence[int]) -> Chunk:
-        return Chunk(len(rows), [(self._columns.get(n) or self._column(n)).take(file, rows) for n in columns])
+    def _take_apart(self, file: InputFile, starts: Array, stops: Array, rows: Array, columns: Sequence[int]) -> Chunk:
+        return Chunk(len(rows), [self._column(number).take(file, starts, stops, rows) for number in columns])
 
     def read_one(self, file: InputFile, row: int, columns: Sequence[int]) -> list[Any]:
-        return [(self._columns.get(n) or self._column(n)).read_one(file, row) for n in columns]
-
-    def ranges_of_shapes(self, column: int) -> list[tuple[int, int]]:
-        """The file ranges that `item_counts` needs."""
-        return (self._columns.get(column) or self._column(column)).ranges_of_shapes()
+        return [self._column(number).read_one(file, row) for number in columns]
 
     def item_counts(self, file: InputFile, rows: Array, column: int) -> Array:
-        return (self._columns.get(column) or self._column(column)).item_counts(file, rows)
+        return self._column(column).item_counts(file, rows)
 
-    def read_items(self, file: InputFile, row: int, column: int, start: int, stop: int) -> Array:
-        return (self._columns.get(column) or self._column(column)).read_items(file, row, start, stop)
+    def read_items(self, file: InputFile, row: int, column: int, start: int, stop: int) -> "Array | None":
+        return self._column(column).read_items(file, row, start, stop)
 
 
 def _read_tensor(file: InputFile, tensor: StoredTensor, start: int, stop: int) -> Array:
@@ -148,9 +170,19 @@ class _StoredColumn:
             return []
         return [(tensor, 0, tensor.size) for tensor in self.tensors[:-1]]
 
-    def stored_ranges(self, start: int, stop: int) -> list[tuple[int, int]]:
-        requests = [request for tensor, a, b in self.known_values(start, stop) for request in tensor.requests(a, b)]
-        return [stream.stored_range(first, last) for stream, first, last in requests]
+    def _items_in(self, file: InputFile, starts: Array, stops: Array) -> tuple[Array, Array]:
+        if self._shapes is None:
+            return starts * self._items_per_row, stops * self._items_per_row
+        offsets = self._rows_from(partial(_read_tensor, file), self._shapes).offsets
+        return offsets[starts], offsets[stops]
+
+    def requests(self, file: InputFile, starts: Array, stops: Array) -> list[Request]:
+        """The values of some ranges of rows."""
+        starts, stops = self._items_in(file, starts, stops)
+        if self._lengths is not None:
+            offsets = self._offsets_of_strings(partial(_read_tensor, file))
+            starts, stops = offsets[starts], offsets[stops]
+        return [own for one in zip(starts.tolist(), stops.tolist(), strict=True) for own in self._values.requests(*one)]
 
     def read(self, values: _Values, start: int, stop: int) -> Column:
         if self._shapes is None:
@@ -161,12 +193,11 @@ class _StoredColumn:
         items = self._read_items(values, int(offsets[0]), int(offsets[-1]))
         return VarLen(items, rows.shapes[start:stop].copy(), offsets - offsets[0])
 
-    def take(self, file: InputFile, rows: Array) -> Column:
-        if self._shapes is None:
-            items = self._take_items(file, rows * self._items_per_row, (rows + 1) * self._items_per_row)
+    def take(self, file: InputFile, starts: Array, stops: Array, rows: Array) -> Column:
+        items = self._take_items(file, *self._items_in(file, starts, stops))
+        if self._rows is None:
             return items.reshape(len(rows), *self._shape)
-        table = self._rows_from(partial(_read_tensor, file), self._shapes)
-        return VarLen(self._take_items(file, table.offsets[rows], table.offsets[rows + 1]), table.shapes[rows])
+        return VarLen(items, self._rows.shapes[rows])
 
     def _take_items(self, file: InputFile, starts: Array, stops: Array) -> Array:
         if self._lengths is None:
@@ -188,26 +219,15 @@ class _StoredColumn:
             return self.read(values, row, row + 1)[0]
         return self._read_strings(values, row, row + 1)[0]
 
-    def ranges_of_shapes(self) -> list[tuple[int, int]]:
-        if self._shapes is None or self._rows is not None:
-            return []
-        return [stream.stored_range(first, last) for stream, first, last in self._shapes.requests(0, self._shapes.size)]
-
     def item_counts(self, file: InputFile, rows: Array) -> Array:
-        if self._shapes is None:
-            return np.full(len(rows), self._items_per_row)
-        offsets = self._rows_from(partial(_read_tensor, file), self._shapes).offsets
-        return np.asarray(offsets[rows + 1] - offsets[rows])
+        starts, stops = self._items_in(file, rows, rows + 1)
+        return np.asarray(stops - starts)
 
     def read_items(self, file: InputFile, row: int, start: int, stop: int) -> Array:
-        values = partial(_read_tensor, file)
-        if self._shapes is None:
-            first, end = row * self._items_per_row, (row + 1) * self._items_per_row
-        else:
-            first, end = self._rows_from(values, self._shapes).offsets[row : row + 2].tolist()
+        (first,), (end,) = (own.tolist() for own in self._items_in(file, np.array([row]), np.array([row + 1])))
         if first + stop > end:
             raise Malformed("an array has fewer items than its shape calls for")
-        return self._read_items(values, first + start, first + stop)
+        return self._read_items(partial(_read_tensor, file), first + start, first + stop)
 
     def _read_items(self, values: _Values, start: int, stop: int) -> Array:
         if self._lengths is None:
@@ -262,14 +282,14 @@ class _BlockSchema:
     def __init__(self, schema: Schema, target: Schema) -> None:
         self.schema = schema
         self._target = target
-        self._conversions: BoundedCache[Conversion] = BoundedCache(16)
+        self._conversions: Cache[Conversion] = Cache()
         columns = range(len(target.columns))
         whole = self.conversion(columns)
         self.is_like_target = whole.changes_nothing and list(whole.source_columns) == list(columns)
 
     def conversion(self, columns: Sequence[int]) -> Conversion:
         key = tuple(columns)
-        return self._conversions.get(key) or self._conversions.put(key, Conversion(self.schema, self._target, key), 1)
+        return self._conversions.get(key) or self._conversions.put(key, Conversion(self.schema, self._target, key))
 
 
 class _ConvertedBlock:
@@ -280,14 +300,17 @@ class _ConvertedBlock:
         self._block = block
         self._source = source
 
-    def stored_ranges(self, start: int, stop: int, columns: Sequence[int]) -> list[tuple[int, int]]:
-        return self._block.stored_ranges(start, stop, self._source.conversion(columns).source_columns)
+    def first_needs(self, rows: list[Range], columns: Sequence[int]) -> _Needs:
+        return self._block.first_needs(rows, self._source.conversion(columns).source_columns)
+
+    def page_needs(self, file: Prefetched, rows: list[Range], columns: Sequence[int]) -> _Needs:
+        return self._block.page_needs(file, rows, self._source.conversion(columns).source_columns)
 
     def read(self, file: InputFile, start: int, stop: int, columns: Sequence[int]) -> Chunk:
         conversion = self._source.conversion(columns)
         return conversion.apply(self._block.read(file, start, stop, conversion.source_columns))
 
-    def take(self, file: InputFile, rows: Array, columns: Sequence[int]) -> Chunk:
+    def take(self, file: InputFile, rows: list[Range], columns: Sequence[int]) -> Chunk:
         conversion = self._source.conversion(columns)
         return conversion.apply(self._block.take(file, rows, conversion.source_columns))
 
@@ -297,18 +320,15 @@ class _ConvertedBlock:
             return self._block.read_one(file, row, conversion.source_columns)
         return [column[0] for column in self.read(file, row, row + 1, columns).columns]
 
-    def ranges_of_shapes(self, column: int) -> list[tuple[int, int]]:
-        return self._block.ranges_of_shapes(self._own_column(column))
-
     def item_counts(self, file: InputFile, rows: Array, column: int) -> Array:
-        return self._block.item_counts(file, rows, self._own_column(column))
-
-    def _own_column(self, column: int) -> int:
         """A field that is one column was one before it widened, with the same number of items."""
         own = self._source.conversion([column]).source_columns
         if len(own) != 1:
             raise Malformed("a block's spec doesn't fit the snapshot's")
-        return own[0]
+        return self._block.item_counts(file, rows, own[0])
+
+    def read_items(self, file: InputFile, row: int, column: int, start: int, stop: int) -> "Array | None":
+        return None
 
 
 OpenedBlock: TypeAlias = StoredBlock | _ConvertedBlock
@@ -320,7 +340,7 @@ class BlockOpener:
     def __init__(self, outline: Schema, is_all_1001: bool) -> None:
         self.outline = outline
         self._is_all_1001 = is_all_1001
-        self._sources: BoundedCache[_BlockSchema] = BoundedCache(_CACHE_BYTES)
+        self._sources: Cache[_BlockSchema] = Cache()
 
     def open(self, header: bytes, place: BlockPlace, shard_schema: str, find: FindDictionary) -> OpenedBlock:
         """`shard_schema` is the JSON for a block of version 1001, which has none itself, or "" if it isn't known."""

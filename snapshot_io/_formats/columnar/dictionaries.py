@@ -3,15 +3,14 @@
 import hashlib
 import threading
 from collections.abc import Callable
-from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 
 from snapshot_io._base.allocator import mapped_zeros
-from snapshot_io._base.caches import BoundedCache, cached_property
+from snapshot_io._base.caches import cached_property
 from snapshot_io._base.errors import Malformed
-from snapshot_io._base.limits import KIB, MAX_PAGE_BYTES, MIB
+from snapshot_io._base.limits import KIB, MAX_PAGE_BYTES
 from snapshot_io._codecs import zstd
 from snapshot_io._columns import dtypes
 from snapshot_io._columns.columns import Column, estimated_bytes, flat_values
@@ -21,11 +20,9 @@ from snapshot_io._kernels import phrases
 from snapshot_io._kernels.encoding import Encoding
 from snapshot_io._kernels.pages import encode_pages
 from snapshot_io._kernels.phrases import spellings_of
-from snapshot_io._proto.snapshot_pb2 import Shard, ShardSummary, Stream
-from snapshot_io._storage.base import InputFile, Storage
+from snapshot_io._proto.snapshot_pb2 import ShardSummary, Stream
+from snapshot_io._storage.base import InputFile
 
-# Its table, or a decompressor for each of a few threads, comes with a dictionary.
-_WEIGHT = 256 * KIB
 PAGE_BYTES = 4 * KIB
 IN_PHRASES = Encoding(Stream.PHRASES, PAGE_BYTES, width=1)
 # At level 1, pages may be this much larger than zstd's usual ones, for a way that decodes much quicker.
@@ -72,9 +69,13 @@ def no_dictionary(offset: int = 0) -> Malformed:
     return Malformed("no sound copy is left of the dictionary that a block was compressed with", offset)
 
 
+def copies_of(summary: ShardSummary, id: int) -> list[int]:
+    return [offset for entry in summary.dictionaries if entry.id == id for offset in entry.frame_offsets[:2]][:2]
+
+
 def read_dictionary(file: InputFile, summary: ShardSummary, id: int) -> Dictionary:
     """From the first sound one of the copies that a shard's index lists."""
-    offsets = [offset for entry in summary.dictionaries if entry.id == id for offset in entry.frame_offsets[:2]][:2]
+    offsets = copies_of(summary, id)
     for offset in offsets:
         try:
             frame = decode_frame(bytes(file.read(offset, FRAME_BYTES)) if offset < file.size() else b"")
@@ -83,25 +84,6 @@ def read_dictionary(file: InputFile, summary: ShardSummary, id: int) -> Dictiona
         except Malformed:
             continue
     raise no_dictionary(min(offsets, default=0))
-
-
-class StoredDictionaries:
-    """The dictionaries of one snapshot's shards, each read when a page first needs it."""
-
-    def __init__(self, storage: Storage) -> None:
-        self._storage = storage
-        self._found: BoundedCache[Dictionary] = BoundedCache(32 * MIB)
-
-    def finder(self, shard: Shard, summary: ShardSummary) -> FindDictionary:
-        # A copy of just this part lets the rest of the summary go.
-        listed = ShardSummary(dictionaries=summary.dictionaries)
-        return partial(self._find, shard.name, shard.stored_bytes, listed)
-
-    def _find(self, name: str, size: int, summary: ShardSummary, id: int) -> Dictionary:
-        if (found := self._found.get(id)) is not None:
-            return found
-        with self._storage.open_listed(name, size) as file:
-            return self._found.put(id, read_dictionary(file, summary, id), _WEIGHT)
 
 
 class TrainedDictionary(NamedTuple):

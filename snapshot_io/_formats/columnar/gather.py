@@ -1,10 +1,11 @@
-"""The Python side of the kernel that reads rows of local shards straight into their result.
+"""The Python side of the kernel that reads rows of shards straight into their result.
 
 The kernel knows nothing of conversions or of error messages. It hands back the ranges that need either, and
 block_decoding.py, which is its twin, reads those.
 """
 
 import os
+import struct
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, NamedTuple
@@ -14,8 +15,9 @@ import numpy as np
 from snapshot_io import _kernels
 from snapshot_io._base import profiling
 from snapshot_io._base.allocator import RECYCLER
-from snapshot_io._base.caches import BoundedCache
+from snapshot_io._base.caches import Cache
 from snapshot_io._base.errors import Malformed
+from snapshot_io._base.limits import KIB
 from snapshot_io._codecs import zstd
 from snapshot_io._columns import dtypes
 from snapshot_io._columns.columns import Chunk, TensorSpec, flat_values, with_values
@@ -23,38 +25,32 @@ from snapshot_io._columns.containers import VarLen, offsets_of
 from snapshot_io._columns.dtypes import Array
 from snapshot_io._formats.columnar.block_decoding import BlockOpener, bytes_in
 from snapshot_io._formats.columnar.dictionaries import FindDictionary
-from snapshot_io._formats.columnar.shards import ShardIndex
-from snapshot_io._storage.base import Storage
+from snapshot_io._formats.columnar.shard_files import ShardFiles
 
 # As gather.h numbers them.
 _NUMBERS, _BYTES, _TEXT = range(3)
 # What a read returns, as gather.c numbers it.
 _COLUMNS, _UNCUT, _OFFSETS = range(3)
 _STAGES = ("storage", "checksum", "codec")
-# Each choice of columns has a cache of blocks, of at most 32 MiB.
-_MAX_CHOICES_OF_COLUMNS = 4
+_NEED = struct.Struct("4Q")
+_GATHERER_BYTES = 128 * KIB  # While its cache of blocks is empty.
 
 
 class KernelShard(NamedTuple):
     """A shard, as the kernel takes it."""
 
-    path: bytes
+    path: bytes  # Empty if its bytes have to be fetched.
     entries: bytes
     inflate: Callable[[bytes, bytes, bytes, int], Any]
     spellings: Callable[[int], "Array | None"]
 
 
-_Describe = Callable[[int], KernelShard]
+def has_kernel() -> bool:
+    return hasattr(_kernels.compiled, "Gatherer")
 
 
-def can_gather(storage: Storage) -> bool:
-    return hasattr(_kernels.compiled, "Gatherer") and storage.local_path("") is not None
-
-
-def describe(storage: Storage, name: str, index: ShardIndex, find: FindDictionary) -> KernelShard:
-    entries = np.column_stack([index.starts[:-1].astype(np.uint64), index.entries()])
-    path = os.fsencode(storage.local_path(name) or "")
-    return KernelShard(path, entries.tobytes(), partial(_inflate, find), partial(_spellings, find))
+def _fetch(files: ShardFiles, columns: Sequence[int], in_a_pass: bool, needs: bytes) -> list[Any]:
+    return files.fetch(list(_NEED.iter_unpack(needs)), columns if in_a_pass else ())
 
 
 def _inflate(find: FindDictionary, data: bytes, segments: bytes, sizes: bytes, dictionary: int) -> Any:
@@ -117,26 +113,47 @@ def _column_from(result: Any) -> Any:
 class KernelReader:
     """The reader of one table's rows through the gather kernel, with a `Gatherer` for each choice of columns."""
 
-    def __init__(self, opener: BlockOpener, shard_starts: bytes) -> None:
+    def __init__(self, opener: BlockOpener, files: ShardFiles, shard_starts: bytes, paths_are_fixed: bool) -> None:
         self._opener = opener
+        self._files = files
         self._shard_starts = shard_starts
-        self._gatherers: BoundedCache[Any] = BoundedCache(_MAX_CHOICES_OF_COLUMNS)
+        self._paths_are_fixed = paths_are_fixed  # In a download cache, they come and go.
+        self._gatherers: Cache[Any] = Cache()
+        self._descriptions: Cache[KernelShard] = Cache()
+        self._fetch_for_one = partial(_fetch, files, (), False)
 
-    def _new_gatherer(self, columns: tuple[int, ...]) -> Any:
-        specs = tuple(_kernel_spec(self._opener.outline.columns[number]) for number in columns)
-        gatherer = _kernels.compiled.Gatherer(
-            self._shard_starts, specs, partial(self._opener.columns_in, columns=columns), RECYCLER.empty
-        )
-        return self._gatherers.put(columns, gatherer, 1)
+    def _describe(self, shard: int) -> KernelShard:
+        description = self._descriptions.get(shard)
+        if description is not None and self._paths_are_fixed:
+            return description
+        path = os.fsencode(self._files.path(shard) or "")
+        if description is not None:
+            return description._replace(path=path)
+        index = self._files.index(shard)
+        entries = np.column_stack([index.starts[:-1].astype(np.uint64), index.entries()]).tobytes()
+        find = self._files.finder(shard, index)
+        description = KernelShard(path, entries, partial(_inflate, find), partial(_spellings, find))
+        return self._descriptions.put(shard, description, len(entries) + KIB)
 
-    def _read(self, describe: _Describe, starts: Array, stops: Array, columns: Sequence[int], wanted: int) -> Any:
-        gatherer = self._gatherers.get(key := tuple(columns)) or self._new_gatherer(key)
-        return gatherer.read(describe, starts, stops, _report if profiling.listeners else None, wanted)
+    def _gatherer(self, columns: Sequence[int]) -> Any:
+        if (gatherer := self._gatherers.get(key := tuple(columns))) is None:
+            specs = tuple(_kernel_spec(self._opener.outline.columns[number]) for number in columns)
+            columns_in = partial(self._opener.columns_in, columns=key)
+            gatherer = _kernels.compiled.Gatherer(self._shard_starts, specs, columns_in, RECYCLER.empty)
+            return self._gatherers.put(key, gatherer, _GATHERER_BYTES)
+        if weight := gatherer.new_weight():
+            self._gatherers.put(key, gatherer, _GATHERER_BYTES + weight)
+        return gatherer
+
+    def _read(self, starts: Array, stops: Array, columns: Sequence[int], wanted: int, in_a_pass: bool) -> Any:
+        starts, stops = np.ascontiguousarray(starts, np.int64), np.ascontiguousarray(stops, np.int64)
+        report, fetch = _report if profiling.listeners else None, partial(_fetch, self._files, columns, in_a_pass)
+        return self._gatherer(columns).read(self._describe, fetch, starts, stops, report, wanted, in_a_pass)
 
     @profiling.timed("decode", lambda result, *arguments: bytes_in(result) if isinstance(result, Chunk) else 0)
-    def read(self, describe: _Describe, starts: Array, stops: Array, columns: Sequence[int]) -> "Chunk | Array":
+    def read(self, starts: Array, stops: Array, columns: Sequence[int], in_a_pass: bool) -> "Chunk | Array":
         """The rows of some ranges, end to end. Or else which of the ranges the kernel can't read."""
-        result = self._read(describe, starts, stops, columns, _COLUMNS)
+        result = self._read(starts, stops, columns, _COLUMNS, in_a_pass)
         if isinstance(result, np.ndarray):
             return result
         columns_read = list(map(_column_from, result))
@@ -144,15 +161,10 @@ class KernelReader:
 
     @profiling.timed("decode", lambda result, *arguments: bytes_in(result.chunk) if result else 0)
     def read_uncut(
-        self,
-        describe: _Describe,
-        starts: Array,
-        stops: Array,
-        columns: Sequence[int],
-        read_again: Callable[[Array], Chunk],
+        self, starts: Array, stops: Array, columns: Sequence[int], read_again: Callable[[Array], Chunk]
     ) -> UncutChunk | None:
         """None if the kernel can't read them all."""
-        result = self._read(describe, starts, stops, columns, _UNCUT)
+        result = self._read(starts, stops, columns, _UNCUT, in_a_pass=True)
         if isinstance(result, np.ndarray):
             return None
         uncut = UncutChunk(Chunk(int((stops - starts).sum()), []), {}, read_again)
@@ -165,12 +177,12 @@ class KernelReader:
             uncut.chunk.columns.append(column)
         return uncut
 
-    def item_counts(self, describe: _Describe, positions: Array, column: int) -> "Array | None":
+    def item_counts(self, starts: Array, stops: Array, column: int) -> "Array | None":
         """The number of items in each of some rows, without reading those. None if the kernel can't read them all."""
-        result = self._read(describe, positions, positions + 1, [column], _OFFSETS)
+        result = self._read(starts, stops, [column], _OFFSETS, in_a_pass=False)
         return None if isinstance(result, np.ndarray) else np.diff(result[0])
 
-    def read_one(self, describe: _Describe, position: int, columns: Sequence[int]) -> list[Any] | None:
-        gatherer = self._gatherers.get(key := tuple(columns)) or self._new_gatherer(key)
-        values = gatherer.read_one(describe, position, _report if profiling.listeners else None)
+    def read_one(self, position: int, columns: Sequence[int]) -> list[Any] | None:
+        report = _report if profiling.listeners else None
+        values = self._gatherer(columns).read_one(self._describe, self._fetch_for_one, position, report)
         return values if type(values) is list else None

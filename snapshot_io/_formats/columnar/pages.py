@@ -22,10 +22,10 @@ class StoredStream:
     __slots__ = (
         "_bounds",
         "_checksums",
-        "_dictionary",
         "_find",
         "_light",
         "_size",
+        "dictionary",
         "end",
         "is_raw",
         "is_zstd",
@@ -37,7 +37,7 @@ class StoredStream:
         self.page_bytes = page_bytes = stream.page_bytes
         self.is_raw = stream.codec == Stream.RAW
         self.is_zstd = stream.codec == Stream.ZSTD
-        self._dictionary, self._find = stream.dictionary, find
+        self.dictionary, self._find = stream.dictionary, find
         self._light = Encoding(stream.codec, page_bytes, stream.value_bytes, stream.parameter)
         if not 0 < page_bytes <= MAX_PAGE_BYTES or not (self.is_raw or self.is_zstd or self._light.is_sound(size)):
             raise Malformed("a stream has an unknown codec or an impossible page size")
@@ -56,6 +56,9 @@ class StoredStream:
         """The offset and size in the file of the pages that hold bytes [start, stop)."""
         offset = self._bounds[start // self.page_bytes]
         return offset, min(self._bounds[-(-stop // self.page_bytes)], self.end) - offset
+
+    def whole_range(self) -> tuple[int, int]:
+        return self._bounds[0], self.end - self._bounds[0]
 
     def fetch(self, file: InputFile, start: int, stop: int) -> Any:
         """The stored bytes of the pages that hold bytes [start, stop), of which there is at least one, checked."""
@@ -111,14 +114,14 @@ class StoredStream:
         return decoded
 
     def _decoded(self, stored: Any, bounds: Sequence[int], size: int) -> Array:
-        dictionary = self._find(self._dictionary) if self._light.codec == Stream.PHRASES else None
+        dictionary = self._find(self.dictionary) if self._light.codec == Stream.PHRASES else None
         try:
             return decode_pages(stored, bounds, size, self._light, dictionary.spellings if dictionary else None)
         except Malformed as error:
             raise Malformed(str(error), bounds[0]) from None
 
     def codec(self) -> zstd.Codec:
-        return self._find(self._dictionary).codec if self._dictionary else zstd.PLAIN
+        return self._find(self.dictionary).codec if self.dictionary else zstd.PLAIN
 
     def frames(self, file: InputFile, start: int, stop: int) -> tuple[list[memoryview], list[int]]:
         """The zstd pages that hold bytes [start, stop), and their sizes once decompressed."""

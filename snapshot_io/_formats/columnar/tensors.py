@@ -83,7 +83,7 @@ class BlockBody(NamedTuple):
 class StoredTensor:
     """A tensor in a file, whose values are numbered in C order."""
 
-    __slots__ = ("_dtype", "_in_planes", "_streams", "_width", "shape", "size")
+    __slots__ = ("_dtype", "_in_planes", "_width", "shape", "size", "streams")
 
     def __init__(self, metadata: TensorMetadata, dtype: DType, body: BlockBody) -> None:
         self._dtype = dtype
@@ -99,17 +99,17 @@ class StoredTensor:
             raise Malformed("a tensor has the wrong number of streams")
         offset = body.offset + metadata.offset
         size = self.size if self._in_planes else total
-        self._streams = []
+        self.streams = []
         for stream in metadata.streams:
-            self._streams.append(StoredStream(stream, size, offset, body.find_dictionary))
-            offset = self._streams[-1].end
+            self.streams.append(StoredStream(stream, size, offset, body.find_dictionary))
+            offset = self.streams[-1].end
         if offset > body.offset + body.size:
             raise Malformed("a tensor reaches past the end of its block")
 
     def requests(self, start: int, stop: int) -> list[Request]:
         """What has to be read for values [start, stop)."""
         scale = 1 if self._in_planes else self._width
-        return [(stream, start * scale, stop * scale) for stream in self._streams if start < stop]
+        return [(stream, start * scale, stop * scale) for stream in self.streams if start < stop]
 
     def assemble(self, streams: list[memoryview]) -> Array:
         """A flat array of its own from the answers to `requests`."""
@@ -117,15 +117,15 @@ class StoredTensor:
             return np.empty(0, self._dtype)
         if self._in_planes:
             return _join_planes(streams, self._width).view(self._dtype)
-        return np.frombuffer(bytearray(streams[0]) if self._streams[0].is_raw else streams[0], self._dtype)
+        return np.frombuffer(bytearray(streams[0]) if self.streams[0].is_raw else streams[0], self._dtype)
 
     def read(self, file: InputFile, start: int, stop: int) -> Array:
         if self._in_planes or start == stop:
             return self.assemble(read_streams(file, self.requests(start, stop)))
-        return self.assemble([self._streams[0].read(file, start * self._width, stop * self._width)])
+        return self.assemble([self.streams[0].read(file, start * self._width, stop * self._width)])
 
     def read_ranges(self, file: InputFile, starts: Array, stops: Array) -> Array:
         """The values of some ascending ranges, end to end."""
         scale = 1 if self._in_planes else self._width
         ranges = [(a * scale, b * scale) for a, b in zip(starts.tolist(), stops.tolist(), strict=True) if a < b]
-        return self.assemble([stream.read_ranges(file, ranges) for stream in self._streams if ranges])
+        return self.assemble([stream.read_ranges(file, ranges) for stream in self.streams if ranges])

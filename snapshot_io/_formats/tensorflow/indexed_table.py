@@ -3,10 +3,19 @@
 from collections.abc import Iterator, Sequence
 from functools import partial
 from itertools import chain, pairwise, repeat
+from typing import Any
 
 import numpy as np
 
-from snapshot_io._base.errors import Malformed, Problem, SnapshotError, corrupt, missing, problem_of
+from snapshot_io._base.errors import (
+    CorruptSnapshotError,
+    Malformed,
+    Problem,
+    SnapshotError,
+    corrupt,
+    missing,
+    problem_of,
+)
 from snapshot_io._base.limits import MAX_BLOCK_BYTES, MAX_METADATA_BYTES, MIB
 from snapshot_io._base.threads import run_ahead
 from snapshot_io._catalog.metadata import METADATA_NAME, SPEC_NAME
@@ -14,15 +23,15 @@ from snapshot_io._catalog.runs import stray_notes, unlisted_files
 from snapshot_io._codecs.checksum import checksum
 from snapshot_io._columns.columns import Chunk
 from snapshot_io._columns.containers import offsets_of
-from snapshot_io._formats.listed_table import BlockSpan, ListedTable, check_size, spans_between
-from snapshot_io._formats.table import Blocks, Findings, Gap, Placement, ReadCosts
+from snapshot_io._formats.listed_table import ListedTable, ShardFault, check_size
+from snapshot_io._formats.table import Blocks, Findings, Gap, Placement, ReadCosts, Visit, fetched_together, in_runs
 from snapshot_io._formats.tensorflow.dataset_spec import encode_spec, loadable
 from snapshot_io._formats.tensorflow.decoding import RecordDecoder, RecordEncoding
 from snapshot_io._formats.tensorflow.records import Data
 from snapshot_io._formats.tensorflow.salvage import FoundShard, in_turn, salvage_stream
 from snapshot_io._formats.tensorflow.streams import COMPRESSIONS, decompress, wrapper_for
 from snapshot_io._proto.snapshot_pb2 import SnapshotMetadataRecord
-from snapshot_io._storage.base import InputFile, Storage
+from snapshot_io._storage.base import FileRange, Storage
 
 
 class IndexedTable(ListedTable):
@@ -38,7 +47,6 @@ class IndexedTable(ListedTable):
         wrapper = wrapper_for(self._compression)
         self._blocks = []
         self._offsets = []
-        self._sizes_checked: set[int] = set()
         for shard in self.shards:
             tables = (shard.block_stored_bytes, shard.block_raw_bytes, shard.block_crc32c)
             if (
@@ -60,24 +68,30 @@ class IndexedTable(ListedTable):
         placement = super().placement()
         return placement._replace(dealt_to=np.diff(placement.file_starts).tolist())
 
-    def blocks_in(self, file: int, many_wanted: bool) -> Blocks:
-        return self._blocks[file]
+    def blocks_in(self, files: Sequence[int]) -> list[Blocks]:
+        return [self._blocks[file] for file in files]
 
-    def _read_rows(self, file: InputFile, shard: int, start: int, stop: int, columns: Sequence[int]) -> list[Chunk]:
-        spans = spans_between(shard, self._blocks[shard].starts.data, start, stop)
-        if shard not in self._sizes_checked:
-            check_size(file, self.shards[shard], self.storage.describe(self._names[shard]))
-            self._sizes_checked.add(shard)
-        return [self._read_blocks(file, spans, columns)[0]]
+    def read_visits(self, visits: list[Visit], columns: Sequence[int], in_a_pass: bool) -> list[Chunk]:
+        chunks = []
+        runs = in_runs(visits, lambda shard: self._blocks[shard].starts.data)
+        for group in fetched_together(runs, lambda visit: self._range_of(visit).size):
+            fetched = self.storage.read_ranges(list(map(self._range_of, group)), in_a_pass)
+            for visit, stored in zip(group, fetched, strict=True):
+                try:
+                    chunks.append(visit.picked(self._decode(visit, stored, columns)[0]))
+                except CorruptSnapshotError as error:
+                    raise ShardFault(visit.file, error) from None
+        return chunks
 
-    def _read_blocks(
-        self, file: InputFile, spans: list[BlockSpan], columns: Sequence[int], shift: int = 0
-    ) -> tuple[Chunk, Data]:
-        """The elements, and the records of the whole blocks. Consecutive blocks decompress and decode as one."""
-        shard, blocks = self.shards[spans[0].shard], slice(spans[0].block, spans[-1].block + 1)
-        offsets = self._offsets[spans[0].shard][blocks.start : blocks.stop + 1].tolist()
+    def _range_of(self, visit: Visit) -> FileRange:
+        start, stop = self._offsets[visit.file][[visit.blocks.start, visit.blocks.stop]].tolist()
+        return FileRange(self._names[visit.file], self._sizes[visit.file], start, stop - start)
+
+    def _decode(self, visit: Visit, stored: Any, columns: Sequence[int]) -> tuple[Chunk, Data]:
+        """The elements from the first wanted one to the last, and the records of the whole blocks."""
+        shard, blocks = self.shards[visit.file], slice(visit.blocks.start, visit.blocks.stop)
+        offsets = self._offsets[visit.file][blocks.start : blocks.stop + 1].tolist()
         step, raw_bytes = self._decoder.framing.records_per_element, sum(shard.block_raw_bytes[blocks])
-        stored = file.read(offsets[0] + shift, offsets[-1] - offsets[0])
         try:
             for (start, stop), crc in zip(pairwise(offsets), shard.block_crc32c[blocks], strict=True):
                 block = memoryview(stored)[start - offsets[0] : stop - offsets[0]]
@@ -88,8 +102,8 @@ class IndexedTable(ListedTable):
             bounds = self._decoder.framing.find_records(data)
             if len(bounds) != sum(shard.block_elements[blocks]) * step + 1 or bounds[-1] != raw_bytes:
                 raise Malformed("a block doesn't hold the elements that the index says")
-            first, count = spans[0].start, sum(span.stop - span.start for span in spans)
-            return self._decoder.decode(data, bounds[first * step : (first + count) * step + 1], columns), data
+            wanted = bounds[visit.rows[0][0] * step : visit.rows[-1][1] * step + 1]
+            return self._decoder.decode(data, wanted, columns), data
         except Malformed as error:
             raise corrupt(self.storage.describe(shard.name), offsets[0], error) from None
 
@@ -117,11 +131,13 @@ class IndexedTable(ListedTable):
                 return
         wrapper = wrapper_for(self._compression)
         found = FoundShard(self.storage, shard, self._offsets[number].tolist(), self._compression, size)
-        spans = [BlockSpan(number, block, 0, count) for block, count in enumerate(shard.block_elements)]
-        for block, result in enumerate(run_ahead((partial(self._try_block, span) for span in spans), threads)):
+        visits = [
+            Visit(number, range(block, block + 1), [(0, count)]) for block, count in enumerate(shard.block_elements)
+        ]
+        for block, result in enumerate(run_ahead((partial(self._try_block, own) for own in visits), threads)):
             if isinstance(result, SnapshotError):
                 findings.report(result)
-                yield from self._salvage_block(spans[block], found, findings)
+                yield from self._salvage_block(visits[block], found, findings)
             else:
                 if wrapper is not None:
                     wrapper.include(result[1])
@@ -132,28 +148,29 @@ class IndexedTable(ListedTable):
                     if file.read(offset, len(expected)) != expected:
                         findings.report(corrupt(where, offset, f"the {self._compression} header or trailer is wrong"))
 
-    def _try_block(self, span: BlockSpan, shift: int = 0) -> tuple[Chunk, Data] | SnapshotError:
+    def _try_block(self, visit: Visit, shift: int = 0) -> tuple[Chunk, Data] | SnapshotError:
+        name, _, offset, size = self._range_of(visit)
         try:
-            with self.storage.open(self._names[span.shard]) as file:
-                return self._read_blocks(file, [span], range(len(self.outline.columns)), shift)
+            with self.storage.open(name) as file:
+                return self._decode(visit, file.read(offset + shift, size), range(len(self.outline.columns)))
         except SnapshotError as error:
             return error
 
-    def _salvage_block(self, span: BlockSpan, found: FoundShard, findings: Findings) -> list[Chunk | Gap]:
+    def _salvage_block(self, visit: Visit, found: FoundShard, findings: Findings) -> list[Chunk | Gap]:
         """The records have checksums of their own, which pick out the intact elements of a damaged block."""
-        count = span.stop
-        if (shift := found.shift_of(span.block)) is not None:
-            moved = self._try_block(span, shift)
+        block, count = visit.blocks.start, visit.rows[0][1]
+        if (shift := found.shift_of(block)) is not None:
+            moved = self._try_block(visit, shift)
             return [Gap(count) if isinstance(moved, SnapshotError) else moved[0]]
-        if not found.owns_records_of(span.block):
+        if not found.owns_records_of(block):
             note = (
-                f"Where a block of {self.storage.describe(self._names[span.shard])} fails its checksum, its records "
+                f"Where a block of {self.storage.describe(self._names[visit.file])} fails its checksum, its records "
                 "may be another snapshot's, and count as lost. To take them on trust, recover the run's folder."
             )
             if note not in findings.notes:
                 findings.notes.append(note)
             return [Gap(count)]
-        items = list(salvage_stream(found.stream_of(span.block, count), self._decoder, Findings(), MIB))
+        items = list(salvage_stream(found.stream_of(block, count), self._decoder, Findings(), MIB))
         known = sum(item.size or 0 for item in items)
         if known > count:
             return [Gap(count)]

@@ -20,7 +20,7 @@ from snapshot_io._base.errors import (
 from snapshot_io._base.threads import in_background, run_ahead
 from snapshot_io._catalog.metadata import METADATA_NAME, created_at
 from snapshot_io._catalog.runs import stray_notes
-from snapshot_io._columns.columns import Chunk, join_chunks
+from snapshot_io._columns.columns import Chunk
 from snapshot_io._columns.containers import offsets_of
 from snapshot_io._columns.dtypes import Array
 from snapshot_io._formats.table import (
@@ -29,12 +29,13 @@ from snapshot_io._formats.table import (
     Gap,
     Info,
     Placement,
-    Range,
     ReadCosts,
     Salvageable,
     Scannable,
     StoredTable,
     Table,
+    Visit,
+    in_runs,
 )
 from snapshot_io._formats.tensorflow.consistency import (
     POSITION_NOTE,
@@ -137,8 +138,8 @@ class ScannedTable(StoredTable, Scannable, Salvageable):
     def placement(self) -> Placement:
         return self._index.placement
 
-    def blocks_in(self, file: int, many_wanted: bool) -> Blocks:
-        return self._index.blocks[file]
+    def blocks_in(self, files: Sequence[int]) -> list[Blocks]:
+        return [self._index.blocks[file] for file in files]
 
     def _cursor(self, file: DataFile) -> FileCursor:
         return FileCursor(open_stream(self.storage, file, self._detected.stream_compression), self._decoder.framing)
@@ -214,31 +215,32 @@ class ScannedTable(StoredTable, Scannable, Salvageable):
         blocks = [Blocks(file.first_elements, np.diff(file.plain_offsets).take) for file in files]
         index = _ScanIndex(files, file_starts, placement, blocks, schema)
         if self._positions.look_uneven(counts):
-            ends = np.cumsum(counts).tolist()
-            self._positions.check_ends(counts, [self._read(index, end - 1, end, [0]) for end in ends])
+            self._positions.check_ends(counts, [self._last_before(index, end) for end in np.cumsum(counts).tolist()])
         return index
 
-    def read(self, ranges: Sequence[Range], columns: Sequence[int]) -> list[Chunk]:
-        with self.storage.forgetting_on_damage(self._names):
-            return [self._read(self._index, start, stop, columns) for start, stop in ranges]
+    def _last_before(self, index: _ScanIndex, end: int) -> Chunk:
+        """The first column of the element that ends a file."""
+        file = int(index.file_starts.searchsorted(end)) - 1
+        firsts = index.files[file].first_elements
+        last = int(firsts[-1] - firsts[-2])
+        return self._read(index, Visit(file, range(len(firsts) - 2, len(firsts) - 1), [(last - 1, last)]), [0])
 
-    def _read(self, index: _ScanIndex, start: int, stop: int, columns: Sequence[int]) -> Chunk:
-        chunks, step = [], self._decoder.framing.records_per_element
-        while start < stop:
-            number = int(index.file_starts.searchsorted(start, "right")) - 1
-            firsts, offsets, _ = index.files[number]
-            origin = int(index.file_starts[number])
-            end = min(stop, int(index.file_starts[number + 1]))
-            low, high = firsts.searchsorted(start - origin, "right") - 1, firsts.searchsorted(end - origin)
-            data, stream = self._seeker.read(self._files[number], int(offsets[low]), int(offsets[high]))
-            bounds = self._decoder.framing.find_records(data)
-            if len(bounds) != (firsts[high] - firsts[low]) * step + 1:
-                raise stream.located(Malformed("it has changed since it was first read"), int(offsets[low]))
-            skipped = start - origin - firsts[low]
-            wanted = bounds[skipped * step : (skipped + end - start) * step + 1]
-            chunks.append(Piece(data, wanted, int(offsets[low]), stream.located).decode(self._decoder, columns))
-            start = end
-        return join_chunks(chunks)
+    def read_visits(self, visits: list[Visit], columns: Sequence[int], in_a_pass: bool) -> list[Chunk]:
+        # A block of a compressed stream has no byte range of its own, so each fetches for itself as it inflates.
+        runs = in_runs(visits, lambda file: self._index.blocks[file].starts.data)
+        tasks = [partial(self._read, self._index, visit, columns) for visit in runs]
+        with self.storage.forgetting_on_damage(self._names):
+            return list(run_ahead(tasks, min(len(tasks), self.costs.parallel_reads)))
+
+    def _read(self, index: _ScanIndex, visit: Visit, columns: Sequence[int]) -> Chunk:
+        firsts, offsets, _ = index.files[visit.file]
+        low, high, step = visit.blocks.start, visit.blocks.stop, self._decoder.framing.records_per_element
+        data, stream = self._seeker.read(self._files[visit.file], int(offsets[low]), int(offsets[high]))
+        bounds = self._decoder.framing.find_records(data)
+        if len(bounds) != (firsts[high] - firsts[low]) * step + 1:
+            raise stream.located(Malformed("it has changed since it was first read"), int(offsets[low]))
+        wanted = bounds[visit.rows[0][0] * step : visit.rows[-1][1] * step + 1]
+        return visit.picked(Piece(data, wanted, int(offsets[low]), stream.located).decode(self._decoder, columns))
 
     def _check_files(self) -> None:
         for file in self._files[1:]:

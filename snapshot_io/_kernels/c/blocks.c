@@ -174,6 +174,13 @@ static bool load_column(Job *job, Block *block, const Bytes roles[], const Entry
     Shape shape;
     if (!roles[VALUES].at || (spec->kind != NUMBERS) != (roles[LENGTHS].at != NULL)) return false;
     if (!parse_tensor(block, roles[VALUES], entry, spec->width, &column->values, &shape)) return false;
+    if (job->is_planning) {
+        bool ok = need_whole(job, &column->values, false);
+        for (int role = LENGTHS; ok && role < ROLES; role++)
+            if (roles[role].at)
+                ok = parse_tensor(block, roles[role], entry, 8, &table, &shape) && need_whole(job, &table, true);
+        return ok;
+    }
     items = column->values;
     if (spec->kind != NUMBERS) {
         static const Spec any_length = {.rank = 1, .dims = {-1}};
@@ -240,7 +247,7 @@ Block *load_block(Job *job, const Entry *entry, const Spec *specs, size_t count,
     Block *block = calloc(1, sizeof(Block) + count * sizeof(Column));
     if (!block) return NULL;
     block->weight = sizeof(Block) + count * sizeof(Column);
-    if (load_columns(job, block, entry, specs, count, find, context)) return block;
+    if (load_columns(job, block, entry, specs, count, find, context) && !job->is_planning) return block;
     forget_waiting(job); /* They would be copied into memory that is now gone. */
     free_block(block);
     return NULL;

@@ -48,7 +48,74 @@ static bool count_time(Job *job, int stage, double start, size_t size) {
     return true;
 }
 
+static int by_place(const void *a, const void *b) {
+    const Need *first = a, *second = b;
+    if (first->shard != second->shard) return first->shard > second->shard ? 1 : -1;
+    if (first->offset != second->offset) return first->offset > second->offset ? 1 : -1;
+    return (first->size > second->size) - (first->size < second->size);
+}
+
+/* Where some bytes of the present shard lie among the buffers, or NULL. */
+static const uint8_t *fetched_at(const Job *job, uint64_t offset, uint64_t size) {
+    Need past = {job->source->shard, offset, UINT64_MAX, 0};
+    for (const Fetched *step = job->fetched; step < job->fetched + STEPS; step++) {
+        const Need *needs = (const Need *)step->needs.data;
+        size_t low = 0;
+        for (size_t high = step->count, middle; low < high;)
+            if (by_place(needs + (middle = (low + high) / 2), &past) <= 0) low = middle + 1;
+            else high = middle;
+        if (!low || needs[low - 1].shard != past.shard) continue;
+        uint64_t skipped = offset - needs[low - 1].offset, length = step->views[low - 1].len;
+        if (skipped <= length && size <= length - skipped) return (const uint8_t *)step->views[low - 1].buf + skipped;
+    }
+    return NULL;
+}
+
+bool need(Job *job, uint64_t offset, uint64_t size, int kind) {
+    if (kind != DICTIONARY && (!size || fetched_at(job, offset, size))) return true;
+    job->planned_bytes += size;
+    return append(&job->step->needs, &(Need){job->source->shard, offset, size, kind}, sizeof(Need));
+}
+
+static void release(Fetched *step) {
+    while (step->count) PyBuffer_Release(step->views + --step->count);
+    free(step->views), free(step->needs.data);
+    *step = (Fetched){0};
+}
+
+void start_planning(Job *job, int step) {
+    job->step = job->fetched + step, job->is_planning = true, job->planned_bytes = 0;
+    if (!job->step->needs.data) return;
+    take_gil(job);
+    release(job->step);
+    release_gil(job);
+}
+
+bool fetch_needs(Job *job, PyObject *fetcher) {
+    Fetched *step = job->step;
+    size_t count = step->needs.size / sizeof(Need);
+    job->is_planning = false;
+    if (!count || job->has_raised) return !job->has_raised;
+    qsort(step->needs.data, count, sizeof(Need), by_place);
+    if (!(step->views = malloc(count * sizeof(Py_buffer)))) return false;
+    take_gil(job);
+    PyObject *buffers = PyObject_CallFunction(fetcher, "y#", step->needs.data, step->needs.size);
+    for (bool ok = buffers; ok && step->count < count; step->count += ok) {
+        PyObject *buffer = PySequence_GetItem(buffers, step->count);
+        ok = buffer && PyObject_GetBuffer(buffer, step->views + step->count, PyBUF_SIMPLE) == 0;
+        Py_XDECREF(buffer);
+    }
+    Py_XDECREF(buffers);
+    job->has_raised = PyErr_Occurred();
+    release_gil(job);
+    return !job->has_raised;
+}
+
 static bool read_exactly(Job *job, uint64_t offset, size_t size, uint8_t *to) {
+    if (!*job->source->path) {
+        const uint8_t *from = fetched_at(job, offset, size);
+        return from ? memcpy(to, from, size), true : !size;
+    }
     double start = now(job);
     if (job->opened != job->source) {
         if (job->opened) close(job->descriptor);
@@ -69,6 +136,20 @@ bool read_checked(Job *job, uint64_t offset, size_t size, uint8_t *to, uint32_t 
 
 static size_t bound(const Stream *stream, size_t page) {
     return stream->bounds ? stream->bounds[page] : MIN(page * stream->encoding.page_bytes, stream->size);
+}
+
+static size_t stored_size(const Stream *stream) {
+    return bound(stream, (stream->size + stream->encoding.page_bytes - 1) / stream->encoding.page_bytes);
+}
+
+bool need_whole(Job *job, const Tensor *tensor, bool is_table) {
+    bool ok = true;
+    for (const Stream *stream = tensor->streams; stream < tensor->streams + tensor->num_streams; stream++) {
+        if (stream->dictionary) ok &= need(job, stream->dictionary, 0, DICTIONARY);
+        if (is_table || job->wants_whole_block || stored_size(stream) <= SMALL_STREAM_BYTES)
+            ok &= need(job, stream->offset, stored_size(stream), job->wants_whole_block ? ONCE : KEPT);
+    }
+    return ok;
 }
 
 static uint32_t checksum_before(const Stream *stream, size_t page) {
@@ -158,7 +239,9 @@ static bool fetch_stream(Job *job, const Stream *stream, const Want *want, const
                          size_t plane) {
     Encoding encoding = stream->encoding;
     size_t page_bytes = encoding.page_bytes, codec = encoding.codec;
-    if (codec == PHRASES && !(encoding.table = spellings_of(job, stream->dictionary))) return false;
+    if (job->is_planning && stored_size(stream) <= SMALL_STREAM_BYTES)
+        return need(job, stream->offset, stored_size(stream), KEPT);
+    if (codec == PHRASES && !job->is_planning && !(encoding.table = spellings_of(job, stream->dictionary))) return false;
     for (size_t first = 0, last; want < end; first = last) {
         last = first = MAX(first, want->start * scale / page_bytes);
         if (want->stop * scale <= first * page_bytes) {
@@ -172,6 +255,10 @@ static bool fetch_stream(Job *job, const Stream *stream, const Want *want, const
         }
         size_t origin = bound(stream, first), size = bound(stream, last) - origin;
         uint8_t *stored;
+        if (job->is_planning) {
+            if (!need(job, stream->offset + origin, size, ONCE)) return false;
+            continue;
+        }
         if (codec == ZSTD) {
             bool is_full = job->waiting_bytes >= WAITING_BYTES;
             if ((is_full || job->dictionary != stream->dictionary) && !finish_fetching(job)) return false;
@@ -217,7 +304,7 @@ bool fetch(Job *job, const Tensor *tensor, const Want *wants, size_t count) {
     size_t width = tensor->width;
     if (!count) return true; /* `wants` may then be NULL. */
     if (!tensor->in_planes) return fetch_stream(job, tensor->streams, wants, wants + count, width, 1, 0);
-    if (tensor->num_streams < width)
+    if (tensor->num_streams < width && !job->is_planning)
         for (size_t k = 0; k < count; k++) memset(wants[k].to, 0, (wants[k].stop - wants[k].start) * width);
     for (size_t plane = 0; plane < tensor->num_streams; plane++)
         if (!fetch_stream(job, tensor->streams + plane, wants, wants + count, 1, width, plane)) return false;
@@ -227,6 +314,7 @@ bool fetch(Job *job, const Tensor *tensor, const Want *wants, size_t count) {
 void end_job(Job *job) {
     if (job->opened) close(job->descriptor);
     Py_XDECREF(job->spellings);
+    for (int step = 0; step < STEPS; step++) release(job->fetched + step);
     Buffer *buffers[] = {&job->stored, &job->page, &job->frames, &job->segments, &job->sizes, &job->copies};
     for (size_t k = 0; k < sizeof buffers / sizeof *buffers; k++) free(buffers[k]->data);
 }

@@ -9,13 +9,14 @@ int add_gather(PyObject *Py_UNUSED(module)) { return 0; } /* It needs pread. */
 #define CACHE_BYTES (32 << 20)
 #define CACHE_BYTES_IN_A_SHUFFLE (2 << 20)
 #define MAX_SCHEMAS 256
+#define FETCHED_BYTES (32 << 20) /* As table.py has it. */
 #define RECYCLED_BYTES (256 << 10)
 
 typedef struct {
     PyObject_HEAD
     PyObject *arguments, *columns_in, *empty; /* The first keeps the others alive. */
     const int64_t *shard_starts;
-    size_t num_shards, num_columns, cached_bytes, hand;
+    size_t num_shards, num_columns, cached_bytes, weighed_bytes, hand;
     Spec *specs;
     Known *known;
     Block **cache; /* By a hash of their keys. */
@@ -51,6 +52,8 @@ typedef struct {
     Gatherer *self;
     const Known *known;
     PyObject *described; /* Keeps the sources alive. */
+    PyObject *fetcher;
+    bool has_pathless;
     Buffer sources, pieces, visits, wants;
     size_t num_rows, num_visits;
     int wanted;
@@ -135,7 +138,8 @@ static const Source *add_source(Read *read, PyObject *describe, size_t shard) {
     Source *source = ok ? extend(&read->sources, sizeof(Source)) : NULL;
     if (!source) return NULL;
     size_t count = PyBytes_GET_SIZE(entries) / sizeof(Entry);
-    *source = (Source){PyBytes_AS_STRING(path), (const Entry *)PyBytes_AS_STRING(entries), count, inflate, find};
+    *source = (Source){shard, PyBytes_AS_STRING(path), (const Entry *)PyBytes_AS_STRING(entries), count, inflate, find};
+    read->has_pathless |= !*source->path;
     return count ? source : NULL;
 }
 
@@ -176,20 +180,51 @@ static bool plan(Read *read, PyObject *describe, Rows *ranges, size_t count) {
     return true;
 }
 
+/* Makes the visit's shard the job's, and says whether its bytes have to be fetched. */
+static bool turn_to(Read *read, const Visit *visit) {
+    read->job.source = (Source *)read->sources.data + visit->source;
+    return !*read->job.source->path;
+}
+
+static Block *load(Read *read, const Visit *visit) {
+    return load_block(&read->job, visit->entry, read->self->specs, read->self->num_columns, find_schema, read);
+}
+
+/* The headers of the new blocks, and then what those say is needed to find a row. What fails here fails to load. */
+static void fetch_blocks(Read *read) {
+    Job *job = &read->job;
+    start_planning(job, HEADERS);
+    for EACH_VISIT(read)
+        if (!visit->block && turn_to(read, visit))
+            need(job, visit->entry->header_offset, visit->entry->header_bytes, KEPT);
+    fetch_needs(job, read->fetcher);
+    start_planning(job, TABLES);
+    for EACH_VISIT(read) {
+        uint64_t rows = 0;
+        for EACH_PIECE(read, visit) rows += piece->stop - piece->start;
+        if (visit->entry->record_bytes <= SMALL_BLOCK_BYTES) rows *= 4;
+        job->wants_whole_block = rows >= visit->entry->rows && read->wanted != OFFSETS;
+        if (!visit->block && !job->has_raised && turn_to(read, visit)) load(read, visit);
+    }
+    fetch_needs(job, read->fetcher);
+}
+
 /* New blocks are remembered while the cache holds less than `room`. */
 static bool load_blocks(Read *read, size_t room) {
     Gatherer *self = read->self;
-    bool ok = true, has_gil = true;
+    bool ok = true, are_loaded = true;
+    for EACH_VISIT(read) are_loaded &= visit->block != NULL;
+    if (are_loaded) return true;
     read->known = self->known;
+    release_gil(&read->job);
+    if (read->has_pathless) fetch_blocks(read);
     for EACH_VISIT(read) {
         if (visit->block || read->job.has_raised) continue;
-        if (has_gil) release_gil(&read->job), has_gil = false;
-        read->job.source = (Source *)read->sources.data + visit->source;
-        visit->block = load_block(&read->job, visit->entry, self->specs, self->num_columns, find_schema, read);
-        if (visit->block) visit->block->key = visit->key, visit->block->users = 1;
+        turn_to(read, visit);
+        if ((visit->block = load(read, visit))) visit->block->key = visit->key, visit->block->users = 1;
         else ok = false;
     }
-    if (!has_gil) take_gil(&read->job);
+    take_gil(&read->job);
     for EACH_VISIT(read) {
         if (visit->block && visit->is_new && self->cached_bytes < room) remember(self, visit->block);
     }
@@ -303,14 +338,25 @@ static bool fill(Read *read, const Visit *visit, size_t number, const Result *re
     return ok && fetch(&read->job, &column->values, (Want *)read->wants.data, count);
 }
 
+/* Fetches the pages of the visits from `first` on, as far as that fits in memory, and returns where it stopped. */
+static Visit *fetch_pages(Read *read, Visit *first, Visit *end, const Result *results) {
+    bool ok = true;
+    start_planning(&read->job, PAGES);
+    for (; first < end && read->job.planned_bytes < FETCHED_BYTES; first++)
+        for (size_t number = 0; number < read->self->num_columns && turn_to(read, first); number++)
+            ok &= fill(read, first, number, results + number);
+    return fetch_needs(&read->job, read->fetcher) && ok ? first : NULL;
+}
+
 static bool fill_all(Read *read, const Result *results) {
-    Visit *end = VISITS(read) + read->num_visits;
+    Visit *end = VISITS(read) + read->num_visits, *fetched = read->has_pathless ? VISITS(read) : end;
     bool ok = true;
     release_gil(&read->job);
     /* One shard at a time, and in it one column at a time, as zstd takes many pages only of one dictionary. */
-    for (Visit *first = VISITS(read), *last = first; first < end; first = last) {
-        while (last < end && last->source == first->source) last++;
-        read->job.source = (Source *)read->sources.data + first->source;
+    for (Visit *first = VISITS(read), *last = first; ok && first < end; first = last) {
+        if (first == fetched) ok = (fetched = fetch_pages(read, first, end, results));
+        while (ok && last < fetched && last->source == first->source) last++;
+        turn_to(read, first);
         for (size_t number = 0; number < read->self->num_columns; number++)
             for (Visit *visit = first; ok && visit < last; visit++) ok = fill(read, visit, number, results + number);
     }
@@ -374,9 +420,9 @@ static PyObject *handed_back(Read *read, npy_intp count, bool all) {
     return marks;
 }
 
-static PyObject *read_ranges(Gatherer *self, PyObject *describe, Rows *ranges, size_t count, int wanted,
-                             PyObject *report) {
-    Read read = {.job.measures = report != Py_None, .self = self, .wanted = wanted};
+static PyObject *read_ranges(Gatherer *self, PyObject *describe, PyObject *fetcher, Rows *ranges, size_t count,
+                             int wanted, bool in_a_pass, PyObject *report) {
+    Read read = {.job.measures = report != Py_None, .self = self, .fetcher = fetcher, .wanted = wanted};
     for (Rows *range = ranges; range < ranges + count; range++) {
         if (range->start < 0 || range->start >= range->stop || range->stop > self->shard_starts[self->num_shards])
             return PyErr_Format(PyExc_IndexError, "a range of rows is empty or reaches outside the snapshot");
@@ -390,7 +436,8 @@ static PyObject *read_ranges(Gatherer *self, PyObject *describe, Rows *ranges, s
     }
     sort((uint8_t *)ranges, count, sizeof(Rows));
     /* One long range is part of a scan, and several are a shuffle's window. Their memory must stay flat. */
-    size_t room = read.num_rows == count && wanted != OFFSETS ? SIZE_MAX : count > 1 ? CACHE_BYTES_IN_A_SHUFFLE : 0;
+    bool is_scattered = wanted != OFFSETS && (!in_a_pass || read.num_rows == count);
+    size_t room = is_scattered ? SIZE_MAX : count > 1 ? CACHE_BYTES_IN_A_SHUFFLE : 0;
     bool is_planned = count && plan(&read, describe, ranges, count);
     bool is_loaded = is_planned && load_blocks(&read, room);
     PyObject *result = NULL;
@@ -408,32 +455,41 @@ static PyObject *read_ranges(Gatherer *self, PyObject *describe, Rows *ranges, s
     return result;
 }
 
-/* (describe, starts, stops, report, wanted), with ranges as int64 buffers: a list, or an array of marks. */
+/* (describe, fetcher, starts, stops, report, wanted, in_a_pass), with int64 buffers: a list, or an array of marks. */
 static PyObject *read_many(PyObject *self, PyObject *args) {
-    PyObject *describe, *report, *result = NULL;
+    PyObject *describe, *fetcher, *report, *result = NULL;
     Py_buffer starts, stops;
-    int wanted;
-    if (!PyArg_ParseTuple(args, "Oy*y*Oi", &describe, &starts, &stops, &report, &wanted)) return NULL;
+    int wanted, in_a_pass;
+    if (!PyArg_ParseTuple(args, "OOy*y*Oip", &describe, &fetcher, &starts, &stops, &report, &wanted, &in_a_pass))
+        return NULL;
     size_t count = MIN(starts.len, stops.len) / 8;
     Rows *ranges = calloc(count + 1, sizeof(Rows));
     for (size_t k = 0; ranges && k < count; k++) {
         memcpy(&ranges[k].start, (char *)starts.buf + 8 * k, 8);
         memcpy(&ranges[k].stop, (char *)stops.buf + 8 * k, 8);
     }
-    result = ranges ? read_ranges((Gatherer *)self, describe, ranges, count, wanted, report) : PyErr_NoMemory();
+    if (ranges) result = read_ranges((Gatherer *)self, describe, fetcher, ranges, count, wanted, in_a_pass, report);
+    else PyErr_NoMemory();
     free(ranges);
     PyBuffer_Release(&starts);
     PyBuffer_Release(&stops);
     return result;
 }
 
-/* (describe, position, report): a list of one row's values, or an array of marks. */
+/* (describe, fetcher, position, report): a list of one row's values, or an array of marks. */
 static PyObject *read_one(PyObject *self, PyObject *args) {
-    PyObject *describe, *report;
+    PyObject *describe, *fetcher, *report;
     long long position;
-    if (!PyArg_ParseTuple(args, "OLO", &describe, &position, &report)) return NULL;
+    if (!PyArg_ParseTuple(args, "OOLO", &describe, &fetcher, &position, &report)) return NULL;
     Rows range = {position, (int64_t)((uint64_t)position + 1), 0, 0};
-    return read_ranges((Gatherer *)self, describe, &range, 1, ONE_ROW, report);
+    return read_ranges((Gatherer *)self, describe, fetcher, &range, 1, ONE_ROW, false, report);
+}
+
+/* The size of its cache of blocks, if that has grown much since it was last given, and otherwise 0. */
+static PyObject *new_weight(PyObject *object, PyObject *Py_UNUSED(nothing)) {
+    Gatherer *self = (Gatherer *)object;
+    bool has_grown = self->cached_bytes > self->weighed_bytes + (256 << 10);
+    return PyLong_FromSize_t(has_grown ? self->weighed_bytes = self->cached_bytes : 0);
 }
 
 static bool parse_spec(PyObject *tuple, Spec *spec) {
@@ -474,7 +530,8 @@ static void free_gatherer(PyObject *object) {
 }
 
 static PyMethodDef methods[] = {
-    {"read", read_many, METH_VARARGS, NULL}, {"read_one", read_one, METH_VARARGS, NULL}, {0}};
+    {"read", read_many, METH_VARARGS, NULL}, {"read_one", read_one, METH_VARARGS, NULL},
+    {"new_weight", new_weight, METH_NOARGS, NULL}, {0}};
 
 static PyTypeObject GathererType = {
     PyVarObject_HEAD_INIT(NULL, 0)

@@ -1,8 +1,11 @@
-/* Reading rows of a local columnar snapshot straight into their result.
+/* Reading rows of a columnar snapshot straight into their result.
  *
  * gather.c plans a read and makes its result, blocks.c parses the headers of blocks, and fetch.c reads, checks and
  * decodes their pages. Their twin is _formats/columnar/block_decoding.py. A function that returns false has met
  * something unusual, such as damage, and Python then reads those rows itself and says what is wrong.
+ *
+ * A shard that has a path is read in place. For the others, each step first runs with `is_planning` set, which only
+ * lists the bytes that it needs. Python fetches those of all blocks at once, and the step then runs on its buffers.
  */
 #ifndef SNAPSHOT_IO_GATHER_H
 #define SNAPSHOT_IO_GATHER_H
@@ -12,9 +15,14 @@
 #define MAX_AXES 31
 /* Python reads any larger tensor. That keeps offsets within 32 bits, and products of sizes within 64. */
 #define MAX_TENSOR_BYTES (1 << 30)
+/* What is fetched whole, as shard_files.py has it. */
+#define SMALL_STREAM_BYTES (4 << 10)
+#define SMALL_BLOCK_BYTES (64 << 10)
 
 enum { NUMBERS, BYTES, TEXT };
 enum { STORAGE, CHECKSUM, CODEC, STAGES };
+enum { HEADERS, TABLES, PAGES, STEPS };
+enum { ONCE, KEPT, DICTIONARY };
 
 typedef struct {
     uint8_t *data;
@@ -36,7 +44,8 @@ typedef struct {
 
 /* A shard. Python's description of it keeps all of this alive. */
 typedef struct {
-    const char *path;
+    size_t shard;
+    const char *path; /* Empty if its bytes have to be fetched. */
     const Entry *entries;
     size_t num_entries;
     PyObject *inflate, *find_spellings;
@@ -84,10 +93,24 @@ typedef struct Known {
     size_t columns[];
 } Known;
 
+/* Some bytes of a shard, as shard_files.py has it. A dictionary's `offset` is its id. */
+typedef struct {
+    uint64_t shard, offset, size, kind;
+} Need;
+
+/* The needs of one step, and once they are fetched and sorted, a buffer for each. */
+typedef struct {
+    Buffer needs;
+    Py_buffer *views;
+    size_t count;
+} Fetched;
+
 /* What one call works with. */
 typedef struct {
     PyThreadState *thread; /* Set while the GIL is released. */
-    bool has_raised, measures;
+    bool has_raised, measures, is_planning, wants_whole_block;
+    Fetched fetched[STEPS], *step;
+    size_t planned_bytes;
     const Source *source, *opened;
     int descriptor;
     Buffer stored, page;
@@ -115,6 +138,10 @@ static inline size_t item_of(const Column *column, size_t row) {
 
 /* These run without the GIL. */
 void *extend(Buffer *buffer, size_t size);
+bool need(Job *job, uint64_t offset, uint64_t size, int kind);
+bool need_whole(Job *job, const Tensor *tensor, bool is_table);
+void start_planning(Job *job, int step);
+bool fetch_needs(Job *job, PyObject *fetcher);
 bool read_checked(Job *job, uint64_t offset, size_t size, uint8_t *to, uint32_t crc);
 bool fetch(Job *job, const Tensor *tensor, const Want *wants, size_t count); /* The wants ascend by their starts. */
 bool finish_fetching(Job *job);

@@ -6,6 +6,7 @@ import pytest
 import snapshot_io as sio
 from snapshot_io._formats.columnar import block_decoding
 from tests.support.elements import assert_same, flip, records, shard_files
+from tests.support.fetched import fetched
 from tests.support.untidy import HINTS, untidy, untidy_as_read
 from tests.support.varied import ENCODINGS_SAMPLE, PHRASES_SAMPLE, SAMPLE_LENGTH, noise, varied
 from tests.support.version_1001 import put_1001
@@ -13,7 +14,7 @@ from tests.support.version_1001 import put_1001
 
 @pytest.fixture(autouse=True)
 def without_the_kernel(monkeypatch):
-    monkeypatch.setattr("snapshot_io._formats.columnar.table.can_gather", lambda storage: False)
+    monkeypatch.setattr("snapshot_io._formats.columnar.table.has_kernel", lambda: False)
 
 
 @pytest.fixture
@@ -22,6 +23,13 @@ def skipping_every_gap(monkeypatch):
 
 
 def check_takes(snap, expected):
+    check_takes_of(snap, expected)
+    with fetched() as calls:
+        check_takes_of(sio.open(snap.info.path), expected)
+    assert calls
+
+
+def check_takes_of(snap, expected):
     random, last = np.random.default_rng(0), len(expected) - 1
     for indices in [[0, last], [last, 0, 2, 2], *(random.integers(last, size=size).tolist() for size in (5, 30, 400))]:
         assert_same(snap.__getitems__(indices), [expected[index] for index in indices])
