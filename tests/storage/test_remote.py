@@ -100,9 +100,10 @@ def test_requests_are_few_and_select_fetches_only_its_columns(s3, options):
 
 @pytest.mark.parametrize("fault", ["unavailable", "short"])
 def test_transient_failures_are_retried_and_never_called_damage(s3, options, quick_retries, format, fault):
-    snap = sio.write(s3.url, records(9), format=format, **options)
+    elements = noise(9, 10_000)  # A reader would keep a smaller shard, and ask for nothing the second time.
+    snap = sio.write(s3.url, elements, format=format, **options)
     s3.faults = [fault] * 3
-    assert_same(snap, records(9))
+    assert_same(snap, elements)
     for read in (lambda: list(snap), lambda: sio.verify(s3.url, **options)):
         s3.faults = [fault] * 1000
         with pytest.raises(OSError, match="Gave up after 5 attempts") as caught:
