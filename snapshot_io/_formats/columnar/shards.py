@@ -14,7 +14,13 @@ import numpy as np
 from snapshot_io._base.errors import CorruptSnapshotError, IncompleteSnapshotError, Malformed, UnsupportedError, corrupt
 from snapshot_io._base.limits import MAX_BLOCK_BYTES, MAX_BLOCK_ELEMENTS, MAX_METADATA_BYTES, MIB
 from snapshot_io._base.threads import run_ahead
-from snapshot_io._catalog.metadata import NewerFormatError, check_changeable, check_user_metadata, elements_of
+from snapshot_io._catalog.metadata import (
+    COLUMNAR_FEATURES,
+    NewerFormatError,
+    check_changeable,
+    check_user_metadata,
+    elements_of,
+)
 from snapshot_io._codecs import wire
 from snapshot_io._codecs.checksum import checksum
 from snapshot_io._columns.containers import offsets_of
@@ -311,6 +317,7 @@ def _describe_finished(storage: Storage, name: str) -> tuple[Shard, str] | None:
         index_offset=offset,
         index_crc32c=last.header_crc32c,
         index_body_bytes=last.body_bytes,
+        features=[name for name in index.summary.features.to_read if name not in COLUMNAR_FEATURES],
     )
     return entry, schema_text(index.summary)
 
