@@ -31,7 +31,7 @@ _MAX_DEFAULT_THREADS = 8
 _AHEAD_BYTES_PER_THREAD = 10 * MIB
 _IDLE_SECONDS = 1.0
 # The garbage collector may close an iterator on the very thread that one of its tasks is waiting for.
-_CLOSING_SECONDS = 5.0
+CLOSING_SECONDS = 5.0
 _FOREVER = -1.0
 # Those of the task that a thread of the pool is running.
 _cancellations: contextvars.ContextVar[tuple[list[bool], ...]] = contextvars.ContextVar("cancellations", default=())
@@ -83,7 +83,10 @@ class Task(Generic[T]):
             return
         self.thread = _thread.get_ident()
         try:
-            self._result = function()
+            if self.cancellations[-1]:
+                self._errors.append(Cancelled())
+            else:
+                self._result = function()
         except BaseException as error:
             self._errors.append(error)
         del function  # It would keep a writer alive that its user has let go of.
@@ -91,8 +94,7 @@ class Task(Generic[T]):
         self._finished.release()
 
     def cancel(self) -> None:
-        """Don't run, unless it has begun. Nobody may wait for it afterwards."""
-        self._unclaimed.clear()
+        """If it has not begun, its result will be the error Cancelled."""
         if not self.is_done:
             self.cancellations[-1].append(True)
 
@@ -245,7 +247,7 @@ class TaskQueue:
                 loan.wait(seconds)
 
     def cancel(self) -> None:
-        """Drop the tasks that have not begun. Nobody may wait for any of the tasks afterwards."""
+        """Drop the tasks that have not begun."""
         for task in self._unfinished.copy():
             task.cancel()
 
@@ -280,7 +282,7 @@ def run_ahead(
 def _on_threads(
     tasks: Iterator[Callable[[], T]], threads: int, size_of: Callable[[Any], float]
 ) -> Generator[T, None, None]:
-    queue, patience = TaskQueue(threads), _CLOSING_SECONDS
+    queue, patience = TaskQueue(threads), CLOSING_SECONDS
     queued: deque[Task[T]] = deque()
     sizes: deque[float] = deque()
     try:
@@ -322,15 +324,15 @@ def run_together(tasks: Sequence[Callable[[], T]]) -> list[T]:
         queue.close()
 
 
-def in_background(items: Generator[T, None, None], threads: int) -> Generator[T, None, None]:
-    """The items, none of which is None, produced a little ahead by one other thread, which also closes `items`."""
+def in_background(items: Generator[T, None, None], threads: int, ahead: int = 1) -> Generator[T, None, None]:
+    """The items, none of which is None, produced up to `ahead` early by one other thread, which also closes `items`."""
     if threads == 1:
         yield from items
         return
     queue, produce = TaskQueue(1), partial(next, items, None)
     process, python_is_exiting = os.getpid(), sys.is_finalizing
     try:
-        queued = deque([queue.submit(produce)])
+        queued = deque(queue.submit(produce) for _ in range(ahead))
         while True:
             queued.append(queue.submit(produce))
             if (item := queued.popleft().result()) is None:
@@ -340,4 +342,4 @@ def in_background(items: Generator[T, None, None], threads: int) -> Generator[T,
         if not python_is_exiting() and process == os.getpid():
             queue.cancel()
             queue.submit(items.close)
-            queue.finish(_CLOSING_SECONDS)
+            queue.finish(CLOSING_SECONDS)

@@ -80,12 +80,14 @@ def test_a_thread_keeps_nothing_of_its_last_task():
 def test_close_drops_what_has_not_begun_and_waits_for_the_rest():
     queue, has_begun, may_end, ran = TaskQueue(1), threading.Event(), threading.Event(), []
     first = queue.submit(lambda: (has_begun.set(), may_end.wait(HUNG)))
-    queue.submit(partial(ran.append, "second"))
+    second = queue.submit(partial(ran.append, "second"))
     assert has_begun.wait(HUNG)
     queue.close(0)
     may_end.set()
     queue.close()
     assert first.is_done and not ran
+    with pytest.raises(threads.Cancelled):
+        second.result()
 
 
 @pytest.mark.parametrize("is_nested", [False, True])
@@ -116,7 +118,7 @@ def test_a_background_iterator_closes_its_source():
 
 @pytest.mark.parametrize("is_nested", [False, True])
 def test_an_iterator_can_be_collected_on_a_thread_that_it_waits_for(monkeypatch, borrowed_threads, is_nested):
-    monkeypatch.setattr(threads, "_CLOSING_SECONDS", 0.01 if is_nested else 10 * HUNG)
+    monkeypatch.setattr(threads, "CLOSING_SECONDS", 0.01 if is_nested else 10 * HUNG)
     has_begun, is_garbage = threading.Event(), threading.Event()
 
     def collect():

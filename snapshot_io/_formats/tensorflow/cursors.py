@@ -3,6 +3,7 @@
 import bisect
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import NamedTuple
 
 import numpy as np
@@ -10,16 +11,18 @@ import numpy as np
 from snapshot_io._base.errors import Malformed, SnapshotError, corrupt, incomplete
 from snapshot_io._base.limits import KIB, MIB
 from snapshot_io._base.round_robin import phases, positions_in_phase
+from snapshot_io._base.threads import CLOSING_SECONDS, TaskQueue
 from snapshot_io._columns.columns import Chunk, join_chunks
 from snapshot_io._columns.dtypes import INT64, Array
 from snapshot_io._formats.tensorflow.decoding import RecordDecoder
 from snapshot_io._formats.tensorflow.records import Data, Framing
-from snapshot_io._formats.tensorflow.streams import DataFile, FileStream, SeekPoint, open_stream
+from snapshot_io._formats.tensorflow.streams import DataFile, FileStream, ReadAhead, SeekPoint, open_stream
 from snapshot_io._schema.schema import Schema
 from snapshot_io._storage.base import Storage
 
 # All the shards that are read in turn share this much buffer.
 _BUFFER_BYTES = 16 * MIB
+_MAX_READS = 32
 _MIN_SHARE_BYTES = 2 * KIB
 _PARK_BELOW_BYTES = 64 * KIB
 # Shuffles go by these blocks, so their size must stay the same in every release.
@@ -151,6 +154,18 @@ def share_of_buffer(num_shards: int, task_bytes: int) -> int:
     return max(_MIN_SHARE_BYTES, min(task_bytes, _BUFFER_BYTES // max(1, num_shards)))
 
 
+@contextmanager
+def reading_ahead(storage: Storage, num_streams: int) -> Iterator[ReadAhead]:
+    """For streams that are read side by side, from start to end."""
+    piece_bytes = share_of_buffer(num_streams, storage.task_bytes)
+    count = max(1, min(storage.parallel_reads, 2 * _BUFFER_BYTES // (piece_bytes * max(1, num_streams))))
+    queue = TaskQueue(min(count * num_streams, _MAX_READS))
+    try:
+        yield ReadAhead(queue, piece_bytes, count)
+    finally:
+        queue.close(CLOSING_SECONDS)
+
+
 def deal_back(shards: Sequence[ShardCursor], task_bytes: int) -> Iterator[tuple[list[Piece], int]]:
     """Pieces and a number of rounds: each piece holds that many elements, and the pieces take turns."""
     share = share_of_buffer(len(shards), task_bytes)
@@ -245,6 +260,9 @@ class Seeker:
 
     def read(self, file: DataFile, start: int, stop: int) -> tuple[bytes, FileStream]:
         stream = open_stream(self._storage, file, self._compression, self._nearest(file, start), seekable=True)
+        if self._compression != "none" and self._storage.parallel_reads > 1:
+            # The stream asks for little at a time. What it needs is seldom more than what that decompresses to.
+            stream.fetching(ReadAhead(TaskQueue(0), min(stop - stream.plain_offset + _BLOCK_BYTES, _BUFFER_BYTES), 0))
         pieces, last_point = [], None
         while (offset := stream.plain_offset) < stop:
             data = stream.read(stop - offset if self._compression == "none" else _BLOCK_BYTES)
@@ -259,9 +277,8 @@ class Seeker:
         return b"".join(pieces), stream
 
     def index(
-        self, file: DataFile, decoder: RecordDecoder, find_shapes: bool, watch: Callable[[Piece], object] | None
+        self, stream: FileStream, decoder: RecordDecoder, find_shapes: bool, watch: Callable[[Piece], object] | None
     ) -> FileIndex:
-        stream = open_stream(self._storage, file, self._compression)
         cursor, outline = FileCursor(stream, decoder.framing, self._remember, watch), decoder.outline
         firsts, offsets, schema, last_block = [], [], None, -1
         while True:

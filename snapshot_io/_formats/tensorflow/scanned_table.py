@@ -52,12 +52,20 @@ from snapshot_io._formats.tensorflow.cursors import (
     ShardCursor,
     deal_back,
     decode_rounds,
+    reading_ahead,
     share_of_buffer,
 )
 from snapshot_io._formats.tensorflow.decoding import RecordDecoder
 from snapshot_io._formats.tensorflow.layouts import FileLayout, detect
 from snapshot_io._formats.tensorflow.salvage import in_turn, salvage_stream
-from snapshot_io._formats.tensorflow.streams import DataFile, StreamAhead, open_ahead, open_stream
+from snapshot_io._formats.tensorflow.streams import (
+    DataFile,
+    FileStream,
+    ReadAhead,
+    StreamAhead,
+    open_ahead,
+    open_stream,
+)
 from snapshot_io._schema.schema import Schema
 from snapshot_io._storage.base import Storage
 
@@ -144,39 +152,37 @@ class ScannedTable(StoredTable, Scannable, Salvageable):
     def _cursor(self, file: DataFile) -> FileCursor:
         return FileCursor(open_stream(self.storage, file, self._detected.stream_compression), self._decoder.framing)
 
-    def _watched_cursor(self, file: DataFile) -> FileCursor:
+    def _stream(self, file: DataFile, ahead: ReadAhead) -> FileStream:
+        """For a read from start to end. Fetching ahead pays only where a read is a round trip."""
         stream = open_stream(self.storage, file, self._detected.stream_compression)
-        return FileCursor(stream, self._decoder.framing, after_take=self._repeats.watcher(file))
+        return stream.fetching(ahead if self.storage.parallel_reads > 1 else None)
 
     def scan(self, columns: Sequence[int], threads: int) -> Generator[Chunk, None, None]:
         keep_freed_buffers()
-        with self.storage.forgetting_on_damage(self._names), RECYCLER:
-            yield from self._scan_on_threads(columns, threads)
-
-    def _scan_on_threads(self, columns: Sequence[int], threads: int) -> Generator[Chunk, None, None]:
-        compression = self._detected.stream_compression
-        if threads == 1 or compression == "none" or len(self._layout.shards) > 1:
-            # One thread reads and decompresses, and the others decode.
-            return run_ahead(in_background(self._scan(columns, self._watched_cursor), threads), max(1, threads - 1))
-        # Snappy blocks keep all the threads busy, and the reader's own decodes. Inflating takes only one.
-        return run_ahead(self._scan_ahead(columns, threads), 1 if compression == "snappy" else threads - 1)
-
-    def _scan_ahead(self, columns: Sequence[int], threads: int) -> Iterator[Callable[[], Chunk]]:
+        compression, num_shards = self._detected.stream_compression, len(self._layout.shards)
+        # Snappy blocks keep all the threads busy. Inflating takes one for each shard.
+        busy_threads = threads * num_shards if compression == "snappy" else num_shards
+        decompresses_ahead = threads > 1 and compression != "none" and busy_threads <= threads
         # Not an ExitStack, which fails if an unfinished iterator is closed while Python exits.
-        stream: StreamAhead | None = None
+        streams: list[StreamAhead] = []
 
         def cursor(file: DataFile) -> FileCursor:
-            nonlocal stream
-            if stream is not None:
-                stream.close()
-            stream = open_ahead(self.storage, file, self._detected.stream_compression, threads)
+            if decompresses_ahead:
+                streams[:] = [stream for stream in streams if not stream.has_ended]
+                streams.append(open_ahead(self.storage, file, compression, threads, ahead))
+            stream = streams[-1] if decompresses_ahead else self._stream(file, ahead)
             return FileCursor(stream, self._decoder.framing, after_take=self._repeats.watcher(file))
 
-        try:
-            yield from self._scan(columns, cursor)
-        finally:
-            if stream is not None:
-                stream.close()
+        with self.storage.forgetting_on_damage(self._names), RECYCLER, reading_ahead(self.storage, num_shards) as ahead:
+            tasks = self._scan(columns, cursor)
+            if not decompresses_ahead:
+                # One thread reads and decompresses, and the others decode.
+                tasks, busy_threads = in_background(tasks, threads), 1
+            try:
+                yield from run_ahead(tasks, max(1, threads - busy_threads))
+            finally:
+                for stream in streams:
+                    stream.close()
 
     def _scan(
         self, columns: Sequence[int], cursor: Callable[[DataFile], FileCursor]
@@ -199,10 +205,16 @@ class ScannedTable(StoredTable, Scannable, Salvageable):
 
     def _build_index(self) -> _ScanIndex:
         self._check_files()
-        files = [
-            self._seeker.index(file, self._decoder, not self._detected.has_stored_spec, self._repeats.watcher(file))
-            for file in self._files
-        ]
+        files_at_once = min(len(self._files), self.storage.parallel_reads) or 1
+
+        def index_of(file: DataFile) -> FileIndex:
+            find_shapes = not self._detected.has_stored_spec
+            return self._seeker.index(
+                self._stream(file, ahead), self._decoder, find_shapes, self._repeats.watcher(file)
+            )
+
+        with reading_ahead(self.storage, files_at_once) as ahead:
+            files = list(run_ahead((partial(index_of, file) for file in self._files), files_at_once))
         file_starts = offsets_of([file.first_elements[-1] for file in files])
         shard_files = offsets_of([len(shard) for shard in self._layout.shards.values()])
         counts = np.diff(file_starts[shard_files]).tolist()

@@ -1,16 +1,19 @@
 """A data file's bytes after decompression, read piece by piece, and for a scan decompressed ahead on other threads."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Generator
+from collections import deque
+from collections.abc import Callable, Generator
 from dataclasses import dataclass
+from functools import partial
+from itertools import islice
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from snapshot_io._base.errors import Malformed, SnapshotError, corrupt, incomplete
-from snapshot_io._base.limits import KIB
+from snapshot_io._base.limits import KIB, MIB
 from snapshot_io._base.profiling import timed
-from snapshot_io._base.threads import in_background, run_ahead
+from snapshot_io._base.threads import TaskQueue, in_background, run_ahead
 from snapshot_io._codecs import deflate, snappy
 from snapshot_io._formats.tensorflow.records import Data
 from snapshot_io._storage.base import Storage
@@ -18,6 +21,8 @@ from snapshot_io._storage.base import Storage
 COMPRESSIONS = ("none", "gzip", "zlib", "snappy")
 # Left free before decompressed blocks, for the start of the element that the blocks before them cut in two.
 _ROOM_BYTES = 256 * KIB
+# The inflating thread sets the pace, so it has enough to go on with while the reader puts a large batch together.
+_INFLATED_BYTES, _INFLATED_AHEAD = MIB, 6
 
 
 def wrapper_for(compression: str) -> deflate.Wrapper | None:
@@ -52,6 +57,46 @@ class SeekPoint(NamedTuple):
     inflater: Any = None
 
 
+def _read_stored(storage: Storage, name: str, offset: int, size: int) -> Any:
+    with storage.open(name) as file:
+        data = file.read(offset, size)
+    if len(data) < size:
+        raise incomplete(storage.describe(name), f"has been cut at offset {offset + len(data)} since it was opened")
+    return data
+
+
+class ReadAhead(NamedTuple):
+    """The way that some streams fetch their files: each keeps `count` pieces under way in the queue."""
+
+    queue: TaskQueue
+    piece_bytes: int
+    count: int
+
+
+class _Prefetcher:
+    """A reader of a file from `start` on, for reads that mostly follow each other."""
+
+    def __init__(self, read: Callable[[int, int], Any], start: int, stop: int, ahead: ReadAhead) -> None:
+        queue, step, count = ahead
+        self._read = read
+        self._upcoming = (queue.submit(partial(read, at, min(step, stop - at))) for at in range(start, stop, step))
+        self._queued = deque(islice(self._upcoming, count))
+        self._start, self._held = start, memoryview(b"")
+
+    def read(self, offset: int, size: int) -> Any:
+        if offset < self._start:
+            return self._read(offset, size)
+        passed = min(offset - self._start, len(self._held))
+        self._start, self._held = self._start + passed, self._held[passed:]
+        pieces, stop = [self._held] if self._held else [], self._start + len(self._held)
+        while stop < offset + size:
+            self._queued += islice(self._upcoming, 1)
+            pieces.append(self._queued.popleft().result())
+            stop += len(pieces[-1])
+        self._held = memoryview(pieces[0] if len(pieces) == 1 else b"".join(pieces))
+        return self._held[offset - self._start :][:size]
+
+
 class FileStream(ABC):
     """A data file's bytes after decompression. `plain_offset` counts those that `read` has given."""
 
@@ -60,6 +105,13 @@ class FileStream(ABC):
         self.file = file
         self.plain_offset, self._stored_offset = point.plain_offset, point.stored_offset
         self._input = memoryview(b"")  # Read from the file, up to `_stored_offset`, and not yet used.
+        self._read_stored: Callable[[int, int], Any] = partial(_read_stored, storage, file.name)
+
+    def fetching(self, ahead: ReadAhead | None) -> "FileStream":
+        """The same stream, which from now on fetches in that way."""
+        if ahead is not None:
+            self._read_stored = _Prefetcher(self._read_stored, self._stored_offset, self.file.size, ahead).read
+        return self
 
     def read(self, size: int) -> Any:
         """About `size` bytes: at least one, unless the file has ended."""
@@ -114,12 +166,7 @@ class FileStream(ABC):
         size = min(size, self.file.size - self._stored_offset)
         if size <= 0:
             return b""
-        with self._storage.open(self.file.name) as file:
-            data = file.read(self._stored_offset, size)
-        if len(data) < size:
-            raise incomplete(
-                self.where, f"has been cut at offset {self._stored_offset + len(data)} since it was opened"
-            )
+        data = self._read_stored(self._stored_offset, size)
         self._stored_offset += size
         return data
 
@@ -252,6 +299,12 @@ class StreamAhead(FileStream):
     """A stream that threads decompress ahead, until `close`. `read` gives pieces of its own choice of size."""
 
     _pieces: Generator[Any, None, None]
+    has_ended = False
+
+    def read(self, size: int) -> Any:
+        data = super().read(size)
+        self.has_ended = not len(data)
+        return data
 
     def _read(self, size: int) -> Any:
         return next(self._pieces, b"")
@@ -263,13 +316,15 @@ class StreamAhead(FileStream):
 class _DeflateAhead(StreamAhead):
     """A deflate stream that is read ahead. Only one thread can inflate it, so that thread does nothing else."""
 
-    def __init__(self, storage: Storage, file: DataFile, wrapping: str, threads: int) -> None:
+    def __init__(self, storage: Storage, file: DataFile, wrapping: str, ahead: ReadAhead) -> None:
         super().__init__(storage, file, SeekPoint(0, 0))
-        self._pieces = in_background(self._inflated(open_stream(storage, file, wrapping)), threads)
+        stream = open_stream(storage, file, wrapping).fetching(ahead)
+        self._pieces = in_background(_pieces_of(stream), threads=2, ahead=_INFLATED_AHEAD)
 
-    def _inflated(self, stream: FileStream) -> Generator[bytes, None, None]:
-        while piece := stream.read(self._storage.task_bytes):
-            yield piece
+
+def _pieces_of(stream: FileStream) -> Generator[bytes, None, None]:
+    while piece := stream.read(_INFLATED_BYTES):
+        yield piece
 
 
 @dataclass(frozen=True)
@@ -297,11 +352,11 @@ def _damage(where: str, offset: int, count: int, error: Malformed) -> SnapshotEr
 class _SnappyAhead(StreamAhead):
     """A snappy stream that is read ahead. Its blocks don't depend on each other, so several threads decompress them."""
 
-    def __init__(self, storage: Storage, file: DataFile, threads: int) -> None:
+    def __init__(self, storage: Storage, file: DataFile, threads: int, ahead: ReadAhead) -> None:
         super().__init__(storage, file, SeekPoint(0, 0))
         # A thread of its own for reading pays only where a read is a round trip.
-        tasks = in_background(self._tasks(), threads if storage.parallel_reads > 1 else 1)
-        self._pieces = run_ahead(tasks, threads, lambda task: task.size)
+        self.fetching(ahead if storage.parallel_reads > 1 else None)
+        self._pieces = run_ahead(self._tasks(), threads, lambda task: task.size)
         self._buffer = self._latest = memoryview(b"")
 
     def _tasks(self) -> Generator[_SnappyTask, None, None]:
@@ -337,7 +392,7 @@ class _SnappyAhead(StreamAhead):
         return self._buffer[start:]
 
 
-def open_ahead(storage: Storage, file: DataFile, compression: str, threads: int) -> StreamAhead:
+def open_ahead(storage: Storage, file: DataFile, compression: str, threads: int, ahead: ReadAhead) -> StreamAhead:
     if compression == "snappy":
-        return _SnappyAhead(storage, file, threads)
-    return _DeflateAhead(storage, file, compression, threads)
+        return _SnappyAhead(storage, file, threads, ahead)
+    return _DeflateAhead(storage, file, compression, ahead)

@@ -1,6 +1,8 @@
 """Files that other threads decompress give the same records, and the same errors, wherever their blocks end."""
 
 import gzip
+import itertools
+import threading
 import zlib
 from contextlib import closing
 from itertools import pairwise
@@ -11,12 +13,21 @@ import pytest
 
 import snapshot_io as sio
 from snapshot_io._codecs.wire import varint
-from snapshot_io._formats.tensorflow.cursors import FileCursor
+from snapshot_io._formats.tensorflow import streams
+from snapshot_io._formats.tensorflow.cursors import FileCursor, reading_ahead
 from snapshot_io._formats.tensorflow.records import Framing, record_header
 from snapshot_io._formats.tensorflow.streams import _ROOM_BYTES, DataFile, open_ahead
 from snapshot_io._storage.local import LocalStorage
+from tests.support.elements import assert_same, noise
+from tests.support.native import write_native
 
 TASK_BYTES = 4096
+
+
+@pytest.fixture(autouse=True, params=[1, 3], ids=["as on a disk", "as in a store"])
+def small_pieces(request, monkeypatch):
+    monkeypatch.setattr(LocalStorage, "parallel_reads", request.param)
+    monkeypatch.setattr("snapshot_io._formats.tensorflow.streams._INFLATED_BYTES", TASK_BYTES)
 
 
 def records_of(*sizes):
@@ -39,7 +50,8 @@ def read_into(found, folder, stored, compression):
     (folder / "file").write_bytes(stored)
     storage = LocalStorage(str(folder))
     storage.task_bytes = TASK_BYTES
-    with closing(open_ahead(storage, DataFile("file", len(stored)), compression, threads=2)) as stream:
+    file = DataFile("file", len(stored))
+    with reading_ahead(storage, 1) as ahead, closing(open_ahead(storage, file, compression, 2, ahead)) as stream:
         cursor = FileCursor(stream, Framing(True, 1))
         cursor.fill(TASK_BYTES)
         while (piece := cursor.take(1000)) is not None:
@@ -101,3 +113,35 @@ def test_a_file_that_is_cut_says_so(tmp_path, compression, compress):
         with pytest.raises(sio.IncompleteSnapshotError, match=f"ends at offset {len(stored)}, in the middle of"):
             read_into(found, tmp_path, stored, compression)
         assert found and found == records[: len(found)]
+
+
+@pytest.mark.parametrize("num_shards", [1, 2, 5])
+@pytest.mark.parametrize("compression", ["none", "gzip", "snappy"])
+def test_a_snapshot_is_read_whole_and_gives_its_threads_back(
+    path, monkeypatch, borrowed_threads, compression, num_shards
+):
+    monkeypatch.setattr(LocalStorage, "task_bytes", TASK_BYTES)
+    elements = list(noise(40, 1500))
+    snap = sio.open(write_native(path, elements, num_shards=num_shards, compression=compression), threads=2)
+    assert_same(snap, elements)
+    assert_same([snap[31], snap[7]], [elements[31], elements[7]])
+    next(iter(snap))
+    assert borrowed_threads.are_back
+
+
+@pytest.mark.parametrize("read", [list, lambda snap: snap[0]], ids=["scan", "index"])
+@pytest.mark.parametrize(("compression", "num_shards"), [("none", 1), ("snappy", 1), ("gzip", 3)])
+def test_a_store_gets_several_requests_at_once(path, monkeypatch, compression, num_shards, read):
+    monkeypatch.setattr(LocalStorage, "task_bytes", TASK_BYTES)
+    monkeypatch.setattr(LocalStorage, "parallel_reads", 3)
+    snap = sio.open(write_native(path, noise(40, 1500), num_shards=num_shards, compression=compression), threads=2)
+    barrier, arrivals, real = threading.Barrier(3, timeout=30), itertools.count(), streams._read_stored
+
+    def read_stored(storage, name, offset, size):
+        if size == TASK_BYTES and next(arrivals) < 3:
+            barrier.wait()
+        return real(storage, name, offset, size)
+
+    monkeypatch.setattr(streams, "_read_stored", read_stored)
+    read(snap)
+    assert next(arrivals) >= 3
