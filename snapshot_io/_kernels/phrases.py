@@ -4,10 +4,12 @@ A code below 256 is that byte, and any other is an earlier code's phrase with on
 look-up for each byte, and a decoder one copy for each code. Both twins take pages of one length, as a matrix's rows.
 """
 
+from collections import Counter
 from itertools import pairwise
 
 import numpy as np
 
+from snapshot_io import _kernels
 from snapshot_io._base.allocator import mapped_zeros
 from snapshot_io._base.errors import Malformed
 from snapshot_io._kernels.encoding import Array, malformed_page
@@ -27,6 +29,32 @@ def successors_of_bytes() -> Array:
     successors = mapped_zeros(256 * ROW, np.uint16).reshape(256, ROW)
     successors[:] = np.arange(256, dtype=np.uint16)[:, None]
     return successors
+
+
+def learn(sample: bytes, needed: int) -> tuple[bytes, Array]:
+    """A dictionary for a text like the sample, and the encoder's table of it.
+
+    The sample is encoded with the phrases so far, and one that a byte has followed `needed` times gets a longer one.
+    """
+    successors, added = successors_of_bytes(), np.empty(PADDING - 256, np.uint32)
+    count = (_kernels.compiled.add_phrases if _kernels.compiled else _add_phrases)(sample, needed, successors, added)
+    endings, parents = np.divmod(added[:count], ROW)
+    return parents.astype("<u2").tobytes() + endings.astype(np.uint8).tobytes(), successors
+
+
+def _add_phrases(sample: bytes, needed: int, successors: Array, added: Array) -> int:
+    """Enter phrases in the table, list their places there in `added`, and count them."""
+    table, times, lengths = successors.reshape(-1).data, Counter[int](), [1] * 256
+    code = sample[0] if sample else 0
+    for byte in sample[1:]:
+        place = byte * ROW + code
+        parent, code = code, table[place]
+        if code < 256 and lengths[parent] < MAX_LENGTH and len(lengths) < PADDING:
+            times[place] += 1
+            if times[place] >= needed:
+                table[place], added[len(lengths) - 256] = len(lengths), place
+                lengths.append(lengths[parent] + 1)
+    return len(lengths) - 256
 
 
 def spellings_of(dictionary: bytes) -> Array:
@@ -51,7 +79,7 @@ def spellings_of(dictionary: bytes) -> Array:
     return rows
 
 
-def codes_in(stored: Array) -> Array:
+def _codes_in(stored: Array) -> Array:
     """Every three bytes hold two."""
     triples = np.ndarray(len(stored) // 3, "<u4", np.append(stored, np.uint8(0)), strides=3).copy()
     return np.asarray(triples & 0xFFF | triples << 4 & 0xFFF0000).view("<u2").astype(np.intp)
@@ -77,7 +105,7 @@ def decode(stored: Array, bounds: list[int], values: Array, spellings: Array) ->
     step, all_lengths = max(1, _BYTES_AT_A_TIME // values.shape[1]), spellings[:, -1].astype(np.intp)
     for first in range(0, len(values), step):
         rows, cuts = values[first : first + step], np.array(bounds[first : first + step + 1])
-        codes = codes_in(stored[cuts[0] : cuts[-1]])
+        codes = _codes_in(stored[cuts[0] : cuts[-1]])
         lengths = all_lengths.take(codes)
         ends = lengths.cumsum()
         if ends[(cuts[1:] - cuts[0]) // 3 * 2 - 1].tolist() != list(range(rows.shape[1], rows.size + 1, rows.shape[1])):

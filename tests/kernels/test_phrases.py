@@ -12,7 +12,7 @@ from snapshot_io import _kernels
 from snapshot_io._base.errors import Malformed
 from snapshot_io._formats.columnar.dictionaries import IN_PHRASES, DictionaryTrainer, dictionary_from
 from snapshot_io._kernels.pages import decode_pages, encode_pages
-from snapshot_io._kernels.phrases import spellings_of
+from snapshot_io._kernels.phrases import learn, spellings_of
 from snapshot_io._proto.snapshot_pb2 import Stream
 from tests.kernels.test_pages import needs_kernels, on_both_paths
 from tests.support.varied import prose
@@ -36,6 +36,14 @@ def encoded(text, encoding):
 @given(texts, encodings)
 def test_both_paths_store_the_same_bytes_and_read_them_exactly(text, encoding):
     assert on_both_paths(decode_pages, *encoded(text, encoding), len(text), encoding, SPELLINGS) == [text]
+
+
+@pytest.mark.parametrize("needed", [0, 1, 3, 255])
+@pytest.mark.parametrize("sample", [b"", b"a", b"a" * 70_000, TEXT[:40_000]], ids=len)
+def test_both_paths_learn_the_same_phrases(sample, needed):
+    dictionary, _ = on_both_paths(learn, sample, needed)
+    assert bool(dictionary) == (len(sample) > 1)
+    assert spellings_of(dictionary)[:, -1].max() <= 15
 
 
 def test_a_long_text_shrinks_and_no_phrase_outgrows_its_row():

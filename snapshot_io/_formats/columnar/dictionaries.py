@@ -5,9 +5,6 @@ import threading
 from collections.abc import Callable
 from typing import NamedTuple
 
-import numpy as np
-
-from snapshot_io._base.allocator import mapped_zeros
 from snapshot_io._base.caches import cached_property
 from snapshot_io._base.errors import Malformed
 from snapshot_io._base.limits import KIB, MAX_PAGE_BYTES
@@ -18,7 +15,6 @@ from snapshot_io._columns.dtypes import Array, DType
 from snapshot_io._formats.columnar.frames import DICTIONARY, FRAME_BYTES, decode_frame, read_header
 from snapshot_io._kernels import phrases
 from snapshot_io._kernels.encoding import Encoding
-from snapshot_io._kernels.pages import encode_pages
 from snapshot_io._kernels.phrases import spellings_of
 from snapshot_io._proto.snapshot_pb2 import ShardSummary, Stream
 from snapshot_io._storage.base import InputFile
@@ -142,26 +138,8 @@ def _size_of(pages: list[bytes], codec: zstd.Codec, level: int) -> int:
 
 
 def _phrases_in(pages: list[bytes]) -> TrainedDictionary | None:
-    """Two pages at a time are encoded with the phrases so far. One that a byte has often followed gets a longer one."""
-    successors = phrases.successors_of_bytes()
-    table, counts = successors.reshape(-1), mapped_zeros(successors.size, np.uint16)
-    first_bytes, lengths = np.arange(phrases.CODES) % 256, np.ones(phrases.CODES, np.intp)
-    needed, num_codes, added = sum(map(len, pages)) // _BYTES_PER_PHRASE, 256, []
-    for first in range(0, len(pages), 2):
-        stored, _ = encode_pages(np.frombuffer(b"".join(pages[first : first + 2]), np.uint8), IN_PHRASES, successors)
-        codes = phrases.codes_in(np.frombuffer(stored, np.uint8))
-        codes = codes[codes != phrases.PADDING]
-        pairs = first_bytes[codes[1:]] * phrases.ROW + codes[:-1]
-        np.add.at(counts, pairs, np.uint16(1))
-        common = pairs[counts[pairs] >= needed]
-        common = common[(table[common] < 256) & (lengths[common % phrases.ROW] < phrases.MAX_LENGTH)]
-        new = np.unique(common)[: phrases.PADDING - num_codes]
-        parents, own = new % phrases.ROW, np.arange(num_codes, num_codes + len(new))
-        table[new], first_bytes[own], lengths[own] = own, first_bytes[parents], lengths[parents] + 1
-        num_codes += len(new)
-        added.append(new)
-    endings, parents = np.divmod(np.concatenate(added), phrases.ROW)
-    content = parents.astype("<u2").tobytes() + endings.astype(np.uint8).tobytes()
+    sample = b"".join(pages)
+    content, successors = phrases.learn(sample, len(sample) // _BYTES_PER_PHRASE)
     return _dictionary_of(content)._replace(successors=successors) if content else None
 
 

@@ -344,6 +344,33 @@ static PyObject *decode_pages(PyObject *Py_UNUSED(module), PyObject *args) {
     return PyBool_FromLong(ok);
 }
 
+/* (sample, needed, successors, added): enters phrases in the table, lists their places there, and counts them. */
+static PyObject *add_phrases(PyObject *Py_UNUSED(module), PyObject *args) {
+    unsigned char needed;
+    Py_buffer buffers[3], *sample = buffers, *table = buffers + 1, *added = buffers + 2;
+    if (!PyArg_ParseTuple(args, "y*bw*w*", sample, &needed, table, added)) return NULL;
+    bool fits = table->len == 2 * 256 * ROW && added->len == 4 * (CODES - 1 - 256);
+    uint8_t *times = fits ? calloc(256, ROW) : NULL, lengths[CODES];
+    const uint8_t *text = sample->buf;
+    Unsigned16 *successors = table->buf;
+    size_t next = 256, size = times ? sample->len : 0;
+    memset(lengths, 1, CODES);
+    PyThreadState *thread = release_for(size);
+    for (size_t at = 1, code = size ? text[0] : 0; at < size && next < CODES - 1; at++) {
+        size_t parent = code, place = text[at] * ROW + parent;
+        code = successors[place] % CODES;
+        if (code >= 256 || lengths[parent] == 15 || ++times[place] < needed) continue;
+        ((Unsigned32 *)added->buf)[next - 256] = (uint32_t)place;
+        lengths[next] = lengths[parent] + 1;
+        successors[place] = (uint16_t)next++;
+    }
+    regain(thread);
+    release(buffers);
+    if (!times) return fits ? PyErr_NoMemory() : PyErr_Format(PyExc_ValueError, "a table has the wrong size");
+    free(times);
+    return PyLong_FromSize_t(next - 256);
+}
+
 /* (crc, stored, sizes, checksums): fills the last with the checksum up to each page's end. */
 static PyObject *running_checksums(PyObject *Py_UNUSED(module), PyObject *args) {
     unsigned int crc;
@@ -365,6 +392,7 @@ static PyObject *running_checksums(PyObject *Py_UNUSED(module), PyObject *args) 
 static PyMethodDef methods[] = {
     {"encode_pages", encode_pages, METH_VARARGS, NULL},
     {"decode_pages", decode_pages, METH_VARARGS, NULL},
+    {"add_phrases", add_phrases, METH_VARARGS, NULL},
     {"running_checksums", running_checksums, METH_VARARGS, NULL},
     {0},
 };
