@@ -1,34 +1,42 @@
 """The downloader, which gets many byte ranges at once over HTTP, with little work for each.
 
 A store's own client spends milliseconds on a request. So it only makes a `Link` for each file, which is a request that
-is signed and lacks nothing but its range. One thread in each process sends these, on up to 256 sockets.
+is signed and lacks nothing but its range. One thread in each process sends these with libcurl, which takes a third of
+the time that aiohttp does, and does most of its work without the GIL.
 
 The downloader takes only the exact reply that it expects, and it has no error messages. It tries again after what looks
 transient, and stops at anything else. The store's own client then gets that part, or says what is wrong. So no
 exception that knows a link ever leaves this module.
 """
 
-import asyncio
 import contextlib
 import math
 import os
+import queue
 import random
+import re
 import sys
 import threading
 import time
 from collections import deque
 from collections.abc import Callable, Sequence
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple
+from urllib.parse import urlsplit
 
 import numpy as np
-from yarl import URL
 
 from snapshot_io._base.allocator import RECYCLER
 from snapshot_io._base.limits import KIB, MIB
+from snapshot_io._base.threads import raise_if_cancelled
 from snapshot_io._storage.base import FileRange
 from snapshot_io._storage.failures import is_transient
-from snapshot_io._storage.sockets import SCRATCH_BYTES, Route, Socket, request_head
 
+# It comes with the `remote` extra, but fsspec alone is enough to read.
+with contextlib.suppress(ImportError):
+    import pycurl
+
+IS_AVAILABLE = "pycurl" in globals()
 SLOW_DOWN = (429, 503)
 _MAX_REQUESTS = 256
 _MIN_REQUESTS = 4  # What is left of them for a store that keeps saying to slow down.
@@ -39,43 +47,48 @@ _SMALL_GAP = 4 * KIB
 _LARGEST_GAP = MIB
 _MAX_WASTE = 0.15
 _MAX_REDIRECTS = 10
+_MAX_MESSAGE_BYTES = 64 * KIB
 _MAX_PAUSE_SECONDS = 60
 _SILENCE_SECONDS = 30
-_IDLE_SECONDS = 60  # A router may forget an idle connection without telling either end.
 _WATCH_SECONDS = 0.01
 # Slow requests are sent twice for up to this share of all bytes, where a request itself counts as some bytes.
 _HEDGED_SHARE = 0.05
 _REQUEST_BYTES = 64 * KIB
 _MAX_HEDGED_BYTES = 8 * MIB
 _BYTE = np.dtype(np.uint8)
+_HEADER = re.compile(rb"\n(content-range|content-encoding|retry-after):[ \t]*([^\r\n]*)")
+
+
+class Route(NamedTuple):
+    """How to reach a server."""
+
+    proxy: str
+    trust: str | bool  # A file or a folder of certificates, True for libcurl's own, or False to trust anyone.
 
 
 class Link:
-    """A GET of one file that needs nothing but a range. Its URL and its headers are secrets.
+    """A GET of one file that needs nothing but a range. Its URL and its headers are secrets."""
 
-    `route_to` gives the way to a URL, or raises if only the store's own client knows one.
-    """
-
-    def __init__(self, url: URL, headers: dict[str, str], route_to: Callable[[URL], Route]) -> None:
-        self._route_to = route_to
-        self._point_at(url, headers)
-        self.store = self.route[:2]
+    def __init__(self, url: str, headers: dict[str, str], route_to: Callable[[str], Route]) -> None:
+        fields = {"User-Agent": "snapshot_io"} | {name.title(): value for name, value in headers.items()}
+        self.headers = [f"{name}: {value}".encode() for name, value in fields.items() if name != "Accept-Encoding"]
+        if re.search(rb"[\r\n]", b"".join(self.headers)):
+            raise ValueError("a header has a line break")
+        self.url, self.store = url, _origin(url)
+        self.route, self._route_to = route_to(self.store), route_to
         self.is_answered = False
         self.redirects = 0
 
-    def _point_at(self, url: URL, headers: dict[str, str]) -> None:
-        fields = {"Host": url.raw_authority.rpartition("@")[2], "User-Agent": "snapshot_io"}
-        if url.is_default_port():
-            fields["Host"] = fields["Host"].removesuffix(f":{url.port}")
-        fields |= {name.title(): value for name, value in headers.items()} | {"Accept-Encoding": "identity"}
-        self.head, self.route = request_head("GET", url.raw_path_qs, fields), self._route_to(url)
-        self._url, self._headers = url, headers
-
-    def redirect(self, location: bytes) -> None:
-        url = self._url.join(URL(location.decode(), encoded=True))
-        is_same_server = (url.scheme, url.host, url.port) == (self._url.scheme, self._url.host, self._url.port)
-        self._point_at(url, self._headers if is_same_server else {})
+    def redirect(self, url: str) -> None:
+        if (origin := _origin(url)) != _origin(self.url):
+            self.headers, self.route = [], self._route_to(origin)
+        self.url = url
         self.redirects += 1
+
+
+def _origin(url: str) -> str:
+    parts = urlsplit(url)
+    return f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}"
 
 
 class Part:
@@ -189,9 +202,10 @@ class Download:
 
     def __init__(self, parts: Sequence[Part], links: dict[str, Link], delays: Sequence[float], pace: _Pace) -> None:
         self.links, self.delays, self.pace = links, delays, pace
-        self.queue = deque(parts)
+        self.parts, self.queue = parts, deque(parts)
+        self.delayed: list[tuple[float, Part]] = []  # Each with the time of its next attempt.
         self.lacking = len(parts)
-        # By file, the parts that wait to learn where its first request is redirected to.
+        # By file, the part that goes first to learn where it is redirected to, and then those that wait for it.
         self.held: dict[str, list[Part]] = {}
         self.ended = threading.Event()
         self.failed: Part | None = None
@@ -200,64 +214,119 @@ class Download:
     def next_part(self) -> Part | None:
         while self.queue:
             part = self.queue.popleft()
-            if self.pace.redirects and not part.failures and not self.links[part.name].is_answered:
-                if part.name in self.held:
-                    self.held[part.name].append(part)
-                    continue
-                self.held[part.name] = []
-            return part
+            if not self.pace.redirects or self.links[part.name].is_answered:
+                return part
+            held = self.held.setdefault(part.name, [part])
+            if held[0] is part:
+                return part
+            held.append(part)
         return None
 
 
 class _Request:
-    """One attempt at a part, which judges the reply."""
+    """A handle of libcurl, which makes one attempt at a part after another, and judges the replies."""
 
-    def __init__(self, download: Download, part: Part, socket: Socket, on_settled: Callable[..., None]) -> None:
-        self.download, self.part, self.socket, self.on_settled = download, part, socket, on_settled
-        self.head = download.links[part.name].head
+    download: Download
+    part: Part
+
+    def __init__(self, route: Route) -> None:
+        self.route, self.url = route, ""
+        self._head: list[bytes] = []
+        self._body: Any = None
+        self.curl = curl = pycurl.Curl()
+        options = {
+            pycurl.HEADERFUNCTION: self._head.append,
+            pycurl.WRITEFUNCTION: self._write,
+            pycurl.NOSIGNAL: True,
+            pycurl.PROTOCOLS: pycurl.PROTO_HTTP | pycurl.PROTO_HTTPS,
+            # HTTP/2 would put all requests on one connection, and a store limits the speed of each.
+            pycurl.HTTP_VERSION: pycurl.CURL_HTTP_VERSION_1_1,
+            pycurl.PATH_AS_IS: True,
+            pycurl.BUFFERSIZE: 128 * KIB,
+            pycurl.CONNECTTIMEOUT: _SILENCE_SECONDS,
+            pycurl.LOW_SPEED_TIME: _SILENCE_SECONDS,
+            pycurl.LOW_SPEED_LIMIT: 1,
+            # Both are set even if empty, or libcurl would look in the environment.
+            pycurl.PROXY: route.proxy,
+            pycurl.NOPROXY: "",
+        }
+        if isinstance(route.trust, str):
+            options |= {pycurl.CAINFO: None, pycurl.CAPATH: None}
+            options[pycurl.CAPATH if os.path.isdir(route.trust) else pycurl.CAINFO] = os.fsencode(route.trust)
+        elif not route.trust:
+            options |= {pycurl.SSL_VERIFYPEER: 0, pycurl.SSL_VERIFYHOST: 0}
+        for option, value in options.items():
+            curl.setopt(option, value)
+
+    def prepare(self, download: Download, part: Part) -> None:
+        link = download.links[part.name]
+        self.download, self.part, self.url = download, part, link.url
         self.size = 0 if part.file_size is None else part.stop - part.start
-        self.started_at = self.heard_at = time.monotonic()
+        self.started_at = time.monotonic()
         self.status: int | None = None
-        self.location: bytes | None = None
         self.is_final = False  # Whether another attempt would only get the same reply.
+        self._length = self._received = 0  # The length stays 0 unless the reply is the right one.
+        self._head.clear()
+        self.curl.setopt(pycurl.URL, link.url.encode())
+        self.curl.setopt(pycurl.HTTPHEADER, [*link.headers, b"Accept-Encoding: identity"])
+        self.curl.setopt(pycurl.RANGE, b"%d-%d" % (part.start, part.stop - 1))
 
-    def on_head(self, status: int, headers: dict[bytes, bytes], length: int | None) -> memoryview | None:
-        # A server may answer a request for all of a file as if there were no range.
-        if status == 200 and length and length == self.part.file_size:
-            status, headers = 206, {b"content-range": b"bytes 0-%d/%d" % (length - 1, length)} | headers
-        self.status = status
-        if status == 206:
-            return self._buffer(headers, length)
-        if status in SLOW_DOWN:
-            self.download.pace.slow_down(headers.get(b"retry-after", b""))
-        elif status in (301, 302, 303, 307, 308):
-            self.location = headers.get(b"location")
-        self.is_final = not is_transient(status)
-        # Reading a short message is cheaper than a new connection.
-        return _empty(length) if length is not None and length < SCRATCH_BYTES else None
-
-    def _buffer(self, headers: dict[bytes, bytes], length: int | None) -> memoryview | None:
-        part, stated = self.part, headers.get(b"content-range", b"")
-        file_size, stop = part.file_size, part.stop
+    def _judge_head(self) -> None:
+        head, part = b"".join(self._head).lower(), self.part
+        head = head[head.rfind(b"\nhttp/") + 1 :]  # A proxy's own reply may come before it.
+        self.status = status = int(head[9:12]) if head[9:12].isdigit() else 0
+        headers = dict(_HEADER.findall(head))
+        stated, file_size = headers.get(b"content-range", b"").rstrip(), part.file_size
         if file_size is None:
             total = stated.rpartition(b"/")[2]
             file_size = int(total) if total.isdigit() else 0
-            stop = min(stop, file_size)
-        self.is_final = (
-            stated != b"bytes %d-%d/%d" % (part.start, stop - 1, file_size)
-            or headers.get(b"content-encoding", b"identity") != b"identity"
-            or length is None
-        )
-        if self.is_final or length != stop - part.start:
+        stop = min(part.stop, file_size)
+        if status == 200:
+            # A server may answer a request for all of a file as if there were no range.
+            is_right = stop - part.start == file_size and b"\ncontent-length: %d\r" % file_size in head
+        else:
+            is_right = status == 206 and stated == b"bytes %d-%d/%d" % (part.start, stop - 1, file_size)
+        if is_right and headers.get(b"content-encoding", b"identity") == b"identity":
+            self._length, self._body = stop - part.start, part.target
+            return
+        self.is_final = not is_transient(status)
+        if status in SLOW_DOWN:
+            self.download.pace.slow_down(headers.get(b"retry-after", b""))
+
+    def _write(self, chunk: bytes) -> int | None:
+        """libcurl hangs up if this returns 0."""
+        if self.status is None:
+            self._judge_head()
+        start = self._received
+        self._received = stop = start + len(chunk)
+        if stop > self._length:
+            # Reading a short message is cheaper than a new connection.
+            return None if stop < _MAX_MESSAGE_BYTES else 0
+        if self._body is None:
+            if stop == self._length:
+                self._body = chunk
+                return None
+            self._body = _empty(self._length)
+        self._body[start:stop] = chunk
+        return None
+
+    def finish(self, error: int) -> Any:
+        """The part's bytes, or None."""
+        if self.status is None and self._head and not error:
+            self._judge_head()
+        self.is_final |= error in (pycurl.E_PEER_FAILED_VERIFICATION, pycurl.E_OPERATION_TIMEDOUT)
+        if error or not self._length or self._received != self._length:
             return None
-        return part.target or _empty(length)
+        return self._body if isinstance(self._body, bytes) else self._body.toreadonly()
+
+    def release(self) -> None:
+        """An idle handle must keep no data alive."""
+        self._body = None
+        del self.download, self.part
 
     def is_slow(self, now: float, patience: float) -> bool:
         # Once a reply has begun, it is more often this machine that is slow.
         return now - self.started_at > patience * (1 + self.size / _PART_BYTES) * (1 if self.status is None else 3)
-
-    def on_end(self, body: memoryview | None) -> None:
-        self.on_settled(self, body if self.status == 206 else None)
 
 
 def _request_limit() -> int:
@@ -271,152 +340,156 @@ def _request_limit() -> int:
 
 
 class _Downloader:
-    """The thread, the sockets and the limits of one process. Only `run` is called from other threads."""
+    """The thread, the connections and the limits of one process. Only `run` is called from other threads."""
 
     def __init__(self) -> None:
-        self._loop = asyncio.SelectorEventLoop()
-        self._scratch = bytearray(SCRATCH_BYTES)
-        self._idle: dict[Route, dict[Socket, None]] = {}
-        self._paces: dict[object, _Pace] = {}
-        self._downloads: list[Download] = []
-        self._running: dict[_Request, None] = {}
         self._max_requests = _request_limit()
+        self._multi = pycurl.CurlMulti()
+        self._multi.setopt(pycurl.M_MAXCONNECTS, self._max_requests)
+        self._inbox: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
+        self._paces: dict[str, _Pace] = {}
+        self._downloads: list[Download] = []
+        self._running: dict[pycurl.Curl, _Request] = {}
+        self._idle: dict[Route, list[_Request]] = {}
         self._bytes = 0
-        self._is_watching = False
+        self._watched_at = 0.0
         threading.Thread(target=self._serve, name="snapshot-io-downloads", daemon=True).start()
-
-    def _serve(self) -> None:
-        # This frame never ends, so the loop and the sockets are never finalized. At exit that would warn, and in a
-        # forked child it would disturb the selector that it shares with its parent.
-        self._loop.run_forever()
 
     def run(self, parts: Sequence[Part], links: dict[str, Link], delays: Sequence[float]) -> Download:
         store = links[parts[0].name].store
         download = Download(parts, links, delays, self._paces.get(store) or self._paces.setdefault(store, _Pace()))
         try:
-            self._loop.call_soon_threadsafe(self._begin, download)
+            self._inbox.put(partial(self._downloads.append, download))
             while not download.ended.wait(0.05):
-                pass
+                raise_if_cancelled()
         except BaseException:
-            self._loop.call_soon_threadsafe(self._end, download)
+            self._inbox.put(partial(self._end, download))
             raise
         return download
 
-    def _begin(self, download: Download) -> None:
-        self._downloads.append(download)
-        if not self._is_watching:
-            self._is_watching = True
-            self._loop.call_later(_WATCH_SECONDS, self._watch)
+    def _serve(self) -> None:
+        # This frame never ends, so a forked child never closes the connections that it shares with its parent.
+        while True:
+            try:
+                self._wait()
+                self._step()
+            except Exception:
+                # Such as an option that this libcurl lacks. Nobody may be left waiting.
+                for download in list(self._downloads):
+                    download.failed = next((part for part in download.parts if part.data is None), None)
+                    self._end(download)
+
+    def _wait(self) -> None:
+        """For a socket, or for word from another thread. libcurl's wait can't be woken, so it is short."""
+        if not self._downloads:
+            self._inbox.get()()
+        elif self._inbox.empty() and self._multi.select(0.003) <= 0:
+            # It returns at once while it has no socket to wait for.
+            with contextlib.suppress(queue.Empty):
+                self._inbox.get(timeout=0.001)()
+        while not self._inbox.empty():
+            self._inbox.get()()
+
+    def _step(self) -> None:
         self._send_more()
+        while True:
+            self._multi.perform()
+            _, succeeded, failed = self._multi.info_read()
+            for curl, error, _ in [*((curl, 0, "") for curl in succeeded), *failed]:
+                # The end of another may have cancelled it.
+                if request := self._running.get(curl):
+                    self._settle(request, request.finish(error))
+            if time.monotonic() > self._watched_at + _WATCH_SECONDS:
+                self._watch()
+            if not self._send_more() or not self._inbox.empty():
+                return
 
-    def _end(self, download: Download, failed: _Request | None = None) -> None:
-        if download not in self._downloads:
-            return
-        self._downloads.remove(download)
-        if failed is not None:
-            download.failed, download.status = failed.part, failed.status
-        self._cancel([request for request in self._running if request.download is download])
-        download.ended.set()
+    def _end(self, download: Download) -> None:
+        if download in self._downloads:
+            self._downloads.remove(download)
+            for request in [request for request in self._running.values() if request.download is download]:
+                self._release(request)
+            download.ended.set()
 
-    def _cancel(self, requests: list[_Request]) -> None:
-        for request in requests:
-            request.socket.close()
-            self._release(request)
-
-    def _send_more(self) -> None:
+    def _send_more(self) -> bool:
+        """Whether there was any to send."""
+        before, now = len(self._running), time.monotonic()
         for download in self._downloads:
             pace = download.pace
-            while download.queue and pace.running < pace.limit and pace.paused_until <= time.monotonic():
+            while download.queue and pace.running < pace.limit and pace.paused_until <= now:
                 if len(self._running) >= self._max_requests or self._bytes >= _MAX_BYTES:
-                    return
+                    break
                 if part := download.next_part():
                     self._send(download, part)
+        return len(self._running) > before
 
     def _send(self, download: Download, part: Part) -> None:
-        request = _Request(download, part, self._socket_for(download.links[part.name].route), self._settle)
-        self._running[request] = None
+        route = download.links[part.name].route
+        request = idle.pop() if (idle := self._idle.get(route)) else _Request(route)
+        request.prepare(download, part)
+        self._multi.add_handle(request.curl)
+        self._running[request.curl] = request
         self._bytes += request.size
         download.pace.running += 1
-        request.socket.send(b"%bRange: bytes=%d-%d\r\n\r\n" % (request.head, part.start, part.stop - 1), request)
 
     def _release(self, request: _Request) -> None:
-        del self._running[request]
+        del self._running[request.curl]
         self._bytes -= request.size
         request.download.pace.running -= 1
-        if request.socket.is_open:
-            self._idle.setdefault(request.socket.route, {})[request.socket] = None
+        self._multi.remove_handle(request.curl)
+        request.release()
+        self._idle.setdefault(request.route, []).append(request)
 
-    def _socket_for(self, route: Route) -> Socket:
-        while idle := self._idle.get(route):
-            socket = idle.popitem()[0]
-            if abs(time.time() - socket.used_at) < _IDLE_SECONDS:
-                return socket
-            socket.close()
-        others = [idle for idle in self._idle.values() if idle]
-        if others and len(self._running) + sum(map(len, others)) >= self._max_requests:
-            next(iter(others[0])).close()
-        return Socket(self._loop, route, self._scratch, self._drop)
-
-    def _drop(self, socket: Socket) -> None:
-        self._idle.get(socket.route, {}).pop(socket, None)
-
-    def _settle(self, request: _Request, body: memoryview | None) -> None:
-        self._release(request)
+    def _settle(self, request: _Request, data: Any) -> None:
         download, part = request.download, request.part
-        twins = [other for other in self._running if other.part is part] if part.is_hedged else []
-        if body is not None:
-            part.data = body.toreadonly()
-            self._cancel(twins)
+        self._release(request)
+        twins = [other for other in self._running.values() if other.part is part] if part.is_hedged else []
+        if data is not None:
+            part.data = data
+            for twin in twins:
+                self._release(twin)
             download.links[part.name].is_answered = True
-            download.queue.extend(download.held.pop(part.name, ()))
+            if held := download.held.pop(part.name, None):
+                download.queue.extend(held[1:])
             download.pace.note_reply(time.monotonic() - request.started_at, request.size)
             download.lacking -= 1
             if not download.lacking:
                 self._end(download)
         elif not twins:
             part.is_hedged = False
-            self._try_again(request)
-        self._send_more()
+            self._try_again(request, download, part)
 
-    def _try_again(self, request: _Request) -> None:
-        download, part = request.download, request.part
+    def _try_again(self, request: _Request, download: Download, part: Part) -> None:
         link = download.links[part.name]
-        if request.location and link.redirects < _MAX_REDIRECTS:
-            # What can't be followed here is left to the store's own client.
-            with contextlib.suppress(Exception):
-                if link.head is request.head:
-                    link.redirect(request.location)
-                download.pace.redirects = True
-                self._send(download, part)
-                return
-        if request.is_final or request.socket.is_untrusted or part.failures >= len(download.delays):
-            self._end(download, request)
+        if link.redirects < _MAX_REDIRECTS and (location := request.curl.getinfo(pycurl.REDIRECT_URL)):
+            if link.url is request.url:
+                link.redirect(location)
+            download.pace.redirects = True
+            download.queue.appendleft(part)
+        elif request.is_final or part.failures >= len(download.delays):
+            download.failed, download.status = part, request.status
+            self._end(download)
         else:
-            delay = download.delays[part.failures] * random.SystemRandom().uniform(0.5, 1.5)
+            if delay := download.delays[part.failures]:
+                download.delayed.append((time.monotonic() + delay * random.SystemRandom().uniform(0.5, 1.5), part))
+            else:
+                download.queue.appendleft(part)
             part.failures += 1
-            self._loop.call_later(delay, self._retry, download, part)
-
-    def _retry(self, download: Download, part: Part) -> None:
-        download.queue.appendleft(part)
-        self._send_more()
 
     def _watch(self) -> None:
-        """Send slow requests a second time, and give up on silent ones. That is cheaper than a timer for each."""
-        self._is_watching = bool(self._downloads)
-        if self._is_watching:
-            self._loop.call_later(_WATCH_SECONDS, self._watch)
-        now = time.monotonic()
-        if silent := next((one for one in self._running if now - one.heard_at > _SILENCE_SECONDS), None):
-            self._end(silent.download, silent)
+        """Queue the parts whose delay is over, and hedge: send slow requests a second time."""
+        self._watched_at = now = time.monotonic()
+        for download in self._downloads:
+            download.queue.extendleft(part for due, part in download.delayed if due <= now)
+            download.delayed = [(due, part) for due, part in download.delayed if due > now]
         # While a download has parts left to start, a slow one holds nothing up.
         patience = {download: download.pace.patience() for download in self._downloads if not download.queue}
-        for request in list(self._running) if patience else ():
+        for request in list(self._running.values()) if patience else ():
             download, part = request.download, request.part
             is_slow = download in patience and request.is_slow(now, patience[download])
             if is_slow and not part.is_hedged and download.pace.pay_for_hedge(request.size):
                 part.is_hedged = True
                 self._send(download, part)
-        self._send_more()
 
 
 # By process, since a thread doesn't survive a fork.

@@ -16,13 +16,11 @@ import urllib.request
 import weakref
 from collections.abc import Callable, Iterable
 from typing import Any
-from urllib.parse import urlencode
+from urllib.parse import urlencode, urlsplit
 
 from fsspec.asyn import sync
-from yarl import URL
 
-from snapshot_io._storage.downloader import Link
-from snapshot_io._storage.sockets import Route, basic_login
+from snapshot_io._storage.downloader import IS_AVAILABLE, Link, Route
 
 # S3 wants a request within five minutes of its signature, and clients renew credentials at least that long ahead.
 _RENEW_SECONDS = 240
@@ -41,38 +39,21 @@ def _allow_only(options: Iterable[str], harmless: str) -> None:
         raise _UnknownOption
 
 
-@functools.cache
-def _trusting(certificates: str | bool) -> ssl.SSLContext:
-    """The certificates are a file or a folder, True for the system's, or False to trust anyone."""
-    if isinstance(certificates, str):
-        if os.path.isdir(certificates):
-            return ssl.create_default_context(capath=certificates)
-        return ssl.create_default_context(cafile=certificates)
-    context = ssl.create_default_context()
-    if not certificates:
-        context.check_hostname, context.verify_mode = False, ssl.CERT_NONE
-    return context
+def _system_certificates() -> str | bool:
+    """Those that Python's own clients trust."""
+    paths = ssl.get_default_verify_paths()
+    return paths.cafile or paths.capath or True
 
 
-def _proxy_from_environment(url: URL) -> str | None:
-    proxies = urllib.request.getproxies()
-    proxy = proxies.get(url.scheme) or proxies.get("all")
-    return proxy if proxy and not urllib.request.proxy_bypass(f"{url.host}:{url.port}") else None
+def _proxy_from_environment(origin: str) -> str | None:
+    proxies, parts = urllib.request.getproxies(), urlsplit(origin)
+    proxy = proxies.get(parts.scheme) or proxies.get("all")
+    return proxy if proxy and not urllib.request.proxy_bypass(parts.netloc) else None
 
 
-def _routes(trust: ssl.SSLContext | str | bool, proxy_for: Callable[[URL], str | None]) -> Callable[[URL], Route]:
-    @functools.cache
-    def to_server(url: URL) -> Route:
-        proxy = URL(given if "://" in given else f"http://{given}") if (given := proxy_for(url)) else None
-        # Of all the kinds of proxy, the downloader knows only a plain one that tunnels TLS.
-        is_known = (url.scheme, proxy and proxy.scheme) in (("http", None), ("https", None), ("https", "http"))
-        if not is_known or not url.raw_host or not url.port:
-            raise _UnknownOption
-        if url.scheme == "http":
-            return Route(url.raw_host, url.port, None, None)
-        return Route(url.raw_host, url.port, trust if isinstance(trust, ssl.SSLContext) else _trusting(trust), proxy)
-
-    return lambda url: to_server(url.origin())
+def _routes(trust: str | bool, proxy_for: Callable[[str], str | None]) -> Callable[[str], Route]:
+    trust = _system_certificates() if trust is True else trust
+    return functools.cache(lambda origin: Route(proxy_for(origin) or "", trust))
 
 
 class _Signed(Exception):
@@ -122,7 +103,10 @@ async def _sign_s3(filesystem: Any, paths: list[str]) -> list[Link]:
     verify = filesystem.client_kwargs.get("verify")
     if verify is None:
         verify = filesystem.session.get_config_variable("ca_bundle") or os.environ.get("REQUESTS_CA_BUNDLE", True)
-    links, routes = [], _routes(verify and os.fspath(get_cert_path(verify)), lambda url: proxies.get(url.scheme))
+    links, routes = (
+        [],
+        _routes(verify and os.fspath(get_cert_path(verify)), lambda origin: proxies.get(urlsplit(origin).scheme)),
+    )
     _is_signing.set(True)  # For this task alone. Others may be using the same client.
     for bucket, key, version in map(filesystem.split_path, paths):
         try:
@@ -130,13 +114,12 @@ async def _sign_s3(filesystem: Any, paths: list[str]) -> list[Link]:
                 "get_object", Bucket=bucket, Key=key, **({"VersionId": version} if version else {})
             )
         except _Signed as signed:
-            url = URL(signed.request.url, encoded=True)
             headers = {
                 name: value.decode() if isinstance(value, bytes) else value
                 for name, value in signed.request.headers.items()
                 if not name.startswith("amz-sdk-")  # These count the attempts of one request.
             }
-            links.append(Link(url, headers, routes))
+            links.append(Link(signed.request.url, headers, routes))
     return links
 
 
@@ -152,17 +135,17 @@ def _web_links(filesystem: Any, paths: list[str]) -> list[Link]:
     _allow_only(filesystem.client_kwargs, "headers auth trust_env")
     options, session_options = filesystem.kwargs, filesystem.client_kwargs
     headers = {**(session_options.get("headers") or {}), **options.get("headers", {})}
-    urls = list(map(filesystem.encode_url, paths))
     if auth := options.get("auth") or session_options.get("auth"):
         headers["Authorization"] = auth.encode()
-    if urls[0].user or urls[0].password:
-        headers["Authorization"] = basic_login(urls[0])
+    if not isinstance(verify := options.get("ssl", True), bool):
+        raise _UnknownOption
 
-    def proxy_for(url: URL) -> str | None:
-        return options.get("proxy") or (_proxy_from_environment(url) if session_options.get("trust_env") else None)
+    def proxy_for(origin: str) -> str | None:
+        from_environment = _proxy_from_environment(origin) if session_options.get("trust_env") else None
+        return str(options.get("proxy") or from_environment or "")
 
-    routes = _routes(options.get("ssl", True), proxy_for)
-    return [Link(url, headers, routes) for url in urls]
+    routes = _routes(verify, proxy_for)
+    return [Link(str(filesystem.encode_url(path)), headers, routes) for path in paths]
 
 
 def _azure_links(filesystem: Any, paths: list[str]) -> list[Link]:
@@ -188,7 +171,7 @@ def _azure_links(filesystem: Any, paths: list[str]) -> list[Link]:
         if key := getattr(credential, "account_key", None):
             name = credential.account_name
             url += "?" + generate_blob_sas(name, container, blob, account_key=key, permission="r", expiry=expiry)
-        links.append(Link(URL(url, encoded=True), headers, routes))
+        links.append(Link(url, headers, routes))
     return links
 
 
@@ -217,8 +200,8 @@ def _google_links(filesystem: Any, paths: list[str]) -> list[Link]:
     filesystem.credentials.apply(headers)
     payer = filesystem.project if filesystem.requester_pays is True else filesystem.requester_pays
     query = f"&{urlencode({'userProject': payer})}" if payer else ""
-    routes = _routes(True, _proxy_from_environment if filesystem.session_kwargs.get("trust_env") else lambda url: None)
-    return [Link(URL(filesystem.url(path) + query), headers, routes) for path in paths]
+    routes = _routes(True, _proxy_from_environment if filesystem.session_kwargs.get("trust_env") else lambda _: None)
+    return [Link(filesystem.url(path) + query, headers, routes) for path in paths]
 
 
 def _hub_links(filesystem: Any, paths: list[str]) -> list[Link]:
@@ -239,7 +222,7 @@ def _hub_links(filesystem: Any, paths: list[str]) -> list[Link]:
 
     headers = build_hf_headers(token=filesystem.token)
     routes = _routes(os.environ.get("REQUESTS_CA_BUNDLE") or True, _proxy_from_environment)
-    return [Link(URL(url_of(path)), headers, routes) for path in paths]
+    return [Link(url_of(path), headers, routes) for path in paths]
 
 
 # By the module of a file system's class. A user's subclass may read in a way of its own.
@@ -257,7 +240,7 @@ def sign(filesystem: Any, paths: list[str]) -> list[Link]:
     """A link for each path, or none at all."""
     signer = _SIGNERS.get(type(filesystem).__module__)
     try:
-        return signer(filesystem, paths) if signer else []
+        return signer(filesystem, paths) if signer and IS_AVAILABLE else []
     except Exception:
         # The store's own client is asked next, and says what is wrong.
         return []

@@ -10,7 +10,7 @@ from typing import Any, BinaryIO, TypeVar
 from snapshot_io._base.errors import Problem, missing
 from snapshot_io._base.limits import MIB
 from snapshot_io._base.profiling import timed
-from snapshot_io._base.threads import run_ahead
+from snapshot_io._base.threads import raise_if_cancelled, run_ahead
 from snapshot_io._storage import downloader
 from snapshot_io._storage.base import (
     Entry,
@@ -331,6 +331,7 @@ class RemoteStorage(Storage):
 
     def _fill_with_client(self, parts: Sequence[Part]) -> None:
         """The parts are of one file."""
+        raise_if_cancelled()
         name = parts[0].name
         try:
             if not self._ask(name, partial(_read_parts, parts)):

@@ -5,7 +5,6 @@ import itertools
 import os
 import random
 import signal
-import socket
 import subprocess
 import sys
 import threading
@@ -15,13 +14,14 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from snapshot_io._base.threads import Cancelled, TaskQueue
 from snapshot_io._storage.base import FileRange, SizeMismatch
 from snapshot_io._storage.locate import storage_at
 from tests.support.optional import need
 from tests.support.ranges import Files, watch_own_client
 from tests.support.web import Reply, serving
 
-need("fsspec"), need("aiohttp")
+need("fsspec"), need("pycurl")
 from snapshot_io._storage import downloader  # noqa: E402
 
 MIB = 2**20
@@ -88,28 +88,19 @@ def test_a_whole_file_may_come_as_if_there_were_no_range(web, files, left):
     assert not left
 
 
-def test_a_reply_in_chunks_is_left_to_the_general_client(web, files, left):
+def test_a_reply_may_come_in_chunks(web, files, left):
     web.fail("", lambda reply: reply._replace(headers=[*reply.headers, ("Transfer-Encoding", "chunked")]))
     files.check(storage_at(web.url))
-    assert len(left) == len(files.ranges)
-
-
-def test_a_reply_that_comes_byte_by_byte_on_a_connection_that_then_ends(left):
-    def serve():
-        for _ in range(2):
-            with listener.accept()[0] as client:
-                client.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-                client.recv(9999)
-                for byte in b"HTTP/1.0 206 OK\r\ncontent-LENGTH:3 \r\nContent-Range: bytes 1-3/9\r\n\r\nabc":
-                    client.send(bytes([byte]))
-                    time.sleep(0.0005)
-
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        threading.Thread(target=serve, daemon=True).start()
-        storage = storage_at(f"http://127.0.0.1:{listener.getsockname()[1]}")
-        for _ in range(2):
-            assert storage.read_ranges([FileRange("a", 9, 1, 3)]) == [b"abc"]
     assert not left
+
+
+def test_the_general_client_takes_over_if_libcurl_is_missing_or_fails(web, files, monkeypatch, left):
+    monkeypatch.setattr(downloader._Request, "prepare", lambda *arguments: 1 / 0)
+    files.check(storage_at(web.url))
+    monkeypatch.setattr("snapshot_io._storage.links.IS_AVAILABLE", False)
+    monkeypatch.setattr(downloader, "download", None)
+    files.check(storage_at(web.url))
+    assert len(left) == 16
 
 
 @pytest.mark.parametrize(("limit", "value"), [("_MAX_REQUESTS", 20), ("_MAX_BYTES", 2000)])
@@ -167,8 +158,9 @@ def test_few_requests_are_sent_again_however_many_are_slow():
     assert sum(pace.pay_for_hedge(1000) for _ in range(200)) == 10
 
 
-def test_a_silent_server_is_left_to_the_general_client(web, files, monkeypatch, left):
-    monkeypatch.setattr(downloader, "_SILENCE_SECONDS", 0.05)
+@pytest.mark.slow
+def test_a_silent_server_is_left_to_the_general_client(web, files, own_downloader, monkeypatch, left):
+    monkeypatch.setattr(downloader, "_SILENCE_SECONDS", 1)
     is_done = threading.Event()
     web.tamper = lambda request, reply: (request.headers["User-Agent"] != "snapshot_io" or is_done.wait(60)) and reply
     files.check(storage_at(web.url), files.ranges[:1])
@@ -252,6 +244,20 @@ def test_ctrl_c_cancels_what_is_under_way(web, files, own_downloader):
     is_done.set()
 
 
+def test_a_task_that_is_cancelled_stops_waiting(web, files):
+    def hold(request, reply):
+        has_begun.set()
+        is_done.wait(60)
+
+    has_begun, is_done, web.tamper, queue = threading.Event(), threading.Event(), hold, TaskQueue(1)
+    task = queue.submit(lambda: files.check(storage_at(web.url)))
+    has_begun.wait(60)
+    queue.close()
+    with pytest.raises(Cancelled):
+        task.result()
+    is_done.set()
+
+
 SCRIPT = """
 import asyncio, os, sys, warnings
 from snapshot_io._storage import remote
@@ -275,6 +281,6 @@ assert storage.read_ranges(ranges) == first
 
 
 def test_in_a_running_loop_and_on_both_sides_of_a_fork_and_nothing_warns_at_exit(web, files):
-    result = subprocess.run([sys.executable, "-X", "dev", "-c", SCRIPT, web.url], capture_output=True, timeout=120)
-    assert (result.returncode, [line for line in result.stderr.splitlines() if b" took " not in line]) == (0, [])
+    result = subprocess.run([sys.executable, "-W", "always", "-c", SCRIPT, web.url], capture_output=True, timeout=120)
+    assert (result.returncode, result.stderr) == (0, b"")
     assert len(web.requests) == (12 if hasattr(os, "fork") else 8)

@@ -7,7 +7,6 @@ import hmac
 import logging
 import pickle
 import re
-import ssl
 import time
 import traceback
 import types
@@ -26,7 +25,7 @@ SIGNATURE = "signature=sesame"
 
 @pytest.fixture
 def left(monkeypatch):
-    need("fsspec")
+    need("fsspec"), need("pycurl")
     return watch_own_client(monkeypatch)
 
 
@@ -194,18 +193,20 @@ def test_a_proxy_for_plain_http_is_not_bypassed(web, tmp_path, files, left):
     assert not web.requests
 
 
-def test_a_server_gets_a_request_only_if_it_is_trusted_under_its_name(secure, certificate, tmp_path, left, no_waiting):
-    files, trusting = Files(tmp_path, count=100), {"ssl": ssl.create_default_context(cafile=certificate)}
-    whole = [files.ranges[0]._replace(size=10**6)]
-    for url, options in [(secure.url, {}), (secure.url.replace("127.0.0.1", "localhost"), trusting)]:
+def test_a_server_gets_a_request_only_if_it_is_trusted_under_its_name(
+    secure, certificate, tmp_path, left, no_waiting, monkeypatch
+):
+    def assert_refused(url):
         with pytest.raises(OSError, match="CERTIFICATE_VERIFY_FAILED"):
-            files.check(storage_at(url, options), whole)
-    assert not secure.requests
-    left.clear()
-    for options in (trusting, {"ssl": False}):
-        storage = storage_at(secure.url, options)
-        files.check(storage, whole), files.check(storage, files.ranges[:3])
-    assert not left
+            files.check(storage_at(url), files.ranges[:1])
+
+    files = Files(tmp_path)
+    files.check(storage_at(secure.url, {"ssl": False}))
+    assert_refused(secure.url)
+    monkeypatch.setenv("SSL_CERT_FILE", str(certificate))
+    assert_refused(secure.url.replace("127.0.0.1", "localhost"))
+    files.check(storage_at(secure.url))
+    assert (len(secure.requests), len(left)) == (16, 2)
 
 
 @pytest.mark.parametrize("fault", [Reply(403), Reply(503), Reply(206, b"?", [("Content-Length", 9)]), None])
@@ -267,8 +268,8 @@ def test_azure_with_a_token(secure, certificate, files, left, clock, monkeypatch
             pass
 
     need("adlfs")
-    monkeypatch.setattr("snapshot_io._storage.links._trusting", lambda _: trusting)
-    tokens, trusting = [], ssl.create_default_context(cafile=certificate)
+    monkeypatch.setenv("SSL_CERT_FILE", str(certificate))
+    tokens = []
     secure.tamper = lambda request, reply: (
         reply if request.headers["Authorization"] == f"Bearer {tokens[-1]}" else Reply(401)
     )
