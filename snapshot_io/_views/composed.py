@@ -21,7 +21,7 @@ from snapshot_io._catalog.labels import joined_metadata
 from snapshot_io._columns.columns import Chunk, as_varlen, fixed_bytes, interleaved
 from snapshot_io._columns.containers import ranges_joined
 from snapshot_io._columns.dtypes import INT64, Array
-from snapshot_io._formats.table import Blocks, Info, Placement, ReadCosts, Table, take
+from snapshot_io._formats.table import Blocks, Info, Placement, ReadCosts, Table
 from snapshot_io._order.base import INDEX_BYTES, Counted, Order, OrderExtent, joined, joined_spans, sliced
 from snapshot_io._order.permutation import derive_key
 from snapshot_io._read.fetching import Fetcher
@@ -182,10 +182,13 @@ def read_in_order(
     spans = None if is_scattered else joined_spans(order.plan_stretches(starts, stops))
     if spans is None:
         positions = order.locate(starts if is_scattered else ranges_joined(starts, stops))
-        return table.read(positions, positions + 1, columns, in_a_pass)
-    starts, stops = np.array(spans.stretches, INT64).T
-    chunk = table.read(starts, stops, columns, in_a_pass)
-    return chunk if spans.picks is None else take(chunk, spans.picks)
+    else:
+        starts, stops = np.array(spans.stretches, INT64).T
+        if spans.picks is None:
+            return table.read(starts, stops, columns, in_a_pass)
+        # So each element of a mix is copied straight to its place.
+        positions = ranges_joined(starts, stops)[spans.picks]
+    return table.read(positions, positions + 1, columns, in_a_pass)
 
 
 def count_items(table: Table, positions: Array, column: int) -> Array:

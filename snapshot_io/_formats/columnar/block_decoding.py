@@ -120,7 +120,7 @@ class StoredBlock:
         return Chunk(len(rows), [self._column(number).take(file, starts, stops, rows) for number in columns])
 
     def read_one(self, file: InputFile, row: int, columns: Sequence[int]) -> list[Any]:
-        return [self._column(number).read_one(file, row) for number in columns]
+        return [(self._columns.get(number) or self._column(number)).read_one(file, row) for number in columns]
 
     def item_counts(self, file: InputFile, rows: Array, column: int) -> Array:
         return self._column(column).item_counts(file, rows)

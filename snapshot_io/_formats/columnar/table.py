@@ -39,8 +39,13 @@ from snapshot_io._storage.base import InputFile, Prefetched, SizeMismatch, Stora
 
 T = TypeVar("T")
 _Decode = Callable[[OpenedBlock, InputFile, Visit], T]
+_Blocks = dict[tuple[int, int], OpenedBlock]  # By their shards and their numbers in those.
 
 _USUAL_PAGE_BYTES = 16 * KIB
+
+
+def _one_row(columns: Sequence[int], block: OpenedBlock, file: InputFile, visit: Visit) -> list[Any]:
+    return block.read_one(file, visit.rows[0][0], columns)
 
 
 class ColumnarTable(ListedTable):
@@ -126,25 +131,28 @@ class ColumnarTable(ListedTable):
                     return values
             except (ShardFault, SizeMismatch):
                 pass
-        return self._at(position, columns, lambda block, file, row: block.read_one(file, row, columns), with_pages=True)
+        return self._retrying(self._read_row, position, columns)
+
+    def _read_row(self, position: int, columns: Sequence[int]) -> list[Any]:
+        visit = self._visit_of(position)
+        decode = partial(_one_row, columns)
+        if self._files.path(visit.file) is None:
+            return self._decode([visit], columns, decode, with_pages=True)[0]
+        with self._files.open(visit.file) as file:
+            return self._decode_in(file, visit, decode, with_pages=True)
 
     def read_items(self, position: int, column: int, start: int, stop: int) -> "Array | None":
-        return self._at(position, [column], lambda block, file, row: block.read_items(file, row, column, start, stop))
+        def decode(block: OpenedBlock, file: InputFile, visit: Visit) -> "Array | None":
+            return block.read_items(file, visit.rows[0][0], column, start, stop)
 
-    def _at(
-        self, position: int, columns: Sequence[int], read: Callable[[Any, InputFile, int], T], with_pages: bool = False
-    ) -> T:
-        """`read(block, file, row)` for the element at a position."""
+        return self._retrying(lambda: self._decode([self._visit_of(position)], [column], decode, with_pages=False))[0]
 
-        def attempt() -> T:
-            shard = bisect.bisect_right(self._file_starts, position) - 1
-            starts, row = self._files.index(shard).start_list, position - self._file_starts[shard]
-            number = bisect.bisect_right(starts, row) - 1
-            row -= starts[number]
-            visits = [Visit(shard, range(number, number + 1), [(row, row + 1)])]
-            return self._decode(visits, columns, lambda block, file, _: read(block, file, row), with_pages)[0]
-
-        return self._retrying(attempt)
+    def _visit_of(self, position: int) -> Visit:
+        shard = bisect.bisect_right(self._file_starts, position) - 1
+        starts, row = self._files.index(shard).start_list, position - self._file_starts[shard]
+        number = bisect.bisect_right(starts, row) - 1
+        row -= starts[number]
+        return Visit(shard, range(number, number + 1), [(row, row + 1)])
 
     def item_counts(self, positions: Array, column: int) -> Array:
         starts, stops = positions, positions + 1
@@ -155,7 +163,9 @@ class ColumnarTable(ListedTable):
             return block.item_counts(file, ranges_joined(*np.array(visit.rows).T), column)
 
         ranges, rows = in_stored_order(starts, stops)
-        counts = np.concatenate(self._retrying(lambda: self._decode(self.plan(ranges), [column], count, False)))
+        counts = np.concatenate(
+            self._retrying(lambda: self._decode(self.plan(ranges), [column], count, with_pages=False))
+        )
         return counts if rows is None else counts[rows]
 
     def read_visits(self, visits: list[Visit], columns: Sequence[int], in_a_pass: bool) -> list[Chunk]:
@@ -180,15 +190,19 @@ class ColumnarTable(ListedTable):
         results = []
         for shard, own in by_shard.items():
             with files.get(shard) or self._files.open(shard) as file:
-                for visit in own:
-                    try:
-                        block = blocks.get((shard, visit.blocks.start)) or self._open(file, visit, with_pages)
-                        results.append(decode(block, file, visit))
-                    except Malformed as error:
-                        offset = error.offset or self._files.index(shard).place(visit.blocks.start).record_offset
-                        where = self.storage.describe(self._names[shard])
-                        raise ShardFault(shard, corrupt(where, offset, error)) from None
+                results += [self._decode_in(file, visit, decode, with_pages, blocks) for visit in own]
         return results
+
+    def _decode_in(
+        self, file: InputFile, visit: Visit, decode: _Decode[T], with_pages: bool, opened: _Blocks | None = None
+    ) -> T:
+        shard, number = key = visit.file, visit.blocks.start
+        try:
+            block = self._blocks.get(key) or (opened and opened.get(key)) or self._open(file, visit, with_pages)
+            return decode(block, file, visit)
+        except Malformed as error:
+            offset = error.offset or self._files.index(shard).place(number).record_offset
+            raise ShardFault(shard, corrupt(self.storage.describe(self._names[shard]), offset, error)) from None
 
     def _fetch(
         self,
@@ -197,9 +211,9 @@ class ColumnarTable(ListedTable):
         columns: Sequence[int],
         with_pages: bool,
         in_a_pass: bool,
-    ) -> dict[tuple[int, int], OpenedBlock]:
+    ) -> _Blocks:
         """Fill the files with what the visits read, in three steps that each tell the next what to ask for."""
-        blocks: dict[tuple[int, int], OpenedBlock] = {}
+        blocks: _Blocks = {}
 
         def fetch(needs_of: Callable[[Prefetched, Visit], Iterable[tuple[int, int, int]]]) -> None:
             needs: list[Need] = []
