@@ -11,6 +11,7 @@ import numpy as np
 
 import snapshot_io as sio
 from benchmarks.method import Session
+from benchmarks.store_server import serving
 from snapshot_io._catalog.metadata import METADATA_NAME, decode_metadata, encode_metadata
 
 QUALITY, FIRST_BATCH = "shuffle", "first batch"
@@ -39,29 +40,6 @@ print(json.dumps([seconds, peak, loader.state_dict()]))
 """
 
 
-def _count_reads() -> list[int]:
-    """Make counted:// the local files, read as an object store's are. The result gets the size of each read."""
-    import fsspec
-    from fsspec.implementations.local import LocalFileSystem
-
-    reads: list[int] = []
-
-    class CountedFiles(LocalFileSystem):
-        protocol = "counted"
-
-        @classmethod
-        def _strip_protocol(cls, path: str) -> str:
-            return super()._strip_protocol(path.removeprefix("counted://"))
-
-        def cat_file(self, path: str, start: int | None = None, end: int | None = None, **options: Any) -> bytes:
-            content = super().cat_file(path, start, end, **options)
-            reads.append(len(content))
-            return content
-
-    fsspec.register_implementation("counted", CountedFiles, clobber=True)
-    return reads
-
-
 def _write_sorted(path: Path, per_class: int, values: int, **options: Any) -> sio.Snapshot:
     random = np.random.default_rng(0)
     with sio.Writer(path, **options) as writer:
@@ -75,15 +53,16 @@ def shuffle_quality(session: Session) -> None:
     """Nothing is timed, so one epoch settles each figure."""
     path = session.path("sorted")
     snap = _write_sorted(path, max(1, round(1000 * session.scale)), values=256)
-    reads = _count_reads()
     size, labels = snap.info.stored_bytes, snap.select("label")
-    for name, options in SHUFFLES.items():
-        reads.clear()
-        classes = _classes(sio.open(f"counted://{path}").shuffle(0, **options))
-        if sum(reads) < 0.99 * size:
-            raise AssertionError("some requests were not counted")
-        figures = {"requests per GB": len(reads) / size * 1e9, "bytes fetched / stored": sum(reads) / size}
-        session.record(QUALITY, name, {"classes in a batch": classes} | figures)
+    with serving(session.folder.parent) as store:
+        for name, options in SHUFFLES.items():
+            served = sio.open(f"s3://{session.folder.name}/{path.name}", storage_options=store.options)
+            classes = _classes(served.shuffle(0, **options))
+            requests, fetched = store.counts()
+            if fetched < 0.99 * size:
+                raise AssertionError("some requests were not counted")
+            figures = {"requests per GB": requests / size * 1e9, "bytes fetched / stored": fetched / size}
+            session.record(QUALITY, name, {"classes in a batch": classes} | figures)
     session.record(QUALITY, "`uniform=True`", {"classes in a batch": _classes(labels.shuffle(0, uniform=True))})
 
 

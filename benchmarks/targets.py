@@ -146,7 +146,7 @@ def store_costs(figures: dict[str, float]) -> Iterator[tuple[str, float, float |
         ("Requests in an epoch", stores.REQUESTS, None),
         ("The same with `segment_bytes=2**20`", stores.SEGMENTS_REQUESTS, None),
         ("Requests for each MiB in the first epoch with `cache_dir`", stores.FILLING_REQUESTS, 1),
-        ("Requests in a later epoch, with those of `open`", stores.CACHED_REQUESTS, 2),
+        ("Requests in a later epoch, with that of `open`", stores.CACHED_REQUESTS, 1),
         # A consumer that has waited for the store at all has waited for a request.
         ("Longest wait of a consumer at half speed, ms", stores.WAIT, LATENCY * 1e3),
         ("The same from local files, ms", stores.LOCAL_WAIT, None),
