@@ -35,11 +35,12 @@ from snapshot_io._storage.system import system
 if TYPE_CHECKING:
     from snapshot_io._storage.remote import RemoteStorage
 
-_PAGE_BYTES = 4 * KIB  # A block of most file systems, so that a page takes no more room than its size.
+_PAGE_BYTES = KIB  # Larger ones would multiply the downloads of a take of small elements.
+_DISK_BLOCK_BYTES = 4 * KIB
 _CHUNK_BYTES = 2 * MIB
 _BATCH_BYTES = 16 * MIB  # Of chunks, for one thread at a time.
 _CHECKSUM = np.dtype("<u4")
-_TABLE_REACH_BYTES = 256 * MIB  # One read of a table serves the ranges in so much of its file.
+_TABLE_REACH_BYTES = 32 * MIB  # One read of a table serves the ranges in so much of its file.
 # Earlier releases kept numbered pieces.
 _EVICTABLE = re.compile(r"[0-9a-f]{32}(\.download|-\d+\.piece)")
 _IN_USE_SECONDS = 3600
@@ -88,7 +89,7 @@ def _remove(path: Path) -> bool:
     return True
 
 
-def _mark_used(path: Path) -> None:
+def _mark_used(path: Path | str) -> None:
     with contextlib.suppress(OSError):
         # The file system's own clock may lag behind the one that `open` was timed by.
         os.utime(path, ns=(time.time_ns(),) * 2)
@@ -113,7 +114,8 @@ class _Copy:
             size = path.stat().st_size // (_PAGE_BYTES + _CHECKSUM.itemsize) * _PAGE_BYTES
         except OSError:
             return False
-        return size > 0 and cls(path, size).absent(0, size) is None
+        copy, starts = cls(path, size), range(0, size, _TABLE_REACH_BYTES)
+        return size > 0 and not any(copy.absent(start, min(_TABLE_REACH_BYTES, size - start)) for start in starts)
 
     def _entry_offset(self, offset: int) -> int:
         return self._table_offset + offset // _PAGE_BYTES * _CHECKSUM.itemsize
@@ -253,7 +255,8 @@ class DownloadCache:
     def _costs(self, runs: Sequence[tuple[_Copy, int]]) -> list[int]:
         """The most room that each run could take."""
         if self._has_sparse_files:
-            return [(_pages(size) + _pages(_pages(size) * _CHECKSUM.itemsize) + 1) * _PAGE_BYTES for _, size in runs]
+            # Its bytes and its part of the table may each begin and end in the middle of a block.
+            return [size + _pages(size) * _CHECKSUM.itemsize + 4 * _DISK_BLOCK_BYTES for _, size in runs]
         new = {copy.path: copy.length for copy, _ in runs if not (copy.path.exists() and copy.path.stat().st_size)}
         return [new.pop(copy.path, 0) for copy, _ in runs]
 
@@ -288,6 +291,7 @@ class CachedFiles:
         self._cache = cache
         self._version = version
         self._stored_bytes = stored_bytes
+        self._whole: dict[str, str] = {}  # The paths of the files that were whole, and have lacked nothing since.
 
     def _path(self, name: str) -> Path:
         return self._cache.path(f"{self._version} {self._storage.identity(name)}")
@@ -298,10 +302,12 @@ class CachedFiles:
     def local_path(self, name: str) -> str | None:
         """A file that starts with the whole remote one. It may vanish, and its reader must check what it reads."""
         # Only TensorFlow's own snapshots have no known size, and they may have no checksums either.
-        if not self._stored_bytes or not _Copy.is_whole(path := self._path(name)):
+        if self._stored_bytes and name not in self._whole and _Copy.is_whole(copy := self._path(name)):
+            self._whole[name] = str(copy)
+        if (path := self._whole.get(name)) is None or not os.path.exists(path):
             return None
         _mark_used(path)
-        return str(path)
+        return path
 
     def forget(self, *names: str) -> None:
         """A page that was already wrong when it came has a checksum here that is right."""
@@ -345,7 +351,10 @@ class CachedFiles:
         for group in groups.values():
             copied = zip(group, self._copy(group[0]).read(group), strict=True)
             found.update((span, data) for span, data in copied if data is not None)
-        return [span for group in groups.values() for span in group if span not in found]
+        lacking = [span for group in groups.values() for span in group if span not in found]
+        for span in lacking:
+            self._whole.pop(span.name, None)
+        return lacking
 
     def _fetch(self, spans: Sequence[FileRange]) -> Sequence[Any]:
         pieces = self._storage.download_ranges(spans) if spans else []

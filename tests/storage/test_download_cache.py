@@ -327,6 +327,45 @@ def test_processes_fetch_each_byte_once_between_them(tmp_path):
     assert fetched.value == 3 * SIZE
 
 
+def shuffled(snap):
+    return [
+        element for batch in sio.Loader(snap, 1, shuffle=True, window_bytes=MIB) for element in batch["id"].tolist()
+    ]
+
+
+def shard_requests(web):
+    return [request for request in web.requests if request.path.endswith(".snapshot")]
+
+
+def test_epochs_from_a_server(web, path, tmp_path, format):
+    local = sio.write(path, noise(800, 10_000), format=format)
+    for most_requests in (local.info.stored_bytes / MIB, 0):
+        web.requests.clear()
+        assert shuffled(sio.open(f"{web.url}/{path.name}", cache_dir=tmp_path / "cache")) == shuffled(local)
+        assert len(shard_requests(web)) <= most_requests
+    assert web.bytes_sent < 1.01 * local.info.stored_bytes
+
+
+def test_an_epoch_over_a_small_field_does_not_fetch_the_others(web, path, tmp_path):
+    local = sio.write(path, noise(800, 10_000))
+    assert shuffled(sio.open(f"{web.url}/{path.name}", cache_dir=tmp_path / "cache").select("id")) == shuffled(local)
+    assert web.bytes_sent < 0.1 * local.info.stored_bytes
+
+
+@pytest.mark.parametrize("spoil", [zeros_in_the_data, Path.unlink, lambda file: os.truncate(file, MIB)])
+def test_a_whole_copy_that_is_spoilt_while_it_is_read(web, path, tmp_path, format, spoil):
+    sio.write(path, elements := noise(300, 10_000), format=format)
+    snap = sio.open(f"{web.url}/{path.name}", cache_dir=tmp_path / "cache")
+    for _ in range(2):
+        assert_same(snap, elements)
+    spoil(*copies(tmp_path / "cache"))
+    assert_same([snap[i] for i in range(95, 110)], elements[95:110])
+    assert_same(snap, elements)
+    web.requests.clear()
+    assert_same(snap, elements)
+    assert not shard_requests(web)
+
+
 @pytest.mark.parametrize("by_index", [False, True])
 def test_a_page_that_was_bad_when_it_came_poisons_no_later_read(web, path, tmp_path, format, by_index):
     def read_all():
@@ -343,7 +382,7 @@ def test_a_page_that_was_bad_when_it_came_poisons_no_later_read(web, path, tmp_p
     assert_same(read_all(), elements)
     web.requests.clear()
     assert_same(read_all(), elements)
-    assert not [request for request in web.requests if request.path.endswith(".snapshot")]
+    assert not shard_requests(web)
 
 
 @pytest.mark.parametrize("by_index", [False, True])

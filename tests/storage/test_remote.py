@@ -129,7 +129,7 @@ def test_readers_share_a_download_through_the_cache(s3, options, tmp_path):
     with ThreadPoolExecutor(3) as pool:
         for got in pool.map(lambda _: list(sio.open(s3.url, cache_dir=tmp_path, **options)), range(3)):
             assert_same(got, elements)
-    assert s3.bytes_sent <= size + 2 * 4096  # Neighbouring reads may both fetch the page between them.
+    assert s3.bytes_sent <= size
     flip(sorted(tmp_path.glob("*.download"))[0], 1000)
     assert_same(sio.open(s3.url, cache_dir=tmp_path, **options), elements)
     sio.write(s3.url, elements[::-1], mode="overwrite", **options)
