@@ -66,21 +66,21 @@ def _read_stored(storage: Storage, name: str, offset: int, size: int) -> Any:
 
 
 class ReadAhead(NamedTuple):
-    """The way that some streams fetch their files: each keeps `count` pieces under way in the queue."""
+    """The way that some streams fetch their files: each keeps `depth` pieces under way in the queue."""
 
     queue: TaskQueue
     piece_bytes: int
-    count: int
+    depth: int
 
 
 class _Prefetcher:
     """A reader of a file from `start` on, for reads that mostly follow each other."""
 
     def __init__(self, read: Callable[[int, int], Any], start: int, stop: int, ahead: ReadAhead) -> None:
-        queue, step, count = ahead
+        queue, step, depth = ahead
         self._read = read
         self._upcoming = (queue.submit(partial(read, at, min(step, stop - at))) for at in range(start, stop, step))
-        self._queued = deque(islice(self._upcoming, count))
+        self._queued = deque(islice(self._upcoming, depth))
         self._start, self._held = start, memoryview(b"")
 
     def read(self, offset: int, size: int) -> Any:
