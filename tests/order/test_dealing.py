@@ -4,7 +4,7 @@ import tracemalloc
 
 import numpy as np
 import pytest
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 
 from snapshot_io._loader.division import ContiguousDivision, StepCount
@@ -37,7 +37,6 @@ def test_even_cuts_are_like_their_array(length, step):
         assert [cuts.searchsorted(position, side) for position in range(length + 1)] == expected
 
 
-@settings(max_examples=min(30, settings().max_examples))
 @given(st.integers(1, 1500), st.sampled_from([0, 100, 10**5]), st.data())
 def test_any_chain_of_views_has_each_of_its_elements_once_and_reads_them_in_order(length, element_bytes, data):
     order = Counted(length, length * element_bytes)
