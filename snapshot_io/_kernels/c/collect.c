@@ -14,6 +14,7 @@
 #define MAX_FIRST_CAPACITY (4 << 20)
 /* Only the interpreter sees that another thread has asked for the GIL, so `fill` goes back to it this often. */
 #define ELEMENTS_PER_CALL 256
+#define MAX_KNOWN_SHAPES 4096
 
 /* Pieces: byte strings that are joined as they come. */
 
@@ -129,12 +130,12 @@ struct Adder {
     vectorcallfunc call;
     AddFunction *add;
     PyObject *arguments, *last_shape, *late_inner; /* These are owned. The others are borrowed from `arguments`. */
-    PyObject *fallback, *list, *inner, *known_shapes, *keys, *optional, *locate, *absent;
+    PyObject *fallback, *list, *inner, *known_shapes, *spec_shape, *keys, *optional, *locate, *absent;
     Pieces *pieces;
     PyArray_Descr *dtype;
     PyTypeObject *string_type;
     int number_kind; /* numpy's letter if Python's numbers are taken, '-' if only numpy's are, and else a space. */
-    Py_ssize_t item_bytes, low, high;
+    Py_ssize_t item_bytes, low, high, max_items;
 };
 
 static PyTypeObject AdderType;
@@ -193,17 +194,35 @@ static bool is_last_shape(const Adder *self, int rank, const npy_intp *sizes) {
     return true;
 }
 
-/* Whether the collector has passed this shape before, which then is `last_shape`; or -1. No Python code runs. */
+/* Whether the spec has this rank and allows these sizes, and the array is neither empty nor too large. */
+static bool plainly_fits(const Adder *self, int rank, const npy_intp *sizes) {
+    if (!self->spec_shape || !PyTuple_CheckExact(self->spec_shape) || PyTuple_GET_SIZE(self->spec_shape) != rank)
+        return false;
+    Py_ssize_t room = self->max_items;
+    for (int axis = 0; axis < rank; axis++) {
+        PyObject *size = PyTuple_GET_ITEM(self->spec_shape, axis);
+        if (!sizes[axis] || (size != Py_None && (!PyLong_CheckExact(size) || PyLong_AsSsize_t(size) != sizes[axis])))
+            return false;
+        room /= sizes[axis];
+    }
+    return room > 0;
+}
+
+/* Whether the collector would pass this shape, which then is `last_shape`; or -1. No Python code runs. */
 static int is_known_shape(Adder *self, int rank, const npy_intp *sizes) {
     if (is_last_shape(self, rank, sizes)) return 1;
     int collects_garbage = PyGC_Disable();
     PyObject *shape = PyArray_IntTupleFromIntp(rank, sizes);
     if (collects_garbage) PyGC_Enable();
     PyObject *known = shape ? PyDict_GetItemWithError(self->known_shapes, shape) : NULL;
+    if (!known && !PyErr_Occurred() && plainly_fits(self, rank, sizes)) {
+        bool has_room = PyDict_GET_SIZE(self->known_shapes) < MAX_KNOWN_SHAPES;
+        known = has_room ? PyDict_SetDefault(self->known_shapes, shape, shape) : shape;
+    }
+    bool is_known = known && PyTuple_CheckExact(known);
+    if (is_known) Py_XSETREF(self->last_shape, Py_NewRef(known));
     Py_XDECREF(shape);
-    if (!known || !PyTuple_CheckExact(known)) return PyErr_Occurred() ? -1 : 0;
-    Py_XSETREF(self->last_shape, Py_NewRef(known));
-    return 1;
+    return PyErr_Occurred() ? -1 : is_known;
 }
 
 static Py_ssize_t add_list_of_numbers(Adder *self, PyObject *list) {
@@ -346,7 +365,8 @@ static bool read_arguments(Adder *a, PyObject *args) {
 #define NUMBERS \
     &PiecesType, &a->pieces, &PyArrayDescr_Type, &a->dtype, &a->number_kind, &a->item_bytes, &a->low, &a->high
     if (READ("scalar", add_scalar, "O!O!Cnnn", NUMBERS) ||
-        READ("array", add_array, "O!O!CnnnO!O!", NUMBERS, &PyList_Type, &a->list, &PyDict_Type, &a->known_shapes))
+        READ("array", add_array, "O!O!CnnnO!O!|On", NUMBERS, &PyList_Type, &a->list, &PyDict_Type, &a->known_shapes,
+             &a->spec_shape, &a->max_items))
         return a->item_bytes >= 0 && a->item_bytes <= 8;
     if (READ("record", add_record, "O!OOOO", &PyTuple_Type, &a->inner, &a->keys, &a->optional, &a->absent, &a->locate))
         return is_tuple_like(a->optional, a->inner) && (a->keys == Py_None || is_tuple_like(a->keys, a->inner));
