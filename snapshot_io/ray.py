@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass
 from functools import partial
-from itertools import pairwise
+from itertools import pairwise, repeat
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -135,7 +135,7 @@ def _read(snap: Snapshot, fields: dict[str, FieldType], size: int) -> Iterator[p
     view = view_of(snap)
     schema = view.projection.schema
     with closing(view.chunks(size)) as chunks:
-        for whole in in_batches(chunks, size, schema.columns, False):
+        for whole in in_batches(chunks, repeat(size), schema.columns, False):
             for chunk in without_large_gaps(schema.root, whole):
                 yield _to_block(schema.root, chunk, fields)
 

@@ -314,10 +314,10 @@ class EpochEngine:
                 yield from work.batches(elements, each_located(positions), share.steps.sizes(steps_done), threads)
 
     def _batches(self, share: Share, steps_done: int) -> Generator[Any, None, None]:
-        steps = share.steps
-        yield from self.view.in_order(share.between(steps_done, steps.full)).batches(steps.size)
-        for step in range(max(steps_done, steps.full), steps.length):
-            yield self.view.in_order(share.between(step, step + 1)).one_batch()
+        steps, view = share.steps, self.view.in_order(share.rest(steps_done))
+        with closing(view.batches(steps.size, sizes=filter(None, steps.sizes(steps_done)))) as batches:
+            for size in steps.sizes(steps_done):
+                yield next(batches) if size else view.projection.empty_batch()
 
 
 def _counted(

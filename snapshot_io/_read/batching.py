@@ -1,4 +1,4 @@
-"""Batches that are cut and joined from chunks: of one size, or small enough once their gaps are filled."""
+"""Batches that are cut and joined from chunks: of given sizes, or small enough once their gaps are filled."""
 
 from collections.abc import Generator, Iterator, Sequence
 from contextlib import closing
@@ -21,13 +21,13 @@ class Joiner:
 
     def __init__(self, size: int, specs: Sequence[TensorSpec]) -> None:
         self.filled = 0
-        self._size = size
+        self.size = size
         self._specs = specs
         self._columns: list[Any] = []
 
     @timed("decode")
     def add(self, chunk: Chunk) -> None:
-        if chunk.size == self._size:
+        if chunk.size == self.size:
             self.filled, self._columns = chunk.size, list(chunk.columns)
             return
         if not self.filled:
@@ -41,9 +41,9 @@ class Joiner:
 
     def _room_for(self, spec: TensorSpec) -> Any:
         # A size that is meant as "everything" must not be allocated.
-        if 0 < self._size * (fixed_bytes(spec) or 0) <= GIB // 4:
+        if 0 < self.size * (fixed_bytes(spec) or 0) <= GIB // 4:
             shape: Any = spec.shape
-            return RECYCLER.empty((self._size, *shape), spec.dtype)
+            return RECYCLER.empty((self.size, *shape), spec.dtype)
         return []
 
     @timed("decode")
@@ -54,23 +54,26 @@ class Joiner:
 
 
 def in_batches(
-    chunks: Generator[Chunk, None, None], size: int, specs: Sequence[TensorSpec], drop_remainder: bool
+    chunks: Generator[Chunk, None, None], sizes: Iterator[int], specs: Sequence[TensorSpec], drop_remainder: bool
 ) -> Generator[Chunk, None, None]:
-    partial = Joiner(size, specs)
+    """Batches of the sizes, none of which is 0. The last may be short, if the chunks run out."""
+    partial: Joiner | None = None
     with closing(chunks):
         for chunk in chunks:
             start = 0
-            if partial.filled:
-                start = min(size - partial.filled, chunk.size)
-                partial.add(chunk.cut(0, start))
-                if partial.filled == size:
-                    yield partial.finish()
-            while chunk.size - start >= size:
-                yield chunk.cut(start, start + size)
-                start += size
-            if start < chunk.size:
-                partial.add(chunk.cut(start, chunk.size))
-    if partial.filled and not drop_remainder:
+            while start < chunk.size:
+                size = partial.size - partial.filled if partial else next(sizes)
+                stop = min(start + size, chunk.size)
+                if partial is None and stop - start == size:
+                    yield chunk.cut(start, stop)
+                else:
+                    partial = partial or Joiner(size, specs)
+                    partial.add(chunk.cut(start, stop))
+                    if stop - start == size:
+                        yield partial.finish()
+                        partial = None
+                start = stop
+    if partial and not drop_remainder:
         yield partial.finish()
 
 

@@ -4,7 +4,7 @@ from collections.abc import Generator, Iterable, Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass
 from functools import partial
-from itertools import islice, pairwise
+from itertools import chain, islice, pairwise, starmap
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -35,11 +35,12 @@ _MOST_STREAMS_WITH_THREADS = 16
 
 
 class _Picks(NamedTuple):
-    """The rows to take from a window, with the number of elements that it holds and the average size of one."""
+    """The rows to take from a window, with the number of its elements, their average size, and its tasks."""
 
     num_held: int
     rows: Array
     element_bytes: float
+    num_tasks: int
 
 
 @dataclass(frozen=True)
@@ -114,15 +115,19 @@ class Fetcher:
                     held = None
 
     def _results(
-        self, steps: Iterator[_Step], threads: int, order: Order
+        self, steps: Generator[_Step, None, None], threads: int, order: Order
     ) -> Generator[tuple[_Step, list[Any]], None, None]:
-        if order.mixing and self._table.costs.gathers and len(self._table.placement().file_starts) > _MANY_FILES:
-            # The first window opens hundreds of files in Python, so reading the next beside it would only delay it.
-            for step in islice(steps, 1):
-                yield step()
+        costs = self._table.costs
         # Planning reads indexes, so where a read waits, it runs ahead too.
-        planned = in_background(steps, min(threads, self._table.costs.parallel_reads))
-        yield from run_ahead(planned, threads, lambda step: step.reads.size)
+        with closing(in_background(steps, min(threads, costs.parallel_reads))) as planned:
+            upcoming: Iterator[_Step] = planned
+            # The first window opens what later ones find open, so reading the next beside it would only delay it.
+            if order.mixing and costs.parallel_reads > 1:
+                # The next ones are under way before it is handed on.
+                upcoming = chain(list(starmap(_finished, run_ahead(_one_window(planned), threads))), planned)
+            elif order.mixing and costs.gathers and len(self._table.placement().file_starts) > _MANY_FILES:
+                yield from run_ahead(_one_window(planned), threads)
+            yield from run_ahead(upcoming, threads, lambda step: step.reads.size)
 
     def gather(self, positions: Array) -> Chunk:
         """The elements at some positions in storage, in that order."""
@@ -143,7 +148,7 @@ class Fetcher:
 
     def _steps(
         self, planner: ReadPlanner, plan: Iterable["SpanGroup | Array"], room: int, batch_size: int
-    ) -> Iterator[_Step]:
+    ) -> Generator[_Step, None, None]:
         done = 0
         for group in plan:
             if not isinstance(group, SpanGroup):
@@ -163,7 +168,7 @@ class Fetcher:
         tasks = planner.window(stretches)
         size, count = sum(task.size for task in tasks), elements_read(group)
         if size <= _TOLERATED_EXCESS * room:
-            return _held(tasks, _Picks(count, rows, size / count))
+            return _held(tasks, count, rows, size / count)
         return self._in_passes(planner, ranges_joined(*np.array(stretches).T)[rows], room)
 
     def _in_passes(self, planner: ReadPlanner, positions: Array, room: int) -> Iterator[_Step]:
@@ -181,7 +186,7 @@ class Fetcher:
         for start, stop in pairwise([0, *cuts, len(positions)]):
             wanted, firsts, rows = np.unique(positions[start:stop], return_index=True, return_inverse=True)
             own_sizes = sizes[start:stop]
-            yield from _held(planner.scattered(wanted, own_sizes[firsts]), _Picks(len(wanted), rows, own_sizes.mean()))
+            yield from _held(planner.scattered(wanted, own_sizes[firsts]), len(wanted), rows, own_sizes.mean())
 
 
 def _in_stored_order(stretches: list[Range], rows: Any, always: bool) -> tuple[list[Range], Array]:
@@ -198,8 +203,20 @@ def _in_stored_order(stretches: list[Range], rows: Any, always: bool) -> tuple[l
     return list(zip(starts[firsts].tolist(), stops[lasts].tolist(), strict=True)), rows + shifts.repeat(sizes)[rows]
 
 
-def _held(tasks: Sequence[ReadTask], picks: _Picks) -> Iterator[_Step]:
+def _held(tasks: Sequence[ReadTask], num_held: int, rows: Array, element_bytes: float) -> Iterator[_Step]:
+    picks = _Picks(num_held, rows, element_bytes, len(tasks))
     return (_Step(task, picks) for task in tasks)
+
+
+def _one_window(steps: Iterator[_Step]) -> Iterator[_Step]:
+    for first in islice(steps, 1):
+        yield first
+        yield from islice(steps, first.picks.num_tasks - 1 if first.picks else 0)
+
+
+def _finished(step: _Step, chunks: list[Any]) -> _Step:
+    """A step that only gives its chunks again. It holds no memory once they are taken out of their list."""
+    return _Step(step.reads._replace(read=lambda: chunks), step.picks)
 
 
 def _picked(window: _Window, picks: _Picks, to_end_of_batch: int, batch_size: int, threads: int) -> Iterator[Chunk]:

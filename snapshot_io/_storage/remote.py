@@ -168,7 +168,7 @@ class RemoteStorage(Storage):
     """A folder behind an fsspec URL."""
 
     parallel_reads = 8
-    task_bytes = 4 * MIB
+    task_bytes = 8 * MIB
     requests_can_land_late = True
 
     def __init__(self, url: str, options: dict[str, Any], cache: DownloadCache | None = None) -> None:

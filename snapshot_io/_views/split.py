@@ -13,7 +13,7 @@ import uuid
 from collections.abc import Iterator, Sequence
 from contextlib import closing
 from functools import partial
-from itertools import accumulate
+from itertools import accumulate, repeat
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -179,7 +179,9 @@ def _words(view: View, field: OneField | None) -> Iterator[Array]:
         yield from (np.arange(start, min(start + _AT_ONCE, length)) for start in range(0, length, _AT_ONCE))
         return
     size = 8 * max(1, int(_KEY_BYTES_AT_ONCE / (view.order.element_bytes + 8)) // 8)
-    with closing(in_batches(field.view.chunks(size), size, field.view.projection.schema.columns, False)) as chunks:
+    with closing(
+        in_batches(field.view.chunks(size), repeat(size), field.view.projection.schema.columns, False)
+    ) as chunks:
         for chunk in chunks:
             (batch, rows), words = field.values_in(chunk), np.full(chunk.size, _MISSING)
             if batch is not None and len(rows):

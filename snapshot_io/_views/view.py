@@ -4,6 +4,7 @@ import json
 import operator
 from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import closing
+from itertools import repeat
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
@@ -149,8 +150,11 @@ class View:
             for chunk in chunks:
                 yield from self.projection.elements(chunk)
 
-    def batches(self, size: int, drop_remainder: bool = False) -> Generator[Any, None, None]:
-        chunks = in_batches(self.chunks(size), size, self.projection.schema.columns, drop_remainder)
+    def batches(
+        self, size: int, drop_remainder: bool = False, sizes: Iterator[int] | None = None
+    ) -> Generator[Any, None, None]:
+        """`sizes` has that of each batch, where some differ from the usual `size`."""
+        chunks = in_batches(self.chunks(size), sizes or repeat(size), self.projection.schema.columns, drop_remainder)
         return self._batches_of(to_user(chunks))
 
     def _batches_of(self, chunks: Generator[Chunk, None, None]) -> Generator[Any, None, None]:
