@@ -31,7 +31,7 @@ _SPARSE = 32
 _ELEMENTS_WORTH_A_THREAD = 64
 _FEW_ELEMENTS = 4
 _MANY_FILES = 100
-_MOST_STREAMS_WITH_THREADS = 16
+MOST_STREAMS = 16  # That read ahead side by side.
 
 
 class _Picks(NamedTuple):
@@ -260,6 +260,6 @@ class ChunkCursor:
 
 def threads_for_each(threads: int, streams: int) -> int:
     """Every stream with threads reads ahead, so many streams get fewer."""
-    if streams > _MOST_STREAMS_WITH_THREADS:
+    if streams > MOST_STREAMS:
         return 1
     return min(threads, max(2, 4 * threads // max(1, streams)))

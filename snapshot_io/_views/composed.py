@@ -168,10 +168,14 @@ def part_of(order: Order, start: int, stop: int) -> Order:
     return sliced(order, range(start, stop))
 
 
-def is_cheap_in_pieces(table: Table, order: Order) -> bool:
+def is_cheap_in_pieces(table: Table, order: Order, one_of_many: bool = False) -> bool:
     """Whether reading an order range by range costs no more than reading it as a stream."""
-    is_stored_here = table.costs.gathers and not isinstance(table, ComposedTable)
-    return is_stored_here and all(isinstance(extent.order, Counted) for extent in order.extents(0, order.length))
+    is_cheap = table.costs.reads_parts_of_blocks if one_of_many else table.costs.gathers
+    return (
+        is_cheap
+        and not isinstance(table, ComposedTable)
+        and all(isinstance(extent.order, Counted) for extent in order.extents(0, order.length))
+    )
 
 
 def read_in_order(

@@ -21,7 +21,7 @@ from snapshot_io._formats.table import Blocks, Placement, Table, join
 from snapshot_io._order.base import Order, OrderExtent, SourceOrder, chained, group_by_piece
 from snapshot_io._order.mix import Mixture
 from snapshot_io._order.permutation import scramble
-from snapshot_io._read.fetching import ChunkCursor, threads_for_each
+from snapshot_io._read.fetching import MOST_STREAMS, ChunkCursor, threads_for_each
 from snapshot_io._read.planning import ReadPlanner
 from snapshot_io._schema.schema import Conversion, Schema
 from snapshot_io._views.composed import (
@@ -57,6 +57,7 @@ class _SourceReads(NamedTuple):
 class _MixTask:
     """A task that makes the chunk [start, stop) of a mixture. `taken` has what the streamed sources gave for it."""
 
+    table: ComposedTable
     mixture: Mixture
     reads: Mapping[int, _SourceReads]
     start: int
@@ -65,10 +66,17 @@ class _MixTask:
     taken: Mapping[int, list[Chunk]]
 
     def __call__(self) -> Chunk:
+        dealt = list(self.mixture.deal_range(self.start, self.stop))
+        reads = {
+            number: partial(read, first, first + len(own))
+            for number, first, own in dealt
+            if (read := self.reads[number].read)
+        }
+        pieces = dict(zip(reads, self.table.side_by_side(list(reads.values())), strict=True))
         chunks, places = [], []
-        for number, first, own in self.mixture.deal_range(self.start, self.stop):
-            read, done = self.reads[number].read, 0
-            for chunk in self.taken[number] if read is None else [read(first, first + len(own))]:
+        for number, _, own in dealt:
+            done = 0
+            for chunk in [pieces[number]] if number in pieces else self.taken[number]:
                 chunks.append(chunk)
                 places.append(own[done : done + chunk.size])
                 done += chunk.size
@@ -76,7 +84,12 @@ class _MixTask:
 
 
 def _mixed_chunks(
-    extent: OrderExtent, reads: Mapping[int, _SourceReads], bytes_at: _BytesAt | None, threads: int, batch_size: int
+    table: ComposedTable,
+    extent: OrderExtent,
+    reads: Mapping[int, _SourceReads],
+    bytes_at: _BytesAt | None,
+    threads: int,
+    batch_size: int,
 ) -> Chunks:
     """The chunks of an extent of a mixture. `bytes_at` is None if all elements have the same size."""
     mixture = extent.order
@@ -94,7 +107,7 @@ def _mixed_chunks(
         for start, stop, size in _chunk_ranges(extent, step, bytes_at):
             own = mixture.ranges(start, stop) if cursors else []
             taken = {number: cursor.take(own[number][1] - own[number][0]) for number, cursor in cursors.items()}
-            yield _MixTask(mixture, reads, start, stop, size, taken)
+            yield _MixTask(table, mixture, reads, start, stop, size, taken)
 
     try:
         with closing(run_ahead(tasks(), threads if len(cursors) < len(used) else 1, lambda task: task.size)) as chunks:
@@ -253,13 +266,14 @@ class ConcatTable(ComposedTable):
         if isinstance(order, Mixture):
             reads = {own.number: self._reads_of(own, columns) for own in order.sources if own.length}
             bytes_at = None if self.has_one_size(columns) else ReadPlanner(self, columns, threads).bytes_at
-            return _mixed_chunks(extent, reads, bytes_at, threads, batch_size)
+            return _mixed_chunks(self, extent, reads, bytes_at, threads, batch_size)
         assert isinstance(order, SourceOrder)
         return self._reader(order.number, columns).stream(order.base, extent.start, extent.stop, threads, batch_size)
 
     def _reads_of(self, order: SourceOrder, columns: Sequence[int]) -> _SourceReads:
         reader = self._reader(order.number, columns)
-        is_cheap = is_cheap_in_pieces(reader.table, order.base)
+        # Each stream holds a read's worth of memory, so many sources are read in pieces even where that costs more.
+        is_cheap = is_cheap_in_pieces(reader.table, order.base, one_of_many=len(self.sources) > MOST_STREAMS)
         return _SourceReads(
             partial(reader.stream, order.base), partial(reader.read_range, order.base) if is_cheap else None
         )

@@ -1,5 +1,7 @@
 """A read from a store takes a few round trips whatever it touches, and fetches little more than it wants."""
 
+from zlib import crc32
+
 import numpy as np
 import pytest
 
@@ -85,3 +87,28 @@ def test_the_pages_of_a_sparse_read_are_not_all_held_at_once(path):
             read(sio.open(path), [(i, i + 1) for i in range(1200) if i % 8]), [e for e in elements if e["id"] % 8]
         )
     assert bytes_in(calls) > 40 * 2**20 > 34 * 2**20 > max(bytes_in([call]) for call in calls)
+
+
+VIEWS = {
+    "mask": lambda snap: snap[np.arange(COUNT) % 7 > 0],
+    "split": lambda snap: snap.split([0.7, 0.3])[1],
+    "concat": lambda snap: sio.concat([snap[2000:], snap[:1500]]),
+    "zip": lambda snap: sio.zip(snap.select("ids"), snap.select("id")[::-1]),
+    "mix": lambda snap: sio.mix([snap[:1000], snap[1000:].shuffle(2)], [1, 2], seed=0),
+    "mix of many": lambda snap: sio.mix([snap[i : i + 100] for i in range(0, 2000, 100)], [1] * 20, seed=0),
+    "pack": lambda snap: snap.pack("ids", 4096),
+    "whole pack": lambda snap: snap.pack("ids", 4096, whole=True),
+}
+
+
+@pytest.mark.parametrize("name", VIEWS)
+def test_a_view_gives_from_a_store_what_it_gives_from_a_disk(documents, name):
+    def readings():
+        view = VIEWS[name](sio.open(documents[0]))
+        loader = sio.Loader(view, 200, shuffle=True, seed=3, window_bytes=2**22)
+        batches = [*view.batches(500), *loader, view.take(range(len(view) - 1, 0, -17)), view[5]]
+        return [crc32(np.ascontiguousarray(getattr(batch["ids"], "values", batch["ids"]))) for batch in batches]
+
+    expected = readings()
+    with fetched():
+        assert readings() == expected
