@@ -121,13 +121,16 @@ class Fetcher:
         # Planning reads indexes, so where a read waits, it runs ahead too.
         with closing(in_background(steps, min(threads, costs.parallel_reads))) as planned:
             upcoming: Iterator[_Step] = planned
+            copies = 1
             # The first window opens what later ones find open, so reading the next beside it would only delay it.
             if order.mixing and costs.parallel_reads > 1:
                 # The next ones are under way before it is handed on.
                 upcoming = chain(list(starmap(_finished, run_ahead(_one_window(planned), threads))), planned)
+                # A read that waits holds the stored bytes too, and many small ones leave spare buffers behind.
+                copies = 2 if order.mixing.window_bytes >= GATHER_BYTES else 3
             elif order.mixing and costs.gathers and len(self._table.placement().file_starts) > _MANY_FILES:
                 yield from run_ahead(_one_window(planned), threads)
-            yield from run_ahead(upcoming, threads, lambda step: step.reads.size)
+            yield from run_ahead(upcoming, threads, lambda step: copies * step.reads.size)
 
     def gather(self, positions: Array) -> Chunk:
         """The elements at some positions in storage, in that order."""
