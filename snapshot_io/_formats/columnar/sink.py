@@ -1,7 +1,7 @@
 """The sink that writes columnar shard files."""
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 
 from snapshot_io._base.limits import MIB
@@ -32,6 +32,11 @@ class _ShardFile:
         Layout(options.compression, options.level, options.shard_bytes).store_in(self._summary)
         self._headers: list[bytes] = []
         self._dictionaries: dict[int, ShardSummary.Dictionary] = {}
+
+    def name_features(self, features: Sequence[str]) -> None:
+        new = [name for name in features if name not in self.entry.features]
+        self.entry.features.extend(new)
+        self._summary.features.to_read.extend(new)
 
     def write_start(self, schema: Schema) -> None:
         self._write(START, self._summary_with(schema, b""))
@@ -113,7 +118,8 @@ class ColumnarSink(Sink[EncodedBlock]):
 
     def put(self, block: EncodedBlock, schema: Schema) -> None:
         self._uploads.raise_if_failed()
-        shard = self._open or self._start_shard(schema)
+        shard = self._open or self._start_shard(schema, block.features)
+        shard.name_features(block.features)
         shard.write_block(block)
         if shard.entry.stored_bytes >= self._options.shard_bytes or shard.index_bytes >= _MAX_INDEX_BYTES:
             self._end_shard(shard, schema)
@@ -122,9 +128,10 @@ class ColumnarSink(Sink[EncodedBlock]):
         if self._open is not None:
             self._open.file.sync_early()
 
-    def _start_shard(self, schema: Schema) -> _ShardFile:
+    def _start_shard(self, schema: Schema, features: Sequence[str] = ()) -> _ShardFile:
         name = shard_name(self._run_id, self._folder, self._first_file + len(self.shards))
         self._open = _ShardFile(self._storage.create(name), name, self._options)
+        self._open.name_features(features)
         self._open.write_start(schema)
         return self._open
 
