@@ -33,7 +33,7 @@ class _Turn:
 
     def __init__(self, cancelled: list[bool], previous: "_Turn | None" = None) -> None:
         self._cancelled = cancelled  # It is shared, and empty until then.
-        self._previous = previous and previous.has_arrived
+        self._previous: SimpleQueue[bool] | None = None if previous is None else previous.has_arrived
         self.has_arrived: SimpleQueue[bool] = SimpleQueue()
 
     def check(self) -> None:
