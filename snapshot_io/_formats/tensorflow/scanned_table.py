@@ -106,6 +106,12 @@ class ScannedTable(StoredTable, Scannable, Salvageable):
         self._repeats = RepeatCheck(self.storage, layout, self._cursor)
         self._built_index: _ScanIndex | None = None
 
+    def __getstate__(self) -> dict[str, object]:
+        # An inflater can't be pickled, and from a store it takes the pass that builds the index to get them back.
+        if self.storage.parallel_reads > 1 and self._detected.stream_compression in ("gzip", "zlib"):
+            return vars(self) | {"_built_index": None}
+        return vars(self)
+
     def info(self) -> Info:
         record = self._layout.record
         return Info(
@@ -152,10 +158,12 @@ class ScannedTable(StoredTable, Scannable, Salvageable):
     def _cursor(self, file: DataFile) -> FileCursor:
         return FileCursor(open_stream(self.storage, file, self._detected.stream_compression), self._decoder.framing)
 
-    def _stream(self, file: DataFile, ahead: ReadAhead) -> FileStream:
+    def _stream(self, file: DataFile, ahead: ReadAhead, to_index: bool = False) -> FileStream:
         """For a read from start to end. Fetching ahead pays only where a read is a round trip."""
-        stream = open_stream(self.storage, file, self._detected.stream_compression)
-        return stream.fetching(ahead if self.storage.parallel_reads > 1 else None)
+        is_slow = self.storage.parallel_reads > 1
+        # Reads that run side by side would each inflate from the start, unless the index leaves them seek points.
+        stream = open_stream(self.storage, file, self._detected.stream_compression, seekable=is_slow and to_index)
+        return stream.fetching(ahead if is_slow else None)
 
     def scan(self, columns: Sequence[int], threads: int) -> Generator[Chunk, None, None]:
         keep_freed_buffers()
@@ -208,10 +216,8 @@ class ScannedTable(StoredTable, Scannable, Salvageable):
         files_at_once = min(len(self._files), self.storage.parallel_reads) or 1
 
         def index_of(file: DataFile) -> FileIndex:
-            find_shapes = not self._detected.has_stored_spec
-            return self._seeker.index(
-                self._stream(file, ahead), self._decoder, find_shapes, self._repeats.watcher(file)
-            )
+            stream, watch = self._stream(file, ahead, to_index=True), self._repeats.watcher(file)
+            return self._seeker.index(stream, self._decoder, not self._detected.has_stored_spec, watch)
 
         with reading_ahead(self.storage, files_at_once) as ahead:
             files = list(run_ahead((partial(index_of, file) for file in self._files), files_at_once))

@@ -2,6 +2,7 @@
 
 import gzip
 import itertools
+import pickle
 import threading
 import zlib
 from contextlib import closing
@@ -145,3 +146,15 @@ def test_a_store_gets_several_requests_at_once(path, monkeypatch, compression, n
     monkeypatch.setattr(streams, "_read_stored", read_stored)
     read(snap)
     assert next(arrivals) >= 3
+
+
+def test_a_take_from_a_store_does_not_inflate_the_file_again(path, monkeypatch):
+    monkeypatch.setattr(LocalStorage, "parallel_reads", 3)
+    elements = list(noise(100, 100_000))
+    snap = sio.open(write_native(path, elements, compression="gzip"))
+    snap[0]
+    for own in (snap, pickle.loads(pickle.dumps(snap))):
+        own[0]
+        with sio.profile() as profile:
+            assert_same([own[99], own[50]], [elements[99], elements[50]])
+        assert 0 < profile.stages["storage"].bytes < snap.info.stored_bytes / 4
