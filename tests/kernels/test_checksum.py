@@ -7,7 +7,7 @@ from crc32c import crc32c
 from snapshot_io import _kernels
 
 
-@pytest.mark.parametrize("size", [0, 1, 9, 3071, 3072, 3073, 6144, 10_001, 300_000])
+@pytest.mark.parametrize("size", [0, 1, 9, 1535, 1536, 1537, 10_001, 49_151, 49_152, 49_153, 300_000])
 def test_any_length_place_and_earlier_checksum(size):
     rng = np.random.default_rng(size)
     data = rng.bytes(size + 3)

@@ -17,10 +17,10 @@ from snapshot_io._base.errors import (
     problem_of,
 )
 from snapshot_io._base.limits import MAX_BLOCK_BYTES, MAX_METADATA_BYTES, MIB
+from snapshot_io._base.profiling import timed
 from snapshot_io._base.threads import run_ahead
 from snapshot_io._catalog.metadata import METADATA_NAME, SPEC_NAME
 from snapshot_io._catalog.runs import stray_notes, unlisted_files
-from snapshot_io._codecs.checksum import checksum
 from snapshot_io._columns.columns import Chunk
 from snapshot_io._columns.containers import offsets_of
 from snapshot_io._formats.listed_table import ListedTable, ShardFault, check_size
@@ -30,8 +30,12 @@ from snapshot_io._formats.tensorflow.decoding import RecordDecoder, RecordEncodi
 from snapshot_io._formats.tensorflow.records import Data
 from snapshot_io._formats.tensorflow.salvage import FoundShard, in_turn, salvage_stream
 from snapshot_io._formats.tensorflow.streams import COMPRESSIONS, decompress, wrapper_for
+from snapshot_io._kernels import crc32c
 from snapshot_io._proto.snapshot_pb2 import SnapshotMetadataRecord
 from snapshot_io._storage.base import FileRange, Storage
+
+# Unlike `checksum`, this lets go of the GIL for a block, since the other threads have much to do in Python.
+_checksum = timed("checksum", lambda result, block: len(block))(crc32c)
 
 
 class IndexedTable(ListedTable):
@@ -84,7 +88,8 @@ class IndexedTable(ListedTable):
         return chunks
 
     def _range_of(self, visit: Visit) -> FileRange:
-        start, stop = self._offsets[visit.file][[visit.blocks.start, visit.blocks.stop]].tolist()
+        offsets = self._offsets[visit.file].data
+        start, stop = offsets[visit.blocks.start], offsets[visit.blocks.stop]
         return FileRange(self._names[visit.file], self._sizes[visit.file], start, stop - start)
 
     def _decode(self, visit: Visit, stored: Any, columns: Sequence[int]) -> tuple[Chunk, Data]:
@@ -95,7 +100,7 @@ class IndexedTable(ListedTable):
         try:
             for (start, stop), crc in zip(pairwise(offsets), shard.block_crc32c[blocks], strict=True):
                 block = memoryview(stored)[start - offsets[0] : stop - offsets[0]]
-                if len(block) != stop - start or checksum(block) != crc:
+                if len(block) != stop - start or _checksum(block) != crc:
                     reason = f"the checksum of the {stop - start} bytes there is wrong"
                     raise corrupt(self.storage.describe(shard.name), start, reason)
             data = decompress(stored, self._compression, raw_bytes)

@@ -22,10 +22,12 @@
 #define HAS_HARDWARE (getauxval(AT_HWCAP) & HWCAP_CRC32)
 #endif
 
-#define STRIPE 1024 /* Long runs of bytes are taken three stripes at a time. */
+/* Runs of bytes are taken three stripes at a time. Only long ones let the processor fetch ahead from memory. */
+enum { LONG_STRIPE = 16384, STRIPE_SIZES = 2 };
+static const size_t stripes[STRIPE_SIZES] = {LONG_STRIPE, 512};
 
 static uint32_t table[8][256];
-static uint32_t past_stripe[4][256]; /* What each byte of a CRC adds to the CRC one stripe later. */
+static uint32_t past_stripe[STRIPE_SIZES][4][256]; /* What each byte of a CRC adds to the CRC one stripe later. */
 static bool has_hardware;
 
 static inline uint64_t word_at(const uint8_t *data) {
@@ -70,13 +72,14 @@ HARDWARE static void three_in_hardware(uint32_t crcs[3], const uint8_t *const da
 
 uint32_t checksum(uint32_t crc, const uint8_t *data, size_t size) {
     if (!has_hardware) return in_software(crc, data, size);
-    for (; size >= 3 * STRIPE; size -= 3 * STRIPE, data += 3 * STRIPE) {
-        uint32_t crcs[3] = {crc};
-        three_in_hardware(crcs, ((const uint8_t *[]){data, data + STRIPE, data + 2 * STRIPE}), STRIPE);
-        for (int stripe = 1; stripe < 3; stripe++)
-            for (int k = 0; k < 4; k++) crcs[stripe] ^= past_stripe[k][crcs[stripe - 1] >> 8 * k & 255];
-        crc = crcs[2];
-    }
+    for (int n = 0; n < STRIPE_SIZES; n++)
+        for (size_t stripe = stripes[n]; size >= 3 * stripe; size -= 3 * stripe, data += 3 * stripe) {
+            uint32_t crcs[3] = {crc};
+            three_in_hardware(crcs, ((const uint8_t *[]){data, data + stripe, data + 2 * stripe}), stripe);
+            for (int next = 1; next < 3; next++)
+                for (int k = 0; k < 4; k++) crcs[next] ^= past_stripe[n][k][crcs[next - 1] >> 8 * k & 255];
+            crc = crcs[2];
+        }
     return in_hardware(crc, data, size);
 }
 
@@ -113,6 +116,14 @@ static PyObject *crc32c(PyObject *Py_UNUSED(module), PyObject *const *args, Py_s
 static PyMethodDef methods[] = {{"checksums_both_ways", checksums_both_ways, METH_VARARGS, NULL}, {0}};
 static PyMethodDef methods_in_hardware[] = {{"crc32c", (PyCFunction)(void (*)(void))crc32c, METH_FASTCALL, NULL}, {0}};
 
+static void fill_past_stripe(uint32_t past[256], int place, size_t stripe) {
+    static uint8_t zeros[LONG_STRIPE];
+    for (uint32_t byte = 1; byte < 256; byte++) {
+        uint32_t rest = byte & (byte - 1); /* A CRC is linear, so only single bits need computing. */
+        past[byte] = rest ? past[rest] ^ past[byte ^ rest] : ~in_hardware(~(byte << 8 * place), zeros, stripe);
+    }
+}
+
 int add_checksum(PyObject *module) {
     has_hardware = HAS_HARDWARE;
     for (uint32_t byte = 0; byte < 256; byte++) {
@@ -123,13 +134,8 @@ int add_checksum(PyObject *module) {
         }
     }
     if (has_hardware) {
-        static const uint8_t zeros[STRIPE];
-        for (int k = 0; k < 4; k++)
-            for (uint32_t byte = 1; byte < 256; byte++) {
-                uint32_t rest = byte & (byte - 1); /* A CRC is linear, so only single bits need computing. */
-                past_stripe[k][byte] = rest ? past_stripe[k][rest] ^ past_stripe[k][byte ^ rest]
-                                            : ~in_hardware(~(byte << 8 * k), zeros, STRIPE);
-            }
+        for (int n = 0; n < STRIPE_SIZES; n++)
+            for (int k = 0; k < 4; k++) fill_past_stripe(past_stripe[n][k], k, stripes[n]);
         if (PyModule_AddFunctions(module, methods_in_hardware)) return -1;
     }
     return PyModule_AddFunctions(module, methods);
