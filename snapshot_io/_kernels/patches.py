@@ -33,20 +33,19 @@ def _marks_at(stored: Array, starts: Array, stops: Array, count: int) -> tuple[A
     return marks[:, :count], starts + size
 
 
-def _is_kept(repeats: Array, count: int) -> Array:
-    """For each value, from whether each whole group is a repeat."""
-    is_kept = np.ones((len(repeats), count), bool)
-    is_kept[:, : count - count % GROUP] = ~repeats.repeat(GROUP, axis=1)
-    return is_kept
+def _groups(values: Array) -> Array:
+    """A view of each row's whole groups."""
+    pages, count = values.shape
+    return values[:, : count - count % GROUP].reshape(pages, count // GROUP, GROUP)
 
 
 def encode(values: Array, encoding: Encoding) -> list[bytes]:
-    pages, count = values.shape
-    is_same = np.zeros(values.shape, bool)
+    is_same, is_kept = np.zeros(values.shape, bool), np.ones(values.shape, bool)
     is_same[:, 1:] = values[:, 1:] == values[:, :-1]
-    repeats = np.asarray(is_same[:, : count - count % GROUP].reshape(pages, count // GROUP, GROUP).all(axis=2))
-    rows = zip(values, repeats, _is_kept(repeats, count), strict=True)
-    return [_bitmap(own) + _patched(row[is_kept], encoding) for row, own, is_kept in rows]
+    repeats = np.asarray(_groups(is_same).all(axis=2))
+    _groups(is_kept)[repeats] = False
+    rows = zip(values, repeats, is_kept, strict=True)
+    return [_bitmap(own) + _patched(row[kept], encoding) for row, own, kept in rows]
 
 
 def _patched(values: Array, encoding: Encoding) -> bytes:
@@ -68,12 +67,15 @@ def decode(stored: Array, bounds: list[int], values: Array, encoding: Encoding) 
         raise malformed_page()
     if not repeats.any():
         return _unpatch(stored, starts, stops, values, encoding)
-    kept_counts = count - GROUP * repeats.sum(axis=1)
-    for kept_count in set(kept_counts.tolist()):
-        pages = np.flatnonzero(kept_counts == kept_count)
-        kept = np.empty((len(pages), kept_count), values.dtype)
+    groups, dropped, rest = _groups(values), repeats.sum(axis=1), count % GROUP
+    for own in set(dropped.tolist()):
+        pages = np.flatnonzero(dropped == own)
+        kept = np.empty((len(pages), count - GROUP * own), values.dtype)
         _unpatch(stored, starts[pages], stops[pages], kept, encoding)
-        values[pages] = kept.take(_is_kept(repeats[pages], count).cumsum() - 1).reshape(-1, count)
+        groups[~repeats & (dropped == own)[:, None]] = _groups(kept).reshape(-1, GROUP)
+        values[pages, count - rest :] = kept[:, kept.shape[1] - rest :]
+    last_kept = np.maximum.accumulate(~repeats * np.arange(count // GROUP), axis=1)
+    groups[repeats] = groups[repeats.nonzero()[0], last_kept[repeats], -1:]
 
 
 def _unpatch(stored: Array, starts: Array, stops: Array, values: Array, encoding: Encoding) -> None:

@@ -103,6 +103,7 @@ def decode(stored: Array, bounds: list[int], values: Array, spellings: Array) ->
     if any((stop - start) % 3 or start == stop for start, stop in pairwise(bounds)):
         raise malformed_page()
     step, all_lengths = max(1, _BYTES_AT_A_TIME // values.shape[1]), spellings[:, -1].astype(np.intp)
+    in_text = np.arange(values[:step].size)
     for first in range(0, len(values), step):
         rows, cuts = values[first : first + step], np.array(bounds[first : first + step + 1])
         codes = _codes_in(stored[cuts[0] : cuts[-1]])
@@ -110,9 +111,7 @@ def decode(stored: Array, bounds: list[int], values: Array, spellings: Array) ->
         ends = lengths.cumsum()
         if ends[(cuts[1:] - cuts[0]) // 3 * 2 - 1].tolist() != list(range(rows.shape[1], rows.size + 1, rows.shape[1])):
             raise malformed_page()
-        # Each byte's place in the table is that of the byte before plus one, but for a jump where a phrase starts.
-        starts = codes * (MAX_LENGTH + 1)
-        places = np.ones(rows.size + 1, np.intp)
-        places[0] = starts[0]
-        np.add.at(places, ends[:-1], starts[1:] - starts[:-1] - lengths[:-1])
-        spellings.reshape(-1).take(places.cumsum(out=places)[:-1], out=rows.reshape(-1), mode="clip")
+        # A byte's place in the table is its place in the text, plus a distance that is the same throughout its phrase.
+        places = (codes * (MAX_LENGTH + 1) + lengths - ends).repeat(lengths)
+        places += in_text[: rows.size]
+        spellings.reshape(-1).take(places, out=rows.reshape(-1), mode="clip")
