@@ -167,7 +167,7 @@ def as_varlen(column: Column) -> VarLen:
 
 def from_shapes(values: Array, shapes: Sequence[tuple[int, ...]]) -> Column:
     """The column of arrays whose items lie end to end in `values`."""
-    if shapes.count(shapes[0]) == len(shapes):
+    if shapes[0] == shapes[-1] and shapes.count(shapes[0]) == len(shapes):
         return values.reshape(len(shapes), *shapes[0])
     ranks = set(map(len, shapes))
     rank = max(ranks)

@@ -188,7 +188,8 @@ class _Arrays(ArrayCollector):
 
     def adder(self) -> Adder:
         numbers = self._numbers_for_kernel()
-        return kernel_or(self.add, "array", self._pieces, *numbers, self._shapes, self._known_shapes)
+        limits = (self._spec.shape, self._collecting.max_bytes // self._dtype.itemsize)
+        return kernel_or(self.add, "array", self._pieces, *numbers, self._shapes, self._known_shapes, *limits)
 
     def truncate(self, count: int) -> None:
         self._pieces.truncate(count)

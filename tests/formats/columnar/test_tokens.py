@@ -1,11 +1,17 @@
 """A tokenizer's ids, in the forms in which people store them."""
 
+import sys
+
 import numpy as np
 import pytest
 
 import snapshot_io as sio
 from snapshot_io import _kernels
-from tests.support.elements import assert_same
+from snapshot_io._formats.columnar.frames import INDEX, START
+from snapshot_io._proto.snapshot_pb2 import ShardSummary
+from tests.support.elements import assert_same, shard_files
+from tests.support.forging import frames_in
+from tests.support.native import read_record
 from tests.support.varied import PATCHES_SAMPLE, stored_as, token_ids, tokenized
 
 needs_kernels = pytest.mark.skipif(_kernels.compiled is None, reason="only the extension writes patches")
@@ -67,7 +73,60 @@ def test_ids_that_the_sample_didnt_foresee_are_kept(path):
     assert_same(sio.write(path, rows), rows)
 
 
+@needs_kernels
+def test_a_new_length_is_checked_without_python(path):
+    called = set()
+    with sio.Writer(path, spec=sio.TensorSpec((None, 2), np.int32)) as writer:
+        sys.setprofile(lambda frame, event, _: called.add(frame.f_code.co_name))
+        try:
+            for length in range(1, 50):
+                writer.write(np.ones((length, 2), np.int32))
+        finally:
+            sys.setprofile(None)
+        assert "write" in called and "_checked" not in called
+        for shape in [(50, 3), (50,), (50, 2, 1)]:
+            with pytest.raises(sio.SpecError, match="expected"):
+                writer.write(np.ones(shape, np.int32))
+    assert [len(element) for element in sio.open(path)] == list(range(1, 50))
+
+
 def test_patches_are_read_with_and_without_the_extension():
     snap, expected = sio.open(PATCHES_SAMPLE), tokenized(40)
     assert_same([snap[i] for i in range(40)], expected)
     assert_same(snap[[39, 3, 20, 3]], [expected[i] for i in (39, 3, 20, 3)])
+
+
+def names_patches(path):
+    """Whether the manifest does, and whether each shard's start and index do."""
+    frames = [frame for file in shard_files(path) for frame in frames_in(file) if frame[0].kind in (START, INDEX)]
+    named = [read_record(path).manifest, *(ShardSummary.FromString(header) for _, header, _ in frames)]
+    return ["patches" in each.features.to_read for each in named]
+
+
+@needs_kernels
+def test_the_feature_is_named_just_where_patches_are_used(path, tmp_path):
+    counters = [np.arange(200, dtype=np.int32)] * 1000
+    sio.write(path, counters)
+    assert names_patches(path) == [False] * 3
+    sio.write(path, IDS, mode="append")
+    assert sorted(names_patches(path)) == [False] * 2 + [True] * 3
+    assert [list(shard.features) for shard in read_record(path).manifest.shards] == [[], ["patches"]]
+    sio.merge([path], tmp_path / "merged")
+    assert names_patches(tmp_path / "merged")[0]
+    sio.write(tmp_path / "later", counters + IDS, block_bytes=100_000)
+    assert names_patches(tmp_path / "later") == [True, False, True]
+
+
+@needs_kernels
+def test_a_resume_names_the_feature_of_the_shards_that_it_takes_over(path):
+    def interrupted():
+        yield from IDS
+        raise RuntimeError("preempted")
+
+    options = {"mode": "resume", "block_bytes": 100_000, "shard_bytes": 1, "threads": 1}
+    with pytest.raises(RuntimeError, match="preempted"):
+        sio.write(path, interrupted(), **options)
+    first = shard_files(path)[0]
+    assert_same(sio.write(path, IDS, **options), IDS)
+    shards = read_record(path).manifest.shards
+    assert (path / shards[0].name, shards[0].features) == (first, ["patches"])
