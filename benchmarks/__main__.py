@@ -37,12 +37,12 @@ from snapshot_io import _kernels
 
 # Those that share a workload's files come first.
 PER_WORKLOAD = {
-    "write": (suites.write, data.NAMES),
-    "size": (suites.size, data.NAMES),
-    "scan": (suites.scan, data.FLAT),
+    "write": (suites.write, data.ALL),
+    "size": (suites.size, data.ALL),
+    "scan": (suites.scan, [*data.FLAT, data.T5]),
     "elements": (suites.elements, data.NAMES),
-    "take": (suites.take, data.FLAT),
-    "index": (suites.index, data.FLAT),
+    "take": (suites.take, [*data.FLAT, data.T5]),
+    "index": (suites.index, [*data.FLAT, data.T5]),
     "epoch": (suites.epoch, data.FLAT),
     "views": (views.views, data.FLAT),
     "json-lines": (json_lines.json_lines, json_lines.WORKLOADS),
@@ -93,7 +93,7 @@ def describe_machine() -> dict[str, object]:
 def parse_options() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument("--suite", action="extend", nargs="+", choices=[*SUITES, *GROUPS], help="default: all")
-    parser.add_argument("--workload", action="extend", nargs="+", choices=data.NAMES, help="default: all")
+    parser.add_argument("--workload", action="extend", nargs="+", choices=data.ALL, help="default: all")
     parser.add_argument(
         "--row", action="extend", nargs="+", choices=stores.ROWS, help="the parts of the stores suite; default: all"
     )
@@ -122,7 +122,7 @@ def measure(options: argparse.Namespace) -> dict[str, object]:
             cache = Path(options.tmpfs) / "snapshot-io-benchmarks"
             cache.mkdir(mode=0o700, exist_ok=True)
         session = Session(fast, cache, options.repeats, options.scale, options.quick)
-        for name in options.workload or data.NAMES:
+        for name in options.workload or data.ALL:
             wanted = {key: suite for key, (suite, names) in PER_WORKLOAD.items() if key in chosen and name in names}
             workload = data.load(name, options.scale, cache) if wanted else None
             for key, suite in wanted.items():

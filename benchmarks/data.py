@@ -19,7 +19,9 @@ Batch = dict[str, Any]
 
 FLAT = ["rows", "tokens", "images", "embeddings", "jpegs"]
 NAMES = [*FLAT, "chat"]
-_COUNTS = {name: count for name, (_, count) in bench.WORKLOADS.items()} | {"rows": 500_000, "jpegs": 4_000}
+T5 = "t5"  # The tokens of a smaller vocabulary, which are measured only beside the peers.
+ALL = [*NAMES, T5]
+_COUNTS = {name: count for name, (_, count) in bench.WORKLOADS.items()} | {"rows": 500_000, "jpegs": 4_000, T5: 30_000}
 
 
 def _size(value: Any) -> int:
@@ -144,10 +146,26 @@ def _gpt2_tokens(cache: Path, text: bytes) -> bench.Tokens:
     return ids, list(itertools.pairwise(ends))
 
 
+def _t5_tokens(cache: Path, text: bytes) -> bench.Tokens:
+    file = cache / f"t5-{zlib.crc32(text):08x}.npy"
+    if not file.exists():
+        from tokenizers import Tokenizer
+
+        # With one character for each byte, the offsets count bytes.
+        encoding = Tokenizer.from_pretrained("google-t5/t5-small").encode(
+            text.decode("latin-1"), add_special_tokens=False
+        )
+        np.save(file, np.column_stack([encoding.ids, encoding.offsets]).astype(np.int32))
+    saved = np.load(file)
+    return saved[:, 0].copy(), saved[:, 1:].tolist()
+
+
 def load(name: str, scale: float, cache: Path, full_count: int | None = None) -> Workload:
     count = max(256, round((full_count or _COUNTS[name]) * scale))
     if name == "tokens":
         return Workload(name, bench.tokens(count, partial(_gpt2_tokens, cache)))
+    if name == T5:
+        return Workload(name, bench.tokens(count, partial(_t5_tokens, cache)))
     if name == "jpegs":
         return Workload(name, _jpegs(count, cache))
     return Workload(name, _crops(count) if name == "images" else bench.WORKLOADS[name][0](count))

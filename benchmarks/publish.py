@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks import interchange_growth, stores, targets
-from benchmarks.data import NAMES
+from benchmarks.data import ALL
 from benchmarks.shuffling import FIRST_BATCH, QUALITY
 from benchmarks.suites import OURS
 
@@ -32,7 +32,7 @@ def _table(head: list[str], rows: list[list[str]]) -> str:
 
 def _ratios(results: Results, heading: str, ratios: list[targets.Ratio]) -> Iterator[str]:
     measured = [(ratio, cells) for ratio in ratios if (cells := ratio.cells(results))]
-    keys, rows = [key for key in [*NAMES, targets.MEAN] if any(key in cells for _, cells in measured)], []
+    keys, rows = [key for key in [*ALL, targets.MEAN] if any(key in cells for _, cells in measured)], []
     for ratio, cells in measured:
         shown = {key: _bold_if(value < ratio.targets.get(key, 0), value) for key, value in cells.items()}
         shown |= {key: f"{shown[key]} ({target:g})" for key, target in ratio.targets.items() if key in shown}
@@ -46,7 +46,7 @@ def _stores(results: Results) -> Iterator[str]:
     yield from _ratios(results, "Object stores", targets.FROM_A_STORE)
     if not (costs := results.get(stores.COSTS)):
         return
-    names, rows = [name for name in NAMES if name in costs], {}
+    names, rows = [name for name in ALL if name in costs], {}
     for name in names:
         for title, value, most in targets.store_costs(costs[name]):
             shown = _number(value) if most is None else f"{_bold_if(value > most, value)} ({most:g})"

@@ -6,7 +6,7 @@ from statistics import geometric_mean
 from typing import Any, NamedTuple
 
 from benchmarks import arrow_tables, interchange_growth, json_lines, stores, tfrecords, views
-from benchmarks.data import FLAT
+from benchmarks.data import FLAT, T5
 from benchmarks.loaders import BEST, MEASURES
 from benchmarks.python_path import OF_PHRASES, PURE, RELEASE
 from benchmarks.store_server import LATENCY
@@ -62,6 +62,9 @@ BESIDE_PEERS = [
     Ratio("Write on disk / Arrow", "write on disk", OURS, "Arrow", {}),
     Ratio("Scan from disk / Arrow", "scan from disk", OURS, "Arrow", {}),
 ]
+for ratio in BESIDE_PEERS:
+    if "tokens" in ratio.targets:
+        ratio.targets[T5] = ratio.targets["tokens"]
 BESIDE_OURSELVES = [
     Ratio("Shuffled epoch / sequential", "epoch", "shuffled", "sequential", _each(0.5)),
     Ratio("`select` of a small field / full read", "epoch", "select", "sequential", {}),
