@@ -10,6 +10,7 @@ exception that knows a link ever leaves this module.
 """
 
 import contextlib
+import itertools
 import math
 import os
 import queue
@@ -50,7 +51,7 @@ _MAX_REDIRECTS = 10
 _MAX_MESSAGE_BYTES = 64 * KIB
 _MAX_PAUSE_SECONDS = 60
 _SILENCE_SECONDS = 30
-_WATCH_SECONDS = 0.01
+_WATCH_SECONDS = 0.004
 # Slow requests are sent twice for up to this share of all bytes, where a request itself counts as some bytes.
 _HEDGED_SHARE = 0.05
 _REQUEST_BYTES = 64 * KIB
@@ -168,7 +169,7 @@ class _Pace:
         self.paused_until = 0.0
         self.redirects = False
         self._spare_bytes = 0.0  # For hedging.
-        self._seconds: deque[float] = deque(maxlen=256)
+        self._seconds: deque[float] = deque(maxlen=32)
 
     def note_reply(self, seconds: float, size: int) -> None:
         self._seconds.append(seconds / (1 + size / _PART_BYTES))
@@ -184,11 +185,9 @@ class _Pace:
         if retry_after.isdigit():
             self.paused_until = time.monotonic() + min(int(retry_after), _MAX_PAUSE_SECONDS)
 
-    def patience(self) -> float:
-        """The seconds after which a small request counts as slow."""
-        if not self._seconds:
-            return math.inf
-        return 1.5 * sorted(self._seconds)[len(self._seconds) * 3 // 4] + _WATCH_SECONDS
+    def usual_seconds(self) -> float:
+        """For a small request, of late."""
+        return sorted(self._seconds)[len(self._seconds) // 2] if self._seconds else math.inf
 
     def pay_for_hedge(self, size: int) -> bool:
         if self._spare_bytes < size + _REQUEST_BYTES or time.monotonic() < self.paused_until:
@@ -210,6 +209,13 @@ class Download:
         self.ended = threading.Event()
         self.failed: Part | None = None
         self.status: int | None = None  # Of the last reply for the failed part.
+
+    def patience(self) -> float:
+        """The seconds after which a small request counts as slow."""
+        if self.queue:
+            return math.inf  # It holds nothing up yet.
+        # The last few are cheap to send again, and they are what the caller waits for.
+        return _WATCH_SECONDS + self.pace.usual_seconds() * (1.2 if self.lacking < len(self.parts) / 25 else 2)
 
     def next_part(self) -> Part | None:
         while self.queue:
@@ -264,6 +270,7 @@ class _Request:
         self.size = 0 if part.file_size is None else part.stop - part.start
         self.started_at = time.monotonic()
         self.status: int | None = None
+        self.is_hedged = False
         self.is_final = False  # Whether another attempt would only get the same reply.
         self._length = self._received = 0  # The length stays 0 unless the reply is the right one.
         self._head.clear()
@@ -324,9 +331,11 @@ class _Request:
         self._body = None
         del self.download, self.part
 
-    def is_slow(self, now: float, patience: float) -> bool:
+    def needs_hedge(self, now: float, patience: float) -> bool:
+        if self.is_hedged:
+            return False
         # Once a reply has begun, it is more often this machine that is slow.
-        return now - self.started_at > patience * (1 + self.size / _PART_BYTES) * (1 if self.status is None else 3)
+        return now - self.started_at > patience * (1 + self.size / _PART_BYTES) * (3 if self._head else 1)
 
 
 def _request_limit() -> int:
@@ -455,8 +464,9 @@ class _Downloader:
             download.lacking -= 1
             if not download.lacking:
                 self._end(download)
-        elif not twins:
-            part.is_hedged = False
+        elif twins:
+            twins[-1].is_hedged = False
+        else:
             self._try_again(request, download, part)
 
     def _try_again(self, request: _Request, download: Download, part: Part) -> None:
@@ -482,13 +492,12 @@ class _Downloader:
         for download in self._downloads:
             download.queue.extendleft(part for due, part in download.delayed if due <= now)
             download.delayed = [(due, part) for due, part in download.delayed if due > now]
-        # While a download has parts left to start, a slow one holds nothing up.
-        patience = {download: download.pace.patience() for download in self._downloads if not download.queue}
-        for request in list(self._running.values()) if patience else ():
+        patience = {download: download.patience() for download in self._downloads}
+        latest = now - min(patience.values(), default=math.inf)
+        for request in list(itertools.takewhile(lambda one: one.started_at < latest, self._running.values())):
             download, part = request.download, request.part
-            is_slow = download in patience and request.is_slow(now, patience[download])
-            if is_slow and not part.is_hedged and download.pace.pay_for_hedge(request.size):
-                part.is_hedged = True
+            if request.needs_hedge(now, patience[download]) and download.pace.pay_for_hedge(request.size):
+                request.is_hedged = part.is_hedged = True
                 self._send(download, part)
 
 

@@ -306,7 +306,7 @@ class RemoteStorage(Storage):
         paths = {name: self._request_path(name) for name in {part.name for part in parts}}
         while parts and (links := known.get(paths, self._sign)):
             parts = [piece for part in parts for piece in part.cut()]
-            result = downloader.download(parts, links, (0, *_RETRY_DELAYS[:-1]))
+            result = downloader.download(parts, links, [0, *(delay / 3 for delay in _RETRY_DELAYS)])
             if (failed := result.failed) is None:
                 known.note_success()
                 return

@@ -142,7 +142,7 @@ def test_a_slow_request_is_sent_again(web, tmp_path, monkeypatch, left):
     monkeypatch.setattr(downloader, "_HEDGED_SHARE", 0.05)
     files, storage = Files(tmp_path, count=15), storage_at(web.url)
     with monkeypatch.context() as patient:
-        patient.setattr(downloader._Pace, "patience", lambda self: 1e9)
+        patient.setattr(downloader.Download, "patience", lambda self: 1e9)
         files.check(storage)
     turns, is_done, web.tamper = itertools.count(), threading.Event(), hold_the_first
     files.check(storage, files.ranges[:1])
