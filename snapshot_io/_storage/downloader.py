@@ -57,6 +57,8 @@ _HEDGED_SHARE = 0.05
 _REQUEST_BYTES = 64 * KIB
 _MAX_HEDGED_BYTES = 8 * MIB
 _BYTE = np.dtype(np.uint8)
+# Some stores keep the last from an upload, although they have undone it.
+_NO_ENCODING = (b"", b"identity", b"aws-chunked")
 _HEADER = re.compile(rb"\n(content-range|content-encoding|retry-after):[ \t]*([^\r\n]*)")
 
 
@@ -293,7 +295,7 @@ class _Request:
             is_right = stop - part.start == file_size and b"\ncontent-length: %d\r" % file_size in head
         else:
             is_right = status == 206 and stated == b"bytes %d-%d/%d" % (part.start, stop - 1, file_size)
-        if is_right and headers.get(b"content-encoding", b"identity") == b"identity":
+        if is_right and headers.get(b"content-encoding", b"") in _NO_ENCODING:
             self._length, self._body = stop - part.start, part.target
             return
         self.is_final = not is_transient(status)

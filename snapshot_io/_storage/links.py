@@ -5,6 +5,7 @@ option out might go around a proxy or trust the wrong server.
 """
 
 import asyncio
+import base64
 import contextvars
 import datetime
 import functools
@@ -137,6 +138,11 @@ def _web_links(filesystem: Any, paths: list[str]) -> list[Link]:
     headers = {**(session_options.get("headers") or {}), **options.get("headers", {})}
     if auth := options.get("auth") or session_options.get("auth"):
         headers["Authorization"] = auth.encode()
+    urls = list(map(filesystem.encode_url, paths))
+    if urls[0].user or urls[0].password:
+        # As a header, it follows a redirect only within its server.
+        login = f"{urls[0].user or ''}:{urls[0].password or ''}".encode("latin1")
+        headers["Authorization"] = f"Basic {base64.b64encode(login).decode()}"
     if not isinstance(verify := options.get("ssl", True), bool):
         raise _UnknownOption
 
@@ -145,7 +151,7 @@ def _web_links(filesystem: Any, paths: list[str]) -> list[Link]:
         return str(options.get("proxy") or from_environment or "")
 
     routes = _routes(verify, proxy_for)
-    return [Link(str(filesystem.encode_url(path)), headers, routes) for path in paths]
+    return [Link(str(url.with_user(None)), headers, routes) for url in urls]
 
 
 def _azure_links(filesystem: Any, paths: list[str]) -> list[Link]:

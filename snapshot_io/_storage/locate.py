@@ -39,6 +39,8 @@ def storage_at(
     try:
         from snapshot_io._storage.remote import RemoteStorage
     except ModuleNotFoundError as error:
+        if (error.name or "").partition(".")[0] != "fsspec":
+            raise
         raise ImportError(
             f"URLs that start with {start} need fsspec. Install snapshot_io with its `remote` extra."
         ) from error

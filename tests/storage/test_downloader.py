@@ -88,8 +88,9 @@ def test_a_whole_file_may_come_as_if_there_were_no_range(web, files, left):
     assert not left
 
 
-def test_a_reply_may_come_in_chunks(web, files, left):
-    web.fail("", lambda reply: reply._replace(headers=[*reply.headers, ("Transfer-Encoding", "chunked")]))
+@pytest.mark.parametrize("header", [("Transfer-Encoding", "chunked"), ("Content-Encoding", "aws-chunked")])
+def test_a_reply_may_come_in_chunks_or_say_how_it_was_uploaded(web, files, left, header):
+    web.fail("", lambda reply: reply._replace(headers=[*reply.headers, header]))
     files.check(storage_at(web.url))
     assert not left
 
@@ -139,9 +140,9 @@ def test_a_slow_request_is_sent_again(web, tmp_path, monkeypatch, left):
             is_done.wait(60)
         return reply
 
-    monkeypatch.setattr(downloader, "_HEDGED_SHARE", 0.05)
     files, storage = Files(tmp_path, count=15), storage_at(web.url)
     with monkeypatch.context() as patient:
+        patient.setattr(downloader, "_HEDGED_SHARE", 0.05)
         patient.setattr(downloader.Download, "patience", lambda self: 1e9)
         files.check(storage)
     turns, is_done, web.tamper = itertools.count(), threading.Event(), hold_the_first
@@ -150,7 +151,8 @@ def test_a_slow_request_is_sent_again(web, tmp_path, monkeypatch, left):
     assert (len(web.requests), left) == (32, [])
 
 
-def test_few_requests_are_sent_again_however_many_are_slow():
+def test_few_requests_are_sent_again_however_many_are_slow(monkeypatch):
+    monkeypatch.setattr(downloader, "_HEDGED_SHARE", 0.05)  # The servers of other tests turn hedging off.
     pace = downloader._Pace()
     for _ in range(210):
         pace.note_reply(0.03, 1000)
@@ -218,7 +220,8 @@ def test_a_redirect_is_followed_once_for_each_file_and_without_the_secrets(web, 
         storage = storage_at(f"http://user:sesame@{web.host}", {"headers": {"Key": "sesame"}})
         assert storage.read_small("a", 10) == files.data["a"][:10]
         files.check(storage), files.check(storage)
-        assert [request.headers["Key"] for request in web.requests] == ["sesame"] * 2
+        secrets = [(request.headers["Key"], request.headers["Authorization"]) for request in web.requests]
+        assert secrets == [("sesame", "Basic dXNlcjpzZXNhbWU=")] * 2
         assert {request.query for request in other.requests} == {"s=%2F%7e"}
         assert not {"Key", "Authorization"} & {name for request in other.requests for name in request.headers}
         assert not left

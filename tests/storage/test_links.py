@@ -93,7 +93,6 @@ class Bucket:
 @pytest.fixture(autouse=True)
 def no_metadata_servers(monkeypatch):
     monkeypatch.setenv("AWS_EC2_METADATA_DISABLED", "true")
-    monkeypatch.setenv("GCSFS_NO_TELEMETRY", "1")
     for name in ("http_proxy", "https_proxy", "all_proxy", "no_proxy"):
         monkeypatch.delenv(name, raising=False), monkeypatch.delenv(name.upper(), raising=False)
 

@@ -158,7 +158,9 @@ def test_cache_dir_is_a_local_folder(tmp_path, monkeypatch):
 
 
 def test_the_advice_to_install_fsspec_repeats_no_secret(monkeypatch):
-    monkeypatch.setitem(sys.modules, "snapshot_io._storage.remote", None)
+    monkeypatch.setitem(sys.modules, "fsspec", None)
+    for name in ("remote", "clients"):
+        monkeypatch.delitem(sys.modules, f"snapshot_io._storage.{name}", raising=False)
     with pytest.raises(ImportError, match=r"memory://.*`remote` extra") as caught:
         sio.open("memory://user:secret@host/data?token=secret")
     assert "secret" not in str(caught.value)
