@@ -28,7 +28,8 @@ Each pass is a new epoch, however the last one ended, unless `set_epoch` or a lo
 of the engine record their passes in a WorkerChannel, and the next pass follows from the latest record.
 
 Ranks never talk, so one that peeks at a batch on its own would be an epoch ahead for good. With several ranks, the
-extent of a pass therefore decides what follows it. With one, every pass that was asked for a batch is an epoch.
+extent of a pass therefore decides what follows it. With one, every pass that was asked for a batch is an epoch, apart
+from a peek at a loaded state, which would cost the rest of that epoch.
 
     extent    the pass was asked for                                  the next pass
     unused    nothing                                                 begins where this one did
@@ -42,7 +43,8 @@ Four rules say who chooses:
 - It refuses to go back from a loaded state, since that is a loop which has begun to count from 0 again.
 - A stateful loader hands a state over only when a pass begins, which is after the training loop's `set_epoch`. So a
   state is ignored if `set_epoch` has just chosen a later epoch. If the state is of a finished pass, that loader drops
-  the pass that it has begun and begins another, so the first must not use up the choice.
+  the pass that it has begun and begins another, so the first must not use up the choice. If the choice was
+  the finished epoch itself, the second pass is the next epoch, and `set_epoch` refuses to choose that one again.
 - Some training loops count epochs but never call `set_epoch`. Their count comes with each pass, and stands in for
   `set_epoch` until that is first called, or until a state is ahead of it. A state that is behind it is ignored.
 """
@@ -85,6 +87,11 @@ from snapshot_io._views.view import View
 
 _NO_SHUFFLE, _IN_WINDOWS, _UNIFORM = range(3)  # As a state saves them.
 _SAMPLED_POSITIONS = 64
+_UNCLEAR = (
+    "The last pass over epoch {} was left so early that it may have been only a look at a batch, so it is unclear "
+    "where the next begins. Call set_epoch(epoch) on every rank before each pass. To take one batch at a time, keep "
+    "one iterator. If you have loaded a state, load it after looking at batches."
+)
 
 
 def _no_worker() -> None:
@@ -138,7 +145,7 @@ class EpochEngine:
         }
         self._channel = WorkerChannel(worker)
         self._state = LoaderState(0)
-        self._ignored: LoaderState | None = None  # A state that came too late for the next pass.
+        self._may_be_discarded = False  # Whether a finished state came too late for the next pass.
         if self.shuffle == _IN_WINDOWS and isinstance(view.order, Uniform):
             warnings.warn(
                 "shuffle=True mixes within windows, and replaces this view's uniform shuffle. For a uniform order "
@@ -165,6 +172,16 @@ class EpochEngine:
         return self._channel.latest().record.following()
 
     @property
+    def serial(self) -> int:
+        """A number that grows whenever a pass is begun or chosen."""
+        return self._channel.latest().serial
+
+    @property
+    def is_unused_in_main(self) -> bool:
+        """Whether the main process has read nothing of the pass that it chose or began last."""
+        return self._channel.latest_in_main.extent == Extent.UNUSED
+
+    @property
     def workers_have_begun(self) -> bool:
         """Whether the latest pass is in workers, so that the state in the main process says nothing about it."""
         return self._channel.latest().loader_id != 0
@@ -182,7 +199,8 @@ class EpochEngine:
         if epoch < latest.earliest and not keeps_state:
             raise ValueError(
                 f"set_epoch({epoch}) goes back from a loaded state, so orders that were trained on would come "
-                "again. Count the epochs on from the saved one, or leave set_epoch out. To start afresh, use a "
+                "again. Count the epochs on from the saved one, or from the next if its loop had ended, or leave "
+                "set_epoch out. To start afresh, or under the Hugging Face Trainer, which resumes by itself, use a "
                 "new loader that has loaded no state."
             )
         if epoch != self._state.epoch or (self.workers_have_begun and not keeps_state):
@@ -218,16 +236,15 @@ class EpochEngine:
         """Let the next pass resume from the states of all the workers or, in a worker, from its own."""
         state, start = self.read(states), self.next_pass
         if start.is_set and start.epoch > state.epoch and not whatever_the_epoch:
-            self._ignored = state if self._channel.worker() else None
+            self._may_be_discarded = self._channel.worker() is not None and self._is_finished(state)
             return
         if not state.has_every_lane and not self._channel.worker():
             raise ValueError(f"This is the state of one worker of {state.workers}. Pass the whole loader's state.")
         # A loop that is behind the state must not come to the state's own epoch next.
         earliest = state.epoch + (start.is_set and start.epoch < state.epoch)
-        self._channel.choose(
-            Pass(state.epoch, is_loaded=True, is_own_count=start.is_own_count, earliest=earliest),
-            state.to_state(self._identity),
-        )
+        is_empty_choice = start.is_set and start.epoch == state.epoch and self._is_finished(state)
+        loaded = Pass(state.epoch, is_loaded=True, is_empty_choice=is_empty_choice, is_own_count=start.is_own_count)
+        self._channel.choose(loaded._replace(earliest=earliest), state.to_state(self._identity))
         self._state = state
 
     def begin_pass(self, consumer: Consumer, on_threads: bool = False) -> Generator[Any, None, None]:
@@ -252,7 +269,7 @@ class EpochEngine:
         extents = self._milestones(start, consumer, share, done)
         reach = self._channel.begin(latest, start)
         if start.extent == Extent.UNCLEAR:
-            return _refused(start.epoch)
+            return refused(RuntimeError(_UNCLEAR.format(start.epoch)))
         if start.is_loaded and done and self._is_over(share, done):
             reach(Extent.EPOCH)  # A stateful loader may not ask it for anything.
         if self.transform is not None:
@@ -275,17 +292,25 @@ class EpochEngine:
 
     def _milestones(self, start: Pass, consumer: Consumer, share: Share, done: int) -> Milestones:
         items = share.rest(done).length if self.yields_elements else share.steps.length - done
-        ignored, self._ignored = self._ignored, None
-        if ignored is not None and len(ignored.lanes) == 1:
-            (counts,) = ignored.lanes.values()
-            if self._is_over(self._share(self.view.order, ignored, ALONE), counts[-1].steps_done):
-                return milestones_if_discarded(items)
+        if self._may_be_discarded:
+            self._may_be_discarded = False
+            return milestones_if_discarded(items)
         # Without a shuffle, ranks in different epochs still divide the elements rightly.
-        in_doubt = Extent.UNCLEAR if self.shuffle or done else Extent.EPOCH
-        extents = milestones(start, consumer, self._channel.worker(), items, in_doubt)
-        if done and self._channel.state_is_own:
+        in_doubt = Extent.UNCLEAR if (self.shuffle or done) and not consumer.is_alone else Extent.EPOCH
+        worker, is_own = self._channel.worker(), bool(done and self._channel.state_is_own)
+        if worker and is_own and consumer.is_alone:
+            worker = worker._replace(number=0)  # Its loader goes on in turn, so any worker may be asked first.
+        extents = milestones(start, consumer, worker, items, in_doubt)
+        if is_own:
             extents[1] = max(extents[1], Extent.UNCLEAR)  # The loader hands its state over only once.
         return extents
+
+    def _is_finished(self, state: LoaderState) -> bool:
+        """Whether this is the state of a single lane, of which nothing is left."""
+        if len(state.lanes) != 1:
+            return False
+        (counts,) = state.lanes.values()
+        return self._is_over(self._share(self.view.order, state, ALONE), counts[-1].steps_done)
 
     def _is_over(self, share: Share, steps_done: int) -> bool:
         # With single elements, some ranks have no part in the last step.
@@ -335,14 +360,10 @@ def _counted(
                 reach(extents[handed_out + 1])
 
 
-def _refused(epoch: int) -> Generator[Any, None, None]:
+def refused(error: Exception) -> Generator[Any, None, None]:
     """A pass that raises only when it is read, because a persistent worker dies of an error in `__iter__`."""
     yield from ()
-    raise RuntimeError(
-        f"The last pass over epoch {epoch} was left so early that this rank can't tell whether the others have made "
-        "it too, and so which epoch they are in. Call set_epoch(epoch) on every rank before each pass. To take one "
-        "batch at a time, keep one iterator. If you have loaded a state, load it after looking at batches."
-    )
+    raise error
 
 
 def given_rank(rank: int | None, world_size: int | None) -> Member | None:
@@ -377,7 +398,7 @@ def consumer_at(rank: Member | None) -> Consumer:
             "process_count(). To read all the data in this process, pass rank=0 and world_size=1."
         )
     rank = rank or ALONE
-    return Consumer(rank, peek=int(max(processes, rank.total) > 1))
+    return Consumer(rank, peek=1, is_alone=max(processes, rank.total) == 1)
 
 
 def _shuffle_named(shuffle: object) -> int:

@@ -156,7 +156,8 @@ class Consumer(NamedTuple):
     """The loop that takes the batches, as far as the engine has to know it."""
 
     rank: Member = ALONE
-    peek: int = 0  # The items that a peek at one batch takes, or 0 if no other rank can be left behind.
+    peek: int = 0  # The items that a peek at one batch takes, or 0 if it never peeks.
+    is_alone: bool = False  # Whether there is no other rank that a peek could leave behind.
     groups: bool = False  # Whether it may make each batch of several items, so that a peek can take more.
     is_dispatcher: bool = False  # Whether it divides the batches among ranks, which works only if short ones come last.
     epoch: int | None = None  # Its own count, if it keeps one and doesn't call `set_epoch`.
@@ -184,6 +185,7 @@ class Pass(NamedTuple):
     epoch: int = 0
     is_set: bool = False  # Whether `set_epoch` chose this very pass.
     is_loaded: bool = False  # Whether it begins from the state in the channel.
+    is_empty_choice: bool = False  # Whether that state has nothing left of the epoch that `set_epoch` had chosen.
     is_own_count: bool = False  # Whether a consumer's count of epochs has been overruled for good.
     earliest: int = 0  # After a loaded state, the earliest epoch that `set_epoch` may choose.
     peeks: int = 0  # The peeks in a row that came before it.
@@ -192,7 +194,8 @@ class Pass(NamedTuple):
     def following(self) -> "Pass":
         """The next pass, which is unclear if this one is."""
         if self.extent == Extent.EPOCH:
-            return Pass(self.epoch + 1, is_own_count=self.is_own_count, earliest=self.earliest)
+            earliest = self.epoch + 2 if self.is_empty_choice else self.earliest
+            return Pass(self.epoch + 1, is_own_count=self.is_own_count, earliest=earliest)
         if self.extent == Extent.PEEK:
             return self._replace(peeks=self.peeks + 1, extent=Extent.UNUSED)
         return self
@@ -200,7 +203,7 @@ class Pass(NamedTuple):
 
 def milestones(start: Pass, consumer: Consumer, worker: Member | None, items: int, in_doubt: Extent) -> Milestones:
     """The milestones of a worker with `items` to give. `in_doubt` is for a pass that may or may not be a peek."""
-    if not consumer.peek:
+    if not consumer.peek or (consumer.is_alone and not (start.is_loaded and items > consumer.peek)):
         return {1: Extent.EPOCH}
     number, workers = worker or ALONE
     ahead = 0 if worker is None else _PREFETCHED

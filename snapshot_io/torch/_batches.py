@@ -1,20 +1,22 @@
-"""The batches with tensors inside: of arrays whose shapes vary, of nullable fields and of lists.
+"""Batches of tensors: their containers for varying shapes, nullable fields and lists, and how they are made.
 
 Strings and other objects are kept in their arrays, whose axes tell a value that is a list from a row of values.
 """
 
 import cmath
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from itertools import islice
 from typing import Any
 
 import numpy as np
 import torch
 
-from snapshot_io._columns import nests
-from snapshot_io._columns.batches import rows_of, take_rows
+from snapshot_io._columns import dtypes, nests
+from snapshot_io._columns.batches import ListBatch, Nullable, rows_of, take_rows
 from snapshot_io._columns.containers import BatchContainer, Padding, VarLen, filled_with, position_in, shaped
 from snapshot_io._columns.dtypes import Array
+from snapshot_io._ingest import collation
+from snapshot_io._schema.schema import checked_hints
 
 
 class TensorVarLen(BatchContainer):
@@ -109,7 +111,7 @@ class TensorNullable(BatchContainer):
     @property
     def values(self) -> Any:
         """The batch that the field would have with no gaps. In them it has zeros, or empty strings or tensors."""
-        return with_lists(self._values)
+        return _with_lists(self._values)
 
     def __len__(self) -> int:
         return len(self.valid)
@@ -157,7 +159,7 @@ class TensorNullable(BatchContainer):
 
         Scalars have no axis for `length` to change.
         """
-        return with_lists(self._padded(fill, Padding.checked(length, side), dtype))
+        return _with_lists(self._padded(fill, Padding.checked(length, side), dtype))
 
     def _padded(self, fill: Any, padding: Padding, dtype: Any) -> Any:
         rows = torch.arange(len(self), device=self.valid.device)
@@ -212,7 +214,7 @@ class TensorList(BatchContainer):
     @property
     def values(self) -> Any:
         """The items of all the lists, end to end, as one batch."""
-        return with_lists(self._values)
+        return _with_lists(self._values)
 
     def __len__(self) -> int:
         return len(self.row_splits) - 1
@@ -255,7 +257,7 @@ class TensorList(BatchContainer):
             >>> batch.to_padded(-1)["id"].tolist()
             [[1, 2], [3, -1]]
         """
-        return with_lists(self._padded(fill, Padding.checked(length, side), dtype))
+        return _with_lists(self._padded(fill, Padding.checked(length, side), dtype))
 
     def _padded(self, fill: Any, padding: Padding, dtype: Any) -> Any:
         places = torch.from_numpy(padding.places(np.diff(self.row_splits)))
@@ -275,7 +277,64 @@ class TensorList(BatchContainer):
         return TensorList(_changed(self._values, lambda part: part.pin_memory()), self.row_splits)
 
 
-def with_lists(batch: Any) -> Any:
+def _tensor(array: Array) -> torch.Tensor:
+    if array.dtype.kind in "mM":
+        return torch.from_numpy(array.view(np.int64))
+    name = dtypes.name_of(array.dtype)
+    if dtypes.is_ml_dtype(array.dtype) and "int" not in name and hasattr(torch, name):
+        return torch.from_numpy(array.view(f"i{array.itemsize}")).view(getattr(torch, name))
+    return torch.from_numpy(dtypes.in_numpy_dtype(array))
+
+
+def _convert(path: nests.Path, field: Any) -> Any:
+    if isinstance(field, np.ndarray) and field.dtype != object:
+        return _tensor(field)
+    if isinstance(field, VarLen) and field.values.dtype != object:
+        return TensorVarLen(_tensor(field.values), field.shapes, field.offsets)
+    if isinstance(field, Nullable):
+        return TensorNullable(*nests.map_leaves(_convert, (field.values, field.valid, field.absent)))
+    if isinstance(field, ListBatch):
+        return TensorList(nests.map_leaves(_convert, field.values), field.row_splits)
+    return field
+
+
+def to_tensors(batch: Any) -> Any:
+    return _with_lists(nests.map_leaves(_convert, batch))
+
+
+def collate(elements: Sequence[Any], *, hints: Mapping[Any, Any] | None = None) -> Any:
+    """Make one batch of tensors, like those of a `SnapshotDataset`, for `DataLoader(snap, collate_fn=collate)`.
+
+    Elements that a DataLoader has fetched from a Snapshot keep its spec. Any others are batched as their own values
+    suggest, so arrays that happen to be equally long become one tensor.
+
+    Args:
+        elements: A list of elements, with anything in them that `write` takes.
+        hints: Specs for some fields, as in `write`, which then have the same type in every batch.
+
+    Raises:
+        SpecError: The elements have values that no one type holds.
+        TypeError: `elements` is not a list.
+        ValueError: It is empty.
+
+    Example:
+        >>> snap = sio.write("a.snap", [{"ids": [1, 2], "score": None}, {"ids": [3], "score": 0.5}])
+        >>> (batch,) = torch.utils.data.DataLoader(snap, batch_size=2, collate_fn=collate)
+        >>> batch["ids"].to_padded(0).tolist(), batch["score"].to_list()
+        ([[1, 2], [3, 0]], [None, 0.5])
+    """
+    if not isinstance(elements, list | tuple):
+        raise TypeError(
+            f"collate takes a list of elements, not a {type(elements).__name__}. Give the DataLoader a batch_size, or "
+            "no collate_fn if its dataset yields whole batches."
+        )
+    if not elements:
+        raise ValueError("collate needs at least one element, to know the fields of the batch")
+    originals = getattr(elements, "originals", None)
+    return to_tensors(collation.collate(elements, checked_hints(hints), originals, "Element {} of the batch".format))
+
+
+def _with_lists(batch: Any) -> Any:
     """A batch with lists in place of its arrays of strings and other objects."""
 
     def convert(path: nests.Path, field: Any) -> Any:

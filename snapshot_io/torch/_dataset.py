@@ -1,20 +1,17 @@
 """An iterable dataset that divides each epoch among ranks and workers, and resumes it exactly."""
 
-from collections.abc import Generator, Iterator, Mapping
-from contextlib import closing
+from collections.abc import Callable, Generator, Iterator, Mapping
 from typing import Any, Literal
 
-import torch.distributed
 from torch.utils.data import IterableDataset, get_worker_info
 
-from snapshot_io._loader.engine import EpochEngine, consumer_at, given_rank, processes_in_group
+from snapshot_io._loader.engine import EpochEngine, given_rank, processes_in_group, refused
 from snapshot_io._loader.state import DISPATCHED, Member, states_in
 from snapshot_io._loader.transforms import Transform
 from snapshot_io._order.shuffle import DEFAULT_WINDOW_BYTES
 from snapshot_io._views.snapshot import Snapshot
-from snapshot_io.torch import _accelerate, _lightning
-from snapshot_io.torch._accelerate import PreparedPasses, Supply
-from snapshot_io.torch._tensors import to_tensors
+from snapshot_io.torch._batches import to_tensors
+from snapshot_io.torch._frameworks import AccelerateAdapter, Supply, under_lightning
 
 
 class SnapshotDataset(IterableDataset[Any]):
@@ -42,6 +39,8 @@ class SnapshotDataset(IterableDataset[Any]):
         segment_bytes: The size of the runs of neighbours that the shuffle reads, as in `Snapshot.shuffle`.
         rank: This process's number among those that share the data. By default that of torch.distributed.
         world_size: The number of those processes. Give it together with `rank`.
+        dispatch_batches: Needed if Accelerate, or the Hugging Face Trainer, prepares the loader on several processes.
+            Give the value of Accelerate's setting of this name, which is True unless you have changed it.
 
     Raises:
         TypeError: `snap` is not a Snapshot, a number is not an integer, or `transform` is not such a function.
@@ -68,8 +67,8 @@ class SnapshotDataset(IterableDataset[Any]):
         segment_bytes: int | None = None,
         rank: int | None = None,
         world_size: int | None = None,
+        dispatch_batches: bool | None = None,
     ) -> None:
-        self._given_rank = given_rank(rank, world_size)
         self._engine = EpochEngine(
             snap,
             batch_size,
@@ -82,22 +81,23 @@ class SnapshotDataset(IterableDataset[Any]):
             segment_bytes=segment_bytes,
             worker=_worker,
         )
-        self._prepared = PreparedPasses()
+        self._accelerate = AccelerateAdapter(self._engine, given_rank(rank, world_size), dispatch_batches)
         self._supply_in_parent: Supply | None = None
         self._is_dispatched = False
+        self._loader_is_saving = False
 
     def __copy__(self) -> "SnapshotDataset":
-        copied = object.__new__(type(self))
-        vars(copied).update(vars(self), _engine=self._engine.independent_copy(), _prepared=PreparedPasses())
+        copied, engine = object.__new__(type(self)), self._engine.independent_copy()
+        vars(copied).update(vars(self), _engine=engine, _accelerate=self._accelerate.for_copy(engine))
         return copied
 
     def __getstate__(self) -> dict[str, Any]:
-        # A spawned worker has neither the process group to ask, nor the frameworks on its call stack.
+        # A spawned worker has neither the process group to ask, nor the frameworks.
         return vars(self) | {"_supply_in_parent": self._supply()}
 
     def __len__(self) -> int:
         """The batches, or the single elements, that this rank gets in a whole epoch."""
-        consumer, copies = self._supply()
+        consumer, copies, _ = self._supply()
         return self._engine.length(consumer.rank) * copies
 
     @property
@@ -123,7 +123,7 @@ class SnapshotDataset(IterableDataset[Any]):
             [0, 1, 2, 3, 4, 5]
             [0, 1, 2, 3, 4, 5]
         """
-        self._prepared.set_epoch(self, self._engine, epoch)
+        self._accelerate.set_epoch(self, epoch)
 
     def state_dict(self) -> dict[str, Any]:
         """How far the epoch has got, as a few integers that JSON can hold. It is the same on every rank.
@@ -136,15 +136,16 @@ class SnapshotDataset(IterableDataset[Any]):
             >>> dataset = SnapshotDataset(sio.write("a.snap", range(6)), batch_size=3)
             >>> torch.save({"data": dataset.state_dict()}, "checkpoint.pt")
         """
-        if _worker() is None and not _accelerate.is_calling():
+        is_for_loader, self._loader_is_saving = self._loader_is_saving, False
+        if _worker() is None and not is_for_loader:
             if self._engine.workers_have_begun:
                 raise RuntimeError(
                     "Only the loader knows which of its workers' batches have been used. "
                     "Use torchdata's StatefulDataLoader, and save its state_dict()."
                 )
-            self._prepared.check_not_ahead()
-            return self._engine.state()
-        return self._engine.state() | ({DISPATCHED: 1} if self._is_dispatched else {})
+            self._accelerate.check_not_ahead(self)
+        state = self._engine.state()
+        return state | ({DISPATCHED: 1} if self._is_dispatched and state["lanes"] else {})
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Let the next iteration yield the rest of a saved epoch, with any ranks, workers and batch size.
@@ -171,39 +172,44 @@ class SnapshotDataset(IterableDataset[Any]):
         if not (states := states_in(state)):
             raise ValueError("This is not the state of a SnapshotDataset, or of a StatefulDataLoader around one.")
         self._engine.load(states)
-        self._prepared.note_load()
+        self._is_dispatched = False
+        self._accelerate.note_load()
 
     def __iter__(self) -> Iterator[Any]:
         """The batches of this rank and worker in the next epoch, or in the rest of a loaded one."""
-        consumer, copies = self._supply()
-        batches = self._engine.begin_pass(consumer)
-        self._prepared.note_pass()
+        consumer, copies, refusal = self._supply()
+        batches = self._engine.begin_pass(consumer) if refusal is None else refused(ValueError(refusal))
+        self._accelerate.note_pass()
         self._is_dispatched = consumer.is_dispatcher
-        return batches if self._engine.yields_elements else _as_tensors(batches, copies)
+        if not self._engine.yields_elements:
+            batches = (each for batch in batches for each in [to_tensors(batch)] * copies)
+        return _Iterator(batches, self._note_saving)
+
+    def _note_saving(self) -> None:
+        self._loader_is_saving = True
 
     def _supply(self) -> Supply:
-        if prepared := _accelerate.supply_for(self, self._engine, self._given_rank):
-            return prepared
-        if self._supply_in_parent is not None and processes_in_group() == 1:
-            consumer, copies = self._supply_in_parent
-        else:
-            consumer = consumer_at(self._given_rank or _rank_in_group())._replace(groups=self._engine.yields_elements)
-            copies = 1
-        return Supply(_lightning.consumer_for(consumer), copies)
+        supply = self._supply_in_parent
+        if supply is None or processes_in_group() > 1:
+            supply = self._accelerate.supply(self)
+        return supply._replace(consumer=under_lightning(self, supply.consumer))
 
 
-def _rank_in_group() -> Member | None:
-    if torch.distributed.is_available() and torch.distributed.is_initialized():
-        return Member(torch.distributed.get_rank(), torch.distributed.get_world_size())
-    return None
+class _Iterator(Iterator[Any]):
+    """The iterator of a pass. A stateful loader asks it for a state just before the dataset, and a user doesn't."""
+
+    def __init__(self, batches: Generator[Any, None, None], on_saving: Callable[[], None]) -> None:
+        self._batches = batches
+        self.close = batches.close
+        self.state_dict = on_saving
+
+    def __next__(self) -> Any:
+        return next(self._batches)
+
+    def load_state_dict(self, state: None) -> None:
+        """The dataset has the whole state."""
 
 
 def _worker() -> Member | None:
     info = get_worker_info()
     return None if info is None else Member(info.id, info.num_workers)
-
-
-def _as_tensors(batches: Generator[Any, None, None], copies: int) -> Iterator[Any]:
-    with closing(batches):
-        for batch in batches:
-            yield from [to_tensors(batch)] * copies

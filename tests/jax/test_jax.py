@@ -18,7 +18,7 @@ def ranks(tmp_path_factory):
     need("grain")
     folder = tmp_path_factory.mktemp("jax")
     sio.write(folder / "data", ({"id": i, "tokens": np.arange(i % 7, dtype=np.int32)} for i in range(COUNT)))
-    return observe_on_ranks("tests.jax.program", folder, 2)
+    return observe_on_ranks("tests.jax.program", folder, 2)[0]
 
 
 @WAYS

@@ -94,6 +94,15 @@ def test_among_several_ranks_a_look_at_one_batch_is_no_epoch(snap):
     assert [read(new, 1), read(new), read(new)] == [epochs[2][4:5], epochs[2][4:], epochs[3]]
 
 
+def test_on_one_rank_a_look_leaves_a_loaded_state_and_a_longer_pass_does_not(snap):
+    epochs, loader = epochs_of(snap), loader_of(snap)
+    read(loader, 4)
+    new = resumed(loader, snap)
+    assert [read(new, 1), read(new, 2), read(new, 25)] == [epochs[0][4:5], epochs[0][4:6], epochs[1][:25]]
+    at_last_batch = resumed(new, snap)
+    assert [read(at_last_batch, 1), read(at_last_batch)] == [epochs[1][25:], epochs[2]]
+
+
 def test_looks_do_not_give_the_same_batch_for_ever(snap):
     loader = loader_of(snap, rank=0, world_size=2)
     with pytest.raises(RuntimeError, match="keep one iterator"):

@@ -1,9 +1,10 @@
 """Run a module's `observe(folder)` on several ranks, in a network namespace that has only loopback."""
 
+import gc
 import importlib
 import json
+import multiprocessing
 import os
-import subprocess
 import sys
 import time
 from pathlib import Path
@@ -14,38 +15,49 @@ from tests.support.loopback import has_only_loopback
 _OFFLINE = {"HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_TELEMETRY": "1", "DO_NOT_TRACK": "1", "WANDB_MODE": "disabled"}
 _ON_CPUS = {"CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo", "USE_TF": "0"}
 _ON_CPUS |= {"JAX_PLATFORMS": "cpu"}
-_SECONDS = 280
+_SECONDS = 560
 
 
-def observe_on_ranks(module, folder, ranks):
-    """What `observe` returned on each rank."""
-    run_isolated(__name__, module, folder, ranks, environment=_OFFLINE | _ON_CPUS | {"HF_HOME": str(folder / "hf")})
-    return [json.loads((folder / f"rank-{rank}.json").read_text()) for rank in range(ranks)]
+def observe_on_ranks(module, folder, *sizes):
+    """For a group of each size, what `observe` returned on each of its ranks."""
+    run_isolated(__name__, module, folder, *sizes, environment=_OFFLINE | _ON_CPUS | {"HF_HOME": str(folder / "hf")})
+    return [[json.loads(_report_of(folder, rank, ranks).read_text()) for rank in range(ranks)] for ranks in sizes]
 
 
-def _start_ranks(ranks):
-    processes = []
-    for rank in range(ranks):
+def _report_of(folder, rank, ranks):
+    return folder / f"rank-{rank}-of-{ranks}.json"
+
+
+def _be_rank(observe, folder, rank, ranks):
+    if ranks > 1:
         place = {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": ranks, "LOCAL_WORLD_SIZE": ranks}
         place |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": 29500}
-        environment = os.environ | {name: str(value) for name, value in place.items() if ranks > 1}
-        command = [sys.executable, "-m", __spec__.name, *sys.argv[1:], str(rank)]
-        processes.append(subprocess.Popen(command, env=environment))
+        os.environ.update({name: str(value) for name, value in place.items()})
+    _report_of(folder, rank, ranks).write_text(json.dumps(observe(folder)))
+
+
+def _run_group(observe, folder, ranks):
+    fork = multiprocessing.get_context("fork")
+    processes = [fork.Process(target=_be_rank, args=(observe, folder, rank, ranks)) for rank in range(ranks)]
+    for process in processes:
+        process.start()
     deadline = time.monotonic() + _SECONDS
     # A rank would wait for ever for one that has failed.
-    while None in (codes := [process.poll() for process in processes]) and not any(codes):
-        if time.monotonic() > deadline:
-            break
+    while None in (codes := [each.exitcode for each in processes]) and not any(codes) and time.monotonic() < deadline:
         time.sleep(0.1)
     for process in processes:
         process.kill()
-    return 0 if codes == [0] * ranks else f"The ranks ended with {codes}"
+    if codes != [0] * ranks:
+        sys.exit(f"The ranks ended with {codes}")
 
 
 if __name__ == "__main__":
     assert has_only_loopback()
-    module, folder, ranks, *rank = sys.argv[1:]
-    if not rank:
-        sys.exit(_start_ranks(int(ranks)))
-    observed = importlib.import_module(module).observe(Path(folder))
-    Path(folder, f"rank-{rank[0]}.json").write_text(json.dumps(observed))
+    module, folder, *sizes = sys.argv[1:]
+    # The frameworks take seconds to import, so that is done once, before the ranks are forked.
+    gc.disable()
+    program = importlib.import_module(module)
+    gc.freeze()
+    gc.enable()
+    for size in sizes:
+        _run_group(program.observe, Path(folder), int(size))

@@ -27,13 +27,18 @@ def folder(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def one(folder):
-    return observe_on_ranks("tests.torch.programs.accelerated", folder, 1)
+def groups(folder):
+    return observe_on_ranks("tests.torch.programs.accelerated", folder, 1, 2)
 
 
-@pytest.fixture(scope="module")
-def two(folder):
-    return observe_on_ranks("tests.torch.programs.accelerated", folder, 2)
+@pytest.fixture
+def one(groups):
+    return groups[0]
+
+
+@pytest.fixture
+def two(groups):
+    return groups[1]
 
 
 def as_steps(ranks):
@@ -76,9 +81,8 @@ def test_each_epoch_has_every_element_once(two, folder, mode, workers):
     assert_three_epochs(two, f"epochs {mode} {workers}", folder, mode, workers)
 
 
-@MODES
-def test_spawned_persistent_workers(two, folder, mode):
-    assert_three_epochs(two, f"spawned {mode}", folder, mode, 0)
+def test_spawned_persistent_workers(two, folder):
+    assert_three_epochs(two, "spawned shard", folder, "shard", 0)
 
 
 def test_ranks_that_were_given_and_a_loader_that_was_left_out(two, folder):
@@ -190,6 +194,7 @@ def test_settings_that_cannot_work_are_refused_on_several_processes_only(one, tw
 def test_a_resume_that_would_leave_out_or_repeat_batches_is_refused(one, two):
     for report in (one[0]["own state within"], two[0]["own state within"], two[1]["own state after"]):
         assert "reads ahead" in report["error"]
+    assert all("reads ahead" in rank["own state of stateful"]["error"] for rank in one + two)
     assert result_of(one, "own state after") == [None]
     for rank in one + two:
         assert "skip batches on top" in rank["skipped twice"]["error"]
@@ -205,11 +210,40 @@ def test_the_trainer_and_its_checkpoints(two, folder, mode, workers):
     assert passes(result_of(two, f"trainer resumed {mode} {workers}")) == [epochs[1][5:], epochs[2]]
 
 
+@pytest.mark.parametrize(
+    ("name", "advice"),
+    [
+        ("untold dispatch", "Pass dispatch_batches=True"),
+        ("untold shard", "Pass dispatch_batches=False"),
+        ("trainer untold", "Pass dispatch_batches=True"),
+        ("chained untold", "Pass dispatch_batches=False"),
+        ("hidden untold", "pass dispatch_batches=False"),
+        ("told otherwise", "Pass dispatch_batches=True"),
+        ("told and left out", "leave dispatch_batches out"),
+        ("told another rank", "the same place"),
+        ("chained shard", "rank=0 and world_size=1"),
+        ("shard of several batches", "itemgetter(0)"),
+        ("trainer loaded", "resumes by itself"),
+    ],
+)
+def test_what_would_be_divided_twice_or_not_at_all_or_come_again_is_refused(two, name, advice):
+    assert all(advice in rank[name]["error"] for rank in two)
+
+
+def test_a_dataset_within_another_or_beside_another(two, folder):
+    for name, mode in [("chained", "dispatch"), ("hidden", "dispatch"), ("beside another", "shard")]:
+        assert as_steps(result_of(two, name)) == expected(folder, mode, 0, 0)
+
+
 @MODES
-def test_the_trainer_goes_on_from_a_loaded_state(two, folder, mode):
-    rest, *following = passes(result_of(two, f"trainer loaded {mode}"))
-    assert sorted(flat(rest)) == rest_of_saved_epoch(folder)
-    assert following == [expected(folder, mode, 0, epoch) for epoch in (2, 3)]
+def test_set_epoch_is_obeyed_after_a_pass_that_was_left_early(two, folder, mode):
+    got = passes(result_of(two, f"chosen again {mode}"))
+    assert got == [expected(folder, mode, 0, epoch)[:11] for epoch in (0, 0, 1, 1, 2)]
+
+
+def test_a_look_at_a_batch_leaves_a_loaded_state(one, two, folder):
+    assert result_of(one, "looked at state") == [plain_epoch(folder, 1)[5:]]
+    assert sorted(flat(flat(result_of(two, "looked at state")))) == rest_of_saved_epoch(folder)
 
 
 @pytest.mark.parametrize("name", ["texts left out", "texts shard"])

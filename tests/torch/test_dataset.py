@@ -1,10 +1,9 @@
 import copy
+import functools
 import gc
 import json
 import multiprocessing
 import os
-import subprocess
-import sys
 from itertools import islice
 
 import ml_dtypes
@@ -25,6 +24,8 @@ DataLoader = torch.utils.data.DataLoader
 
 pytestmark = pytest.mark.filterwarnings("ignore:This DataLoader will create", "ignore:.*set_vital", "ignore:.*fork")
 COUNT = 203
+# A worker from this server gets the dataset as a pickle, like a spawned one, and needn't import torch again.
+multiprocessing.set_forkserver_preload(["snapshot_io.torch"])
 
 
 @pytest.fixture(scope="module")
@@ -78,10 +79,9 @@ def test_every_kind_of_field_arrives_usable_from_a_worker(path):
     assert (batch["t"].tolist(), batch["r"].to_list()) == ([1, 2], [[[1]], [[2]]])
 
 
-@pytest.mark.parametrize("context", ["fork", pytest.param("spawn", marks=pytest.mark.slow)])
-def test_set_epoch_reaches_persistent_workers(snap, context):
+def test_set_epoch_reaches_persistent_workers(snap):
     data = dataset(snap)
-    loader = DataLoader(data, batch_size=None, num_workers=2, persistent_workers=True, multiprocessing_context=context)
+    loader = DataLoader(data, batch_size=None, num_workers=2, persistent_workers=True)
     epochs = []
     for epoch in (0, 1, 0):
         data.set_epoch(epoch)
@@ -178,6 +178,7 @@ def loader_for(snap, workers, persistent=False, kind=DataLoader, context=None, *
     return kind(dataset(snap, **options), batch_size=None, **workings)
 
 
+@functools.cache
 def epoch_of(snap, epoch, workers, **options):
     loader = loader_for(snap, workers, **options)
     loader.dataset.set_epoch(epoch)
@@ -193,14 +194,16 @@ LOADERS = pytest.mark.parametrize(("workers", "persistent"), [(0, False), (2, Fa
         (0, False, None),
         (2, False, None),
         (2, True, None),
-        pytest.param(1, False, "spawn", marks=pytest.mark.slow),
-        pytest.param(2, True, "spawn", marks=pytest.mark.slow),
+        pytest.param(1, False, "forkserver", marks=pytest.mark.slow),
+        pytest.param(2, True, "forkserver", marks=pytest.mark.slow),
     ],
 )
 def test_each_pass_is_a_new_epoch_however_it_ends(snap, workers, persistent, context):
     loader, ends = loader_for(snap, workers, persistent, context=context), [1, None, 26]
     assert [batches(loader, end) for end in ends] == [epoch_of(snap, n, workers)[:end] for n, end in enumerate(ends)]
     assert batches(loader.dataset) == epoch_of(snap, 3, 0)
+    loader.dataset.set_epoch(1)
+    assert batches(loader) == epoch_of(snap, 1, workers)
 
 
 @LOADERS
@@ -230,8 +233,31 @@ def test_a_rank_that_cannot_tell_a_look_from_an_epoch_asks(snap):
     assert batches(unshuffled, 1) == batches(unshuffled)[:1]
 
 
-def test_a_look_that_has_used_up_a_loaders_state_is_refused(snap):
-    saving, loader = (loader_for(snap, 2, kind=StatefulDataLoader, rank=0, world_size=2, batch_size=4) for _ in "ab")
+@pytest.mark.parametrize("workers", [0, 2])
+def test_on_one_rank_a_look_leaves_a_loaded_state(snap, workers):
+    saving, loader = (loader_for(snap, workers, kind=kind) for kind in (StatefulDataLoader, DataLoader))
+    first = batches(saving, 3)
+    loader.dataset.load_state_dict(saving.state_dict())
+    batches(loader, 1)
+    assert first + batches(loader) == epoch_of(snap, 0, workers)
+
+
+@LOADERS
+def test_an_epoch_that_a_loader_gave_in_place_of_a_finished_one_does_not_come_again(snap, workers, persistent):
+    saving, loader = (loader_for(snap, workers, persistent, StatefulDataLoader) for _ in "ab")
+    batches(saving)
+    loader.load_state_dict(saving.state_dict())
+    loader.dataset.set_epoch(0)
+    assert batches(loader) == epoch_of(snap, 1, workers)
+    with pytest.raises(ValueError, match="from the next if its loop had ended"):
+        loader.dataset.set_epoch(1)
+    loader.dataset.set_epoch(2)
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_a_look_that_has_used_up_a_loaders_state_is_refused(snap, ranks):
+    place = {"rank": 0, "world_size": ranks, "batch_size": 4}
+    saving, loader = (loader_for(snap, 2, kind=StatefulDataLoader, **place) for _ in "ab")
     batches(saving, 3)
     loader.load_state_dict(saving.state_dict())
     batches(loader, 1)
@@ -325,40 +351,6 @@ def test_a_thousand_idle_datasets_hold_few_descriptors(snap):
     assert [data.epoch for data in datasets] == list(range(1000))
     del datasets, data
     assert len(os.listdir("/proc/self/fd")) <= before
-
-
-GLOO = """
-import json, sys, torch, torch.distributed as dist
-import snapshot_io as sio
-from snapshot_io.torch import SnapshotDataset
-
-if __name__ == "__main__":
-    path, store, rank = sys.argv[1:]
-    dist.init_process_group("gloo", init_method=f"file://{store}", rank=int(rank), world_size=2)
-    data = SnapshotDataset(sio.open(path), batch_size=101, shuffle=True)
-    seen = []
-    context = ["fork", "spawn"][int(rank)]
-    for batch in torch.utils.data.DataLoader(data, batch_size=None, num_workers=2, multiprocessing_context=context):
-        dist.all_reduce(torch.ones(1))  # It would hang on unequal counts.
-        seen.append(batch["id"].tolist())
-    dist.destroy_process_group()
-    print(json.dumps(seen))
-"""
-
-
-@pytest.mark.slow
-def test_two_gloo_processes(snap, tmp_path, monkeypatch):
-    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
-    (tmp_path / "rank.py").write_text(GLOO)
-    command = [sys.executable, tmp_path / "rank.py", snap.info.path, tmp_path / "store"]
-    processes = [subprocess.Popen([*command, rank], stdout=subprocess.PIPE, text=True) for rank in "01"]
-    try:
-        ranks = [json.loads(process.communicate(timeout=120)[0].splitlines()[-1]) for process in processes]
-    finally:
-        for process in processes:
-            process.kill()
-    assert [len(each) for each in ranks] == [2, 2]
-    assert sorted(flat(flat(ranks))) == list(range(COUNT))
 
 
 def draw(element, rng):

@@ -4,7 +4,7 @@ import pytest
 
 from tests.support.optional import need
 from tests.support.ranks import observe_on_ranks
-from tests.torch.programs.common import flat, plain_epoch, write_data
+from tests.torch.programs.common import COUNT, flat, plain_epoch, write_data
 
 pytestmark = pytest.mark.slow
 
@@ -19,7 +19,7 @@ def folder(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def ranks(folder):
-    return observe_on_ranks("tests.torch.programs.distributed", folder, 2)
+    return observe_on_ranks("tests.torch.programs.distributed", folder, 2)[0]
 
 
 def test_each_epoch_has_its_own_order_and_every_row_once(ranks, folder):
@@ -40,6 +40,11 @@ def test_one_ranks_state_resumes_both_to_the_same_weights(ranks):
 def test_ranks_that_share_a_model_get_the_same_batches(ranks, folder):
     assert [rank["tensor parallel"] for rank in ranks] == [plain_epoch(folder, 0)] * 2
     assert [rank["data parallel"] for rank in ranks] == [plain_epoch(folder, 0, rank=r, ranks=2) for r in range(2)]
+
+
+def test_forked_and_spawned_workers_know_their_rank_and_give_as_many_batches(ranks):
+    assert [len(rank["short"]) for rank in ranks] == [2, 2]
+    assert sorted(flat(flat(rank["short"] for rank in ranks))) == list(range(COUNT))
 
 
 def test_a_loader_asks_for_its_rank(ranks):

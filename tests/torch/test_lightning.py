@@ -1,10 +1,13 @@
 """Lightning on two gloo ranks, for real, against the batches of a plain loader with `set_epoch`."""
 
 import functools
+import os
+import re
 
 import pytest
 
 from tests.support.optional import need
+from tests.support.pages import ROOT
 from tests.support.ranks import observe_on_ranks
 from tests.torch.programs.common import COUNT, flat, plain_epoch, result_of, write_data
 
@@ -23,7 +26,16 @@ def folder(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def observed(folder):
-    return observe_on_ranks("tests.torch.programs.lightning_loops", folder, 2)
+    """The entry points are those of this checkout, whenever it was installed."""
+    pattern = r'\[project\.entry-points\."(.+)"\]\nsnapshot_io = "(.+)"'
+    points = re.findall(pattern, (ROOT / "pyproject.toml").read_text())
+    (metadata := folder / "snapshot_io-0.dist-info").mkdir()
+    (metadata / "METADATA").write_text("Name: snapshot-io\n")
+    sections = [f"[{group}]\nsnapshot_io = {factory}\n" for group, factory in points]
+    (metadata / "entry_points.txt").write_text("".join(sections))
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("PYTHONPATH", str(folder), prepend=os.pathsep)
+        return observe_on_ranks("tests.torch.programs.lightning_loops", folder, 2)[0]
 
 
 @functools.cache
@@ -37,7 +49,7 @@ def epochs_of(observed, name, kind="training"):
 
 @pytest.mark.parametrize(
     ("name", "workers"),
-    [("plain spawned", 0), *((f"{kind} {name}", count) for kind in ("plain", "stateful") for name, count in LOADERS)],
+    [(f"{kind} {name}", count) for kind in ("plain", "stateful") for name, count in LOADERS],
 )
 def test_each_epoch_has_its_own_order_and_every_element_once(observed, folder, name, workers):
     first, second = epochs_of(observed, name)
@@ -56,6 +68,14 @@ def test_resuming_from_a_checkpoint(observed, folder, name, workers):
         third, fourth = epochs_of(observed, f"resumed {name} last batch")[rank]
         assert (sorted(third), fourth) == (sorted(epochs[2]), epochs[3])
         assert workers or third == epochs[2]
+
+
+def test_a_spawned_worker_of_a_loader_without_a_state_gets_the_epoch_of_the_checkpoint(observed, folder):
+    assert epochs_of(observed, "plain spawned") == [expected(folder, 0, rank)[1:] for rank in range(2)]
+
+
+def test_both_of_lightnings_packages_get_the_callback(observed):
+    assert result_of(observed, "callbacks") == [[True, True]] * 2
 
 
 def test_each_validation_is_an_epoch_too(observed, folder):

@@ -5,15 +5,26 @@ import numpy as np
 import torch
 from accelerate import Accelerator, DataLoaderConfiguration, PartialState
 from accelerate.utils import broadcast_object_list
-from torch.utils.data import DataLoader
+from torch.utils.data import ChainDataset, DataLoader, IterableDataset
 from torchdata.stateful_dataloader import StatefulDataLoader
 from transformers import Trainer, TrainerCallback, TrainingArguments
 
 import snapshot_io as sio
 from snapshot_io.torch import collate
-from tests.torch.programs.common import batches, dataset, report, state_after, text_of
+from tests.torch.programs import common
+from tests.torch.programs.common import batches, report, spawned, state_after, text_of
 
 ONE_BATCH = {"batch_size": 1, "collate_fn": itemgetter(0)}
+
+
+def dataset(folder, *arguments, dispatch=None, **options):
+    """A dataset for a prepared loader. On one process it needn't be told of that."""
+    told = {"dispatch_batches": dispatch is None} if PartialState().num_processes > 1 else {}
+    return common.dataset(folder, *arguments, **told | options)
+
+
+def for_loader(folder, options):
+    return dataset(folder, dispatch=options.get("dispatch"))
 
 
 def prepare(data, dispatch=None, stateful=False, split=False, **options):
@@ -23,19 +34,19 @@ def prepare(data, dispatch=None, stateful=False, split=False, **options):
 
 
 def epochs(folder, count=3, data_options=(), **options):
-    loader = prepare(dataset(folder, **dict(data_options)), **options)
+    loader = prepare(dataset(folder, dispatch=options.get("dispatch"), **dict(data_options)), **options)
     return {"epochs": [batches(loader) for _ in range(count)], "len": len(loader)}
 
 
 def chosen_epoch(folder, on_loader, **options):
-    data = dataset(folder)
+    data = for_loader(folder, options)
     loader = prepare(data, **options)
     (loader if on_loader else data).set_epoch(1)
     return [batches(loader), batches(loader)]
 
 
 def loaded_state(folder, skip=0, **options):
-    data = dataset(folder)
+    data = for_loader(folder, options)
     loader = prepare(data, **options)
     data.load_state_dict(state_after(folder, epoch=1, steps=5))
     first = Accelerator(cpu=True).skip_first_batches(loader, skip) if skip else loader
@@ -43,14 +54,14 @@ def loaded_state(folder, skip=0, **options):
 
 
 def skipped(folder, epoch=1, **options):
-    loader = prepare(dataset(folder), **options)
+    loader = prepare(for_loader(folder, options), **options)
     if epoch is not None:
         loader.set_epoch(epoch)
     return batches(Accelerator(cpu=True).skip_first_batches(loader, 5))
 
 
 def skipped_and_stateful(folder):
-    saving, loader = (prepare(dataset(folder), dispatch=False, stateful=True) for _ in range(2))
+    saving, loader = (prepare(dataset(folder, dispatch=False), dispatch=False, stateful=True) for _ in range(2))
     batches(saving), batches(saving, 5)
     loader.load_state_dict(saving.state_dict())
     loader.set_epoch(1)
@@ -58,12 +69,44 @@ def skipped_and_stateful(folder):
 
 
 def left_early(folder, **options):
-    loader = prepare(dataset(folder), **options)
+    loader = prepare(for_loader(folder, options), **options)
     return [batches(loader, 11) for _ in range(3)]
 
 
+def chosen_again(folder, **options):
+    """A loader that was left early still counts as active, and its own calls of set_epoch look like these."""
+    loader = prepare(for_loader(folder, options), **options)
+    return [loader.set_epoch(epoch) or batches(loader, 11) for epoch in (0, 0, 1, 1)] + [batches(loader, 11)]
+
+
+def looked_at_state(folder):
+    data = dataset(folder, dispatch=False)
+    loader = prepare(data, dispatch=False)
+    data.load_state_dict(state_after(folder, epoch=1, steps=5))
+    next(iter(loader))
+    return batches(loader)
+
+
+class Hiding(IterableDataset):
+    def __init__(self, data):
+        self.read = lambda: iter(data)
+
+    def __iter__(self):
+        return self.read()
+
+
+def wrapped(folder, wrap, dispatch=None, **options):
+    return batches(prepare(wrap(dataset(folder, dispatch=dispatch, **options)), dispatch))
+
+
+def beside_another(folder):
+    """A loader that is left out, in the middle of a pass over a prepared one."""
+    for _ in prepare(dataset(folder)):
+        return left_out(folder)
+
+
 def looked_at(folder, **options):
-    loader = prepare(dataset(folder), dispatch=False, **options)
+    loader = prepare(dataset(folder, dispatch=False), dispatch=False, **options)
     loader.rng_types = None  # Or else the first process would wait for the other, to share its seeds.
     if PartialState().is_main_process:
         next(iter(loader))
@@ -72,7 +115,7 @@ def looked_at(folder, **options):
 
 def from_other_ranks(folder):
     """A state whose lanes end in short batches once one process reads for all."""
-    saving = StatefulDataLoader(dataset(folder, 3, rank=0, world_size=1), batch_size=None, num_workers=2)
+    saving = StatefulDataLoader(common.dataset(folder, 3, rank=0, world_size=1), batch_size=None, num_workers=2)
     seen, data = batches(saving, 5), dataset(folder)
     data.load_state_dict(saving.state_dict())
     return {"seen": seen, "rest": batches(prepare(data, num_workers=2))}
@@ -94,30 +137,30 @@ def state_of_dispatcher(folder):
 
 def stateful(folder, steps, epoch=None, **options):
     """The two passes after a state that was saved in epoch 1."""
-    loader = prepare(dataset(folder), stateful=True, **options)
+    loader = prepare(for_loader(folder, options), stateful=True, **options)
     batches(loader), batches(loader, steps)
     (state,) = broadcast_object_list([copy.deepcopy(loader.state_dict())])
-    loader = prepare(dataset(folder), stateful=True, **options)
+    loader = prepare(for_loader(folder, options), stateful=True, **options)
     loader.load_state_dict(state)
     if epoch is not None:
         loader.set_epoch(epoch)
     return [batches(loader), batches(loader)]
 
 
-def own_state(folder, steps):
+def own_state(folder, steps, **options):
     data = dataset(folder)
-    loader = prepare(data)
+    loader = prepare(data, **options)
     batches(loader, steps)
     data.state_dict()
 
 
-def left_out(folder):
+def left_out(folder, **options):
     Accelerator(cpu=True)
-    return batches(DataLoader(dataset(folder), batch_size=None))
+    return batches(DataLoader(common.dataset(folder, **options), batch_size=None))
 
 
 def texts(folder, prepared=True, **options):
-    data = dataset(folder, name="texts")
+    data = dataset(folder, name="texts", **options) if prepared else common.dataset(folder, name="texts")
     loader = prepare(data, **options) if prepared else DataLoader(data, batch_size=None)
     return [[batch["id"].tolist(), batch["text"], batch["tokens"].to_list()] for batch in loader]
 
@@ -155,7 +198,7 @@ class MarkEpochs(TrainerCallback):
         model.seen.append([])
 
 
-def trained(folder, name, dispatch=None, workers=0, resume=None, state=None, collator=None):
+def trained(folder, name, dispatch=None, workers=0, resume=None, state=None, collator=None, **options):
     arguments = TrainingArguments(
         folder / name,
         use_cpu=True,
@@ -169,7 +212,8 @@ def trained(folder, name, dispatch=None, workers=0, resume=None, state=None, col
         accelerator_config={"dispatch_batches": dispatch},
     )
     model = Model()
-    data = dataset(folder, None if collator is padded_elements else 4, "texts" if collator else "data")
+    size = None if collator is padded_elements else 4
+    data = dataset(folder, size, "texts" if collator else "data", dispatch=dispatch, **options)
     if state is not None:
         data.load_state_dict(state)
     collator = collator or itemgetter(0)
@@ -205,10 +249,24 @@ def observe(folder):
                 run(f"trainer {name}", trained, name, dispatch, workers)
                 run(f"trainer resumed {name}", trained, name, dispatch, workers, resume="checkpoint-18")
         if state.num_processes > 1:
-            spawned = {"num_workers": 1, "persistent_workers": True, "multiprocessing_context": "spawn"}
-            run(f"spawned {mode}", epochs, dispatch=dispatch, **spawned)
-            run(f"trainer loaded {mode}", trained, "loaded", dispatch, state=state_after(folder, epoch=1, steps=5))
+            run(f"chosen again {mode}", chosen_again, dispatch=dispatch)
+            run(f"untold {mode}", epochs, dispatch=dispatch, data_options={"dispatch_batches": None})
     if state.num_processes > 1:
+        run("spawned shard", epochs, dispatch=False, **spawned())
+        run("trainer loaded", trained, "loaded", state=state_after(folder, epoch=1, steps=5))
+        run("trainer untold", trained, "untold", dispatch_batches=None)
+        run("told otherwise", epochs, data_options={"dispatch_batches": False})
+        run("told and left out", left_out, dispatch_batches=True)
+        run(
+            "told another rank", epochs, dispatch=False, data_options={"rank": 1 - state.process_index, "world_size": 2}
+        )
+        run("shard of several batches", epochs, dispatch=False, batch_size=2)
+        run("chained", wrapped, lambda data: ChainDataset([data]))
+        run("chained untold", wrapped, lambda data: ChainDataset([data]), False, dispatch_batches=None)
+        run("chained shard", wrapped, lambda data: ChainDataset([data]), False)
+        run("hidden", wrapped, Hiding)
+        run("hidden untold", wrapped, Hiding, False, dispatch_batches=None)
+        run("beside another", beside_another)
         for workers in (0, 2):
             run(f"looked at {workers}", looked_at, num_workers=workers)
         run("from other ranks", from_other_ranks)
@@ -223,6 +281,8 @@ def observe(folder):
         for name, size in [("elements from workers", 2), ("even elements from workers", 5)]:
             run(name, epochs, count=1, data_options={"batch_size": None}, batch_size=size, num_workers=2)
     run("own state within", own_state, 5)
+    run("own state of stateful", own_state, 5, stateful=True)
+    run("looked at state", looked_at_state)
     run("own state after", own_state, None)
     run("skipped twice", loaded_state, skip=2)
     run("skipped in no epoch", skipped, epoch=None)
@@ -231,7 +291,7 @@ def observe(folder):
     run("stateful same epoch", stateful, steps=None, epoch=1, dispatch=False)
     run("left out", left_out)
     run("given ranks", epochs, data_options={"rank": state.process_index, "world_size": state.num_processes})
-    run("other ranks", epochs, data_options={"rank": 0, "world_size": 3})
+    run("other ranks", epochs, data_options={"rank": 0, "world_size": 3, "dispatch_batches": None})
     run("split", epochs, split=True)
     run("odd split", epochs, split=True, data_options={"batch_size": 3})
     run("shard of no batch size", epochs, dispatch=False, batch_size=None, collate_fn=None)

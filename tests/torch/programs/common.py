@@ -1,3 +1,5 @@
+import functools
+import os
 import warnings
 from itertools import islice
 
@@ -26,6 +28,7 @@ def batches(loader, most=None):
     return [batch["id"].tolist() for batch in islice(loader, most)]
 
 
+@functools.cache
 def plain_epoch(folder, epoch, workers=0, rank=0, ranks=1):
     """The batches under a plain loader and `set_epoch`, which the frameworks are compared with."""
     from torch.utils.data import DataLoader
@@ -33,6 +36,12 @@ def plain_epoch(folder, epoch, workers=0, rank=0, ranks=1):
     data = dataset(folder, rank=rank, world_size=ranks)
     data.set_epoch(epoch)
     return batches(DataLoader(data, batch_size=None, num_workers=workers))
+
+
+def spawned():
+    """A loader's options for a worker that gets the dataset as a pickle. That takes seconds, so one rank has it."""
+    context = "spawn" if os.environ["RANK"] == "0" else "fork"
+    return {"num_workers": 1, "persistent_workers": True, "multiprocessing_context": context}
 
 
 def flat(lists):

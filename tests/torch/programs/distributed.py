@@ -76,5 +76,7 @@ def observe(folder):
     seen["no rank"] = [report(sio.Loader, snap)["error"], report(batches, made_earlier)["error"]]
     seen["looked at"] = after_a_look(DataLoader(dataset(folder), batch_size=None, num_workers=2))
     seen["all looked at"] = after_a_look(sio.Loader(snap, 4, shuffle=True, rank=0, world_size=1))
+    context = ["fork", "spawn"][dist.get_rank()]
+    seen["short"] = batches(DataLoader(dataset(folder, 49), None, num_workers=1, multiprocessing_context=context))
     dist.destroy_process_group()
     return seen

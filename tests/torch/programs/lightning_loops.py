@@ -1,17 +1,19 @@
+import pickle
+
 import lightning
+import pytorch_lightning
 import torch
 from lightning.pytorch.callbacks import ModelCheckpoint
 from torch.utils.data import DataLoader
 from torchdata.stateful_dataloader import StatefulDataLoader
 
-from tests.torch.programs.common import STEPS, batches, dataset, report
+from tests.torch.programs.common import STEPS, batches, dataset, report, spawned
 
 LOADERS = {
     "no workers": {},
     "workers": {"num_workers": 2},
     "persistent": {"num_workers": 2, "persistent_workers": True},
 }
-SPAWNED = {"num_workers": 1, "persistent_workers": True, "multiprocessing_context": "spawn"}
 CHECKPOINTS = {"within": f"step={STEPS + 5}", "last batch": f"step={2 * STEPS}", "epoch end": "epoch=1"}
 
 
@@ -70,6 +72,15 @@ def with_fabric(folder, set_epoch):
     return [(set_epoch and data.set_epoch(epoch)) or batches(loader) for epoch in range(4)]
 
 
+def callbacks_of(folder):
+    """Those that Trainers get from the entry points, after a pickle, as for the strategies that spawn."""
+    found = []
+    for package in (lightning, pytorch_lightning):
+        callbacks = pickle.loads(pickle.dumps(package.Trainer(logger=False).callbacks))
+        found += [isinstance(each, package.Callback) for each in callbacks if "snapshot_io" in type(each).__module__]
+    return found
+
+
 def observe(folder):
     seen = {}
 
@@ -83,9 +94,10 @@ def observe(folder):
         for where, file in CHECKPOINTS.items():
             resuming = {"resume": saved / f"{file}.ckpt", "validate": validate}
             run(f"resumed {name} {where}", fit, options, StatefulDataLoader, **resuming)
-    run("plain spawned", fit, SPAWNED)
+    run("plain spawned", fit, spawned(), resume=folder / "no workers" / "epoch=0.ckpt")
     run("short epochs", fit, LOADERS["persistent"], steps=2)
     run("own epochs", fit, {}, epoch_for=lambda epoch: epoch // 2)
+    run("callbacks", callbacks_of)
     run("fabric", with_fabric, set_epoch=False)
     run("fabric with set_epoch", with_fabric, set_epoch=True)
     return seen
