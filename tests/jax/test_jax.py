@@ -4,8 +4,7 @@ import numpy as np
 import pytest
 
 import snapshot_io as sio
-from tests.support.optional import need
-from tests.support.ranks import observe_on_ranks
+from tests.support.ranks import need_on_ranks, observe_on_ranks
 
 pytestmark = pytest.mark.slow
 COUNT = 96
@@ -14,8 +13,7 @@ WAYS = pytest.mark.parametrize("way", ["loader", "grain"])
 
 @pytest.fixture(scope="module")
 def ranks(tmp_path_factory):
-    need("jax")
-    need("grain")
+    need_on_ranks("jax", "grain")
     folder = tmp_path_factory.mktemp("jax")
     sio.write(folder / "data", ({"id": i, "tokens": np.arange(i % 7, dtype=np.int32)} for i in range(COUNT)))
     return observe_on_ranks("tests.jax.program", folder, 2)[0]

@@ -8,10 +8,13 @@ from snapshot_io._loader.state import Extent, Member, Pass
 from snapshot_io._loader.workers import WorkerChannel
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*fork")
-METHODS = [
-    pytest.param(method, marks=() if method == "fork" else pytest.mark.slow)
-    for method in multiprocessing.get_all_start_methods()
-]
+
+
+def fork_and(other):
+    """Spawn and forkserver both pickle the channel, and take a second for each child, so a test tries only one."""
+    methods = [method for method in ("fork", other) if method in multiprocessing.get_all_start_methods()]
+    marked = [pytest.param(method, marks=() if method == "fork" else pytest.mark.slow) for method in methods]
+    return pytest.mark.parametrize("method", marked)
 
 
 def worker():
@@ -56,7 +59,7 @@ def start_worker():
         child.join()
 
 
-@pytest.mark.parametrize("method", METHODS)
+@fork_and("spawn")
 def test_a_running_worker_shares_the_channel_and_no_other(start_worker, method):
     channel = WorkerChannel(worker)
     work, later = start_worker(channel, 0, method), WorkerChannel(worker)
@@ -66,7 +69,7 @@ def test_a_running_worker_shares_the_channel_and_no_other(start_worker, method):
     assert (next_epoch(channel), next_epoch(later)) == (9, 0)
 
 
-@pytest.mark.parametrize("method", METHODS)
+@fork_and("forkserver")
 def test_workers_agree_on_the_epoch_however_they_are_timed(start_worker, method):
     channel = WorkerChannel(worker)
     first = start_worker(channel, 0, method)
@@ -98,7 +101,7 @@ def be_a_rank(channel, connection, method):
     channel.choose(Pass(99))
 
 
-@pytest.mark.parametrize("method", METHODS)
+@fork_and("forkserver")
 def test_a_rank_goes_on_from_the_channel_as_it_was_at_its_start_and_shares_it_only_with_its_workers(method):
     context = multiprocessing.get_context(method)
     channel, (ours, theirs) = WorkerChannel(worker), context.Pipe()

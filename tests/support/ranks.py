@@ -1,7 +1,7 @@
 """Run a module's `observe(folder)` on several ranks, in a network namespace that has only loopback."""
 
 import gc
-import importlib
+import importlib.util
 import json
 import multiprocessing
 import os
@@ -11,11 +11,19 @@ from pathlib import Path
 
 from tests.support.isolation import run_isolated
 from tests.support.loopback import has_only_loopback
+from tests.support.optional import need
 
 _OFFLINE = {"HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_TELEMETRY": "1", "DO_NOT_TRACK": "1", "WANDB_MODE": "disabled"}
 _ON_CPUS = {"CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo", "USE_TF": "0"}
 _ON_CPUS |= {"JAX_PLATFORMS": "cpu"}
 _SECONDS = 560
+
+
+def need_on_ranks(*packages):
+    """Like `need`, without the seconds that it would take to import them in this process too."""
+    for package in packages:
+        if importlib.util.find_spec(package) is None:
+            need(package)
 
 
 def observe_on_ranks(module, folder, *sizes):

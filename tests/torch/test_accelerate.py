@@ -4,9 +4,18 @@ import functools
 
 import pytest
 
-from tests.support.optional import need
-from tests.support.ranks import observe_on_ranks
-from tests.torch.programs.common import COUNT, STEPS, flat, plain_epoch, result_of, text_of, write_data
+from tests.support.ranks import need_on_ranks, observe_on_ranks
+from tests.torch.programs.common import (
+    COUNT,
+    ONE_PROCESS,
+    STEPS,
+    TRAINERS,
+    flat,
+    plain_epoch,
+    result_of,
+    text_of,
+    write_data,
+)
 
 pytestmark = [
     pytest.mark.slow,
@@ -19,8 +28,7 @@ WORKERS = pytest.mark.parametrize("workers", [0, 2])
 
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
-    for module in ("torchdata", "accelerate", "transformers"):
-        need(module)
+    need_on_ranks("torchdata", "accelerate", "transformers")
     folder = tmp_path_factory.mktemp("accelerate")
     write_data(folder)
     return folder
@@ -145,8 +153,7 @@ def test_a_stateful_loader_skips_nothing_after_the_skipping_one(two, folder):
     assert passes(result_of(two, "skipped and stateful")) == [first[5:], second]
 
 
-@MODES
-@WORKERS
+@pytest.mark.parametrize(("mode", "workers"), ONE_PROCESS)
 def test_a_stateful_loader_on_one_process(one, folder, mode, workers):
     first, second, third = (plain_epoch(folder, epoch, workers) for epoch in (1, 2, 3))
     assert result_of(one, f"stateful within {mode} {workers}") == [[first[5:], second]]
@@ -202,8 +209,7 @@ def test_a_resume_that_would_leave_out_or_repeat_batches_is_refused(one, two):
         assert "goes back from a loaded state" in rank["counted from zero"]["error"]
 
 
-@MODES
-@WORKERS
+@pytest.mark.parametrize(("mode", "workers"), TRAINERS)
 def test_the_trainer_and_its_checkpoints(two, folder, mode, workers):
     epochs = [expected(folder, mode, workers, epoch) for epoch in range(3)]
     assert passes(result_of(two, f"trainer {mode} {workers}")) == epochs

@@ -2,8 +2,7 @@
 
 import pytest
 
-from tests.support.optional import need
-from tests.support.ranks import observe_on_ranks
+from tests.support.ranks import need_on_ranks, observe_on_ranks
 from tests.torch.programs.common import COUNT, flat, plain_epoch, write_data
 
 pytestmark = pytest.mark.slow
@@ -11,7 +10,7 @@ pytestmark = pytest.mark.slow
 
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
-    need("torchdata")
+    need_on_ranks("torchdata")
     folder = tmp_path_factory.mktemp("distributed")
     write_data(folder)
     return folder

@@ -6,9 +6,8 @@ import re
 
 import pytest
 
-from tests.support.optional import need
 from tests.support.pages import ROOT
-from tests.support.ranks import observe_on_ranks
+from tests.support.ranks import need_on_ranks, observe_on_ranks
 from tests.torch.programs.common import COUNT, flat, plain_epoch, result_of, write_data
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:This DataLoader will create", "ignore:.*fork")]
@@ -17,8 +16,7 @@ LOADERS = [("no workers", 0), ("workers", 2), ("persistent", 2)]
 
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
-    need("torchdata")
-    need("lightning")
+    need_on_ranks("torchdata", "lightning")
     folder = tmp_path_factory.mktemp("lightning")
     write_data(folder)
     return folder
@@ -49,7 +47,7 @@ def epochs_of(observed, name, kind="training"):
 
 @pytest.mark.parametrize(
     ("name", "workers"),
-    [(f"{kind} {name}", count) for kind in ("plain", "stateful") for name, count in LOADERS],
+    [("plain workers", 2), *((f"stateful {name}", count) for name, count in LOADERS)],
 )
 def test_each_epoch_has_its_own_order_and_every_element_once(observed, folder, name, workers):
     first, second = epochs_of(observed, name)

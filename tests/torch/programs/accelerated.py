@@ -12,9 +12,10 @@ from transformers import Trainer, TrainerCallback, TrainingArguments
 import snapshot_io as sio
 from snapshot_io.torch import collate
 from tests.torch.programs import common
-from tests.torch.programs.common import batches, report, spawned, state_after, text_of
+from tests.torch.programs.common import ONE_PROCESS, TRAINERS, batches, report, spawned, state_after, text_of
 
 ONE_BATCH = {"batch_size": 1, "collate_fn": itemgetter(0)}
+MODES = {"dispatch": None, "shard": False}
 
 
 def dataset(folder, *arguments, dispatch=None, **options):
@@ -223,77 +224,105 @@ def trained(folder, name, dispatch=None, workers=0, resume=None, state=None, col
     return model.seen
 
 
+def on_any_processes(run):
+    for mode, dispatch in MODES.items():
+        run(f"stateful next epoch {mode}", stateful, steps=None, epoch=2, dispatch=dispatch)
+    run("own state within", own_state, 5)
+    run("own state of stateful", own_state, 5, stateful=True)
+    run("own state after", own_state, None)
+    run("looked at state", looked_at_state)
+    run("skipped twice", loaded_state, skip=2)
+    run("skipped in no epoch", skipped, epoch=None)
+    run("counted from zero", counted_from_zero)
+    run("other ranks", epochs, data_options={"rank": 0, "world_size": 3, "dispatch_batches": None})
+    run("odd split", epochs, split=True, data_options={"batch_size": 3})
+    run("shard of no batch size", epochs, dispatch=False, batch_size=None, collate_fn=None)
+    run("batches of batches", epochs, count=1, batch_size=2, num_workers=2)
+
+
+def with_stateful_loaders(run, mode, workers):
+    name, options = f"{mode} {workers}", {"dispatch": MODES[mode], "num_workers": workers}
+    run(f"stateful within {name}", stateful, steps=5, **options)
+    run(f"stateful after {name}", stateful, steps=None, **options)
+    run(f"stateful with epoch {name}", stateful, steps=5, epoch=1, **options)
+    if mode == "shard" or PartialState().num_processes == 1:
+        run(f"stateful set_epoch {name}", chosen_epoch, on_loader=False, stateful=True, **options)
+        run(f"stateful loaded {name}", loaded_state, stateful=True, **options)
+
+
+def on_one_process(run):
+    for mode, workers in ONE_PROCESS:
+        with_stateful_loaders(run, mode, workers)
+    run("stateful same epoch", stateful, steps=None, epoch=1, dispatch=False)
+
+
+def in_each_mode(run):
+    # Without workers, a pass takes no time. So they are tried only where the epoch or a state has to reach them.
+    for mode, dispatch in MODES.items():
+        run(f"loader.set_epoch {mode} 0", chosen_epoch, on_loader=True, dispatch=dispatch)
+        run(f"dataset.set_epoch {mode} 0", chosen_epoch, on_loader=False, dispatch=dispatch)
+        run(f"skipped {mode} 0", skipped, dispatch=dispatch)
+        run(f"chosen again {mode}", chosen_again, dispatch=dispatch)
+        run(f"untold {mode}", epochs, dispatch=dispatch, data_options={"dispatch_batches": None})
+        for workers in (0, 2):
+            name, options = f"{mode} {workers}", {"dispatch": dispatch, "num_workers": workers}
+            run(f"epochs {name}", epochs, **options)
+            run(f"left early {name}", left_early, **options)
+            run(f"loaded {name}", loaded_state, **options)
+            with_stateful_loaders(run, mode, workers)
+
+
+def with_the_trainer(run, folder):
+    for mode, workers in TRAINERS:
+        name = f"{mode} {workers}"
+        run(f"trainer {name}", trained, name, MODES[mode], workers)
+        run(f"trainer resumed {name}", trained, name, MODES[mode], workers, resume="checkpoint-18")
+    run("trainer loaded", trained, "loaded", state=state_after(folder, epoch=1, steps=5))
+    run("trainer untold", trained, "untold", dispatch_batches=None)
+    for name, collator in [("batches", padded_batch), ("elements", padded_elements)]:
+        run(f"trainer of {name}", trained, name, False, collator=collator)
+        run(f"trainer of {name} resumed", trained, name, False, collator=collator, resume="checkpoint-18")
+
+
+def on_two_processes(run, rank):
+    run("spawned shard", epochs, dispatch=False, **spawned())
+    run("told otherwise", epochs, data_options={"dispatch_batches": False})
+    run("told and left out", left_out, dispatch_batches=True)
+    run("told another rank", epochs, dispatch=False, data_options={"rank": 1 - rank, "world_size": 2})
+    run("shard of several batches", epochs, dispatch=False, batch_size=2)
+    run("left out", left_out)
+    run("beside another", beside_another)
+    run("given ranks", epochs, data_options={"rank": rank, "world_size": 2})
+    run("split", epochs, split=True)
+    run("skipped and stateful", skipped_and_stateful)
+    for workers in (0, 2):
+        run(f"looked at {workers}", looked_at, num_workers=workers)
+    run("from other ranks", from_other_ranks)
+    run("state of dispatcher", state_of_dispatcher)
+    run("texts left out", texts, prepared=False)
+    run("texts shard", texts, dispatch=False)
+    run("texts dispatch", texts)
+    run("texts padded for dispatch", epochs, data_options={"name": "texts", "transform": to_fixed_length})
+    for name, size in [("elements from workers", 2), ("even elements from workers", 5)]:
+        run(name, epochs, count=1, data_options={"batch_size": None}, batch_size=size, num_workers=2)
+    run("chained", wrapped, lambda data: ChainDataset([data]))
+    run("chained untold", wrapped, lambda data: ChainDataset([data]), False, dispatch_batches=None)
+    run("chained shard", wrapped, lambda data: ChainDataset([data]), False)
+    run("hidden", wrapped, Hiding)
+    run("hidden untold", wrapped, Hiding, False, dispatch_batches=None)
+
+
 def observe(folder):
     state, seen = PartialState(cpu=True), {}
 
     def run(name, program, *arguments, **options):
         seen[name] = report(program, folder, *arguments, **options)
 
-    # Without workers, a pass takes no time. So they are tried only where the epoch or a state has to reach them.
-    for mode, dispatch in [("dispatch", None), ("shard", False)]:
-        run(f"loader.set_epoch {mode} 0", chosen_epoch, on_loader=True, dispatch=dispatch)
-        run(f"dataset.set_epoch {mode} 0", chosen_epoch, on_loader=False, dispatch=dispatch)
-        run(f"skipped {mode} 0", skipped, dispatch=dispatch)
-        run(f"stateful next epoch {mode}", stateful, steps=None, epoch=2, dispatch=dispatch)
-        for workers in (0, 2):
-            name, options = f"{mode} {workers}", {"dispatch": dispatch, "num_workers": workers}
-            run(f"epochs {name}", epochs, **options)
-            run(f"left early {name}", left_early, **options)
-            run(f"loaded {name}", loaded_state, **options)
-            run(f"stateful within {name}", stateful, steps=5, **options)
-            run(f"stateful after {name}", stateful, steps=None, **options)
-            run(f"stateful with epoch {name}", stateful, steps=5, epoch=1, **options)
-            run(f"stateful set_epoch {name}", chosen_epoch, on_loader=False, stateful=True, **options)
-            run(f"stateful loaded {name}", loaded_state, stateful=True, **options)
-            if state.num_processes > 1:
-                run(f"trainer {name}", trained, name, dispatch, workers)
-                run(f"trainer resumed {name}", trained, name, dispatch, workers, resume="checkpoint-18")
-        if state.num_processes > 1:
-            run(f"chosen again {mode}", chosen_again, dispatch=dispatch)
-            run(f"untold {mode}", epochs, dispatch=dispatch, data_options={"dispatch_batches": None})
-    if state.num_processes > 1:
-        run("spawned shard", epochs, dispatch=False, **spawned())
-        run("trainer loaded", trained, "loaded", state=state_after(folder, epoch=1, steps=5))
-        run("trainer untold", trained, "untold", dispatch_batches=None)
-        run("told otherwise", epochs, data_options={"dispatch_batches": False})
-        run("told and left out", left_out, dispatch_batches=True)
-        run(
-            "told another rank", epochs, dispatch=False, data_options={"rank": 1 - state.process_index, "world_size": 2}
-        )
-        run("shard of several batches", epochs, dispatch=False, batch_size=2)
-        run("chained", wrapped, lambda data: ChainDataset([data]))
-        run("chained untold", wrapped, lambda data: ChainDataset([data]), False, dispatch_batches=None)
-        run("chained shard", wrapped, lambda data: ChainDataset([data]), False)
-        run("hidden", wrapped, Hiding)
-        run("hidden untold", wrapped, Hiding, False, dispatch_batches=None)
-        run("beside another", beside_another)
-        for workers in (0, 2):
-            run(f"looked at {workers}", looked_at, num_workers=workers)
-        run("from other ranks", from_other_ranks)
-        run("state of dispatcher", state_of_dispatcher)
-        run("texts left out", texts, prepared=False)
-        run("texts shard", texts, dispatch=False)
-        run("texts dispatch", texts)
-        run("texts padded for dispatch", epochs, data_options={"name": "texts", "transform": to_fixed_length})
-        for name, collator in [("batches", padded_batch), ("elements", padded_elements)]:
-            run(f"trainer of {name}", trained, name, False, collator=collator)
-            run(f"trainer of {name} resumed", trained, name, False, collator=collator, resume="checkpoint-18")
-        for name, size in [("elements from workers", 2), ("even elements from workers", 5)]:
-            run(name, epochs, count=1, data_options={"batch_size": None}, batch_size=size, num_workers=2)
-    run("own state within", own_state, 5)
-    run("own state of stateful", own_state, 5, stateful=True)
-    run("looked at state", looked_at_state)
-    run("own state after", own_state, None)
-    run("skipped twice", loaded_state, skip=2)
-    run("skipped in no epoch", skipped, epoch=None)
-    run("skipped and stateful", skipped_and_stateful)
-    run("counted from zero", counted_from_zero)
-    run("stateful same epoch", stateful, steps=None, epoch=1, dispatch=False)
-    run("left out", left_out)
-    run("given ranks", epochs, data_options={"rank": state.process_index, "world_size": state.num_processes})
-    run("other ranks", epochs, data_options={"rank": 0, "world_size": 3, "dispatch_batches": None})
-    run("split", epochs, split=True)
-    run("odd split", epochs, split=True, data_options={"batch_size": 3})
-    run("shard of no batch size", epochs, dispatch=False, batch_size=None, collate_fn=None)
-    run("batches of batches", epochs, batch_size=2, num_workers=2)
+    on_any_processes(run)
+    if state.num_processes == 1:
+        on_one_process(run)
+    else:
+        in_each_mode(run)
+        with_the_trainer(run, folder)
+        on_two_processes(run, state.process_index)
     return seen

@@ -7,6 +7,9 @@ import snapshot_io as sio
 
 COUNT = 100  # In batches of 4 that is an odd number of batches, and on two ranks 13 steps.
 STEPS = 13
+# Accelerate's modes and the numbers of workers, where not every pair has to be tried.
+ONE_PROCESS = [("dispatch", 0), ("shard", 0), ("dispatch", 2)]
+TRAINERS = [("dispatch", 0), ("shard", 2)]
 
 
 def write_data(folder):

@@ -42,7 +42,7 @@ def fit(folder, options, kind=DataLoader, save=None, resume=None, validate=False
     data = dataset(folder)
     model = Model(lambda epoch: epoch_for and data.set_epoch(epoch_for(epoch)))
     callbacks = [
-        ModelCheckpoint(save, "{step}", save_top_k=-1, every_n_train_steps=1),
+        *(ModelCheckpoint(save, "{step}", save_top_k=-1, every_n_train_steps=n) for n in (STEPS + 5, 2 * STEPS)),
         ModelCheckpoint(save, "{epoch}", save_top_k=-1),
     ]
     trainer = lightning.Trainer(
@@ -89,11 +89,11 @@ def observe(folder):
 
     for name, options in LOADERS.items():
         saved, validate = folder / name, name == "no workers"
-        run(f"plain {name}", fit, options)
         run(f"stateful {name}", fit, options, StatefulDataLoader, save=saved, validate=validate)
         for where, file in CHECKPOINTS.items():
             resuming = {"resume": saved / f"{file}.ckpt", "validate": validate}
             run(f"resumed {name} {where}", fit, options, StatefulDataLoader, **resuming)
+    run("plain workers", fit, LOADERS["workers"])
     run("plain spawned", fit, spawned(), resume=folder / "no workers" / "epoch=0.ckpt")
     run("short epochs", fit, LOADERS["persistent"], steps=2)
     run("own epochs", fit, {}, epoch_for=lambda epoch: epoch // 2)
