@@ -247,6 +247,10 @@ def test_set_epoch_is_obeyed_after_a_pass_that_was_left_early(two, folder, mode)
     assert got == [expected(folder, mode, 0, epoch)[:11] for epoch in (0, 0, 1, 1, 2)]
 
 
+def test_prepare_does_not_use_up_a_chosen_epoch(one, folder):
+    assert result_of(one, "chosen before prepare") == [plain_epoch(folder, 1, 2)]
+
+
 def test_a_look_at_a_batch_leaves_a_loaded_state(one, two, folder):
     assert result_of(one, "looked at state") == [plain_epoch(folder, 1)[5:]]
     assert sorted(flat(flat(result_of(two, "looked at state")))) == rest_of_saved_epoch(folder)

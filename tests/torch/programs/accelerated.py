@@ -1,4 +1,5 @@
 import copy
+import multiprocessing
 from operator import itemgetter
 
 import numpy as np
@@ -44,6 +45,16 @@ def chosen_epoch(folder, on_loader, **options):
     loader = prepare(data, **options)
     (loader if on_loader else data).set_epoch(1)
     return [batches(loader), batches(loader)]
+
+
+def chosen_before_prepare(folder):
+    """The workers that `prepare` starts read ahead in the chosen epoch."""
+    has_read = multiprocessing.Event()
+    data = dataset(folder, transform=lambda element, rng: has_read.set() or element)
+    data.set_epoch(1)
+    loader = prepare(data, stateful=True, num_workers=2)
+    has_read.wait()
+    return batches(loader)
 
 
 def loaded_state(folder, skip=0, **options):
@@ -253,6 +264,7 @@ def with_stateful_loaders(run, mode, workers):
 def on_one_process(run):
     for mode, workers in ONE_PROCESS:
         with_stateful_loaders(run, mode, workers)
+    run("chosen before prepare", chosen_before_prepare)
     run("stateful same epoch", stateful, steps=None, epoch=1, dispatch=False)
 
 
