@@ -1,7 +1,6 @@
 """Caches under one budget. They never make a thread wait, so that neither threads nor a fork can deadlock on one."""
 
 import os
-import threading
 import weakref
 from collections import OrderedDict, deque
 from collections.abc import Callable
@@ -48,20 +47,19 @@ class _Budget:
         self._weights: OrderedDict[Any, int] = OrderedDict()
         self._total = 0
         self._uncounted: deque[tuple[Any, int]] = deque()
-        self.renew_lock()
-
-    def renew_lock(self) -> None:
-        self._lock = threading.Lock()
+        self.adding: set[object] = set()  # The calls of `add` under way. A Ctrl-C could leave a lock locked for good.
 
     def add(self, entry: Any, weight: int) -> None:
         self._uncounted.append((entry, weight))
-        # If another thread is counting, it or the next one counts this entry too.
-        if (lock := self._lock).acquire(blocking=False):
-            try:
+        call = object()
+        try:
+            self.adding.add(call)
+            # If another is under way, it or the next one counts this entry too.
+            if len(self.adding) == 1:
                 while self._uncounted:
                     self._count(*self._uncounted.popleft())
-            finally:
-                lock.release()
+        finally:
+            self.adding.discard(call)
 
     def _count(self, entry: Any, weight: int) -> None:
         self._total += weight - self._weights.pop(entry, 0)
@@ -75,7 +73,7 @@ class _Budget:
 
 _BUDGET = _Budget()
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_BUDGET.renew_lock)
+    os.register_at_fork(after_in_child=_BUDGET.adding.clear)
 
 
 class Cache(Generic[T]):
@@ -87,6 +85,8 @@ class Cache(Generic[T]):
     def __init__(self) -> None:
         self._entries: dict[Any, T] = {}
         self.get = self._entries.get
+        self._reference = weakref.ref(self)
+        hash(self._reference)  # It can't be hashed for the first time once we are gone, and may be counted only then.
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Cache, ()
@@ -94,7 +94,7 @@ class Cache(Generic[T]):
     def put(self, key: Any, value: T, weight: int = 4 * KIB) -> T:
         """`weight` is about the bytes that the value takes. The entry becomes the newest."""
         self._entries[key] = value
-        _BUDGET.add((weakref.ref(self), key), weight + _ENTRY_BYTES)
+        _BUDGET.add((self._reference, key), weight + _ENTRY_BYTES)
         return value
 
     def forget(self, key: Any) -> None:

@@ -63,6 +63,11 @@ class StoredBlock:
             column = _StoredColumn(described, self._specs[number], self.num_elements, self._body)
         return self._columns.setdefault(number, column)
 
+    def table_bytes(self) -> int:
+        """The most that it comes to hold of lengths and shapes, and of the offsets that those give."""
+        tables = (tensor for (_, role), tensor in self._described.items() if role != TensorMetadata.VALUES)
+        return 2 * sum(max(0, tensor.tensor_size_bytes) for tensor in tables)
+
     def first_needs(self, rows: list[Range], columns: Sequence[int]) -> _Needs:
         """What can be asked for from the header alone: the shapes and lengths, small streams, or all that there is."""
         share = sum(stop - start for start, stop in rows) / self.num_elements
@@ -299,6 +304,9 @@ class _ConvertedBlock:
         self.num_elements = block.num_elements
         self._block = block
         self._source = source
+
+    def table_bytes(self) -> int:
+        return self._block.table_bytes()
 
     def first_needs(self, rows: list[Range], columns: Sequence[int]) -> _Needs:
         return self._block.first_needs(rows, self._source.conversion(columns).source_columns)

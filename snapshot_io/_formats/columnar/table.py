@@ -254,9 +254,7 @@ class ColumnarTable(ListedTable):
         block = self._opener.open(header, place, schema, self._files.finder(shard, index))
         # Whole blocks are read once and forgotten, which keeps the memory of a streaming read flat.
         if not with_pages or visit.rows != [(0, place.num_elements)]:
-            self._blocks.put(
-                key, block, 8 * len(header) + 2 * KIB * len(self.outline.columns) + 24 * place.num_elements
-            )
+            self._blocks.put(key, block, 8 * len(header) + 2 * KIB * len(self.outline.columns) + block.table_bytes())
         return block
 
     def salvage(self, findings: Findings, threads: int) -> Iterator[Chunk | Gap]:
