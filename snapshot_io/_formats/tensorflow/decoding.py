@@ -94,13 +94,17 @@ class RecordDecoder:
         self._owners = [number for number, span in enumerate(outline.spans) for _ in range(span.stop - span.start)]
         self._heads: list[dict[int, _Head]] = [{} for _ in outline.fields]
 
-    @timed("decode", lambda result, self, data, bounds, columns: int(bounds[-1] - bounds[0]))
-    def decode(self, data: Data, bounds: Array, columns: Sequence[int]) -> Chunk:
-        """The whole elements, at least one, whose records lie between `bounds`."""
+    @timed("decode", lambda result, self, data, bounds, *others: int(bounds[-1] - bounds[0]))
+    def decode(self, data: Data, bounds: Array, columns: Sequence[int], is_checked: bool = False) -> Chunk:
+        """The whole elements, at least one, whose records lie between `bounds`.
+
+        `is_checked` says that another checksum has covered those bytes, so that the records' own needn't be read.
+        """
         step = self.framing.records_per_element
         count, fields = (len(bounds) - 1) // step, dict.fromkeys(self._owners[column] for column in columns)
         if self.framing.checksummed:
-            check_records(data, bounds, step)
+            if not is_checked:
+                check_records(data, bounds, step)
             decoded = self._from_records(fields, data, bounds)
         else:
             data, edges = bytes(data), bounds.tolist()

@@ -92,8 +92,11 @@ class IndexedTable(ListedTable):
         start, stop = offsets[visit.blocks.start], offsets[visit.blocks.stop]
         return FileRange(self._names[visit.file], self._sizes[visit.file], start, stop - start)
 
-    def _decode(self, visit: Visit, stored: Any, columns: Sequence[int]) -> tuple[Chunk, Data]:
-        """The elements from the first wanted one to the last, and the records of the whole blocks."""
+    def _decode(self, visit: Visit, stored: Any, columns: Sequence[int], verifies: bool = False) -> tuple[Chunk, Data]:
+        """The elements from the first wanted one to the last, and the records of the whole blocks.
+
+        A block's checksum covers its records. Their own are for TensorFlow, and are checked only if it `verifies`.
+        """
         shard, blocks = self.shards[visit.file], slice(visit.blocks.start, visit.blocks.stop)
         offsets = self._offsets[visit.file][blocks.start : blocks.stop + 1].tolist()
         step, raw_bytes = self._decoder.framing.records_per_element, sum(shard.block_raw_bytes[blocks])
@@ -108,7 +111,7 @@ class IndexedTable(ListedTable):
             if len(bounds) != sum(shard.block_elements[blocks]) * step + 1 or bounds[-1] != raw_bytes:
                 raise Malformed("a block doesn't hold the elements that the index says")
             wanted = bounds[visit.rows[0][0] * step : visit.rows[-1][1] * step + 1]
-            return self._decoder.decode(data, wanted, columns), data
+            return self._decoder.decode(data, wanted, columns, not verifies), data
         except Malformed as error:
             raise corrupt(self.storage.describe(shard.name), offsets[0], error) from None
 
@@ -157,7 +160,8 @@ class IndexedTable(ListedTable):
         name, _, offset, size = self._range_of(visit)
         try:
             with self.storage.open(name) as file:
-                return self._decode(visit, file.read(offset + shift, size), range(len(self.outline.columns)))
+                stored = file.read(offset + shift, size)
+            return self._decode(visit, stored, range(len(self.outline.columns)), verifies=True)
         except SnapshotError as error:
             return error
 

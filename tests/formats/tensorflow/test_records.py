@@ -213,3 +213,9 @@ def test_widening_on_an_object_store(s3):
     snap = write(s3.url, values, block_bytes=1, num_shards=2, storage_options=s3.options)
     assert values_in(snap) == values
     assert sio.verify(s3.url, storage_options=s3.options).notes == []
+
+
+def test_verify_checks_the_records_inside_a_block_that_is_intact(path, monkeypatch):
+    monkeypatch.setattr("snapshot_io._formats.tensorflow.sink.mask", lambda crcs: crcs)
+    sio.write(path, range(5), format="tensorflow")
+    assert "a record's checksum is wrong" in sio.verify(path).problems[0]
