@@ -52,7 +52,7 @@ class ShardWriter:
         self.buffer = BlockBuffer(schema, first_given, options.block_bytes, format, inferrer, scanner)
         threads = thread_count(options.threads)
         self._max_threads = 0 if threads == 1 else threads
-        self._encoders = TaskQueue(self._max_threads)
+        self._encoders = TaskQueue(threads - 1)
         self._encoding: deque[tuple[Task[Any], int, Schema]] = deque()  # With their numbers of elements.
 
     @property
@@ -89,6 +89,13 @@ class ShardWriter:
             self._put_next()
 
     def _put_next(self) -> None:
+        # This thread encodes rather than waits. One more thread than cores would often stop the one that has the GIL.
+        for later, _, _ in reversed(self._encoding):
+            if self._encoding[0][0].is_done:
+                break
+            later.run()
+            if later.is_done:
+                later.result()  # An interruption must not wait for that block's turn.
         task, size, schema = self._encoding.popleft()
         block = task.result()
         self.schema = schema

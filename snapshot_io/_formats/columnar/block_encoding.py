@@ -17,7 +17,12 @@ from snapshot_io._codecs.checksum import checksum
 from snapshot_io._columns import dtypes
 from snapshot_io._columns.columns import Chunk, Column, estimated_bytes
 from snapshot_io._columns.dtypes import Array, DType
-from snapshot_io._formats.columnar.dictionaries import DictionaryTrainer, TrainedDictionary, trainer_for
+from snapshot_io._formats.columnar.dictionaries import (
+    DictionaryTrainer,
+    TrainedDictionary,
+    trainer_for,
+    unless_main_thread,
+)
 from snapshot_io._formats.columnar.encoding_choice import WORTHWHILE, EncodingPlan, choose, usual_page_bytes
 from snapshot_io._formats.columnar.tensors import RawTensor, split_planes, tensors_of
 from snapshot_io._kernels.encoding import Encoding
@@ -105,12 +110,12 @@ class EncodingSelector:
         self._lock = threading.Lock()
 
     def _choice(self) -> _Choice:
-        with self._lock:
-            if not isinstance(self._source, _Choice):
-                *_, (_, tensor) = tensors_of(self._source, self.dtype)
+        with unless_main_thread(self._lock):
+            if not isinstance(source := self._source, _Choice):
+                *_, (_, tensor) = tensors_of(source, self.dtype)
                 plan = choose(tensor, self.level, self._page_bytes, self.trainer)
-                self._source = _Choice(plan, tensor.array.nbytes, tensor.element_shape)
-            return self._source
+                source = self._source = _Choice(plan, tensor.array.nbytes, tensor.element_shape)
+            return source
 
     def encode(self, tensor: RawTensor, page_bytes: int) -> tuple[EncodingPlan, TensorMetadata, list[Any]]:
         """A tensor that is unlike the one that was chosen for, or that shrinks much less, gets a choice of its own."""

@@ -3,6 +3,7 @@
 import hashlib
 import threading
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from typing import NamedTuple
 
 from snapshot_io._base.caches import cached_property
@@ -97,6 +98,11 @@ def _dictionary_of(content: bytes) -> TrainedDictionary:
     return TrainedDictionary(id_of(stored), stored)
 
 
+def unless_main_thread(lock: AbstractContextManager[bool]) -> AbstractContextManager[bool]:
+    """For a lock that only saves repeated work. A signal could leave it held by the main thread, and others waiting."""
+    return nullcontext(False) if threading.get_ident() == threading.main_thread().ident else lock
+
+
 class DictionaryTrainer:
     """The trainer of a column's dictionaries, on a sample. The first encoder to want one trains it, and others wait."""
 
@@ -108,7 +114,7 @@ class DictionaryTrainer:
 
     def dictionary(self, codec: int) -> TrainedDictionary | None:
         """For Stream.ZSTD or Stream.PHRASES. None if one wouldn't help."""
-        with self._lock:
+        with unless_main_thread(self._lock):
             if codec not in self._by_codec:
                 is_zstd = codec == Stream.ZSTD
                 self._by_codec[codec] = _for_zstd(self._pages, self._level) if is_zstd else _phrases_in(self._pages)

@@ -1,12 +1,14 @@
 """Which encoding the writer chooses for what data, and what damage to a dictionary or a page costs."""
 
 import shutil
+import threading
 
 import ml_dtypes
 import numpy as np
 import pytest
 
 import snapshot_io as sio
+from snapshot_io._formats.columnar import sink
 from snapshot_io._formats.columnar.frames import BLOCK, DICTIONARY, FRAME_BYTES
 from snapshot_io._proto.snapshot_pb2 import SnapshotTensorMetadata
 from tests.support.elements import assert_same, flip, shard_files
@@ -79,6 +81,22 @@ def test_the_stored_blocks_dont_depend_on_the_threads(tmp_path):
         (file,) = shard_files(tmp_path / str(threads))
         stored.append([(header, body) for frame, header, body in frames_in(file) if frame.kind in (BLOCK, DICTIONARY)])
     assert stored[0] == stored[1]
+
+
+def test_the_caller_encodes_rather_than_waits_and_an_interruption_there_ends_the_write_at_once(path, monkeypatch):
+    caller, has_helped, encode, taken = threading.get_ident(), threading.Event(), sink.encode_block, []
+
+    def encode_block(*arguments):
+        if threading.get_ident() != caller:
+            assert has_helped.wait(60)
+            return encode(*arguments)
+        has_helped.set()
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(sink, "encode_block", encode_block)
+    with pytest.raises(KeyboardInterrupt):
+        sio.write(path, (taken.append(i) or i for i in range(100)), block_bytes=1, threads=2)
+    assert len(taken) == 5  # The blocks that may be under way.
 
 
 def test_each_shard_has_the_dictionaries_that_it_needs(path, tmp_path):
