@@ -39,8 +39,9 @@ with contextlib.suppress(ImportError):
 
 IS_AVAILABLE = "pycurl" in globals()
 SLOW_DOWN = (429, 503)
-_MAX_REQUESTS = 256
+_MAX_REQUESTS = 512
 _MIN_REQUESTS = 4  # What is left of them for a store that keeps saying to slow down.
+_BURST = 64  # libcurl sends this many before more are prepared, so that their round trips begin sooner.
 _MAX_BYTES = 64 * MIB
 # About what one connection carries in the time of a round trip.
 _PART_BYTES = 2 * MIB
@@ -428,7 +429,7 @@ class _Downloader:
         for download in self._downloads:
             pace = download.pace
             while download.queue and pace.running < pace.limit and pace.paused_until <= now:
-                if len(self._running) >= self._max_requests or self._bytes >= _MAX_BYTES:
+                if len(self._running) >= min(self._max_requests, before + _BURST) or self._bytes >= _MAX_BYTES:
                     break
                 if part := download.next_part():
                     self._send(download, part)

@@ -174,13 +174,13 @@ def test_the_limit_falls_while_a_store_says_to_slow_down_and_then_recovers():
     pace = downloader._Pace()
     for number in range(1, 1051):
         pace.note_reply(0.03, 1000) if number % 100 else pace.slow_down(b"")
-    assert pace.limit >= 256, "a stray refusal is soon forgotten"
+    assert pace.limit >= 512, "a stray refusal is soon forgotten"
     for _ in range(100):
         pace.slow_down(b"")
     assert pace.limit == 4
-    for _ in range(700):
+    for _ in range(800):
         pace.note_reply(0.03, 1000)
-    assert pace.limit >= 256
+    assert pace.limit >= 512
 
 
 def test_a_store_that_says_to_slow_down_gets_fewer_requests_at_once(web, tmp_path, own_downloader, no_waiting, left):
