@@ -289,7 +289,8 @@ class RemoteStorage(Storage):
 
     @timed("storage", lambda result, *arguments: sum(map(len, result)))
     def read_ranges(self, ranges: Sequence[FileRange], in_a_pass: bool = False) -> Sequence[Any]:
-        ranges = [one._replace(size=max(0, min(one.size, one.file_size - one.offset))) for one in ranges]
+        if any(offset + size > file_size for _, file_size, offset, size in ranges):
+            ranges = [one._replace(size=max(0, min(one.size, one.file_size - one.offset))) for one in ranges]
         return self._cached.read_ranges(ranges, in_a_pass) if self._cached else self.download_ranges(ranges)
 
     def download_ranges(self, ranges: Sequence[FileRange]) -> Sequence[Any]:
