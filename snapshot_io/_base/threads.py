@@ -14,6 +14,7 @@ import atexit
 import contextvars
 import os
 import sys
+import time
 import weakref
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
@@ -30,6 +31,7 @@ _Inbox: TypeAlias = "SimpleQueue[Task[Any] | None]"  # None sends a queue's thre
 _MAX_DEFAULT_THREADS = 8
 _AHEAD_BYTES_PER_THREAD = 10 * MIB
 _IDLE_SECONDS = 1.0
+_EXIT_GRACE_SECONDS = 1.0
 # The garbage collector may close an iterator on the very thread that one of its tasks is waiting for.
 CLOSING_SECONDS = 5.0
 _FOREVER = -1.0
@@ -117,9 +119,9 @@ class Task(Generic[T]):
 class _Loan(Task[None]):
     """One thread's work for a queue. The thread is among the idle ones again by the time that this is done."""
 
-    def __init__(self, inbox: _Inbox, unfinished: set[Task[Any]]) -> None:
+    def __init__(self, inbox: _Inbox, unfinished: set[Task[Any]], only_reads: bool) -> None:
         super().__init__(self._work)
-        self.inbox, self._unfinished = inbox, unfinished
+        self.inbox, self.unfinished, self.only_reads = inbox, unfinished, only_reads
         self._next: dict[str, _Loan | None] = {}  # One setdefault decides between a borrower and the thread's end.
         self._alarm = _thread.allocate_lock()
         self._alarm.acquire()
@@ -128,7 +130,7 @@ class _Loan(Task[None]):
         while (task := self.inbox.get()) is not None:
             _cancellations.set(task.cancellations)
             task.run()
-            self._unfinished.discard(task)
+            self.unfinished.discard(task)
             del task
         self.inbox.put(None)  # For the next thread.
         _POOL.idle.append(self)
@@ -179,12 +181,27 @@ class _Pool:
         return True
 
     def close(self) -> None:
-        """Let all tasks end. One that is inside a C++ library when the interpreter ends would abort the process."""
+        """Let the tasks end. One that is inside a C++ library when the interpreter ends would abort the process.
+
+        Reads get a moment, since a later exit handler may still want them, but may not hold up the exit for long.
+        """
         self.is_closed = True
-        while loans := [loan for loan in self.busy.copy() if not loan.is_done]:
-            for loan in loans:
-                loan.inbox.put(None)
-                loan.wait()
+        loans = self.busy.copy()
+        for loan in loans:
+            loan.inbox.put(None)
+        reading = [loan for loan in loans if loan.only_reads]
+        _wait_for_all(reading, _EXIT_GRACE_SECONDS)
+        for loan in reading:
+            for task in loan.unfinished.copy():
+                task.cancel()
+        _wait_for_all(reading, CLOSING_SECONDS)
+        _wait_for_all(loans.difference(reading), _FOREVER)
+
+
+def _wait_for_all(loans: Iterable[_Loan], seconds: float) -> None:
+    deadline = time.monotonic() + seconds
+    for loan in loans:
+        loan.wait(seconds if seconds == _FOREVER else max(0.0, deadline - time.monotonic()))
 
 
 _POOL = _Pool()
@@ -195,10 +212,13 @@ if hasattr(os, "register_at_fork"):
 
 
 class TaskQueue:
-    """Tasks that start in the order of `submit`, on up to `threads` threads. With none, `submit` runs the task."""
+    """Tasks that start in the order of `submit`, on up to `threads` threads. With none, `submit` runs the task.
 
-    def __init__(self, threads: int) -> None:
-        self._limit = threads
+    The interpreter's exit waits for them, unless the queue `only_reads`. Then slow ones are cancelled.
+    """
+
+    def __init__(self, threads: int, only_reads: bool = False) -> None:
+        self._limit, self._only_reads = threads, only_reads
         self._inbox: _Inbox = SimpleQueue()
         self._unfinished: set[Task[Any]] = set()
         self._loans: list[_Loan] = []
@@ -222,7 +242,7 @@ class TaskQueue:
         if self._limit:
             _refuse_fork(self._process)
         if len(self._loans) < min(self._limit, len(self._unfinished) + 1):
-            loan = _Loan(self._inbox, self._unfinished)
+            loan = _Loan(self._inbox, self._unfinished, self._only_reads)
             if _POOL.start(loan):
                 self._loans.append(loan)
         if not self._loans:
@@ -238,13 +258,12 @@ class TaskQueue:
         return task
 
     def finish(self, seconds: float = _FOREVER) -> None:
-        """Give the threads back after the tasks that were submitted, and wait that long for each."""
+        """Give the threads back after the tasks that were submitted, and wait up to that long for them."""
         self._is_closed = True
         self._inbox.put(None)
         # An unfinished iterator is closed at exit, when any module may have been emptied.
         if not self._python_is_exiting() and not self.runs_on_this_thread:
-            for loan in self._loans:
-                loan.wait(seconds)
+            _wait_for_all(self._loans, seconds)
 
     def cancel(self) -> None:
         """Drop the tasks that have not begun."""
@@ -282,7 +301,7 @@ def run_ahead(
 def _on_threads(
     tasks: Iterator[Callable[[], T]], threads: int, size_of: Callable[[Any], float]
 ) -> Generator[T, None, None]:
-    queue, patience = TaskQueue(threads), CLOSING_SECONDS
+    queue, patience = TaskQueue(threads, only_reads=True), CLOSING_SECONDS
     queued: deque[Task[T]] = deque()
     sizes: deque[float] = deque()
     try:
@@ -315,7 +334,7 @@ def _on_threads(
 
 def run_together(tasks: Sequence[Callable[[], T]]) -> list[T]:
     """The results of a few short tasks. This thread runs the first, which is quicker than waking one more."""
-    queue = TaskQueue(len(tasks) - 1)
+    queue = TaskQueue(len(tasks) - 1, only_reads=True)
     try:
         others = [queue.submit(task) for task in tasks[1:]]
         queue.finish(0)
@@ -329,7 +348,7 @@ def in_background(items: Generator[T, None, None], threads: int, ahead: int = 1)
     if threads == 1:
         yield from items
         return
-    queue, produce = TaskQueue(1), partial(next, items, None)
+    queue, produce = TaskQueue(1, only_reads=True), partial(next, items, None)
     process, python_is_exiting = os.getpid(), sys.is_finalizing
     try:
         queued = deque(queue.submit(produce) for _ in range(ahead))

@@ -165,7 +165,7 @@ def test_ctrl_c_at_any_instruction_neither_hangs_nor_keeps_a_thread(monkeypatch)
 
 
 def output_of(script):
-    start = "import os, time\nfrom snapshot_io._base.threads import *\n"
+    start = "import os, time\nfrom snapshot_io._base import threads\nfrom snapshot_io._base.threads import *\n"
     done = subprocess.run(
         [sys.executable, "-W", "ignore", "-c", script.replace("START\n", start)],
         capture_output=True,
@@ -181,6 +181,7 @@ def test_exit_waits_for_tasks_and_what_comes_later_still_works():
 import atexit
 atexit.register(lambda: print(sum(unfinished), sum(ahead), sum(run_together([int, lambda: 5]))))
 START
+threads._EXIT_GRACE_SECONDS = 30
 unfinished, ahead = run_ahead([lambda: 1] * 20, 2), in_background((1 for _ in range(20)), 2)
 dropped, dropped_too = run_ahead([int] * 20, 2), in_background((1 for _ in range(20)), 2)
 for iterator in unfinished, ahead, dropped, dropped_too:
@@ -188,6 +189,27 @@ for iterator in unfinished, ahead, dropped, dropped_too:
 TaskQueue(1).submit(lambda: (time.sleep(0.1), print("ended")))
 """
     assert output_of(script) == ["ended", "19", "19", "5"]
+
+
+@pytest.mark.parametrize("heeds_it", [True, False])
+def test_exit_cancels_slow_reads_and_does_not_wait_for_ever(heeds_it):
+    script = f"""START
+import threading
+threads._EXIT_GRACE_SECONDS, threads.CLOSING_SECONDS = 0, {HUNG if heeds_it else 0}
+has_begun = threading.Event()
+def endless():
+    has_begun.set()
+    try:
+        while True:
+            time.sleep(0.001)
+            {"raise_if_cancelled()" if heeds_it else "pass"}
+    except Cancelled:
+        os.write(1, b" cancelled ")
+unfinished = run_ahead([int, endless], 2)
+next(unfinished), has_begun.wait()
+TaskQueue(1).submit(lambda: (time.sleep(0.1), os.write(1, b" written ")))
+"""
+    assert sorted(output_of(script)) == ["cancelled"] * heeds_it + ["written"]
 
 
 @pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")

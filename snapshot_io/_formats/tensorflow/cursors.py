@@ -159,7 +159,7 @@ def reading_ahead(storage: Storage, num_streams: int) -> Iterator[ReadAhead]:
     """For streams that are read side by side, from start to end."""
     piece_bytes = share_of_buffer(num_streams, storage.task_bytes)
     depth = max(1, min(storage.parallel_reads, 2 * _BUFFER_BYTES // (piece_bytes * max(1, num_streams))))
-    queue = TaskQueue(min(depth * num_streams, _MAX_READS))
+    queue = TaskQueue(min(depth * num_streams, _MAX_READS), only_reads=True)
     try:
         yield ReadAhead(queue, piece_bytes, depth)
     finally:
