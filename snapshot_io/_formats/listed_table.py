@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from snapshot_io._base.caches import cached_property
-from snapshot_io._base.errors import IncompleteSnapshotError, SnapshotError, corrupt, incomplete, refuse_lfs_pointer
+from snapshot_io._base.errors import SnapshotError, corrupt, incomplete, refuse_lfs_pointer
 from snapshot_io._catalog.metadata import (
     COLUMNAR_VERSION,
     METADATA_NAME,
@@ -110,9 +110,9 @@ class ListedTable(StoredTable, Salvageable):
                 error = incomplete(self.storage.describe(self._names[shard]), "keeps changing its size")
             name = self._names[shard]
             may_differ = self._forget(shard)
-            if isinstance(error, IncompleteSnapshotError) or may_differ:
-                with self.storage.forgetting_on_damage([name]), self.storage.open(name) as file:
-                    check_size(file, self.shards[shard], self.storage.describe(name))
+            # A file that has been cut since it was opened looks damaged wherever it is read.
+            with self.storage.forgetting_on_damage([name]), self.storage.open(name) as file:
+                check_size(file, self.shards[shard], self.storage.describe(name))
             if shard in doubted or not may_differ:
                 raise error
             doubted.add(shard)

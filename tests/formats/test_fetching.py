@@ -1,5 +1,6 @@
 """A read from a store takes a few round trips whatever it touches, and fetches little more than it wants."""
 
+import os
 from zlib import crc32
 
 import numpy as np
@@ -7,7 +8,7 @@ import pytest
 
 import snapshot_io as sio
 from snapshot_io._views.snapshot import view_of
-from tests.support.elements import assert_same, ids, noise
+from tests.support.elements import assert_same, ids, noise, shard_files
 from tests.support.fetched import fetched
 
 COUNT = 3000
@@ -112,3 +113,13 @@ def test_a_view_gives_from_a_store_what_it_gives_from_a_disk(documents, name):
     expected = readings()
     with fetched():
         assert readings() == expected
+
+
+@pytest.mark.parametrize("reading", [list, lambda snap: snap[250], lambda snap: snap.take([0, 250])])
+def test_a_shard_that_is_cut_while_it_is_open_is_called_cut(path, reading):
+    sio.write(path, noise(300), block_bytes=50_000)
+    snap, (file,) = sio.open(path), shard_files(path)
+    assert snap[0]["id"] == 0
+    os.truncate(file, 100_000)
+    with pytest.raises(sio.IncompleteSnapshotError, match=f"{file.name} ends at offset 100000"):
+        reading(snap)
