@@ -38,19 +38,27 @@ def _twin_for(encoding: Encoding, table: "Array | None") -> tuple[Any, Any]:
 
 
 @timed("codec", lambda result, data, *arguments: len(data))
-def encode_pages(data: Array, encoding: Encoding, successors: "Array | None" = None) -> tuple[Any, Array]:
-    """The stored bytes of the pages of some uint8 `data`, and the size of each as uint32. Phrases need their table."""
+def encode_pages(
+    data: Array, encoding: Encoding, successors: "Array | None" = None, checksums: "Array | None" = None, crc: int = 0
+) -> tuple[Any, Array]:
+    """The stored bytes of the pages of some uint8 `data`, and the size of each as uint32. Phrases need their table.
+
+    Any `checksums` are filled with the running ones after `crc`, which the kernel then computes without the GIL.
+    """
     if _kernels.compiled is not None:
         sizes = np.empty(-(-len(data) // encoding.page_bytes), np.uint32)
         # Even a page of nothing but exceptions fits. Memory that isn't written to costs nothing.
         stored = np.empty(3 * len(data) + 256 * len(sizes), np.uint8)
-        if _kernels.compiled.encode_pages(encoding, data, stored, sizes, successors):
+        if _kernels.compiled.encode_pages(encoding, data, stored, sizes, successors, checksums, crc):
             # Left whole while the block waits to be stored, these would spread over ever more of the heap.
             stored.resize(int(sizes.sum()), refcheck=False)
             return stored.data, sizes
     twin, guide = _twin_for(encoding, successors)
     pages = [page for _, _, values in _page_groups(data, encoding) for page in twin.encode(values, guide)]
-    return b"".join(pages), np.fromiter(map(len, pages), np.uint32, len(pages))
+    joined, sizes = b"".join(pages), np.fromiter(map(len, pages), np.uint32, len(pages))
+    if checksums is not None:
+        checksums[:] = running_checksums(joined, sizes, crc)
+    return joined, sizes
 
 
 @timed("codec", lambda result, *arguments: len(result))

@@ -183,6 +183,26 @@ def test_running_checksums(pages, previous):
     assert on_both_paths(running_checksums, b"".join(pages), sizes, previous) == [expected.tobytes()]
 
 
+@given(cases(), st.integers(0, 2**32 - 1))
+def test_an_encoder_gives_the_running_checksums_too(case, previous):
+    def checksums_of(data, encoding):
+        checksums = np.zeros(-(-len(data) // encoding.page_bytes), "<u4")
+        encode_pages(data, encoding, None, checksums, previous)
+        return checksums
+
+    stored, bounds = encoded(*case)
+    assert on_both_paths(checksums_of, *case) == [
+        np.uint32([crc32c(stored[:end], previous) for end in bounds[1:]]).tobytes()
+    ]
+
+
+@needs_kernels
+@given(st.binary(max_size=100), st.integers(0, 100_000), st.integers(0, 2**32 - 1))
+def test_two_checksums_are_joined(start, zeros, previous):
+    data = start + bytes(zeros)
+    assert _kernels.compiled.join_checksums(previous, crc32c(data), len(data)) == crc32c(data, previous)
+
+
 @needs_kernels
 @given(st.binary(max_size=100), st.integers(0, 2**32 - 1))
 def test_the_checksum_is_the_same_with_and_without_the_processors_instruction(data, previous):

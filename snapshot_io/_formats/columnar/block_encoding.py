@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from snapshot_io import _kernels
 from snapshot_io._base.limits import MIB
 from snapshot_io._base.profiling import timed
 from snapshot_io._catalog.metadata import PATCHES
@@ -32,7 +33,7 @@ from snapshot_io._schema.schema import Schema
 
 # An encoder sets aside room for the worst case, so a very large tensor goes through it in slices.
 _SLICE_BYTES = 8 * MIB
-_Pages = tuple[Any, Array]  # Some pages end to end, and the size of each.
+_Pages = tuple[Any, Array, Array]  # Some pages end to end, and the size and the running checksum of each.
 # Data drifts, so choices are made anew, and dictionaries trained anew, after this many blocks.
 _BLOCKS_PER_CHOICE = 16
 _BLOCKS_PER_TRAINING = 256
@@ -56,36 +57,38 @@ def _encode_tensor(array: Array, plan: EncodingPlan) -> tuple[TensorMetadata, li
 
 
 def _encode_stream(data: Array, plan: EncodingPlan, level: int | None, described: Stream) -> list[Any]:
-    encoding, slices = plan.encoding, []
+    encoding = plan.encoding
+    slices: list[_Pages] = []
     if level is not None:
         step = _SLICE_BYTES // encoding.page_bytes * encoding.page_bytes
-        slices = [_encode_slice(data[at : at + step], plan, level) for at in range(0, len(data), step)]
+        for at in range(0, len(data), step):
+            slices.append(_encode_slice(data[at : at + step], plan, level, int(slices[-1][2][-1]) if slices else 0))
     # The sample can have promised more than the whole keeps.
-    if slices and sum(len(stored) for stored, _ in slices) < WORTHWHILE * len(data):
+    if slices and sum(len(stored) for stored, _, _ in slices) < WORTHWHILE * len(data):
         described.value_bytes, described.parameter = encoding.width, encoding.parameter
         described.dictionary = plan.dictionary.id if plan.dictionary else 0
-        for _, sizes in slices:
+        for _, sizes, _ in slices:
             described.stored_page_bytes.extend(sizes.tolist())
     else:
         encoding = Encoding(Stream.RAW, plan.raw_page_bytes)
         sizes = np.full(-(-len(data) // encoding.page_bytes), encoding.page_bytes, np.uint32)
         sizes[-1] = (len(data) - 1) % encoding.page_bytes + 1
-        slices = [(data.data, sizes)]
-    checksums: list[Array] = []
-    for stored, sizes in slices:
-        checksums.append(running_checksums(stored, sizes, int(checksums[-1][-1]) if checksums else 0))
+        slices = [(data.data, sizes, running_checksums(data.data, sizes, 0))]
     described.codec, described.page_bytes = encoding.codec, encoding.page_bytes  # type: ignore[assignment]
-    described.running_crc32c = b"".join(own.tobytes() for own in checksums)
-    return [stored for stored, _ in slices]
+    described.running_crc32c = b"".join(checksums.tobytes() for _, _, checksums in slices)
+    return [stored for stored, _, _ in slices]
 
 
-def _encode_slice(data: Array, plan: EncodingPlan, level: int) -> _Pages:
-    if plan.encoding.codec != Stream.ZSTD:
-        return encode_pages(data, plan.encoding, plan.dictionary.successors if plan.dictionary else None)
+def _encode_slice(data: Array, plan: EncodingPlan, level: int, crc: int) -> _Pages:
     view, step = data.data, plan.encoding.page_bytes
+    if plan.encoding.codec != Stream.ZSTD:
+        checksums = np.empty(-(-len(data) // step), "<u4")
+        successors = plan.dictionary.successors if plan.dictionary else None
+        return *encode_pages(data, plan.encoding, successors, checksums, crc), checksums
     codec = plan.dictionary.codec if plan.dictionary else zstd.PLAIN
     frames = codec.compress_pages([view[at : at + step] for at in range(0, len(view), step)], level)
-    return b"".join(frames), np.fromiter(map(len, frames), np.uint32, len(frames))
+    stored, sizes = b"".join(frames), np.fromiter(map(len, frames), np.uint32, len(frames))
+    return stored, sizes, running_checksums(stored, sizes, crc)
 
 
 class _Choice(NamedTuple):
@@ -167,6 +170,16 @@ class EncodedBlock(NamedTuple):
     features: tuple[str, ...] = ()  # Of those that are named only where they are used.
 
 
+def _checksum_after(crc: int, metadata: TensorMetadata, content: list[Any]) -> int:
+    """The checksum of a record up to the end of a tensor. That of a lone stream spares a second pass over its bytes."""
+    if len(metadata.streams) == 1 and _kernels.compiled is not None:
+        own = int.from_bytes(metadata.streams[0].running_crc32c[-4:], "little")
+        return int(_kernels.compiled.join_checksums(crc, own, sum(map(len, content))))
+    for piece in content:
+        crc = checksum(piece, crc)
+    return crc
+
+
 @timed("encode", lambda result, *arguments: result.raw_bytes)
 def encode_block(chunk: Chunk, schema: Schema, selectors: Sequence[EncodingSelector] | None) -> EncodedBlock:
     """Without selectors, nothing is compressed."""
@@ -196,8 +209,7 @@ def encode_block(chunk: Chunk, schema: Schema, selectors: Sequence[EncodingSelec
         described.append(metadata)
         record += [start, *content]
         offset += len(start) + content_bytes
-    for piece in record:
-        crc = checksum(piece, crc)
+        crc = _checksum_after(checksum(start, crc), metadata, content)
     header = SnapshotTensorMetadata(tensor_metadata=described, schema=schema.to_json()).SerializeToString()
     is_patched = any(stream.codec == Stream.PATCHED for tensor in described for stream in tensor.streams)
     features = (PATCHES,) if is_patched else ()

@@ -299,24 +299,32 @@ static void release(Py_buffer buffers[3]) {
     for (int k = 0; k < 3; k++) PyBuffer_Release(buffers + k);
 }
 
-/* (encoding, data, stored, sizes, table): fills `stored` and `sizes`, and says whether there was room. */
+/* (encoding, data, stored, sizes, table, checksums, crc): fills `stored`, `sizes` and any running `checksums`, which
+   start from `crc`, and says whether there was room. */
 static PyObject *encode_pages(PyObject *Py_UNUSED(module), PyObject *args) {
     Encoding encoding;
     Py_buffer buffers[3], *data = buffers, *stored = buffers + 1, *sizes = buffers + 2;
-    PyObject *table = NULL;
-    if (!PyArg_ParseTuple(args, "O&y*w*w*|O", to_encoding, &encoding, data, stored, sizes, &table)) return NULL;
+    PyObject *table = NULL, *array = NULL;
+    unsigned int crc = 0;
+    if (!PyArg_ParseTuple(args, "O&y*w*w*|OOI", to_encoding, &encoding, data, stored, sizes, &table, &array, &crc))
+        return NULL;
+    Unsigned32 *checksums = (Unsigned32 *)table_in(array, sizes->len);
     encoding.table = table_in(table, 2 * 256 * ROW);
     bool ok = has_pages(&encoding, data->len, sizes);
+    ok &= checksums ? PyArray_ISWRITEABLE((PyArrayObject *)array) : !array || array == Py_None;
     size_t size = data->len, width = encoding.width, filled = 0;
     PyThreadState *thread = release_for(size);
     for (size_t start = 0, page = 0; ok && start < size; start += encoding.page_bytes, page++) {
         size_t own = MIN(encoding.page_bytes, size - start);
         if (!(ok = stored->len - filled >= 3 * own + 256)) break;
-        filled += ((Unsigned32 *)sizes->buf)[page] = (uint32_t)(
+        uint8_t *to = (uint8_t *)stored->buf + filled;
+        size_t length = ((Unsigned32 *)sizes->buf)[page] = (uint32_t)(
             encoding.codec == PHRASES ? encode_phrases :
             encoding.codec == PATCHED ? BY_WIDTH(patch, width) :
             encoding.codec == DIFFERENCES ? BY_WIDTH(differ, width) : BY_WIDTH(pack, width)
-        )(&encoding, (const uint8_t *)data->buf + start, own / width, (uint8_t *)stored->buf + filled);
+        )(&encoding, (const uint8_t *)data->buf + start, own / width, to);
+        if (checksums) checksums[page] = crc = checksum(crc, to, length);
+        filled += length;
     }
     regain(thread);
     release(buffers);
@@ -389,9 +397,27 @@ static PyObject *running_checksums(PyObject *Py_UNUSED(module), PyObject *args) 
     return PyBool_FromLong(ok);
 }
 
+/* The product of two polynomials, modulo that of CRC32C. The top bit is the constant term. */
+static uint32_t product_of(uint32_t a, uint32_t b) {
+    uint32_t product = 0;
+    for (; a; a <<= 1, b = b >> 1 ^ (b & 1 ? 0x82F63B78 : 0)) product ^= a >> 31 ? b : 0;
+    return product;
+}
+
+/* (first, second, size): the checksum of two runs of bytes end to end, from that of each and the size of the second. */
+static PyObject *join_checksums(PyObject *Py_UNUSED(module), PyObject *args) {
+    unsigned int first, second;
+    unsigned long long size;
+    if (!PyArg_ParseTuple(args, "IIK", &first, &second, &size)) return NULL;
+    for (uint32_t power = 1u << 23; size; size /= 2, power = product_of(power, power)) /* It starts as x to the 8th. */
+        if (size % 2) first = product_of(first, power);
+    return PyLong_FromUnsignedLong(first ^ second);
+}
+
 static PyMethodDef methods[] = {
     {"encode_pages", encode_pages, METH_VARARGS, NULL},
     {"decode_pages", decode_pages, METH_VARARGS, NULL},
+    {"join_checksums", join_checksums, METH_VARARGS, NULL},
     {"add_phrases", add_phrases, METH_VARARGS, NULL},
     {"running_checksums", running_checksums, METH_VARARGS, NULL},
     {0},

@@ -19,7 +19,7 @@ typedef struct {
 
 /* Whether this is a light encoding that can hold `size` bytes. The functions below count on it. */
 bool is_sound(const Encoding *encoding, uint64_t size);
-/* Finds the table of phrases in an array of `size` bytes, which has to outlive its use. It needs the GIL. */
+/* Finds the data of an array of `size` bytes, such as a table of phrases, which has to outlive its use. It needs the GIL. */
 const void *table_in(PyObject *array, size_t size);
 /* Fills `size` bytes of `out`, or returns false if the page is malformed. */
 bool decode_page(const Encoding *encoding, const uint8_t *page, size_t stored, uint8_t *out, size_t size);
