@@ -2,6 +2,7 @@
 
 import asyncio
 import calendar
+import concurrent.futures
 import contextlib
 import ftplib
 import mimetypes
@@ -20,6 +21,7 @@ import fsspec
 from fsspec.asyn import sync
 
 from snapshot_io._base.limits import KIB, MIB
+from snapshot_io._base.threads import raise_if_cancelled
 from snapshot_io._storage.base import Entry
 from snapshot_io._storage.failures import FailureKind, Unusable, WholeFilesOnly, classify, http_status
 
@@ -76,8 +78,8 @@ class Client:
     def read(self, path: str, spans: list[Span]) -> list[bytes | Exception]:
         """For each span what came back, of whatever length, or what went wrong."""
         if self.filesystem.async_impl:
-            starts, stops = [start for start, _ in spans], [stop for _, stop in spans]
-            return list(self.filesystem.cat_ranges([path] * len(spans), starts, stops))
+            get = self.filesystem._cat_file  # noqa: SLF001
+            return self._await_each(get(path, start=start, end=stop) for start, stop in spans)
         # The default `cat_file` opens a file, which would read megabytes ahead.
         opens_file = type(self.filesystem).cat_file is fsspec.AbstractFileSystem.cat_file
         options = {"cache_type": "none"} if opens_file and not hasattr(self.filesystem, "fs") else {}
@@ -86,6 +88,16 @@ class Client:
             return [self.filesystem.cat_file(path, start=start, end=stop, **options) for start, stop in spans]
         except KeyError as error:  # An older fsspec says so of a file that an archive lacks.
             raise FileNotFoundError(path) from error
+
+    def _await_each(self, requests: Iterable[Awaitable[bytes]]) -> list[bytes | Exception]:
+        """Unlike fsspec's wait, this ends the requests on Ctrl-C or when its task is cancelled."""
+        future = asyncio.run_coroutine_threadsafe(_each(requests), self.filesystem.loop)
+        try:
+            while not concurrent.futures.wait([future], 0.05).done:
+                raise_if_cancelled()
+            return future.result()
+        finally:
+            future.cancel()
 
     def entries(self, path: str) -> dict[str, Entry]:
         self.filesystem.invalidate_cache(path)
@@ -357,7 +369,7 @@ class HttpClient(Client):
         sync(self.filesystem.loop, self._stated_size, path)
 
     def read(self, path: str, spans: list[Span]) -> list[bytes | Exception]:
-        return list(sync(self.filesystem.loop, _each, (self._read(path, *span) for span in spans)))
+        return self._await_each(self._read(path, *span) for span in spans)
 
     def entries(self, path: str) -> dict[str, Entry]:
         url = _below(path, "")

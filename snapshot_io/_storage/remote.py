@@ -10,7 +10,7 @@ from typing import Any, BinaryIO, TypeVar
 from snapshot_io._base.errors import Problem, missing
 from snapshot_io._base.limits import MIB
 from snapshot_io._base.profiling import timed
-from snapshot_io._base.threads import raise_if_cancelled, run_ahead
+from snapshot_io._base.threads import Cancelled, raise_if_cancelled, run_ahead
 from snapshot_io._storage import downloader
 from snapshot_io._storage.base import (
     Entry,
@@ -90,10 +90,13 @@ def _with_retries(request: Callable[[], T], url: str, where: str, retry: bool = 
     while True:
         try:
             return request()
+        except Cancelled:
+            raise
         except Exception as error:
             if not delays or classify(error) is not FailureKind.TRANSIENT:
                 failure = explained(error, url, where, attempts, keep_misuse=opening)
                 break
+        raise_if_cancelled()
         time.sleep(delays.pop(0))
     # Out here, the library's exception doesn't become its context.
     raise failure

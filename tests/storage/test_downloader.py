@@ -247,18 +247,33 @@ def test_ctrl_c_cancels_what_is_under_way(web, files, own_downloader):
     is_done.set()
 
 
-def test_a_task_that_is_cancelled_stops_waiting(web, files):
+@pytest.mark.parametrize("options", [{}, {"cookies": {"for": "the general client"}}])
+def test_a_task_that_is_cancelled_stops_waiting(web, files, options):
     def hold(request, reply):
         has_begun.set()
         is_done.wait(60)
 
     has_begun, is_done, web.tamper, queue = threading.Event(), threading.Event(), hold, TaskQueue(1)
-    task = queue.submit(lambda: files.check(storage_at(web.url)))
+    task = queue.submit(lambda: files.check(storage_at(web.url, options)))
     has_begun.wait(60)
     queue.close()
     with pytest.raises(Cancelled):
         task.result()
     is_done.set()
+
+
+def test_a_task_that_is_cancelled_tries_nothing_again(web):
+    def refuse(request, reply):
+        is_submitted.wait(60)
+        queue.cancel()
+        return Reply(500)
+
+    is_submitted, web.tamper, queue = threading.Event(), refuse, TaskQueue(1)
+    task = queue.submit(lambda: storage_at(web.url).is_file("a"))
+    is_submitted.set()
+    with pytest.raises(Cancelled):
+        task.result()
+    assert len(web.requests) == 1
 
 
 SCRIPT = """
