@@ -9,11 +9,13 @@ import os
 import re
 import time
 from collections.abc import Iterable, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 from snapshot_io._base.limits import MAX_METADATA_BYTES
+from snapshot_io._base.threads import run_ahead
 from snapshot_io._catalog.metadata import OUR_RUN, fingerprint_of, listed_shards, read_metadata
-from snapshot_io._storage.base import Storage
+from snapshot_io._storage.base import Entry, Storage
 from snapshot_io._storage.local import STAGED_SUFFIX
 
 # Left in a run folder until its commit; it says what a resume would continue.
@@ -56,7 +58,7 @@ class RunListing:
         self.strays: list[str] = []
         self.has_marker = False
         self._storage = storage
-        self._list(run_id, None)
+        self._add(run_id, None, storage.list(run_id))
 
     @property
     def is_sequential(self) -> bool:
@@ -68,13 +70,17 @@ class RunListing:
         """The shards of a sequential run, by their numbers."""
         return self.folders.get(FIRST_FOLDER, {}) | self.folders.get(RESUMED_FOLDER, {})
 
-    def _list(self, path: str, folder: int | None) -> None:
-        entries = self._storage.list(path)
+    def _add(self, path: str, folder: int | None, entries: dict[str, Entry]) -> None:
+        names = [
+            name for name in entries if folder is None and entries[name].is_folder and _SHARD_FOLDER.fullmatch(name)
+        ]
+        tasks = (partial(self._storage.list, f"{path}/{name}") for name in names)
+        inner = dict(zip(names, run_ahead(tasks, min(len(names), self._storage.parallel_reads) or 1), strict=True))
         for name in sorted(entries, key=lambda name: (len(name), name)):
             entry, full_name = entries[name], f"{path}/{name}"
-            if folder is None and entry.is_folder and (match := _SHARD_FOLDER.fullmatch(name)):
+            if name in inner and (match := _SHARD_FOLDER.fullmatch(name)):
                 self.folders[int(match[1])] = {}
-                self._list(full_name, int(match[1]))
+                self._add(full_name, int(match[1]), inner[name])
             elif not entry.is_folder and (match := _SHARD_FILE.fullmatch(name)):
                 self.folders.setdefault(folder, {})[int(match[1])] = full_name
                 self.sizes[full_name] = entry.size

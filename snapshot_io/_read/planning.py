@@ -159,7 +159,7 @@ class ReadPlanner:
                 groups = _groups(sizes, task_bytes)
                 yield from (ReadTask(partial(self._read, starts[own], stops[own]), sizes[own].sum()) for own in groups)
                 return
-        reads = (read for start, stop in stretches for read in self._long_reads(start, stop))
+        reads: Iterator[_Stretch] = (read for start, stop in stretches for read in self._long_reads(start, stop))
         if batches.step > 1 and self._costs.gathers and len(stretches) == 1:
             reads = _ending_with(batches, reads, _MAX_TASK_BYTES)
         # Every thread should get a few tasks.

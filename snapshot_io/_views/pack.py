@@ -330,7 +330,8 @@ class PackTable(ComputedTable):
                     yield partial(self._load, positions, positions + 1, in_a_pass=True)
 
     def _load_spans(self, spans: SpanGroup) -> _PackedRows:
-        rows = self._load(*np.array(spans.stretches, INT64).T, in_a_pass=True)
+        starts, stops = np.array(spans.stretches, INT64).T
+        rows = self._load(starts, stops, in_a_pass=True)
         return rows if spans.picks is None else rows.take(spans.picks)
 
     def _rows(self, values: Array, offsets: Array, begins: Array, filled: Array) -> _PackedRows:

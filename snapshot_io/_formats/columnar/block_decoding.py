@@ -115,10 +115,11 @@ class StoredBlock:
         """Some ascending ranges of rows, end to end."""
         if len(rows) == 1:
             return self.read(file, *rows[0], columns)
-        wanted = ranges_joined(*np.array(rows).T)
+        starts, stops = np.array(rows).T
+        wanted = ranges_joined(starts, stops)
         if self._are_close(rows):
             return self.read(file, rows[0][0], rows[-1][1], columns).take(wanted - rows[0][0])
-        return self._take_apart(file, *np.array(rows).T, wanted, columns)
+        return self._take_apart(file, starts, stops, wanted, columns)
 
     @timed("decode", bytes_in)
     def _take_apart(self, file: InputFile, starts: Array, stops: Array, rows: Array, columns: Sequence[int]) -> Chunk:

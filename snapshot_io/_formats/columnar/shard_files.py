@@ -5,6 +5,7 @@ those of all its blocks are fetched in one call. Headers and small streams are k
 """
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -40,7 +41,8 @@ class Need(NamedTuple):
     kind: int
 
 
-class _OpenShard(NamedTuple):
+@dataclass(frozen=True)
+class _OpenShard:
     """A shard's index, and the bytes from `offset` on that came with it."""
 
     index: ShardIndex
