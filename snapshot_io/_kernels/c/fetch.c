@@ -8,6 +8,7 @@
 #include <unistd.h>
 
 #define RUN_BYTES (192 << 10)     /* What one read decodes to, so that both stay in the processor's cache. */
+#define EARLY_BYTES (4 << 20)   /* Past this, small streams wait for the pages' step, whose memory is bounded. */
 #define WAITING_BYTES (2 << 20) /* What one call of zstd decodes to. */
 
 typedef struct {
@@ -146,7 +147,8 @@ bool need_whole(Job *job, const Tensor *tensor, bool is_table) {
     bool ok = true;
     for (const Stream *stream = tensor->streams; stream < tensor->streams + tensor->num_streams; stream++) {
         if (stream->dictionary) ok &= need(job, stream->dictionary, 0, DICTIONARY);
-        if (is_table || job->wants_whole_block || stored_size(stream) <= SMALL_STREAM_BYTES)
+        bool is_early = stored_size(stream) <= SMALL_STREAM_BYTES && job->planned_bytes < EARLY_BYTES;
+        if (is_table || job->wants_whole_block || is_early)
             ok &= need(job, stream->offset, stored_size(stream), job->wants_whole_block ? ONCE : KEPT);
     }
     return ok;
