@@ -1,6 +1,8 @@
 """The containers for the values and counts of the collectors and the writer's buffer, which a kernel can add to."""
 
+from array import array
 from collections.abc import Callable
+from itertools import accumulate
 from typing import TYPE_CHECKING, Any
 
 from snapshot_io import _kernels
@@ -11,6 +13,10 @@ class Pieces(list[Any]):
 
     def truncate(self, count: int) -> None:
         del self[count:]
+
+    def ends(self) -> bytes:
+        """Where each piece ends, as int64."""
+        return array("q", accumulate(map(len, self))).tobytes()
 
     def drain(self) -> bytearray:
         joined = bytearray().join(self)

@@ -29,6 +29,7 @@ from snapshot_io._columns.columns import (
     object_array,
     shape_fits,
 )
+from snapshot_io._columns.containers import VarLen
 from snapshot_io._columns.dtypes import FLOAT64, INT64, Array, DType
 from snapshot_io._columns.libraries import is_frame
 from snapshot_io._kernels.collecting import kernel_or, new_pieces
@@ -198,7 +199,13 @@ class _Arrays(ArrayCollector):
     def drain(self) -> Column:
         if not self._shapes:
             return empty_column(self._spec)
-        column = from_shapes(np.frombuffer(self._pieces.drain(), self._dtype), self._shapes)
+        column: Column
+        if self._spec.shape == (None,) and self._shapes[0] != self._shapes[-1]:
+            # The sizes of vectors tell their shapes, which spares a walk through those.
+            offsets = np.frombuffer(bytes(8) + self._pieces.ends(), INT64) // self._dtype.itemsize
+            column = VarLen(np.frombuffer(self._pieces.drain(), self._dtype), np.diff(offsets)[:, None], offsets)
+        else:
+            column = from_shapes(np.frombuffer(self._pieces.drain(), self._dtype), self._shapes)
         self._shapes.clear()
         return column
 

@@ -96,6 +96,10 @@ static PyObject *pieces_truncate(PyObject *object, PyObject *number) {
     Py_RETURN_NONE;
 }
 
+static PyObject *pieces_ends(PyObject *self, PyObject *Py_UNUSED(nothing)) {
+    return PyBytes_FromStringAndSize(PyByteArray_AS_STRING(((Pieces *)self)->ends), 8 * ((Pieces *)self)->count);
+}
+
 static PyObject *pieces_drain(PyObject *object, PyObject *Py_UNUSED(nothing)) {
     Pieces *self = (Pieces *)object;
     PyObject *joined = self->bytes;
@@ -108,6 +112,7 @@ static PyObject *pieces_drain(PyObject *object, PyObject *Py_UNUSED(nothing)) {
 static PyMethodDef pieces_methods[] = {
     {"append", pieces_append, METH_O, NULL},
     {"truncate", pieces_truncate, METH_O, NULL},
+    {"ends", pieces_ends, METH_NOARGS, NULL},
     {"drain", pieces_drain, METH_NOARGS, NULL},
     {"__deepcopy__", pieces_deepcopy, METH_O, NULL},
     {0},
