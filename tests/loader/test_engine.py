@@ -3,7 +3,7 @@
 import json
 import subprocess
 import sys
-from itertools import chain, islice
+from itertools import chain, islice, zip_longest
 
 import numpy as np
 import pytest
@@ -65,6 +65,16 @@ def play_loader(engine, rank, workers, steps=None):
             yielded.append(batch["id"].tolist())
             waiting.append(batches)
     return yielded, [each.state() for each in copies]
+
+
+def test_a_dispatcher_gets_no_short_batch_before_the_last_after_a_state_of_other_batches(snap):
+    seen, states = play_loader(engine_of(snap, 3), ALONE, 2, steps=5)
+    engine = engine_of(snap, 8)
+    engine.load(states)
+    lanes = [read(in_worker(engine, Member(number, 2)), is_dispatcher=True) for number in range(2)]
+    rest = [batch for turn in zip_longest(*lanes) for batch in turn if batch is not None]
+    assert [len(batch) for batch in rest] == [8] * 23 + [4]
+    assert sorted(flat(seen + rest)) == list(range(COUNT))
 
 
 def test_it_imports_no_framework():
