@@ -272,6 +272,8 @@ class EpochEngine:
             return refused(RuntimeError(_UNCLEAR.format(start.epoch)))
         if start.is_loaded and done and self._is_over(share, done):
             reach(Extent.EPOCH)  # A stateful loader may not ask it for anything.
+        if consumer.is_dispatcher:
+            reach(Extent.EPOCH)  # It reads on the first process only, and the others must count the same epochs.
         if self.transform is not None:
             positions = self._share(Positions(self.view.order), state, rank).rest(done)
             threads = self.view.threads if on_threads else 1

@@ -11,7 +11,7 @@ from snapshot_io._loader.transforms import Transform
 from snapshot_io._order.shuffle import DEFAULT_WINDOW_BYTES
 from snapshot_io._views.snapshot import Snapshot
 from snapshot_io.torch._batches import to_tensors
-from snapshot_io.torch._frameworks import AccelerateAdapter, Supply, under_lightning
+from snapshot_io.torch._frameworks import AccelerateAdapter, Supply, under_lightning, unseen_trainer
 
 
 class SnapshotDataset(IterableDataset[Any]):
@@ -39,8 +39,9 @@ class SnapshotDataset(IterableDataset[Any]):
         segment_bytes: The size of the runs of neighbours that the shuffle reads, as in `Snapshot.shuffle`.
         rank: This process's number among those that share the data. By default that of torch.distributed.
         world_size: The number of those processes. Give it together with `rank`.
-        dispatch_batches: Needed if Accelerate, or the Hugging Face Trainer, prepares the loader on several processes.
-            Give the value of Accelerate's setting of this name, which is True unless you have changed it.
+        dispatch_batches: The value of Accelerate's setting of this name, which is True unless you have changed it.
+            On several processes, it is needed if a dispatching loader's length is asked for before its first pass, as
+            the Hugging Face Trainer does, or if another dataset wraps this one in a prepared loader.
 
     Raises:
         TypeError: `snap` is not a Snapshot, a number is not an integer, or `transform` is not such a function.
@@ -97,8 +98,12 @@ class SnapshotDataset(IterableDataset[Any]):
 
     def __len__(self) -> int:
         """The batches, or the single elements, that this rank gets in a whole epoch."""
-        consumer, copies, _ = self._supply()
-        return self._engine.length(consumer.rank) * copies
+        return self._accelerate.length(self._supply())
+
+    @property
+    def generator(self) -> None:
+        """None, since the seed decides the order. Accelerate looks for this when it is about to shard the dataset."""
+        self._accelerate.expect_shard()
 
     @property
     def epoch(self) -> int:
@@ -177,9 +182,10 @@ class SnapshotDataset(IterableDataset[Any]):
 
     def __iter__(self) -> Iterator[Any]:
         """The batches of this rank and worker in the next epoch, or in the rest of a loaded one."""
-        consumer, copies, refusal = self._supply()
+        announced = self._accelerate.announced
+        consumer, copies, refusal = announced or self._supply()
         batches = self._engine.begin_pass(consumer) if refusal is None else refused(ValueError(refusal))
-        self._accelerate.note_pass()
+        self._accelerate.note_pass(announced)
         self._is_dispatched = consumer.is_dispatcher
         if not self._engine.yields_elements:
             batches = (each for batch in batches for each in [to_tensors(batch)] * copies)
@@ -192,7 +198,8 @@ class SnapshotDataset(IterableDataset[Any]):
         supply = self._supply_in_parent
         if supply is None or processes_in_group() > 1:
             supply = self._accelerate.supply(self)
-        return supply._replace(consumer=under_lightning(self, supply.consumer))
+        refusal = supply.refusal or unseen_trainer(self._engine)
+        return Supply(under_lightning(self, supply.consumer), supply.copies, refusal)
 
 
 class _Iterator(Iterator[Any]):

@@ -4,12 +4,15 @@ A loader from Accelerate's `prepare` differs from a plain one in three ways:
 
 - It divides the batches among the processes itself. A dispatcher, which is the default, reads on the first process and
   sends the others their batches. With `dispatch_batches=False` every process reads, and a shard keeps every Nth batch.
-  The dataset's length depends on that, and is asked for before any pass. So the user has to tell the dataset.
 - Before each pass it calls `set_epoch` with its own count of passes, which starts at 0 in every program and
-  stands still after a `break`. The engine counts for itself, so that call only serves to check the settings.
+  stands still after a `break`. The engine counts for itself, so that call only announces whose pass comes next.
 - It reads one step ahead.
 
 Accelerate's `GradientState` lists the loaders that have begun a pass and not finished it, which is how we find them.
+
+The dataset's length depends on the division too, but may be asked for before any pass. So it is a guess: that of the
+latest prepared loader, or else of a plain one. `prepare` gives a shard away by looking for the dataset's `generator`,
+but nothing shows a dispatcher. Each pass checks the lengths that were given. `dispatch_batches` replaces the guess.
 
 Lightning gives its epoch only to samplers, and an iterable dataset can't have one. Counting passes is not enough,
 because a Trainer that resumes starts at a later epoch. So the package's entry points give each Trainer a callback.
@@ -17,7 +20,9 @@ because a Trainer that resumes starts at a later epoch. So the package's entry p
 A forked worker sees all this as its parent did. A spawned one gets its Supply with the dataset.
 """
 
+import functools
 import importlib
+import importlib.metadata
 import operator
 import sys
 import weakref
@@ -25,7 +30,7 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import torch
-from torch.utils.data import DataLoader, IterableDataset, default_convert
+from torch.utils.data import DataLoader, IterableDataset, default_convert, get_worker_info
 
 from snapshot_io._columns import nests
 from snapshot_io._loader.engine import EpochEngine, consumer_at, processes_in_group
@@ -33,12 +38,14 @@ from snapshot_io._loader.state import ALONE, DISPATCHED, Consumer, Member, State
 from snapshot_io.torch._batches import to_tensors
 
 _LEAVE_IT_OUT = "Leave the loader out of accelerator.prepare: a SnapshotDataset divides the work among ranks itself."
+_OWN_DATASET = "Give each loader a SnapshotDataset of its own."
 _ONE_BATCH = (
     "A SnapshotDataset yields whole batches, so give it the batch size, and give the DataLoader batch_size=1 and "
     "collate_fn=operator.itemgetter(0). In the Trainer these are per_device_train_batch_size and data_collator."
 )
 
 _begun: "weakref.WeakSet[Any]" = weakref.WeakSet()  # The prepared loaders that have made a pass.
+_marks: "weakref.WeakKeyDictionary[Any, object]" = weakref.WeakKeyDictionary()  # As of their latest `set_epoch`.
 _trainers: "weakref.WeakSet[Any]" = weakref.WeakSet()  # Lightning's, while they run.
 
 
@@ -71,6 +78,18 @@ def _prepared_loaders() -> list[Any]:
     return [loader for loader in loaders if loader is not None]
 
 
+def _mark(loader: Any) -> object:
+    """A value that tells a loader's own call of `set_epoch`, at the start of a pass, from a user's call after that."""
+    # Each pass lists it once more, and a finished one unlists it. We see that when the next asks for our length, which
+    # it doesn't with drop_last.
+    return _prepared_loaders().count(loader), loader.drop_last and loader.iteration
+
+
+def _forget_finished_passes() -> None:
+    for loader in set(_marks) - set(_prepared_loaders()):
+        del _marks[loader]
+
+
 class _Division(NamedTuple):
     """The way in which a prepared loader divides its dataset."""
 
@@ -97,13 +116,24 @@ class _Call(NamedTuple):
     serial: int  # The engine's at that time.
 
 
+class _Announced(NamedTuple):
+    """The supply for the pass that a prepared loader has announced."""
+
+    supply: Supply
+    serial: int | None  # The engine's until that pass begins. None in the loader's workers, which serve no other.
+
+
 class AccelerateAdapter:
     """A dataset's side of the loaders that Accelerate has prepared: its share of the work, and exact resumes."""
 
     def __init__(self, engine: EpochEngine, given: Member | None, dispatch_batches: bool | None) -> None:
         self._engine = engine
         self._given = given
-        self._dispatches = None if dispatch_batches is None else bool(dispatch_batches)
+        self._told = None if dispatch_batches is None else bool(dispatch_batches)
+        self._dispatches = self._told  # What the length assumes. None stands for a plain loader.
+        self._lengths: set[int] = set()  # Those that were given out before the latest.
+        self._latest_length: int | None = None
+        self._announced: _Announced | None = None
         self._has_choice = False  # Whether `set_epoch` or a state has chosen since a prepared loader's last pass.
         self._has_skipped = False  # Whether the latest pass was that of `skip_first_batches`.
         self._held: _Call | None = None
@@ -114,7 +144,7 @@ class AccelerateAdapter:
         return vars(self) | {"_beginning": None, "_loader": None}
 
     def for_copy(self, engine: EpochEngine) -> "AccelerateAdapter":
-        return AccelerateAdapter(engine, self._given, self._dispatches)
+        return AccelerateAdapter(engine, self._given, self._told)
 
     @property
     def _rank(self) -> Member | None:
@@ -135,39 +165,79 @@ class AccelerateAdapter:
     def _is_chosen(self) -> bool:
         return self._has_choice and self._engine.is_unused_in_main
 
+    @property
+    def announced(self) -> Supply | None:
+        """The supply of the next pass, if that is a prepared loader's."""
+        supply, serial = self._announced or (None, None)
+        return supply if serial in (None, self._engine.serial) else None
+
     def supply(self, dataset: object) -> Supply:
-        """What gives each process its share, after Accelerate's own division if there is one."""
-        consumer, loaders = consumer_at(self._rank), _prepared_loaders()
-        refusal = self._refusal(dataset, [_division_of(loader) for loader in loaders])
-        if any(_holds(loader, dataset) for loader in loaders):
-            consumer = consumer._replace(peek=2)
-        if not self._leaves_dividing:
-            return Supply(consumer._replace(groups=self._engine.yields_elements), refusal=refusal)
+        """What gives each process its share, in a pass that wasn't announced."""
+        loaders = _prepared_loaders()
+        if self._told is not None and self._leaves_dividing:
+            supply = self._undivided()
+        else:
+            peek = 2 if any(_holds(loader, dataset) for loader in loaders) else 1
+            supply = Supply(consumer_at(self._rank)._replace(peek=peek, groups=self._engine.yields_elements))
+        return supply._replace(refusal=self._refusal(dataset, loaders, supply))
+
+    def _undivided(self) -> Supply:
+        """What gives each process its share after Accelerate's division."""
         if self._yields_copies:
             # So a process reads only its share, and the shard has no uneven end to fill with repeats.
-            return Supply(consumer, consumer.rank.total, refusal)
-        whole = Consumer(is_dispatcher=True) if self._dispatches else Consumer(peek=1, groups=True)
-        return Supply(whole, refusal=refusal)
+            consumer = consumer_at(self._rank)._replace(peek=2)
+            return Supply(consumer, consumer.rank.total)
+        return Supply(Consumer(is_dispatcher=True) if self._dispatches else Consumer(peek=1, groups=True))
 
-    def _refusal(self, dataset: object, divisions: list[_Division]) -> str | None:
-        """Why the data wouldn't be divided exactly once, with these divisions under way."""
-        own = [each for each in divisions if each.rank.total > 1 and _holds(each.dataset, dataset)]
+    def expect_shard(self) -> None:
+        if self._told is None:
+            # The lengths so far can't be those of the loader that is being made.
+            self._dispatches, self._lengths, self._latest_length = False, set(), None
+
+    def length(self, supply: Supply) -> int:
+        """The length to give out, which is that of `supply` unless a prepared loader is expected."""
+        _forget_finished_passes()
+        if self._latest_length is not None:
+            self._lengths.add(self._latest_length)
+        self._latest_length = self._length_of(self._undivided() if self._leaves_dividing else supply)
+        return self._latest_length
+
+    def _length_of(self, supply: Supply) -> int:
+        return self._engine.length(supply.consumer.rank) * supply.copies
+
+    def _wrong_length(self, supply: Supply, fix: str) -> str | None:
+        for length in {*self._lengths, self._latest_length} - {None, self._length_of(supply)}:
+            return (
+                f"This SnapshotDataset gave its length as {length} before it could see how this loader divides it "
+                f"among the processes, and for this loader it is {self._length_of(supply)}. {fix}"
+            )
+        return None
+
+    def _refusal(self, dataset: object, loaders: list[Any], supply: Supply) -> str | None:
+        """Why the data wouldn't be divided exactly once, with these loaders under way."""
+        is_told = self._told is not None and self._leaves_dividing
+        divisions = [_division_of(each) for each in loaders]
+        # A loader whose announced pass has begun isn't making this one.
+        possible = [_division_of(each) for each in loaders if is_told or _marks.get(each) != _mark(each)]
+        own = [each for each in possible if each.rank.total > 1 and _holds(each.dataset, dataset)]
         # The latest one's dataset may read ours in a way that can't be seen.
         unknown = [each for each in divisions[-1:] if each.rank.total > 1 and _may_wrap(each.dataset, dataset)]
-        if own or (unknown and self._leaves_dividing):
-            return self._mismatch(dataset, (own or unknown)[-1])
-        if self._leaves_dividing:
+        if is_told:
+            if own or unknown:
+                return self._mismatch(dataset, (own or unknown)[-1])
             return (
                 "This SnapshotDataset has dispatch_batches, so it leaves it to Accelerate to divide the batches. Read "
                 "it only through a loader from accelerator.prepare, or leave dispatch_batches out."
             )
+        if own:
+            return _tell(own[-1]) if self._told is None else self._mismatch(dataset, own[-1])
         if unknown and self._given is None:
             return (
                 f"Accelerate is dividing a {type(unknown[-1].dataset).__name__} among the processes. If that reads "
                 f"this SnapshotDataset, pass dispatch_batches={unknown[-1].dispatches} to the SnapshotDataset. If it "
                 "doesn't, pass rank and world_size."
             )
-        return None
+        return self._wrong_length(supply, _OWN_DATASET) if self._leaves_dividing else None
 
     def _mismatch(self, dataset: object, division: _Division) -> str | None:
         number, total = division.rank
@@ -175,10 +245,7 @@ class AccelerateAdapter:
         if self._given is not None and self._given.total not in (1, total):
             return f"{divides}, but its SnapshotDataset has world_size={self._given.total}. {_LEAVE_IT_OUT}"
         if self._dispatches != division.dispatches:
-            return (
-                f"{divides}, and its SnapshotDataset has to know that, or elements would be left out. Pass "
-                f"dispatch_batches={division.dispatches} to the SnapshotDataset."
-            )
+            return _tell(division)
         if self._yields_copies and division.dataset is not dataset:
             return f"{divides}. Since another dataset wraps the SnapshotDataset, give that rank=0 and world_size=1."
         if not self._leaves_dividing or (self._yields_copies and self._rank != division.rank):
@@ -190,11 +257,13 @@ class AccelerateAdapter:
     def note_load(self) -> None:
         self._has_choice, self._loader = True, None
 
-    def note_pass(self) -> None:
+    def note_pass(self, announced: Supply | None) -> None:
+        self._announced = _Announced(announced, None) if announced and get_worker_info() else None
         self._loader, self._beginning = self._beginning, None
 
     def set_epoch(self, dataset: object, epoch: int) -> None:
         """Act on a call of the dataset's `set_epoch`, whoever made it."""
+        _forget_finished_passes()
         held, self._held = self._held, None
         if held is not None and held.serial == self._engine.serial:
             self._choose(held.epoch)
@@ -205,9 +274,29 @@ class AccelerateAdapter:
             return
         is_first = loader not in _begun
         _begun.add(loader)
+        division = _division_of(loader)
+        adopts = self._told is None and division.dataset is dataset and division.rank.total > 1
+        if adopts:
+            self._dispatches = division.dispatches
         self._begin_pass(dataset, loader, is_first)
+        if adopts:
+            self._announce(loader, division)
         if not is_first:  # A loader that was left early is still on the list.
             self._held = _Call(epoch, self._engine.serial)
+
+    def _announce(self, loader: Any, division: _Division) -> None:
+        supply = self._undivided()
+        if _marks.get(loader) == _mark(loader):
+            refusal = f"This pass can't be told from one of a prepared loader that is unfinished. {_OWN_DATASET}"
+            supply = supply._replace(refusal=refusal)
+        else:
+            _marks[loader] = _mark(loader)
+            if not loader.drop_last:
+                self._latest_length = None  # The loader has just asked for it, and makes no use of it.
+            fix = f"Pass dispatch_batches={division.dispatches} to the SnapshotDataset."
+            if wrong := self._wrong_length(supply, fix):
+                raise ValueError(wrong)
+        self._announced = _Announced(supply, self._engine.serial)
 
     def _choose(self, epoch: int) -> None:
         if epoch != self._engine.epoch:
@@ -230,6 +319,8 @@ class AccelerateAdapter:
                 loader.base_dataloader.next_iter_state = None  # The skipping loader has resumed in its place.
             if is_chosen and (is_stateful or loader.skip_batches):
                 self._engine.choose_again()
+            elif is_stateful and self._told is None and self._leaves_dividing and loader.num_workers:
+                self._engine.set_epoch(self._engine.epoch)  # Its workers have read ahead in that one.
             if loader.skip_batches:
                 self._check_skipping()
         if is_stateful and loader.next_iter_state is not None:
@@ -289,6 +380,14 @@ class AccelerateAdapter:
             f"{_LEAVE_IT_OUT} Or save the epoch and the number of steps, and resume with loader.set_epoch and "
             "accelerator.skip_first_batches."
         )
+
+
+def _tell(division: _Division) -> str:
+    return (
+        f"Accelerate divides this loader's batches among {division.rank.total} processes, and its SnapshotDataset has "
+        f"to know that, or elements would be left out. Pass dispatch_batches={division.dispatches} to the "
+        "SnapshotDataset."
+    )
 
 
 def _may_wrap(other: object, dataset: object) -> bool:
@@ -363,6 +462,26 @@ def lightning_callback(package: str = "lightning.pytorch") -> Any:
 
 def pytorch_lightning_callback() -> Any:
     return lightning_callback("pytorch_lightning")
+
+
+@functools.cache
+def _has_entry_point(package: str) -> bool:
+    return "snapshot_io" in importlib.metadata.entry_points(group=f"{package}.callbacks_factory").names
+
+
+def unseen_trainer(engine: EpochEngine) -> str | None:
+    """Why no pass can be made, if a Trainer that lacks our callback may be running, and its epoch would matter."""
+    for package in ("lightning.pytorch", "pytorch_lightning"):
+        base = getattr(sys.modules.get(package), "LightningModule", None)
+        may_train = base is not None and base.__subclasses__()  # A Trainer needs a model.
+        needs_epoch = (engine.shuffle or engine.transform) and not engine.next_pass.is_own_count
+        if may_train and needs_epoch and not _has_entry_point(package):
+            return (
+                "This SnapshotDataset can't see the epoch of a Lightning Trainer, so a resumed run would repeat its "
+                "orders. snapshot_io's entry points are not registered: install it again with pip, even if it is "
+                "editable or on PYTHONPATH. If no Trainer reads this dataset, you can call set_epoch on it first."
+            )
+    return None
 
 
 def under_lightning(dataset: object, plain: Consumer) -> Consumer:

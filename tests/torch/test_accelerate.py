@@ -89,6 +89,22 @@ def test_each_epoch_has_every_element_once(two, folder, mode, workers):
     assert_three_epochs(two, f"epochs {mode} {workers}", folder, mode, workers)
 
 
+@pytest.mark.parametrize(
+    ("name", "mode"),
+    [("length first shard", "shard"), ("drop_last", "shard"), ("told shard", "shard"), ("told dispatch", "dispatch")],
+)
+def test_the_length_before_the_first_pass(two, folder, name, mode):
+    assert_three_epochs(two, name, folder, mode, 0)
+
+
+@MODES
+def test_a_plain_loader_reads_the_same_dataset_between_two_passes(two, folder, mode):
+    for name, workers, steps in [("between {}", 0, STEPS), ("after break {} 0", 0, 11), ("after break {} 2", 2, 11)]:
+        first, plain, last = passes(result_of(two, "plain " + name.format(mode)))
+        assert first == expected(folder, mode, workers, 0)[:steps]
+        assert (plain, last) == (expected(folder, "shard", workers, 1), expected(folder, mode, workers, 2))
+
+
 def test_spawned_persistent_workers(two, folder):
     assert_three_epochs(two, "spawned shard", folder, "shard", 0)
 
@@ -219,8 +235,9 @@ def test_the_trainer_and_its_checkpoints(two, folder, mode, workers):
 @pytest.mark.parametrize(
     ("name", "advice"),
     [
-        ("untold dispatch", "Pass dispatch_batches=True"),
-        ("untold shard", "Pass dispatch_batches=False"),
+        ("length first dispatch", "it is 25. Pass dispatch_batches=True"),
+        ("plain after length", "it is 13. Give each loader"),
+        ("plain after set_epoch", "unfinished. Give each loader"),
         ("trainer untold", "Pass dispatch_batches=True"),
         ("chained untold", "Pass dispatch_batches=False"),
         ("hidden untold", "pass dispatch_batches=False"),

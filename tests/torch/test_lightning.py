@@ -91,3 +91,8 @@ def test_a_program_that_calls_set_epoch_is_obeyed(observed, folder):
 @pytest.mark.parametrize("name", ["fabric", "fabric with set_epoch"])
 def test_fabric_gets_a_new_epoch_in_each_pass(observed, folder, name):
     assert result_of(observed, name) == [expected(folder, 0, rank) for rank in range(2)]
+
+
+def test_without_the_entry_point_an_epoch_must_be_chosen(observed):
+    assert all("install it again" in rank["unregistered"]["error"] for rank in observed)
+    assert result_of(observed, "unregistered with set_epoch") == result_of(observed, "fabric with set_epoch")

@@ -12,21 +12,10 @@ from transformers import Trainer, TrainerCallback, TrainingArguments
 
 import snapshot_io as sio
 from snapshot_io.torch import collate
-from tests.torch.programs import common
-from tests.torch.programs.common import ONE_PROCESS, TRAINERS, batches, report, spawned, state_after, text_of
+from tests.torch.programs.common import ONE_PROCESS, TRAINERS, batches, dataset, report, spawned, state_after, text_of
 
 ONE_BATCH = {"batch_size": 1, "collate_fn": itemgetter(0)}
 MODES = {"dispatch": None, "shard": False}
-
-
-def dataset(folder, *arguments, dispatch=None, **options):
-    """A dataset for a prepared loader. On one process it needn't be told of that."""
-    told = {"dispatch_batches": dispatch is None} if PartialState().num_processes > 1 else {}
-    return common.dataset(folder, *arguments, **told | options)
-
-
-def for_loader(folder, options):
-    return dataset(folder, dispatch=options.get("dispatch"))
 
 
 def prepare(data, dispatch=None, stateful=False, split=False, **options):
@@ -36,12 +25,12 @@ def prepare(data, dispatch=None, stateful=False, split=False, **options):
 
 
 def epochs(folder, count=3, data_options=(), **options):
-    loader = prepare(dataset(folder, dispatch=options.get("dispatch"), **dict(data_options)), **options)
+    loader = prepare(dataset(folder, **dict(data_options)), **options)
     return {"epochs": [batches(loader) for _ in range(count)], "len": len(loader)}
 
 
 def chosen_epoch(folder, on_loader, **options):
-    data = for_loader(folder, options)
+    data = dataset(folder)
     loader = prepare(data, **options)
     (loader if on_loader else data).set_epoch(1)
     return [batches(loader), batches(loader)]
@@ -58,7 +47,7 @@ def chosen_before_prepare(folder):
 
 
 def loaded_state(folder, skip=0, **options):
-    data = for_loader(folder, options)
+    data = dataset(folder)
     loader = prepare(data, **options)
     data.load_state_dict(state_after(folder, epoch=1, steps=5))
     first = Accelerator(cpu=True).skip_first_batches(loader, skip) if skip else loader
@@ -66,14 +55,14 @@ def loaded_state(folder, skip=0, **options):
 
 
 def skipped(folder, epoch=1, **options):
-    loader = prepare(for_loader(folder, options), **options)
+    loader = prepare(dataset(folder), **options)
     if epoch is not None:
         loader.set_epoch(epoch)
     return batches(Accelerator(cpu=True).skip_first_batches(loader, 5))
 
 
 def skipped_and_stateful(folder):
-    saving, loader = (prepare(dataset(folder, dispatch=False), dispatch=False, stateful=True) for _ in range(2))
+    saving, loader = (prepare(dataset(folder), dispatch=False, stateful=True) for _ in range(2))
     batches(saving), batches(saving, 5)
     loader.load_state_dict(saving.state_dict())
     loader.set_epoch(1)
@@ -81,18 +70,18 @@ def skipped_and_stateful(folder):
 
 
 def left_early(folder, **options):
-    loader = prepare(for_loader(folder, options), **options)
+    loader = prepare(dataset(folder), **options)
     return [batches(loader, 11) for _ in range(3)]
 
 
 def chosen_again(folder, **options):
     """A loader that was left early still counts as active, and its own calls of set_epoch look like these."""
-    loader = prepare(for_loader(folder, options), **options)
+    loader = prepare(dataset(folder), **options)
     return [loader.set_epoch(epoch) or batches(loader, 11) for epoch in (0, 0, 1, 1)] + [batches(loader, 11)]
 
 
 def looked_at_state(folder):
-    data = dataset(folder, dispatch=False)
+    data = dataset(folder)
     loader = prepare(data, dispatch=False)
     data.load_state_dict(state_after(folder, epoch=1, steps=5))
     next(iter(loader))
@@ -108,7 +97,21 @@ class Hiding(IterableDataset):
 
 
 def wrapped(folder, wrap, dispatch=None, **options):
-    return batches(prepare(wrap(dataset(folder, dispatch=dispatch, **options)), dispatch))
+    return batches(prepare(wrap(dataset(folder, **options)), dispatch))
+
+
+def length_first(folder, dispatch=None, drop_last=False, **options):
+    loader = prepare(dataset(folder, **options), dispatch, drop_last=drop_last)
+    return {"len": len(loader), "epochs": [batches(loader) for _ in range(3)]}
+
+
+def plain_between(folder, steps=None, between=lambda loader: None, **options):
+    """Three passes over one dataset, of which the second is a plain loader's."""
+    data = dataset(folder)
+    loader, plain = prepare(data, **options), DataLoader(data, batch_size=None, num_workers=options["num_workers"])
+    first = batches(loader, steps)
+    between(loader)
+    return [first, batches(plain), batches(loader)]
 
 
 def beside_another(folder):
@@ -118,7 +121,7 @@ def beside_another(folder):
 
 
 def looked_at(folder, **options):
-    loader = prepare(dataset(folder, dispatch=False), dispatch=False, **options)
+    loader = prepare(dataset(folder), dispatch=False, **options)
     loader.rng_types = None  # Or else the first process would wait for the other, to share its seeds.
     if PartialState().is_main_process:
         next(iter(loader))
@@ -127,7 +130,7 @@ def looked_at(folder, **options):
 
 def from_other_ranks(folder):
     """A state whose lanes end in short batches once one process reads for all."""
-    saving = StatefulDataLoader(common.dataset(folder, 3, rank=0, world_size=1), batch_size=None, num_workers=2)
+    saving = StatefulDataLoader(dataset(folder, 3, rank=0, world_size=1), batch_size=None, num_workers=2)
     seen, data = batches(saving, 5), dataset(folder)
     data.load_state_dict(saving.state_dict())
     return {"seen": seen, "rest": batches(prepare(data, num_workers=2))}
@@ -149,10 +152,10 @@ def state_of_dispatcher(folder):
 
 def stateful(folder, steps, epoch=None, **options):
     """The two passes after a state that was saved in epoch 1."""
-    loader = prepare(for_loader(folder, options), stateful=True, **options)
+    loader = prepare(dataset(folder), stateful=True, **options)
     batches(loader), batches(loader, steps)
     (state,) = broadcast_object_list([copy.deepcopy(loader.state_dict())])
-    loader = prepare(for_loader(folder, options), stateful=True, **options)
+    loader = prepare(dataset(folder), stateful=True, **options)
     loader.load_state_dict(state)
     if epoch is not None:
         loader.set_epoch(epoch)
@@ -168,11 +171,11 @@ def own_state(folder, steps, **options):
 
 def left_out(folder, **options):
     Accelerator(cpu=True)
-    return batches(DataLoader(common.dataset(folder, **options), batch_size=None))
+    return batches(DataLoader(dataset(folder, **options), batch_size=None))
 
 
 def texts(folder, prepared=True, **options):
-    data = dataset(folder, name="texts", **options) if prepared else common.dataset(folder, name="texts")
+    data = dataset(folder, name="texts")
     loader = prepare(data, **options) if prepared else DataLoader(data, batch_size=None)
     return [[batch["id"].tolist(), batch["text"], batch["tokens"].to_list()] for batch in loader]
 
@@ -225,7 +228,8 @@ def trained(folder, name, dispatch=None, workers=0, resume=None, state=None, col
     )
     model = Model()
     size = None if collator is padded_elements else 4
-    data = dataset(folder, size, "texts" if collator else "data", dispatch=dispatch, **options)
+    told = {"dispatch_batches": True} if dispatch is None else {}
+    data = dataset(folder, size, "texts" if collator else "data", **told | options)
     if state is not None:
         data.load_state_dict(state)
     collator = collator or itemgetter(0)
@@ -245,7 +249,7 @@ def on_any_processes(run):
     run("skipped twice", loaded_state, skip=2)
     run("skipped in no epoch", skipped, epoch=None)
     run("counted from zero", counted_from_zero)
-    run("other ranks", epochs, data_options={"rank": 0, "world_size": 3, "dispatch_batches": None})
+    run("other ranks", epochs, data_options={"rank": 0, "world_size": 3})
     run("odd split", epochs, split=True, data_options={"batch_size": 3})
     run("shard of no batch size", epochs, dispatch=False, batch_size=None, collate_fn=None)
     run("batches of batches", epochs, count=1, batch_size=2, num_workers=2)
@@ -275,10 +279,13 @@ def in_each_mode(run):
         run(f"dataset.set_epoch {mode} 0", chosen_epoch, on_loader=False, dispatch=dispatch)
         run(f"skipped {mode} 0", skipped, dispatch=dispatch)
         run(f"chosen again {mode}", chosen_again, dispatch=dispatch)
-        run(f"untold {mode}", epochs, dispatch=dispatch, data_options={"dispatch_batches": None})
+        run(f"length first {mode}", length_first, dispatch)
+        run(f"told {mode}", length_first, dispatch, dispatch_batches=dispatch is None)
+        run(f"plain between {mode}", plain_between, dispatch=dispatch, num_workers=0)
         for workers in (0, 2):
             name, options = f"{mode} {workers}", {"dispatch": dispatch, "num_workers": workers}
             run(f"epochs {name}", epochs, **options)
+            run(f"plain after break {name}", plain_between, 11, **options)
             run(f"left early {name}", left_early, **options)
             run(f"loaded {name}", loaded_state, **options)
             with_stateful_loaders(run, mode, workers)
@@ -317,11 +324,14 @@ def on_two_processes(run, rank):
     run("texts padded for dispatch", epochs, data_options={"name": "texts", "transform": to_fixed_length})
     for name, size in [("elements from workers", 2), ("even elements from workers", 5)]:
         run(name, epochs, count=1, data_options={"batch_size": None}, batch_size=size, num_workers=2)
-    run("chained", wrapped, lambda data: ChainDataset([data]))
-    run("chained untold", wrapped, lambda data: ChainDataset([data]), False, dispatch_batches=None)
-    run("chained shard", wrapped, lambda data: ChainDataset([data]), False)
-    run("hidden", wrapped, Hiding)
-    run("hidden untold", wrapped, Hiding, False, dispatch_batches=None)
+    run("plain after length", plain_between, between=len, num_workers=0)
+    run("plain after set_epoch", plain_between, 11, lambda loader: loader.set_epoch(1), num_workers=0)
+    run("chained", wrapped, lambda data: ChainDataset([data]), dispatch_batches=True)
+    run("chained untold", wrapped, lambda data: ChainDataset([data]), False)
+    run("chained shard", wrapped, lambda data: ChainDataset([data]), False, dispatch_batches=False)
+    run("hidden", wrapped, Hiding, dispatch_batches=True)
+    run("hidden untold", wrapped, Hiding, False)
+    run("drop_last", length_first, False, drop_last=True)
 
 
 def observe(folder):

@@ -1,4 +1,5 @@
 import pickle
+from unittest import mock
 
 import lightning
 import pytorch_lightning
@@ -81,6 +82,11 @@ def callbacks_of(folder):
     return found
 
 
+def unregistered(folder, program, *arguments):
+    with mock.patch("snapshot_io.torch._frameworks._has_entry_point", return_value=False):
+        return program(folder, *arguments)
+
+
 def observe(folder):
     seen = {}
 
@@ -100,4 +106,6 @@ def observe(folder):
     run("callbacks", callbacks_of)
     run("fabric", with_fabric, set_epoch=False)
     run("fabric with set_epoch", with_fabric, set_epoch=True)
+    run("unregistered", unregistered, fit, {})
+    run("unregistered with set_epoch", unregistered, with_fabric, True)
     return seen
