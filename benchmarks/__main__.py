@@ -73,7 +73,7 @@ GROUPS = {
     "tensorflow": [name for name in SUITES if name.startswith("tensorflow")],
     "all-but-tensorflow": [name for name in SUITES if not name.startswith("tensorflow")],
 }
-PACKAGES = "numpy zstandard pyarrow vortex-data pylance s3fs aiohttp array-record tensorflow-cpu grain litdata datasets"
+PACKAGES = "numpy zstandard pyarrow vortex-data pylance s3fs pycurl array-record tensorflow-cpu grain litdata datasets"
 
 
 def describe_machine() -> dict[str, object]:
