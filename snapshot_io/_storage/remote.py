@@ -214,7 +214,8 @@ class RemoteStorage(Storage):
 
     def _ask(self, name: str, call: Callable[[Client, str], T], retry: bool = True) -> T:
         connection = self._connection
-        url, _, are_lost = connection.credentials
+        # A reporter of errors may show this frame's variables, so none of them holds the options.
+        url, are_lost = connection.credentials.url, connection.credentials.are_lost
         path = self._request_path(name)
         try:
             return _with_retries(

@@ -225,6 +225,15 @@ def test_a_signed_url_is_shown_nowhere(web, tmp_path, files, no_waiting, caplog,
     assert not [text for text in shown if SIGNATURE in text]
 
 
+def test_the_options_are_not_among_the_variables_of_a_failed_request(web, files, no_waiting):
+    storage = storage_at(f"{web.url}/bucket", {"headers": {"Authorization": SIGNATURE}})
+    web.tamper = lambda request, reply: Reply(403)
+    with pytest.raises(PermissionError) as caught:
+        files.check(storage, files.ranges[:1])
+    shown = traceback.TracebackException.from_exception(caught.value, capture_locals=True).format()
+    assert not [text for text in shown if SIGNATURE in text]
+
+
 def test_google_cloud_storage_with_a_token_and_a_payer(web, files, left):
     def answer(request, reply):
         asked = request.headers.get("Authorization", request.headers.get("authorization")), parse_qs(request.query)

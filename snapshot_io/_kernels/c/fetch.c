@@ -8,7 +8,7 @@
 #include <unistd.h>
 
 #define RUN_BYTES (192 << 10)     /* What one read decodes to, so that both stay in the processor's cache. */
-#define EARLY_BYTES (4 << 20)   /* Past this, small streams wait for the pages' step, whose memory is bounded. */
+#define KEPT_BYTES (2 << 20)    /* What one read may ask to keep of small streams. Past that, they are like others. */
 #define WAITING_BYTES (2 << 20) /* What one call of zstd decodes to. */
 
 typedef struct {
@@ -74,7 +74,9 @@ static const uint8_t *fetched_at(const Job *job, uint64_t offset, uint64_t size)
 
 bool need(Job *job, uint64_t offset, uint64_t size, int kind) {
     if (kind != DICTIONARY && (!size || fetched_at(job, offset, size))) return true;
-    job->planned_bytes += size;
+    /* A short range takes more memory than its bytes, and may be joined to the next across a gap. */
+    job->planned_bytes += MAX(size, 4 * SMALL_STREAM_BYTES);
+    job->kept_bytes += kind == KEPT && job->step != job->fetched + HEADERS ? size + 512 : 0;
     return append(&job->step->needs, &(Need){job->source->shard, offset, size, kind}, sizeof(Need));
 }
 
@@ -143,12 +145,15 @@ static size_t stored_size(const Stream *stream) {
     return bound(stream, (stream->size + stream->encoding.page_bytes - 1) / stream->encoding.page_bytes);
 }
 
+static bool is_kept_whole(const Job *job, const Stream *stream) {
+    return stored_size(stream) <= SMALL_STREAM_BYTES && job->kept_bytes < KEPT_BYTES;
+}
+
 bool need_whole(Job *job, const Tensor *tensor, bool is_table) {
     bool ok = true;
     for (const Stream *stream = tensor->streams; stream < tensor->streams + tensor->num_streams; stream++) {
         if (stream->dictionary) ok &= need(job, stream->dictionary, 0, DICTIONARY);
-        bool is_early = stored_size(stream) <= SMALL_STREAM_BYTES && job->planned_bytes < EARLY_BYTES;
-        if (is_table || job->wants_whole_block || is_early)
+        if (is_table || job->wants_whole_block || is_kept_whole(job, stream))
             ok &= need(job, stream->offset, stored_size(stream), job->wants_whole_block ? ONCE : KEPT);
     }
     return ok;
@@ -241,8 +246,7 @@ static bool fetch_stream(Job *job, const Stream *stream, const Want *want, const
                          size_t plane) {
     Encoding encoding = stream->encoding;
     size_t page_bytes = encoding.page_bytes, codec = encoding.codec;
-    if (job->is_planning && stored_size(stream) <= SMALL_STREAM_BYTES)
-        return need(job, stream->offset, stored_size(stream), KEPT);
+    if (job->is_planning && is_kept_whole(job, stream)) return need(job, stream->offset, stored_size(stream), KEPT);
     if (codec == PHRASES && !job->is_planning && !(encoding.table = spellings_of(job, stream->dictionary))) return false;
     for (size_t first = 0, last; want < end; first = last) {
         last = first = MAX(first, want->start * scale / page_bytes);

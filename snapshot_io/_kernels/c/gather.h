@@ -110,7 +110,7 @@ typedef struct {
     PyThreadState *thread; /* Set while the GIL is released. */
     bool has_raised, measures, is_planning, wants_whole_block;
     Fetched fetched[STEPS], *step;
-    size_t planned_bytes;
+    size_t planned_bytes, kept_bytes;
     const Source *source, *opened;
     int descriptor;
     Buffer stored, page;
