@@ -95,6 +95,11 @@ class Task(Generic[T]):
         self.thread, self.is_done = None, True
         self._finished.release()
 
+    @property
+    def was_interrupted(self) -> bool:
+        """Whether it ended in KeyboardInterrupt, SystemExit or the like."""
+        return any(not isinstance(error, Exception) for error in self._errors)
+
     def cancel(self) -> None:
         """If it has not begun, its result will be the error Cancelled."""
         if not self.is_done:

@@ -145,6 +145,7 @@ def _digest(text: str) -> str:
 def _settings(options: Options) -> str:
     """The options that decide what is stored, in a form that doesn't depend on the order of any dict."""
     sink = options.sink._asdict() | {"metadata_json": json.loads(options.sink.metadata_json)}
+    del sink["may_start_threads"]
     hints = {repr(path): Schema(field).to_json() for path, field in options.hints.items()}
     spec = options.schema and options.schema.to_json()
     settings = [options.format.name, sink, spec, hints, options.widen, options.round_floats, options.block_bytes]

@@ -94,8 +94,9 @@ class ShardWriter:
             if self._encoding[0][0].is_done:
                 break
             later.run()
-            if later.is_done:
-                later.result()  # An interruption must not wait for that block's turn.
+            # An error waits for its block's turn, so that the blocks before it are stored. An interruption doesn't.
+            if later.was_interrupted:
+                later.result()
         task, size, schema = self._encoding.popleft()
         block = task.result()
         self.schema = schema
