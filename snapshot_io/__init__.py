@@ -25,11 +25,14 @@ from snapshot_io._schema.kinds.sparse import SparseSpec
 if TYPE_CHECKING:
     from snapshot_io._base.profiling import Profile, profile
     from snapshot_io._catalog.prune import Leftover, prune
+    from snapshot_io._catalog.revisions import Revision, history, tag
     from snapshot_io._formats.table import Info
     from snapshot_io._interchange.exporting import export
     from snapshot_io._loader.loader import Loader
     from snapshot_io._ops.cached import cached
+    from snapshot_io._ops.compact import compact
     from snapshot_io._ops.convert import convert, merge
+    from snapshot_io._ops.revise import revise
     from snapshot_io._ops.verify import Report, recover, verify
     from snapshot_io._views.combining import concat, mix
     from snapshot_io._views.combining import zip as zip
@@ -56,6 +59,7 @@ __all__ = [
     "Ragged",
     "RaggedSpec",
     "Report",
+    "Revision",
     "Snapshot",
     "SnapshotError",
     "SnapshotExistsError",
@@ -70,15 +74,19 @@ __all__ = [
     "Writer",
     "begin",
     "cached",
+    "compact",
     "concat",
     "convert",
     "export",
+    "history",
     "merge",
     "mix",
     "open",
     "profile",
     "prune",
     "recover",
+    "revise",
+    "tag",
     "verify",
     "write",
 ]
@@ -95,6 +103,9 @@ _MODULES = {
     "_ops.verify": ("Report", "recover", "verify"),
     "_ops.convert": ("convert", "merge"),
     "_catalog.prune": ("Leftover", "prune"),
+    "_catalog.revisions": ("Revision", "history", "tag"),
+    "_ops.revise": ("revise",),
+    "_ops.compact": ("compact",),
     "_write.transaction": ("Part", "Transaction", "begin"),
     "_write.writer": ("Writer", "write"),
 }

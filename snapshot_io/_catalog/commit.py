@@ -3,6 +3,7 @@
 The arrival of the metadata commits a snapshot. One rule keeps data safe whatever fails, and whenever: a shard is
 removed only if no metadata that lists it is there or can still arrive. Whatever is kept in doubt, `prune` finds later.
 Without locks `prune` can take a quiet writer for dead, so a commit looks for its shards before and after it arrives.
+A tag or a prune swaps the metadata too. That makes no revision, so a commit that meets one takes it in and tries again.
 """
 
 import contextlib
@@ -12,18 +13,18 @@ from collections.abc import Callable, Iterable, Sequence
 
 from snapshot_io._base.errors import IncompleteSnapshotError, Problem, SnapshotError, SnapshotExistsError
 from snapshot_io._base.limits import MAX_METADATA_BYTES
-from snapshot_io._catalog.metadata import METADATA_NAME, listed_shards, read_metadata
+from snapshot_io._catalog.history import History, backup_name, remove_other_backups, remove_unused
+from snapshot_io._catalog.metadata import METADATA_NAME, encode_metadata, read_metadata, revision_id
 from snapshot_io._catalog.runs import (
     RunListing,
     RunMarker,
     discard_run,
     new_run_id,
     read_run_marker,
-    remove_files,
     remove_run,
 )
-from snapshot_io._proto.snapshot_pb2 import Shard
-from snapshot_io._storage.base import FileChanged, Storage
+from snapshot_io._proto.snapshot_pb2 import Shard, SnapshotMetadataRecord
+from snapshot_io._storage.base import FileChanged, Storage, remove_files
 
 # From a snapshot's metadata to the files, by name, that repeat parts of it for other readers.
 _SideFiles = Callable[[bytes], dict[str, bytes]]
@@ -44,7 +45,8 @@ class Commit:
         self._side_files_of = side_files_of
         self._process = os.getpid()
         self._sent: bytes | None = None
-        self._last_shard: Shard | None = None
+        self._sent_number = 0
+        self._backup = ""
         self._may_land_late = False
         self.release = weakref.finalize(self, _release_in, self._process, storage.lock())
         try:
@@ -69,10 +71,13 @@ class Commit:
         listings = self._listings()
         lost = self._missing(shards, listings)
         # A resume that has won removes the marker, and any shards that it didn't take over.
-        if (lost or not listings[self.run_id].has_marker) and read_metadata(self.storage) != self.previous:
+        if (lost or not listings[self.run_id].has_marker) and self._is_overtaken():
             raise self.overtaken()
         if lost:
             raise self._incomplete(lost[0])
+
+    def _is_overtaken(self) -> bool:
+        return revision_id(read_metadata(self.storage)) != revision_id(self.previous)
 
     def _listings(self) -> dict[str, RunListing]:
         return {run_id: RunListing(self.storage, run_id) for run_id in (self.run_id, *self.earlier_runs)}
@@ -96,21 +101,39 @@ class Commit:
             "part of the snapshot. Open what is there, or write again."
         )
 
-    def publish(self, metadata: bytes, shards: Sequence[Shard], previous_files: Iterable[str]) -> None:
-        """Commit the metadata, whose `shards` have passed `refuse_missing`. Then remove what nothing lists any more."""
-        side_files = self._side_files_of(metadata)
+    def publish(self, record: SnapshotMetadataRecord, previous_files: Iterable[str] = (), rests_on: int = 0) -> bytes:
+        """Commit the record, whose shards have passed `refuse_missing`, and remove what nothing lists any more.
+
+        `previous_files` are those of a snapshot without revisions that it replaces. `rests_on` is the number of an
+        earlier revision whose shards it lists. Returns the metadata.
+        """
+        while True:
+            history = History(self.storage, self.previous)
+            files = history.pass_on(record, rests_on)
+            metadata = encode_metadata(record)
+            side_files = self._side_files_of(metadata)
+            if record.manifest.revision.has_backup:
+                self._backup = backup_name(record, metadata)
+                files[self._backup] = metadata
+            if files:
+                self.storage.publish(files)
+            self._sent_number = max(1, record.manifest.revision.number)
+            if self._swap(metadata, side_files):
+                break
+        shards = list(record.manifest.shards)
         kept = {shard.name for shard in shards} | set(side_files)
         replaced = [name for name in previous_files if name not in kept]
-        self._last_shard = shards[-1] if shards and shards[-1].name.startswith(self.run_id) else None
-        self._swap(metadata, side_files)
         lost = []
         # What can't be removed now does no harm.
-        with contextlib.suppress(OSError):
+        with contextlib.suppress(OSError, SnapshotError):
             listings = self._listings()
             if not (lost := self._missing(shards, listings)):
                 for run_id, listing in listings.items():
                     remove_run(self.storage, run_id, keep=kept, listing=listing)
                 remove_files(self.storage, replaced)
+                remove_other_backups(self.storage, record, metadata)
+                if history.number and record.manifest.revision.action in ("", "overwrite"):
+                    remove_unused(self.storage)
         if lost and self._take_back(metadata):
             raise self._incomplete(lost[0])
         # Side files lie beside the metadata, and shards lie in folders.
@@ -121,8 +144,10 @@ class Commit:
                 raise OSError(
                     f"{error} The snapshot is committed, but TensorFlow may not load it. `snapshot-io verify` tells."
                 ) from error
+        return metadata
 
-    def _swap(self, metadata: bytes, side_files: dict[str, bytes]) -> None:
+    def _swap(self, metadata: bytes, side_files: dict[str, bytes]) -> bool:
+        """False if a tag or a prune came first."""
         storage = self.storage
         self._may_land_late = storage.requests_can_land_late
         self._sent = metadata
@@ -133,18 +158,26 @@ class Commit:
                 # If only the reply was lost, another writer may have appended to our snapshot by now.
                 if not self._is_committed():
                     self._may_land_late = changed.may_still_land
-                    raise self.overtaken() from None
+                    present = read_metadata(storage)
+                    if changed.may_still_land or present is None or revision_id(present) != revision_id(self.previous):
+                        raise self.overtaken() from None
+                    self.previous = present
+                    return False
         except OSError as error:
             if isinstance(error, SnapshotError) or not self._may_land_late:
                 raise
             what = f"{error} The commit may have arrived all the same, so its files are kept."
             raise type(error)(Problem(what, f"Open {storage.root} to see, before you write again.")) from error
+        return True
 
     def _is_committed(self) -> bool:
-        present = read_metadata(self.storage)
-        if present is None or present == self._sent:
-            return present is not None
-        return any(shard == self._last_shard for shard in listed_shards(present))
+        present, sent = read_metadata(self.storage), revision_id(self._sent)
+        if revision_id(present) == sent:
+            return True
+        history = History(self.storage, present)
+        if history.keeps(self._sent_number):
+            return revision_id(history.metadata_of(self._sent_number)) == sent
+        return any(shard.name.startswith(self.run_id) for shard in history.record.manifest.shards)
 
     def _take_back(self, metadata: bytes) -> bool:
         """Restore what the path held. False if a later writer has replaced this commit, and so removed its shards."""
@@ -183,13 +216,15 @@ class Commit:
         if self._process != os.getpid() or not self.release.alive:
             return
         try:
-            with contextlib.suppress(OSError):
+            with contextlib.suppress(OSError, SnapshotError):
                 if self._sent is not None and self._is_committed():
                     self._update_side_files()
-                elif not self._may_land_late and not (for_resuming and self._can_be_resumed()):
-                    discard_run(self.storage, self.run_id)
+                elif not self._may_land_late:
+                    remove_files(self.storage, filter(None, [self._backup]))
+                    if not (for_resuming and self._can_be_resumed()):
+                        discard_run(self.storage, self.run_id)
         finally:
             self.release()
 
     def _can_be_resumed(self) -> bool:
-        return bool(RunListing(self.storage, self.run_id).sizes) and read_metadata(self.storage) == self.previous
+        return bool(RunListing(self.storage, self.run_id).sizes) and not self._is_overtaken()

@@ -1,6 +1,6 @@
 """The rule for joining users' metadata, which keeps a label's number to one meaning."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 from snapshot_io._base.errors import Problem, SpecError
@@ -34,10 +34,10 @@ def joined_metadata(sources: Mapping[str, Mapping[str, Any]]) -> dict[str, Any]:
     return joined | {LABEL_NAMES: classes} if classes else joined
 
 
-def without_classes_of(fields: Collection[str], metadata: Mapping[str, Any]) -> dict[str, Any]:
-    """The metadata of data from which some fields were left out."""
+def with_fields_renamed(new_names: Mapping[str, str | None], metadata: Mapping[str, Any]) -> dict[str, Any]:
+    """The metadata of data in which some fields have other names, or with None were left out."""
     classes = classes_in(metadata)
-    kept = {field: names for field, names in classes.items() if field not in fields}
+    kept = {new: names for field, names in classes.items() if (new := new_names.get(field, field)) is not None}
     if kept == classes:
         return dict(metadata)
     return {key: kept if key == LABEL_NAMES else value for key, value in metadata.items() if kept or key != LABEL_NAMES}

@@ -4,14 +4,14 @@ import datetime
 import hashlib
 import json
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 
-from snapshot_io._base.errors import Malformed, SnapshotError, UnsupportedError, corrupt, refuse_lfs_pointer
+from snapshot_io._base.errors import Malformed, UnsupportedError, corrupt, refuse_lfs_pointer
 from snapshot_io._base.limits import MAX_BLOCK_ELEMENTS, MAX_METADATA_BYTES
 from snapshot_io._codecs import wire
 from snapshot_io._codecs.checksum import checksum
 from snapshot_io._codecs.wire import varint
-from snapshot_io._proto.snapshot_pb2 import Features, Shard, SnapshotMetadataRecord
+from snapshot_io._proto.snapshot_pb2 import Features, Revision, Shard, SnapshotMetadataRecord
 from snapshot_io._schema.schema import Schema
 from snapshot_io._storage.base import Storage, stays_inside
 
@@ -19,7 +19,9 @@ from snapshot_io._storage.base import Storage, stays_inside
 COLUMNAR_FEATURES = ("light encodings", "dictionaries", "phrases")
 # This one is named only where it is used, so that earlier releases still read the other snapshots.
 PATCHES = "patches"
-_KNOWN_FEATURES = frozenset([*COLUMNAR_FEATURES, PATCHES])
+# One is needed to change a snapshot that has a history, and the other to read one with deletions or revised fields.
+REVISIONS, FRAGMENTS = "revisions", "fragments"
+_KNOWN_FEATURES = frozenset([*COLUMNAR_FEATURES, PATCHES, REVISIONS, FRAGMENTS])
 METADATA_NAME = "snapshot.metadata"
 SPEC_NAME = "dataset_spec.pb"  # Where TensorFlow keeps an element's structure, beside the metadata.
 COLUMNAR_VERSION = 1002  # The one that is written.
@@ -30,6 +32,7 @@ NO_COUNT = (-1, -2)
 OUR_RUN = re.compile(r"run-[0-9a-f]{24}")
 _CHECKSUM_TAG = varint(2002 << 3 | 5)
 _SHARD_NAME = re.compile(r"([^/]+)/\d{8,20}\.shard/\d{8}\.snapshot")
+_FINGERPRINT = re.compile(r"[0-9a-f]{16}")
 _LEAST_BLOCK_BYTES = 56  # Its frame.
 
 
@@ -62,6 +65,16 @@ def fingerprint_of(metadata: bytes | None) -> str:
     return "" if metadata is None else hashlib.blake2b(metadata, digest_size=8).hexdigest()
 
 
+def revision_id(metadata: bytes | None) -> str:
+    """The fingerprint of a revision as it was committed, which no tag or prune changes."""
+    try:
+        return wire.parse(SnapshotMetadataRecord, metadata or b"").manifest.history.fingerprint or fingerprint_of(
+            metadata
+        )
+    except Malformed:
+        return fingerprint_of(metadata)
+
+
 def created_at(record: SnapshotMetadataRecord) -> datetime.datetime | None:
     try:
         epoch = datetime.datetime(1970, 1, 1, tzinfo=datetime.timezone.utc)
@@ -76,6 +89,39 @@ def elements_of(shard: Shard) -> int:
 
 def elements_in(shards: Iterable[Shard]) -> int:
     return sum(map(elements_of, shards))
+
+
+def length_of(record: SnapshotMetadataRecord) -> int:
+    """The number of elements. The record's own count is that of the rows in all its shards."""
+    if not (fragments := record.manifest.fragments):
+        return record.num_elements
+    appended = record.manifest.shards[sum(fragment.num_shards for fragment in fragments) :]
+    return max(fragment.first_element + fragment.num_elements for fragment in fragments) + elements_in(appended)
+
+
+def raw_bytes_of(record: SnapshotMetadataRecord) -> int:
+    """About the size of the elements before compression."""
+    shards, size, done = record.manifest.shards, 0, 0
+    for fragment in record.manifest.fragments:
+        own = shards[done : (done := done + fragment.num_shards)]
+        if fragment.fields != "[]":
+            size += sum(shard.raw_bytes for shard in own) * fragment.num_elements // max(1, elements_in(own))
+    return size + sum(shard.raw_bytes for shard in shards[done:])
+
+
+def order_bytes_of(record: SnapshotMetadataRecord) -> int:
+    """The size that shuffles go by. It outlasts changes to the fields, so that saved loader states do too."""
+    revision = record.manifest.revision
+    return revision.raw_bytes if revision.HasField("raw_bytes") else raw_bytes_of(record)
+
+
+def base_of(record: SnapshotMetadataRecord, fingerprint: str) -> Revision.Base:
+    if record.manifest.revision.HasField("base"):
+        return record.manifest.revision.base
+    blocks = [count for shard in record.manifest.shards for count in shard.block_elements]
+    return Revision.Base(
+        fingerprint=fingerprint, num_elements=record.num_elements, raw_bytes=raw_bytes_of(record), block_elements=blocks
+    )
 
 
 def drop_block_counts(shards: Iterable[Shard]) -> None:
@@ -101,14 +147,6 @@ def is_distributed(metadata: bytes) -> bool:
 def record_in(storage: Storage, metadata: bytes) -> SnapshotMetadataRecord | None:
     """The parsed metadata of a folder, or None for the text that the tf.data service writes."""
     return None if is_distributed(metadata) else decode_metadata(metadata, storage.describe(METADATA_NAME))
-
-
-def listed_shards(metadata: bytes | None) -> Sequence[Shard]:
-    """The shards in the manifest, or none if there is no manifest that can be read."""
-    try:
-        return () if metadata is None else decode_metadata(metadata, METADATA_NAME).manifest.shards
-    except SnapshotError:
-        return ()
 
 
 def decode_metadata(metadata: bytes, file: str) -> SnapshotMetadataRecord:
@@ -159,6 +197,19 @@ def _check_manifest(record: SnapshotMetadataRecord) -> None:
     if total != record.num_elements:
         raise Malformed(f"its shards don't add up to its {record.num_elements} elements")
     check_user_metadata(record.manifest.metadata)
+    _check_revision(record)
+
+
+def _check_revision(record: SnapshotMetadataRecord) -> None:
+    revision, history = record.manifest.revision, record.manifest.history
+    number, blocks = max(1, revision.number), revision.base.block_elements
+    numbers = [*history.also_kept, *history.shard_lists, *history.deletion_lists, *(tag.number for tag in history.tags)]
+    if max([history.first_kept, *numbers]) > number or 0 in numbers or max(number, revision.raw_bytes) >= 2**62:
+        raise Malformed("its history has impossible numbers")
+    if not all(_FINGERPRINT.fullmatch(text) for text in (revision.origin, history.fingerprint) if text):
+        raise Malformed("its history has an impossible fingerprint")
+    if blocks and (sum(blocks) != revision.base.num_elements or not min(blocks)):
+        raise Malformed("the blocks of its first revision don't add up")
 
 
 def _checked_count(shard: Shard) -> int:

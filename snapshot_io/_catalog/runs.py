@@ -9,13 +9,16 @@ import os
 import re
 import time
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from functools import partial
 from typing import Any, NamedTuple
 
+from snapshot_io._base.errors import SnapshotError
 from snapshot_io._base.limits import MAX_METADATA_BYTES
 from snapshot_io._base.threads import run_ahead
-from snapshot_io._catalog.metadata import OUR_RUN, fingerprint_of, listed_shards, read_metadata
-from snapshot_io._storage.base import Entry, Storage
+from snapshot_io._catalog.history import shards_in_use
+from snapshot_io._catalog.metadata import OUR_RUN, read_metadata, revision_id
+from snapshot_io._storage.base import Entry, Storage, remove_files
 from snapshot_io._storage.local import STAGED_SUFFIX
 
 # Left in a run folder until its commit; it says what a resume would continue.
@@ -97,7 +100,7 @@ class RunMarker(NamedTuple):
 
     format: str
     compression: str
-    replaces: str  # The fingerprint of the metadata that the run found, or "" if there was none.
+    replaces: str  # The id of the revision that the run found, or "" if there was none.
     appends: bool
     metadata: str
     schema: str  # In the TensorFlow format, whose shards don't describe themselves; otherwise "".
@@ -109,7 +112,7 @@ class RunMarker(NamedTuple):
 
     def can_resume(self, metadata: bytes | None) -> bool:
         """Whether a resume may take the run over. Its shards describe themselves, and no commit has come since."""
-        return not self.schema and self.replaces == fingerprint_of(metadata)
+        return not self.schema and self.replaces == revision_id(metadata)
 
     def taken_over(self, storage: Storage) -> dict[int, str]:
         """Those of the earlier attempts' shards that are still there, by their numbers."""
@@ -150,21 +153,13 @@ def stray_notes(storage: Storage, names: Iterable[str]) -> list[str]:
 
 
 def unlisted_files(storage: Storage, listed: Iterable[str]) -> list[str]:
-    """What lies in the run folders of the listed shards without being one of them."""
+    """What lies in the run folders of the listed shards without being a shard of any revision."""
     names = set(listed)
     listings = [RunListing(storage, run_id) for run_id in sorted({name.partition("/")[0] for name in names})]
-    return [name for listing in listings for name in (*listing.strays, *listing.sizes) if name not in names]
-
-
-def remove_files(storage: Storage, names: Iterable[str]) -> None:
-    """Remove the files, and then those of their folders that are left empty."""
-    folders = set()
-    for name in names:
-        storage.remove(name)
-        while name := name.rpartition("/")[0]:
-            folders.add(name)
-    for folder in sorted(folders, key=len, reverse=True):
-        storage.remove_if_empty(folder)
+    unlisted = [name for listing in listings for name in (*listing.strays, *listing.sizes) if name not in names]
+    with suppress(SnapshotError):
+        names = shards_in_use(storage) if unlisted else names
+    return [name for name in unlisted if name not in names]
 
 
 def remove_run(storage: Storage, run_id: str, keep: Iterable[str] = (), listing: RunListing | None = None) -> None:
@@ -189,7 +184,7 @@ def discard_run(storage: Storage, run_id: str) -> None:
     # A resume writes its marker and then looks for this one, and it commits before it removes its own. So in this
     # order, either it gives up, or its marker shows, or its commit does.
     if not (can_be_resumed and _is_taken_over(storage, run_id)):
-        remove_run(storage, run_id, keep=(shard.name for shard in listed_shards(read_metadata(storage))))
+        remove_run(storage, run_id, keep=shards_in_use(storage))
 
 
 def _is_taken_over(storage: Storage, run_id: str) -> bool:

@@ -24,6 +24,7 @@ from snapshot_io._cli.output import (
     json_array,
     say,
     say_as_it_comes,
+    say_history,
     say_info,
     say_json,
     say_measurements,
@@ -102,6 +103,8 @@ _common_options = _all(
 _field_option = click.option(
     "--field", "names", multiple=True, metavar="NAME", help="Only this field; may be repeated."
 )
+_revision_option = click.option("--revision", metavar="N|TAG", help="A revision's number or tag. Default: the latest.")
+_message_option = click.option("-m", "--message", help="A text for the history.")
 _threads_option = click.option("--threads", type=click.IntRange(1), help="Default: the cores available.")
 _keys_option = click.option(
     "--keys", "structure", metavar="A,B", callback=_structure, help="The dict keys of a snapshot that stores none."
@@ -135,6 +138,7 @@ _write_options = _all(
     click.option("--block-bytes", metavar="SIZE", callback=_size, help="Size of blocks, such as 1MiB."),
     click.option("--num-shards", type=click.IntRange(1), help="Shards of the TensorFlow format."),
     click.option("--overwrite", is_flag=True, help="Replace a snapshot that is at the target."),
+    _message_option,
     _threads_option,
     _source_option,
 )
@@ -196,6 +200,7 @@ def _open_fields(path: str, names: tuple[str, ...] = (), **options: Any) -> sio.
 
 @main.command()
 @click.argument("path")
+@_revision_option
 @_keys_option
 @_common_options
 def info(path: str, as_json: bool, **options: Any) -> None:
@@ -205,7 +210,48 @@ def info(path: str, as_json: bool, **options: Any) -> None:
 
 @main.command()
 @click.argument("path")
+@_common_options
+def log(path: str, as_json: bool, storage_options: Any) -> None:
+    """List a snapshot's revisions, and the space that the earlier ones take."""
+    revisions = sio.history(path, storage_options=storage_options)
+    if as_json:
+        say_json([dataclasses.asdict(one) | {"created": one.created and one.created.isoformat()} for one in revisions])
+    else:
+        say_history(revisions, sio.open(path, storage_options=storage_options))
+
+
+@main.command()
+@click.argument("path")
+@click.argument("name")
+@_revision_option
+@click.option("--delete", is_flag=True, help="Delete the tag.")
+@_common_options
+def tag(path: str, name: str, as_json: bool, **options: Any) -> None:
+    """Name a revision, which keeps it from removal."""
+    sio.tag(path, name, **options)
+    number = (
+        None if options["delete"] else sio.open(path, name, storage_options=options["storage_options"]).info.revision
+    )
+    if as_json:
+        say_json({"tag": name, "revision": number})
+    else:
+        say(f"The tag {name!r} is deleted." if number is None else f"The tag {name!r} names revision {number}.")
+
+
+@main.command()
+@click.argument("path")
+@_message_option
+@_threads_option
+@_common_options
+def compact(path: str, as_json: bool, **options: Any) -> None:
+    """Join small shards, and leave out deleted elements and dropped fields, as a new revision."""
+    say_info(sio.compact(path, progress=_shows_progress(), **options), as_json)
+
+
+@main.command()
+@click.argument("path")
 @click.option("-n", "--count", type=click.IntRange(0), default=5, show_default=True, help="Elements to show.")
+@_revision_option
 @_field_option
 @_keys_option
 @_common_options
@@ -219,6 +265,7 @@ def head(path: str, count: int, as_json: bool, **options: Any) -> None:
 
 @main.command()
 @click.argument("path")
+@_revision_option
 @_field_option
 @_keys_option
 @_common_options
@@ -239,6 +286,7 @@ def _say_report(report: sio.Report, as_json: bool) -> None:
 
 @main.command()
 @click.argument("path")
+@click.option("--revision", metavar="N|TAG", help="Only this revision. Default: all that are kept.")
 @_threads_option
 @_common_options
 def verify(path: str, as_json: bool, **options: Any) -> None:
@@ -253,6 +301,7 @@ def verify(path: str, as_json: bool, **options: Any) -> None:
 @main.command()
 @click.argument("source")
 @click.argument("target")
+@_revision_option
 @_write_options
 @_common_options
 def recover(source: str, target: str, as_json: bool, **options: Any) -> None:
@@ -268,6 +317,7 @@ def recover(source: str, target: str, as_json: bool, **options: Any) -> None:
 @click.argument("sources", nargs=-1, required=True)
 @click.argument("target")
 @_import_options
+@_revision_option
 @_field_option
 @_keys_option
 @_write_options
@@ -278,14 +328,17 @@ def convert(sources: tuple[str, ...], target: str, names: tuple[str, ...], as_js
     A source is a file, a folder or a quoted pattern of TFRecord, TFDS, Parquet, Arrow, JSON Lines or webdataset tars,
     or a snapshot. With - it is standard input. For a JSON file, --field names the key that holds the records.
     """
+    revision = given.pop("revision")
     options = _for_writing(given)
-    if not names:
+    if not names and revision is None:
         say_info(sio.convert(sources, target, **options), as_json)
         return
-    reading = {"threads": given["threads"], "storage_options": _source_storage_options(given)}
+    reading = {"threads": given["threads"], "storage_options": _source_storage_options(given), "revision": revision}
     try:
         snaps = [_open_fields(source, names, structure=given["structure"], **reading) for source in sources]
     except sio.SnapshotNotFoundError as error:
+        if revision is not None:
+            raise
         if len(names) > 1:
             advice = "Several --field options pick from a snapshot, so convert other files without them first."
             raise sio.SnapshotNotFoundError(Problem(problem_of(error).what, advice)) from None
@@ -301,6 +354,7 @@ def convert(sources: tuple[str, ...], target: str, names: tuple[str, ...], as_js
 @click.option("--format", type=click.Choice(EXPORTED, case_sensitive=False), help="Default: as the target is named.")
 @click.option("--overwrite", is_flag=True, help="Replace a file that is at the target.")
 @click.option("--round-floats", is_flag=True, help="Let float64 values round into a TFRecord's float32.")
+@_revision_option
 @_field_option
 @_keys_option
 @_source_option
@@ -309,7 +363,8 @@ def export(source: str, target: str, names: tuple[str, ...], structure: Any, as_
     """Write a snapshot as one Parquet, JSON Lines or TFRecord file."""
     if target == "-":
         raise click.UsageError("An export goes to a file. For JSON Lines on standard output, use `snapshot-io cat`.")
-    snap = _open_fields(source, names, structure=structure, storage_options=_source_storage_options(given))
+    reading = {"revision": given.pop("revision"), "storage_options": _source_storage_options(given)}
+    snap = _open_fields(source, names, structure=structure, **reading)
     sio.export(snap, target, **_for_writing(given))
     if as_json:
         say_json({"num_elements": len(snap)})
@@ -329,6 +384,7 @@ def merge(sources: tuple[str, ...], target: str, as_json: bool, **options: Any) 
 
 @main.command()
 @click.argument("path")
+@click.option("--keep", type=click.IntRange(1), metavar="N", help="Also list all but the last N revisions.")
 @click.option("--delete", is_flag=True, help="Remove what is listed.")
 @click.option(
     "--quiet-hours",
@@ -338,9 +394,9 @@ def merge(sources: tuple[str, ...], target: str, as_json: bool, **options: Any) 
     help="Where writers hold no lock, how long a run must have been still.",
 )
 @_common_options
-def prune(path: str, delete: bool, quiet_hours: float, as_json: bool, storage_options: Any) -> None:
-    """List what dead writers and TensorFlow's stale runs have left."""
-    leftovers = sio.prune(path, delete=delete, quiet_hours=quiet_hours, storage_options=storage_options)
+def prune(path: str, delete: bool, as_json: bool, **options: Any) -> None:
+    """List what dead writers and TensorFlow's stale runs have left, and with --keep the earlier revisions."""
+    leftovers = sio.prune(path, delete=delete, **options)
     if as_json:
         say_json([dataclasses.asdict(item) | {"removed": delete and item.removable} for item in leftovers])
         return
@@ -363,6 +419,7 @@ def prune(path: str, delete: bool, quiet_hours: float, as_json: bool, storage_op
 @click.option("--profile", "profiled", is_flag=True, help="Also show where the time and the bytes go.")
 @click.option("--trace", type=click.Path(dir_okay=False), help="Save the profile as a Chrome trace.")
 @click.option("--tfprof", type=click.Path(dir_okay=False), help="Save the profile as a tfprof ProfileProto.")
+@_revision_option
 @_threads_option
 @_common_options
 def bench(path: str | None, as_json: bool, **given: Any) -> None:
@@ -371,7 +428,7 @@ def bench(path: str | None, as_json: bool, **given: Any) -> None:
     if path is None:
         runs = runner.built_in(given["workloads"] or WORKLOADS, given["scale"])
     else:
-        snap = sio.open(path, threads=given["threads"], storage_options=given["storage_options"])
+        snap = sio.open(path, given["revision"], threads=given["threads"], storage_options=given["storage_options"])
         runs = runner.own(snap, lambda reason: say(reason, error=True))
     with contextlib.ExitStack() as stack:
         profile = stack.enter_context(sio.profile()) if given["profiled"] or given["trace"] or given["tfprof"] else None

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import datetime
 import json
 import math
 import os
@@ -15,8 +16,11 @@ import numpy as np
 
 import snapshot_io as sio
 from snapshot_io._base.errors import escaped
+from snapshot_io._catalog.history import History
+from snapshot_io._catalog.metadata import read_metadata
 from snapshot_io._columns import dtypes, nests
 from snapshot_io._display.preview import HEADINGS, FieldSizes, field_sizes, listed_fields, shortened, table_row
+from snapshot_io._formats.listed_table import ListedTable
 from snapshot_io._interchange.jsonl_exporter import bytes_as_json
 from snapshot_io._ops.bench import Measurement
 from snapshot_io._schema.field_type import FieldType
@@ -124,23 +128,58 @@ def say_measurements(results: Iterable[Measurement]) -> None:
     say_table(rows, right_from=4)
 
 
+def _earlier_bytes(snap: sio.Snapshot) -> int | None:
+    """The space that only the earlier revisions of a snapshot take. None if a file that tells is damaged."""
+    table = view_of(snap).table
+    if not isinstance(table, ListedTable) or not table.revision:
+        return 0
+    with contextlib.suppress(sio.SnapshotError, OSError):
+        return History(table.storage, read_metadata(table.storage)).earlier_bytes()
+    return None
+
+
+def _time(created: datetime.datetime | None) -> str:
+    return f"{created:%Y-%m-%d %H:%M:%S} UTC" if created else ""
+
+
+def say_history(revisions: Sequence[sio.Revision], latest: sio.Snapshot) -> None:
+    rows = [
+        (
+            r.number,
+            _time(r.created),
+            r.action,
+            f"{r.num_elements:,}",
+            format_bytes(r.own_bytes),
+            ", ".join(r.tags),
+            r.message,
+        )
+        for r in revisions
+    ]
+    say_table([("revision", "created", "action", "elements", "own size", "tags", "message"), *rows])
+    if len(revisions) > 1 and (size := _earlier_bytes(latest)) is not None:
+        say(f"\nEarlier revisions take {format_bytes(size)}. `snapshot-io prune --keep 1` shows what can be freed.")
+
+
 def say_info(snap: sio.Snapshot, as_json: bool) -> None:
-    facts, fields = snap.info, listed_fields(snap.spec)
+    facts, fields, earlier = snap.info, listed_fields(snap.spec), _earlier_bytes(snap)
     sizes = field_sizes(view_of(snap), facts)
     if as_json:
         created = facts.created and facts.created.isoformat()
         more = {"created": created, "fields": [entry for _, entry in fields], "metadata": snap.metadata}
+        more["earlier_revisions_bytes"] = earlier
         say_json(dataclasses.asdict(facts) | more | {"field_sizes": _sizes_as_json(fields, sizes)})
         return
     rows = {
         "path": facts.path,
         "format": f"{facts.format}, version {facts.version}",
+        "revision": facts.revision,
         "compression": facts.compression,
         "elements": f"{facts.num_elements:,}",
         "shards": f"{facts.num_shards:,}",
         "size": format_bytes(facts.stored_bytes),
+        "earlier revisions": earlier and format_bytes(earlier),
         "run id": facts.run_id,
-        "created": facts.created and f"{facts.created:%Y-%m-%d %H:%M:%S} UTC",
+        "created": _time(facts.created),
         "graph hash": facts.graph_hash,
         "metadata": snap.metadata and json.dumps(snap.metadata, ensure_ascii=False),
     }

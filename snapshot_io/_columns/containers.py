@@ -421,6 +421,18 @@ def ranges_joined(starts: Array, stops: Array) -> Array:
     return np.asarray(np.arange(offsets[-1]) + np.repeat(starts - offsets[:-1], stops - starts))
 
 
+def cut_ranges(cuts: Array, starts: Array, stops: Array) -> tuple[Array, Array, Array]:
+    """The same ranges, divided so that each lies in one piece between `cuts`, and the number of each one's piece."""
+    numbers = cuts.searchsorted(starts, "right") - 1
+    if (stops <= cuts[numbers + 1]).all():
+        return starts, stops, numbers
+    ends = cuts.searchsorted(stops)
+    ranges, numbers = np.arange(len(starts)).repeat(ends - numbers), ranges_joined(numbers, ends)
+    starts, stops = np.maximum(starts[ranges], cuts[numbers]), np.minimum(stops[ranges], cuts[numbers + 1])
+    is_filled = starts < stops
+    return starts[is_filled], stops[is_filled], numbers[is_filled]
+
+
 def spread(offsets: Array, rows: Array) -> tuple[Array, Array]:
     """The positions of all the items of `rows`, and the offsets of those rows once they are gathered."""
     starts = offsets[rows]

@@ -16,7 +16,7 @@ from snapshot_io._columns import dtypes, nests
 from snapshot_io._columns.columns import Column, TensorSpec, encoded_strings, flat_values
 from snapshot_io._columns.nests import Path
 from snapshot_io._formats.columnar.sizes import Sizes, measure
-from snapshot_io._formats.columnar.table import ColumnarTable
+from snapshot_io._formats.listed_table import ListedTable
 from snapshot_io._formats.table import Info, Scannable
 from snapshot_io._formats.tensorflow.streams import compress
 from snapshot_io._schema.field_type import FieldType, type_of
@@ -100,7 +100,7 @@ class FieldSizes(NamedTuple):
 
 def field_sizes(view: View, info: Info) -> FieldSizes:
     try:
-        if isinstance(view.table, ColumnarTable):
+        if isinstance(view.table, ListedTable) and view.table.revision:
             sizes, blocks = measure(view.table)
             note = f"The fields' sizes are estimates from a sample of {blocks:,} blocks." if blocks else None
         elif info.stored_bytes > _MAX_SAMPLED_ELEMENT_BYTES * max(1, info.num_elements):

@@ -7,22 +7,27 @@ from typing import Any, TypeVar
 import numpy as np
 
 from snapshot_io._base.caches import cached_property
-from snapshot_io._base.errors import SnapshotError, corrupt, incomplete, refuse_lfs_pointer
+from snapshot_io._base.errors import Malformed, SnapshotError, corrupt, incomplete, refuse_lfs_pointer
+from snapshot_io._catalog.deletions import Deletions
 from snapshot_io._catalog.metadata import (
     COLUMNAR_VERSION,
+    COLUMNAR_VERSIONS,
     METADATA_NAME,
+    base_of,
     check_readable,
     created_at,
     decode_metadata,
     elements_of,
     fingerprint_of,
+    length_of,
+    order_bytes_of,
     schema_of,
 )
 from snapshot_io._columns.columns import Chunk
 from snapshot_io._columns.containers import offsets_of
 from snapshot_io._columns.dtypes import Array
 from snapshot_io._formats.table import Info, Placement, Salvageable, StoredTable
-from snapshot_io._proto.snapshot_pb2 import Shard, SnapshotMetadataRecord
+from snapshot_io._proto.snapshot_pb2 import Revision, Shard, SnapshotMetadataRecord
 from snapshot_io._storage.base import InputFile, SizeMismatch, Storage
 
 T = TypeVar("T")
@@ -47,22 +52,78 @@ class ListedTable(StoredTable, Salvageable):
         self._metadata = metadata
         self.record = record or decode_metadata(metadata, file)
         check_readable(self.record.manifest.features, storage.root)
-        self.fingerprint = fingerprint_of(metadata)
+        self.fingerprint = self.record.manifest.history.fingerprint or fingerprint_of(metadata)
+        self.latest = self.fingerprint  # That of the snapshot's latest revision when this one was opened.
+        self.revision = (
+            max(1, self.record.manifest.revision.number) if self.record.version in COLUMNAR_VERSIONS else None
+        )
+        self._held: object = None
         self.storage = storage.for_version(self.fingerprint, sum(s.stored_bytes for s in self.record.manifest.shards))
         self.name = storage.root
         self.outline = schema_of(self.record, file)
         self.metadata_json = self.record.manifest.metadata
-        self.stated_length = self.record.num_elements
-        self.shards = list(self.record.manifest.shards)
+        self.stated_length = length_of(self.record)
+        self._list(self.record.manifest.shards)
+        # A cache evicts no entry that is leased.
+        self._lease = storage.lease(METADATA_NAME) if self.record.manifest.HasField("build_seconds") else None
+
+    def _list(self, shards: Sequence[Shard]) -> None:
+        self.shards = list(shards)
         self._names = [shard.name for shard in self.shards]
         self._sizes = [shard.stored_bytes for shard in self.shards]
         # Indexing a memoryview gives plain ints.
         self._file_starts = offsets_of(list(map(elements_of, self.shards))).data
-        # A cache evicts no entry that is leased.
-        self._lease = storage.lease(METADATA_NAME) if self.record.manifest.HasField("build_seconds") else None
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), (self.storage, self._metadata)
+        return type(self), (self.storage, self._metadata), [self.latest]
+
+    def __setstate__(self, state: list[str]) -> None:
+        (self.latest,) = state
+        self.hold()
+
+    def hold(self) -> bool:
+        if self.revision and self._names:
+            self._held = self.storage.hold(self._names[0], self.revision)
+        return self._held is not None
+
+    def let_go(self) -> None:
+        self._held = None
+
+    @cached_property
+    def base(self) -> Revision.Base:
+        """The revision that numbered the elements from 0."""
+        return base_of(self.record, self.fingerprint)
+
+    @cached_property
+    def gaps(self) -> Deletions:
+        """The numbers that no element has any more."""
+        try:
+            gaps = Deletions.stored_in(self.record.manifest, self.record.manifest.revision.gaps)
+            if gaps.end > self.length() + gaps.count:
+                raise Malformed("it has gaps after its last number")
+            return gaps
+        except Malformed as error:
+            raise corrupt(self.storage.describe(METADATA_NAME), 0, error) from None
+
+    @property
+    def elements_key(self) -> str:
+        return self.as_it_was(self.length(), order_bytes_of(self.record))[0]
+
+    def as_it_was(self, length: int, order_bytes: int) -> tuple[str, Placement]:
+        """The `elements_key` of a revision with only the first elements, and what orders take from its placement."""
+        base, gaps = self.base, self.gaps.before(length)
+        placement = Placement(np.array([0, length]), order_bytes)
+        if (length, order_bytes, gaps.count) != (base.num_elements, base.raw_bytes, 0):
+            return f"{base.fingerprint} {length} {order_bytes} {fingerprint_of(gaps.runs.tobytes())}", placement
+        blocks = offsets_of(list(base.block_elements)) if base.block_elements else None
+        return base.fingerprint, placement._replace(block_starts=blocks)
+
+    def _with_order(self, placement: Placement) -> Placement:
+        if not self.record.manifest.HasField("revision"):
+            return placement
+        order_bytes = order_bytes_of(self.record)
+        blocks = self.as_it_was(self.length(), order_bytes)[1].block_starts
+        return placement._replace(order_bytes=order_bytes, block_starts=blocks)
 
     def info(self) -> Info:
         record = self.record
@@ -71,13 +132,14 @@ class ListedTable(StoredTable, Salvageable):
             format=self.format_name,
             version=record.version,
             compression=record.manifest.compression,
-            num_elements=record.num_elements,
+            num_elements=self.length(),
             num_shards=len(self.shards),
-            stored_bytes=len(self._metadata) + sum(self._sizes),
+            stored_bytes=(record.manifest.history.metadata_bytes or len(self._metadata)) + sum(self._sizes),
             run_id=record.run_id,
             created=created_at(record),
             graph_hash=record.graph_hash,
             notes=(),
+            revision=self.revision,
         )
 
     def files(self) -> list[str]:
@@ -90,7 +152,7 @@ class ListedTable(StoredTable, Salvageable):
     def _placement(self) -> Placement:
         placement = Placement(np.asarray(self._file_starts), sum(shard.raw_bytes for shard in self.shards))
         if self.record.version == COLUMNAR_VERSION:
-            return placement
+            return self._with_order(placement)
         counts = np.fromiter(chain.from_iterable(shard.block_elements for shard in self.shards), np.int64)
         return placement._replace(block_starts=offsets_of(counts))
 

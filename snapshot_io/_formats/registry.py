@@ -3,26 +3,28 @@
 import contextlib
 
 from snapshot_io._base.errors import (
-    CorruptSnapshotError,
-    IncompleteSnapshotError,
     Malformed,
     Problem,
     SnapshotError,
     SnapshotNotFoundError,
     UnsupportedError,
 )
+from snapshot_io._base.limits import MAX_METADATA_BYTES
 from snapshot_io._catalog.discovery import find_metadata, never_finalized, runs_with_shards
+from snapshot_io._catalog.history import History, backups_in
 from snapshot_io._catalog.metadata import (
     METADATA_NAME,
     OUR_RUN,
     NewerFormatError,
     decode_metadata,
+    read_metadata,
     record_in,
     schema_of,
 )
 from snapshot_io._catalog.runs import RunListing, read_run_marker
 from snapshot_io._formats.columnar.format import ColumnarFormat
 from snapshot_io._formats.format import Format
+from snapshot_io._formats.listed_table import ListedTable
 from snapshot_io._formats.table import Findings, Salvageable, StoredTable
 from snapshot_io._formats.tensorflow.format import TensorFlowFormat
 from snapshot_io._proto.snapshot_pb2 import SnapshotMetadataRecord
@@ -36,8 +38,20 @@ def format_of(record: SnapshotMetadataRecord | None) -> Format:
     return next(format for format in FORMATS.values() if format.recognises(record))
 
 
-def open_table(storage: Storage) -> StoredTable:
-    return table_from(*find_metadata(storage))
+def open_table(storage: Storage, revision: int | str | None = None) -> StoredTable:
+    """The table holds its revision, where that can be done."""
+    while True:
+        folder, latest = find_metadata(storage)
+        if revision is None:
+            table = table_from(folder, latest)
+        else:
+            history = History.required(folder, latest)
+            table = table_from(folder, history.metadata_of(history.find(revision)))
+            assert isinstance(table, ListedTable)
+            table.latest = history.fingerprint
+        # A removal that began before the hold shows in the metadata.
+        if not (table.hold() or folder.can_lock) or read_metadata(folder) == latest:
+            return table
 
 
 def table_from(storage: Storage, metadata: bytes) -> StoredTable:
@@ -59,29 +73,60 @@ def side_files_of(metadata: bytes) -> dict[str, bytes]:
     return {}
 
 
-def open_damaged(storage: Storage, findings: Findings) -> Salvageable | None:
+def open_damaged(storage: Storage, findings: Findings, revision: int | str | None = None) -> Salvageable | None:
     """Whatever can be read at a path, which may also be that of a run folder. None if nothing can."""
     try:
-        table = open_table(storage)
+        table = open_table(storage, revision)
         assert isinstance(table, Salvageable)
         return table
-    except SnapshotNotFoundError:
+    except SnapshotError as error:
+        # Only sound metadata says what a revision is.
+        if revision is not None or isinstance(error, NewerFormatError):
+            raise
+        if not isinstance(error, SnapshotNotFoundError):
+            findings.report(error)
+            return _despite_faults(storage, findings)
         parent, run_id = storage.parent() or (storage, "")
         runs = runs_with_shards(parent)
         if run_id not in runs:
             raise
+        if backups_in(parent) and not runs[run_id].has_marker:
+            what = (
+                f"{storage.root} is a run of a revised snapshot, so by itself it may give elements that were deleted."
+            )
+            raise UnsupportedError(Problem(what, f"Pass the snapshot's folder: {parent.root}")) from None
         findings.report(Problem(f"{parent.describe(run_id)} is a run folder, read without the snapshot's metadata."))
         return _from_runs(parent, {run_id: runs[run_id]})
-    except NewerFormatError:
-        raise
-    except (CorruptSnapshotError, IncompleteSnapshotError, UnsupportedError) as error:
-        findings.report(error)
+
+
+def _despite_faults(storage: Storage, findings: Findings) -> Salvageable | None:
+    if backups := backups_in(storage):
+        return _from_backup(storage, backups[-1], findings)
     with contextlib.suppress(SnapshotError):
         storage, metadata = find_metadata(storage)
         record = record_in(storage, metadata)
         if (found := format_of(record).open_despite_faults(storage, metadata, record)) is not None:
             return found
     return _from_runs(storage, runs_with_shards(storage))
+
+
+def _from_backup(storage: Storage, name: str, findings: Findings) -> Salvageable | None:
+    """The runs of a revised snapshot don't say which elements were deleted, so nothing else will do."""
+    try:
+        metadata = storage.read_small(name, MAX_METADATA_BYTES) or b""
+        decode_metadata(metadata, storage.describe(name))
+        table = table_from(storage, metadata)
+    except NewerFormatError:
+        raise
+    except SnapshotError as error:
+        findings.report(error)
+        return None
+    if not isinstance(table, ListedTable):
+        return None
+    findings.notes.append(
+        f"Revision {table.revision} is read from the backup of its metadata, {storage.describe(name)}."
+    )
+    return table
 
 
 def _from_runs(storage: Storage, candidates: dict[str, RunListing]) -> Salvageable | None:

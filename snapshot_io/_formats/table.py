@@ -47,6 +47,7 @@ class Info:
         created: When it was committed, in UTC, or None if the files don't say.
         graph_hash: The key of a `cached` entry, TensorFlow's hash of its pipeline, or "".
         notes: Sentences about anything that a reader of this snapshot should know.
+        revision: The number of the revision. It is None in TensorFlow's format, and for a view of several.
     """
 
     path: str
@@ -60,6 +61,7 @@ class Info:
     created: datetime.datetime | None
     graph_hash: str
     notes: tuple[str, ...]
+    revision: int | None = None
 
 
 class Placement(NamedTuple):
@@ -69,6 +71,7 @@ class Placement(NamedTuple):
     raw_bytes: int
     block_starts: "Array | None" = None  # The same for the blocks, in the formats whose shuffles are defined on them.
     dealt_to: Sequence[int] = ()  # The shards' lengths, if the elements were dealt to them in turn.
+    order_bytes: int | None = None  # The size that shuffles go by, where that isn't `raw_bytes`.
 
     @property
     def length(self) -> int:
@@ -123,6 +126,11 @@ class Table(ABC):
     # counterparts `schema()` and `length()` may. The outline's shapes may be looser than the schema's.
     outline: Schema
     stated_length: int | None
+
+    @property
+    def elements_key(self) -> str:
+        """Like the fingerprint, but the same through revisions that change only fields or metadata."""
+        return self.fingerprint
 
     def schema(self) -> Schema:
         return self.outline
@@ -269,6 +277,10 @@ class StoredTable(Table):
     @abstractmethod
     def files(self) -> list[str]:
         """The files that a snapshot which replaces this one removes."""
+
+    def hold(self) -> bool:
+        """Keep its files from removal for as long as this table lives. False if that can't be done."""
+        return False
 
     def for_structure(self, num_leaves: int) -> "tuple[Table, list[int]] | None":
         """The table to read under a user's `structure=`, and the fields that its leaves name. None if it can't fit."""

@@ -4,7 +4,8 @@ Theory of operation
 ===================
 
 An epoch's order depends only on the view, the seed and the epoch's number. So a state needs no list of elements: it
-says how the order was divided and how many steps were taken, and division.py works out what is left.
+says how the order was divided and how many steps were taken, and division.py works out what is left. An epoch
+that began before an append is finished on the elements that it began with, which identity.py works out.
 
     step   One batch on every rank.
     pass   One iteration: a whole epoch, or the rest of one.
@@ -57,10 +58,9 @@ from collections.abc import Callable, Generator, Mapping, Sequence
 from contextlib import closing
 from typing import Any
 
-import numpy as np
-
 from snapshot_io._base.arguments import integer
 from snapshot_io._loader.division import ContiguousDivision, Lane, RoundRobinDivision, Share, StepCount
+from snapshot_io._loader.identity import ViewIdentity
 from snapshot_io._loader.state import (
     ALONE,
     Consumer,
@@ -82,11 +82,9 @@ from snapshot_io._order.permutation import derive_key
 from snapshot_io._order.shuffle import DEFAULT_WINDOW_BYTES, Uniform, shuffled
 from snapshot_io._schema.schema import checked_hints
 from snapshot_io._views.snapshot import Snapshot, view_of
-from snapshot_io._views.split import changed_split
 from snapshot_io._views.view import View
 
 _NO_SHUFFLE, _IN_WINDOWS, _UNIFORM = range(3)  # As a state saves them.
-_SAMPLED_POSITIONS = 64
 _UNCLEAR = (
     "The last pass over epoch {} was left so early that it may have been only a look at a batch, so it is unclear "
     "where the next begins. Call set_epoch(epoch) on every rank before each pass. To take one batch at a time, keep "
@@ -135,8 +133,9 @@ class EpochEngine:
         self._division = (RoundRobinDivision if self.shuffle == _UNIFORM else ContiguousDivision)(bool(drop_remainder))
         self._window_bytes = integer("window_bytes", window_bytes, 1)
         self._segment_bytes = None if segment_bytes is None else integer("segment_bytes", segment_bytes, 1)
+        self._view_identity = ViewIdentity(view)
         self._identity: Identity = {
-            "snapshot": _view_key(view),
+            "snapshot": self._view_identity.saved,
             "shuffle": self.shuffle,
             "seed": self._seed,
             "drop_remainder": int(bool(drop_remainder)),
@@ -155,7 +154,7 @@ class EpochEngine:
 
     def independent_copy(self) -> "EpochEngine":
         """An engine that shares only the view and the transform."""
-        return copy.deepcopy(self, {id(self.view): self.view, id(self.transform): self.transform})
+        return copy.deepcopy(self, {id(own): own for own in (self.view, self._view_identity, self.transform)})
 
     def length(self, rank: Member) -> int:
         """The batches, or the single elements, that a rank gets in a whole epoch."""
@@ -230,7 +229,7 @@ class EpochEngine:
 
     def read(self, states: Sequence[State]) -> LoaderState:
         """What the states of one or more workers say, or ValueError if they aren't this engine's."""
-        return read_states(states, self._identity, lambda: changed_split(self.view))
+        return read_states(states, self._identity, self._view_identity)
 
     def load(self, states: Sequence[State], whatever_the_epoch: bool = False) -> None:
         """Let the next pass resume from the states of all the workers or, in a worker, from its own."""
@@ -262,7 +261,8 @@ class EpochEngine:
                 start = Pass(consumer.epoch)
         self._state = state = self._lane_at(start, consumer, worker or ALONE)
         (counts,) = state.lanes.values()
-        share = self._share(self.view.order, state, rank)
+        order = self._view_identity.order(state.earlier)
+        share = self._share(order, state, rank)
         done = counts[-1].steps_done
         if done > share.steps.length:
             raise ValueError(f"This state counts {done} steps of {share.steps.length}. Load it as it was saved.")
@@ -275,7 +275,7 @@ class EpochEngine:
         if consumer.is_dispatcher:
             reach(Extent.EPOCH)  # It reads on the first process only, and the others must count the same epochs.
         if self.transform is not None:
-            positions = self._share(Positions(self.view.order), state, rank).rest(done)
+            positions = self._share(Positions(order), state, rank).rest(done)
             threads = self.view.threads if on_threads else 1
             items = self._transformed(self.transform, share, done, positions, state.epoch, threads)
         elif self.yields_elements:
@@ -312,7 +312,8 @@ class EpochEngine:
         if len(state.lanes) != 1:
             return False
         (counts,) = state.lanes.values()
-        return self._is_over(self._share(self.view.order, state, ALONE), counts[-1].steps_done)
+        share = self._share(self._view_identity.order(state.earlier), state, ALONE)
+        return self._is_over(share, counts[-1].steps_done)
 
     def _is_over(self, share: Share, steps_done: int) -> bool:
         # With single elements, some ranks have no part in the last step.
@@ -420,11 +421,3 @@ def _checked_transform(transform: Transform | None) -> Transform | None:
     except ValueError:
         pass  # A compiled function may not say what it takes.
     return transform
-
-
-def _view_key(view: View) -> int:
-    """A number that tells views apart, and fits in an int64."""
-    order = view.order
-    positions = np.linspace(0, order.length - 1, min(order.length, _SAMPLED_POSITIONS)).astype(np.int64)
-    digest = [order.digest] if order.digest else []
-    return derive_key(view.table.fingerprint, order.length, order.locate(positions).tolist(), *digest) >> 1

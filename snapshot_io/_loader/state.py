@@ -1,15 +1,17 @@
 """A loader's state: its saved form, which never changes, and the record of which epoch a pass is and how far it got."""
 
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Mapping, Sequence
+from copy import copy
+from dataclasses import dataclass, field, replace
 from enum import IntEnum
 from typing import Any, NamedTuple
 
 from snapshot_io._base.arguments import integer
 from snapshot_io._loader.division import Lane, Stage, StepCount, dealt_to
+from snapshot_io._loader.identity import Saved, ViewIdentity
 
 State = dict[str, Any]
-Identity = dict[str, int | None]  # What must be the same for a state to be loaded. A None is not saved.
+Identity = dict[str, Any]  # What must be the same for a state to be loaded. A None is not saved.
 _MARKER = "snapshot_io"
 _STATE_VERSION = 1
 DISPATCHED = "dispatched"  # The key that marks a state which counts batches that were only read ahead.
@@ -28,6 +30,7 @@ class LoaderState:
     stages: list[Stage] = field(default_factory=list)
     workers: int = 0
     lanes: dict[int, Lane] = field(default_factory=dict)
+    earlier: Saved | None = None  # Stands for the view that the epoch began on, if the snapshot has grown since.
 
     @property
     def has_every_lane(self) -> bool:
@@ -54,7 +57,7 @@ class LoaderState:
             raise ValueError("To resume with another number of workers, pass the loader's state to the dataset.")
         if not counts or (counts[-1].ranks, counts[-1].batch_size) != (ranks, batch_size):
             counts.append(StepCount(ranks, batch_size, steps_done=0))
-        return LoaderState(self.epoch, stages, workers, {number: counts})
+        return LoaderState(self.epoch, stages, workers, {number: counts}, self.earlier)
 
     def _lane_for(self, worker: int) -> int:
         if not self.has_every_lane:
@@ -66,9 +69,11 @@ class LoaderState:
         return (next_in_turn + worker) % self.workers
 
     def to_state(self, identity: Identity) -> State:
+        if self.earlier is not None:
+            identity = identity | {"snapshot": list(self.earlier) if len(self.earlier) > 1 else self.earlier[0]}
         return {
             _MARKER: _STATE_VERSION,
-            **{name: value for name, value in identity.items() if value is not None},
+            **{name: copy(value) for name, value in identity.items() if value is not None},
             "epoch": self.epoch,
             "stages": [[_as_lists(lane) for lane in stage] for stage in self.stages],
             "workers": self.workers,
@@ -89,19 +94,11 @@ def states_in(saved: Any) -> list[State]:
     return []
 
 
-def read_states(states: Sequence[State], identity: Identity, changed_split: Callable[[], str | None]) -> LoaderState:
-    """One LoaderState from the states that one or more workers had at the same step.
-
-    `changed_split` says how the view differs from the one that an earlier release made, if it does.
-    """
-    if any(state.get("snapshot") != identity["snapshot"] for state in states) and (change := changed_split()):
-        raise ValueError(
-            "This state is from another view, or from an earlier release, whose split() gave this view other elements. "
-            f"In this release {change}, so the state can't say what is left. Start the epoch afresh."
-        )
-    merged, *others = [_read_state(state, identity) for state in states]
+def read_states(states: Sequence[State], identity: Identity, view: ViewIdentity) -> LoaderState:
+    """One LoaderState from the states that one or more workers had at the same step."""
+    merged, *others = [_read_state(state, identity, view) for state in states]
     for other in others:
-        same_stage = (other.epoch, other.stages, other.workers) == (merged.epoch, merged.stages, merged.workers)
+        same_stage = replace(other, lanes={}) == replace(merged, lanes={})
         in_both = other.lanes.keys() & merged.lanes.keys()
         if not same_stage or any(other.lanes[number] != merged.lanes[number] for number in in_both):
             raise ValueError("These states were saved at different steps. Pass those of one step, from any one rank.")
@@ -109,7 +106,7 @@ def read_states(states: Sequence[State], identity: Identity, changed_split: Call
     return merged
 
 
-def _read_state(state: State, identity: Identity) -> LoaderState:
+def _read_state(state: State, identity: Identity, view: ViewIdentity) -> LoaderState:
     if state[_MARKER] != _STATE_VERSION:
         raise ValueError("This state is from a newer snapshot_io. Upgrade it.")
     if state.get(DISPATCHED):
@@ -117,14 +114,19 @@ def _read_state(state: State, identity: Identity) -> LoaderState:
             "This state is from Accelerate's dispatching loader, and counts batches that were only read ahead. Resume "
             "with loader.set_epoch(epoch) and accelerator.skip_first_batches."
         )
+    earlier = view.earlier(state.get("snapshot"))
     for name, value in identity.items():
-        if state.get(name) != value:
-            why = "another snapshot, or another view of it" if name == "snapshot" else f"a loader with another {name}"
-            raise ValueError(f"This state is from {why}, so it can't say what is left. Start the epoch afresh.")
+        if name != "snapshot" and state.get(name) != value:
+            raise ValueError(
+                f"This state is from a loader with another {name}, so it can't say what is left. "
+                "Start the epoch afresh."
+            )
     try:
         stages = [[_as_lane(lane) for lane in stage] for stage in state["stages"]]
         lanes = {_saved_integer(number): _as_lane(lane) for number, lane in state["lanes"]}
-        return LoaderState(_saved_integer(state["epoch"]), stages, _saved_integer(state["workers"]), lanes)
+        epoch, workers = _saved_integer(state["epoch"]), _saved_integer(state["workers"])
+        # An epoch that hasn't begun gets all the elements.
+        return LoaderState(epoch, stages, workers, lanes, earlier if lanes else None)
     except (KeyError, TypeError, ValueError) as error:
         raise ValueError(f"This state has been changed since it was saved ({error!r}). Load it as it was.") from None
 

@@ -13,11 +13,11 @@ from snapshot_io._base.arguments import integer
 from snapshot_io._base.errors import SnapshotError, SnapshotExistsError, UnsupportedError
 from snapshot_io._catalog.discovery import pipeline_folders
 from snapshot_io._catalog.metadata import METADATA_NAME, SPEC_NAME, decode_metadata, read_metadata
-from snapshot_io._catalog.runs import RunListing, our_runs, remove_files, remove_run
+from snapshot_io._catalog.runs import RunListing, our_runs, remove_run
 from snapshot_io._formats.registry import table_from
 from snapshot_io._ingest.inputs import check_iterable
 from snapshot_io._schema.schema import Schema
-from snapshot_io._storage.base import Storage, WriterBusyError
+from snapshot_io._storage.base import Storage, WriterBusyError, remove_files
 from snapshot_io._storage.local import STAGED_SUFFIX, LocalStorage
 from snapshot_io._storage.locate import PathLike, storage_at
 from snapshot_io._storage.locks import NoLocksError, all_writers_lock

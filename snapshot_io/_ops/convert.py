@@ -13,7 +13,6 @@ from snapshot_io._catalog.discovery import WrongLevelError, kind_by_name
 from snapshot_io._catalog.labels import joined_metadata
 from snapshot_io._catalog.metadata import check_changeable, elements_of
 from snapshot_io._catalog.runs import COPIES_FOLDER, shard_name
-from snapshot_io._columns.columns import Chunk
 from snapshot_io._columns.nests import Path
 from snapshot_io._formats.format import GrowingFormat
 from snapshot_io._formats.listed_table import ListedTable
@@ -22,7 +21,6 @@ from snapshot_io._interchange.importing import import_files, resume_position
 from snapshot_io._interchange.listing import natural_key
 from snapshot_io._interchange.registry import FILE_FORMATS
 from snapshot_io._proto.snapshot_pb2 import Shard
-from snapshot_io._read.batching import has_large_gaps
 from snapshot_io._schema.field_type import FieldType
 from snapshot_io._schema.kinds import JsonType
 from snapshot_io._schema.schema import Schema
@@ -36,6 +34,7 @@ from snapshot_io._views.view import View, origins_of
 from snapshot_io._write.options import Options, Progress, WriteOptions, check_options, taking_options
 from snapshot_io._write.run import Run, target_at
 from snapshot_io._write.run_writer import RunWriter
+from snapshot_io._write.shard_writer import goes_as_batch, write_chunk
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -110,6 +109,7 @@ def convert(
         if field is not None:
             raise ValueError("field= is for JSON files. To copy some fields of a snapshot, pass its `select`.")
         snapshots = [first, *(_opened(source, reading, structure) for source in sources[1:])]
+        _let_go_of_target(sources, snapshots, storage)
         return _join(snapshots, storage, checked, may_copy_files=False)
     if any(isinstance(source, Snapshot) for source in sources):
         raise ValueError("A Snapshot has no source_format, and can't be one source among files of another format.")
@@ -192,10 +192,21 @@ def merge(
         raise ValueError(
             'merge() has no mode="resume", which is for write() and convert(). Pass the list to convert().'
         )
+    sources = list(sources)
     snapshots = [_opened(source, _for_sources(checked, source_storage_options)) for source in sources]
     if not snapshots:
         raise ValueError("merge() needs at least one source")
-    return _join(snapshots, target_at(target, checked.storage_options), checked, may_copy_files=True)
+    storage = target_at(target, checked.storage_options)
+    _let_go_of_target(sources, snapshots, storage)
+    return _join(snapshots, storage, checked, may_copy_files=True)
+
+
+def _let_go_of_target(sources: Sequence[object], snapshots: Sequence[Snapshot], target: Storage) -> None:
+    """A source that only this call has opened must not keep its own overwrite from freeing the space."""
+    for source, snapshot in zip(sources, snapshots, strict=True):
+        table = view_of(snapshot).table
+        if source is not snapshot and isinstance(table, ListedTable) and table.name == target.root:
+            table.let_go()
 
 
 def _opened(source: "PathLike | Snapshot", options: Options, structure: Any = None) -> Snapshot:
@@ -261,6 +272,8 @@ def _copyable_tables(views: Sequence[View], options: Options, run: Run) -> list[
         table = view.table
         if not view.is_whole_table or not isinstance(table, ListedTable) or not options.format.recognises(table.record):
             return []
+        if table.record.manifest.fragments:
+            return []
         if (compression or run.appends) and table.record.manifest.compression != run.options.sink.compression:
             return []
         tables.append(table)
@@ -285,22 +298,10 @@ def _pieces(views: Sequence[View]) -> Pieces:
         schema = view.projection.schema
         with closing(view.chunks()) as chunks:
             for chunk in chunks:
-                if _goes_as_batch(schema, chunk):
+                if goes_as_batch(schema, chunk):
                     yield SourceBatch(schema.root.batch(chunk.columns), nowhere, str)
                 else:
                     yield Elements(list(schema.root.elements(chunk.columns, chunk.size)), nowhere, str)
-
-
-def write_chunk(writer: RunWriter, schema: Schema, chunk: Chunk) -> None:
-    if _goes_as_batch(schema, chunk):
-        writer.write_batch(schema.root.batch(chunk.columns))
-    else:
-        writer.write_more(schema.root.elements(chunk.columns, chunk.size))
-
-
-def _goes_as_batch(schema: Schema, chunk: Chunk) -> bool:
-    """A batch with no array has no length, and one of mostly missing arrays is huge."""
-    return bool(chunk.columns) and not has_large_gaps(schema.root, chunk)
 
 
 def _copy_files(tables: Sequence[ListedTable], run: Run) -> Snapshot:

@@ -9,11 +9,15 @@ from typing import TYPE_CHECKING, Any
 
 from snapshot_io._base.errors import CorruptSnapshotError, Problem, SnapshotError, escaped
 from snapshot_io._base.threads import thread_count
+from snapshot_io._catalog.history import History
+from snapshot_io._catalog.metadata import read_metadata
 from snapshot_io._columns import nests
 from snapshot_io._columns.columns import Chunk
+from snapshot_io._formats.columnar.shards import check_shards
+from snapshot_io._formats.listed_table import ListedTable
 from snapshot_io._formats.registry import open_damaged
 from snapshot_io._formats.table import Findings, Gap, Salvageable, Scannable
-from snapshot_io._ops.convert import json_fields_in, write_chunk
+from snapshot_io._ops.convert import json_fields_in
 from snapshot_io._schema.field_type import FieldType
 from snapshot_io._schema.kinds.empty import NONE, OpaqueSpec
 from snapshot_io._schema.schema import Schema
@@ -22,6 +26,7 @@ from snapshot_io._storage.locate import PathLike, storage_at
 from snapshot_io._write.options import Progress, WriteOptions, check_options, taking_options
 from snapshot_io._write.run import Run, target_at
 from snapshot_io._write.run_writer import RunWriter
+from snapshot_io._write.shard_writer import write_chunk
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -68,6 +73,7 @@ def _report(findings: Findings, intact: int, lost: list[tuple[int, int | None]])
 def verify(
     path: PathLike,
     *,
+    revision: int | str | None = None,
     threads: int | None = None,
     progress: bool | Callable[[int], object] = False,
     storage_options: dict[str, Any] | None = None,
@@ -76,6 +82,8 @@ def verify(
 
     Args:
         path: The snapshot's folder, or an fsspec URL.
+        revision: The number or the tag of the one revision to check. By default all the kept ones are checked, and the
+            report counts the elements of the latest.
         threads: How many threads read. The default is the number of cores, at most 8.
         progress: True for a progress bar, or a function that is called with the number of elements so far.
         storage_options: Arguments for a URL's file system, such as `{"anon": True}`.
@@ -91,7 +99,7 @@ def verify(
     """
     storage, findings = storage_at(path, storage_options), Findings()
     threads = thread_count(threads, storage.parallel_reads)
-    source = open_damaged(storage, findings)
+    source = open_damaged(storage, findings, revision)
     if source is None:
         return _report(findings, 0, [(0, None)])
     with closing(Progress(progress, "verify")) as bar:
@@ -103,7 +111,23 @@ def verify(
         scan = _DamageScan(source, findings)
         for _ in scan.intact_chunks(threads):
             bar.report(scan.intact)
+    if revision is None and isinstance(source, ListedTable) and source.record.manifest.HasField("revision"):
+        _check_history(source, findings)
     return scan.report()
+
+
+def _check_history(latest: ListedTable, findings: Findings) -> None:
+    storage = latest.storage
+    history = History(storage, read_metadata(storage))
+    checked = set(latest.files())
+    try:
+        earlier = [
+            shard for _, _, own in history.own_shards(history.kept) for shard in own if shard.name not in checked
+        ]
+        check_shards(storage, earlier, findings)
+        history.check_files()
+    except SnapshotError as error:
+        findings.report(error)
 
 
 @taking_options(WriteOptions)
@@ -111,6 +135,7 @@ def recover(
     source: PathLike,
     target: PathLike,
     *,
+    revision: int | str | None = None,
     source_storage_options: dict[str, Any] | None = None,
     **options: "Unpack[WriteOptions]",
 ) -> Report:
@@ -121,6 +146,7 @@ def recover(
     Args:
         source: The snapshot, or one run folder inside it. It is never changed.
         target: The folder to make, or an fsspec URL. It must lie outside the source.
+        revision: The number or the tag of the revision to copy. The default is the latest.
         spec: The spec of the copy. By default it is the source's.
         mode: "create" refuses an existing target, and "overwrite" replaces it.
         metadata: Keys to add to the source's metadata.
@@ -140,7 +166,7 @@ def recover(
     storage = storage_at(source, checked.storage_options if source_storage_options is None else source_storage_options)
     target_storage = target_at(target, checked.storage_options)
     findings = Findings()
-    damaged = open_damaged(storage, findings)
+    damaged = open_damaged(storage, findings, revision)
     if damaged is None:
         problems = " ".join(problem.what for problem in findings.problems)
         raise CorruptSnapshotError(f"Nothing in {storage.root} can be recovered. {problems}")

@@ -17,7 +17,7 @@ _ONES_IN_BYTE = np.unpackbits(np.arange(256, dtype=UINT8)[:, None], axis=1).sum(
 _ROWS_AT_ONCE = 1 << 16
 
 
-def _digest(array: Array) -> str:
+def digest_of(array: Array) -> str:
     return hashlib.blake2b(array.data, digest_size=8).hexdigest()
 
 
@@ -39,7 +39,7 @@ class Indexed(Derived):
 
 def indexed(base: Order, positions: Array) -> Order:
     own = positions.astype("<u4" if base.length <= 2**32 else "<i8")
-    return Indexed(base, own, str(derive_key(base.digest, "indices", _digest(own))))
+    return Indexed(base, own, str(derive_key(base.digest, "indices", digest_of(own))))
 
 
 class Bitmap(NamedTuple):
@@ -111,4 +111,4 @@ class Masked(Order):
 
 def masked(base: Order, mask: Array) -> Order:
     bitmap = Bitmap.of(np.packbits(mask))
-    return Masked(base, lambda: (bitmap, f"mask {_digest(bitmap.rows)}"))
+    return Masked(base, lambda: (bitmap, f"mask {digest_of(bitmap.rows)}"))

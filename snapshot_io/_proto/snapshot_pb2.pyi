@@ -116,7 +116,7 @@ class Stream(_message.Message):
     def __init__(self, codec: _Optional[_Union[Stream.Codec, str]] = ..., page_bytes: _Optional[int] = ..., stored_page_bytes: _Optional[_Iterable[int]] = ..., running_crc32c: _Optional[bytes] = ..., value_bytes: _Optional[int] = ..., parameter: _Optional[int] = ..., dictionary: _Optional[int] = ...) -> None: ...
 
 class Manifest(_message.Message):
-    __slots__ = ("schema", "metadata", "compression", "shards", "build_seconds", "resumable", "features", "arrow_columns", "layout", "resumes_from")
+    __slots__ = ("schema", "metadata", "compression", "shards", "build_seconds", "resumable", "features", "arrow_columns", "layout", "resumes_from", "revision", "history", "fragments", "deletions")
     SCHEMA_FIELD_NUMBER: _ClassVar[int]
     METADATA_FIELD_NUMBER: _ClassVar[int]
     COMPRESSION_FIELD_NUMBER: _ClassVar[int]
@@ -127,6 +127,10 @@ class Manifest(_message.Message):
     ARROW_COLUMNS_FIELD_NUMBER: _ClassVar[int]
     LAYOUT_FIELD_NUMBER: _ClassVar[int]
     RESUMES_FROM_FIELD_NUMBER: _ClassVar[int]
+    REVISION_FIELD_NUMBER: _ClassVar[int]
+    HISTORY_FIELD_NUMBER: _ClassVar[int]
+    FRAGMENTS_FIELD_NUMBER: _ClassVar[int]
+    DELETIONS_FIELD_NUMBER: _ClassVar[int]
     schema: str
     metadata: str
     compression: str
@@ -137,7 +141,93 @@ class Manifest(_message.Message):
     arrow_columns: str
     layout: Layout
     resumes_from: int
-    def __init__(self, schema: _Optional[str] = ..., metadata: _Optional[str] = ..., compression: _Optional[str] = ..., shards: _Optional[_Iterable[_Union[Shard, _Mapping]]] = ..., build_seconds: _Optional[float] = ..., resumable: bool = ..., features: _Optional[_Union[Features, _Mapping]] = ..., arrow_columns: _Optional[str] = ..., layout: _Optional[_Union[Layout, _Mapping]] = ..., resumes_from: _Optional[int] = ...) -> None: ...
+    revision: Revision
+    history: History
+    fragments: _containers.RepeatedCompositeFieldContainer[Fragment]
+    deletions: _containers.RepeatedCompositeFieldContainer[Deletions]
+    def __init__(self, schema: _Optional[str] = ..., metadata: _Optional[str] = ..., compression: _Optional[str] = ..., shards: _Optional[_Iterable[_Union[Shard, _Mapping]]] = ..., build_seconds: _Optional[float] = ..., resumable: bool = ..., features: _Optional[_Union[Features, _Mapping]] = ..., arrow_columns: _Optional[str] = ..., layout: _Optional[_Union[Layout, _Mapping]] = ..., resumes_from: _Optional[int] = ..., revision: _Optional[_Union[Revision, _Mapping]] = ..., history: _Optional[_Union[History, _Mapping]] = ..., fragments: _Optional[_Iterable[_Union[Fragment, _Mapping]]] = ..., deletions: _Optional[_Iterable[_Union[Deletions, _Mapping]]] = ...) -> None: ...
+
+class Revision(_message.Message):
+    __slots__ = ("number", "action", "message", "origin", "base", "raw_bytes", "gaps", "has_backup")
+    class Base(_message.Message):
+        __slots__ = ("fingerprint", "num_elements", "raw_bytes", "block_elements")
+        FINGERPRINT_FIELD_NUMBER: _ClassVar[int]
+        NUM_ELEMENTS_FIELD_NUMBER: _ClassVar[int]
+        RAW_BYTES_FIELD_NUMBER: _ClassVar[int]
+        BLOCK_ELEMENTS_FIELD_NUMBER: _ClassVar[int]
+        fingerprint: str
+        num_elements: int
+        raw_bytes: int
+        block_elements: _containers.RepeatedScalarFieldContainer[int]
+        def __init__(self, fingerprint: _Optional[str] = ..., num_elements: _Optional[int] = ..., raw_bytes: _Optional[int] = ..., block_elements: _Optional[_Iterable[int]] = ...) -> None: ...
+    NUMBER_FIELD_NUMBER: _ClassVar[int]
+    ACTION_FIELD_NUMBER: _ClassVar[int]
+    MESSAGE_FIELD_NUMBER: _ClassVar[int]
+    ORIGIN_FIELD_NUMBER: _ClassVar[int]
+    BASE_FIELD_NUMBER: _ClassVar[int]
+    RAW_BYTES_FIELD_NUMBER: _ClassVar[int]
+    GAPS_FIELD_NUMBER: _ClassVar[int]
+    HAS_BACKUP_FIELD_NUMBER: _ClassVar[int]
+    number: int
+    action: str
+    message: str
+    origin: str
+    base: Revision.Base
+    raw_bytes: int
+    gaps: int
+    has_backup: bool
+    def __init__(self, number: _Optional[int] = ..., action: _Optional[str] = ..., message: _Optional[str] = ..., origin: _Optional[str] = ..., base: _Optional[_Union[Revision.Base, _Mapping]] = ..., raw_bytes: _Optional[int] = ..., gaps: _Optional[int] = ..., has_backup: bool = ...) -> None: ...
+
+class History(_message.Message):
+    __slots__ = ("first_kept", "also_kept", "tags", "shard_lists", "deletion_lists", "fingerprint", "metadata_bytes", "num_shards", "num_deletions", "num_elements")
+    class Tag(_message.Message):
+        __slots__ = ("name", "number")
+        NAME_FIELD_NUMBER: _ClassVar[int]
+        NUMBER_FIELD_NUMBER: _ClassVar[int]
+        name: str
+        number: int
+        def __init__(self, name: _Optional[str] = ..., number: _Optional[int] = ...) -> None: ...
+    FIRST_KEPT_FIELD_NUMBER: _ClassVar[int]
+    ALSO_KEPT_FIELD_NUMBER: _ClassVar[int]
+    TAGS_FIELD_NUMBER: _ClassVar[int]
+    SHARD_LISTS_FIELD_NUMBER: _ClassVar[int]
+    DELETION_LISTS_FIELD_NUMBER: _ClassVar[int]
+    FINGERPRINT_FIELD_NUMBER: _ClassVar[int]
+    METADATA_BYTES_FIELD_NUMBER: _ClassVar[int]
+    NUM_SHARDS_FIELD_NUMBER: _ClassVar[int]
+    NUM_DELETIONS_FIELD_NUMBER: _ClassVar[int]
+    NUM_ELEMENTS_FIELD_NUMBER: _ClassVar[int]
+    first_kept: int
+    also_kept: _containers.RepeatedScalarFieldContainer[int]
+    tags: _containers.RepeatedCompositeFieldContainer[History.Tag]
+    shard_lists: _containers.RepeatedScalarFieldContainer[int]
+    deletion_lists: _containers.RepeatedScalarFieldContainer[int]
+    fingerprint: str
+    metadata_bytes: int
+    num_shards: int
+    num_deletions: int
+    num_elements: int
+    def __init__(self, first_kept: _Optional[int] = ..., also_kept: _Optional[_Iterable[int]] = ..., tags: _Optional[_Iterable[_Union[History.Tag, _Mapping]]] = ..., shard_lists: _Optional[_Iterable[int]] = ..., deletion_lists: _Optional[_Iterable[int]] = ..., fingerprint: _Optional[str] = ..., metadata_bytes: _Optional[int] = ..., num_shards: _Optional[int] = ..., num_deletions: _Optional[int] = ..., num_elements: _Optional[int] = ...) -> None: ...
+
+class Fragment(_message.Message):
+    __slots__ = ("num_shards", "first_element", "num_elements", "deleted", "fields")
+    NUM_SHARDS_FIELD_NUMBER: _ClassVar[int]
+    FIRST_ELEMENT_FIELD_NUMBER: _ClassVar[int]
+    NUM_ELEMENTS_FIELD_NUMBER: _ClassVar[int]
+    DELETED_FIELD_NUMBER: _ClassVar[int]
+    FIELDS_FIELD_NUMBER: _ClassVar[int]
+    num_shards: int
+    first_element: int
+    num_elements: int
+    deleted: int
+    fields: str
+    def __init__(self, num_shards: _Optional[int] = ..., first_element: _Optional[int] = ..., num_elements: _Optional[int] = ..., deleted: _Optional[int] = ..., fields: _Optional[str] = ...) -> None: ...
+
+class Deletions(_message.Message):
+    __slots__ = ("runs",)
+    RUNS_FIELD_NUMBER: _ClassVar[int]
+    runs: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, runs: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class Layout(_message.Message):
     __slots__ = ("level", "shard_bytes", "block_bytes")

@@ -1,6 +1,6 @@
 """Parts of a type, with the numbers of their columns. A path is the keys to a field, through lists and nullables."""
 
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from itertools import accumulate
 from typing import Any
 
@@ -10,6 +10,7 @@ from snapshot_io._schema.field_type import FieldType
 from snapshot_io._schema.kinds import NONE, UNKNOWN, RecordType, WrapperType
 
 Selected = tuple[FieldType, list[int]]
+Edits = Mapping[Path, str | None]  # New names for the keys of dicts at some paths. None leaves one out.
 
 
 def _width(field: FieldType, is_pooled: bool) -> int:
@@ -20,10 +21,12 @@ def _rewrapped(wrapper: WrapperType, inner: Selected) -> Selected:
     return wrapper.around(inner[0]), [0, *(1 + number for number in inner[1])]
 
 
-def _record_of(record: FieldType, parts: dict[Any, Selected], is_pooled: bool) -> Selected:
-    """The record of some of its members' parts, in their order."""
+def _record_of(record: FieldType, parts: dict[Any, Selected], is_pooled: bool, old_keys: Any = None) -> Selected:
+    """The record of some of its members' parts, in their order. `old_keys` has the member's key for each new one."""
     widths = [_width(field, is_pooled) for field in record.fields]
     first = dict(zip(record.keys, accumulate(widths, initial=0), strict=False))
+    if old_keys is not None:
+        first = {key: first[old] for key, old in old_keys.items()}
     fields = nests.rebuild(record.spec, {key: field for key, (field, _) in parts.items()})
     in_column_order = sorted(parts) if record.is_dict else parts
     columns = [first[key] + number for key in in_column_order for number in parts[key][1]]
@@ -47,6 +50,32 @@ def selected(field: FieldType, paths: Sequence[Path], inside: Path = (), is_pool
         wanted.setdefault(key, []).append(tuple(rest))
     parts = {key: selected(members[key], rest, (*inside, key), is_pooled) for key, rest in wanted.items()}
     return _record_of(field, parts, is_pooled)
+
+
+def edited(field: FieldType, edits: Edits, is_pooled: bool = False) -> Selected:
+    """The type with some keys renamed or left out. Paths that it lacks are passed over."""
+    if isinstance(field, WrapperType) and edits:
+        return _rewrapped(field, edited(field.inner, edits, is_pooled=True))
+    if not edits or not field.members:
+        return field, list(range(_width(field, is_pooled)))
+    inside: dict[Any, dict[Path, str | None]] = {}
+    for (key, *rest), name in edits.items():
+        if rest:
+            inside.setdefault(key, {})[tuple(rest)] = name
+    old_keys = {name: key for key in field.members if (name := edits.get((key,), key)) is not None}
+    parts = {name: edited(field.members[key], inside.get(key, {}), is_pooled) for name, key in old_keys.items()}
+    return _record_of(field, parts, is_pooled, old_keys)
+
+
+def path_before(edits: Edits, path: Path) -> Path | None:
+    """The path that some edits have turned into this one, or None if they can't have left such a field."""
+    before: Path = ()
+    for key in path:
+        renamed = next((old for old, name in edits.items() if name == key and old[:-1] == before), None)
+        if renamed is None and (*before, key) in edits:
+            return None
+        before = renamed or (*before, key)
+    return before
 
 
 def arranged(template: Any, parts: Sequence[Selected], is_declared: bool) -> Selected:

@@ -208,7 +208,7 @@ class Storage(ABC):
 
     @abstractmethod
     def publish(self, files: dict[str, bytes]) -> None:
-        """Put files that have only one writer in place, each atomically and durably, in order."""
+        """Put files in place, each atomically and durably, in order. Only those of a history have several writers."""
 
     @abstractmethod
     def swap(self, name: str, expected: bytes | None, data: bytes, beside: dict[str, bytes]) -> None:
@@ -242,6 +242,13 @@ class Storage(ABC):
         """Mark a file as in use for as long as the result lives."""
         return None
 
+    def hold(self, name: str, number: int) -> object:
+        """Mark a file as in use under some number, for as long as the result lives. None if that can't be done."""
+        return None
+
+    def is_held(self, name: str, number: int) -> bool:
+        return False
+
     def secrets(self) -> object:
         """What to pickle with this storage so that it has access wherever it is loaded. It holds them in the clear."""
         return None
@@ -249,6 +256,17 @@ class Storage(ABC):
     def for_version(self, fingerprint: str, stored_bytes: int = 0) -> "Storage":
         """The storage to read one version of a snapshot through. A cache tells versions apart by the fingerprint."""
         return self
+
+
+def remove_files(storage: Storage, names: Iterable[str]) -> None:
+    """Remove the files, and then those of their folders that are left empty."""
+    folders = set()
+    for name in names:
+        storage.remove(name)
+        while name := name.rpartition("/")[0]:
+            folders.add(name)
+    for folder in sorted(folders, key=len, reverse=True):
+        storage.remove_if_empty(folder)
 
 
 def partial_name() -> str:

@@ -1,4 +1,4 @@
-"""Local storage and its files. No file stays open between reads, so a reader holds no handle."""
+"""Local storage and its files. Between reads, a reader has only the one handle that holds its revision."""
 
 import contextlib
 import errno
@@ -17,6 +17,8 @@ from snapshot_io._storage.locks import (
     FileLock,
     NoLocksError,
     all_writers_lock,
+    hold,
+    is_held,
     lock_file,
     locks_are_on,
     new_mark_name,
@@ -26,6 +28,7 @@ from snapshot_io._storage.system import system
 
 LOCK_NAME = ".snapshot.lock"
 STAGED_SUFFIX = ".staged"
+HISTORY_FOLDER = "revisions"
 _METADATA_NAME = "snapshot.metadata"
 _BINARY = getattr(os, "O_BINARY", 0)
 _LOCK_ATTEMPTS = 100
@@ -312,23 +315,24 @@ class LocalStorage(Storage):
             self.publish(beside | {name: data} if expected is None else {name: data} | beside)
 
     def publish(self, files: dict[str, bytes]) -> None:
+        staged = {name: name + (partial_name() if name.startswith(HISTORY_FOLDER) else STAGED_SUFFIX) for name in files}
         # Everything is written before anything is renamed, so that a full disk changes nothing.
         try:
             for name, data in files.items():
-                self.remove(name + STAGED_SUFFIX)
-                file = self.create(name + STAGED_SUFFIX)
+                self.remove(staged[name])
+                file = self.create(staged[name])
                 try:
                     file.write([data])
                     file.finish()
                 finally:
                     file.discard()
             for name in files:
-                system.patiently(os.replace, self._path(name + STAGED_SUFFIX), self._path(name))
+                system.patiently(os.replace, self._path(staged[name]), self._path(name))
                 _sync_folder(os.path.dirname(self._path(name)))
         except BaseException:
             for name in files:
                 with contextlib.suppress(OSError):
-                    self.remove(name + STAGED_SUFFIX)
+                    self.remove(staged[name])
             raise
 
     def _owns(self, name: str) -> bool:
@@ -393,6 +397,12 @@ class LocalStorage(Storage):
             return self._lock_for_readers(name, shared=True)
         except OSError:
             return None
+
+    def hold(self, name: str, number: int) -> object:
+        return hold(self._path(name), number) if self.can_lock else None
+
+    def is_held(self, name: str, number: int) -> bool:
+        return self.can_lock and is_held(self._path(name), number)
 
     @contextlib.contextmanager
     def without_readers(self, name: str) -> Iterator[bool]:

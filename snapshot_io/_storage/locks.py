@@ -2,6 +2,7 @@
 
 import contextlib
 import errno
+import gc
 import os
 import time
 import weakref
@@ -14,6 +15,8 @@ from snapshot_io._storage.system import system
 _SWITCH = "SNAPSHOT_IO_LOCKS"
 _NO_LOCKS = (errno.ENOSYS, errno.ENOLCK, errno.ENOTSUP, errno.EOPNOTSUPP)
 _exclusive: "weakref.WeakSet[FileLock]" = weakref.WeakSet()
+# By a file's device and inode, and a number. All that hold the same share one descriptor.
+_held: "weakref.WeakValueDictionary[tuple[int, int, int], FileLock]" = weakref.WeakValueDictionary()
 _MARK_PREFIX = ".snapshot.unlocked-"
 _TURN_NAME = ".snapshot.committing"
 _POLL_SECONDS = 0.02
@@ -93,6 +96,32 @@ def _take(path: str, descriptor: int, shared: bool, wait: bool) -> bool:
             f"locks (on Lustre, -o flock), use another folder, or set the environment variable {_SWITCH}=off. "
             "Without locks, a second writer is refused only when it commits.",
         ) from None
+
+
+def hold(path: str, number: int) -> FileLock | None:
+    """Show other processes that a file is in use under some number. It needs no write access, and keeps nobody out."""
+    with contextlib.suppress(OSError):
+        key = _held_as(path, number)
+        if (lock := _held.get(key)) is None and len(_held) < system.most_held_files():
+            lock = FileLock(path, descriptor := system.open_to_read(path, briefly=False))
+            system.hold(descriptor, number)
+            _held[key] = lock
+        return lock
+    return None
+
+
+def is_held(path: str, number: int) -> bool:
+    with contextlib.suppress(OSError):
+        if _held_as(path, number) in _held:
+            gc.collect()  # The holder may be garbage.
+        with FileLock(path, descriptor := system.open_to_read(path, briefly=True)):
+            return system.is_held(descriptor, number)
+    return False
+
+
+def _held_as(path: str, number: int) -> tuple[int, int, int]:
+    status = os.stat(path)
+    return status.st_dev, status.st_ino, number
 
 
 def _let_go_in_child() -> None:

@@ -3,6 +3,8 @@
 import errno
 import fcntl
 import os
+import resource
+import struct
 import sys
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -16,6 +18,10 @@ CAN_REPLACE_OPEN_FILES = True
 NO_FOLDER_SYNC = (errno.EINVAL, errno.ENOTSUP, errno.EOPNOTSUPP)
 
 _NO_FULL_SYNC = (*NO_FOLDER_SYNC, errno.ENOTTY, errno.ENOSYS)
+
+# Linux's struct flock. Its locks on an open file, unlike those of a process, outlast the closing of other descriptors.
+_BYTE_LOCK = struct.Struct("hhqqq")
+_LOCKS_BYTES = sys.platform == "linux"
 
 read_at = os.pread
 
@@ -57,6 +63,26 @@ def take_lock(descriptor: int, shared: bool, wait: bool) -> bool:
     except BlockingIOError:
         return False
     return True
+
+
+def most_held_files() -> int:
+    limit, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
+    return sys.maxsize if limit == resource.RLIM_INFINITY else limit // 4
+
+
+def hold(descriptor: int, number: int) -> None:
+    """Take a shared lock on one byte of a file, or where that can't be done on all of it."""
+    if _LOCKS_BYTES:
+        fcntl.fcntl(descriptor, fcntl.F_OFD_SETLK, _BYTE_LOCK.pack(fcntl.F_RDLCK, os.SEEK_SET, number, 1, 0))
+    else:
+        take_lock(descriptor, shared=True, wait=True)
+
+
+def is_held(descriptor: int, number: int) -> bool:
+    if not _LOCKS_BYTES:
+        return not take_lock(descriptor, shared=False, wait=False)
+    found = fcntl.fcntl(descriptor, fcntl.F_OFD_GETLK, _BYTE_LOCK.pack(fcntl.F_WRLCK, os.SEEK_SET, number, 1, 0))
+    return bool(_BYTE_LOCK.unpack(found)[0] != fcntl.F_UNLCK)
 
 
 def close_locked(descriptor: int) -> None:

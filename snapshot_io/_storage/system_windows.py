@@ -143,6 +143,18 @@ def take_lock(descriptor: int, shared: bool, wait: bool) -> bool:
     return True
 
 
+def most_held_files() -> int:
+    return 0  # An open file would keep its folder from being renamed.
+
+
+def hold(descriptor: int, number: int) -> None:
+    raise OSError(errno.ENOLCK, "Files are not held on Windows")
+
+
+def is_held(descriptor: int, number: int) -> bool:
+    return False
+
+
 def close_locked(descriptor: int) -> None:
     # Closing alone lets go only in the system's own time.
     _kernel.UnlockFileEx(msvcrt.get_osfhandle(descriptor), 0, 1, 0, _lock_position())

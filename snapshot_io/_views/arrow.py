@@ -10,6 +10,7 @@ from contextlib import closing
 from functools import partial
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 
 from snapshot_io._arrow import annotations
@@ -87,7 +88,7 @@ class ArrowConverter:
     def __init__(self, view: View, for_parquet: bool = False) -> None:
         view.projection.refuse_opaque_fields()
         self._root = root = view.projection.schema.root
-        self._categories: dict[str, pa.Array] = {}
+        self.categories: dict[str, pa.Array] = {}
         chooser, origins = TypeChooser(partial(_scan, view), for_parquet), origins_of(view)
         element = None
         if root.members:
@@ -106,7 +107,7 @@ class ArrowConverter:
         self._is_bare = element == "value"
         self.schema = pa.schema(fields, {annotations.ELEMENT: element} if element else None)
         # A column of categories is made as its values first.
-        self._targets = [f.with_type(f.type.value_type) if f.name in self._categories else f for f in fields]
+        self._targets = [f.with_type(f.type.value_type) if f.name in self.categories else f for f in fields]
 
     def _column(
         self, chooser: TypeChooser, name: str, field: FieldType, origin: Origin | None, place: FieldPlace
@@ -121,7 +122,7 @@ class ArrowConverter:
             if (categories := chooser.categories(categories, plain.type)) is not None:
                 kind = pa.dictionary(hint.type.index_type, plain.type, hint.type.ordered)
                 if origin.is_exact or _are_among(categories, kind, field, plain, chooser.scan(place)):
-                    self._categories[name], chosen = categories, plain.with_type(kind)
+                    self.categories[name], chosen = categories, plain.with_type(kind)
         if chosen is None:
             chosen = chooser.field(name, field, hint, place)
         return annotations.with_marks(chosen, {annotations.HAS_ORIGIN: "true"})
@@ -133,7 +134,7 @@ class ArrowConverter:
                 arrays = [encode(root, chunk.columns, chunk.size, self._targets[0])]
             else:
                 arrays = encode_members(root, chunk.columns, chunk.size, self._targets, None)
-            for name, categories in self._categories.items():
+            for name, categories in self.categories.items():
                 number = self.schema.get_field_index(name)
                 arrays[number] = in_categories(arrays[number], categories, self.schema.field(number).type)
         except TypeMismatch as error:
@@ -191,6 +192,19 @@ def converter_of(view: View) -> ArrowConverter:
 def to_table(view: View) -> pa.Table:
     converter = converter_of(view)
     return pa.Table.from_batches(list(converter.record_batches(view)), converter.schema)
+
+
+def used_categories(view: View, name: str) -> str:
+    """Those of a column's categories that its values have, as an Origin holds them."""
+    column = view.projected(view.projection.select([(name,)]))
+    categories = annotations.array_from(origins_of(column)[name].categories)
+    converter = ArrowConverter(column)
+    if categories is None or name not in converter.categories:
+        return ""
+    is_used = np.zeros(len(categories), bool)
+    for batch in converter.record_batches(column):
+        is_used[batch[name].indices.drop_null().to_numpy()] = True
+    return annotations.array_text(categories.filter(pa.array(is_used)))
 
 
 class _StreamBatches:

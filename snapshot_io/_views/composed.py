@@ -65,6 +65,10 @@ class ComposedTable(Table):
     def fingerprint(self) -> str:  # type: ignore[override]
         return f"{derive_key(self.kind, *self._settings, *(source.fingerprint for source in self.sources)):016x}"
 
+    @property
+    def elements_key(self) -> str:
+        return f"{derive_key(self.kind, *self._settings, *(source.elements_key for source in self.sources)):016x}"
+
     def has_one_size(self, columns: Sequence[int]) -> bool:
         return all(fixed_bytes(self.outline.columns[number]) is not None for number in columns)
 
@@ -97,6 +101,7 @@ class ComposedTable(Table):
             created=max((info.created for info in infos if info.created), default=None),
             graph_hash=distinct("graph_hash"),
             notes=tuple(dict.fromkeys(note for info in infos for note in info.notes)),
+            revision=infos[0].revision if len(infos) == 1 else None,
         )
 
     @abstractmethod

@@ -15,7 +15,7 @@ from snapshot_io._base.caches import Cache, cached_property
 from snapshot_io._base.limits import KIB, MIB
 from snapshot_io._base.threads import run_ahead
 from snapshot_io._columns.columns import Chunk
-from snapshot_io._columns.containers import equal_groups, offsets_of, ranges_joined
+from snapshot_io._columns.containers import cut_ranges, equal_groups, offsets_of, ranges_joined
 from snapshot_io._columns.dtypes import INT64, Array
 from snapshot_io._formats.table import Blocks, Placement, Table, join
 from snapshot_io._order.base import Order, OrderExtent, SourceOrder, chained, group_by_piece
@@ -168,8 +168,8 @@ class ConcatTable(ComposedTable):
     def __init__(self, kind: str, sources: Sequence[View], joint: Schema) -> None:
         super().__init__(kind, sources)
         self.outline = joint
-        self._cuts = offsets_of([source.table.length() for source in sources])
-        self._starts: list[int] = self._cuts.tolist()
+        self.cuts = offsets_of([source.table.length() for source in sources])
+        self._starts: list[int] = self.cuts.tolist()
         self.stated_length = self._starts[-1]
         self.order = chained([self.source_order(number, source.order) for number, source in enumerate(sources)])
         self._readers: Cache[_SourceReader] = Cache()
@@ -210,17 +210,12 @@ class ConcatTable(ComposedTable):
 
     def sources_at(self, positions: Array) -> Iterator[tuple[View, Array, Array]]:
         """Each source that holds some of the positions, with which of them, and where they are in its own storage."""
-        for number, chosen in group_by_piece(self._cuts, positions):
+        for number, chosen in group_by_piece(self.cuts, positions):
             yield self.sources[number], chosen, positions[chosen] - self._starts[number]
 
     def read(self, starts: Array, stops: Array, columns: Sequence[int], in_a_pass: bool = False) -> Chunk:
-        cuts = self._cuts
-        numbers = cuts.searchsorted(starts, "right") - 1
-        if (stops > cuts[numbers + 1]).any():
-            ends = cuts.searchsorted(stops)
-            ranges, numbers = np.arange(len(starts)).repeat(ends - numbers), ranges_joined(numbers, ends)
-            starts, stops = np.maximum(starts[ranges], cuts[numbers]), np.minimum(stops[ranges], cuts[numbers + 1])
-            starts, stops, numbers = (own[starts < stops] for own in (starts, stops, numbers))
+        cuts = self.cuts
+        starts, stops, numbers = cut_ranges(cuts, starts, stops)
         groups = dict(equal_groups(numbers))
         reads = [
             partial(
@@ -246,7 +241,7 @@ class ConcatTable(ComposedTable):
             (own,) = reader.columns
             counts[chosen] = count_items(reader.table, positions[chosen] - self._starts[number], own)
 
-        self.side_by_side([partial(count, *group) for group in group_by_piece(self._cuts, positions)])
+        self.side_by_side([partial(count, *group) for group in group_by_piece(self.cuts, positions)])
         return counts
 
     def read_items(self, position: int, column: int, start: int, stop: int) -> "Array | None":

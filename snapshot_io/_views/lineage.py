@@ -20,11 +20,26 @@ from snapshot_io._views.zip import ZipTable
 _SAMPLED_POSITIONS = 1024
 
 
-def _pieces_of(table: Table) -> list[tuple[str, int]]:
-    """Names and lengths. A shard's name has a random part, and stays the same through an append or a move."""
-    if isinstance(table, ListedTable):
+def _pieces_of(tables: Sequence[Table]) -> list[list[tuple[str, int]]]:
+    """For each table, the names and lengths of the runs of elements that it draws on.
+
+    A shard's name has a random part, and stays the same through an append or a move. Through other revisions only the
+    elements' numbers do, so those are one run.
+    """
+    listed = [table for table in tables if isinstance(table, ListedTable)]
+    numbered = {table.base.fingerprint: 0 for table in listed if table.record.manifest.revision.has_backup}
+    for table in listed if numbered else ():
+        if (name := table.base.fingerprint) in numbered:
+            numbered[name] = max(numbered[name], table.length() + table.gaps.count)
+
+    def pieces(table: Table) -> list[tuple[str, int]]:
+        if not isinstance(table, ListedTable):
+            return [(table.fingerprint, table.length())]
+        if numbered and (name := table.base.fingerprint) in numbered:
+            return [(name, numbered[name])]
         return [(shard.name, elements_of(shard)) for shard in table.shards]
-    return [(table.fingerprint, table.length())]
+
+    return list(map(pieces, tables))
 
 
 def _leaves(view: View) -> Iterator[Table]:
@@ -38,7 +53,7 @@ def _leaves(view: View) -> Iterator[Table]:
 
 def may_repeat(views: Sequence[View]) -> bool:
     """False if the way that they were made rules out that some views hold an element twice between them."""
-    pieces = [piece for view in views for table in _leaves(view) for piece in _pieces_of(table)]
+    pieces = [piece for own in _pieces_of([table for view in views for table in _leaves(view)]) for piece in own]
     return len(set(pieces)) < len(pieces) or any(own.lineage.may_repeat for view in views for own in view.family())
 
 
@@ -50,8 +65,8 @@ class Identities:
         self._cuts_and_shifts: dict[Table, tuple[Array, Array]] = {}
         self._leaders: dict[ZipTable, View] = {}
         firsts: dict[tuple[str, int], int] = {}
-        for table in dict.fromkeys(table for view in views for table in _leaves(view)):
-            pieces = _pieces_of(table)
+        tables = list(dict.fromkeys(table for view in views for table in _leaves(view)))
+        for table, pieces in zip(tables, _pieces_of(tables), strict=True):
             for name, length in pieces:
                 if (name, length) not in firsts:
                     firsts[name, length] = self.count
@@ -72,6 +87,8 @@ class Identities:
                 numbers[chosen] = self.at(source.table, own)
             return numbers
         cuts, shifts = self._cuts_and_shifts[table]
+        if isinstance(table, ListedTable) and table.gaps.count:
+            positions = table.gaps.rows(positions)
         return np.asarray(positions + shifts[cuts.searchsorted(positions, "right") - 1])
 
 
@@ -110,7 +127,8 @@ def packs_a_sequence_twice(view: View) -> bool:
 def source_without(view: View, path: Path) -> View | None:
     """A source of a concat or a mix that lacks a field of the view, and gives it some elements."""
     mixed = (own.table for own in view.family() if isinstance(own.table, ConcatTable))
-    if all(source.projection.has(path) for table in mixed for source in table.sources):
+    is_renamed = any(own.projection.renames for own in view.family())
+    if not is_renamed and all(source.projection.has(path) for table in mixed for source in table.sources):
         return None
     return next((own for positions in view.stored_positions() for own in _lacking(view, path, positions)), None)
 
@@ -119,7 +137,9 @@ def _lacking(view: View, path: Path, positions: Array) -> Iterator[View]:
     table = view.table
     if not view.projection.has(path):
         yield view
-    elif isinstance(table, ConcatTable):
+        return
+    path = view.projection.stored_path(path)
+    if isinstance(table, ConcatTable):
         for source, _, own in table.sources_at(positions):
             yield from _lacking(source, path, own)
     elif isinstance(table, ZipTable):

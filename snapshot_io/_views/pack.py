@@ -27,7 +27,7 @@ from snapshot_io._columns.dtypes import INT64, Array
 from snapshot_io._formats.table import join
 from snapshot_io._kernels import compiled
 from snapshot_io._order.base import GATHER_BYTES, INDEX_BYTES, Order, OrderExtent, SpanGroup
-from snapshot_io._order.selection import Indexed
+from snapshot_io._order.selection import Indexed, digest_of
 from snapshot_io._read.fetching import ChunkCursor
 from snapshot_io._schema.kinds.tensor import TensorType
 from snapshot_io._schema.schema import Schema
@@ -192,6 +192,9 @@ class _ItemIndex:
             done, total = done + len(lengths), int(offsets[-1])
         before[-1] = total
         return before
+
+    def digest(self) -> str:
+        return str(self.num_items) if self._sequences.common_length is not None else digest_of(self._items_before)
 
     def find(self, items: Array) -> tuple[Array, Array, Array]:
         """The sequence that has each item, the item's place in it, and its length."""
@@ -376,6 +379,11 @@ class EndToEndTable(PackTable):
     def length(self) -> int:
         return -(-self._index.num_items // self._row_length)
 
+    @property
+    def elements_key(self) -> str:
+        # A revision may have replaced the field by another of the same name.
+        return f"{super().elements_key} {self.key} {self._index.digest()}"
+
     def _items_in(self, rows: Array) -> Array:
         return np.asarray(np.minimum(self._row_length, self._index.num_items - rows * self._row_length))
 
@@ -456,6 +464,10 @@ class WholeTable(PackTable):
 
     def length(self) -> int:
         return len(self._cuts) - 1
+
+    @property
+    def elements_key(self) -> str:
+        return f"{super().elements_key} {self.key} {digest_of(self._members)} {digest_of(self._cuts)}"
 
     def _bins(self, items: Items, counts: Array) -> _PackedRows:
         """`counts` has the number of sequences in each."""

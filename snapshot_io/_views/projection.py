@@ -1,8 +1,8 @@
 """Projection: the fields of a table that a view shows, and their structure."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, TypeAlias
 
 from snapshot_io._base.caches import cached_property
 from snapshot_io._base.errors import Problem, SpecError, TypeMismatch, UnsupportedError
@@ -13,9 +13,9 @@ from snapshot_io._order.permutation import derive_key
 from snapshot_io._schema.field_type import FieldType
 from snapshot_io._schema.kinds.empty import OpaqueSpec
 from snapshot_io._schema.schema import Schema
-from snapshot_io._schema.selection import Selected, arranged, branches, selected
+from snapshot_io._schema.selection import Selected, arranged, branches, edited, path_before, selected
 
-_Step = Callable[[FieldType], Selected]
+_Step: TypeAlias = "partial[Selected]"  # From a type to a part of it.
 
 
 class Projection:
@@ -71,12 +71,39 @@ class Projection:
             return False
         return True
 
-    def names_left_out(self) -> set[str]:
-        """Those of the table's fields, such as "meta/id", that this doesn't show."""
+    def renamed(self, names: Mapping[nests.Path, str]) -> "Projection":
+        """Raises ValueError unless each path is that of a key in a dict, and no dict gets a key twice."""
+        edits = dict(zip(self.resolved(list(names)), names.values(), strict=True))
+        fields = {(): self.outline.root, **dict(branches(self.outline.root))}
+        for path, name in edits.items():
+            selected(self.outline.root, [path])
+            if not path or path not in fields or not (record := fields[path[:-1]].innermost()).is_dict:
+                raise ValueError(f"Only the keys of dicts can be renamed, and {nests.field_name(path)} is none.")
+            if [edits.get((*path[:-1], key), key) for key in record.keys].count(name) > 1:
+                raise ValueError(
+                    f"Two fields would be named {nests.path_name((*path[:-1], name))!r}. "
+                    "Choose another name, or leave one of them out first with select()."
+                )
+        return Projection(self.table, (*self._steps, partial(edited, edits=edits)))
+
+    @property
+    def renames(self) -> bool:
+        return any(step.func is edited for step in self._steps)
+
+    def stored_path(self, path: nests.Path) -> nests.Path:
+        """The path that a field had before any renaming."""
+        for step in reversed(self._steps):
+            if step.func is edited:
+                path = path_before(step.keywords["edits"], path) or path
+        return path
+
+    def new_names(self) -> dict[str, str | None]:
+        """The name here of each of the table's fields, such as "meta/id", or None if this doesn't show it."""
         if not self._steps:
-            return set()
-        whole, shown = ({nests.path_name(path) for path, _ in branches(own.outline.root)} for own in (self.table, self))
-        return whole - shown
+            return {}
+        left_out = dict.fromkeys(nests.path_name(path) for path, _ in branches(self.table.outline.root))
+        shown = [path for path, _ in branches(self.outline.root)]
+        return left_out | {nests.path_name(self.stored_path(path)): nests.path_name(path) for path in shown}
 
     def flattened(self, paths: dict[str, nests.Path]) -> "Projection":
         """A dict of the leaves at `paths`, under their new names."""
@@ -103,8 +130,8 @@ class Projection:
 
     @property
     def keeps_names(self) -> bool:
-        """Whether each field has the name that it has in the table."""
-        return all(getattr(step, "func", None) is selected for step in self._steps)
+        """Whether `stored_path` leads each field to itself in the table."""
+        return all(step.func is not _arranged for step in self._steps)
 
     @property
     def digest(self) -> int:

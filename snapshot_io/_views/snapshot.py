@@ -2,7 +2,7 @@
 
 import json
 import operator
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any, overload
 
@@ -36,6 +36,7 @@ Field = str | int | tuple[str | int, ...]
 
 def open(
     path: PathLike,
+    revision: int | str | None = None,
     *,
     structure: Any = None,
     threads: int | None = None,
@@ -47,6 +48,7 @@ def open(
 
     Args:
         path: The snapshot's folder, or an fsspec URL such as "s3://bucket/train.snap".
+        revision: The number or the tag of a revision. The default is the latest.
         structure: Names for the components of a TensorFlow snapshot that stores none, as a nest whose leaves are
             ignored, such as `{"image": 0, "label": 0}`. A dict's keys are matched in sorted order.
         threads: How many threads read ahead. The default is the number of cores, at most 8, and 8 for a URL.
@@ -55,10 +57,10 @@ def open(
         cache_bytes: The most that `cache_dir` holds.
 
     Raises:
-        SnapshotNotFoundError: There is no snapshot at the path.
+        SnapshotNotFoundError: There is no snapshot at the path, or it has no such revision.
         IncompleteSnapshotError: Its write never finished, or files are missing.
         CorruptSnapshotError: Its metadata is damaged.
-        UnsupportedError: A later release wrote it.
+        UnsupportedError: A later release wrote it, or `revision` was given for TensorFlow's format.
         SpecError: `structure` has the wrong number of leaves.
 
     Example:
@@ -68,7 +70,7 @@ def open(
     """
     storage = storage_at(path, storage_options, cache_dir, integer("cache_bytes", cache_bytes, MIB))
     threads = thread_count(threads, storage.parallel_reads)
-    table = open_table(storage)
+    table = open_table(storage, revision)
     projection = Projection(table) if structure is None else Projection.named(table, structure)
     return Snapshot(View(projection, threads))
 
@@ -81,7 +83,7 @@ def view_of(snapshot: "Snapshot") -> View:
 class Snapshot:
     """An immutable sequence of elements, from `open` or `write`. It can be pickled, forked and shared by threads.
 
-    Slices, indices, masks, `select`, `shuffle`, `shard`, `split` and `pack` give views, which are Snapshots too.
+    Slices, indices, masks and methods such as `select`, `shuffle` and `split` give views, which are Snapshots too.
     Any read raises CorruptSnapshotError or IncompleteSnapshotError if the bytes that it needs are damaged or missing.
 
     Example:
@@ -111,7 +113,8 @@ class Snapshot:
     @property
     def metadata(self) -> dict[str, Any]:
         """A copy of the dict that was given to the writer."""
-        return dict(json.loads(self._view.table.metadata_json))
+        view = self._view
+        return view.metadata() if view.projection.renames else dict(json.loads(view.table.metadata_json))
 
     def __len__(self) -> int:
         return self._view.length()
@@ -269,6 +272,29 @@ class Snapshot:
             ) from None
         return Snapshot(self._view.projected(self._view.projection.select(paths)))
 
+    def rename(self, names: Mapping[Any, str]) -> "Snapshot":
+        """A view in which some fields have other names. Their class names follow them.
+
+        Args:
+            names: From each field, as in `select`, to its new key. A nested field stays where it is.
+
+        Raises:
+            ValueError: There is no such field, it is no key of a dict, or two fields would have the same name.
+
+        Example:
+            >>> sio.write("a.snap", [{"txt": "hi", "id": 7}]).rename({"txt": "text"})[0]["text"]
+            'hi'
+        """
+        try:
+            if not isinstance(names, Mapping) or not all(isinstance(name, str) for name in names.values()):
+                raise TypeError
+            paths = {path_of(field): str(name) for field, name in names.items()}
+        except TypeError:
+            raise TypeError(
+                f"rename() needs a dict from fields to new names, such as {{'a': 'b'}}, not {names!r}"
+            ) from None
+        return Snapshot(self._view.projected(self._view.projection.renamed(paths)))
+
     def shuffle(
         self,
         seed: int,
@@ -325,7 +351,7 @@ class Snapshot:
         return self._arranged(arrange, is_shuffle=self._view.order.mixing is not None, may_repeat=remainder == "pad")
 
     def split(self, fractions: Iterable[float], *, key: Field | None = None, seed: int = 0) -> list["Snapshot"]:
-        """A view for each fraction. Each element is in one of them, and stays there if the data grows or is converted.
+        """A view for each fraction. Each element is in one of them, and stays there through every revision.
 
         A hash decides, so the sizes are close to the fractions but not exact. The elements keep their order, and all
         the copies of a repeated one are in the same part. A part can be split again.
@@ -333,7 +359,7 @@ class Snapshot:
         Args:
             fractions: The share of each view. They add up to 1.
             key: A field, as in `select`, whose value is hashed, so that equal values end up together. By default the
-                element's position is hashed.
+                element's position is hashed, as it would be if none had been deleted.
             seed: Any integer. Another gives an unrelated split.
 
         Raises:

@@ -2,7 +2,7 @@
 
 A key becomes a 64-bit word that depends on its value alone, and not on the type that it is stored in. The word is
 scrambled with the seed into a point between 0 and 1, and the fractions divide that interval. Without a key, the word
-is the position at which the view first has the element.
+is the position at which the view first has the element, or would have it if no revision had deleted any.
 """
 
 import decimal
@@ -22,13 +22,17 @@ from snapshot_io._base.caches import cached_property
 from snapshot_io._columns import dtypes, nests
 from snapshot_io._columns.containers import VarLen
 from snapshot_io._columns.dtypes import Array
+from snapshot_io._formats.listed_table import ListedTable
+from snapshot_io._order.base import Counted, Order
 from snapshot_io._order.permutation import derive_key, scramble
 from snapshot_io._order.selection import Bitmap, Masked
 from snapshot_io._read.batching import in_batches
 from snapshot_io._schema.kinds import JsonType, TensorType, UnknownType
 from snapshot_io._views.composed import part_of
+from snapshot_io._views.concat import ConcatTable
 from snapshot_io._views.lineage import Identities, may_repeat, packs_a_sequence_twice
 from snapshot_io._views.view import Lineage, OneField, View
+from snapshot_io._views.zip import ZipTable
 
 _AT_ONCE = 1 << 16  # A multiple of 8, so that packed bits can be joined.
 _KEY_BYTES_AT_ONCE = 1 << 22
@@ -54,11 +58,55 @@ def split(view: View, fractions: Sequence[float], key: Any, seed: int) -> list[V
             "This pack has copies of the same sequence in several rows, so held-out rows would share sequences with "
             "the others. Split first, and pack each part"
         )
-    own = HashSplit(view, fractions, field, seed)
-    return [
-        view.in_order(Masked(view.order, partial(own.part, side)), Lineage(parts=((own, side),)))
-        for side in range(len(fractions))
-    ]
+    return list(map(HashSplit(view, fractions, field, seed).view_of_part, range(len(fractions))))
+
+
+def _last_split(view: View) -> "tuple[HashSplit, int] | None":
+    """The split and the side, if the view is a part of a split and no more."""
+    if (
+        view.lineage.parts
+        and isinstance(view.order, Masked)
+        and view.order.base is view.lineage.parts[-1][0].view.order
+    ):
+        return view.lineage.parts[-1]
+    return None
+
+
+def in_written_order(view: View, order: Order) -> View | None:
+    """The same view over the first elements of its table, which `order` has. None unless it only splits and selects."""
+    if (last := _last_split(view)) is None:
+        return View(view.projection, view.threads, order) if isinstance(view.order, Counted) else None
+    earlier, side = last
+    if (whole := in_written_order(earlier.view, order)) is None:
+        return None
+    return earlier.applied_to(whole).view_of_part(side).projected(view.projection)
+
+
+def _presence(view: View) -> "Array | None":
+    """For each position that the view would have if no element had been deleted, whether it still has that one.
+
+    None if it has them all, or if nothing can tell.
+    """
+    table = view.table
+    if (last := _last_split(view)) is not None:
+        earlier, side = last
+        before = None if earlier.field or may_repeat([earlier.view]) else _presence(earlier.view)
+        if before is None:
+            return None
+        starts = range(0, len(before), _AT_ONCE)
+        parts = (np.arange(start, min(start + _AT_ONCE, len(before))) for start in starts)
+        return np.concatenate([before[:0], *(before[own][earlier.sides(earlier.points(own)) == side] for own in parts)])
+    if isinstance(table, ConcatTable) and view.order is table.order:
+        masks = list(map(_presence, table.sources))
+        if all(mask is None for mask in masks):
+            return None
+        filled = zip(masks, table.sources, strict=True)
+        return np.concatenate([np.ones(own.length(), bool) if mask is None else mask for mask, own in filled])
+    if isinstance(table, ZipTable) and isinstance(view.order, Counted):
+        return next((mask for source in table.sources if (mask := _presence(source)) is not None), None)
+    if isinstance(table, ListedTable) and table.gaps.count and isinstance(view.order, Counted):
+        return table.gaps.mask(table.length() + table.gaps.count)
+    return None
 
 
 def changed_split(view: View) -> str | None:
@@ -95,11 +143,17 @@ class HashSplit:
         # A pickled part has its own bitmap, and needs no other.
         return {name: value for name, value in vars(self).copy().items() if name != "_outcome"}
 
+    def applied_to(self, view: View) -> "HashSplit":
+        return HashSplit(view, self._fractions, self.field and OneField(view, self.field.path, "key"), self.seed)
+
+    def view_of_part(self, side: int) -> View:
+        return self.view.in_order(Masked(self.view.order, partial(self.part, side)), Lineage(parts=((self, side),)))
+
     def _hashes_like(self, earlier: "HashSplit") -> bool:
         """Whether the keys are those of an earlier split, if only as an id that is each element's position."""
         if self.field is None or self.seed != earlier.seed:
             return False  # The positions in a part have no gaps, so they are hashed evenly again.
-        if earlier.field is not None and earlier.field.path == self.field.path:
+        if earlier.field is not None and (earlier.field.path == self.field.path or self._is_renamed(earlier.field)):
             return True
         start = earlier.view.in_order(part_of(earlier.view.order, 0, min(earlier.view.length(), _COMPARED_KEYS)))
         if not start.length() or not start.projection.has(self.field.path):
@@ -109,6 +163,12 @@ class HashSplit:
             return False
         theirs = earlier.field and OneField(start, earlier.field.path, "key")
         return np.array_equal(np.concatenate(list(_words(start, ours))), np.concatenate(list(_words(start, theirs))))
+
+    def _is_renamed(self, earlier: OneField) -> bool:
+        ours = self.field and self.field.view.projection
+        if not ours or not ours.renames or ours.table is not earlier.view.table:
+            return False
+        return ours.columns == earlier.view.projection.columns
 
     def change_to(self, side: int) -> str | None:
         if self.depth:
@@ -129,21 +189,27 @@ class HashSplit:
         has_changed = self.change_to(side) is not None
         return bitmap, f"{name} {self.depth}" if has_changed else name
 
+    def points(self, words: Array) -> Array:
+        key = derive_key(self.seed, "split", *([self.depth] if self.depth else []))
+        return np.asarray(scramble(words, key) >> np.uint64(11))
+
+    def sides(self, points: Array) -> Array:
+        ends = list(accumulate(self._fractions))
+        sides = np.zeros(len(points), np.min_scalar_type(len(ends)))
+        for end in ends[:-1]:
+            sides += points >= np.uint64(round(end / ends[-1] * 2**53))
+        return sides
+
     @cached_property
     def _outcome(self) -> _Outcome:
-        key = derive_key(self.seed, "split", *([self.depth] if self.depth else []))
-        ends = list(accumulate(self._fractions))
-        bounds = np.array([round(end / ends[-1] * 2**53) for end in ends[:-1]], _WORD)
+        count, done = len(self._fractions), 0
         # Copies have equal keys anyway.
-        copies = _Copies(self.view, len(ends)) if self.field is None and may_repeat([self.view]) else None
-        packed, is_hit = [bytearray() for _ in ends], np.zeros(1 << _COUNTED_BITS, bool)
+        copies = _Copies(self.view, count) if self.field is None and may_repeat([self.view]) else None
+        packed, is_hit = [bytearray() for _ in range(count)], np.zeros(1 << _COUNTED_BITS, bool)
         for words in _words(self.view, self.field):
-            points = scramble(words, key) >> np.uint64(11)
-            sides = np.zeros(len(points), np.min_scalar_type(len(ends)))
-            for bound in bounds:
-                sides += points >= bound
+            sides = self.sides(points := self.points(words))
             if copies is not None:
-                sides = copies.sides_of_first(words, sides)
+                sides = copies.sides_of_first(np.arange(done, done := done + len(words)), sides)
             elif self.field is not None:
                 is_hit[points >> np.uint64(53 - _COUNTED_BITS)] = True
             for side, bits in enumerate(packed):
@@ -176,7 +242,9 @@ class _Copies:
 def _words(view: View, field: OneField | None) -> Iterator[Array]:
     length = view.length()
     if field is None:
-        yield from (np.arange(start, min(start + _AT_ONCE, length)) for start in range(0, length, _AT_ONCE))
+        positions = (np.arange(start, min(start + _AT_ONCE, length)) for start in range(0, length, _AT_ONCE))
+        presence = _presence(view)
+        yield from positions if presence is None else map(Bitmap.of(np.packbits(presence)).find, positions)
         return
     size = 8 * max(1, int(_KEY_BYTES_AT_ONCE / (view.order.element_bytes + 8)) // 8)
     with closing(

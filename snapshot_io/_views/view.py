@@ -1,5 +1,6 @@
 """View: a table, a projection of its fields, and an order of its elements. OneField narrows one to a field."""
 
+import hashlib
 import json
 import operator
 from collections.abc import Callable, Generator, Iterator, Sequence
@@ -13,7 +14,7 @@ from snapshot_io._arrow.origins import Origins, joined_origins, origins_for, ori
 from snapshot_io._base.caches import cached_property
 from snapshot_io._base.profiling import to_user
 from snapshot_io._base.threads import thread_count
-from snapshot_io._catalog.labels import without_classes_of
+from snapshot_io._catalog.labels import with_fields_renamed
 from snapshot_io._columns import nests
 from snapshot_io._columns.columns import Chunk, join_chunks
 from snapshot_io._columns.containers import is_bool
@@ -59,10 +60,11 @@ def _order_digest(order: Order) -> int:
     return derive_key(order.digest, order.length, order.locate(positions).tolist())
 
 
-def _written_order(placement: Placement) -> Order:
+def written_order(placement: Placement) -> Order:
+    raw_bytes = placement.raw_bytes if placement.order_bytes is None else placement.order_bytes
     if placement.block_starts is None:
-        return Counted(placement.length, placement.raw_bytes)
-    stored = Stored(placement.block_starts, placement.raw_bytes)
+        return Counted(placement.length, raw_bytes)
+    stored = Stored(placement.block_starts, raw_bytes)
     return RoundRobin(stored, placement.dealt_to) if len(placement.dealt_to) > 1 else stored
 
 
@@ -90,7 +92,7 @@ class View:
     @property
     def order(self) -> Order:
         if self.known_order is None:
-            self.known_order = _written_order(self.table.placement())
+            self.known_order = written_order(self.table.placement())
         return self.known_order
 
     @property
@@ -103,9 +105,28 @@ class View:
         order = None if self.is_as_written else _order_digest(self.order)
         return f"{derive_key(self.table.fingerprint, self.projection.digest, order):016x}"
 
+    @cached_property
+    def elements_key(self) -> int:
+        """Tells apart views with other elements or another order, whatever their fields and metadata."""
+        if self.has_keyed_split:
+            return derive_key(self.table.elements_key, self.digest_of_positions)
+        return derive_key(self.table.elements_key, None if self.is_as_written else _order_digest(self.order))
+
+    @property
+    def has_keyed_split(self) -> bool:
+        """Then its order's own digest depends on the other fields."""
+        return any(split.field is not None for split, _ in self.lineage.parts)
+
+    @cached_property
+    def digest_of_positions(self) -> int:
+        digest = hashlib.blake2b(digest_size=8)
+        for positions in self.stored_positions():
+            digest.update(positions.astype("<i8").data)
+        return int.from_bytes(digest.digest(), "little")
+
     def metadata(self) -> dict[str, Any]:
-        """What it brings to a join or a copy: the table's, without the class names of the fields that it leaves out."""
-        return without_classes_of(self.projection.names_left_out(), json.loads(self.table.metadata_json))
+        """What it brings to a join or a copy: the table's, with the class names of just its own fields."""
+        return with_fields_renamed(self.projection.new_names(), json.loads(self.table.metadata_json))
 
     def table_columns(self, columns: Sequence[int]) -> list[int]:
         """The table's numbers for some of this view's columns."""
@@ -216,4 +237,6 @@ def origins_of(view: View) -> Origins:
         known = joined_origins(map(origins_of, table.sources))
     if outline.spec is None and table.stated_length == 0:
         return known  # A table with no rows has left no spec.
+    names = view.projection.new_names() if view.projection.renames else {}
+    known = {new: origin for name, origin in known.items() if (new := names.get(name, name)) is not None}
     return origins_for(outline.root, known if view.projection.keeps_names else {})

@@ -89,6 +89,7 @@ class TransactionOptions(_CommonOptions, total=False):
         '"create" refuses an existing snapshot, "overwrite" replaces it, and "append" adds to it. "resume" continues '
         "an interrupted write. Those two keep the stored compression, level and sizes by default.",
     ]
+    message: Annotated[str | None, None, "A text for the history of a columnar snapshot."]
 
 
 class CacheOptions(_CommonOptions, total=False):
@@ -116,6 +117,7 @@ class Options:
 
     format: Format
     mode: str
+    message: str
     layout: Layout  # As far as it was given or inherited.
     num_shards: int
     metadata_json: str  # What the user has given.
@@ -212,6 +214,7 @@ def check_options(**given: "Unpack[WriteOptions]") -> Options:
     return Options(
         format=chosen,
         mode=mode,
+        message=_message(options.message, chosen),
         layout=Layout(*_compression(chosen, options.compression, options.level), shard_bytes, block_bytes),
         num_shards=num_shards,
         metadata_json=_metadata_json(options.metadata),
@@ -224,6 +227,15 @@ def check_options(**given: "Unpack[WriteOptions]") -> Options:
         progress=progress or False,
         storage_options=options.storage_options,
     )
+
+
+def _message(message: Any, format: Format) -> str:
+    if message is not None and not isinstance(message, str):
+        raise TypeError(f"message must be a str, not {type(message).__name__}")
+    if message:
+        format.growing("keep a message, since it has no revisions")
+    # A lone surrogate, as from a file's name, is no UTF-8.
+    return (message or "").encode(errors="backslashreplace").decode()
 
 
 def _hints(hints: Any, spec: Any) -> dict[Path, FieldType]:

@@ -31,7 +31,7 @@ from itertools import count, takewhile
 import numpy as np
 
 from snapshot_io._base.errors import Problem, SnapshotExistsError, SpecError, TypeMismatch, UnsupportedOptionError
-from snapshot_io._catalog.metadata import check_changeable, elements_of, record_in
+from snapshot_io._catalog.metadata import check_changeable, elements_of, length_of, record_in
 from snapshot_io._catalog.runs import RunListing, RunMarker, our_runs, read_run_marker
 from snapshot_io._columns import nests
 from snapshot_io._columns.columns import Chunk, Column, as_varlen, densified, take_column
@@ -63,6 +63,7 @@ class StartingPoint:
     appended_to: Schema | None = None  # Of those among them that are committed.
     shards: list[Shard] = dataclasses.field(default_factory=list)
     record: SnapshotMetadataRecord = dataclasses.field(default_factory=SnapshotMetadataRecord)  # What is added to.
+    table: ListedTable | None = None  # That record's.
     appends: bool = False
     # Where among the stored elements the write's own may start, the likeliest first. A comparison tells which.
     firsts: list[int] = dataclasses.field(default_factory=lambda: [0])
@@ -86,6 +87,7 @@ def find_start(storage: Storage, options: Options, metadata: bytes | None) -> St
             advice = "Pass {1} to add to it, or {0} to replace it."
             raise SnapshotExistsError(Problem(what, advice.format(*_IN_PYTHON), advice.format(*_IN_COMMAND)))
         start.appends, start.record = True, table.record
+        start.table = table
         start.options = start.options.inheriting(Layout.stored_in(table.record.manifest))
         _take_over(start, table.shards, table.outline)
         start.appended_to = start.schema
@@ -104,7 +106,7 @@ def find_start(storage: Storage, options: Options, metadata: bytes | None) -> St
 
 def _firsts(committed: SnapshotMetadataRecord, marker: RunMarker | None) -> list[int]:
     """For a resume that adds to a snapshot. It may always be given the whole snapshot's elements, too."""
-    manifest, length = committed.manifest, committed.num_elements
+    manifest, length = committed.manifest, length_of(committed)
     if marker is None:
         firsts = [manifest.resumes_from, 0]
     elif (marked := marker.source.partition(" ")[0]).isdecimal():

@@ -9,13 +9,22 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any
 
 from snapshot_io._arrow.origins import OriginTracker, origins_for, origins_from_json
-from snapshot_io._base.errors import Problem, SnapshotError, SnapshotExistsError
+from snapshot_io._base.errors import Problem, SnapshotError, SnapshotExistsError, SpecError
 from snapshot_io._catalog.commit import Commit
 from snapshot_io._catalog.discovery import ending_of, kind_by_name, pipeline_folders, runs_with_shards
-from snapshot_io._catalog.metadata import drop_block_counts, elements_in, encode_metadata, fingerprint_of, read_metadata
+from snapshot_io._catalog.history import History
+from snapshot_io._catalog.metadata import (
+    drop_block_counts,
+    elements_in,
+    encode_metadata,
+    length_of,
+    order_bytes_of,
+    read_metadata,
+    revision_id,
+)
 from snapshot_io._catalog.runs import RunMarker, discard_run
 from snapshot_io._columns.nests import Path
-from snapshot_io._formats.format import GrowingFormat
+from snapshot_io._formats.format import Format, GrowingFormat
 from snapshot_io._formats.registry import side_files_of, table_from
 from snapshot_io._formats.table import Salvageable, Table
 from snapshot_io._proto.snapshot_pb2 import Shard, SnapshotMetadataRecord
@@ -70,6 +79,35 @@ def _refuse_existing(storage: Storage, mode: str, metadata: bytes | None) -> Non
         raise SnapshotExistsError(problem)
 
 
+def finish_record(record: SnapshotMetadataRecord, format: Format, schema: Schema, run_id: str) -> None:
+    """Set all that follows from a record's shards and schema, and clear what held only for the one that it copies."""
+    manifest = record.manifest
+    record.ClearField("crc32c")
+    manifest.ClearField("history")
+    manifest.ClearField("build_seconds")
+    manifest.schema = schema.to_json()
+    if isinstance(format, GrowingFormat):
+        drop_block_counts(manifest.shards)
+        named = manifest.features.to_read
+        used = sorted({name for shard in manifest.shards for name in shard.features})
+        named.extend([name for name in (*format.features, *used) if name not in named])
+    # TensorFlow refuses a version by name only if this folder holds a shard.
+    record.run_id = manifest.shards[-1].name.partition("/")[0] if manifest.shards else run_id
+    record.creation_timestamp = time.time_ns() // 1000
+    record.version = format.version
+    record.dtype[:] = format.dtype_codes(schema)
+    record.num_elements = elements_in(manifest.shards)
+    record.finalized = True
+
+
+def opened_result(commit: Commit, metadata: bytes, threads: int | None) -> Snapshot:
+    """What a commit has published. It is held before the lock is released, after which anyone may remove it."""
+    table = table_from(commit.storage, metadata)
+    table.hold()
+    commit.release()
+    return Snapshot(View.whole(table, threads))
+
+
 class Run:
     """One write's folder of shards, from its claim on the path to its commit.
 
@@ -100,9 +138,12 @@ class Run:
             _refuse_existing(storage, options.mode, self.previous)
             if self.previous is not None:
                 storage.check_can_swap()
+                if options.mode == "overwrite":
+                    History(storage, self.previous).check_replaceable_in(options.format.version)
             self.start = start = find_start(storage, options, self.previous)
             self.options, self.shards, self.appends = start.options, start.shards, start.appends
             self.graph_hash = start.record.graph_hash
+            self.num_committed = length_of(start.record)
             self.first_file = start.attempts[-1][1] if start.attempts else 0
             # What the interrupted conversion was reading, and what this one is known to be. A Writer has none.
             self.found_source, self.source = "", ""
@@ -116,14 +157,14 @@ class Run:
                 json.loads(options.metadata_json), metadata or {}, json.loads(stored_json or "{}")
             )
             if abandoned is not None:
-                if self.previous != abandoned.previous:
+                if revision_id(self.previous) != revision_id(abandoned.previous):
                     raise self._commit.overtaken()
                 self.options = dataclasses.replace(self.options, mode=abandoned.options.mode)
                 self.resumable, start.firsts = abandoned.resumable, abandoned.firsts[:1]
             self.origins = OriginTracker()
             if start.schema is not None and start.record.num_elements:
                 stored = origins_from_json(start.record.manifest.arrow_columns)
-                self.origins.note(origins_for(start.schema.root, stored), start.record.num_elements)
+                self.origins.note(origins_for(start.schema.root, stored), self.num_committed)
             self.schema = start.schema  # The scanner reads it.
             self.schema = bound_schema(start.schema, options, self.scanner, storage)
             if start.attempts:
@@ -142,15 +183,14 @@ class Run:
 
     @property
     def num_elements(self) -> int:
-        return elements_in(self.shards)
+        return self._length_with(self.shards)
+
+    def _length_with(self, shards: Sequence[Shard]) -> int:
+        return self.num_committed + elements_in(shards[len(self.start.record.manifest.shards) :])
 
     @property
     def firsts(self) -> list[int]:
         return self.start.firsts
-
-    @property
-    def num_committed(self) -> int:
-        return self.start.record.num_elements
 
     def stored_views(self) -> list[View]:
         """The elements that the run starts from, if some of their values have not been observed."""
@@ -164,7 +204,8 @@ class Run:
     def _stored(self) -> View:
         """The elements that the run starts from, of which there are some."""
         assert self.schema is not None
-        return View.whole(table_from(self.storage, self._metadata_for(self.shards, self.schema)), self.options.threads)
+        metadata = encode_metadata(self._record_for(self.shards, self.schema))
+        return View.whole(table_from(self.storage, metadata), self.options.threads)
 
     def bind(self, schema: Schema | None, hints: dict[Path, FieldType]) -> None:
         """Take another spec or other hints, before anything is written."""
@@ -220,7 +261,7 @@ class Run:
         return RunMarker(
             format=self.options.format.name,
             compression=self.options.sink.compression,
-            replaces=fingerprint_of(self.previous),
+            replaces=revision_id(self.previous),
             appends=self.appends,
             metadata=self._metadata_json(),
             schema=schema.to_json() if schema else "",
@@ -248,49 +289,49 @@ class Run:
         if not is_checked:
             self.refuse_missing(new_shards)
         shards = [*self.shards, *new_shards]
-        metadata = self._metadata_for(shards, self.options.format.stored_schema(schema or Schema(None)))
-        self._commit.publish(metadata, shards, self._previous_files())
-        # It is opened first, since a cache may evict it as soon as the lock is released.
-        table = table_from(self.storage, metadata)
-        self._commit.release()
+        record = self._record_for(shards, self.options.format.stored_schema(schema or Schema(None)))
+        snapshot = opened_result(
+            self._commit, self._commit.publish(record, self._previous_files()), self.options.threads
+        )
         if self.options.hints and schema is not None and shards:
             warn_of_unused_hints(self.options.hints, schema, unmet_hints)
-        return Snapshot(View.whole(table, self.options.threads))
+        return snapshot
 
-    def _metadata_for(self, shards: list[Shard], schema: Schema) -> bytes:
-        format = self.options.format
+    def _record_for(self, shards: list[Shard], schema: Schema) -> SnapshotMetadataRecord:
         # Starting from the metadata that is appended to keeps the fields that only a later release knows.
         record = SnapshotMetadataRecord()
         record.CopyFrom(self.start.record)
-        record.ClearField("crc32c")
         manifest = record.manifest
-        manifest.schema = schema.to_json()
+        if not schema.root.is_dict and any(
+            own.num_elements and own.fields not in ("", "[]") for own in manifest.fragments
+        ):
+            what = (
+                f"The fields of {self.storage.root} were revised, so all its elements have to be dicts, and none None."
+            )
+            raise SpecError(Problem(what, "Leave the others out, or `convert` the snapshot first."))
         manifest.metadata = self._metadata_json()
-        manifest.arrow_columns = self.origins.to_json(elements_in(shards))
+        manifest.arrow_columns = self.origins.to_json(self._length_with(shards))
         self.options.layout._replace(compression=self.options.sink.compression).store_in(manifest)
         manifest.resumable = self.options.mode == "resume"
         manifest.resumes_from = self.firsts[0] if manifest.resumable else 0
         manifest.shards.extend(shards[len(manifest.shards) :])
-        if isinstance(format, GrowingFormat):
-            drop_block_counts(manifest.shards)
-            named = manifest.features.to_read
-            used = sorted({name for shard in shards for name in shard.features})
-            named.extend([name for name in (*format.features, *used) if name not in named])
-        manifest.ClearField("build_seconds")
+        finish_record(record, self.options.format, schema, self.id)
         if self.build_started is not None:
             manifest.build_seconds = time.monotonic() - self.build_started
         record.graph_hash = self.graph_hash
-        # TensorFlow refuses a version by name only if this folder holds a shard.
-        record.run_id = shards[-1].name.partition("/")[0] if shards else self.id
-        record.creation_timestamp = time.time_ns() // 1000
-        record.version = format.version
-        record.dtype[:] = format.dtype_codes(schema)
-        record.num_elements = elements_in(shards)
-        record.finalized = True
-        return encode_metadata(record)
+        if (committed := self.start.table) is not None:
+            manifest.revision.action = "append"
+            manifest.revision.base.CopyFrom(committed.base)
+            manifest.revision.ClearField("raw_bytes")
+            if length_of(record) == self.num_committed:
+                manifest.revision.raw_bytes = order_bytes_of(committed.record)
+        if self.options.message or self.appends:
+            manifest.revision.message = self.options.message
+        return record
 
     def _previous_files(self) -> list[str]:
-        previous = None if self.appends else self.previous
+        """Those of a snapshot that has no history to tell which are still needed."""
+        previous = None if self.appends or History(self.storage, self.previous).number else self.previous
         try:
             return [] if previous is None else table_from(self.storage, previous).files()
         except SnapshotError:

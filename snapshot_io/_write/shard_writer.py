@@ -2,12 +2,14 @@
 
 from collections import deque
 from collections.abc import Callable, Iterable
-from typing import Any
+from typing import Any, Protocol
 
 from snapshot_io._base.profiling import from_user
 from snapshot_io._base.threads import Task, TaskQueue, thread_count
+from snapshot_io._columns.columns import Chunk
 from snapshot_io._ingest.inference import TypeInferrer
 from snapshot_io._proto.snapshot_pb2 import Shard
+from snapshot_io._read.batching import has_large_gaps
 from snapshot_io._schema.field_type import Collecting
 from snapshot_io._schema.schema import Schema, has_key, hints_new_to
 from snapshot_io._storage.base import Storage
@@ -59,7 +61,7 @@ class ShardWriter:
     def encodes_on_this_thread(self) -> bool:
         return self._encoders.runs_on_this_thread
 
-    def write_all(self, elements: Iterable[Any]) -> None:
+    def write_more(self, elements: Iterable[Any]) -> None:
         remaining = iter(from_user(elements))
         while self.buffer.add_until_full(remaining):
             self.submit_blocks()
@@ -125,3 +127,23 @@ class ShardWriter:
         if self._comparison is not None:
             self._comparison.close()
         self._sink.discard()
+
+
+class ElementWriter(Protocol):
+    """A ShardWriter or a RunWriter."""
+
+    def write_batch(self, batch: Any) -> None: ...
+
+    def write_more(self, elements: Iterable[Any]) -> None: ...
+
+
+def write_chunk(writer: ElementWriter, schema: Schema, chunk: Chunk) -> None:
+    if goes_as_batch(schema, chunk):
+        writer.write_batch(schema.root.batch(chunk.columns))
+    else:
+        writer.write_more(schema.root.elements(chunk.columns, chunk.size))
+
+
+def goes_as_batch(schema: Schema, chunk: Chunk) -> bool:
+    """A batch with no array has no length, and one of mostly missing arrays is huge."""
+    return bool(chunk.columns) and not has_large_gaps(schema.root, chunk)

@@ -135,7 +135,7 @@ class Transaction:
                 for batch in elements:
                     writer.write_batch(batch)
             else:
-                writer.write_all(elements)
+                writer.write_more(elements)
             shards = tuple(shard.SerializeToString() for shard in writer.finish_shards())
         finally:
             writer.close()

@@ -26,6 +26,7 @@ from snapshot_io._columns.columns import (
 from snapshot_io._columns.containers import VarLen, offsets_of, ranges_joined, shaped
 from snapshot_io._columns.dtypes import INT64, UINT8, Array
 from snapshot_io._formats.columnar.dictionaries import FindDictionary
+from snapshot_io._formats.columnar.fragments import Fields
 from snapshot_io._formats.columnar.pages import Request, read_streams
 from snapshot_io._formats.columnar.shard_files import DICTIONARY, KEPT, ONCE, SMALL_BLOCK_BYTES, SMALL_STREAM_BYTES
 from snapshot_io._formats.columnar.shards import BlockPlace
@@ -285,8 +286,10 @@ def _checked_offsets(sizes: Array, total: int) -> Array:
 class _BlockSchema:
     """A schema that blocks were stored under, and the ways from it to the snapshot's."""
 
-    def __init__(self, schema: Schema, target: Schema) -> None:
+    def __init__(self, schema: Schema, target: Schema, fields: Fields | None) -> None:
         self.schema = schema
+        shown, self._stored_columns = fields.shown(schema.root) if fields else (schema.root, range(len(schema.columns)))
+        self._shown = schema.with_root(shown)
         self._target = target
         self._conversions: Cache[Conversion] = Cache()
         columns = range(len(target.columns))
@@ -295,7 +298,11 @@ class _BlockSchema:
 
     def conversion(self, columns: Sequence[int]) -> Conversion:
         key = tuple(columns)
-        return self._conversions.get(key) or self._conversions.put(key, Conversion(self.schema, self._target, key))
+        if (conversion := self._conversions.get(key)) is None:
+            conversion = Conversion(self._shown, self._target, key)
+            conversion.source_columns = [self._stored_columns[number] for number in conversion.source_columns]
+            self._conversions.put(key, conversion)
+        return conversion
 
 
 class _ConvertedBlock:
@@ -337,16 +344,23 @@ class _ConvertedBlock:
         return self._block.item_counts(file, rows, own[0])
 
     def read_items(self, file: InputFile, row: int, column: int, start: int, stop: int) -> "Array | None":
-        return None
+        conversion = self._source.conversion([column])
+        if not conversion.changes_nothing:
+            return None
+        return self._block.read_items(file, row, conversion.source_columns[0], start, stop)
 
 
 OpenedBlock: TypeAlias = StoredBlock | _ConvertedBlock
 
 
 class BlockOpener:
-    """The opener of one snapshot's blocks. In one that `is_all_1001`, every block has the `outline`'s columns."""
+    """The opener of one snapshot's blocks. In one that `is_all_1001`, every block has the `outline`'s columns.
 
-    def __init__(self, outline: Schema, is_all_1001: bool) -> None:
+    `fields` are those of a fragment, whose blocks may have others, under other names.
+    """
+
+    def __init__(self, outline: Schema, is_all_1001: bool, fields: Fields | None = None) -> None:
+        self._fields = fields
         self.outline = outline
         self._is_all_1001 = is_all_1001
         self._sources: Cache[_BlockSchema] = Cache()
@@ -384,4 +398,4 @@ class BlockOpener:
         except UnsupportedError as error:
             # The snapshot's own schema holds every block's, and that one was understood.
             raise Malformed(f"a block's spec is not the snapshot's ({error})") from None
-        return self._sources.put(text, _BlockSchema(schema, self.outline), 4 * len(text) + KIB)
+        return self._sources.put(text, _BlockSchema(schema, self.outline, self._fields), 4 * len(text) + KIB)

@@ -32,7 +32,11 @@ class ColumnarFormat(GrowingFormat):
         return record is not None and record.version in COLUMNAR_VERSIONS
 
     def open(self, storage: Storage, metadata: bytes, record: SnapshotMetadataRecord | None) -> StoredTable:
-        return ColumnarTable(storage, metadata, record)
+        if record is None or not record.manifest.fragments:
+            return ColumnarTable(storage, metadata, record)
+        from snapshot_io._formats.columnar.revised_table import RevisedTable  # Most snapshots don't need it.
+
+        return RevisedTable(storage, metadata, record)
 
     def open_runs(self, storage: Storage, runs: dict[str, RunListing], marker: RunMarker | None) -> Salvageable | None:
         if marker is not None and marker.format != self.name:

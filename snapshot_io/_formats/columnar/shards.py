@@ -11,7 +11,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from snapshot_io._base.errors import CorruptSnapshotError, IncompleteSnapshotError, Malformed, UnsupportedError, corrupt
+from snapshot_io._base.errors import (
+    CorruptSnapshotError,
+    IncompleteSnapshotError,
+    Malformed,
+    SnapshotError,
+    UnsupportedError,
+    corrupt,
+)
 from snapshot_io._base.limits import MAX_BLOCK_BYTES, MAX_BLOCK_ELEMENTS, MAX_METADATA_BYTES, MIB
 from snapshot_io._base.threads import run_ahead
 from snapshot_io._catalog.metadata import (
@@ -40,6 +47,7 @@ from snapshot_io._formats.columnar.frames import (
     walk_frames,
 )
 from snapshot_io._formats.listed_table import check_size
+from snapshot_io._formats.table import Findings
 from snapshot_io._proto.snapshot_pb2 import Shard, ShardSummary, SnapshotTensorMetadata
 from snapshot_io._schema.schema import Schema
 from snapshot_io._storage.base import InputFile, Prefetched, Storage
@@ -338,6 +346,15 @@ def checked_bytes(storage: Storage, shard: Shard) -> Iterator[Any]:
                 yield from _checked_body(file, frame, end)
         except Malformed as error:
             raise corrupt(where, error.offset or offset, error) from None
+
+
+def check_shards(storage: Storage, shards: Iterable[Shard], findings: Findings) -> None:
+    """Check all the bytes of shards whose elements aren't wanted."""
+    for shard in shards:
+        try:
+            deque(checked_bytes(storage, shard), maxlen=0)
+        except SnapshotError as error:
+            findings.report(error)
 
 
 def _checked_body(file: InputFile, frame: Frame, end: int) -> Iterator[Any]:

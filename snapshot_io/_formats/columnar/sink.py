@@ -18,7 +18,7 @@ from snapshot_io._storage.base import OutputFile, Storage
 from snapshot_io._storage.uploads import Uploads
 
 # The writer and a remote reader hold a shard's index in memory, so a shard of very many blocks or columns ends early.
-_MAX_INDEX_BYTES = 8 * MIB
+MAX_INDEX_BYTES = 8 * MIB
 
 
 class _ShardFile:
@@ -121,7 +121,7 @@ class ColumnarSink(Sink[EncodedBlock]):
         shard = self._open or self._start_shard(schema, block.features)
         shard.name_features(block.features)
         shard.write_block(block)
-        if shard.entry.stored_bytes >= self._options.shard_bytes or shard.index_bytes >= _MAX_INDEX_BYTES:
+        if shard.entry.stored_bytes >= self._options.shard_bytes or shard.index_bytes >= MAX_INDEX_BYTES:
             self._end_shard(shard, schema)
 
     def sync_early(self) -> None:

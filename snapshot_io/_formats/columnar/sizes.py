@@ -17,10 +17,10 @@ from snapshot_io._codecs import wire
 from snapshot_io._columns.containers import equal_groups, offsets_of
 from snapshot_io._columns.dtypes import Array
 from snapshot_io._columns.nests import Path
+from snapshot_io._formats.columnar.fragments import Fields, fragments_in
 from snapshot_io._formats.columnar.frames import schema_text
 from snapshot_io._formats.columnar.shards import ShardIndex, read_index
-from snapshot_io._formats.columnar.table import ColumnarTable
-from snapshot_io._formats.listed_table import check_size
+from snapshot_io._formats.listed_table import ListedTable, check_size
 from snapshot_io._proto.snapshot_pb2 import Shard, SnapshotTensorMetadata, Stream, TensorMetadata
 from snapshot_io._schema.schema import Schema
 from snapshot_io._schema.selection import column_paths
@@ -43,16 +43,17 @@ class MeasuredSizes(NamedTuple):
     sampled_blocks: int | None  # None if every block was counted.
 
 
-def measure(table: ColumnarTable) -> MeasuredSizes:
+def measure(table: ListedTable) -> MeasuredSizes:
     """Reads no values. Raises SnapshotError if an index that it needs is damaged or missing."""
+    fields = {shard.name: fragment.fields for fragment in fragments_in(table.record) for shard in fragment.shards}
     shards = table.shards
     index_bytes = sum(shard.stored_bytes - shard.index_offset for shard in shards)
     is_exact = len(shards) <= SAMPLED_BLOCKS and index_bytes <= _MAX_INDEX_BYTES
     if is_exact:
-        tasks = [partial(_weighted_headers, table, shard) for shard in shards]
+        tasks = [partial(_weighted_headers, table, fields, shard) for shard in shards]
     else:
         count = min(SAMPLED_BLOCKS, max(2, _MAX_SAMPLED_COLUMNS // max(1, len(table.outline.columns))))
-        tasks = [partial(_weighted_headers, table, *part) for part in _sample(shards, count)]
+        tasks = [partial(_weighted_headers, table, fields, *part) for part in _sample(shards, count)]
     sizes: Sizes = defaultdict(lambda: defaultdict(float))
     blocks = 0
     with closing(run_ahead(tasks, table.storage.parallel_reads)) as results:
@@ -61,7 +62,8 @@ def measure(table: ColumnarTable) -> MeasuredSizes:
                 blocks += 1
                 for tensor in header.tensor_metadata:
                     for encoding, size in _streams_of(tensor):
-                        sizes[paths[tensor.column]][encoding] += weight * size
+                        if (path := paths[tensor.column]) is not None:
+                            sizes[path][encoding] += weight * size
     return MeasuredSizes(sizes, None if is_exact else blocks)
 
 
@@ -89,11 +91,15 @@ def _weights(index: ShardIndex, places: "Array | None", share: float) -> dict[in
 
 
 def _weighted_headers(
-    table: ColumnarTable, shard: Shard, places: "Array | None" = None, share: float = 1.0
-) -> list[tuple[SnapshotTensorMetadata, list[Path], float]]:
+    table: ListedTable,
+    fields: dict[str, Fields | None],
+    shard: Shard,
+    places: "Array | None" = None,
+    share: float = 1.0,
+) -> list[tuple[SnapshotTensorMetadata, list[Path | None], float]]:
     """The headers of all of a shard's blocks, or of those at `places`, with their columns' paths and their weights."""
     where, found = table.storage.describe(shard.name), []
-    paths_in = lru_cache(lambda text: column_paths(Schema.from_json(text).root))
+    paths_in = lru_cache(partial(_present_paths, fields[shard.name]))
     with table.storage.forgetting_on_damage([shard.name]), table.storage.open(shard.name) as file:
         check_size(file, shard, where)
         try:
@@ -109,6 +115,13 @@ def _weighted_headers(
         except Malformed as error:
             raise corrupt(where, error.offset or shard.index_offset, error) from None
     return found
+
+
+def _present_paths(fields: Fields | None, schema: str) -> list[Path | None]:
+    """For each column of a block, the path that its field has now, or None if that is dropped."""
+    root = Schema.from_json(schema).root
+    shown, columns = fields.shown(root) if fields else (root, range(len(root.columns)))
+    return list(map(dict(zip(columns, column_paths(shown), strict=True)).get, range(len(root.columns))))
 
 
 def _streams_of(tensor: TensorMetadata) -> Iterator[tuple[str, int]]:

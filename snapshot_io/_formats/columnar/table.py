@@ -1,7 +1,7 @@
 """The table that reads a columnar snapshot."""
 
 import bisect
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from contextlib import suppress
 from functools import partial
 from itertools import groupby
@@ -18,6 +18,7 @@ from snapshot_io._columns.columns import Chunk
 from snapshot_io._columns.containers import offsets_of, ranges_joined, spread
 from snapshot_io._columns.dtypes import Array
 from snapshot_io._formats.columnar.block_decoding import BlockOpener, OpenedBlock
+from snapshot_io._formats.columnar.fragments import Fields, Fragment
 from snapshot_io._formats.columnar.frames import is_1001
 from snapshot_io._formats.columnar.gather import KernelReader, has_kernel
 from snapshot_io._formats.columnar.shard_files import KEPT, SMALL_SHARD_BYTES, Need, ShardFiles
@@ -35,6 +36,7 @@ from snapshot_io._formats.table import (
     take,
 )
 from snapshot_io._proto.snapshot_pb2 import SnapshotMetadataRecord
+from snapshot_io._schema.schema import Schema
 from snapshot_io._storage.base import InputFile, Prefetched, SizeMismatch, Storage
 
 T = TypeVar("T")
@@ -55,16 +57,33 @@ class ColumnarTable(ListedTable):
 
     def __init__(self, storage: Storage, metadata: bytes, record: SnapshotMetadataRecord | None = None) -> None:
         super().__init__(storage, metadata, record)
-        gathers = has_kernel() and self.storage.local_path("") is not None
-        self.costs = ReadCosts.of(storage, reads_parts_of_blocks=True, decodes_in_python=False)._replace(
-            gathers=gathers
-        )
-        self._opener = BlockOpener(self.outline, is_all_1001=self.record.version < COLUMNAR_VERSION)
-        element_bytes = sum(shard.raw_bytes for shard in self.shards) / max(1, self.record.num_elements)
+        self._prepare(None)
+
+    @classmethod
+    def of_fragment(cls, whole: ListedTable, fragment: Fragment, outline: Schema) -> "ColumnarTable":
+        """The table of all the rows in a fragment's shards. It serves `whole`, and says nothing about the snapshot."""
+        table = cls.__new__(cls)
+        table.storage, table.name, table.outline = whole.storage, whole.name, outline
+        table.record, table.stated_length = SnapshotMetadataRecord(version=COLUMNAR_VERSION), None
+        table._list(fragment.shards)  # noqa: SLF001
+        table._prepare(fragment.fields)  # noqa: SLF001
+        return table
+
+    @staticmethod
+    def costs_on(storage: Storage) -> ReadCosts:
+        costs = ReadCosts.of(storage, reads_parts_of_blocks=True, decodes_in_python=False)
+        return costs._replace(gathers=has_kernel() and storage.local_path("") is not None)
+
+    def _prepare(self, fields: Fields | None) -> None:
+        self.costs = self.costs_on(self.storage)
+        self._opener = BlockOpener(self.outline, self.record.version < COLUMNAR_VERSION, fields)
+        element_bytes = sum(shard.raw_bytes for shard in self.shards) / max(1, self._file_starts[-1])
         self._files = ShardFiles(self.storage, self.shards, self.outline.columns, element_bytes)
         self._blocks: Cache[OpenedBlock] = Cache()
         self._kernel = (
-            KernelReader(self._opener, self._files, bytes(self._file_starts), gathers) if has_kernel() else None
+            KernelReader(self._opener, self._files, bytes(self._file_starts), self.costs.gathers)
+            if has_kernel()
+            else None
         )
 
     def _forget(self, shard: int) -> bool:
@@ -258,8 +277,11 @@ class ColumnarTable(ListedTable):
         return block
 
     def salvage(self, findings: Findings, threads: int) -> Iterator[Chunk | Gap]:
+        findings.notes += stray_notes(self.storage, unlisted_files(self.storage, self._names))
+        yield from self.salvage_shards(findings, threads)
+
+    def salvage_shards(self, findings: Findings, threads: int) -> Generator[Chunk | Gap, None, None]:
         from snapshot_io._formats.columnar.salvage import salvage_shard  # Only a check pays for the import.
 
-        findings.notes += stray_notes(self.storage, unlisted_files(self.storage, self._names))
         for shard in self.shards:
             yield from salvage_shard(self.storage, shard.name, shard, self._opener, findings, threads)
