@@ -23,6 +23,7 @@ from benchmarks import (
     loaders,
     processes,
     python_path,
+    revisions,
     scale,
     shuffling,
     stores,
@@ -45,6 +46,7 @@ PER_WORKLOAD = {
     "index": (suites.index, [*data.FLAT, data.T5]),
     "epoch": (suites.epoch, data.FLAT),
     "views": (views.views, data.FLAT),
+    "revised": (revisions.revised, data.FLAT),
     "json-lines": (json_lines.json_lines, json_lines.WORKLOADS),
     "parquet": (arrow_tables.parquet_import, data.NAMES),
     "arrow-stream": (arrow_tables.arrow_stream, data.NAMES),
@@ -57,6 +59,7 @@ PER_WORKLOAD = {
 }
 ON_THEIR_OWN = {
     "columns": columns.columns,
+    "history": revisions.history,
     "processes": processes.processes,
     "large-take": growth.large_take,
     "growth": growth.growth,

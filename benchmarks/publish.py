@@ -57,6 +57,13 @@ def _stores(results: Results) -> Iterator[str]:
     yield _table(["thousands of elements a second", *names], rows)
 
 
+def _history(results: Results) -> Iterator[str]:
+    costs = targets.history_costs(results)
+    if rows := [[title, f"{_bold_if(value > most, value)} ({most:g})"] for title, value, most in costs]:
+        yield "### The costs of revisions\n"
+        yield _table(["cost", "ratio (the most allowed)"], rows)
+
+
 def _columns(results: Results) -> Iterator[str]:
     if "column scan" in results:
         cells = [ratio.cells(results) for ratio in targets.OTHER_COLUMNS]
@@ -190,6 +197,7 @@ def tables(report: dict[str, Any]) -> str:
         *_ratios(results, "Beside ourselves", targets.BESIDE_OURSELVES),
     ]
     for section in (
+        _history,
         _columns,
         _gil,
         _contenders,

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from statistics import geometric_mean
 from typing import Any, NamedTuple
 
-from benchmarks import arrow_tables, interchange_growth, json_lines, stores, tfrecords, views
+from benchmarks import arrow_tables, interchange_growth, json_lines, revisions, stores, tfrecords, views
 from benchmarks.data import FLAT, T5
 from benchmarks.loaders import BEST, MEASURES
 from benchmarks.python_path import OF_PHRASES, PURE, RELEASE
@@ -69,6 +69,10 @@ BESIDE_OURSELVES = [
     Ratio("Shuffled epoch / sequential", "epoch", "shuffled", "sequential", _each(0.5)),
     Ratio("`select` of a small field / full read", "epoch", "select", "sequential", {}),
     *(Ratio(f"`{kind}` / its sources", kind, views.VIEW, views.SOURCES, _each(0.8)) for kind in views.KINDS),
+    *(
+        Ratio(f"Revised / written afresh, {name}", measure, revisions.REVISED, revisions.AFRESH, _each(0.8))
+        for name, measure in revisions.READS.items()
+    ),
     Ratio("Take from 3 GB / from 0.1 GB", "take by size", "3 GB", "0.1 GB", {"embeddings": 0.5}),
     Ratio("Two writer processes / one", "writer processes", "two", "one", {}),
     *(
@@ -165,6 +169,12 @@ def store_costs(figures: dict[str, float]) -> Iterator[tuple[str, float, float |
         )
 
 
+def history_costs(results: dict[str, Any]) -> Iterator[tuple[str, float, float]]:
+    """Title, value, and the most allowed."""
+    for title, figures in results.get(revisions.COSTS, {}).items():
+        yield title, figures[revisions.VALUE] / figures[revisions.BESIDE], revisions.MOST[title]
+
+
 def summary(results: dict[str, Any]) -> Iterator[str]:
     """A line for each ratio that was measured."""
     tables = BESIDE_PEERS, BESIDE_OURSELVES, BESIDE_LOADERS, IN_AND_OUT, OTHER_COLUMNS, BESIDE_TENSORFLOW, FROM_A_STORE
@@ -180,6 +190,8 @@ def summary(results: dict[str, Any]) -> Iterator[str]:
         for title, value, most in store_costs(figures):
             verdict = "" if most is None else f" ({'MISSES ' * (value > most)}{most:g})"
             yield f"{title.replace('`', '')}, {name}: {value:.4g}{verdict}"
+    for title, value, most in history_costs(results):
+        yield f"{title.replace('`', '')}: {value:.3g} ({'MISSES ' * (value > most)}{most:g})"
     for action, peak in results.get(interchange_growth.MEASURE, {}).items():
         growth = peak[interchange_growth.LARGE] / peak[interchange_growth.SMALL]
         verdict = f"{'MISSES ' * (growth >= PEAK_GROWTH)}{PEAK_GROWTH}"

@@ -13,7 +13,7 @@ from collections.abc import Callable, Iterable, Sequence
 
 from snapshot_io._base.errors import IncompleteSnapshotError, Problem, SnapshotError, SnapshotExistsError
 from snapshot_io._base.limits import MAX_METADATA_BYTES
-from snapshot_io._catalog.history import History, backup_name, remove_other_backups, remove_unused
+from snapshot_io._catalog.history import BACKUP_FOLDER, History, backup_name, remove_other_backups, remove_unused
 from snapshot_io._catalog.metadata import METADATA_NAME, encode_metadata, read_metadata, revision_id
 from snapshot_io._catalog.runs import (
     RunListing,
@@ -25,6 +25,7 @@ from snapshot_io._catalog.runs import (
 )
 from snapshot_io._proto.snapshot_pb2 import Shard, SnapshotMetadataRecord
 from snapshot_io._storage.base import FileChanged, Storage, remove_files
+from snapshot_io._storage.locks import all_writers_lock
 
 # From a snapshot's metadata to the files, by name, that repeat parts of it for other readers.
 _SideFiles = Callable[[bytes], dict[str, bytes]]
@@ -46,7 +47,7 @@ class Commit:
         self._process = os.getpid()
         self._sent: bytes | None = None
         self._sent_number = 0
-        self._backup = ""
+        self._history_files: list[str] = []
         self._may_land_late = False
         self.release = weakref.finalize(self, _release_in, self._process, storage.lock())
         try:
@@ -113,8 +114,8 @@ class Commit:
             metadata = encode_metadata(record)
             side_files = self._side_files_of(metadata)
             if record.manifest.revision.has_backup:
-                self._backup = backup_name(record, metadata)
-                files[self._backup] = metadata
+                files[backup_name(record, metadata)] = metadata
+            self._history_files += files
             if files:
                 self.storage.publish(files)
             self._sent_number = max(1, record.manifest.revision.number)
@@ -220,11 +221,17 @@ class Commit:
                 if self._sent is not None and self._is_committed():
                     self._update_side_files()
                 elif not self._may_land_late:
-                    remove_files(self.storage, filter(None, [self._backup]))
+                    self._remove_history_files()
                     if not (for_resuming and self._can_be_resumed()):
                         discard_run(self.storage, self.run_id)
         finally:
             self.release()
+
+    def _remove_history_files(self) -> None:
+        """Without a lock, another writer may count on all but the backup, which it has written under the same names."""
+        if names := self._history_files:
+            is_alone = all_writers_lock(self.storage) and not self._is_overtaken()
+            remove_files(self.storage, [name for name in names if is_alone or name.startswith(BACKUP_FOLDER)])
 
     def _can_be_resumed(self) -> bool:
         return bool(RunListing(self.storage, self.run_id).sizes) and not self._is_overtaken()

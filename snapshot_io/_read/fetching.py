@@ -29,7 +29,8 @@ _LARGE_ELEMENT_BYTES = 2 * KIB
 _HUGE_ELEMENT_BYTES = 32 * KIB
 _SPARSE = 32
 _ELEMENTS_WORTH_A_THREAD = 64
-_FEW_ELEMENTS = 4
+# So few are read at once. Planning would fetch the headers of all the blocks, where a table can read parts of those.
+_FEW_ELEMENTS, _FEW_IN_PARTS = 4, 16
 _MANY_FILES = 100
 MOST_STREAMS = 16  # That read ahead side by side.
 
@@ -135,7 +136,8 @@ class Fetcher:
     def gather(self, positions: Array) -> Chunk:
         """The elements at some positions in storage, in that order."""
         table, element_bytes = self._table, self._table.placement().element_bytes
-        if table.costs.gathers or len(positions) <= _FEW_ELEMENTS:
+        few = _FEW_IN_PARTS if table.costs.reads_parts_of_blocks else _FEW_ELEMENTS
+        if table.costs.gathers or len(positions) <= few:
             count = min(self._threads, len(positions) // _ELEMENTS_WORTH_A_THREAD)
             if count < 2 or element_bytes < _LARGE_ELEMENT_BYTES:
                 return table.read(positions, positions + 1, self._columns)

@@ -54,6 +54,7 @@ def test_entries_are_still_forgotten_after_a_ctrl_c(calls):
     assert (cache.get("old"), cache.get("new")) == (None, 1)
 
 
+@pytest.mark.slow
 def test_blocks_of_many_short_strings_weigh_what_they_hold(path, monkeypatch):
     monkeypatch.setattr("snapshot_io._formats.columnar.table.has_kernel", lambda: False)
     words = np.array(["a", "few", "short", "words"] * 250, object)

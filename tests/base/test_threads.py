@@ -135,6 +135,7 @@ def test_an_iterator_can_be_collected_on_a_thread_that_it_waits_for(monkeypatch,
     assert borrowed_threads.come_back() and iterator() is None
 
 
+@pytest.mark.slow
 @pytest.mark.timeout(4 * HUNG)
 def test_ctrl_c_at_any_instruction_neither_hangs_nor_keeps_a_thread(monkeypatch):
     def work():

@@ -131,7 +131,7 @@ def test_a_commit_is_taken_back_if_it_was_pruned_on_its_way(place, monkeypatch, 
 
     def prune_first(*arguments):
         sio.prune(place, delete=True, quiet_hours=0)
-        swap(*arguments)
+        return swap(*arguments)
 
     monkeypatch.setattr(commit.Commit, "_swap", prune_first)
     with pytest.raises(sio.IncompleteSnapshotError, match="nothing is committed"):

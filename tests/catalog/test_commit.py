@@ -132,8 +132,10 @@ class Scenario:
         self.format = format or "columnar"
         self.old = [] if self.mode == "create" else OLD
         self.ours = (self.old if self.mode == "append" else []) + OURS
+        if self.mode == "revise":
+            self.old = OLD + OURS
         if self.old:
-            self.write(OLD, "a", "create")
+            self.write(self.old, "a", "create")
 
     def write(self, values, key, mode):
         key = key if self.format == "tensorflow" else "a"
@@ -146,6 +148,9 @@ class Scenario:
         return values + THEIRS if self.format == "columnar" else THEIRS
 
     def writer(self, options):
+        if self.mode == "revise":
+            view = sio.open(self.store.url, **options)[1:]
+            return SimpleNamespace(close=lambda: sio.revise(self.store.url, view, **options))
         writer = sio.Writer(self.store.url, mode=self.mode, format=self.format, **options)
         for value in OURS:
             writer.write({"b" if self.format == "tensorflow" else "a": value})
@@ -206,7 +211,7 @@ PAIRWISE = [
     (store, ["append", "overwrite tensorflow", "create"][(i + j) % 3], kind)
     for i, store in enumerate(STORES)
     for j, kind in enumerate(FAULTS)
-]
+] + [("S3", "revise", kind) for kind in ("fails from then on", "lands late", "reply lost, then rival")]
 
 
 @pytest.mark.slow

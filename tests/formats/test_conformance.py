@@ -15,6 +15,7 @@ from snapshot_io._views.snapshot import view_of
 from snapshot_io._views.view import View
 from tests.support import corpus as tensorflows
 from tests.support.elements import assert_same, exact, records, row_of
+from tests.support.revised import REVISED_SAMPLE, expected_revisions
 from tests.support.subclasses import concrete_subclasses
 from tests.support.version_1001 import put_1001
 
@@ -65,6 +66,8 @@ def case_named(corpus, tmp_path_factory):
     def make(name):
         if name == "columnar 1001":
             return Case(put_1001(folder / name, "thirty"), records(30))
+        if name == "columnar revised":
+            return Case(REVISED_SAMPLE, expected_revisions()[-1])
         if name not in OURS:
             return Case(corpus / name / "snapshot", tensorflows.checked_elements(corpus, name))
         elements, options = OURS[name]
@@ -75,7 +78,7 @@ def case_named(corpus, tmp_path_factory):
     return make
 
 
-@pytest.fixture(scope="module", params=[*OURS, "columnar 1001", *THEIRS])
+@pytest.fixture(scope="module", params=[*OURS, "columnar 1001", "columnar revised", *THEIRS])
 def case(request, case_named):
     return case_named(request.param)
 
@@ -94,7 +97,7 @@ def one_by_one(table, columns):
 
 
 def test_every_stored_table_has_a_case(case_named):
-    assert {type(case_named(name).table()) for name in [*OURS, *THEIRS]} == concrete_subclasses(StoredTable)
+    assert {type(case_named(name).table()) for name in [*OURS, "columnar revised", *THEIRS]} == concrete_subclasses(StoredTable)
 
 
 def test_every_version_of_tensorflow_has_a_quick_case():

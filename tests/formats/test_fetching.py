@@ -90,6 +90,7 @@ def test_the_pages_of_a_sparse_read_are_not_all_held_at_once(path):
     assert bytes_in(calls) > 40 * 2**20 > 34 * 2**20 > max(bytes_in([call]) for call in calls)
 
 
+@pytest.mark.slow
 def test_the_small_columns_of_many_blocks_are_not_all_held_at_once(path):
     values = np.random.default_rng(0).integers(256, size=(60, 3200, 250), dtype=np.uint8)
     elements = ({f"c{n}": values[n, i] for n in range(60)} for i in range(3200))

@@ -66,6 +66,7 @@ def test_nan_inside_a_json_field_stays_nan(tmp_path, path):
     assert (tmp_path / "out.jsonl").read_text() == '{"a":[1,"x",NaN]}\n'
 
 
+@pytest.mark.slow
 @given(strategies.datasets())
 def test_both_encoders_write_the_same_values(dataset):
     def values_in(snap):
@@ -147,6 +148,11 @@ def test_to_a_url(request, monkeypatch, tmp_path, snap, no_waiting, kind):
     sio.export(snap, url, mode="overwrite", **options)
 
     class Failing(io.BytesIO):
+        """A file that seems to have several parts, of which the second can't be read."""
+
+        def seek(self, offset, whence=0):
+            return super().seek(offset, whence) + whence * 2**25
+
         def read(self, size):
             if self.tell():
                 raise KeyboardInterrupt

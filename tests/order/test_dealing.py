@@ -37,6 +37,7 @@ def test_even_cuts_are_like_their_array(length, step):
         assert [cuts.searchsorted(position, side) for position in range(length + 1)] == expected
 
 
+@pytest.mark.slow
 @given(st.integers(1, 1500), st.sampled_from([0, 100, 10**5]), st.data())
 def test_any_chain_of_views_has_each_of_its_elements_once_and_reads_them_in_order(length, element_bytes, data):
     order = Counted(length, length * element_bytes)

@@ -18,6 +18,7 @@ from tests.support.docstrings import faults_in, run_example, with_examples
 from tests.support.elements import assert_same, flip, ids, noise, records, shard_files
 from tests.support.every_kind import EVERY_KIND, HINTS
 from tests.support.loopback import has_only_loopback
+from tests.support.revised import expected_revisions, write_revisions
 from tests.support.pages import run_page
 from tests.support.plain import plain
 from tests.support.web import Reply
@@ -55,6 +56,11 @@ def test_there_and_back(path, format):
     assert_same(write_snapshot(dataset, path.with_name("copy")), elements)
 
 
+def test_a_revised_snapshot(path):
+    rows = read_snapshot(write_revisions(path), columns=["key", "score"]).take_all()
+    assert sorted(row["key"] for row in rows) == [element["key"] for element in expected_revisions()[-1]]
+
+
 def test_views_of_several_snapshots(path):
     snap = sio.write(path, records(40), block_bytes=1000)
     mixed = sio.mix([snap.split([0.5, 0.5])[0], sio.concat([snap[[3, 1]], snap])], [1, 2], length=90)
@@ -78,11 +84,9 @@ def test_columns_are_pushed_down(path):
 
 
 def test_a_worker_killed_in_the_middle_of_a_write(path, tmp_path, monkeypatch):
-    from snapshot_io.ray import _writing
-
     marker = tmp_path / "killed"
 
-    class Dying(_writing._SnapshotDatasink):
+    class Dying(sio.ray._SnapshotDatasink):
         def write(self, blocks, ctx):
             def then_die():
                 yield from blocks
@@ -92,7 +96,7 @@ def test_a_worker_killed_in_the_middle_of_a_write(path, tmp_path, monkeypatch):
 
             return super().write(then_die(), ctx)
 
-    monkeypatch.setattr(_writing, "_SnapshotDatasink", Dying)
+    monkeypatch.setattr(sio.ray, "_SnapshotDatasink", Dying)
     snap = write_snapshot(ray.data.range(4000, override_num_blocks=4), path, block_bytes=800, shard_bytes=1000)
     assert marker.exists()
     assert ids(snap) == list(range(4000))

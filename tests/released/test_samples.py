@@ -17,6 +17,7 @@ from snapshot_io._order.base import Stored
 from snapshot_io._order.permutation import derive_key
 from snapshot_io._order.shuffle import DEFAULT_WINDOW_BYTES, part, shuffled
 from tests.support.elements import assert_same, ids
+from tests.support.revised import REVISED_SAMPLE, expected_revisions
 from tests.support.untidy import untidy, untidy_as_read
 from tests.support.varied import ENCODINGS_SAMPLE, EXPECTED, PATCHES_SAMPLE, SAMPLE_LENGTH, stored_as, tokenized, varied
 
@@ -67,6 +68,22 @@ def test_the_sample_of_patches_opens_whole():
     assert_same(sio.open(PATCHES_SAMPLE), tokenized(40))
     assert set(stored_as(PATCHES_SAMPLE).values()) == {"patched"}
     assert sio.verify(PATCHES_SAMPLE).ok
+
+
+def test_the_sample_of_revisions_opens_whole():
+    for revision, elements in zip(sio.history(REVISED_SAMPLE), expected_revisions(), strict=True):
+        assert_same(sio.open(REVISED_SAMPLE, revision.number), elements)
+    assert sio.open(REVISED_SAMPLE, "scored").info.revision == 3
+    assert sio.verify(REVISED_SAMPLE).ok
+
+
+def test_the_split_the_shuffle_and_a_state_of_that_sample_stay_the_same():
+    snap = sio.open(REVISED_SAMPLE)
+    assert snap.split([0.7, 0.3])[1].to_numpy()["key"].tolist() == "SPLIT"
+    assert snap.shuffle(0, window_bytes=600).to_numpy()["key"].tolist()[:8] == "SHUFFLE"
+    loader = sio.Loader(sio.open(REVISED_SAMPLE, 5), 10, shuffle=True)
+    loader.load_state_dict("STATE")  # Of revision 3.
+    assert [batch["key"].tolist() for batch in loader] == "REST"
 
 
 def test_the_sample_of_version_1002_still_knows_what_it_can_widen_to(path):

@@ -37,6 +37,7 @@ def in_columns(path, runs):
     return writer.close()
 
 
+@pytest.mark.slow
 @settings(max_examples=60)
 @given(
     numbers=st.lists(st.sampled_from(PYTHON_NUMBERS) | st.sampled_from(NUMPY_NUMBERS), min_size=2, max_size=4),

@@ -2,6 +2,7 @@
 
 import os
 import random
+import shutil
 import signal
 import time
 
@@ -28,24 +29,60 @@ SCENARIOS = {
 }
 
 
+
+
+def with_history(path):
+    """Three revisions, of which only the tagged first has some shards."""
+    sio.write(path, OLD)
+    sio.tag(path, "first")
+    sio.revise(path, sio.open(path)[1:])
+    sio.compact(path)
+
+
+def add_field(path):
+    snap = sio.open(path)
+    sio.revise(path, sio.zip(snap, snap.select("id").rename({"id": "copy"}))[1:], threads=1)
+
+
+# Changes to a snapshot that has a history, or to the history alone.
+CHANGES = {
+    "revise": add_field,
+    "go back": lambda path: sio.revise(path, sio.open(path, "first")),
+    "append to a history": lambda path: sio.write(path, NEW[:1], mode="append", threads=1),
+    "overwrite a history": lambda path: sio.write(path, NEW[:1], mode="overwrite", threads=1),
+    "compact": lambda path: sio.compact(path, threads=1),
+    "tag": lambda path: sio.tag(path, "second", 2),
+    "prune": lambda path: sio.prune(path, keep=1, delete=True),
+}
+
+
 def state_of(path):
+    """The elements of each kept revision, with its tags."""
     try:
-        return [exact(element) for element in sio.open(path)]
+        if (snap := sio.open(path)).info.revision is None:
+            return [([exact(element) for element in snap], ())]
+        return [([exact(e) for e in sio.open(path, one.number)], one.tags) for one in sio.history(path)]
     except (sio.SnapshotNotFoundError, sio.IncompleteSnapshotError):
         assert not (path / "snapshot.metadata").exists()
         return None
 
 
 def set_up(scenario, root):
-    first, elements, options = SCENARIOS[scenario]
     root.mkdir()
+    if scenario in CHANGES:
+        with_history(root / "s")
+        if scenario == "compact":
+            add_field(root / "s")
+        CHANGES[scenario](copy := shutil.copytree(root / "s", root.with_name(f"{root.name}-changed")))
+        return state_of(root / "s"), state_of(copy), lambda: CHANGES[scenario](root / "s")
+    first, elements, options = SCENARIOS[scenario]
     if first:
         first(root / "s", OLD)
-    new = (OLD if options.get("mode") == "append" else []) + elements
-    return state_of(root / "s"), [exact(e) for e in new], lambda: sio.write(root / "s", elements, **SMALL, **options)
+    new = [OLD, OLD + elements] if options.get("mode") == "append" else [elements]
+    return state_of(root / "s"), [([exact(e) for e in own], ()) for own in new], lambda: sio.write(root / "s", elements, **SMALL, **options)
 
 
-@pytest.mark.parametrize("scenario", SCENARIOS)
+@pytest.mark.parametrize("scenario", [*SCENARIOS, *(pytest.param(name, marks=pytest.mark.slow) for name in CHANGES)])
 def test_a_power_cut_after_any_call(tmp_path, monkeypatch, scenario):
     old, new, write = set_up(scenario, tmp_path / "live")
     # Names may reach the disk before they are synced, in any one folder or in all.
@@ -75,7 +112,7 @@ def test_a_power_cut_after_any_call(tmp_path, monkeypatch, scenario):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("scenario", SCENARIOS)
+@pytest.mark.parametrize("scenario", [*SCENARIOS, "revise", "overwrite a history", "compact", "tag", "prune"])
 def test_a_failure_of_each_call_in_turn(tmp_path, monkeypatch, scenario):
     for failing in range(1, 1000):
         root = tmp_path / str(failing)
@@ -95,7 +132,7 @@ def test_a_failure_of_each_call_in_turn(tmp_path, monkeypatch, scenario):
         assert len(sio.write(root / "s", [1], mode="overwrite")) == 1
         if disk.calls < failing:
             break
-    assert 10 < failing < 999
+    assert (5 if scenario == "tag" else 10) < failing < 999
 
 
 @pytest.fixture(autouse=True)
@@ -200,7 +237,8 @@ def test_no_block_is_kept_after_one_that_failed_on_its_thread(path, monkeypatch)
     assert list(sio.Writer(path, **options).close()) == [0, 1, 2, 3, 4]
 
 
-def test_a_reader_never_mixes_two_versions(path, format):
+def test_a_reader_without_locks_never_mixes_two_versions(path, format, monkeypatch):
+    monkeypatch.setenv("SNAPSHOT_IO_LOCKS", "off")
     old = sio.write(path, records(50), format=format, **SMALL)
     old[0]
     sio.write(path, records(50, 1000), format=format, mode="overwrite", **SMALL)

@@ -105,6 +105,7 @@ def ctrl_c_trial(paths, call, format, threads):
     return trial
 
 
+@pytest.mark.slow
 def test_ctrl_c_in_the_buffer(paths):
     at_every_line(ctrl_c_trial(paths, "write", "columnar", 1), ["_write/buffer.py"], visits=1)
 

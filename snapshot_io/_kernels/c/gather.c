@@ -202,9 +202,13 @@ static void fetch_blocks(Read *read) {
     for EACH_VISIT(read) {
         uint64_t rows = 0;
         for EACH_PIECE(read, visit) rows += piece->stop - piece->start;
-        if (visit->entry->record_bytes <= SMALL_BLOCK_BYTES) rows *= 4;
-        job->wants_whole_block = rows >= visit->entry->rows && read->wanted != OFFSETS;
-        if (!visit->block && !job->has_raised && turn_to(read, visit)) load(read, visit);
+        bool is_small = visit->entry->record_bytes <= SMALL_BLOCK_BYTES;
+        job->wants_whole_block = (is_small ? 4 * rows : rows) >= visit->entry->rows && read->wanted != OFFSETS;
+        if (job->has_raised || !turn_to(read, visit)) continue;
+        if (!visit->block) load(read, visit);
+        /* Asked for now, a small block that is known shares a request with its neighbours. */
+        else if (is_small && job->wants_whole_block)
+            for (size_t k = 0; k < read->self->num_columns; k++) need_whole(job, &visit->block->columns[k].values, false);
     }
     fetch_needs(job, read->fetcher);
 }

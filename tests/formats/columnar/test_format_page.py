@@ -23,6 +23,7 @@ import snapshot_io as sio
 from snapshot_io._proto import snapshot_pb2 as pb
 from tests.support import strategies
 from tests.support.elements import assert_same, records
+from tests.support.revised import REVISED_SAMPLE, expected_revisions
 from tests.support.untidy import HINTS, untidy, untidy_as_read
 from tests.support.varied import (
     ENCODINGS_SAMPLE,
@@ -313,9 +314,34 @@ def read_snapshot(folder):
     record = pb.SnapshotMetadataRecord.FromString(data)
     assert (record.finalized, record.crc32c) == (True, crc32c(data[:-6]))
     assert record.version in (1001, 1002)
-    assert set(record.manifest.features.to_read) <= FEATURES
-    whole = json.loads(record.manifest.schema)["spec"]
-    for shard in record.manifest.shards:
+    assert set(record.manifest.features.to_read) <= {*FEATURES, "fragments"}
+    manifest, elements, done = record.manifest, [], 0
+    for fragment in manifest.fragments:
+        rows = list(read_shards(folder, record, manifest.shards[done : (done := done + fragment.num_shards)]))
+        runs, at = manifest.deletions[fragment.deleted - 1].runs if fragment.deleted else [], 0
+        for stay, deleted in zip(runs[::2], runs[1::2], strict=True):
+            at += stay
+            del rows[at : at + deleted]
+        assert len(rows) == fragment.num_elements
+        elements += [{} for _ in range(fragment.first_element + len(rows) - len(elements))]
+        edits = {tuple(path): name for *path, name in json.loads(fragment.fields or "[]")}
+        for position, row in enumerate(rows, start=fragment.first_element):
+            elements[position] = elements[position] | with_names(row, edits) if fragment.fields else row
+    elements += read_shards(folder, record, manifest.shards[done:])
+    return [as_type(element, json.loads(manifest.schema)["spec"]) for element in elements]
+
+
+def with_names(value, edits, path=()):
+    if isinstance(value, list):
+        return [with_names(item, edits, path) for item in value]
+    if not isinstance(value, dict):
+        return value
+    names = {key: edits.get((*path, key), key if path else None) for key in value}
+    return {name: with_names(value[key], edits, (*path, key)) for key, name in names.items() if name is not None}
+
+
+def read_shards(folder, record, shards):
+    for shard in shards:
         start, *others, index = frames((folder / shard.name).read_bytes())
         blocks = [frame for frame in others if frame.kind != 5]
         assert (start.kind, index.kind, index.offset, index.token) == (1, 3, shard.index_offset, shard.token)
@@ -331,8 +357,7 @@ def read_snapshot(folder):
         for block in blocks:
             header = pb.SnapshotTensorMetadata.FromString(block.header)
             schema = header.schema if block.kind == 4 else summary.schema_1001
-            for element in read_block(json.loads(schema)["spec"], block.header, block.body, block.count, dictionaries):
-                yield as_type(element, whole)
+            yield from read_block(json.loads(schema)["spec"], block.header, block.body, block.count, dictionaries)
 
 
 def read_dictionaries(summary, copies):
@@ -381,6 +406,10 @@ def test_it_reads_every_encoding():
     assert_same(read_snapshot(ENCODINGS_SAMPLE), varied(SAMPLE_LENGTH))
     assert_same(read_snapshot(PHRASES_SAMPLE), prose(SAMPLE_LENGTH))
     assert_same(read_snapshot(PATCHES_SAMPLE), tokenized(40))
+
+
+def test_it_reads_fragments():
+    assert_same(read_snapshot(REVISED_SAMPLE), expected_revisions()[-1])
 
 
 def test_it_reads_version_1001_and_both_versions_together(path):
