@@ -24,7 +24,7 @@ from snapshot_io._catalog.metadata import (
     schema_of,
 )
 from snapshot_io._columns.columns import Chunk
-from snapshot_io._columns.containers import offsets_of
+from snapshot_io._columns.containers import offsets_of, ranges_joined
 from snapshot_io._columns.dtypes import Array
 from snapshot_io._formats.table import Info, Placement, Salvageable, StoredTable
 from snapshot_io._proto.snapshot_pb2 import Revision, Shard, SnapshotMetadataRecord
@@ -58,7 +58,9 @@ class ListedTable(StoredTable, Salvageable):
             max(1, self.record.manifest.revision.number) if self.record.version in COLUMNAR_VERSIONS else None
         )
         self._held: object = None
-        self.storage = storage.for_version(self.fingerprint, sum(s.stored_bytes for s in self.record.manifest.shards))
+        # No name is used twice in a history, so its revisions share what is downloaded.
+        version = self.record.manifest.revision.origin or self.fingerprint
+        self.storage = storage.for_version(version, sum(s.stored_bytes for s in self.record.manifest.shards))
         self.name = storage.root
         self.outline = schema_of(self.record, file)
         self.metadata_json = self.record.manifest.metadata
@@ -158,6 +160,11 @@ class ListedTable(StoredTable, Salvageable):
 
     def read(self, starts: Array, stops: Array, columns: Sequence[int], in_a_pass: bool = False) -> Chunk:
         return self._retrying(super().read, starts, stops, columns, in_a_pass)
+
+    def _read_again(self, starts: Array, stops: Array, columns: Sequence[int], rows: Array) -> Chunk:
+        """Some rows of an earlier read."""
+        positions = ranges_joined(starts, stops)[rows]
+        return self.read(positions, positions + 1, columns)
 
     def _retrying(self, read: Callable[..., T], *arguments: Any) -> T:
         """`read(*arguments)`. Bytes from a network or a cache are fetched anew before they count as damage."""

@@ -3,6 +3,7 @@
 import contextlib
 
 from snapshot_io._base.errors import (
+    IncompleteSnapshotError,
     Malformed,
     Problem,
     SnapshotError,
@@ -46,7 +47,12 @@ def open_table(storage: Storage, revision: int | str | None = None) -> StoredTab
             table = table_from(folder, latest)
         else:
             history = History.required(folder, latest)
-            table = table_from(folder, history.metadata_of(history.find(revision)))
+            try:
+                table = table_from(folder, history.metadata_of(history.find(revision)))
+            except IncompleteSnapshotError:
+                if read_metadata(folder) == latest:
+                    raise
+                continue
             assert isinstance(table, ListedTable)
             table.latest = history.fingerprint
         # A removal that began before the hold shows in the metadata.

@@ -108,14 +108,14 @@ def test_an_overwrite_frees_all_but_the_tagged(path, format):
     assert len(sio.revise(path, sio.open(path, "scored"))) == 25
     sio.tag(path, "scored", delete=True)
     sio.convert(path, path, mode="overwrite", format=format)
-    assert [name for name in contents(path) if not name.endswith((".pb", ".metadata"))] == [
-        shard_files(path)[0].relative_to(path).as_posix()
-    ]
+    assert len(shard_files(path)) == sio.open(path).info.num_shards
     assert not (path / "revisions").exists()
 
 
 @holds_bytes
-@pytest.mark.parametrize("remove", [partial(sio.prune, keep=1, delete=True), partial(sio.write, elements=[9], mode="overwrite")])
+@pytest.mark.parametrize(
+    "remove", [partial(sio.prune, keep=1, delete=True), partial(sio.write, elements=[9], mode="overwrite")]
+)
 def test_an_open_revision_stays_until_it_is_closed(path, remove):
     appended(path, 3)
     reader = pickle.loads(pickle.dumps(sio.open(path, 2)[1:]))

@@ -7,7 +7,14 @@ from pathlib import Path
 import numpy as np
 from hypothesis import settings
 from hypothesis import strategies as st
-from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule, run_state_machine_as_test
+from hypothesis.stateful import (
+    RuleBasedStateMachine,
+    initialize,
+    invariant,
+    precondition,
+    rule,
+    run_state_machine_as_test,
+)
 
 import snapshot_io as sio
 
@@ -87,7 +94,9 @@ class Revisions(RuleBasedStateMachine):
         values = [{key: value_for(row["id"] + self.number, kind)} for row in self.rows]
         others = sio.open(self.path).select("id", *(own for own in self.keys() if own != key))
         sio.revise(self.path, sio.zip(others, sio.write(self.folder / "side", values, mode="overwrite")))
-        self.commit([row | own for row, own in zip(self.rows, values, strict=True)], self.kinds[self.number] | {key: kind})
+        self.commit(
+            [row | own for row, own in zip(self.rows, values, strict=True)], self.kinds[self.number] | {key: kind}
+        )
 
     @precondition(lambda self: self.rows)
     @rule(key=st.sampled_from(KEYS), is_nested=st.booleans())

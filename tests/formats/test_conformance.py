@@ -97,7 +97,9 @@ def one_by_one(table, columns):
 
 
 def test_every_stored_table_has_a_case(case_named):
-    assert {type(case_named(name).table()) for name in [*OURS, "columnar revised", *THEIRS]} == concrete_subclasses(StoredTable)
+    assert {type(case_named(name).table()) for name in [*OURS, "columnar revised", *THEIRS]} == concrete_subclasses(
+        StoredTable
+    )
 
 
 def test_every_version_of_tensorflow_has_a_quick_case():

@@ -104,7 +104,10 @@ def test_a_deleted_element_is_gone_unless_a_tag_holds_it(path):
     sio.tag(path, "v1", delete=True)
     sio.prune(path, keep=1, delete=True)
     assert not is_there()
-    assert {name.partition("/")[0] for name in contents(path) if "run-" not in name} == {"snapshot.metadata", "revisions"}
+    assert {name.partition("/")[0] for name in contents(path) if "run-" not in name} == {
+        "snapshot.metadata",
+        "revisions",
+    }
     assert len(contents(path / "revisions")) == 1
 
 
@@ -113,4 +116,8 @@ def test_the_categories_of_deleted_elements_go_too(path):
     names = pa.DictionaryArray.from_arrays(pa.array([2, 1, 0], pa.int8()), ["zoe", "secret", "al"], ordered=True)
     sio.revise(path, sio.write(path, pa.table({"name": names}))[::2])
     column = sio.compact(path).to_arrow()["name"].chunk(0)
-    assert (column.dictionary.to_pylist(), column.to_pylist(), column.type) == (["zoe", "al"], ["al", "zoe"], names.type)
+    assert (column.dictionary.to_pylist(), column.to_pylist(), column.type) == (
+        ["zoe", "al"],
+        ["al", "zoe"],
+        names.type,
+    )

@@ -18,9 +18,9 @@ from tests.support.docstrings import faults_in, run_example, with_examples
 from tests.support.elements import assert_same, flip, ids, noise, records, shard_files
 from tests.support.every_kind import EVERY_KIND, HINTS
 from tests.support.loopback import has_only_loopback
-from tests.support.revised import expected_revisions, write_revisions
 from tests.support.pages import run_page
 from tests.support.plain import plain
+from tests.support.revised import expected_revisions, write_revisions
 from tests.support.web import Reply
 
 ARROW_TYPES = {

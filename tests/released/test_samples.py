@@ -79,11 +79,20 @@ def test_the_sample_of_revisions_opens_whole():
 
 def test_the_split_the_shuffle_and_a_state_of_that_sample_stay_the_same():
     snap = sio.open(REVISED_SAMPLE)
-    assert snap.split([0.7, 0.3])[1].to_numpy()["key"].tolist() == "SPLIT"
-    assert snap.shuffle(0, window_bytes=600).to_numpy()["key"].tolist()[:8] == "SHUFFLE"
+    assert snap.split([0.7, 0.3])[1].to_numpy()["key"].tolist() == [2, 4, 6, 8, 9, 25, 26, 27, 31, 32]
+    assert snap.shuffle(0, window_bytes=600).to_numpy()["key"].tolist()[:8] == [38, 25, 5, 41, 22, 34, 4, 20]
     loader = sio.Loader(sio.open(REVISED_SAMPLE, 5), 10, shuffle=True)
-    loader.load_state_dict("STATE")  # Of revision 3.
-    assert [batch["key"].tolist() for batch in loader] == "REST"
+    state = {"snapshot_io": 1, "snapshot": [3953718366905154577, 25, 1336, 4], "shuffle": 1, "seed": 0}
+    state |= {
+        "drop_remainder": 0,
+        "window_bytes": 33554432,
+        "epoch": 0,
+        "stages": [],
+        "workers": 1,
+        "lanes": [[0, [[1, 10, 1]]]],
+    }
+    loader.load_state_dict(state)  # Of revision 4.
+    assert [batch["key"].tolist() for batch in loader] == [[20, 29, 37, 36, 26, 33, 27, 6, 32, 5], [4, 22, 39, 25, 8]]
 
 
 def test_the_sample_of_version_1002_still_knows_what_it_can_widen_to(path):

@@ -29,8 +29,6 @@ SCENARIOS = {
 }
 
 
-
-
 def with_history(path):
     """Three revisions, of which only the tagged first has some shards."""
     sio.write(path, OLD)
@@ -79,7 +77,11 @@ def set_up(scenario, root):
     if first:
         first(root / "s", OLD)
     new = [OLD, OLD + elements] if options.get("mode") == "append" else [elements]
-    return state_of(root / "s"), [([exact(e) for e in own], ()) for own in new], lambda: sio.write(root / "s", elements, **SMALL, **options)
+    return (
+        state_of(root / "s"),
+        [([exact(e) for e in own], ()) for own in new],
+        lambda: sio.write(root / "s", elements, **SMALL, **options),
+    )
 
 
 @pytest.mark.parametrize("scenario", [*SCENARIOS, *(pytest.param(name, marks=pytest.mark.slow) for name in CHANGES)])

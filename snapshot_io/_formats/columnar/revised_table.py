@@ -19,6 +19,7 @@ from snapshot_io._columns.columns import Chunk, interleaved
 from snapshot_io._columns.containers import cut_ranges, equal_groups, offsets_of, ranges_joined
 from snapshot_io._columns.dtypes import INT64, Array
 from snapshot_io._formats.columnar.fragments import Fragment, fragments_in
+from snapshot_io._formats.columnar.gather import UncutChunk
 from snapshot_io._formats.columnar.shards import check_shards
 from snapshot_io._formats.columnar.table import ColumnarTable
 from snapshot_io._formats.listed_table import ListedTable
@@ -65,17 +66,6 @@ class _Selection(NamedTuple):
 
     def chunk(self, chunks: Sequence[Chunk], size: int) -> Chunk:
         return Chunk(size, self.arranged([chunk.columns for chunk in chunks], size))
-
-
-class _Uncut(NamedTuple):
-    """Some elements of one section, to be picked from."""
-
-    size: int
-    selection: _Selection
-    parts: list[Pickable]
-
-    def take(self, rows: Array) -> Chunk:
-        return self.selection.chunk([part.take(rows) for part in self.parts], len(rows))
 
 
 class RevisedTable(ListedTable):
@@ -169,7 +159,18 @@ class RevisedTable(ListedTable):
             return super().read_uncut(starts, stops, columns)
         selection = self._selection(section, columns)
         reads = [partial(one.table.read_uncut, *one.ranges(starts, stops), own) for one, own in selection.sources]
-        return _Uncut(int((stops - starts).sum()), selection, self._side_by_side(reads))
+        parts: list[Any] = self._side_by_side(reads)
+        chunks = [part.chunk if isinstance(part, UncutChunk) else part for part in parts]
+        strings = {
+            first + number: own
+            for part, first in zip(parts, offsets_of([len(chunk.columns) for chunk in chunks]).tolist(), strict=False)
+            for number, own in (part.strings.items() if isinstance(part, UncutChunk) else ())
+        }
+        return UncutChunk(
+            selection.chunk(chunks, int((stops - starts).sum())),
+            {number: strings[place] for number, place in enumerate(selection.places) if place in strings},
+            partial(self._read_again, starts, stops, columns),
+        )
 
     def read_one(self, position: int, columns: Sequence[int]) -> list[Any]:
         selection = self._selection_at(position, columns)

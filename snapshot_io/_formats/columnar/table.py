@@ -136,10 +136,7 @@ class ColumnarTable(ListedTable):
         return take(join([chunk, self.read(starts[plain], stops[plain], columns, in_a_pass)]), rows)
 
     def read_uncut(self, starts: Array, stops: Array, columns: Sequence[int]) -> Pickable:
-        def read_again(rows: Array) -> Chunk:
-            positions = ranges_joined(starts, stops)[rows]
-            return self.read(positions, positions + 1, columns)
-
+        read_again = partial(self._read_again, starts, stops, columns)
         uncut = self._kernel and self._by_kernel(self._kernel.read_uncut, starts, stops, columns, read_again)
         return uncut or super().read_uncut(starts, stops, columns)
 
