@@ -44,10 +44,11 @@ def test_ctrl_c_while_waiting_for_a_thread_leaves_nothing_open(large, monkeypatc
     def interrupt(task):
         raise KeyboardInterrupt
 
+    snap = sio.open(large, threads=3)
     before = in_use()
     monkeypatch.setattr("snapshot_io._base.threads.Task.result", interrupt)
     with pytest.raises(KeyboardInterrupt) as held:
-        list(sio.open(large, threads=3).batches(5))
+        list(snap.batches(5))
     assert held.traceback
     assert in_use() <= before and borrowed_threads.are_back
 

@@ -14,7 +14,7 @@ from collections.abc import Callable, Iterable, Sequence
 from snapshot_io._base.errors import IncompleteSnapshotError, Problem, SnapshotError, SnapshotExistsError
 from snapshot_io._base.limits import MAX_METADATA_BYTES
 from snapshot_io._catalog.history import BACKUP_FOLDER, History, backup_name, remove_other_backups, remove_unused
-from snapshot_io._catalog.metadata import METADATA_NAME, encode_metadata, read_metadata, revision_id
+from snapshot_io._catalog.metadata import COLUMNAR_VERSIONS, METADATA_NAME, encode_metadata, read_metadata, revision_id
 from snapshot_io._catalog.runs import (
     RunListing,
     RunMarker,
@@ -112,7 +112,7 @@ class Commit:
             history = History(self.storage, self.previous)
             files = history.pass_on(record, rests_on)
             metadata = encode_metadata(record)
-            side_files = self._side_files_of(metadata)
+            side_files = {} if record.version in COLUMNAR_VERSIONS else self._side_files_of(metadata)
             if record.manifest.revision.has_backup:
                 files[backup_name(record, metadata)] = metadata
             self._history_files += files

@@ -131,7 +131,7 @@ def say_measurements(results: Iterable[Measurement]) -> None:
 def _earlier_bytes(snap: sio.Snapshot) -> int | None:
     """The space that only the earlier revisions of a snapshot take. None if a file that tells is damaged."""
     table = view_of(snap).table
-    if not isinstance(table, ListedTable) or not table.revision:
+    if not isinstance(table, ListedTable) or (table.latest == table.fingerprint and (table.revision or 1) == 1):
         return 0
     with contextlib.suppress(sio.SnapshotError, OSError):
         return History(table.storage, read_metadata(table.storage)).earlier_bytes()

@@ -50,7 +50,7 @@ def test_a_tag_never_moves(path):
     appended(path, 2)
     sio.tag(path, "v1", 1)
     sio.tag(path, "v1", 1)
-    with pytest.raises(sio.SnapshotExistsError, match="already names revision 1.*delete=True"):
+    with pytest.raises(sio.SnapshotExistsError, match=r"already names revision 1.*delete=True"):
         sio.tag(path, "v1")
     sio.tag(path, "v1", delete=True)
     sio.tag(path, "v1")
@@ -96,7 +96,7 @@ def test_prune_keeps_the_last_and_the_tagged(path):
     assert sum(len(data) for name, data in before.items() if "run-" in name and name not in contents(path)) == sum(
         item.bytes for item in listed if item.removable
     )
-    with pytest.raises(sio.SnapshotNotFoundError, match="Revision 3 .* was removed"):
+    with pytest.raises(sio.SnapshotNotFoundError, match=r"Revision 3 .* was removed"):
         sio.open(path, 3)
     assert sio.verify(path).ok and sio.prune(path, quiet_hours=0) == []
 

@@ -126,7 +126,12 @@ def test_a_view_gives_the_elements(case, threads):
     count = len(case.elements)
     batches = list(view.batches(4))
     assert len(batches) == len(range(0, count, 4))
-    assert_same([row_of(batches[i // 4], i % 4) for i in range(count)], case.elements)
+    rows = [row_of(batches[i // 4], i % 4) for i in range(count)]
+    # A batch has None for a key that is absent.
+    assert_same(
+        rows,
+        [dict.fromkeys(row) | own if type(own) is dict else own for row, own in zip(rows, case.elements, strict=True)],
+    )
 
 
 def test_read_one_gives_the_element_at_each_position(case):

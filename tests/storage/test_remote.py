@@ -82,7 +82,11 @@ def test_of_two_writers_the_second_to_commit_is_refused(s3, options, filesystem)
         with pytest.raises(sio.SnapshotExistsError):
             second.close()
     assert list(sio.open(s3.url, **options)) == [1, 1]
-    assert len(filesystem.find(s3.url)) == 3
+    assert sorted(name.rpartition(".")[2] for name in filesystem.find(s3.url)) == [
+        "metadata",
+        "revision",
+        *["snapshot"] * 2,
+    ]
 
 
 def test_requests_are_few_and_select_fetches_only_its_columns(s3, options):

@@ -26,6 +26,7 @@ def test_append_leaves_the_old_files_alone(path):
     assert_same(snap, records(6))
     assert (snap.metadata, snap.info.compression, ids(reader)) == ({"a": 1}, "none", list(range(5)))
     assert before == {file: file.stat().st_mtime_ns for file in before}
+    del reader, writer, snap
     sio.write(path, [1], mode="overwrite")
     assert len(shard_files(path)) == 1
 
