@@ -49,7 +49,7 @@ class Deletions:
 
     def mask(self, num_rows: int) -> Array:
         """True for each row that stays."""
-        return (np.arange(len(self.runs) + 1) % 2 == 0).repeat(np.append(self.runs, num_rows - self.end))
+        return np.repeat(np.arange(len(self.runs) + 1) % 2 == 0, np.append(self.runs, num_rows - self.end))
 
     def after(self, stays: Array) -> "Deletions":
         """These, and the further ones that a mask over all the positions makes."""

@@ -221,12 +221,8 @@ class History:
                 raise incomplete(self.storage.describe(name), "is missing, and is the backup of the metadata")
 
     def earlier_bytes(self) -> int:
-        """The space that only earlier revisions take."""
-        latest = len(self.record.manifest.shards)
-        if not (files := self.files()):
-            return 0
-        sizes = [entry.size for name, entry in _files_in(self.storage, HISTORY_FOLDER).items() if name in files]
-        return sum(sizes) + sum(shard.stored_bytes for shard in self.shards()[latest:])
+        """The size of the shards that only earlier revisions have."""
+        return sum(shard.stored_bytes for shard in self.shards()[len(self.record.manifest.shards) :])
 
     def is_held(self, number: int) -> bool:
         """Whether a process is known to have a kept revision open."""

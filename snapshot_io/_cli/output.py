@@ -131,10 +131,11 @@ def say_measurements(results: Iterable[Measurement]) -> None:
 def _earlier_bytes(snap: sio.Snapshot) -> int | None:
     """The space that only the earlier revisions of a snapshot take. None if a file that tells is damaged."""
     table = view_of(snap).table
-    if not isinstance(table, ListedTable) or (table.latest == table.fingerprint and (table.revision or 1) == 1):
+    if not isinstance(table, ListedTable):
         return 0
     with contextlib.suppress(sio.SnapshotError, OSError):
-        return History(table.storage, read_metadata(table.storage)).earlier_bytes()
+        latest = table.metadata if table.latest == table.fingerprint else read_metadata(table.storage)
+        return History(table.storage, latest).earlier_bytes()
     return None
 
 
@@ -166,8 +167,8 @@ def say_info(snap: sio.Snapshot, as_json: bool) -> None:
     if as_json:
         created = facts.created and facts.created.isoformat()
         more = {"created": created, "fields": [entry for _, entry in fields], "metadata": snap.metadata}
-        more["earlier_revisions_bytes"] = earlier
-        say_json(dataclasses.asdict(facts) | more | {"field_sizes": _sizes_as_json(fields, sizes)})
+        in_bytes = {"earlier_revisions_bytes": earlier, "field_sizes": _sizes_as_json(fields, sizes)}
+        say_json(dataclasses.asdict(facts) | more | in_bytes)
         return
     rows = {
         "path": facts.path,
@@ -177,7 +178,7 @@ def say_info(snap: sio.Snapshot, as_json: bool) -> None:
         "elements": f"{facts.num_elements:,}",
         "shards": f"{facts.num_shards:,}",
         "size": format_bytes(facts.stored_bytes),
-        "earlier revisions": earlier and format_bytes(earlier),
+        "earlier revisions": format_bytes(earlier) if earlier or (earlier == 0 and (facts.revision or 1) > 1) else "",
         "run id": facts.run_id,
         "created": _time(facts.created),
         "graph hash": facts.graph_hash,

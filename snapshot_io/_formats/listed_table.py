@@ -49,7 +49,7 @@ class ListedTable(StoredTable, Salvageable):
 
     def __init__(self, storage: Storage, metadata: bytes, record: SnapshotMetadataRecord | None = None) -> None:
         file = storage.describe(METADATA_NAME)
-        self._metadata = metadata
+        self.metadata = metadata
         self.record = record or decode_metadata(metadata, file)
         check_readable(self.record.manifest.features, storage.root)
         self.fingerprint = self.record.manifest.history.fingerprint or fingerprint_of(metadata)
@@ -77,7 +77,7 @@ class ListedTable(StoredTable, Salvageable):
         self._file_starts = offsets_of(list(map(elements_of, self.shards))).data
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), (self.storage, self._metadata), [self.latest]
+        return type(self), (self.storage, self.metadata), [self.latest]
 
     def __setstate__(self, state: list[str]) -> None:
         (self.latest,) = state
@@ -136,7 +136,7 @@ class ListedTable(StoredTable, Salvageable):
             compression=record.manifest.compression,
             num_elements=self.length(),
             num_shards=len(self.shards),
-            stored_bytes=(record.manifest.history.metadata_bytes or len(self._metadata)) + sum(self._sizes),
+            stored_bytes=(record.manifest.history.metadata_bytes or len(self.metadata)) + sum(self._sizes),
             run_id=record.run_id,
             created=created_at(record),
             graph_hash=record.graph_hash,

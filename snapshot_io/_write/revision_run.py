@@ -82,7 +82,7 @@ class RevisionRun:
         record.CopyFrom(base.record)
         manifest = record.manifest
         for name in ("shards", "fragments", "deletions", "revision", "resumable", "resumes_from"):
-            manifest.ClearField(name)  # type: ignore[arg-type]
+            manifest.ClearField(name)
         manifest.features.to_read[:] = [name for name in manifest.features.to_read if name != FRAGMENTS]
         store_fragments(manifest, fragments, gaps)
         finish_record(record, self.options.format, schema, self._commit.run_id)

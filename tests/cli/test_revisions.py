@@ -21,7 +21,7 @@ def test_the_life_of_a_history(path):
         (3, ["scored"]),
     ]
     info = as_json("info", path)
-    assert info["earlier_revisions_bytes"] + info["stored_bytes"] + size_of(path / "revisions/latest") == size_of(path)
+    assert info["earlier_revisions_bytes"] + info["stored_bytes"] + size_of(path / "revisions") == size_of(path)
     assert "earlier revisions" in run("info", path)
     assert "kept by the tag 'scored'" in run("prune", path, "--keep", 1)
     for name in ("first", "scored"):

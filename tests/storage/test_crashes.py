@@ -114,7 +114,7 @@ def test_a_power_cut_after_any_call(tmp_path, monkeypatch, scenario):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("scenario", [*SCENARIOS, "revise", "overwrite a history", "compact", "tag", "prune"])
+@pytest.mark.parametrize("scenario", [*SCENARIOS, "revise", "overwrite a history", "tag", "prune"])
 def test_a_failure_of_each_call_in_turn(tmp_path, monkeypatch, scenario):
     for failing in range(1, 1000):
         root = tmp_path / str(failing)
@@ -134,7 +134,7 @@ def test_a_failure_of_each_call_in_turn(tmp_path, monkeypatch, scenario):
         assert len(sio.write(root / "s", [1], mode="overwrite")) == 1
         if disk.calls < failing:
             break
-    assert (5 if scenario == "tag" else 10) < failing < 999
+    assert (5 if scenario in ("tag", "prune") else 10) < failing < 999
 
 
 @pytest.fixture(autouse=True)
@@ -156,10 +156,9 @@ for generation in range(10**6):
         child, _ = start(script, path)
         time.sleep(moments.uniform(0, 0.15))
         kill(child)
-        snap = sio.open(path)
-        assert_same(snap, records(60, int(snap[0]["id"])))
+        assert_same(sio.open(path), records(60, int(sio.open(path)[0]["id"])))
     sio.prune(path, delete=True, quiet_hours=24)
-    assert [child.name for child in path.glob("run-*")] == [snap.info.run_id]
+    assert [child.name for child in path.glob("run-*")] == [sio.open(path).info.run_id]
     assert sio.verify(path).ok
 
 

@@ -34,6 +34,7 @@ from snapshot_io._formats.columnar.tensors import BlockBody, StoredTensor
 from snapshot_io._formats.table import Range
 from snapshot_io._proto.snapshot_pb2 import SnapshotTensorMetadata, TensorMetadata
 from snapshot_io._schema.schema import Conversion, Schema
+from snapshot_io._schema.selection import edited
 from snapshot_io._storage.base import InputFile, Prefetched, merged
 
 _ROLES = (TensorMetadata.VALUES, TensorMetadata.LENGTHS, TensorMetadata.SHAPES)
@@ -288,7 +289,7 @@ class _BlockSchema:
 
     def __init__(self, schema: Schema, target: Schema, fields: Fields | None) -> None:
         self.schema = schema
-        shown, self._stored_columns = fields.shown(schema.root) if fields else (schema.root, range(len(schema.columns)))
+        shown, self._stored_columns = fields.shown(schema.root) if fields else edited(schema.root, {})
         self._shown = schema.with_root(shown)
         self._target = target
         self._conversions: Cache[Conversion] = Cache()

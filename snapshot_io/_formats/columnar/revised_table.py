@@ -217,7 +217,8 @@ class RevisedTable(ListedTable):
         return self._with_order(Placement(self._files[0], raw_bytes_of(self.record)))
 
     def blocks_in(self, files: Sequence[int]) -> list[Blocks]:
-        found, all_files = [], self._files[1]
+        found: list[Blocks] = []
+        all_files = self._files[1]
         for _, group in groupby(files, lambda file: id(all_files[file][0])):
             own = list(group)
             stored = all_files[own[0]][0].table.blocks_in([all_files[file][1] for file in own])

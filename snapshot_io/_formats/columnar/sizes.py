@@ -23,7 +23,7 @@ from snapshot_io._formats.columnar.shards import ShardIndex, read_index
 from snapshot_io._formats.listed_table import ListedTable, check_size
 from snapshot_io._proto.snapshot_pb2 import Shard, SnapshotTensorMetadata, Stream, TensorMetadata
 from snapshot_io._schema.schema import Schema
-from snapshot_io._schema.selection import column_paths
+from snapshot_io._schema.selection import column_paths, edited
 from snapshot_io._storage.base import Prefetched
 
 SAMPLED_BLOCKS = 64
@@ -120,7 +120,7 @@ def _weighted_headers(
 def _present_paths(fields: Fields | None, schema: str) -> list[Path | None]:
     """For each column of a block, the path that its field has now, or None if that is dropped."""
     root = Schema.from_json(schema).root
-    shown, columns = fields.shown(root) if fields else (root, range(len(root.columns)))
+    shown, columns = fields.shown(root) if fields else edited(root, {})
     return list(map(dict(zip(columns, column_paths(shown), strict=True)).get, range(len(root.columns))))
 
 
