@@ -1,5 +1,6 @@
 """Deletions: a set of deleted rows as a manifest stores it, and the arithmetic between rows and positions."""
 
+import bisect
 from collections.abc import Sequence
 
 import numpy as np
@@ -23,6 +24,7 @@ class Deletions:
         # Stretch n of the rows that stay begins at the position cuts[n], after shifts[n] deleted ones.
         self._cuts = np.append(offsets_of(self.runs[::2]), _MOST_ROWS)
         self._shifts = offsets_of(self.runs[1::2])
+        self._cut_list = self._cuts.data  # Indexing a memoryview gives plain ints.
         self.count = int(self._shifts[-1])
 
     @classmethod
@@ -37,7 +39,7 @@ class Deletions:
         if number > len(manifest.deletions):
             raise Malformed("it lacks a list of deletions")
         stored = manifest.deletions[number - 1].runs
-        runs = np.fromiter(stored, np.uint64, len(stored))
+        runs = np.array(stored, np.uint64)
         if len(runs) % 2 or runs.sum(dtype=float) >= _MOST_ROWS / 2 or not runs[1:].all():
             raise Malformed("a list of deletions is impossible")
         return cls(runs.astype(INT64))
@@ -65,7 +67,9 @@ class Deletions:
         return np.asarray(positions + self._shifts[self._cuts.searchsorted(positions, "right") - 1])
 
     def row(self, position: int) -> int:
-        return position + int(self._shifts[self._cuts.searchsorted(position, "right") - 1]) if self.count else position
+        return (
+            position + int(self._shifts[bisect.bisect_right(self._cut_list, position) - 1]) if self.count else position
+        )
 
     def positions(self, rows: Array) -> Array:
         """How many of the rows before each stay."""
@@ -76,6 +80,14 @@ class Deletions:
         """The rows at some ranges of positions, as ranges."""
         if not self.count:
             return starts, stops
+        if len(starts) == 1:  # As in a scan, for which this is several times as quick.
+            first, end = (
+                bisect.bisect_right(self._cut_list, starts[0]) - 1,
+                bisect.bisect_left(self._cut_list, stops[0]),
+            )
+            cuts, shifts = self._cuts[first : end + 1].copy(), self._shifts[first:end]
+            cuts[0], cuts[-1] = starts[0], stops[0]
+            return cuts[:-1] + shifts, cuts[1:] + shifts
         starts, stops, stretches = cut_ranges(self._cuts, starts, stops)
         shifts = self._shifts[stretches]
         return starts + shifts, stops + shifts

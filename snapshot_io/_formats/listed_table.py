@@ -124,7 +124,7 @@ class ListedTable(StoredTable, Salvageable):
         if not self.record.manifest.HasField("revision"):
             return placement
         order_bytes = order_bytes_of(self.record)
-        blocks = self.as_it_was(self.length(), order_bytes)[1].block_starts
+        blocks = self.as_it_was(self.length(), order_bytes)[1].block_starts if self.base.block_elements else None
         return placement._replace(order_bytes=order_bytes, block_starts=blocks)
 
     def info(self) -> Info:

@@ -90,6 +90,9 @@ class RevisedTable(ListedTable):
         self._ends = self._firsts + np.array([source.fragment.length for source in self.sources], INT64)
         self._cuts = np.unique(np.concatenate([[0, self.length()], self._firsts, self._ends]))
         self._cut_list = self._cuts.tolist()
+        if self.costs.gathers:
+            # A read takes a call for each fragment, so it pays to make fewer.
+            self.costs = self.costs._replace(task_bytes=self.costs.task_bytes * 3)
 
     def _source(self, fragment: Fragment) -> _Source:
         root, outline, columns = self.outline.root, self.outline, list(range(len(self.outline.columns)))
