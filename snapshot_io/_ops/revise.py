@@ -76,8 +76,8 @@ def revise(
         stays, paths = _traced(wanted, base)
         schema = wanted.projection.schema
         edits, copied = _edits(base.outline.root, schema.root, paths)
-        before = np.concatenate([[0], stays.cumsum()])
-        fragments = [_revised(fragment, stays, before, edits, base) for fragment in fragments_in(base.record)]
+        gone = Deletions.of(stays)
+        fragments = [_revised(fragment, stays, gone, edits, base) for fragment in fragments_in(base.record)]
         if copied is None and wanted.length():
             run.progress.expect(wanted.length())
             shards, schema = run.write(wanted)
@@ -202,14 +202,14 @@ def _edits(old: FieldType, new: FieldType, paths: dict[Path, Path]) -> tuple[Edi
     return edits, copied
 
 
-def _revised(fragment: Fragment, stays: Array, before: Array, edits: Edits | None, base: ListedTable) -> Fragment:
+def _revised(fragment: Fragment, stays: Array, gone: Deletions, edits: Edits | None, base: ListedTable) -> Fragment:
     own = stays[fragment.first : fragment.first + fragment.length]
     fields = fragment.fields
     if edits is not None:
         root = base.outline.root
         fields = (fields or Fields.named(root.keys if root.is_dict else ())).then(edits)
     deleted = fragment.deleted if own.all() else fragment.deleted.after(own)
-    return Fragment(fragment.shards, int(before[fragment.first]), deleted, fields)
+    return Fragment(fragment.shards, int(gone.positions(np.array([fragment.first]))[0]), deleted, fields)
 
 
 def _gaps(base: ListedTable, stays: Array, latest: ListedTable) -> Deletions:

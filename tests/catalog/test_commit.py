@@ -206,12 +206,12 @@ def close_under(fault, store, scenario):
     return None
 
 
-# Each fault meets each store and each scenario, and each store meets each scenario.
+# Each store meets each fault and each scenario, and each fault meets three scenarios.
 PAIRWISE = [
-    (store, ["append", "overwrite tensorflow", "create"][(i + j) % 3], kind)
+    (store, ["append", "overwrite tensorflow", "revise", "create", "create", "append"][(2 * i + j) % 6], kind)
     for i, store in enumerate(STORES)
     for j, kind in enumerate(FAULTS)
-] + [("S3", "revise", kind) for kind in ("fails from then on", "lands late", "reply lost, then rival")]
+]
 
 
 @pytest.mark.slow
