@@ -107,12 +107,16 @@ def groups(items: Iterable[Any], size: int) -> Iterable[list[Any]]:
     return iter(lambda: list(itertools.islice(remaining, size)), [])
 
 
-def _crops(count: int) -> list[Element]:
+def photos() -> list[np.ndarray]:
     from PIL import Image
 
     # These are load_sample_images(), without the second that importing scikit-learn takes.
     folder = Path(importlib.util.find_spec("sklearn").origin).parent / "datasets/images"
-    return bench.images(count, [np.asarray(Image.open(file)) for file in sorted(folder.glob("*.jpg"))])
+    return [np.asarray(Image.open(file)) for file in sorted(folder.glob("*.jpg"))]
+
+
+def _crops(count: int) -> list[Element]:
+    return bench.images(count, photos())
 
 
 def _jpegs(count: int, cache: Path) -> list[Element]:

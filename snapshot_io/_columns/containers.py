@@ -307,7 +307,7 @@ class Padding(NamedTuple):
         width, kept = self.width(lengths), values
         if width < lengths.max(initial=0):
             counts = np.minimum(lengths, width)
-            kept = _ranges_of(values, lengths.cumsum() - (lengths if self.side == "right" else counts), counts)
+            kept = ranges_of(values, lengths.cumsum() - (lengths if self.side == "right" else counts), counts)
             lengths = counts
         kept = in_dtype(kept, dtype)
         items = filled_with((len(lengths) * width, *values.shape[1:]), fill, values if dtype is None else kept)
@@ -399,7 +399,7 @@ def _copied_by_kernel(target: Array, places: Array, values: Array, starts: Array
     return _kernels.compiled is not None and _kernels.compiled.scatter(target, places, values, starts, starts + counts)
 
 
-def _ranges_of(values: Array, starts: Array, counts: Array) -> Array:
+def ranges_of(values: Array, starts: Array, counts: Array) -> Array:
     """The `counts[i]` items from each `starts[i]` on, end to end."""
     places = counts.cumsum() - counts
     items = np.empty((counts.sum(), *values.shape[1:]), values.dtype)

@@ -3,6 +3,8 @@
 There is one read, `Table.read`, which takes any ranges of positions. A scan, a shuffle's window, a take and a single
 element differ only in those. A stored table reads in three steps: it plans the byte ranges from its indexes, fetches
 them across files with `Storage.read_ranges`, and decodes them.
+
+Less than an element can be read too: `shapes` and `read_items` look into the arrays of one column.
 """
 
 import bisect
@@ -10,18 +12,22 @@ import datetime
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, Protocol
+from functools import partial
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 import numpy as np
 
 from snapshot_io._base.errors import Problem, problem_of
 from snapshot_io._base.limits import MIB
 from snapshot_io._base.profiling import timed
-from snapshot_io._columns.columns import Chunk, join_chunks
-from snapshot_io._columns.containers import offsets_of, ranges_joined
-from snapshot_io._columns.dtypes import Array
+from snapshot_io._base.threads import run_ahead
+from snapshot_io._columns.columns import Chunk, as_varlen, cast_column, encoded_strings, interleaved, join_chunks
+from snapshot_io._columns.containers import VarLen, equal_groups, offsets_of, ranges_joined, ranges_of
+from snapshot_io._columns.dtypes import INT64, Array
 from snapshot_io._schema.schema import Schema
 from snapshot_io._storage.base import Storage
+
+T = TypeVar("T")
 
 # The stored bytes that a read holds at once, however scattered its elements are.
 _FETCHED_BYTES = 32 * MIB
@@ -72,6 +78,7 @@ class Placement(NamedTuple):
     block_starts: "Array | None" = None  # The same for the blocks, in the formats whose shuffles are defined on them.
     dealt_to: Sequence[int] = ()  # The shards' lengths, if the elements were dealt to them in turn.
     order_bytes: int | None = None  # The size that shuffles go by, where that isn't `raw_bytes`.
+    overlap: int = 1  # As an order has it.
 
     @property
     def length(self) -> int:
@@ -110,6 +117,18 @@ class Pickable(Protocol):
     def size(self) -> int: ...
 
     def take(self, rows: Array) -> Chunk: ...
+
+
+class Holder(NamedTuple):
+    """The table that has the items of some of the wanted arrays, with its own positions and column for them.
+
+    With no `table`, they can be had only by reading the arrays whole.
+    """
+
+    chosen: Array  # Which of the wanted ones, ascending.
+    table: "Table | None"
+    positions: Array
+    column: int
 
 
 class Table(ABC):
@@ -163,16 +182,88 @@ class Table(ABC):
         """A read of one element, as its value in each column."""
         return [column[0] for column in self.read(np.array([position]), np.array([position + 1]), columns).columns]
 
-    def item_counts(self, positions: Array, column: int) -> "Array | None":
-        """The sizes of some elements' arrays, in a column that is a field. None if reading them costs no more."""
-        return None
+    def side_by_side(self, reads: Sequence[Callable[[], T]]) -> list[T]:
+        """The results of some reads of the tables under this one, whose waits overlap."""
+        threads = min(len(reads), self.costs.parallel_reads)
+        return list(run_ahead(reads, threads)) if threads > 1 else [read() for read in reads]
 
-    def read_items(self, position: int, column: int, start: int, stop: int) -> "Array | None":
-        """Some of one element's numbers, flat, from a field's last column. None if reading them all costs no more.
+    def holders(self, positions: Array, column: int) -> list[Holder]:
+        """The tables under this one that `shapes` and `read_items` turn to."""
+        return [Holder(np.arange(len(positions)), None, positions, column)]
 
-        They may have the narrower dtype that they were stored in.
+    def shapes(self, positions: Array, column: int, in_bytes: bool = False) -> Array:
+        """The shapes of some elements' arrays, as a VarLen has them, if possible without reading their items.
+
+        Of a pool's, only the product counts: an array that was stored before it became one may still have its axes.
+        With `in_bytes`, which is for strings, each shape is instead the one size of all the element's strings.
         """
-        return None
+
+        def find(holder: Holder) -> list[tuple[Array, Array]]:
+            if holder.table is not None:
+                return [(holder.chosen, holder.table.shapes(holder.positions, holder.column, in_bytes))]
+            return [(chosen, measured(arrays)[rows]) for chosen, arrays, rows in self._whole_arrays(holder)]
+
+        def measured(arrays: VarLen) -> Array:
+            if not in_bytes:
+                return arrays.shapes
+            sizes = list(map(len, encoded_strings(arrays, self.outline.columns[column].dtype)))
+            return np.diff(offsets_of(sizes)[arrays.offsets])[:, None]
+
+        found = self.side_by_side([partial(find, holder) for holder in self.holders(positions, column)])
+        return joined_shapes([part for own in found for part in own])
+
+    def read_items(self, positions: Array, column: int, starts: Array, stops: Array) -> Array:
+        """The items [start, stop) of some elements' arrays, flat and end to end, if possible without reading the rest.
+
+        There is at least one element. They may repeat, and a range may be empty.
+        """
+        spec = self.outline.columns[column]
+
+        def read(holder: Holder) -> list[tuple[Array, Any]]:
+            own, table = holder.chosen, holder.table
+            if table is not None:
+                items = table.read_items(holder.positions, holder.column, starts[own], stops[own])
+                return [(own, cast_column(items, spec.dtype))]
+            return [
+                (chosen, ranges_of(arrays.values, arrays.offsets[rows] + starts[chosen], (stops - starts)[chosen]))
+                for chosen, arrays, rows in self._whole_arrays(holder, int(stops[own].max()) * spec.dtype.itemsize)
+            ]
+
+        found = self.side_by_side([partial(read, holder) for holder in self.holders(positions, column)])
+        return joined_items([part for own in found for part in own], starts, stops)
+
+    def read_items_of_one(self, position: int, columns: Sequence[int], bounds: Sequence[int]) -> list[Array]:
+        """The same for one element in several columns. `bounds` has a start and a stop for each."""
+        pairs = zip(columns, np.reshape(bounds, (-1, 2, 1)), strict=True)
+        return self.side_by_side([partial(self.read_items, np.array([position]), own, *ends) for own, ends in pairs])
+
+    def _whole_arrays(self, holder: Holder, largest: int = 0) -> Iterator[tuple[Array, VarLen, Array]]:
+        """A few at a time, and each once: which of the wanted ones, the arrays, and which of those each is."""
+        distinct, numbers = np.unique(holder.positions, return_inverse=True)
+        count = max(1, int(_FETCHED_BYTES / max(1, largest, self.placement().element_bytes)))
+        for group, chosen in equal_groups(numbers // count):
+            own = distinct[group * count : (group + 1) * count]
+            (arrays,) = self.read(own, own + 1, [holder.column]).columns
+            yield holder.chosen[chosen], as_varlen(arrays), numbers[chosen] % count
+
+
+def joined_shapes(parts: Sequence[tuple[Array, Array]]) -> Array:
+    """Each part has its ascending places in the result, and its shapes."""
+    if len(parts) == 1:
+        return parts[0][1]
+    shapes = np.full((sum(len(own) for _, own in parts), max(own.shape[1] for _, own in parts)), -1, INT64)
+    for chosen, own in parts:
+        shapes[chosen, : own.shape[1]] = own
+    return shapes
+
+
+def joined_items(parts: Sequence[tuple[Array, Array]], starts: Array, stops: Array) -> Array:
+    """Each part has the ascending numbers of its ranges, and their items."""
+    if len(parts) == 1:
+        return parts[0][1]
+    sizes = (stops - starts)[:, None]
+    chunks = [Chunk(len(chosen), [VarLen(items, sizes[chosen])]) for chosen, items in parts]
+    return as_varlen(interleaved(chunks, [chosen for chosen, _ in parts]).columns[0]).values
 
 
 class Visit(NamedTuple):
@@ -205,19 +296,29 @@ def _divided(cuts: Sequence[int], ranges: list[Range]) -> Iterator[tuple[int, li
         done = end - (ranges[end - 1][1] > position)
 
 
+def covering(starts: Array, stops: Array) -> tuple[Array, Array]:
+    """Ascending ranges that don't meet, and hold just what these do."""
+    ascending = starts.argsort(kind="stable")
+    lows, highs = starts[ascending], np.maximum.accumulate(stops[ascending])
+    is_first = np.append(True, lows[1:] > highs[:-1])
+    return lows[is_first], highs[np.append(is_first[1:], True)]
+
+
+def places_in(lows: Array, highs: Array, starts: Array) -> Array:
+    """Where some ranges start once those that cover them lie end to end."""
+    return np.asarray(starts + (offsets_of(highs - lows)[:-1] - lows)[lows.searchsorted(starts, "right") - 1])
+
+
 def in_stored_order(starts: Array, stops: Array) -> tuple[list[Range], "Array | None"]:
     """The same elements, each once, as ascending ranges that don't meet. And which of those to take, unless all."""
     if len(starts) == 1:
         return [(int(starts[0]), int(stops[0]))], None
-    ascending = starts.argsort(kind="stable")
-    lows, highs = starts[ascending], np.maximum.accumulate(stops[ascending])
-    is_first = np.append(True, lows[1:] > highs[:-1])
-    lows, highs = lows[is_first], highs[np.append(is_first[1:], True)]
+    lows, highs = covering(starts, stops)
     ranges = list(zip(lows.tolist(), highs.tolist(), strict=True))
     if (starts[1:] >= stops[:-1]).all():
         return ranges, None
-    shifts = (offsets_of(highs - lows)[:-1] - lows)[lows.searchsorted(starts, "right") - 1]
-    return ranges, ranges_joined(starts + shifts, stops + shifts)
+    places = places_in(lows, highs, starts)
+    return ranges, ranges_joined(places, places + stops - starts)
 
 
 def in_runs(visits: Iterable[Visit], block_starts: Callable[[int], Sequence[int]]) -> list[Visit]:

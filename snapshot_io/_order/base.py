@@ -8,7 +8,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 from itertools import pairwise
-from typing import Any, Literal, NamedTuple, SupportsInt, TypeAlias
+from typing import Any, Literal, NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -31,7 +31,9 @@ class EvenCuts:
         self._length = length
         self._step = step
 
-    def __getitem__(self, number: SupportsInt) -> int:
+    def __getitem__(self, number: Any) -> Any:
+        if isinstance(number, np.ndarray):
+            return np.minimum(number * self._step, self._length)
         return min(int(number) * self._step, self._length)
 
     def searchsorted(self, positions: Any, side: Literal["left", "right"]) -> Any:
@@ -76,6 +78,7 @@ class Order(ABC):
     mixing: Mixing | None = None  # Set if the elements come from a windowed shuffle.
     follows_blocks: bool  # Whether its shuffles deal out `segments()`. Otherwise nothing asks for those.
     digest = ""  # Tells apart the orders that may differ at only a few positions, such as lists of indices.
+    overlap = 1  # About so many neighbours share some of their values, as sliding windows do.
 
     @abstractmethod
     def locate(self, positions: Array) -> Array:
@@ -126,8 +129,9 @@ class Counted(Order):
 
     follows_blocks = False
 
-    def __init__(self, length: int, raw_bytes: int) -> None:
+    def __init__(self, length: int, raw_bytes: int, overlap: int = 1) -> None:
         self.length = length
+        self.overlap = overlap
         self.element_bytes = raw_bytes / max(1, length)
 
     def locate(self, positions: Array) -> Array:
@@ -174,6 +178,7 @@ class Derived(Order):
         self.element_bytes = base.element_bytes
         self.follows_blocks = base.follows_blocks
         self.digest = base.digest
+        self.overlap = base.overlap
 
 
 def sliced(base: Order, positions: range) -> Order:
@@ -338,6 +343,7 @@ class _Joined(Order):
         self.mixing = parts[0].mixing
         self.follows_blocks = parts[0].follows_blocks
         self.digest = parts[0].digest
+        self.overlap = parts[0].overlap
 
     def locate_one(self, position: int) -> int:
         number = int(self._starts.searchsorted(position, "right")) - 1
@@ -457,6 +463,7 @@ class _Forwarding(Order):
         self.base = base
         self.length = base.length
         self.element_bytes = element_bytes
+        self.overlap = base.overlap
         self._offset = offset
 
     def locate(self, positions: Array) -> Array:
@@ -501,14 +508,15 @@ class _Chained(_Forwarding):
     Unlike a plain join, it never counts as shuffled, so its shards are slices whatever its first source is.
     """
 
-    def __init__(self, base: Order, element_bytes: float) -> None:
+    def __init__(self, base: Order, element_bytes: float, overlap: int) -> None:
         super().__init__(base, 0, element_bytes)
+        self.overlap = overlap
 
     def extents(self, start: int, stop: int) -> Iterator[OrderExtent]:
         return self.base.extents(start, stop)
 
     def unmixed(self, start: int, stop: int) -> Order:
-        return _Chained(self.base.unmixed(start, stop), self.element_bytes)
+        return _Chained(self.base.unmixed(start, stop), self.element_bytes, self.overlap)
 
 
 def average_bytes(orders: Sequence[Order]) -> float:
@@ -516,4 +524,4 @@ def average_bytes(orders: Sequence[Order]) -> float:
 
 
 def chained(sources: Sequence[SourceOrder]) -> Order:
-    return _Chained(joined(sources), average_bytes(sources))
+    return _Chained(joined(sources), average_bytes(sources), max(source.overlap for source in sources))

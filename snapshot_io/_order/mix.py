@@ -281,6 +281,8 @@ class Mixture(Order):
         self.element_bytes = element_bytes
         self.digest = digest
         self.first = first
+        spans = [order.overlap * self.length // order.length for order in sources if order.overlap > 1 and order.length]
+        self.overlap = max(spans, default=1)
         self._skipped = schedule.counts_at(first)
 
     def ranges(self, start: int, stop: int) -> list[tuple[int, int]]:

@@ -80,6 +80,7 @@ class Masked(Order):
     def __init__(self, base: Order, make: Callable[[], tuple[Bitmap, str]]) -> None:
         self.base = base
         self.element_bytes = base.element_bytes
+        self.overlap = base.overlap
         self._make = make
 
     def __getstate__(self) -> dict[str, Any]:

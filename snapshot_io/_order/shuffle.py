@@ -2,7 +2,7 @@
 
 A windowed shuffle has two steps. `Dealt` shuffles segments of neighbours, or `_SegmentsShuffled` does where those
 follow the stored blocks. `_WindowShuffled` then permutes the elements within each window. `Uniform` permutes them all
-in one step.
+in one step. Where neighbours overlap, `_Strided` first sets them apart.
 """
 
 import math
@@ -45,7 +45,8 @@ def shuffled(order: Order, key: int, window_bytes: int, segment_bytes: int | Non
         return order
     mixing = Mixing(key, window_bytes, segment_bytes)
     deal = _SegmentsShuffled if order.follows_blocks else Dealt
-    return _WindowShuffled(deal(order.unmixed(0, order.length), mixing), mixing)
+    base = order.unmixed(0, order.length)
+    return _WindowShuffled(deal(_Strided(base) if base.overlap > 1 else base, mixing), mixing)
 
 
 def part(order: Order, start: int, stop: int) -> Order:
@@ -106,6 +107,24 @@ def _segment_count(order: Order, mixing: Mixing) -> int:
     """About how many segments an order is cut into."""
     segment_bytes = mixing.window_bytes / _segments_in_full_window(mixing)
     return min(order.length, math.ceil(_bytes_in_memory(order) / segment_bytes))
+
+
+class _Strided(Derived):
+    """Every `overlap`th element of an order from the first on, then those from the second on, and so forth.
+
+    A segment of this is still one stretch of the stored values, but has none of them twice.
+    """
+
+    def __init__(self, base: Order) -> None:
+        super().__init__(base, base.length)
+        self.overlap = 1
+        self._stride = min(base.overlap, base.length)
+
+    def locate(self, positions: Array) -> Array:
+        size, num_longer = divmod(self.length, self._stride)
+        firsts = np.maximum(positions // (size + 1), (positions - num_longer) // size)
+        places = positions - firsts * size - np.minimum(firsts, num_longer)
+        return self.base.locate(firsts + places * self._stride)
 
 
 class Dealt(Derived):

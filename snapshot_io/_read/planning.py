@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
+from itertools import islice
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -21,6 +22,7 @@ _FEW_STRETCHES = 16
 # A long stretch looks into this many files at once, or into those that its next so many reads lie in.
 _FILES_AT_ONCE = 64
 _READS_AT_ONCE = 32
+_BLOCKS_AT_ONCE = 1024
 # Finding a column costs about as much as decoding this share of its block.
 _LEAST_SHARE = 1 / 32
 # What a read holds for each scattered element, and what it costs to go to a part of another block.
@@ -207,8 +209,10 @@ class ReadPlanner:
             end = min(stop, int(files[last]))
             pieces = [piece for piece in overlaps(files, start, end) if piece[1] < piece[2]]
             for (_, low, high), blocks in zip(pieces, self._table.blocks_in([own[0] for own in pieces]), strict=True):
-                numbers, lows, highs = np.array(list(overlaps(blocks.starts, low, high))).T
-                yield from zip((highs - lows).tolist(), self._element_bytes(blocks, numbers).tolist(), strict=True)
+                touched = overlaps(blocks.starts, low, high)
+                while some := list(islice(touched, _BLOCKS_AT_ONCE)):
+                    numbers, lows, highs = np.array(some).T
+                    yield from zip((highs - lows).tolist(), self._element_bytes(blocks, numbers).tolist(), strict=True)
             start = end
 
     def scattered(self, positions: Array, sizes: Array) -> list[ReadTask]:

@@ -22,6 +22,7 @@ from snapshot_io._schema.widening import Clash, convert, join, only_decides
 
 T = TypeVar("T")
 _MISMATCH = "a block's spec doesn't fit the snapshot's"
+_WRAPPERS = ("list", "nullable")
 _NOTHING = ValueStatistics.blank(FLOAT64, is_guess=True)  # It gives way to any other.
 
 
@@ -221,6 +222,26 @@ class Conversion:
         self.changes_nothing = self._is_sure_to_fit and self._source.signature == self._target.signature
         if self.changes_nothing:
             self.source_columns = [self.source_columns[place] for place in self._picks]
+
+    @cached_property
+    def column_of_items(self) -> int | None:
+        """For a conversion to one column: the source's that has the same items but for their dtype, if one does."""
+        if self.changes_nothing:
+            return self.source_columns[0]
+        # Each type leads to one field. Its columns are one for each list or nullable on the way, and then the leaf's.
+        ours, theirs = ([own.kind for own in root.walk() if own.columns] for root in (self._target, self._source))
+        our_wrappers, their_wrappers = ([own for own in kinds if own in _WRAPPERS] for kinds in (ours, theirs))
+        (place,), source = self._picks, self.source_columns
+        if place < len(our_wrappers):
+            if our_wrappers[place] != "list":
+                return source[place] if ours == theirs else None
+            lists = [column for column, kind in zip(source, their_wrappers, strict=False) if kind == "list"]
+            return next(iter(lists[our_wrappers[:place].count("list") :]), None)
+        # An array keeps its items as it becomes a list, and its dimensions only if it doesn't. Tuples keep neither.
+        from_end = len(self._target.columns) - place
+        kept = ["dict"] if from_end == 1 else ["dict", "list"]
+        is_alike = ours[-1:] == theirs[-1:] == ["tensor"] and all(ours.count(own) == theirs.count(own) for own in kept)
+        return source[-from_end] if is_alike and from_end <= len(source) - len(their_wrappers) else None
 
     def apply(self, chunk: Chunk) -> Chunk:
         if self.changes_nothing:

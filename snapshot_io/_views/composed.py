@@ -5,10 +5,9 @@ its sources, each of them is streamed, in the way that suits it: a shuffled one 
 """
 
 import json
-from abc import abstractmethod
-from collections.abc import Callable, Generator, Sequence
+from collections.abc import Collection, Generator, Sequence
 from itertools import groupby
-from typing import TYPE_CHECKING, TypeVar
+from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
 
@@ -16,23 +15,20 @@ from snapshot_io._base.allocator import RECYCLER
 from snapshot_io._base.caches import cached_property
 from snapshot_io._base.limits import MIB
 from snapshot_io._base.profiling import timed
-from snapshot_io._base.threads import run_ahead
 from snapshot_io._catalog.labels import joined_metadata
-from snapshot_io._columns.columns import Chunk, as_varlen, fixed_bytes, interleaved
+from snapshot_io._columns.columns import Chunk, fixed_bytes, interleaved
 from snapshot_io._columns.containers import ranges_joined
 from snapshot_io._columns.dtypes import INT64, Array
 from snapshot_io._formats.table import Blocks, Info, Placement, ReadCosts, Table
-from snapshot_io._order.base import INDEX_BYTES, Counted, Order, OrderExtent, joined, joined_spans, sliced
+from snapshot_io._order.base import INDEX_BYTES, Counted, EvenCuts, Order, OrderExtent, joined, joined_spans, sliced
 from snapshot_io._order.permutation import derive_key
 from snapshot_io._read.fetching import Fetcher
 
 if TYPE_CHECKING:
     from snapshot_io._views.view import View
 
-T = TypeVar("T")
 Chunks = Generator[Chunk, None, None]
 
-_BLOCKS_IN_A_FILE = 1024
 _NAMES_SHOWN = 4
 
 interleave = timed("decode")(interleaved)
@@ -43,6 +39,8 @@ class ComposedTable(Table):
 
     `settings` are whatever decides its elements besides the sources.
     """
+
+    changed_keys: Collection[Any] = ()  # The keys of its sources whose types it doesn't keep.
 
     def __init__(self, kind: str, sources: Sequence["View"], *settings: object) -> None:
         self.kind = kind
@@ -72,11 +70,6 @@ class ComposedTable(Table):
     def has_one_size(self, columns: Sequence[int]) -> bool:
         return all(fixed_bytes(self.outline.columns[number]) is not None for number in columns)
 
-    def side_by_side(self, reads: Sequence[Callable[[], T]]) -> list[T]:
-        """The results of some reads of its sources, whose waits overlap."""
-        threads = min(len(reads), self.costs.parallel_reads)
-        return list(run_ahead(reads, threads)) if threads > 1 else [read() for read in reads]
-
     def stored_tables(self) -> list[Table]:
         """Those that its elements come from, each once."""
         tables = [source.table for source in self.sources]
@@ -104,24 +97,21 @@ class ComposedTable(Table):
             revision=infos[0].revision if len(infos) == 1 else None,
         )
 
-    @abstractmethod
     def streams(self, order: Order) -> bool:
         """Whether `stream` is the way to read an extent of this order."""
+        return False
 
-    @abstractmethod
-    def stream(self, extent: OrderExtent, columns: Sequence[int], threads: int, batch_size: int) -> Chunks: ...
+    def stream(self, extent: OrderExtent, columns: Sequence[int], threads: int, batch_size: int) -> Chunks:
+        return Fetcher(self, columns, threads).chunks(part_of(*extent), batch_size)
 
 
 class ComputedTable(ComposedTable):
     """A composed table whose elements are stored nowhere.
 
-    Its files and blocks only tell a reader how much to ask for at once.
+    Its one file and its blocks only tell a reader how much to ask for at once.
     """
 
     element_bytes: float
-
-    def streams(self, order: Order) -> bool:
-        return isinstance(order, Counted)
 
     @property
     def block_length(self) -> int:
@@ -129,17 +119,11 @@ class ComputedTable(ComposedTable):
 
     def placement(self) -> Placement:
         length = self.length()
-        starts = np.append(np.arange(0, length, _BLOCKS_IN_A_FILE * self.block_length), length)
-        return Placement(starts, round(length * self.element_bytes))
+        return Placement(np.array([0, length] if length else [0]), round(length * self.element_bytes))
 
     def blocks_in(self, files: Sequence[int]) -> list[Blocks]:
-        return list(map(self._blocks_of, files))
-
-    def _blocks_of(self, file: int) -> Blocks:
-        most = _BLOCKS_IN_A_FILE * self.block_length
-        length = min(most, self.length() - file * most)
-        starts = np.append(np.arange(0, length, self.block_length), length)
-        return Blocks(starts, (np.diff(starts) * self.element_bytes).take)
+        starts = cast(Array, EvenCuts(self.length(), self.block_length))
+        return [Blocks(starts, lambda own: (starts[own + 1] - starts[own]) * self.element_bytes)] * len(files)
 
 
 def chunks_of(table: Table, order: Order, columns: Sequence[int], threads: int, batch_size: int = 1) -> Chunks:
@@ -198,10 +182,3 @@ def read_in_order(
         # So each element of a mix is copied straight to its place.
         positions = ranges_joined(starts, stops)[spans.picks]
     return table.read(positions, positions + 1, columns, in_a_pass)
-
-
-def count_items(table: Table, positions: Array, column: int) -> Array:
-    """The size of the array at each of some positions in storage, in a column that is a field."""
-    if (counts := table.item_counts(positions, column)) is not None:
-        return counts
-    return np.diff(as_varlen(table.read(positions, positions + 1, [column]).columns[0]).offsets)

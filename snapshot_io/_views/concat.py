@@ -14,10 +14,10 @@ from snapshot_io._base.allocator import keep_freed_buffers
 from snapshot_io._base.caches import Cache, cached_property
 from snapshot_io._base.limits import KIB, MIB
 from snapshot_io._base.threads import run_ahead
-from snapshot_io._columns.columns import Chunk
+from snapshot_io._columns.columns import Chunk, fixed_bytes
 from snapshot_io._columns.containers import cut_ranges, equal_groups, offsets_of, ranges_joined
 from snapshot_io._columns.dtypes import INT64, Array
-from snapshot_io._formats.table import Blocks, Placement, Table, join
+from snapshot_io._formats.table import Blocks, Holder, Placement, Table, join
 from snapshot_io._order.base import Order, OrderExtent, SourceOrder, chained, group_by_piece
 from snapshot_io._order.mix import Mixture
 from snapshot_io._order.permutation import scramble
@@ -29,7 +29,6 @@ from snapshot_io._views.composed import (
     ComposedTable,
     chunk_length,
     chunks_of,
-    count_items,
     interleave,
     is_cheap_in_pieces,
     part_of,
@@ -91,7 +90,7 @@ def _mixed_chunks(
     threads: int,
     batch_size: int,
 ) -> Chunks:
-    """The chunks of an extent of a mixture. `bytes_at` is None if all elements have the same size."""
+    """The chunks of an extent of a mixture. `bytes_at` is None if all elements have about the order's size."""
     mixture = extent.order
     assert isinstance(mixture, Mixture)
     ranges = mixture.ranges(extent.start, extent.stop)
@@ -139,9 +138,9 @@ class _SourceReader:
 
     def __init__(self, source: View, joint: Schema, columns: Sequence[int]) -> None:
         self.table: Table = source.table
-        self._conversion = Conversion(source.projection.schema, joint, columns)
-        self.columns = source.table_columns(self._conversion.source_columns)
-        self.converted = self._conversion.apply
+        self.conversion = Conversion(source.projection.schema, joint, columns)
+        self.columns = source.table_columns(self.conversion.source_columns)
+        self.converted = self.conversion.apply
 
     def stream(self, order: Order, start: int, stop: int, threads: int, batch_size: int = 1) -> Chunks:
         with closing(chunks_of(self.table, part_of(order, start, stop), self.columns, threads, batch_size)) as chunks:
@@ -154,7 +153,7 @@ class _SourceReader:
         return self.converted(read_in_order(self.table, order, np.array([start]), np.array([stop]), self.columns, True))
 
     def read_one(self, position: int) -> list[Any]:
-        if self._conversion.changes_nothing:
+        if self.conversion.changes_nothing:
             return self.table.read_one(position, self.columns)
         return [column[0] for column in self.read(np.array([position]), np.array([position + 1]), False).columns]
 
@@ -233,21 +232,16 @@ class ConcatTable(ComposedTable):
         number = self._source_at(position)
         return self._reader(number, columns).read_one(position - self._starts[number])
 
-    def item_counts(self, positions: Array, column: int) -> Array:
-        counts = np.empty(len(positions), INT64)
-
-        def count(number: int, chosen: Array) -> None:
+    def holders(self, positions: Array, column: int) -> list[Holder]:
+        found = []
+        for number, chosen in group_by_piece(self.cuts, positions):
             reader = self._reader(number, [column])
-            (own,) = reader.columns
-            counts[chosen] = count_items(reader.table, positions[chosen] - self._starts[number], own)
-
-        self.side_by_side([partial(count, *group) for group in group_by_piece(self.cuts, positions)])
-        return counts
-
-    def read_items(self, position: int, column: int, start: int, stop: int) -> "Array | None":
-        number = self._source_at(position)
-        reader = self._reader(number, [column])
-        return reader.table.read_items(position - self._starts[number], reader.columns[-1], start, stop)
+            if (own := reader.conversion.column_of_items) is None:
+                found.append(Holder(chosen, None, positions[chosen], column))
+            else:
+                own = self.sources[number].projection.columns[own]
+                found.append(Holder(chosen, reader.table, positions[chosen] - self._starts[number], own))
+        return found
 
     def streams(self, order: Order) -> bool:
         if isinstance(order, SourceOrder):
@@ -260,7 +254,10 @@ class ConcatTable(ComposedTable):
         order = extent.order
         if isinstance(order, Mixture):
             reads = {own.number: self._reads_of(own, columns) for own in order.sources if own.length}
-            bytes_at = None if self.has_one_size(columns) else ReadPlanner(self, columns, threads).bytes_at
+            sizes = [fixed_bytes(self.outline.columns[number]) for number in columns]
+            # Windows that carry large fields are larger than their order says.
+            is_usual = None not in sizes and sum(filter(None, sizes)) <= 4 * order.element_bytes
+            bytes_at = None if is_usual else ReadPlanner(self, columns, threads).bytes_at
             return _mixed_chunks(self, extent, reads, bytes_at, threads, batch_size)
         assert isinstance(order, SourceOrder)
         return self._reader(order.number, columns).stream(order.base, extent.start, extent.stop, threads, batch_size)

@@ -5,16 +5,17 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
+from snapshot_io._base.errors import SpecError
 from snapshot_io._catalog.metadata import elements_of
 from snapshot_io._columns.dtypes import INT64, Array
-from snapshot_io._columns.nests import Path
+from snapshot_io._columns.nests import Path, field_name
 from snapshot_io._formats.listed_table import ListedTable
 from snapshot_io._formats.table import Table
 from snapshot_io._order.base import Positions
 from snapshot_io._order.selection import Indexed
 from snapshot_io._views.concat import ConcatTable
 from snapshot_io._views.pack import PackTable
-from snapshot_io._views.view import View
+from snapshot_io._views.view import OneField, View
 from snapshot_io._views.zip import ZipTable
 
 _SAMPLED_POSITIONS = 1024
@@ -120,11 +121,21 @@ def packs_a_sequence_twice(view: View) -> bool:
     packs = {own.table.fingerprint: own.table for own in view.family() if isinstance(own.table, PackTable)}
     by_field = defaultdict(list)
     for pack in packs.values():
-        by_field[pack.key].append(pack.sources[0])
+        for key in pack.keys:
+            by_field[key].append(pack.sources[0])
     return any(map(repeats, by_field.values()))
 
 
-def source_without(view: View, path: Path) -> View | None:
+def refuse_sources_without(view: View, fields: Sequence[OneField], function: str) -> None:
+    for field in fields:
+        if (source := _source_without(view, field.path)) is not None:
+            raise SpecError(
+                f"{function}() would lose every element of {source.table.name}, which has no "
+                f"{field_name(field.path)}. Leave that source out, or write it with this field"
+            )
+
+
+def _source_without(view: View, path: Path) -> View | None:
     """A source of a concat or a mix that lacks a field of the view, and gives it some elements."""
     mixed = (own.table for own in view.family() if isinstance(own.table, ConcatTable))
     is_renamed = any(own.projection.renames for own in view.family())

@@ -1,13 +1,12 @@
-"""The tables under a pack: rows of one length, filled with the sequences of one field. Their layout may never change.
+"""The tables under a pack: rows of one length, filled with the sequences of some fields. Their layout may never change.
 
-`Sequences` reads the field. `EndToEndTable` cuts its items into rows wherever a row is full, and `WholeTable` keeps
+`Sequences` reads the fields. `EndToEndTable` cuts their items into rows wherever a row is full, and `WholeTable` keeps
 each sequence in one row, by the bin packing of `fill_bins`.
 """
 
 import bisect
-import math
 from abc import abstractmethod
-from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing
 from functools import partial
 from itertools import chain, pairwise
@@ -18,37 +17,27 @@ from numpy.lib.stride_tricks import as_strided
 
 from snapshot_io._base.caches import Cache, cached_property
 from snapshot_io._base.errors import SpecError
-from snapshot_io._base.limits import KIB, MIB
+from snapshot_io._base.limits import KIB
 from snapshot_io._base.threads import run_ahead
 from snapshot_io._columns import nests
 from snapshot_io._columns.columns import Chunk, TensorSpec, as_varlen, fixed_bytes
-from snapshot_io._columns.containers import equal_groups, filled_with, offsets_of, ranges_joined
+from snapshot_io._columns.containers import filled_with, offsets_of, ranges_joined
 from snapshot_io._columns.dtypes import INT64, Array
 from snapshot_io._formats.table import join
 from snapshot_io._kernels import compiled
-from snapshot_io._order.base import GATHER_BYTES, INDEX_BYTES, Order, OrderExtent, SpanGroup
+from snapshot_io._order.base import GATHER_BYTES, Counted, Order, OrderExtent, SpanGroup
 from snapshot_io._order.selection import Indexed, digest_of
 from snapshot_io._read.fetching import ChunkCursor
-from snapshot_io._schema.kinds.tensor import TensorType
 from snapshot_io._schema.schema import Schema
-from snapshot_io._views.composed import (
-    Chunks,
-    ComputedTable,
-    chunk_length,
-    chunks_of,
-    count_items,
-    part_of,
-    read_in_order,
-)
-from snapshot_io._views.view import OneField
+from snapshot_io._views.composed import Chunks, ComputedTable, chunk_length, chunks_of, part_of, read_in_order
+from snapshot_io._views.sequences import SequenceField, common_lengths
+from snapshot_io._views.view import View
 
 # The last bin of a group may be nearly empty, and this makes that a small loss.
 _BINS_IN_A_GROUP = 256
-_MOST_AT_ONCE = 1 << 16
-_BYTES_AT_ONCE = 8 * MIB
 _LEAST_STRETCH = 256
 _MAX_STRETCHES = 1 << 20
-# A piece of a sequence is read by itself where that spares this much.
+# Sequences are read in pieces where that spares this much.
 _WORTH_A_READ = 128 * KIB
 _INT32 = np.dtype(np.int32)
 _ADDED_KEYS = ("segment_ids", "positions")
@@ -57,102 +46,83 @@ _ADDED_KEYS = ("segment_ids", "positions")
 class Items(NamedTuple):
     """The items and the lengths of some sequences."""
 
-    values: Array  # Their items, end to end along the first axis.
+    values: list[Array]  # For each field: their items, end to end along the first axis.
     lengths: Array
 
 
 class Sequences:
-    """A reader of the field that is packed. A sequence that is None or absent counts as empty."""
+    """A reader of the fields that are packed, which are equally long. Positions are those of the view."""
 
-    def __init__(self, field: OneField) -> None:
-        spec = field.inner.spec
-        is_sequence = isinstance(field.inner, TensorType) and spec.shape and all(spec.shape[1:])
-        if not is_sequence or spec.dtype.kind not in "biufcV" or spec.dtype.names:
-            raise SpecError(
-                f"pack() needs a field of number arrays in which only the first axis varies, such as token ids, but "
-                f"{nests.field_name(field.path)} is {spec}"
-            )
-        self.field = field
-        self.view = field.view
-        self.dtype = spec.dtype
-        self.item_shape: tuple[int, ...] = spec.shape[1:]
-        self.item_bytes: int = spec.dtype.itemsize * math.prod(self.item_shape)
-        self._has_gaps = len(self.view.projection.columns) > 1
-        self.common_length: int | None = None if self._has_gaps else spec.shape[0]
+    def __init__(self, view: View, names: Sequence[Any]) -> None:
+        self.fields = [SequenceField(view, name) for name in names]
+        for field in self.fields:
+            spec = field.inner.spec
+            if not field.width or spec.dtype.kind not in "biufcV" or spec.dtype.names:
+                raise SpecError(
+                    "pack() needs a field of number arrays in which only the first axis varies, such as token ids, "
+                    f"but {field.name} is {spec}"
+                )
+        self.keys = [nests.path_name(field.path) for field in self.fields]
+        if not self.keys or len(set(self.keys)) < len(self.keys):
+            raise ValueError(f"pack() needs at least one field, and each only once, not {names}")
+        self.view = view.projected(view.projection.select([field.path for field in self.fields]))
+        self.specs = [TensorSpec(field.inner.spec.shape[1:], field.inner.spec.dtype) for field in self.fields]
+        self.item_bytes = sum(fixed_bytes(spec) or 0 for spec in self.specs)
+        lengths = {field.common_length for field in self.fields}
+        self.common_length = lengths.pop() if len(lengths) == 1 else None
+        # Which of the view's columns each field has.
+        self._columns = [list(map(self.view.projection.columns.index, f.view.projection.columns)) for f in self.fields]
+
+    def fills(self, fill: Any) -> list[Array]:
+        """The padding of each field, from a user's one value or dict."""
+        values = [fill] * len(self.keys)
+        if isinstance(fill, Mapping):
+            by_key = {nests.path_name(key if isinstance(key, tuple) else (key,)): value for key, value in fill.items()}
+            if len(fill) != len(self.keys) or set(by_key) != set(self.keys):
+                raise ValueError(f"fill needs a value for each of the fields {self.keys}, but it has {list(fill)}")
+            values = [by_key[key] for key in self.keys]
+        fills = []
+        for field, spec, value in zip(self.fields, self.specs, values, strict=True):
+            try:
+                if np.ndim(value):
+                    raise ValueError(f"fill must be a single number, or a dict with one for each field, not {value!r}")
+                fills.append(filled_with((), value, np.empty(0, spec.dtype)))
+            except ValueError as error:
+                raise ValueError(f"For {field.name}, {error}") from None
+        return fills
 
     def items_in(self, chunk: Chunk) -> Items:
-        batch, rows = self.field.values_in(chunk)
-        arrays, lengths = as_varlen(batch), np.zeros(chunk.size, np.int64)
-        lengths[rows] = arrays.shapes[:, 0]
-        return Items(arrays.values.reshape(int(lengths.sum()), *self.item_shape), lengths)
+        values, lengths = [], np.zeros(chunk.size, np.int64)
+        for field, own in zip(self.fields, self._columns, strict=True):
+            batch, rows = field.values_in(Chunk(chunk.size, [chunk.columns[number] for number in own]))
+            arrays = as_varlen(batch)
+            lengths[rows] = arrays.shapes[:, 0]
+            values.append(arrays.values.reshape(-1, *field.inner.spec.shape[1:]))
+        return Items(values, lengths)
 
     def read(self, starts: Array, stops: Array, in_a_pass: bool) -> Items:
         view = self.view
         return self.items_in(read_in_order(view.table, view.order, starts, stops, view.projection.columns, in_a_pass))
 
-    def gather(self, positions: Array, in_a_pass: bool = False) -> Items:
-        return self.read(positions, positions + 1, in_a_pass)
+    def pieces(self, positions: Array, starts: Array, stops: Array) -> Items:
+        """The items [start, stop) of some sequences, which may repeat."""
+        table, stored = self.view.table, self.view.order.locate(positions)
 
-    def pieces(self, positions: Array, lengths: Array, starts: Array, stops: Array) -> Array:
-        """The items [start, stop) of some sequences of these lengths, end to end. They may repeat.
+        def read(field: SequenceField) -> Array:
+            items = table.read_items(stored, field.columns[-1], starts * field.width, stops * field.width)
+            return items.reshape(-1, *field.inner.spec.shape[1:])
 
-        However long the sequences are, only a few are in memory at once, and none is read twice.
-        """
-        offsets = offsets_of(stops - starts)
-        values = np.empty((offsets[-1], *self.item_shape), self.dtype)
-        distinct, firsts, numbers = np.unique(positions, return_index=True, return_inverse=True)
-        sizes = lengths[firsts] * self.item_bytes
-        unwanted = sizes - np.bincount(numbers, stops - starts) * self.item_bytes
-        is_read = (unwanted > np.bincount(numbers) * _WORTH_A_READ)[numbers]
-        apart = np.flatnonzero(is_read).tolist()
-        tasks = (partial(self._piece, int(positions[n]), int(starts[n]), int(stops[n])) for n in apart)
-        with closing(run_ahead(tasks, self.view.table.costs.parallel_reads)) as found:
-            for number, piece in zip(apart, found, strict=True):
-                if piece is None:
-                    is_read[number] = False
-                else:
-                    values[offsets[number] : offsets[number + 1]] = piece.reshape(-1, *self.item_shape)
-        left = np.flatnonzero(~is_read)
-        group_of = (sizes.cumsum() - sizes) // _BYTES_AT_ONCE
-        for _, chosen in equal_groups(group_of[numbers[left]]):
-            own = left[chosen]
-            wanted, rows = np.unique(numbers[own], return_inverse=True)
-            whole = self.gather(distinct[wanted])
-            begins = offsets_of(whole.lengths)[rows]
-            picks = ranges_joined(begins + starts[own], begins + stops[own])
-            values[ranges_joined(offsets[own], offsets[own + 1])] = whole.values[picks]
-        return values
-
-    def _piece(self, position: int, start: int, stop: int) -> "Array | None":
-        view, width = self.view, math.prod(self.item_shape)
-        stored = view.order.locate_one(position)
-        return view.table.read_items(stored, view.projection.columns[-1], start * width, stop * width)
+        return Items(table.side_by_side([partial(read, field) for field in self.fields]), stops - starts)
 
     def lengths(self, positions: Array) -> Array:
-        # It may take reading the sequences.
-        parts = np.split(positions, range(self._at_once, len(positions), self._at_once))
-        return np.concatenate([self._lengths(part) for part in parts])
-
-    def _lengths(self, positions: Array) -> Array:
-        if self._has_gaps:
-            return self.gather(positions).lengths
-        view = self.view
-        counts = count_items(view.table, view.order.locate(positions), view.projection.columns[0])
-        return counts // math.prod(self.item_shape)
+        return self.fields[0].lengths(self.view.order.locate(positions))
 
     def chunks(self, order: Order, threads: int) -> Chunks:
         """`order` is one of the view's table."""
         return chunks_of(self.view.table, order, self.view.projection.columns, threads)
 
     def all_lengths(self) -> Iterator[Array]:
-        length, step = self.view.order.length, self._at_once
-        parts = (np.arange(start, min(start + step, length)) for start in range(0, length, step))
-        threads = 1 if self._has_gaps else self.view.table.costs.parallel_reads
-        return run_ahead((partial(self._lengths, part) for part in parts), threads)
-
-    @property
-    def _at_once(self) -> int:
-        return max(1, min(_MOST_AT_ONCE, int(GATHER_BYTES / (self.view.order.element_bytes + INDEX_BYTES))))
+        return common_lengths(self.fields)
 
 
 class _ItemIndex:
@@ -223,7 +193,7 @@ class _ItemIndex:
 class _PackedRows(NamedTuple):
     """Rows of `width` places, each of which holds a stretch of `values` and then padding."""
 
-    values: Array
+    values: list[Array]  # For each field.
     cuts: Array  # Where each sequence begins among the values, and where the last one ends. No two are equal.
     begins: Array  # Where each row's stretch begins.
     filled: Array  # Its length, which is never 0.
@@ -232,8 +202,8 @@ class _PackedRows(NamedTuple):
     def take(self, rows: "Array | slice") -> "_PackedRows":
         return self._replace(begins=self.begins[rows], filled=self.filled[rows])
 
-    def items(self, fill: Array) -> Array:
-        values, _, begins, filled, width = self
+    def items(self, field: int, fill: Array) -> Array:
+        values, begins, filled, width = self.values[field], self.begins, self.filled, self.width
         shape = (len(begins), width, *values.shape[1:])
         is_full = bool(filled.min() == width)
         if is_full and len(values) == len(begins) * width and (np.diff(begins) == width).all():
@@ -278,20 +248,20 @@ class PackTable(ComputedTable):
 
     _hashed_name: ClassVar[str]  # Part of the fingerprint, which saved states hold.
 
-    def __init__(self, sequences: Sequences, row_length: int, fill: Any) -> None:
-        self.key = nests.path_name(sequences.field.path)
-        if self.key in _ADDED_KEYS:
-            raise ValueError(f"pack() adds a field named {self.key!r} itself, so it can't pack one of that name")
+    def __init__(self, sequences: Sequences, row_length: int, fill: Any, *settings: str) -> None:
+        self.keys = sequences.keys
+        for key in set(self.keys).intersection(_ADDED_KEYS):
+            raise ValueError(f"pack() adds a field named {key!r} itself, so rename() the one of that name first")
         self._sequences = sequences
         self._row_length = row_length
-        if np.ndim(fill):
-            raise ValueError(f"fill must be a single number, not {fill!r}")
-        self._fill = filled_with((), fill, np.empty(0, sequences.dtype))
-        super().__init__("pack", [sequences.view], self._hashed_name, row_length, self._fill.tobytes().hex())
-        spec = {self.key: TensorSpec((row_length, *sequences.item_shape), sequences.dtype)}
+        self._fills = sequences.fills(fill)
+        fills = " ".join(own.tobytes().hex() for own in self._fills)
+        super().__init__("pack", [sequences.view], self._hashed_name, row_length, fills, *settings)
+        pairs = zip(self.keys, sequences.specs, strict=True)
+        spec = {key: TensorSpec((row_length, *(item.shape or ())), item.dtype) for key, item in pairs}
         spec |= dict.fromkeys(_ADDED_KEYS, TensorSpec((row_length,), _INT32))
         self.outline = Schema(spec)
-        self._keys = sorted(spec)
+        self._column_keys = sorted(spec)
         self.element_bytes = sum(fixed_bytes(column) or 0 for column in self.outline.columns)
         self.stated_length = None
 
@@ -308,11 +278,11 @@ class PackTable(ComputedTable):
 
     def streams(self, order: Order) -> bool:
         # A shuffle's window then holds only the items, and the other two fields are made batch by batch.
-        return super().streams(order) or order.mixing is not None
+        return isinstance(order, Counted) or order.mixing is not None
 
     def stream(self, extent: OrderExtent, columns: Sequence[int], threads: int, batch_size: int) -> Chunks:
         step = chunk_length(self.block_length, batch_size)
-        if super().streams(extent.order):
+        if isinstance(extent.order, Counted):
             loads = self._load_in_order(extent.start, extent.stop, threads, step)
         else:
             loads = run_ahead(self._tasks(extent, step), min(threads, 2), lambda task: GATHER_BYTES)
@@ -337,16 +307,15 @@ class PackTable(ComputedTable):
         rows = self._load(starts, stops, in_a_pass=True)
         return rows if spans.picks is None else rows.take(spans.picks)
 
-    def _rows(self, values: Array, offsets: Array, begins: Array, filled: Array) -> _PackedRows:
+    def _rows(self, values: list[Array], offsets: Array, begins: Array, filled: Array) -> _PackedRows:
         """`offsets` are those of the sequences among the values, of which some may be empty."""
         cuts = offsets[np.append(True, offsets[1:] > offsets[:-1])]
         return _PackedRows(values, cuts, begins, filled, self._row_length)
 
     def _chunk(self, rows: _PackedRows, columns: Sequence[int]) -> Chunk:
-        keys, made = [self._keys[number] for number in columns], {}
-        if self.key in keys:
-            made[self.key] = rows.items(self._fill)
-        if set(keys) - {self.key}:
+        keys = [self._column_keys[number] for number in columns]
+        made = {key: rows.items(number, self._fills[number]) for number, key in enumerate(self.keys) if key in keys}
+        if len(made) < len(keys):
             ids, sizes = rows.pieces()
             zeros = np.zeros_like(ids)
             for key, firsts, steps in [("segment_ids", ids, zeros), ("positions", zeros, np.minimum(ids, 1))]:
@@ -375,6 +344,8 @@ class EndToEndTable(PackTable):
     def __init__(self, sequences: Sequences, row_length: int, fill: Any) -> None:
         super().__init__(sequences, row_length, fill)
         self._index = _ItemIndex(sequences)
+        if len(self.keys) > 1:
+            self.stated_length = self.length()  # This refuses fields of unequal lengths.
 
     def length(self) -> int:
         return -(-self._index.num_items // self._row_length)
@@ -382,7 +353,7 @@ class EndToEndTable(PackTable):
     @property
     def elements_key(self) -> str:
         # A revision may have replaced the field by another of the same name.
-        return f"{super().elements_key} {self.key} {self._index.digest()}"
+        return f"{super().elements_key} {' '.join(self.keys)} {self._index.digest()}"
 
     def _items_in(self, rows: Array) -> Array:
         return np.asarray(np.minimum(self._row_length, self._index.num_items - rows * self._row_length))
@@ -415,10 +386,10 @@ class EndToEndTable(PackTable):
         lengths[heads], lengths[tails] = found.first_lengths, found.last_lengths
         if len(inner := np.flatnonzero(lengths < 0)):
             lengths[inner] = self._sequences.lengths(positions[inner])
-        starts, stops = np.zeros_like(lengths), lengths.copy()
+        starts, stops = np.zeros_like(lengths), lengths
         starts[heads] = found.skipped
         stops[tails] -= found.surplus
-        return Items(self._sequences.pieces(positions, lengths, starts, stops), stops - starts)
+        return self._sequences.pieces(positions, starts, stops)
 
     def _load_in_order(self, start: int, stop: int, threads: int, step: int) -> Generator[_PackedRows, None, None]:
         first, end, skip, left, *_ = (int(own[0]) for own in self._find(np.array([start]), np.array([stop])))
@@ -427,47 +398,65 @@ class EndToEndTable(PackTable):
         with closing(self._sequences.chunks(part_of(self._sequences.view.order, first, end), threads)) as chunks:
             for chunk in chunks:
                 held.append(self._sequences.items_in(chunk))
-                count += len(held[-1].values)
+                count += len(held[-1].values[0])
                 ready = stop - row if count >= left else count // self._row_length // step * step
                 if ready <= 0:
                     continue
-                values = np.concatenate([items.values for items in held])
+                values = [np.concatenate(own) for own in zip(*(items.values for items in held), strict=True)]
                 offsets = offsets_of(np.concatenate([items.lengths for items in held]))
                 rows, used = np.arange(ready), ready * self._row_length
                 yield self._rows(values, offsets, skip + rows * self._row_length, self._items_in(row + rows))
                 rest = np.maximum(offsets - skip - used, 0)
-                held = [Items(values[skip + used :], np.diff(rest[max(0, rest.searchsorted(1) - 1) :]))]
+                lengths = np.diff(rest[max(0, rest.searchsorted(1) - 1) :])
+                held = [Items([own[skip + used :] for own in values], lengths)]
                 count, left, row, skip = count - used, left - used, row + ready, 0
 
 
 class WholeTable(PackTable):
-    """A pack in which each row is a bin of whole sequences."""
+    """A pack in which each row is a bin of pieces.
+
+    A piece is a whole sequence, unless that is longer than a row. Then it is the start, or with "split" any of the rows
+    that the sequence fills, or what is left after those.
+    """
 
     _hashed_name = "WholeTable"
 
-    def __init__(self, sequences: Sequences, row_length: int, fill: Any) -> None:
-        super().__init__(sequences, row_length, fill)
-        self._members, self._cuts = fill_bins(self._checked_lengths(), row_length)
+    def __init__(self, sequences: Sequences, row_length: int, fill: Any, too_long: str) -> None:
+        super().__init__(sequences, row_length, fill, *[too_long] * (too_long != "error"))
+        long: list[Array] = [np.empty((2, 0), INT64)]
+        self._members, self._cuts = fill_bins(self._piece_lengths(too_long, long), row_length)
+        self._long, counts = np.concatenate(long, axis=1)
+        # The pieces that the long sequences before each have added, and the number of its own first.
+        self._added = offsets_of(counts - 1)
+        self._first_pieces = self._long + self._added[:-1]
         self.stated_length = len(self._cuts) - 1
 
-    def _checked_lengths(self) -> Iterator[Array]:
-        done = 0
+    def _piece_lengths(self, too_long: str, long: list[Array]) -> Iterator[Array]:
+        """`long` gets the positions of the sequences that are too long, above the numbers of their pieces."""
+        done, size = 0, self._row_length
         for lengths in self._sequences.all_lengths():
-            if len(too_long := np.flatnonzero(lengths > self._row_length)):
+            rows, pieces = np.flatnonzero(lengths > size), np.minimum(lengths, size)
+            if len(rows) and too_long == "error":
                 raise ValueError(
-                    f"In element {done + too_long[0]}, field {self.key!r} has {lengths[too_long[0]]} items, which "
-                    f"don't fit whole into {self._row_length}. Raise the length, leave such elements out with "
-                    "snap[mask], or let them be split with whole=False"
+                    f"In element {done + rows[0]}, field {self.keys[0]!r} has {lengths[rows[0]]} items, which don't "
+                    f"fit whole into {size}. Raise the length, pass too_long='cut' or too_long='split', or leave such "
+                    "elements out with snap[mask]"
                 )
+            counts = np.ones_like(lengths)
+            if too_long == "split":
+                counts[rows] = -(-lengths[rows] // size)
+                pieces = pieces.repeat(counts)
+                pieces[counts.cumsum()[rows] - 1] = (lengths[rows] - 1) % size + 1
+            long.append(np.stack([done + rows, counts[rows]]))
             done += len(lengths)
-            yield lengths
+            yield pieces
 
     def length(self) -> int:
         return len(self._cuts) - 1
 
     @property
     def elements_key(self) -> str:
-        return f"{super().elements_key} {self.key} {digest_of(self._members)} {digest_of(self._cuts)}"
+        return f"{super().elements_key} {' '.join(self.keys)} {digest_of(self._members)} {digest_of(self._cuts)}"
 
     def _bins(self, items: Items, counts: Array) -> _PackedRows:
         """`counts` has the number of sequences in each."""
@@ -478,9 +467,23 @@ class WholeTable(PackTable):
     def _load(self, starts: Array, stops: Array, in_a_pass: bool) -> _PackedRows:
         members = self._members[ranges_joined(self._cuts[starts], self._cuts[stops])].astype(INT64)
         rows = ranges_joined(starts, stops)
-        return self._bins(self._sequences.gather(members, in_a_pass), self._cuts[rows + 1] - self._cuts[rows])
+        items = self._read_pieces(members) if len(self._long) else self._sequences.read(members, members + 1, in_a_pass)
+        return self._bins(items, self._cuts[rows + 1] - self._cuts[rows])
+
+    def _read_pieces(self, pieces: Array) -> Items:
+        begun = self._first_pieces.searchsorted(pieces, "right")  # So many long sequences have begun.
+        last = np.maximum(begun - 1, 0)
+        positions = np.where(begun, np.maximum(pieces - self._added[begun], self._long[last]), pieces)
+        starts = np.where(positions == self._long[last], pieces - self._first_pieces[last], 0) * self._row_length
+        stops = np.minimum(starts + self._row_length, self._sequences.lengths(positions))
+        return self._sequences.pieces(positions, starts, stops)
 
     def _load_in_order(self, start: int, stop: int, threads: int, step: int) -> Generator[_PackedRows, None, None]:
+        if len(self._long):
+            bounds = np.append(np.arange(start, stop, step), stop)[:, None]
+            loads = (partial(self._load, *own, in_a_pass=True) for own in pairwise(bounds))
+            yield from run_ahead(loads, threads, lambda load: step * self.element_bytes)
+            return
         members = Indexed(self._sequences.view.order, self._members[self._cuts[start] : self._cuts[stop]])
         with closing(ChunkCursor(self._sequences.chunks(members, threads))) as cursor:
             for first in range(start, stop, step):

@@ -53,6 +53,10 @@ class Projection:
             f"components: {stored[:20]}. Give one leaf for each; a dict's are matched in the order of its sorted keys."
         )
 
+    def of(self, table: Table) -> "Projection":
+        """The same choice from a table with the same fields."""
+        return Projection(table, self._steps)
+
     def select(self, paths: Sequence[nests.Path]) -> "Projection":
         return Projection(self.table, (*self._steps, partial(selected, paths=self.resolved(paths))))
 

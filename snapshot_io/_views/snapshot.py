@@ -9,7 +9,6 @@ from typing import Any, overload
 import numpy as np
 
 from snapshot_io._base.arguments import choice, flag, integer, numbers
-from snapshot_io._base.errors import SpecError
 from snapshot_io._base.limits import GIB, MIB
 from snapshot_io._base.threads import thread_count
 from snapshot_io._columns import nests
@@ -26,10 +25,11 @@ from snapshot_io._order.shuffle import DEFAULT_WINDOW_BYTES, Uniform, shard_of, 
 from snapshot_io._storage.locate import PathLike, storage_at
 from snapshot_io._views.composed import ComposedTable
 from snapshot_io._views.projection import Projection
-from snapshot_io._views.view import Arrange, Lineage, OneField, View, path_of
+from snapshot_io._views.view import Arrange, Lineage, View, path_of
 
 _LONGEST_SPEC_SHOWN = 1000
 _LONGEST_ROW = 2**31 - 1  # Positions are int32.
+_MOST_STEPS = 2**48
 _FRACTIONS_TOLERANCE = 1e-6
 Field = str | int | tuple[str | int, ...]
 
@@ -126,7 +126,8 @@ class Snapshot:
         if len(spec) >= _LONGEST_SPEC_SHOWN:
             spec = spec[:_LONGEST_SPEC_SHOWN] + "..."
         if isinstance(table, ComposedTable):
-            return f"<Snapshot {view.fingerprint}: {len(self):,} elements from a {table.kind}, {spec}>"
+            what = table.kind if table.kind == "windows" else f"elements from a {table.kind}"
+            return f"<Snapshot {view.fingerprint}: {len(self):,} {what}, {spec}>"
         if view.is_as_written and table.stated_length is None:
             return f"<Snapshot {view.fingerprint}: tensorflow, with no stored count, {spec}>"
         info = self.info
@@ -354,7 +355,8 @@ class Snapshot:
         """A view for each fraction. Each element is in one of them, and stays there through every revision.
 
         A hash decides, so the sizes are close to the fractions but not exact. The elements keep their order, and all
-        the copies of a repeated one are in the same part. A part can be split again.
+        the copies of a repeated one are in the same part. A part can be split again. Windows are split as the
+        elements that they come from.
 
         Args:
             fractions: The share of each view. They add up to 1.
@@ -363,8 +365,8 @@ class Snapshot:
             seed: Any integer. Another gives an unrelated split.
 
         Raises:
-            ValueError: A fraction is negative, they don't add up to 1, `key` is not a single field, or the view is
-                a pack with copies of a sequence in several rows.
+            ValueError: A fraction is negative, they don't add up to 1, `key` is not a single field, or the parts would
+                share data, as the rows of a pack with copies would, or windows that have been rearranged.
 
         Example:
             >>> snap = sio.write("a.snap", ({"user": i % 100} for i in range(1000)))
@@ -379,41 +381,109 @@ class Snapshot:
             raise ValueError(f"fractions must be between 0 and 1 and add up to 1, as [0.9, 0.1] do, not {shares}")
         return list(map(Snapshot, split(self._view, shares, key, integer("seed", seed))))
 
-    def pack(self, field: Field, length: int, *, whole: bool = False, fill: Any = 0) -> "Snapshot":
-        """A view in which one field's sequences fill rows of one length, as language models are trained.
+    def lengths(self, field: Field) -> Array:
+        """The length of each element's value in one field, as an array of int64. None and an absent key count as 0.
 
-        An element is a dict of the field, `segment_ids` and `positions`. The segment ids number the sequences in a row
-        from 1, and are 0 for padding. The positions count from 0 within each segment.
+        In the columnar format the values aren't read, unless they are text, whose length is that in characters.
 
         Args:
-            field: A field, as in `select`, that holds a sequence of numbers, such as token ids.
+            field: A field, as in `select`, that holds arrays, lists, bytes or text.
+
+        Raises:
+            SpecError: The field's values have no length.
+            ValueError: There is no such field.
+
+        Example:
+            >>> sio.write("a.snap", [{"ids": [1, 2, 3]}, {"ids": [4]}]).lengths("ids")
+            array([3, 1])
+        """
+        from snapshot_io._views.sequences import lengths_of
+
+        return lengths_of(self._view, field)
+
+    def pack(
+        self,
+        field: Field | list[Any],
+        length: int,
+        *,
+        whole: bool = False,
+        fill: Any = 0,
+        too_long: str = "error",
+    ) -> "Snapshot":
+        """A view in which the sequences of some fields fill rows of one length, as language models are trained.
+
+        An element is a dict of those fields, `segment_ids` and `positions`. The segment ids number the sequences in a
+        row from 1, and are 0 for padding. The positions count from 0 within each segment.
+
+        Args:
+            field: A field, as in `select`, that holds a sequence of numbers, such as token ids. Or a list of such
+                fields that are equally long in each element, such as ids and labels.
             length: The number of items in a row.
             whole: Whether to keep each sequence in one piece, and pad the rows. Otherwise sequences run on end to
                 end, and only the last row is padded.
-            fill: The value of the padding.
+            fill: The value of the padding, or a dict with one for each field.
+            too_long: With `whole`, what to do with a sequence that is longer than a row: raise an "error", "cut" off
+                its end, or "split" it into full rows and a rest.
 
         Raises:
-            SpecError: The field doesn't hold sequences of numbers, or a source of a concat or a mix lacks it.
-            ValueError: There is no such field, its dtype can't hold `fill`, or with `whole` a sequence is too long.
+            SpecError: A field doesn't hold sequences of numbers, or a source of a concat or a mix lacks it.
+            ValueError: There is no such field, its dtype can't hold `fill`, the fields' lengths differ, or with
+                `whole` a sequence is too long.
 
         Example:
             >>> rows = sio.write("a.snap", [{"ids": [1, 2, 3]}, {"ids": [4, 5, 6, 7]}]).pack("ids", 4).to_numpy()
             >>> rows["ids"].tolist(), rows["segment_ids"].tolist()
             ([[1, 2, 3, 4], [5, 6, 7, 0]], [[1, 1, 1, 2], [1, 1, 1, 0]])
         """
-        from snapshot_io._views.lineage import source_without
+        from snapshot_io._views.lineage import refuse_sources_without
         from snapshot_io._views.pack import EndToEndTable, Sequences, WholeTable
 
         length = integer("length", length, 1, _LONGEST_ROW)
-        make = WholeTable if flag("whole", whole) else EndToEndTable
-        sequences = Sequences(OneField(self._view, field, "field"))
-        if (source := source_without(self._view, sequences.field.path)) is not None:
-            raise SpecError(
-                f"pack() would lose every element of {source.table.name}, which has no "
-                f"{nests.field_name(sequences.field.path)}. Leave that source out, or write it with this field"
-            )
-        table = make(sequences, length, fill)
+        too_long = choice("too_long", too_long, ("error", "cut", "split"))
+        if not flag("whole", whole) and too_long == "cut":
+            raise ValueError("too_long='cut' needs whole=True. Without that, a long sequence goes on in the next row")
+        has = self._view.projection.has
+        if isinstance(field, tuple) and all(has((key,)) for key in path_of(field)) and not has(field):
+            raise ValueError(f"A tuple names one nested field. For several fields pass a list: {list(field)}")
+        sequences = Sequences(self._view, field if isinstance(field, list) else [field])
+        refuse_sources_without(self._view, sequences.fields, "pack")
+        table = WholeTable(sequences, length, fill, too_long) if whole else EndToEndTable(sequences, length, fill)
         return Snapshot(View(Projection(table), self._view.threads))
+
+    def windows(self, length: int, *fields: Field, step: int = 1) -> "Snapshot":
+        """A view of every run of `length` steps in each element, such as the clips of a recording.
+
+        A window has those steps of `fields`, the element's other fields as they are, and the number of its first step
+        under `start`. An element that is too short gives none. The columnar format reads only a window's own part.
+
+        Args:
+            length: The number of steps in a window.
+            fields: Fields, as in `select`, that hold equally long arrays or lists. A dict stands for all its fields.
+            step: The distance from one window's start to that of the next.
+
+        Raises:
+            SpecError: The elements aren't dicts, a field has no steps, or a source of a concat or a mix lacks it.
+            ValueError: There is no such field, the fields' lengths differ, or the elements have a key `start`.
+
+        Example:
+            >>> clips = sio.write("a.snap", [{"x": [1, 2, 3, 4, 5]}, {"x": [6]}]).windows(3, "x", step=2).to_numpy()
+            >>> clips["x"].tolist(), clips["start"].tolist()
+            ([[1, 2, 3], [3, 4, 5]], [0, 2])
+        """
+        from snapshot_io._views.lineage import refuse_sources_without
+        from snapshot_io._views.windows import WindowTable, fields_to_cut
+
+        length, step = integer("length", length, 1, _MOST_STEPS), integer("step", step, 1, _MOST_STEPS)
+        if not fields:
+            raise ValueError("windows() needs at least one field to cut, as in windows(16, 'action')")
+        if not all(isinstance(field, str | tuple) for field in fields):
+            raise TypeError(
+                "Give each field as an argument of its own, and step by its name, as in "
+                f"windows(16, 'a', 'b', step=4), not {fields}"
+            )
+        cut = fields_to_cut(self._view, fields)
+        refuse_sources_without(self._view, cut, "windows")
+        return Snapshot(View(Projection(WindowTable(self._view, cut, length, step)), self._view.threads))
 
 
 class _MaskLengthError(IndexError, ValueError):

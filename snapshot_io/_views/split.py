@@ -32,6 +32,7 @@ from snapshot_io._views.composed import part_of
 from snapshot_io._views.concat import ConcatTable
 from snapshot_io._views.lineage import Identities, may_repeat, packs_a_sequence_twice
 from snapshot_io._views.view import Lineage, OneField, View
+from snapshot_io._views.windows import WindowTable
 from snapshot_io._views.zip import ZipTable
 
 _AT_ONCE = 1 << 16  # A multiple of 8, so that packed bits can be joined.
@@ -53,12 +54,31 @@ def split(view: View, fractions: Sequence[float], key: Any, seed: int) -> list[V
             f"The key of a split must be a number, a string or an array, but {nests.field_name(field.path)} is "
             f"{field.inner.spec}. Name a single field, such as ('meta', 'id')"
         )
+    if any(isinstance(own.table, WindowTable) for own in view.family()):
+        return _split_recordings(view, fractions, field, seed)
     if packs_a_sequence_twice(view):
         raise ValueError(
             "This pack has copies of the same sequence in several rows, so held-out rows would share sequences with "
             "the others. Split first, and pack each part"
         )
     return list(map(HashSplit(view, fractions, field, seed).view_of_part, range(len(fractions))))
+
+
+def _split_recordings(view: View, fractions: Sequence[float], key: OneField | None, seed: int) -> list[View]:
+    """Windows are split as their recordings are. Otherwise held-out ones would share steps with the others."""
+    table = view.table
+    if not isinstance(table, WindowTable) or not isinstance(view.order, Counted):
+        raise ValueError(
+            "This view is made of windows, and those of one element have to stay in one part, or held-out windows "
+            "would share steps with the others. Split first, and make the view from each part"
+        )
+    if key is not None and not table.is_unchanged(key.view.projection.columns[-1]):
+        raise ValueError(
+            f"The key {nests.field_name(key.path)} differs between the windows of one element, so held-out windows "
+            "would share steps with the others. Name a field that windows() left unchanged, or pass no key"
+        )
+    parts = split(table.sources[0], fractions, key and view.projection.stored_path(key.path), seed)
+    return [View(view.projection.of(table.of(part)), view.threads) for part in parts]
 
 
 def _last_split(view: View) -> "tuple[HashSplit, int] | None":

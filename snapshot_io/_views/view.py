@@ -63,7 +63,7 @@ def _order_digest(order: Order) -> int:
 def written_order(placement: Placement) -> Order:
     raw_bytes = placement.raw_bytes if placement.order_bytes is None else placement.order_bytes
     if placement.block_starts is None:
-        return Counted(placement.length, raw_bytes)
+        return Counted(placement.length, raw_bytes, placement.overlap)
     stored = Stored(placement.block_starts, raw_bytes)
     return RoundRobin(stored, placement.dealt_to) if len(placement.dealt_to) > 1 else stored
 
@@ -216,6 +216,11 @@ class OneField:
             self.inner = self.inner.fields[0].without_gaps()
             self._depth += 1
 
+    @property
+    def is_in_a_list(self) -> bool:
+        """Then `inner` is the type of that list."""
+        return self._depth < len(self.path)
+
     def values_in(self, chunk: Chunk) -> tuple[Any, Array]:
         """For a chunk of `view`: a batch of the values that are there, with no gaps, and which rows have them."""
         field, columns, rows = self.view.projection.schema.root, chunk.columns, np.arange(chunk.size)
@@ -235,6 +240,7 @@ def origins_of(view: View) -> Origins:
         known = origins_from_json(table.record.manifest.arrow_columns)
     elif isinstance(table, ComposedTable) and table.kind != "pack":
         known = joined_origins(map(origins_of, table.sources))
+        known = {name: origin for name, origin in known.items() if name not in table.changed_keys}
     if outline.spec is None and table.stated_length == 0:
         return known  # A table with no rows has left no spec.
     names = view.projection.new_names() if view.projection.renames else {}

@@ -11,7 +11,7 @@ import numpy as np
 from snapshot_io._base.caches import Cache
 from snapshot_io._columns.columns import Chunk
 from snapshot_io._columns.dtypes import Array
-from snapshot_io._formats.table import Blocks, Placement
+from snapshot_io._formats.table import Blocks, Holder, Placement
 from snapshot_io._order.base import Counted, Order, OrderExtent
 from snapshot_io._read.fetching import ChunkCursor, threads_for_each
 from snapshot_io._schema.field_type import FieldType
@@ -21,7 +21,6 @@ from snapshot_io._views.composed import (
     Chunks,
     ComputedTable,
     chunks_of,
-    count_items,
     is_cheap_in_pieces,
     part_of,
     read_in_order,
@@ -50,6 +49,7 @@ class ZipTable(ComputedTable):
         super().__init__("zip", sources)
         self.stated_length = sources[0].length()
         self.element_bytes = sum(source.order.element_bytes for source in sources)
+        self._overlap = max(source.order.overlap for source in sources)
         is_declared = all(record.is_declared for record in records)
         members: dict[str, FieldType] = {}
         owners: dict[str, list[tuple[int, int]]] = {}
@@ -66,9 +66,8 @@ class ZipTable(ComputedTable):
         self._leader = largest if isinstance(largest.order, Counted) else None
 
     def placement(self) -> Placement:
-        if self._leader is None:
-            return super().placement()
-        return Placement(self._leader.table.placement().file_starts, round(self.length() * self.element_bytes))
+        own = super().placement()._replace(overlap=self._overlap)
+        return own if self._leader is None else own._replace(file_starts=self._leader.table.placement().file_starts)
 
     def blocks_in(self, files: Sequence[int]) -> list[Blocks]:
         if self._leader is None:
@@ -107,18 +106,14 @@ class ZipTable(ComputedTable):
             [source.table.read_one(source.order.locate_one(position), own) for source, own in selection.sources]
         )
 
-    def item_counts(self, positions: Array, column: int) -> Array:
+    def holders(self, positions: Array, column: int) -> list[Holder]:
         ((source, (own,)),) = self._selection([column]).sources
-        return count_items(source.table, source.order.locate(positions), own)
-
-    def read_items(self, position: int, column: int, start: int, stop: int) -> "Array | None":
-        ((source, (own,)),) = self._selection([column]).sources
-        return source.table.read_items(source.order.locate_one(position), own, start, stop)
+        return [Holder(np.arange(len(positions)), source.table, source.order.locate(positions), own)]
 
     def streams(self, order: Order) -> bool:
         knows_sizes = self._leader is not None or self.has_one_size(range(len(self.outline.columns)))
         is_cheap = knows_sizes and all(is_cheap_in_pieces(source.table, source.order) for source in self.sources)
-        return super().streams(order) and not is_cheap
+        return isinstance(order, Counted) and not is_cheap
 
     def stream(self, extent: OrderExtent, columns: Sequence[int], threads: int, batch_size: int) -> Chunks:
         selection = self._selection(columns)

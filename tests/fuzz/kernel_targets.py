@@ -13,9 +13,9 @@ import snapshot_io as sio
 from snapshot_io import _kernels
 from snapshot_io._base.errors import Malformed
 from snapshot_io._codecs import zstd
-from snapshot_io._columns.columns import Chunk
+from snapshot_io._columns.columns import Chunk, as_varlen
 from snapshot_io._formats.columnar import block_encoding, encoding_choice
-from snapshot_io._formats.columnar.block_decoding import BlockOpener
+from snapshot_io._formats.columnar.block_decoding import BlockOpener, ItemRanges
 from snapshot_io._formats.columnar.dictionaries import DictionaryTrainer, dictionary_from
 from snapshot_io._formats.columnar.frames import BLOCK
 from snapshot_io._formats.columnar.gather import KernelReader, KernelShard
@@ -174,6 +174,11 @@ class BlockTarget:
         rows = [7, 8, *range(ROWS), ROWS - 1, 7]
         uncut = gathering.read_uncut(starts, stops, columns, None).take(np.arange(len(rows)))
         assert [list(map(exact, own)) for own in uncut.columns] == [list(map(exact, own)) for own in chunk.columns]
+        for number, arrays in enumerate(map(as_varlen, twin.columns)):
+            sizes, picks = np.diff(arrays.offsets)[rows], np.array(rows)
+            wanted = ItemRanges(number, picks, sizes // 3, sizes - sizes // 3)
+            (items,) = gathering.read_items([number], np.array(wanted[1:]))
+            assert exact(items) == exact(in_python(block.read_items, Loaded(len(header), body), wanted))
         for ours, theirs, value in zip(chunk.columns, twin.columns, one, strict=True):
             assert [exact(row) for row in (*ours, value)] == [exact(theirs[row]) for row in (*rows, 5)]
         return True

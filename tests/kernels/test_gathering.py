@@ -31,7 +31,7 @@ pytestmark = pytest.mark.skipif(not hasattr(_kernels.compiled, "Gatherer"), reas
 
 
 def python_may_not_read():
-    return mock.patch.multiple(StoredBlock, read=None, read_one=None, take=None)
+    return mock.patch.multiple(StoredBlock, read=None, read_one=None, take=None, read_items=None, shapes=None)
 
 
 def check_every_way(snap, expected, indices):
@@ -100,6 +100,22 @@ def test_ranges_may_overlap_and_come_in_any_order(large, place):
         view = view_of(sio.open(path))
         chunk = view.table.read(*np.array(ranges).T, view.projection.columns)
     assert_same(view.projection.elements(chunk), [elements[i] for one in ranges for i in range(*one)])
+
+
+@pytest.mark.parametrize("place", [nullcontext, fetched])
+def test_it_reads_overlapping_ranges_of_items_in_every_encoding_by_itself(large, place):
+    path, elements = large
+    positions = np.array([2999, 7, 7, 8, 1500, 7])
+    with python_may_not_read(), place():
+        table = view_of(sio.open(path)).table
+        for column, key in enumerate(sorted(elements[0])):
+            arrays = [np.array(elements[position][key], object).reshape(-1) for position in positions]
+            sizes = table.shapes(positions, column).prod(axis=1)
+            assert sizes.tolist() == list(map(len, arrays))
+            starts, stops = sizes * [0, 1, 2, 4, 3, 0] // 4, sizes * [4, 3, 4, 4, 4, 2] // 4
+            expected = [item for own, a, b in zip(arrays, starts, stops, strict=True) for item in own[a:b]]
+            items = table.read_items(positions, column, starts, stops)
+            assert exact(items) == exact(np.array(expected, items.dtype))
 
 
 def test_python_reads_only_the_blocks_that_need_converting(path):

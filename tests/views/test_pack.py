@@ -72,6 +72,41 @@ def test_the_bins_are_nearly_full(shortest, longest):
     assert (in_pieces[0].tolist(), in_pieces[1].tolist()) == (members.tolist(), cuts.tolist())
 
 
+@pytest.mark.parametrize("too_long", ["cut", "split"])
+@pytest.mark.parametrize("lengths", [[3, 8], [9], [16, 17, 0, 2, 40, 5, 5, 8, 1, 23], [2, 3, 9] * 30])
+def test_sequences_that_are_too_long(path, format, lengths, too_long):
+    sequences = sequences_of(lengths)
+    view = written(path, sequences, format=format, block_bytes=200).pack("seq", 8, whole=True, too_long=too_long)
+    pieces = [own[start : start + 8] for own in sequences for start in range(0, len(own), 8)]
+    pieces = pieces if too_long == "split" else [own[:8] for own in sequences]
+    assert_holds(view, plain(list(written(path.with_name("pieces"), pieces).pack("seq", 8, whole=True))))
+
+
+@pytest.mark.parametrize("options", [{}, {"whole": True, "too_long": "split"}])
+@pytest.mark.parametrize("lengths", [[3, 0, 8, 1, 5, 2], [3, 40_000, 0, 5]])
+def test_several_fields_are_packed_as_each_is_alone(path, lengths, options):
+    elements = [
+        {
+            "ids": np.int32(own),
+            "in": {"mask": np.uint8(np.int32(own) % 2), "xy": np.float16([own, own]).T} if own else None,
+        }
+        for own in sequences_of(lengths)
+    ]
+    snap, fills = sio.write(path, elements), {("in", "xy"): -0.5, "ids": -100, "in/mask": 7}
+    view = snap.pack(list(fills), 8, fill=fills, **options)
+    alone = [snap.pack(field, 8, fill=fill, **options) for field, fill in fills.items()]
+    for read in (lambda own: own[:40].to_numpy(), lambda own: own.take([-1, 1, 0])):
+        assert plain(read(view)) == {key: plain(values) for own in alone for key, values in read(own).items()}
+    assert plain(view.select("in/mask")[1]) == {"in/mask": plain(alone[2][1]["in/mask"])}
+    assert repr(snap.pack(["ids"], 8, fill={"ids": -100}, **options)) == repr(alone[1])
+
+
+def test_a_pack_of_several_fields_keeps_their_class_names(path):
+    names = {"label_names": {"tags": ["O", "B"], "topic": ["a"]}}
+    snap = sio.write(path, [{"ids": [5, 6], "tags": [0, 1], "topic": 0}], metadata=names)
+    assert snap.pack(["ids", "tags"], 4).metadata == {"label_names": {"tags": ["O", "B"]}}
+
+
 def test_the_bins_are_pinned(path):
     lengths = [3, 9, 4, 1, 6, 6, 2, 10, 5, 4, 4, 7]
     view = written(path, [[number] * length for number, length in enumerate(lengths)]).pack("seq", 12, whole=True)
@@ -127,6 +162,7 @@ def test_a_plain_pack_is_counted_once_and_only_when_needed(path):
 def many_fields(tmp_path_factory):
     elements = [
         {"id": n, "seq": np.ones(n, np.uint8), "words": ["w"] * n, "image": np.ones((n, n)), "positions": [0] * n}
+        | {"two": [0, 0], "gap": [0] if n == 1 else None}
         for n in (1, 3)
     ]
     return sio.write(tmp_path_factory.mktemp("pack") / "s", elements)
@@ -136,7 +172,18 @@ def many_fields(tmp_path_factory):
     ("arguments", "options", "error", "message"),
     [
         (("nope", 4), {}, ValueError, "no field 'nope'"),
-        ((["seq"], 4), {}, TypeError, "must name one field"),
+        (([["seq"]], 4), {}, TypeError, "must name one field"),
+        ((("seq", "gap"), 4), {}, ValueError, "pass a list"),
+        (([], 4), {}, ValueError, "at least one field"),
+        ((["seq", ("seq",)], 4), {}, ValueError, "each only once"),
+        ((["seq", "id"], 4), {}, sio.SpecError, "field 'id' is TensorSpec"),
+        ((["seq", "two"], 4), {}, ValueError, "In element 0, field 'seq' has the length 1 but field 'two' has 2"),
+        ((["seq", "gap"], 4), {"whole": True}, ValueError, "In element 1, .* field 'gap' has 0"),
+        ((["seq", "gap"], 4), {"fill": {"seq": 0}}, ValueError, "a value for each of the fields"),
+        ((["gap", "seq"], 4), {"fill": -100}, ValueError, "For field 'seq', fill"),
+        (("seq", 4), {"fill": {"seq": 0, "label": 0}}, ValueError, "a value for each of the fields"),
+        (("seq", 4), {"whole": True, "too_long": "drop"}, ValueError, "too_long"),
+        (("seq", 4), {"too_long": "cut"}, ValueError, "needs whole=True"),
         (("id", 4), {}, sio.SpecError, "field 'id' is TensorSpec"),
         (("words", 4), {}, sio.SpecError, "number arrays"),
         (("image", 4), {}, sio.SpecError, "only the first axis"),

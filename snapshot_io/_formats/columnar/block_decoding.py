@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from itertools import islice, pairwise
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -23,7 +23,7 @@ from snapshot_io._columns.columns import (
     object_array,
     shape_fits,
 )
-from snapshot_io._columns.containers import VarLen, offsets_of, ranges_joined, shaped
+from snapshot_io._columns.containers import VarLen, offsets_of, ranges_joined, ranges_of, shaped
 from snapshot_io._columns.dtypes import INT64, UINT8, Array
 from snapshot_io._formats.columnar.dictionaries import FindDictionary
 from snapshot_io._formats.columnar.fragments import Fields
@@ -31,7 +31,7 @@ from snapshot_io._formats.columnar.pages import Request, read_streams
 from snapshot_io._formats.columnar.shard_files import DICTIONARY, KEPT, ONCE, SMALL_BLOCK_BYTES, SMALL_STREAM_BYTES
 from snapshot_io._formats.columnar.shards import BlockPlace
 from snapshot_io._formats.columnar.tensors import BlockBody, StoredTensor
-from snapshot_io._formats.table import Range
+from snapshot_io._formats.table import Range, covering, places_in
 from snapshot_io._proto.snapshot_pb2 import SnapshotTensorMetadata, TensorMetadata
 from snapshot_io._schema.schema import Conversion, Schema
 from snapshot_io._schema.selection import edited
@@ -43,6 +43,15 @@ _WORTH_SKIPPING = 8 * KIB
 # Gives the values [start, stop) of a tensor.
 _Values = Callable[[StoredTensor, int, int], Array]
 _Needs = Iterator[tuple[int, int, int]]  # The offset, size and kind of each Need.
+
+
+class ItemRanges(NamedTuple):
+    """The items [start, stop) of each of some rows' arrays in one column."""
+
+    column: int
+    rows: Array
+    starts: Array
+    stops: Array
 
 
 def bytes_in(chunk: Chunk, *arguments: Any) -> int:
@@ -88,9 +97,13 @@ class StoredBlock:
         """What `take` reads besides."""
         starts, stops = np.array([(rows[0][0], rows[-1][1])] if self._are_close(rows) else rows).T
         for number in columns:
-            requests = self._column(number).requests(file, starts, stops)
-            pages = (stream.stored_range(start, stop) for stream, start, stop in requests)
-            yield from ((*own, ONCE) for own in merged(own for own in pages if not file.holds(*own)))
+            column = self._column(number)
+            yield from _page_needs(file, column.requests(file, *column.items_in(file, starts, stops)))
+
+    def item_needs(self, file: Prefetched, wanted: ItemRanges) -> _Needs:
+        """What `read_items` reads besides the first needs."""
+        column = self._column(wanted.column)
+        return _page_needs(file, column.requests(file, *covering(*column.items_of(file, wanted))))
 
     @timed("decode", bytes_in)
     def read(self, file: InputFile, start: int, stop: int, columns: Sequence[int]) -> Chunk:
@@ -130,11 +143,25 @@ class StoredBlock:
     def read_one(self, file: InputFile, row: int, columns: Sequence[int]) -> list[Any]:
         return [(self._columns.get(number) or self._column(number)).read_one(file, row) for number in columns]
 
-    def item_counts(self, file: InputFile, rows: Array, column: int) -> Array:
-        return self._column(column).item_counts(file, rows)
+    def has_items_of(self, column: int) -> bool:
+        return True
 
-    def read_items(self, file: InputFile, row: int, column: int, start: int, stop: int) -> "Array | None":
-        return self._column(column).read_items(file, row, start, stop)
+    def shapes(self, file: InputFile, rows: Array, column: int, in_bytes: bool) -> Array:
+        return self._column(column).shapes(file, rows, in_bytes)
+
+    @timed("decode", lambda items, *arguments: items.nbytes)
+    def read_items(self, file: InputFile, wanted: ItemRanges) -> Array:
+        column = self._column(wanted.column)
+        starts, stops = column.items_of(file, wanted)
+        if len(starts) == 1:
+            return column.read_items(partial(_read_tensor, file), int(starts[0]), int(stops[0]))
+        lows, highs = covering(starts, stops)
+        return ranges_of(column.take_items(file, lows, highs), places_in(lows, highs, starts), stops - starts)
+
+
+def _page_needs(file: Prefetched, requests: list[Request]) -> _Needs:
+    pages = (stream.stored_range(start, stop) for stream, start, stop in requests)
+    return ((*own, ONCE) for own in merged(own for own in pages if not file.holds(*own)))
 
 
 def _read_tensor(file: InputFile, tensor: StoredTensor, start: int, stop: int) -> Array:
@@ -178,15 +205,20 @@ class _StoredColumn:
             return []
         return [(tensor, 0, tensor.size) for tensor in self.tensors[:-1]]
 
-    def _items_in(self, file: InputFile, starts: Array, stops: Array) -> tuple[Array, Array]:
+    def items_in(self, file: InputFile, starts: Array, stops: Array) -> tuple[Array, Array]:
         if self._shapes is None:
             return starts * self._items_per_row, stops * self._items_per_row
         offsets = self._rows_from(partial(_read_tensor, file), self._shapes).offsets
         return offsets[starts], offsets[stops]
 
+    def items_of(self, file: InputFile, wanted: ItemRanges) -> tuple[Array, Array]:
+        firsts, ends = self.items_in(file, wanted.rows, wanted.rows + 1)
+        if ((wanted.starts < 0) | (wanted.starts > wanted.stops) | (wanted.stops > ends - firsts)).any():
+            raise Malformed("an array has fewer items than its shape calls for")
+        return firsts + wanted.starts, firsts + wanted.stops
+
     def requests(self, file: InputFile, starts: Array, stops: Array) -> list[Request]:
-        """The values of some ranges of rows."""
-        starts, stops = self._items_in(file, starts, stops)
+        """The values of some ranges of items."""
         if self._lengths is not None:
             offsets = self._offsets_of_strings(partial(_read_tensor, file))
             starts, stops = offsets[starts], offsets[stops]
@@ -194,20 +226,20 @@ class _StoredColumn:
 
     def read(self, values: _Values, start: int, stop: int) -> Column:
         if self._shapes is None:
-            items = self._read_items(values, start * self._items_per_row, stop * self._items_per_row)
+            items = self.read_items(values, start * self._items_per_row, stop * self._items_per_row)
             return items.reshape(stop - start, *self._shape)
         rows = self._rows_from(values, self._shapes)
         offsets = rows.offsets[start : stop + 1]
-        items = self._read_items(values, int(offsets[0]), int(offsets[-1]))
+        items = self.read_items(values, int(offsets[0]), int(offsets[-1]))
         return VarLen(items, rows.shapes[start:stop].copy(), offsets - offsets[0])
 
     def take(self, file: InputFile, starts: Array, stops: Array, rows: Array) -> Column:
-        items = self._take_items(file, *self._items_in(file, starts, stops))
+        items = self.take_items(file, *self.items_in(file, starts, stops))
         if self._rows is None:
             return items.reshape(len(rows), *self._shape)
         return VarLen(items, self._rows.shapes[rows])
 
-    def _take_items(self, file: InputFile, starts: Array, stops: Array) -> Array:
+    def take_items(self, file: InputFile, starts: Array, stops: Array) -> Array:
         if self._lengths is None:
             return self._values.read_ranges(file, starts, stops)
         offsets, items = self._offsets_of_strings(partial(_read_tensor, file)), ranges_joined(starts, stops)
@@ -222,22 +254,21 @@ class _StoredColumn:
         if self._shapes is not None:
             rows = self._rows_from(values, self._shapes)
             start, stop = rows.offsets[row : row + 2].tolist()
-            return shaped(self._read_items(values, start, stop), rows.shapes[row].tolist())
+            return shaped(self.read_items(values, start, stop), rows.shapes[row].tolist())
         if self._shape:
             return self.read(values, row, row + 1)[0]
         return self._read_strings(values, row, row + 1)[0]
 
-    def item_counts(self, file: InputFile, rows: Array) -> Array:
-        starts, stops = self._items_in(file, rows, rows + 1)
-        return np.asarray(stops - starts)
+    def shapes(self, file: InputFile, rows: Array, in_bytes: bool) -> Array:
+        values = partial(_read_tensor, file)
+        if in_bytes and self._lengths is not None:  # Empty lists are stored as numbers.
+            (starts, stops), offsets = self.items_in(file, rows, rows + 1), self._offsets_of_strings(values)
+            return np.asarray(offsets[stops] - offsets[starts])[:, None]
+        if self._shapes is None:
+            return np.full((len(rows), len(self._shape)), self._shape, INT64)
+        return np.asarray(self._rows_from(values, self._shapes).shapes[rows])
 
-    def read_items(self, file: InputFile, row: int, start: int, stop: int) -> Array:
-        (first,), (end,) = (own.tolist() for own in self._items_in(file, np.array([row]), np.array([row + 1])))
-        if first + stop > end:
-            raise Malformed("an array has fewer items than its shape calls for")
-        return self._read_items(partial(_read_tensor, file), first + start, first + stop)
-
-    def _read_items(self, values: _Values, start: int, stop: int) -> Array:
+    def read_items(self, values: _Values, start: int, stop: int) -> Array:
         if self._lengths is None:
             return values(self._values, start, stop)
         return object_array(self._read_strings(values, start, stop))
@@ -337,18 +368,23 @@ class _ConvertedBlock:
             return self._block.read_one(file, row, conversion.source_columns)
         return [column[0] for column in self.read(file, row, row + 1, columns).columns]
 
-    def item_counts(self, file: InputFile, rows: Array, column: int) -> Array:
-        """A field that is one column was one before it widened, with the same number of items."""
-        own = self._source.conversion([column]).source_columns
-        if len(own) != 1:
-            raise Malformed("a block's spec doesn't fit the snapshot's")
-        return self._block.item_counts(file, rows, own[0])
+    def has_items_of(self, column: int) -> bool:
+        """Whether the next three methods can be asked about it."""
+        return self._source.conversion([column]).column_of_items is not None
 
-    def read_items(self, file: InputFile, row: int, column: int, start: int, stop: int) -> "Array | None":
-        conversion = self._source.conversion([column])
-        if not conversion.changes_nothing:
-            return None
-        return self._block.read_items(file, row, conversion.source_columns[0], start, stop)
+    def _own(self, column: int) -> int:
+        own = self._source.conversion([column]).column_of_items
+        assert own is not None
+        return own
+
+    def shapes(self, file: InputFile, rows: Array, column: int, in_bytes: bool) -> Array:
+        return self._block.shapes(file, rows, self._own(column), in_bytes)
+
+    def item_needs(self, file: Prefetched, wanted: ItemRanges) -> _Needs:
+        return self._block.item_needs(file, wanted._replace(column=self._own(wanted.column)))
+
+    def read_items(self, file: InputFile, wanted: ItemRanges) -> Array:
+        return self._block.read_items(file, wanted._replace(column=self._own(wanted.column)))
 
 
 OpenedBlock: TypeAlias = StoredBlock | _ConvertedBlock

@@ -30,7 +30,7 @@ from snapshot_io._formats.columnar.shard_files import ShardFiles
 # As gather.h numbers them.
 _NUMBERS, _BYTES, _TEXT = range(3)
 # What a read returns, as gather.c numbers it.
-_COLUMNS, _UNCUT, _OFFSETS = range(3)
+_COLUMNS, _UNCUT, _SHAPES = range(3)
 _STAGES = ("storage", "checksum", "codec")
 _NEED = struct.Struct("4Q")
 _GATHERER_BYTES = 128 * KIB  # While its cache of blocks is empty.
@@ -177,10 +177,20 @@ class KernelReader:
             uncut.chunk.columns.append(column)
         return uncut
 
-    def item_counts(self, starts: Array, stops: Array, column: int) -> "Array | None":
-        """The number of items in each of some rows, without reading those. None if the kernel can't read them all."""
-        result = self._read(starts, stops, [column], _OFFSETS, in_a_pass=False)
-        return None if isinstance(result, np.ndarray) else np.diff(result[0])
+    def shapes(self, starts: Array, stops: Array, column: int) -> "Array | None":
+        """Those of some rows, without reading their items. None if the kernel can't read them all."""
+        result = self._read(starts, stops, [column], _SHAPES, in_a_pass=False)
+        return None if isinstance(result, np.ndarray) else result[0]
+
+    @profiling.timed("decode", lambda result, *arguments: sum(own.nbytes for own in result if own.ndim))
+    def read_items(self, columns: Sequence[int], wanted: Any) -> "list[Array] | Array":
+        """Each column's items, as `Table.read_items` gives them. Or else which of the positions it can't read.
+
+        `wanted` is a buffer of int64: the positions, and then for each column the starts and the stops.
+        """
+        report = _report if profiling.listeners else None
+        result: list[Array] = self._gatherer(columns).read_items(self._describe, self._fetch_for_one, wanted, report)
+        return result
 
     def read_one(self, position: int, columns: Sequence[int]) -> list[Any] | None:
         report = _report if profiling.listeners else None

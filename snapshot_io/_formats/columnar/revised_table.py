@@ -1,18 +1,17 @@
 """The table that reads a columnar snapshot with fragments, through a plain table for each of those."""
 
 import bisect
-from collections.abc import Callable, Generator, Iterator, Sequence
+from collections.abc import Generator, Iterator, Sequence
 from contextlib import closing
 from functools import partial
 from itertools import groupby
 from operator import itemgetter
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from snapshot_io._base.caches import Cache, cached_property
 from snapshot_io._base.errors import Malformed, corrupt
-from snapshot_io._base.threads import run_ahead
 from snapshot_io._catalog.metadata import METADATA_NAME, raw_bytes_of
 from snapshot_io._catalog.runs import stray_notes, unlisted_files
 from snapshot_io._columns.columns import Chunk, interleaved
@@ -23,13 +22,11 @@ from snapshot_io._formats.columnar.gather import UncutChunk
 from snapshot_io._formats.columnar.shards import check_shards
 from snapshot_io._formats.columnar.table import ColumnarTable
 from snapshot_io._formats.listed_table import ListedTable
-from snapshot_io._formats.table import Blocks, Findings, Gap, Pickable, Placement, Visit, join
+from snapshot_io._formats.table import Blocks, Findings, Gap, Holder, Pickable, Placement, Visit, join
 from snapshot_io._proto.snapshot_pb2 import SnapshotMetadataRecord
 from snapshot_io._schema.kinds import IS_ABSENT, NullableType, RecordType
 from snapshot_io._schema.schema import Schema
 from snapshot_io._storage.base import Storage
-
-T = TypeVar("T")
 
 
 class _Source(NamedTuple):
@@ -132,16 +129,12 @@ class RevisedTable(ListedTable):
     def _selection_at(self, position: int, columns: Sequence[int]) -> _Selection:
         return self._selection(bisect.bisect_right(self._cut_list, position) - 1, columns)
 
-    def _side_by_side(self, reads: Sequence[Callable[[], T]]) -> list[T]:
-        threads = min(len(reads), self.costs.parallel_reads)
-        return list(run_ahead(reads, threads)) if threads > 1 else [read() for read in reads]
-
     def read(self, starts: Array, stops: Array, columns: Sequence[int], in_a_pass: bool = False) -> Chunk:
         if len(self._cut_list) == 2:
             return self._read_section(0, starts, stops, columns, in_a_pass)
         starts, stops, sections = cut_ranges(self._cuts, starts, stops)
         groups = dict(equal_groups(sections))
-        chunks = self._side_by_side(
+        chunks = self.side_by_side(
             [partial(self._read_section, n, starts[own], stops[own], columns, in_a_pass) for n, own in groups.items()]
         )
         if (sections[1:] >= sections[:-1]).all():
@@ -154,7 +147,7 @@ class RevisedTable(ListedTable):
     ) -> Chunk:
         selection = self._selection(section, columns)
         reads = [partial(one.table.read, *one.ranges(starts, stops), own, in_a_pass) for one, own in selection.sources]
-        return selection.chunk(self._side_by_side(reads), int((stops - starts).sum()))
+        return selection.chunk(self.side_by_side(reads), int((stops - starts).sum()))
 
     def read_uncut(self, starts: Array, stops: Array, columns: Sequence[int]) -> Pickable:
         section = bisect.bisect_right(self._cut_list, starts.min()) - 1
@@ -162,7 +155,7 @@ class RevisedTable(ListedTable):
             return super().read_uncut(starts, stops, columns)
         selection = self._selection(section, columns)
         reads = [partial(one.table.read_uncut, *one.ranges(starts, stops), own) for one, own in selection.sources]
-        parts: list[Any] = self._side_by_side(reads)
+        parts: list[Any] = self.side_by_side(reads)
         chunks = [part.chunk if isinstance(part, UncutChunk) else part for part in parts]
         strings = {
             first + number: own
@@ -179,18 +172,15 @@ class RevisedTable(ListedTable):
         selection = self._selection_at(position, columns)
         return selection.arranged([one.table.read_one(one.row(position), own) for one, own in selection.sources], None)
 
-    def read_items(self, position: int, column: int, start: int, stop: int) -> "Array | None":
-        for source, (own,) in self._selection_at(position, [column]).sources:
-            return source.table.read_items(source.row(position), own, start, stop)
-        return None
-
-    def item_counts(self, positions: Array, column: int) -> Array:
-        counts = np.empty(len(positions), INT64)
+    def holders(self, positions: Array, column: int) -> list[Holder]:
+        found = []
         for section, chosen in equal_groups(self._cuts.searchsorted(positions, "right") - 1):
-            ((source, (own,)),) = self._selection(section, [column]).sources
-            rows = source.fragment.deleted.rows(positions[chosen] - source.fragment.first)
-            counts[chosen] = source.table.item_counts(rows, own)
-        return counts
+            holder = Holder(chosen, None, positions[chosen], column)
+            for source, (own,) in self._selection(section, [column]).sources:
+                rows = source.fragment.deleted.rows(holder.positions - source.fragment.first)
+                holder = Holder(chosen, source.table, rows, own)
+            found.append(holder)
+        return found
 
     def read_visits(self, visits: list[Visit], columns: Sequence[int], in_a_pass: bool) -> list[Chunk]:
         raise NotImplementedError("The tables of the fragments plan for themselves")

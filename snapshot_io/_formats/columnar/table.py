@@ -1,6 +1,7 @@
 """The table that reads a columnar snapshot."""
 
 import bisect
+from array import array
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from contextlib import suppress
 from functools import partial
@@ -14,10 +15,10 @@ from snapshot_io._base.errors import Malformed, SnapshotError, corrupt
 from snapshot_io._base.limits import KIB, MAX_BLOCK_ELEMENTS
 from snapshot_io._catalog.metadata import COLUMNAR_VERSION, elements_of
 from snapshot_io._catalog.runs import stray_notes, unlisted_files
-from snapshot_io._columns.columns import Chunk
-from snapshot_io._columns.containers import offsets_of, ranges_joined, spread
+from snapshot_io._columns.columns import Chunk, cast_column
+from snapshot_io._columns.containers import equal_groups, offsets_of, ranges_joined, spread
 from snapshot_io._columns.dtypes import Array
-from snapshot_io._formats.columnar.block_decoding import BlockOpener, OpenedBlock
+from snapshot_io._formats.columnar.block_decoding import BlockOpener, ItemRanges, OpenedBlock
 from snapshot_io._formats.columnar.fragments import Fields, Fragment
 from snapshot_io._formats.columnar.frames import is_1001
 from snapshot_io._formats.columnar.gather import KernelReader, has_kernel
@@ -33,6 +34,8 @@ from snapshot_io._formats.table import (
     fetched_together,
     in_stored_order,
     join,
+    joined_items,
+    joined_shapes,
     take,
 )
 from snapshot_io._proto.snapshot_pb2 import SnapshotMetadataRecord
@@ -41,6 +44,7 @@ from snapshot_io._storage.base import InputFile, Prefetched, SizeMismatch, Stora
 
 T = TypeVar("T")
 _Decode = Callable[[OpenedBlock, InputFile, Visit], T]
+_PageNeeds = Callable[[OpenedBlock, Prefetched, Visit], Iterable[tuple[int, int, int]]]
 _Blocks = dict[tuple[int, int], OpenedBlock]  # By their shards and their numbers in those.
 
 _USUAL_PAGE_BYTES = 16 * KIB
@@ -115,12 +119,15 @@ class ColumnarTable(ListedTable):
         return [index.starts for index in self._files.indexes(files)]
 
     def _by_kernel(self, read: Callable[..., T], starts: Array, stops: Array, *arguments: Any) -> T:
-        # The kernel asks for one index at a time, which is as good only where that takes no waiting.
         if self.costs.parallel_reads > 1:
-            cuts = self.placement().file_starts
-            touched = ranges_joined(cuts.searchsorted(starts, "right") - 1, cuts.searchsorted(stops))
-            self._retrying(self._files.indexes, np.unique(touched).tolist())
+            self._open_shards(starts, stops)
         return self._retrying(read, starts, stops, *arguments)
+
+    def _open_shards(self, starts: Array, stops: Array) -> None:
+        """The kernel asks for one index at a time, which is as good only where that takes no waiting."""
+        cuts = self.placement().file_starts
+        touched = ranges_joined(cuts.searchsorted(starts, "right") - 1, cuts.searchsorted(stops))
+        self._retrying(self._files.indexes, np.unique(touched).tolist())
 
     def read(self, starts: Array, stops: Array, columns: Sequence[int], in_a_pass: bool = False) -> Chunk:
         if self._kernel is None:
@@ -153,15 +160,9 @@ class ColumnarTable(ListedTable):
         visit = self._visit_of(position)
         decode = partial(_one_row, columns)
         if self._files.path(visit.file) is None:
-            return self._decode([visit], columns, decode, with_pages=True)[0]
+            return self._decode([visit], columns, decode)[0]
         with self._files.open(visit.file) as file:
             return self._decode_in(file, visit, decode, with_pages=True)
-
-    def read_items(self, position: int, column: int, start: int, stop: int) -> "Array | None":
-        def decode(block: OpenedBlock, file: InputFile, visit: Visit) -> "Array | None":
-            return block.read_items(file, visit.rows[0][0], column, start, stop)
-
-        return self._retrying(lambda: self._decode([self._visit_of(position)], [column], decode, with_pages=False))[0]
 
     def _visit_of(self, position: int) -> Visit:
         shard = bisect.bisect_right(self._file_starts, position) - 1
@@ -170,19 +171,73 @@ class ColumnarTable(ListedTable):
         row -= starts[number]
         return Visit(shard, range(number, number + 1), [(row, row + 1)])
 
-    def item_counts(self, positions: Array, column: int) -> Array:
-        starts, stops = positions, positions + 1
-        if self._kernel and (found := self._by_kernel(self._kernel.item_counts, starts, stops, column)) is not None:
+    def shapes(self, positions: Array, column: int, in_bytes: bool = False) -> Array:
+        kernel = None if in_bytes else self._kernel
+        if kernel and (found := self._by_kernel(kernel.shapes, positions, positions + 1, column)) is not None:
             return found
-
-        def count(block: OpenedBlock, file: InputFile, visit: Visit) -> Array:
-            return block.item_counts(file, ranges_joined(*np.array(visit.rows).T), column)
-
-        ranges, rows = in_stored_order(starts, stops)
-        counts = np.concatenate(
-            self._retrying(lambda: self._decode(self.plan(ranges), [column], count, with_pages=False))
+        parts, rest = self._retrying(
+            self._by_block, positions, column, lambda block, file, _, rows: block.shapes(file, rows, column, in_bytes)
         )
-        return counts if rows is None else counts[rows]
+        return joined_shapes(parts + ([(rest, super().shapes(positions[rest], column, in_bytes))] if len(rest) else []))
+
+    def read_items(self, positions: Array, column: int, starts: Array, stops: Array) -> Array:
+        if self._kernel is None:
+            return self._decode_items(positions, column, starts, stops)
+        if self.costs.parallel_reads > 1:
+            self._open_shards(positions, positions + 1)
+        result = self._retrying(self._kernel.read_items, [column], np.array((positions, starts, stops), np.int64))
+        if isinstance(result, list):
+            return result[0]
+        ways = [(np.flatnonzero(result), self._decode_items), (np.flatnonzero(~result), self.read_items)]
+        parts = [(own, read(positions[own], column, starts[own], stops[own])) for own, read in ways if len(own)]
+        return joined_items(parts, starts, stops)
+
+    def read_items_of_one(self, position: int, columns: Sequence[int], bounds: Sequence[int]) -> list[Array]:
+        if self._kernel is not None:
+            try:
+                if type(result := self._kernel.read_items(columns, array("q", (position, *bounds)))) is list:
+                    return result
+            except (ShardFault, SizeMismatch):
+                pass
+        return super().read_items_of_one(position, columns, bounds)
+
+    def _decode_items(self, positions: Array, column: int, starts: Array, stops: Array) -> Array:
+        def read(block: OpenedBlock, file: InputFile, chosen: Array, rows: Array) -> Any:
+            items = block.read_items(file, ItemRanges(column, rows, starts[chosen], stops[chosen]))
+            return cast_column(items, self.outline.columns[column].dtype)
+
+        def needs(block: OpenedBlock, file: Prefetched, chosen: Array, rows: Array) -> Any:
+            return block.item_needs(file, ItemRanges(column, rows, starts[chosen], stops[chosen]))
+
+        parts, rest = self._retrying(self._by_block, positions, column, read, needs)
+        if len(rest):
+            parts.append((rest, super().read_items(positions[rest], column, starts[rest], stops[rest])))
+        return joined_items(parts, starts, stops)
+
+    def _by_block(
+        self, positions: Array, column: int, read: Callable[..., Array], needs: Callable[..., Any] | None = None
+    ) -> tuple[list[tuple[Array, Array]], Array]:
+        """For each block with some of the positions: which of them, and `read(block, file, those, their rows)`.
+
+        The rest, which come second, are in blocks that don't have the column's items until they are converted.
+        """
+        visits, files = self.plan(in_stored_order(positions, positions + 1)[0]), self._file_starts
+        firsts = np.array([files[own.file] + self._files.index(own.file).starts[own.blocks.start] for own in visits])
+        wanted = {
+            (visits[number].file, visits[number].blocks): (chosen, positions[chosen] - firsts[number])
+            for number, chosen in equal_groups(firsts.searchsorted(positions, "right") - 1)
+        }
+
+        def call(function: Callable[..., T], block: OpenedBlock, file: InputFile, visit: Visit) -> T | None:
+            return function(block, file, *wanted[visit.file, visit.blocks]) if block.has_items_of(column) else None
+
+        def pages(block: OpenedBlock, file: Prefetched, visit: Visit) -> Iterable[tuple[int, int, int]]:
+            return (call(needs, block, file, visit) if needs else None) or ()
+
+        results = self._decode(visits, [column], partial(call, read), pages)
+        found = [(chosen, result) for (chosen, _), result in zip(wanted.values(), results, strict=True)]
+        rest = np.sort(np.concatenate([positions[:0], *(chosen for chosen, result in found if result is None)]))
+        return [(chosen, result) for chosen, result in found if result is not None], rest
 
     def read_visits(self, visits: list[Visit], columns: Sequence[int], in_a_pass: bool) -> list[Chunk]:
         def decode(block: OpenedBlock, file: InputFile, visit: Visit) -> Chunk:
@@ -194,19 +249,24 @@ class ColumnarTable(ListedTable):
             return min(size, wanted + len(visit.rows) * len(columns) * _USUAL_PAGE_BYTES)
 
         groups = fetched_together(visits, stored_bytes)
-        return [chunk for group in groups for chunk in self._decode(group, columns, decode, True, in_a_pass)]
+        return [chunk for group in groups for chunk in self._decode(group, columns, decode, None, in_a_pass)]
 
     def _decode(
-        self, visits: list[Visit], columns: Sequence[int], decode: _Decode[T], with_pages: bool, in_a_pass: bool = False
+        self,
+        visits: list[Visit],
+        columns: Sequence[int],
+        decode: _Decode[T],
+        page_needs: _PageNeeds | None = None,
+        in_a_pass: bool = False,
     ) -> list[T]:
-        """Fetch the visits, and call `decode` for each. `with_pages` says that it reads the values of their rows."""
+        """Fetch the visits, and call `decode` for each. One that reads less than their rows has `page_needs`."""
         by_shard = {shard: list(own) for shard, own in groupby(visits, lambda visit: visit.file)}
         files = {shard: Prefetched(self._files.open(shard)) for shard in by_shard if self._files.path(shard) is None}
-        blocks = self._fetch(files, by_shard, columns, with_pages, in_a_pass) if files else {}
+        blocks = self._fetch(files, by_shard, columns, page_needs, in_a_pass) if files else {}
         results = []
         for shard, own in by_shard.items():
             with files.get(shard) or self._files.open(shard) as file:
-                results += [self._decode_in(file, visit, decode, with_pages, blocks) for visit in own]
+                results += [self._decode_in(file, visit, decode, not page_needs, blocks) for visit in own]
         return results
 
     def _decode_in(
@@ -225,7 +285,7 @@ class ColumnarTable(ListedTable):
         files: dict[int, Prefetched],
         by_shard: dict[int, list[Visit]],
         columns: Sequence[int],
-        with_pages: bool,
+        page_needs: _PageNeeds | None,
         in_a_pass: bool,
     ) -> _Blocks:
         """Fill the files with what the visits read, in three steps that each tell the next what to ask for."""
@@ -249,12 +309,13 @@ class ColumnarTable(ListedTable):
             ]
 
         def tables(file: InputFile, visit: Visit) -> Iterable[tuple[int, int, int]]:
-            block = blocks[visit.file, visit.blocks.start] = self._open(file, visit, with_pages)
-            return block.first_needs(visit.rows if with_pages else [], columns)
+            block = blocks[visit.file, visit.blocks.start] = self._open(file, visit, not page_needs)
+            return block.first_needs([] if page_needs else visit.rows, columns)
 
         def pages(file: Prefetched, visit: Visit) -> Iterable[tuple[int, int, int]]:
-            block = blocks.get((visit.file, visit.blocks.start))
-            return block.page_needs(file, visit.rows, columns) if block and with_pages else ()
+            if (block := blocks.get((visit.file, visit.blocks.start))) is None:
+                return ()
+            return page_needs(block, file, visit) if page_needs else block.page_needs(file, visit.rows, columns)
 
         for step in (header, tables, pages):
             fetch(step)

@@ -43,9 +43,9 @@ typedef struct {
     uint8_t **strings; /* Where each string's bytes go, and in `text` where they end. */
 } Result;
 
-/* What a call returns: the columns of some rows, those with their strings uncut, only the offsets of the first one's
-   items, or the values of one row. */
-enum { COLUMNS, UNCUT, OFFSETS, ONE_ROW };
+/* What a call returns: the columns of some rows, those with their strings uncut, only the shapes in the first column,
+   the values of one row, or a range of items from each of some rows, end to end. */
+enum { COLUMNS, UNCUT, SHAPES, ONE_ROW, ITEMS };
 
 typedef struct {
     Job job;
@@ -57,6 +57,7 @@ typedef struct {
     Buffer sources, pieces, visits, wants;
     size_t num_rows, num_visits;
     int wanted;
+    const int64_t *items; /* For ITEMS, column by column: each row's start, and then each row's stop. */
 } Read;
 
 static PyArray_Descr *uint8, *int64;
@@ -203,7 +204,8 @@ static void fetch_blocks(Read *read) {
         uint64_t rows = 0;
         for EACH_PIECE(read, visit) rows += piece->stop - piece->start;
         bool is_small = visit->entry->record_bytes <= SMALL_BLOCK_BYTES;
-        job->wants_whole_block = (is_small ? 4 * rows : rows) >= visit->entry->rows && read->wanted != OFFSETS;
+        bool wants_rows = read->wanted != SHAPES && read->wanted != ITEMS;
+        job->wants_whole_block = wants_rows && (is_small ? 4 * rows : rows) >= visit->entry->rows;
         if (job->has_raised || !turn_to(read, visit)) continue;
         if (!visit->block) load(read, visit);
         /* Asked for now, a small block that is known shares a request with its neighbours. */
@@ -245,6 +247,39 @@ static size_t first_item(const Result *result, size_t row) {
     return result->item_starts ? (size_t)result->item_starts[row] : row * result->items_per_row;
 }
 
+static int64_t item_bound(const Read *read, size_t number, const Rows *piece, bool is_stop) {
+    return read->items[(2 * number + is_stop) * read->num_rows + piece->to];
+}
+
+/* Where the wanted items of a piece start in the column with this number, and where they stop. */
+static size_t start_of(const Read *read, const Column *column, size_t number, const Rows *piece) {
+    return item_of(column, piece->start) + (read->items ? (size_t)item_bound(read, number, piece, false) : 0);
+}
+
+static size_t stop_of(const Read *read, const Column *column, size_t number, const Rows *piece) {
+    if (!read->items) return item_of(column, piece->stop);
+    return item_of(column, piece->start) + (size_t)item_bound(read, number, piece, true);
+}
+
+/* For ITEMS, where each piece is one row. False if a range is not within its row. */
+static bool place_items(Read *read, size_t number, Result *result) {
+    npy_intp count = read->num_rows + 1;
+    if (!(result->offsets = (PyArrayObject *)PyArray_SimpleNew(1, &count, NPY_INT64))) return false;
+    int64_t *starts = result->item_starts = PyArray_DATA(result->offsets);
+    for EACH_VISIT(read) {
+        const Column *column = visit->block->columns + number;
+        for EACH_PIECE(read, visit) {
+            int64_t start = item_bound(read, number, piece, false), stop = item_bound(read, number, piece, true);
+            int64_t size = item_of(column, piece->stop) - item_of(column, piece->start);
+            if (start < 0 || start > stop || stop > size) return false;
+            starts[piece->to + 1] = stop - start;
+        }
+    }
+    starts[0] = 0;
+    for (size_t row = 0; row < read->num_rows; row++) starts[row + 1] += starts[row];
+    return true;
+}
+
 static bool make_shapes(Read *read, size_t number, Result *result) {
     npy_intp dims[] = {read->num_rows, 0}, count = read->num_rows + 1;
     for EACH_VISIT(read) dims[1] = MAX(dims[1], (npy_intp)visit->block->columns[number].rank);
@@ -278,8 +313,8 @@ static bool make_strings(Read *read, size_t number, Result *result, bool joined)
     for EACH_VISIT(read) {
         const Column *column = visit->block->columns + number;
         for EACH_PIECE(read, visit) {
-            size_t to = first_item(result, piece->to), stop = ok ? item_of(column, piece->stop) : 0;
-            for (size_t item = item_of(column, piece->start); item < stop; item++)
+            size_t to = first_item(result, piece->to), stop = ok ? stop_of(read, column, number, piece) : 0;
+            for (size_t item = start_of(read, column, number, piece); item < stop; item++)
                 total += lengths[to++] = column->string_offsets[item + 1] - column->string_offsets[item];
         }
     }
@@ -305,12 +340,12 @@ static bool make_result(Read *read, size_t number, Result *result) {
         const Column *column = VISITS(read)->block->columns + number;
         const int64_t *shape = column->shapes + (column->item_offsets ? PIECES(read)->start * column->rank : 0);
         for (rank = 0; rank < (int)column->rank && shape[rank] >= 0; rank++) dims[rank] = shape[rank];
-    } else if (spec->is_fixed) {
+    } else if (spec->is_fixed && !read->items) {
         memcpy(dims + 1, spec->dims, spec->rank * sizeof *dims);
         rank += spec->rank;
         result->items_per_row = PyArray_MultiplyList(dims + 1, spec->rank);
     } else {
-        if (!make_shapes(read, number, result)) return false;
+        if (!(read->items ? place_items : make_shapes)(read, number, result)) return false;
         dims[0] = result->item_starts[read->num_rows];
     }
     bool joined = spec->kind == TEXT || (spec->kind == BYTES && read->wanted == UNCUT);
@@ -331,7 +366,7 @@ static bool fill(Read *read, const Visit *visit, size_t number, const Result *re
     bool ok = true;
     read->wants.size = 0;
     for EACH_PIECE(read, visit) {
-        size_t item = item_of(column, piece->start), stop = item_of(column, piece->stop);
+        size_t item = start_of(read, column, number, piece), stop = stop_of(read, column, number, piece);
         size_t to = first_item(result, piece->to);
         if (!offsets) ok &= want(read, item, stop, (uint8_t *)PyArray_DATA(result->values) + to * column->values.width);
         else if (result->text) ok &= want(read, offsets[item], offsets[stop], result->strings[to]);
@@ -400,13 +435,13 @@ static PyObject *read_columns(Read *read) {
     return columns;
 }
 
-static PyObject *read_offsets(Read *read) {
+static PyObject *read_shapes(Read *read) {
     Result result = {0};
     bool ok = read->self->num_columns && make_shapes(read, 0, &result);
-    PyObject *offsets = ok ? Py_BuildValue("[O]", result.offsets) : NULL;
+    PyObject *shapes = ok ? Py_BuildValue("[O]", result.shapes) : NULL;
     Py_XDECREF(result.shapes);
     Py_XDECREF(result.offsets);
-    return offsets;
+    return shapes;
 }
 
 /* Which of the ranges Python has to read: those with a block that didn't load, or else all of them. */
@@ -425,8 +460,8 @@ static PyObject *handed_back(Read *read, npy_intp count, bool all) {
 }
 
 static PyObject *read_ranges(Gatherer *self, PyObject *describe, PyObject *fetcher, Rows *ranges, size_t count,
-                             int wanted, bool in_a_pass, PyObject *report) {
-    Read read = {.job.measures = report != Py_None, .self = self, .fetcher = fetcher, .wanted = wanted};
+                             int wanted, const int64_t *items, bool in_a_pass, PyObject *report) {
+    Read read = {.job.measures = report != Py_None, .self = self, .fetcher = fetcher, .wanted = wanted, .items = items};
     for (Rows *range = ranges; range < ranges + count; range++) {
         if (range->start < 0 || range->start >= range->stop || range->stop > self->shard_starts[self->num_shards])
             return PyErr_Format(PyExc_IndexError, "a range of rows is empty or reaches outside the snapshot");
@@ -440,12 +475,12 @@ static PyObject *read_ranges(Gatherer *self, PyObject *describe, PyObject *fetch
     }
     sort((uint8_t *)ranges, count, sizeof(Rows));
     /* One long range is part of a scan, and several are a shuffle's window. Their memory must stay flat. */
-    bool is_scattered = wanted != OFFSETS && (!in_a_pass || read.num_rows == count);
+    bool is_scattered = wanted != SHAPES && (!in_a_pass || read.num_rows == count);
     size_t room = is_scattered ? SIZE_MAX : count > 1 ? CACHE_BYTES_IN_A_SHUFFLE : 0;
     bool is_planned = count && plan(&read, describe, ranges, count);
     bool is_loaded = is_planned && load_blocks(&read, room);
     PyObject *result = NULL;
-    if (is_loaded) result = wanted == OFFSETS ? read_offsets(&read) : read_columns(&read);
+    if (is_loaded) result = wanted == SHAPES ? read_shapes(&read) : read_columns(&read);
     if (!result) result = handed_back(&read, count, is_loaded || !is_planned);
     for EACH_VISIT(&read) let_go(visit->block);
     end_job(&read.job);
@@ -472,8 +507,8 @@ static PyObject *read_many(PyObject *self, PyObject *args) {
         memcpy(&ranges[k].start, (char *)starts.buf + 8 * k, 8);
         memcpy(&ranges[k].stop, (char *)stops.buf + 8 * k, 8);
     }
-    if (ranges) result = read_ranges((Gatherer *)self, describe, fetcher, ranges, count, wanted, in_a_pass, report);
-    else PyErr_NoMemory();
+    if (!ranges) PyErr_NoMemory();
+    else result = read_ranges((Gatherer *)self, describe, fetcher, ranges, count, wanted, NULL, in_a_pass, report);
     free(ranges);
     PyBuffer_Release(&starts);
     PyBuffer_Release(&stops);
@@ -486,7 +521,27 @@ static PyObject *read_one(PyObject *self, PyObject *args) {
     long long position;
     if (!PyArg_ParseTuple(args, "OOLO", &describe, &fetcher, &position, &report)) return NULL;
     Rows range = {position, (int64_t)((uint64_t)position + 1), 0, 0};
-    return read_ranges((Gatherer *)self, describe, fetcher, &range, 1, ONE_ROW, false, report);
+    return read_ranges((Gatherer *)self, describe, fetcher, &range, 1, ONE_ROW, NULL, false, report);
+}
+
+/* (describe, fetcher, an int64 buffer of the positions and then the items as a Read has them, report): as read_many. */
+static PyObject *read_items(PyObject *self, PyObject *args) {
+    PyObject *describe, *fetcher, *report, *result = NULL;
+    Py_buffer wanted;
+    if (!PyArg_ParseTuple(args, "OOy*O", &describe, &fetcher, &wanted, &report)) return NULL;
+    size_t count = wanted.len / 8 / (1 + 2 * ((Gatherer *)self)->num_columns);
+    Rows *ranges = calloc(count + 1, sizeof(Rows));
+    int64_t *numbers = malloc(wanted.len + 8);
+    if (ranges && numbers) {
+        memcpy(numbers, wanted.buf, wanted.len);
+        for (size_t k = 0; k < count; k++) ranges[k] = (Rows){numbers[k], (int64_t)((uint64_t)numbers[k] + 1), 0, 0};
+        result = read_ranges((Gatherer *)self, describe, fetcher, ranges, count, ITEMS, numbers + count, false, report);
+    } else {
+        PyErr_NoMemory();
+    }
+    free(ranges), free(numbers);
+    PyBuffer_Release(&wanted);
+    return result;
 }
 
 /* The size of its cache of blocks, if that has grown much since it was last given, and otherwise 0. */
@@ -535,7 +590,7 @@ static void free_gatherer(PyObject *object) {
 
 static PyMethodDef methods[] = {
     {"read", read_many, METH_VARARGS, NULL}, {"read_one", read_one, METH_VARARGS, NULL},
-    {"new_weight", new_weight, METH_NOARGS, NULL}, {0}};
+    {"read_items", read_items, METH_VARARGS, NULL}, {"new_weight", new_weight, METH_NOARGS, NULL}, {0}};
 
 static PyTypeObject GathererType = {
     PyVarObject_HEAD_INIT(NULL, 0)
