@@ -32,6 +32,7 @@ from benchmarks import (
     tensorflow_format,
     tfrecords,
     views,
+    windows,
 )
 from benchmarks.method import Session
 from snapshot_io import _kernels
@@ -60,6 +61,7 @@ PER_WORKLOAD = {
 ON_THEIR_OWN = {
     "columns": columns.columns,
     "history": revisions.history,
+    "windows": windows.windows,
     "processes": processes.processes,
     "large-take": growth.large_take,
     "growth": growth.growth,
@@ -77,6 +79,7 @@ GROUPS = {
     "all-but-tensorflow": [name for name in SUITES if not name.startswith("tensorflow")],
 }
 PACKAGES = "numpy zstandard pyarrow vortex-data pylance s3fs pycurl array-record tensorflow-cpu grain litdata datasets"
+PACKAGES += " h5py"
 
 
 def describe_machine() -> dict[str, object]:

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from statistics import geometric_mean
 from typing import Any, NamedTuple
 
-from benchmarks import arrow_tables, interchange_growth, json_lines, revisions, stores, tfrecords, views
+from benchmarks import arrow_tables, interchange_growth, json_lines, revisions, stores, tfrecords, views, windows
 from benchmarks.data import FLAT, T5
 from benchmarks.loaders import BEST, MEASURES
 from benchmarks.python_path import OF_PHRASES, PURE, RELEASE
@@ -126,6 +126,12 @@ IN_AND_OUT = [
     Ratio("JSON Lines import / `json.loads`", json_lines.IMPORT, OURS, json_lines.LOADS, {"rows": 0.7, "chat": 0.7}),
     Ratio("JSON Lines export / `json.dumps`", json_lines.EXPORT, OURS, json_lines.DUMPS, {}),
 ]
+BESIDE_H5PY = [
+    Ratio("One window / h5py", windows.ONE, OURS, windows.H5PY, dict.fromkeys(windows.WORKLOADS, 1.5)),
+    Ratio("Take of windows / h5py", windows.BATCH, OURS, windows.H5PY, {}),
+    Ratio("Shuffled windows / h5py's take", windows.BATCH, windows.EPOCH, windows.H5PY, {}),
+    Ratio("h5py's size / ours", windows.SIZE, windows.H5PY, OURS, {}),
+]
 OTHER_COLUMNS = [
     Ratio("Arrow's size / ours", "column size in bytes", "Arrow", OURS, {}),
     Ratio("Raw size / ours", "column size in bytes", "raw", OURS, {}),
@@ -178,7 +184,7 @@ def history_costs(results: dict[str, Any]) -> Iterator[tuple[str, float, float]]
 def summary(results: dict[str, Any]) -> Iterator[str]:
     """A line for each ratio that was measured."""
     tables = BESIDE_PEERS, BESIDE_OURSELVES, BESIDE_LOADERS, IN_AND_OUT, OTHER_COLUMNS, BESIDE_TENSORFLOW, FROM_A_STORE
-    for ratio in itertools.chain(*tables):
+    for ratio in itertools.chain(*tables, BESIDE_H5PY):
         cells = []
         for name, value in ratio.cells(results).items():
             target = ratio.targets.get(name)
