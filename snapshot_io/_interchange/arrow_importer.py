@@ -41,7 +41,7 @@ class ArrowImporter(TableImporter):
             return feather.read_table(opened.stream, memory_map=False).to_reader()
         return pa.ipc.open_stream(opened.stream, options=options)
 
-    def batches(self, opened: OpenedFile, skip: int) -> Iterator[tuple[int, pa.RecordBatch]]:
+    def batches(self, opened: OpenedFile, skip: int, stop: int) -> Iterator[tuple[int, pa.RecordBatch]]:
         row = 0
         opened.place = "record batch 0, from row 0 on"
         for number, batch in enumerate(self._unchecked_batches(opened), 1):

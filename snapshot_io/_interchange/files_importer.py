@@ -18,7 +18,7 @@ from snapshot_io._base.limits import MAX_IMPORTED_FILE_BYTES
 from snapshot_io._base.threads import run_ahead
 from snapshot_io._catalog.discovery import ending_of, kind_by_name
 from snapshot_io._catalog.runs import is_litter
-from snapshot_io._interchange.importer import Elements, FileColumns, Importer, Pieces
+from snapshot_io._interchange.importer import Elements, FileColumns, Importer, Pieces, Section
 from snapshot_io._interchange.json_survey import JsonSurvey
 from snapshot_io._interchange.jsonl_importer import JsonFile
 from snapshot_io._interchange.listing import Listing, files_in, without_snapshots
@@ -253,6 +253,12 @@ class FilesImporter(Importer):
             threads = max(threads, self.files[0].storage.parallel_reads)
         with closing(run_ahead(tasks, threads, lambda task: sum(item.file.size for item in task.args[0]))) as pieces:
             yield from pieces
+
+    def sections(self, size: int) -> list[Section]:
+        return [Section(sum(i.file.size for i in own), partial(self._section, own)) for own in self._groups(0)]
+
+    def _section(self, items: list[_Item]) -> Pieces:
+        yield self._piece(items)
 
     def _groups(self, start: int) -> Iterator[list[_Item]]:
         for _, items in groupby(self._items[start:], lambda item: item.file.shared_storage):

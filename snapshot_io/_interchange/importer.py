@@ -17,6 +17,7 @@ from snapshot_io._columns.libraries import is_from
 from snapshot_io._columns.nests import Path
 from snapshot_io._interchange.source_file import SourceFile
 from snapshot_io._interchange.splits import ALL
+from snapshot_io._interchange.text_options import TextOptions
 from snapshot_io._schema.field_type import FieldType
 from snapshot_io._schema.schema import Schema
 
@@ -30,6 +31,7 @@ _INTEGER = re.compile(r"0|-?[1-9][0-9]{0,17}")
 class ImportRequest(NamedTuple):
     """The user's options for an import, and the types that its target has already."""
 
+    format: str = ""
     split: str | None = None
     threads: int = 1
     has_spec: bool = False  # The user has given the whole spec, so the importer's spec and hints go unused.
@@ -41,6 +43,8 @@ class ImportRequest(NamedTuple):
     is_resumable: bool = False
     field: str | None = None  # The key of a JSON file's object that holds the records.
     others: Sequence[SourceFile] = ()  # For "files": those of the splits that are not imported.
+    text: TextOptions = TextOptions()
+    is_mapped: bool = False  # A function gets the elements, and the options and the target are about its results.
 
 
 class SourceBatch(NamedTuple):
@@ -50,6 +54,10 @@ class SourceBatch(NamedTuple):
     file: SourceFile
     place: Callable[[int], str]
     size: int = 0  # The number of rows, unless `columns` is a table.
+
+    @property
+    def length(self) -> int:
+        return self.size if isinstance(self.columns, dict) else self.size or len(self.columns)
 
 
 class Elements(NamedTuple):
@@ -65,6 +73,13 @@ class StartOver(Exception):
 
 
 Pieces = Generator[SourceBatch | Elements, None, None]
+
+
+class Section(NamedTuple):
+    """Some consecutive elements of a source, which any process can read without those before them."""
+
+    stored_bytes: int
+    pieces: Callable[[], Pieces]  # It gives the same pieces every time, and starts no threads.
 
 
 class Importer(ABC):
@@ -92,9 +107,29 @@ class Importer(ABC):
         `skip` is never more than an earlier call on the same files has yielded.
         """
 
+    def sections(self, size: int) -> Sequence[Section] | None:
+        """All the elements as sections, or None if one process has to read them. It is called once, after `prepare`.
+
+        A file is cut at about `size` stored bytes where that is cheap, and the cuts depend on nothing else. Sections
+        are pickled with the importer. If one raises StartOver, `reconsider` is called, and all are read again.
+        """
+        return None
+
+    def description(self) -> tuple[object, ...]:
+        """What decides the elements besides the files, for a resume. Classes change when another split gains one."""
+        request = self.request
+        return (request.format, request.split, request.field, self.metadata, *filter(None, [request.text.given]))
+
+    def doubts(self, schema: Schema) -> bool:
+        """Take note of the schema of some sections. Say whether, with the others, it calls for `reconsider`."""
+        return False
+
     def read(self, skip: int) -> Pieces:
-        """The pieces, with the columns of their files. A piece that names no file must have those already."""
-        with closing(self.pieces(skip)) as pieces:
+        return self.with_file_columns(self.pieces(skip))
+
+    def with_file_columns(self, pieces: Pieces) -> Pieces:
+        """A piece that names no file must have those already."""
+        with closing(pieces):
             for piece in pieces:
                 if not self.file_columns or piece.file is None:
                     yield piece

@@ -68,6 +68,15 @@ class JsonSurvey:
         elif not field.is_blank and field.spec.dtype.kind in _TYPE_BY_DTYPE_KIND:
             self._types.add(_TYPE_BY_DTYPE_KIND[field.spec.dtype.kind])
 
+    @property
+    def is_in_doubt(self) -> bool:
+        """Whether the values of the types that were recalled may make a field JSON."""
+        if self.is_json:
+            return False
+        inner = [self._items, *self._members.values()]
+        has_many_keys = bool(self._depth) and len(self._members) > _FEW_KEYS
+        return not self._has_one_type() or has_many_keys or any(one and one.is_in_doubt for one in inner)
+
     def add(self, values: Sequence[Any], given: Collection[Path], path: Path = ()) -> bool:
         """Say whether these values have made a field JSON. The fields in `given` have a spec, and are left alone."""
         # What is nested deeper, the writer refuses.
@@ -175,6 +184,9 @@ class QuickJsonSurvey:
         self._given = given
         self._usual: Any = None
         self._surveyed = 0
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_usual": None, "_surveyed": 0}
 
     def add(self, values: Sequence[Any]) -> bool:
         if self._usual is not None:

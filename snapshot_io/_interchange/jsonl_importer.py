@@ -12,7 +12,7 @@ import sys
 from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import closing, contextmanager, suppress
 from functools import partial
-from itertools import chain, starmap
+from itertools import chain, pairwise, starmap
 from typing import Any, BinaryIO
 
 import msgspec
@@ -21,10 +21,11 @@ from snapshot_io._base.errors import Malformed, Problem, SnapshotError
 from snapshot_io._base.limits import KIB, MAX_DEPTH, MAX_JSON_LINE, MIB
 from snapshot_io._catalog.discovery import ending_of
 from snapshot_io._columns.nests import Path
-from snapshot_io._interchange.importer import Elements, Importer, ImportRequest, Pieces, StartOver
+from snapshot_io._interchange.importer import Elements, Importer, ImportRequest, Pieces, Section, StartOver
 from snapshot_io._interchange.json_survey import QuickJsonSurvey
 from snapshot_io._interchange.source_file import SourceFile
 from snapshot_io._schema.kinds.json import JsonSpec
+from snapshot_io._schema.schema import Schema
 from snapshot_io._schema.selection import branches
 
 # So few values are alive at once that they stay in the processor's cache, and the garbage collector has little to do.
@@ -63,6 +64,7 @@ class JsonFile:
         self.to_skip = to_skip
         self._file = file
         self._line = 1  # Of the first text that hasn't been dealt with.
+        self._offset = 0  # Of the line that counts as the first.
         self._pieces: Iterator[str | Malformed] = iter(())
         # Outside lines: what has been taken from the pieces, and the place in it that `_line` is of.
         self._text, self._at, self._has_ended = "", 0, False
@@ -83,6 +85,37 @@ class JsonFile:
                 self._expect_end("array", "If each line is an array of its own, give the file the ending .jsonl.")
             else:
                 yield from self._lines(self._pieces)
+
+    def has_plain_lines(self) -> bool:
+        """Whether `lines_between` can read it."""
+        start = self._file.read(0, _LOOKAHEAD // 4)
+        is_utf8 = json.detect_encoding(start).startswith("utf-8")
+        if not self._file.has_ranges or self._compression() or not is_utf8 or b"\n" not in start:
+            return False
+        with self._opened() as form:
+            return form == "lines"
+
+    def lines_between(self, start: int, stop: int | None) -> Generator[Elements, None, None]:
+        """The values of the lines that begin in a range of bytes."""
+        self._offset, end = self._next_line(start), None if stop is None else self._next_line(stop)
+        with self._file.open() as stream:
+            stream.seek(self._offset)
+            yield from self._lines(_text_pieces(stream, sys.maxsize if end is None else end - self._offset))
+
+    def _next_line(self, offset: int) -> int:
+        """The first offset from this one on at which a line begins."""
+        if not offset:
+            return 0
+        while (data := self._file.read(offset - 1, _PIECE_BYTES)) and b"\n" not in data:
+            offset += len(data)
+        return offset + data.find(b"\n")
+
+    def _place(self, line: int) -> str:
+        """The lines before a range are counted only here, for an error."""
+        if self._offset:
+            with self._file.open() as stream:
+                line += sum(piece.count("\n") for piece in _text_pieces(stream, self._offset) if isinstance(piece, str))
+        return f"line {line}"
 
     def outline(self) -> Outline | None:
         """None unless the file is one object."""
@@ -179,7 +212,7 @@ class JsonFile:
             numbered = self._after_skipping([pair for pair in pairs if pair[0].strip(_BLANK)])
             values, numbers = list(starmap(self._value_of_line, numbered)), [number for _, number in numbered]
         if values:
-            yield Elements(values, self._file, lambda row: f"line {numbers[row]}")
+            yield Elements(values, self._file, lambda row: self._place(numbers[row]))
 
     def _after_skipping(self, items: list[Any]) -> list[Any]:
         skipped = min(self.to_skip, len(items))
@@ -197,9 +230,9 @@ class JsonFile:
             advice = "Mend or remove that line."
             if line.strip() == "{":
                 advice = "Each value has to be on one line, which `jq -c .` does, or all of them in one array."
-            raise self._invalid(error, f"line {number}, column {error.colno}", advice) from None
+            raise self._invalid(error, f"{self._place(number)}, column {error.colno}", advice) from None
         except (ValueError, RecursionError) as error:
-            raise self._past_limit(error, f"line {number}") from None
+            raise self._past_limit(error, self._place(number)) from None
 
     def _objects(self) -> Iterator[Elements]:
         """One, or several after each other as `jq` prints them."""
@@ -367,12 +400,12 @@ class JsonFile:
         return self._file.damaged(where, f"it is not valid JSON at {place}: {reason[0].lower()}{reason[1:]}", advice)
 
     def _undecodable(self, error: Malformed) -> SnapshotError:
-        return self._file.damaged(f"line {self._line}", error, "Save the file as UTF-8.")
+        return self._file.damaged(self._place(self._line), error, "Save the file as UTF-8.")
 
     def _too_long(self, what: str) -> SnapshotError:
         reason = f"the {what} is over the limit of {MAX_JSON_LINE:,} characters"
         advice = "JSON Lines has one value on each line. For one array or object, use the ending .json."
-        return self._file.unsupported(f"line {self._line}", reason, advice if what == "line" else "Split it.")
+        return self._file.unsupported(self._place(self._line), reason, advice if what == "line" else "Split it.")
 
     def _past_limit(self, error: Exception, where: str) -> SnapshotError:
         if isinstance(error, RecursionError):
@@ -383,15 +416,16 @@ class JsonFile:
         return self._file.unsupported(where, reason, "Put it in quotes.")
 
 
-def _text_pieces(stream: BinaryIO) -> Iterator[str | Malformed]:
+def _text_pieces(stream: BinaryIO, size: int = sys.maxsize) -> Iterator[str | Malformed]:
     """The text, with any line end as \\n. A failure to decode comes in its turn, so that its line is known."""
-    data = stream.read(max(_PIECE_BYTES, 4))
+    data = stream.read(min(max(_PIECE_BYTES, 4), size))
     decoder = codecs.getincrementaldecoder(json.detect_encoding(data))()
     newlines = io.IncrementalNewlineDecoder(None, translate=True)
     try:
         while data:
             yield newlines.decode(decoder.decode(data))
-            data = stream.read(_PIECE_BYTES)
+            size -= len(data)
+            data = stream.read(min(_PIECE_BYTES, size))
         yield newlines.decode(decoder.decode(b"", final=True))
     except UnicodeDecodeError as error:
         sound = data[: max(0, len(data) - len(error.object) + error.start)]
@@ -433,6 +467,14 @@ class _RecordKeyFinder:
         if _around(outline, field) != _around(first_outline, field):
             raise _unclear(file, f"has other values around its {field!r} than {first.name}", field)
         return field
+
+    def field_out_of_turn(self, file: SourceFile) -> str:
+        """The same, for a reader that hasn't read the files before this one."""
+        for earlier in self._files:
+            if self._first is not None or earlier is file:
+                break
+            self.field_of(earlier)
+        return self.field_of(file)
 
     def _decide(self, file: SourceFile, outline: Outline) -> str:
         others = [other for other in self._files if other is not file and other.size]
@@ -516,10 +558,10 @@ class JsonLinesImporter(Importer):
 
     def __init__(self, files: Sequence[SourceFile], request: ImportRequest) -> None:
         super().__init__(files, request)
-        self._survey = QuickJsonSurvey(request.hinted)
         self._key_finder = _RecordKeyFinder(files)
         self._json_paths: set[Path] = set()
         self._is_decided = request.has_spec or not request.widen
+        self._is_divided = False
         # An append can't change the type of a field that has one. There the writer names the line that doesn't fit.
         self._fixed_paths: set[Path] = set()
         if request.appended_to is not None:
@@ -530,13 +572,17 @@ class JsonLinesImporter(Importer):
     def prepare(self) -> None:
         if self._is_decided:
             return
-        if self.request.stored is not None:
-            self._survey.whole.recall(self.request.stored.root)
+        self._start_survey()
         if self.request.stored is self.request.appended_to:
             with closing(self._values(0)) as pieces:
                 if (first := next(pieces, None)) is not None:
                     self._survey.add(first.elements)
         self._update_hints()
+
+    def _start_survey(self) -> None:
+        self._survey = QuickJsonSurvey(self.request.hinted)
+        if self.request.stored is not None:
+            self._survey.whole.recall(self.request.stored.root)
 
     def pieces(self, skip: int) -> Pieces:
         with closing(self._values(skip)) as pieces:
@@ -546,10 +592,41 @@ class JsonLinesImporter(Importer):
                     raise StartOver
                 yield piece
 
-    def reconsider(self) -> bool:
-        """After a resume, the survey knows the types of the lines that were skipped, but not their values."""
-        if self._is_decided or self.request.stored is self.request.appended_to:
+    def sections(self, size: int) -> list[Section]:
+        self._is_divided = True
+        sections = []
+        for file in self.files:
+            if file.known_size >= 2 * size and not self.request.field and JsonFile(file).has_plain_lines():
+                cuts: list[Any] = [*range(0, file.size - size + 1, size), None]
+                for start, stop in pairwise(cuts):
+                    sections.append(Section((stop or file.size) - start, partial(self._section, file, start, stop)))
+            else:
+                sections.append(Section(file.known_size, partial(self._section, file, 0, None)))
+        return sections
+
+    def _section(self, file: SourceFile, start: int, stop: int | None) -> Pieces:
+        if start or stop:
+            pieces = JsonFile(file).lines_between(start, stop)
+        else:
+            pieces = JsonFile(file).values(self.request.field, self._key_finder.field_out_of_turn)
+        is_surveyed = not self._is_decided and not self.request.is_mapped
+        with closing(pieces):
+            for piece in pieces:
+                if is_surveyed and self._survey.add(piece.elements) and self._needed_paths() != self._json_paths:
+                    raise StartOver
+                yield piece
+
+    def doubts(self, schema: Schema) -> bool:
+        if self._is_decided:
             return False
+        self._survey.whole.recall(schema.root)
+        return self._survey.whole.is_in_doubt
+
+    def reconsider(self) -> bool:
+        """Of the lines that a resume has skipped or others have read, the survey knows the types but not the values."""
+        if self._is_decided or (self.request.stored is self.request.appended_to and not self._is_divided):
+            return False
+        self._start_survey()
         with closing(self._values(0)) as pieces:
             return self._decide(pieces)
 
@@ -558,6 +635,9 @@ class JsonLinesImporter(Importer):
             self._survey.add(piece.elements)
         self._is_decided = True
         return self._update_hints()
+
+    def _needed_paths(self) -> set[Path]:
+        return set(self._survey.whole.json_paths()) - self._fixed_paths
 
     def _update_hints(self) -> bool:
         """Turn what the survey has found into hints, and say whether they have changed."""

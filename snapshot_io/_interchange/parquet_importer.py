@@ -1,7 +1,9 @@
 """The importer of Parquet files, which reads a few pages at a time however large their row groups are."""
 
 import bisect
+import sys
 from collections.abc import Iterator
+from contextlib import closing
 from itertools import accumulate
 from typing import Any
 
@@ -12,12 +14,14 @@ import pyarrow.parquet as pq
 from snapshot_io._arrow.decoding import row_bytes
 from snapshot_io._base.limits import KIB, MIB
 from snapshot_io._columns import libraries
+from snapshot_io._interchange.source_file import SourceFile
 from snapshot_io._interchange.table_importer import OpenedFile, TableImporter
 from snapshot_io._write.tables import PIECE_BYTES
 
 _FIRST_ROWS = 16
 _BUFFER_BYTES = MIB  # For each column, of as many as usual.
 _USUAL_COLUMNS = 16
+_MOST_SECTIONS = 256  # Of one file. Each has to parse its footer.
 _LAST_MILLISECOND = 2**63 // 10**6 - 1  # That a count of nanoseconds reaches.
 
 
@@ -25,6 +29,10 @@ class ParquetImporter(TableImporter):
     """The importer of Parquet files."""
 
     title = "Parquet"
+
+    def prepare(self) -> None:
+        self._int96_units: dict[SourceFile, str] = {}  # Finding one may take a pass over a column.
+        super().prepare()
 
     def outline(self, opened: OpenedFile) -> tuple[pa.Schema, int]:
         opened.place = "the footer"
@@ -37,21 +45,44 @@ class ParquetImporter(TableImporter):
             raise opened.file.damaged(opened.place, f"it counts {metadata.num_rows} rows, and its row groups {count}")
         return parquet.schema_arrow, count
 
-    def batches(self, opened: OpenedFile, skip: int) -> Iterator[tuple[int, pa.RecordBatch]]:
-        groups = _RowGroups(opened, use_threads=self.request.threads > 2)
+    def cuts(self, file: SourceFile, size: int) -> list[tuple[int, int, int]]:
+        size = max(size, file.size // _MOST_SECTIONS)
+        if file.size < 2 * size or not file.has_ranges:
+            return super().cuts(file, size)
+        with closing(OpenedFile(file, self.title)) as opened, opened.reporting_damage():
+            groups = self._row_groups(opened, sys.maxsize)
+        share = file.size / max(1, sum(groups.sizes))
+        cuts = [(0, 0, 0)]
+        for row, group_bytes in zip(groups.starts[1:], groups.sizes, strict=True):
+            start, stop, stored_bytes = cuts[-1]
+            if stored_bytes >= size:
+                cuts.append((stop, row, round(group_bytes * share)))
+            else:
+                cuts[-1] = start, row, stored_bytes + round(group_bytes * share)
+        return cuts
+
+    def _row_groups(self, opened: OpenedFile, stop: int) -> "_RowGroups":
+        metadata = pq.read_metadata(opened.stream)
+        if opened.file not in self._int96_units:
+            self._int96_units[opened.file] = _unit_for_int96(opened, metadata)
+        reader = _reader(opened, metadata, self._int96_units[opened.file])
+        return _RowGroups(reader, stop, use_threads=self.request.threads > 2)
+
+    def batches(self, opened: OpenedFile, skip: int, stop: int) -> Iterator[tuple[int, pa.RecordBatch]]:
+        groups = self._row_groups(opened, stop)
         group = bisect.bisect_right(groups.starts, skip) - 1
         while group < len(groups.sizes):
             together = groups.read_together(group)
-            stop, batches = together or (group + 1, groups.read_in_parts(group))
+            end, batches = together or (group + 1, groups.read_in_parts(group))
             row = groups.starts[group]
             opened.place = f"row group {group}, from row {row} on"
             for batch in batches:
                 yield row, batch
                 row += len(batch)
                 opened.place = f"row group {group}, from row {row} on"
-            if row != groups.starts[stop]:
-                raise opened.file.damaged(opened.place, f"its rows end there, and not at {groups.starts[stop]}")
-            group = stop
+            if row != groups.starts[end]:
+                raise opened.file.damaged(opened.place, f"its rows end there, and not at {groups.starts[end]}")
+            group = end
 
 
 class _RowGroups:
@@ -61,12 +92,12 @@ class _RowGroups:
     rows that were read last say how many to read next.
     """
 
-    def __init__(self, opened: OpenedFile, use_threads: bool) -> None:
-        metadata = pq.read_metadata(opened.stream)
-        groups = list(map(metadata.row_group, range(metadata.num_row_groups)))
+    def __init__(self, parquet: pq.ParquetFile, stop: int, use_threads: bool) -> None:
+        """It has the groups that start before the row `stop`."""
+        groups = list(map(parquet.metadata.row_group, range(parquet.num_row_groups)))
         self.starts = list(accumulate((group.num_rows for group in groups), initial=0))
-        self.sizes = [group.total_byte_size for group in groups]
-        self._parquet = _reader(opened, metadata, _unit_for_int96(opened, metadata))
+        self.sizes = [group.total_byte_size for group in groups[: bisect.bisect_left(self.starts, stop)]]
+        self._parquet = parquet
         self._use_threads = use_threads
         self._next_rows = _FIRST_ROWS
         self._may_join = True

@@ -39,8 +39,14 @@ _COMPRESSED_ENDINGS = (*COMPRESSION_ENDINGS, ".bz2", ".xz")
 class RangeReader(io.RawIOBase):
     """A seekable stream over `read(offset, size)`, which is asked for at least `ahead` bytes at a time."""
 
-    def __init__(self, read: Callable[[int, int], Any], size: Callable[[], int], ahead: int = 0) -> None:
-        self._read, self._size, self._ahead = read, size, ahead
+    def __init__(
+        self,
+        read: Callable[[int, int], Any],
+        size: Callable[[], int],
+        ahead: int = 0,
+        source: "SourceFile | None" = None,
+    ) -> None:
+        self._read, self._size, self._ahead, self._source = read, size, ahead, source
         self._position = self._held_at = 0
         self._held = memoryview(b"")
 
@@ -63,20 +69,23 @@ class RangeReader(io.RawIOBase):
         data = self._held[start : start + len(buffer)]
         buffer[: len(data)] = data
         self._position += len(data)
+        if self._source is not None:
+            self._source.streamed += len(data)
         return len(data)
 
 
 class FileOfSize(io.FileIO):
-    """A local file that raises `changed()` if it ends anywhere but at `size`."""
+    """A local source file, which raises an error if it ends anywhere but at its listed size."""
 
-    def __init__(self, path: str, size: int, changed: Callable[[], Exception]) -> None:
+    def __init__(self, path: str, source: "SourceFile") -> None:
         super().__init__(path)
-        self._size, self._changed = size, changed
+        self._size, self._source = source.size, source
 
     def readinto(self, buffer: Any) -> int:
         count = super().readinto(buffer) or 0
         if not count and len(buffer) and os.fstat(self.fileno()).st_size != self._size:
-            raise self._changed()
+            raise self._source.changed()
+        self._source.streamed += count
         return count
 
 
@@ -224,13 +233,15 @@ class SourceFile:
 
     `path` leads to it, with "/", from the folder that was given or that a pattern starts in. For a file that was given
     itself, it is the last part of its name. `modified` is None if it isn't known. `split` is set when it is chosen.
+    `streamed` counts the bytes that were read since the last `open`, from which the number of elements is estimated.
     """
 
-    __slots__ = ("__weakref__", "_comes_whole", "_size", "key", "modified", "path", "split", "storage")
+    __slots__ = ("__weakref__", "_comes_whole", "_size", "key", "modified", "path", "split", "storage", "streamed")
 
     def __init__(self, storage: Storage, key: str, path: str, entry: Entry | None = None) -> None:
         self.storage, self.key, self.path = storage, key, path
         self.split: SourceSplit | None = None
+        self.streamed = 0
         self._comes_whole = False
         self._size = None if entry is None else entry.size
         self.modified = None if entry is None else entry.modified
@@ -260,18 +271,29 @@ class SourceFile:
         return self.storage if self.storage.parallel_reads > 1 else None
 
     @property
+    def has_ranges(self) -> bool:
+        """Whether its reads so far have shown that a part of it can be fetched without the rest."""
+        return not self._comes_whole
+
+    @property
     def size(self) -> int:
         if self._size is None:
             with self.storage.open(self.key) as file:
                 self._size = file.size()
         return self._size
 
+    @property
+    def known_size(self) -> int:
+        """Its size, or 0 if that would take a wait."""
+        return self.size
+
     def open(self) -> BinaryIO:
         """The bytes as they are stored, buffered and seekable."""
+        self.streamed = 0
         if (path := self.local_path) is not None:
-            return io.BufferedReader(FileOfSize(path, self.size, self.changed), _BUFFER_BYTES)
+            return io.BufferedReader(FileOfSize(path, self), _BUFFER_BYTES)
         read = partial(self._read_from, self.storage.open_to_stream(self.key, self.size))
-        return io.BufferedReader(RangeReader(read, lambda: self.size, _REQUEST_BYTES), _BUFFER_BYTES)
+        return io.BufferedReader(RangeReader(read, lambda: self.size, _REQUEST_BYTES, self), _BUFFER_BYTES)
 
     def read(self, offset: int, size: int) -> bytes:
         """One range, with nothing read ahead. It is shorter only where the file ends."""
@@ -426,6 +448,7 @@ class PipedFile(SourceFile):
         self._name = self.path = name
         self._spool = Spool(pipe)
         self.modified = self.split = None
+        self.streamed, self._comes_whole = 0, True
         self.storage = LocalStorage(tempfile.gettempdir())  # For what reading costs.
 
     @property
@@ -435,6 +458,10 @@ class PipedFile(SourceFile):
     @property
     def local_path(self) -> None:
         return None
+
+    @property
+    def known_size(self) -> int:
+        return 0
 
     @property
     def size(self) -> int:

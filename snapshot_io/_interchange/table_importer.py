@@ -2,8 +2,9 @@
 
 import json
 import re
+import sys
 from abc import abstractmethod
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator
 from contextlib import closing, contextmanager
 from functools import partial
 from typing import Any
@@ -16,7 +17,7 @@ from snapshot_io._arrow.decoding import in_pieces, noted_spec
 from snapshot_io._base.threads import in_background
 from snapshot_io._catalog.labels import joined_metadata
 from snapshot_io._columns import libraries, nests
-from snapshot_io._interchange.importer import Importer, Pieces, SourceBatch
+from snapshot_io._interchange.importer import Importer, Pieces, Section, SourceBatch
 from snapshot_io._interchange.source_file import RangeReader, SourceFile
 from snapshot_io._write.tables import PIECE_BYTES
 
@@ -156,8 +157,11 @@ class TableImporter(Importer):
         """A file's schema, and the number of its rows if that takes no read of them."""
 
     @abstractmethod
-    def batches(self, opened: OpenedFile, skip: int) -> Iterator[tuple[int, pa.RecordBatch]]:
-        """Batches with the numbers of their first rows. Those that end before the row `skip` may be left out."""
+    def batches(self, opened: OpenedFile, skip: int, stop: int) -> Iterator[tuple[int, pa.RecordBatch]]:
+        """Batches with the numbers of their first rows. Those that end before the row `skip` may be left out.
+
+        `stop` is that of one of the file's `cuts`, or past its end.
+        """
 
     def prepare(self) -> None:
         self._counts: list[int | None] = []
@@ -187,16 +191,35 @@ class TableImporter(Importer):
             if count and count <= skip:
                 skip -= count
                 continue
-            with closing(OpenedFile(file, self.title)) as opened, opened.reporting_damage():
-                schema, rest = self.outline(opened)[0], _RowsAfter(self.batches(opened, skip), skip)
-                row, index = skip, _PandasIndex(schema, partial(self._count_rows, opened, count))
-                for table in in_pieces(rest, _LEAST_BYTES, PIECE_BYTES, schema):
-                    yield SourceBatch(_with_json_marked(index.applied(table, row)), file, partial(_place, row))
-                    row += len(table)
-            skip = max(0, skip - rest.end)
+            skip = max(0, skip - (yield from self._rows(file, count, skip, sys.maxsize)))
+
+    def sections(self, size: int) -> list[Section]:
+        return [
+            Section(stored_bytes, partial(self._section, file, count, start, stop))
+            for file, count in zip(self.files, self._counts, strict=True)
+            for start, stop, stored_bytes in self.cuts(file, size)
+        ]
+
+    def cuts(self, file: SourceFile, size: int) -> list[tuple[int, int, int]]:
+        """The sections of a file, each with its first row, the row after its last, and its stored bytes."""
+        return [(0, sys.maxsize, file.size)]
+
+    def _section(self, file: SourceFile, count: int | None, start: int, stop: int) -> Pieces:
+        yield from self._rows(file, count, start, stop)
+
+    def _rows(self, file: SourceFile, count: int | None, start: int, stop: int) -> Generator[SourceBatch, None, int]:
+        """The result is the row at which the reading has ended."""
+        with closing(OpenedFile(file, self.title)) as opened, opened.reporting_damage():
+            schema, rest = self.outline(opened)[0], _RowsAfter(self.batches(opened, start, stop), start)
+            row, index = start, _PandasIndex(schema, partial(self._count_rows, opened, count))
+            for table in in_pieces(rest, _LEAST_BYTES, PIECE_BYTES, schema):
+                file.streamed = opened.stream.tell() if count is None else 0
+                yield SourceBatch(_with_json_marked(index.applied(table, row)), file, partial(_place, row))
+                row += len(table)
+        return rest.end
 
     def _count_rows(self, opened: OpenedFile, known: int | None) -> int:
-        return sum(len(batch) for _, batch in self.batches(opened, 0)) if known is None else known
+        return sum(len(batch) for _, batch in self.batches(opened, 0, sys.maxsize)) if known is None else known
 
 
 class _RowsAfter:

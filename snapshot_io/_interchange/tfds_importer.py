@@ -17,6 +17,7 @@ import zlib
 from collections import abc
 from collections.abc import Generator, Iterator
 from contextlib import closing, contextmanager, suppress
+from functools import partial
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -28,7 +29,7 @@ from snapshot_io._columns.batches import ListBatch
 from snapshot_io._columns.columns import TensorSpec, densified, object_array
 from snapshot_io._columns.containers import VarLen, offsets_of
 from snapshot_io._columns.dtypes import BYTES, INT64, STR, Array, DType
-from snapshot_io._interchange.importer import Elements, Importer, ImportRequest, Pieces, SourceBatch
+from snapshot_io._interchange.importer import Elements, Importer, ImportRequest, Pieces, Section, SourceBatch
 from snapshot_io._interchange.source_file import SourceFile
 from snapshot_io._interchange.splits import SourceSplit, chosen_among
 from snapshot_io._interchange.tfrecord_parsing import (
@@ -479,12 +480,19 @@ class TfdsImporter(Importer):
             self.metadata["label_names"] = label_names
 
     def pieces(self, skip: int) -> Pieces:
-        with closing(self._records(skip)) as pieces:
+        return self._pieces_of(range(len(self.files)), skip)
+
+    def sections(self, size: int) -> list[Section]:
+        return [Section(file.size, partial(self._pieces_of, [number], 0)) for number, file in enumerate(self.files)]
+
+    def _pieces_of(self, numbers: abc.Sequence[int], skip: int) -> Pieces:
+        with closing(self._records(numbers, skip)) as pieces:
             for records in pieces:
                 yield from self._decoded(records)
 
-    def _records(self, skip: int) -> Generator[Records, None, None]:
-        for file, listed in zip(self.files, self._shards.lengths, strict=True):
+    def _records(self, numbers: abc.Sequence[int], skip: int) -> Generator[Records, None, None]:
+        for number in numbers:
+            file, listed = self.files[number], self._shards.lengths[number]
             # The file that a resume stopped at the end of is read again, since its length may not have been checked.
             if listed is not None and skip > listed:
                 skip -= listed

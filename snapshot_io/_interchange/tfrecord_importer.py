@@ -9,6 +9,7 @@ import hashlib
 from collections.abc import Generator, Iterable, Iterator, Mapping
 from contextlib import closing
 from dataclasses import dataclass, field
+from functools import partial
 from itertools import islice
 from typing import Any, NamedTuple
 
@@ -23,7 +24,7 @@ from snapshot_io._columns.containers import offsets_of
 from snapshot_io._columns.dtypes import EXACT_IN_FLOAT64, Array
 from snapshot_io._columns.foreign import in_lists
 from snapshot_io._columns.nests import Path
-from snapshot_io._interchange.importer import Elements, Importer, Pieces, SourceBatch, StartOver
+from snapshot_io._interchange.importer import Elements, Importer, Pieces, Section, SourceBatch, StartOver
 from snapshot_io._interchange.source_file import SourceFile
 from snapshot_io._interchange.tfrecord_parsing import (
     BYTES_LIST,
@@ -241,13 +242,23 @@ class TFRecordImporter(Importer):
         return self.form != guess
 
     def pieces(self, skip: int) -> Pieces:
+        return self._pieces_of(self._parsed(skip, self.request.threads), is_section=False)
+
+    def sections(self, size: int) -> list[Section]:
+        return [Section(file.known_size, partial(self._section, file)) for file in self.files]
+
+    def _section(self, file: SourceFile) -> Pieces:
+        return self._pieces_of((self._parse(records) for records in records_in(file)), is_section=True)
+
+    def _pieces_of(self, parsed: Generator[_Parsed, None, None], is_section: bool) -> Pieces:
         layout = self._survey.layout()
-        with closing(self._parsed(skip, self.request.threads)) as parsed:
+        with closing(parsed):
             for records, examples in parsed:
                 self._add_to_survey([(records, examples)])
                 earlier, layout = layout, self._survey.layout()
                 if not layout.agrees_with(earlier):
-                    self._decide_layout(parsed)
+                    if not is_section:
+                        self._decide_layout(parsed)
                     raise StartOver
                 yield from _pieces(records, examples, layout)
 

@@ -4,27 +4,34 @@ import dataclasses
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence, Set
 from contextlib import closing
-from functools import partial
-from typing import TYPE_CHECKING, Any
+from functools import cache, partial
+from typing import TYPE_CHECKING, Annotated, Any, TypedDict
 
-from snapshot_io._base.arguments import choice
+from snapshot_io._base.arguments import choice, integer
 from snapshot_io._base.errors import SnapshotNotFoundError, SpecError
+from snapshot_io._base.limits import MIB
 from snapshot_io._catalog.discovery import WrongLevelError, kind_by_name
-from snapshot_io._catalog.labels import joined_metadata
 from snapshot_io._catalog.metadata import check_changeable, elements_of
 from snapshot_io._catalog.runs import COPIES_FOLDER, shard_name
-from snapshot_io._columns.nests import Path
 from snapshot_io._formats.format import GrowingFormat
 from snapshot_io._formats.listed_table import ListedTable
-from snapshot_io._interchange.importer import Elements, Pieces, SourceBatch
-from snapshot_io._interchange.importing import import_files, resume_position
+from snapshot_io._interchange.importer import Importer
+from snapshot_io._interchange.importing import (
+    MakeImporter,
+    importer_for,
+    request_for,
+    resume_position,
+    source_id_of,
+    spec_and_hints,
+    starting_over,
+    write_in_one_process,
+)
 from snapshot_io._interchange.listing import natural_key
 from snapshot_io._interchange.registry import FILE_FORMATS
+from snapshot_io._interchange.sources import ViewSource, json_fields_in, rows_in
+from snapshot_io._interchange.text_options import TextOptions
 from snapshot_io._proto.snapshot_pb2 import Shard
-from snapshot_io._schema.field_type import FieldType
-from snapshot_io._schema.kinds import JsonType
 from snapshot_io._schema.schema import Schema
-from snapshot_io._schema.selection import branches
 from snapshot_io._storage.base import Storage
 from snapshot_io._storage.locate import PathLike, storage_at
 from snapshot_io._views.snapshot import Snapshot, view_of
@@ -34,23 +41,78 @@ from snapshot_io._views.view import View, origins_of
 from snapshot_io._write.options import Options, Progress, WriteOptions, check_options, taking_options
 from snapshot_io._write.run import Run, target_at
 from snapshot_io._write.run_writer import RunWriter
-from snapshot_io._write.shard_writer import goes_as_batch, write_chunk
+from snapshot_io._write.shard_writer import write_chunk
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
 
+# Less than this is imported before other processes would have started.
+_LEAST_SHARED_BYTES = 32 * MIB
 
-@taking_options(WriteOptions)
+
+class _SourceOptions(TypedDict, total=False):
+    """The options that say how to read a source, each with its type, its default and its help."""
+
+    source_format: Annotated[
+        str | None,
+        None,
+        '"tfrecord", "tfds", "parquet", "arrow", "jsonl", "csv", "text", "numpy", "safetensors" or "webdataset". By '
+        'default it is told from the files\' content and names. With "files", each file becomes an element.',
+    ]
+    split: Annotated[
+        str | None,
+        None,
+        'The split to take, such as "train", which a source with several needs. "all" takes every one, and adds a '
+        "field `split`.",
+    ]
+    field: Annotated[
+        str | None,
+        None,
+        "The key of a JSON file's object that holds the records. It isn't needed if only one key holds a list of "
+        'objects. With "", the whole object is an element.',
+    ]
+    structure: Annotated[
+        Any, None, "For a path, names for the components of a TensorFlow snapshot that stores none, as in `open`."
+    ]
+    encoding: Annotated[
+        str | None, None, 'Of CSV or text, such as "cp1252". By default it is UTF-8, or what a byte order mark says.'
+    ]
+    skip_lines: Annotated[
+        int | None, None, "The number of lines to pass over at the top of each CSV or text file, such as a title."
+    ]
+    delimiter: Annotated[
+        str | None,
+        None,
+        "The character between a CSV file's cells. By default it is the comma, semicolon, tab or bar that fits.",
+    ]
+    quoting: Annotated[
+        bool | None,
+        None,
+        "Whether quotes enclose a CSV file's cells. By default they do, except in a TSV file with bare ones.",
+    ]
+    column_names: Annotated[Sequence[str] | None, None, "The names of the columns of a CSV file that has no header."]
+    decimal: Annotated[
+        str | None,
+        None,
+        '"," or ".", the decimal mark of a CSV file\'s numbers. The other one may then group thousands.',
+    ]
+    day_first: Annotated[bool | None, None, "Whether 03/04/2024 is in April, in a CSV column with a hint for times."]
+    source_storage_options: Annotated[
+        dict[str, Any] | None, None, "Arguments for the source's file system. By default `storage_options` serves both."
+    ]
+
+
+class ConvertOptions(_SourceOptions, WriteOptions, total=False):
+    """The options of a write from a source."""
+
+
+@taking_options(ConvertOptions)
 def convert(
     source: "PathLike | Snapshot | Iterable[PathLike | Snapshot]",
     target: PathLike,
     *,
-    source_format: str | None = None,
-    split: str | None = None,
-    field: str | None = None,
-    structure: Any = None,
-    source_storage_options: dict[str, Any] | None = None,
-    **options: "Unpack[WriteOptions]",
+    processes: int = 1,
+    **options: "Unpack[ConvertOptions]",
 ) -> Snapshot:
     """Make a snapshot from files of another format, or from a snapshot or a view. Return the new one.
 
@@ -62,18 +124,12 @@ def convert(
             "shard-{000..127}.tar"; "-" for standard input; or a list of those. The files of a folder or a pattern are
             taken in natural order.
         target: The folder to make, or an fsspec URL.
-        source_format: "tfrecord", "tfds", "parquet", "arrow", "jsonl" or "webdataset". By default it is told from the
-            files' content and names. With "files", each file becomes an element.
-        split: The split to take, such as "train", which a source with several needs. "all" takes every one, and adds
-            a field `split`.
-        field: The key of a JSON file's object that holds the records. It isn't needed if only one key holds a list of
-            objects. With "", the whole object is an element.
-        structure: For a path, names for the components of a TensorFlow snapshot that stores none, as in `open`.
+        processes: How many share the import of many files, or of a large Parquet or plain JSON Lines file. A source
+            that is small or can't be divided stays in the caller's, and so does a snapshot, which threads copy.
         spec: The spec of the copy. By default it is the source's.
         mode: "create" refuses an existing target, "overwrite" replaces it, and "append" adds to it. "resume"
             continues an interrupted conversion of the same source.
         metadata: Keys to add to the source's metadata, or for an append to the target's.
-        source_storage_options: The same for the source alone. By default `storage_options` serves both.
 
     Raises:
         SnapshotNotFoundError: There is nothing at the source, or it isn't clear what to import from it.
@@ -91,9 +147,42 @@ def convert(
         >>> len(sio.convert("a.jsonl", "b.snap"))
         10
     """
-    checked = check_options(**options)
-    reading = _for_sources(checked, source_storage_options)
-    sources = _as_list(source)
+    checked = check_options(**options)  # type: ignore[misc]
+    processes = 1 if processes is None else integer("processes", processes, 1)
+    storage = target_at(target, checked.storage_options)
+    opened = opened_source(source, storage, checked, options)
+    if not callable(opened):
+        return _join(opened, storage, checked, may_copy_files=False)
+    run = Run(storage, checked, takes_parts=True)
+
+    @cache
+    def prepared() -> Importer:
+        importer = opened(request_for(run))
+        importer.prepare()
+        return importer
+
+    return starting_over(run, checked, lambda own: _import(prepared(), own, checked, processes))
+
+
+def _import(importer: Importer, run: Run, options: Options, processes: int) -> Snapshot:
+    is_shared = processes > 1 and isinstance(options.format, GrowingFormat)
+    if run.start.runs_with_parts or (is_shared and sum(f.known_size for f in importer.files) >= _LEAST_SHARED_BYTES):
+        from snapshot_io._ops.shared_import import import_in_parts  # Few imports need the code for processes.
+
+        if (snapshot := import_in_parts(importer, run, options, processes)) is not None:
+            return snapshot
+    run.bind(*spec_and_hints(options, importer))
+    read_all = lambda: rows_in(importer.read(0))  # noqa: E731
+    skip = resume_position(run, source_id_of(importer), importer.metadata, read_all, importer.form)
+    return write_in_one_process(importer, run, skip)
+
+
+def opened_source(source: Any, target: Storage, options: Options, given: _SourceOptions) -> list[View] | MakeImporter:
+    """The views that a source stands for, or the importer of its files."""
+    reading = _for_sources(options, given.get("source_storage_options"))
+    sources, source_format = _as_list(source), given.get("source_format")
+    split, field, structure = given.get("split"), given.get("field"), given.get("structure")
+    text = TextOptions._make(map(given.get, TextOptions._fields)).checked()
     if source_format is not None:
         source_format = choice("source_format", source_format, list(FILE_FORMATS))
     if split is not None and not isinstance(split, str):
@@ -102,20 +191,20 @@ def convert(
         raise TypeError(f"field must be the key that holds a JSON file's records, such as 'data', not {field!r}")
     if structure is not None and any(isinstance(source, Snapshot) for source in sources):
         raise ValueError("structure= is for a path. Pass it to open() instead.")
-    storage = target_at(target, checked.storage_options)
     if source_format is None and (first := _snapshot_at(sources[0], reading, structure)) is not None:
         if split is not None:
             raise ValueError("A snapshot has no named splits, so leave the split out. Snapshot.split makes some.")
         if field is not None:
             raise ValueError("field= is for JSON files. To copy some fields of a snapshot, pass its `select`.")
+        text.refuse_unused("a snapshot", "the source")
         snapshots = [first, *(_opened(source, reading, structure) for source in sources[1:])]
-        _let_go_of_target(sources, snapshots, storage)
-        return _join(snapshots, storage, checked, may_copy_files=False)
+        _let_go_of_target(sources, snapshots, target)
+        return list(map(view_of, snapshots))
     if any(isinstance(source, Snapshot) for source in sources):
         raise ValueError("A Snapshot has no source_format, and can't be one source among files of another format.")
     if structure is not None:
         raise ValueError("A structure names the components of a TensorFlow snapshot, which this source isn't.")
-    return import_files(sources, storage, checked, source_format, split, field, reading.storage_options)
+    return importer_for(sources, target, source_format, split, field, text, reading.storage_options)
 
 
 def _as_list(source: Any) -> list[Any]:
@@ -198,7 +287,7 @@ def merge(
         raise ValueError("merge() needs at least one source")
     storage = target_at(target, checked.storage_options)
     _let_go_of_target(sources, snapshots, storage)
-    return _join(snapshots, storage, checked, may_copy_files=True)
+    return _join(list(map(view_of, snapshots)), storage, checked, may_copy_files=True)
 
 
 def _let_go_of_target(sources: Sequence[object], snapshots: Sequence[Snapshot], target: Storage) -> None:
@@ -215,11 +304,8 @@ def _opened(source: "PathLike | Snapshot", options: Options, structure: Any = No
     return open_snapshot(source, structure=structure, threads=options.threads, storage_options=options.storage_options)
 
 
-def _join(snapshots: Sequence[Snapshot], target: Storage, options: Options, may_copy_files: bool) -> Snapshot:
-    views = list(map(view_of, snapshots))
-    metadata = joined_metadata({f"source {n} ({view.table.name})": view.metadata() for n, view in enumerate(views)})
-    for view in views:
-        view.projection.refuse_opaque_fields()
+def _join(views: Sequence[View], target: Storage, options: Options, may_copy_files: bool) -> Snapshot:
+    source = ViewSource(views)
     is_inferred_anew = options.schema is not None or bool(options.hints)
     if options.hints:
         for view in views:
@@ -229,11 +315,10 @@ def _join(snapshots: Sequence[Snapshot], target: Storage, options: Options, may_
     try:
         skip, tables = 0, []
         if may_copy_files:
-            run.keep_metadata(metadata)
+            run.keep_metadata(source.metadata)
             tables = _copyable_tables(views, options, run)
         else:
-            source_id = "".join(f"{view.fingerprint}," for view in views)
-            skip = resume_position(run, source_id, metadata, partial(_pieces, views))
+            skip = resume_position(run, source.id, source.metadata, source.all_rows)
         if schema is not None and run.schema is None:
             run.schema = schema
         elif schema is not None and run.schema is not None:
@@ -244,12 +329,6 @@ def _join(snapshots: Sequence[Snapshot], target: Storage, options: Options, may_
         return _copy_files(tables, run) if tables else _copy_elements(views, run, skip)
     finally:
         run.abandon()
-
-
-def json_fields_in(schema: Schema) -> dict[Path, FieldType]:
-    """No batch shows that its values are JSON, so a copy that infers its spec anew has to be told."""
-    fields = [((), schema.root), *branches(schema.root)]
-    return {path: inner for path, field in fields if isinstance(inner := field.without_gaps(), JsonType)}
 
 
 def _target_joined(target: Schema, source: Schema, widen: bool) -> Schema:
@@ -290,18 +369,6 @@ def _copy_elements(views: Sequence[View], run: Run, skip: int) -> Snapshot:
                 for chunk in chunks:
                     write_chunk(writer, view.projection.schema, chunk)
     return writer.close()
-
-
-def _pieces(views: Sequence[View]) -> Pieces:
-    nowhere: Any = None  # Only the errors of an import name a file.
-    for view in views:
-        schema = view.projection.schema
-        with closing(view.chunks()) as chunks:
-            for chunk in chunks:
-                if goes_as_batch(schema, chunk):
-                    yield SourceBatch(schema.root.batch(chunk.columns), nowhere, str)
-                else:
-                    yield Elements(list(schema.root.elements(chunk.columns, chunk.size)), nowhere, str)
 
 
 def _copy_files(tables: Sequence[ListedTable], run: Run) -> Snapshot:

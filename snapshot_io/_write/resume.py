@@ -16,7 +16,8 @@ whose marker names the metadata that is there now. A marker that names other met
 
 A resume writes a run of its own, whose marker names the shards that it has taken over. So it can itself be interrupted
 and resumed any number of times, and it changes nothing of an attempt that is still alive. The parts of a transaction
-have no order before their commit, so a resume leaves them alone.
+have no order before their commit, so a resume leaves them alone. Those of a `map` or an import have receipts, which
+give their order. They come after the finished shards, and `parts` finds them in the runs of all the attempts.
 
 The elements of an append start after those of the snapshot, and so do those of its resume. The marker says where, and
 once the resume is finished the manifest does.
@@ -69,6 +70,7 @@ class StartingPoint:
     firsts: list[int] = dataclasses.field(default_factory=lambda: [0])
     resumed: RunMarker | None = None  # The interrupted run's marker.
     attempts: list[tuple[str, int]] = dataclasses.field(default_factory=list)  # As in a marker's `resumes`.
+    runs_with_parts: list[RunListing] = dataclasses.field(default_factory=list)  # All the attempts', or none.
 
 
 def find_start(storage: Storage, options: Options, metadata: bytes | None) -> StartingPoint:
@@ -77,7 +79,7 @@ def find_start(storage: Storage, options: Options, metadata: bytes | None) -> St
     if options.mode not in ("append", "resume"):
         return start
     format = options.format.growing(options.mode)
-    run_id, marker = _interrupted_run(storage, metadata) if options.mode == "resume" else ("", None)
+    run_id, marker = interrupted_run(storage, metadata) if options.mode == "resume" else ("", None)
     if marker is not None:
         start.options = options.inheriting(Layout(marker.compression, *marker.layout))
     if metadata is not None and (marker is None or marker.appends):
@@ -101,6 +103,8 @@ def find_start(storage: Storage, options: Options, metadata: bytes | None) -> St
         start.attempts.append((run_id, len(shards)))
         if schema is not None:
             _take_over(start, shards, schema)
+        listings = [RunListing(storage, earlier) for earlier, _ in start.attempts]
+        start.runs_with_parts = listings if any(listing.receipts for listing in listings) else []
     return start
 
 
@@ -124,10 +128,10 @@ def remove_unfinished_shards(storage: Storage, run_id: str, first_file: int) -> 
             storage.remove(name)
 
 
-def _interrupted_run(storage: Storage, metadata: bytes | None) -> tuple[str, RunMarker | None]:
+def interrupted_run(storage: Storage, metadata: bytes | None) -> tuple[str, RunMarker | None]:
     for run_id in reversed(our_runs(storage)):
         marker = read_run_marker(storage, run_id)
-        if marker is not None and marker.can_resume(metadata) and RunListing(storage, run_id).is_sequential:
+        if marker is not None and marker.can_resume(metadata) and marker.has_order(RunListing(storage, run_id)):
             return run_id, marker
     return "", None
 

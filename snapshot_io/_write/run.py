@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import math
 import os
 import re
 import time
@@ -19,6 +20,7 @@ from snapshot_io._catalog.metadata import (
     encode_metadata,
     length_of,
     order_bytes_of,
+    raw_bytes_of,
     read_metadata,
     revision_id,
 )
@@ -114,7 +116,7 @@ class Run:
     Making a Run takes the lock, finds the `start`, and writes the marker. Others then write shards into the folder, and
     call `commit` or `abandon`. `shards` are the stored ones that it starts from, and `schema` is theirs under the spec
     or hints that were given. A new snapshot gets the layout of the `sources` that it is a rewrite of, and `metadata` is
-    as for `keep_metadata`. `abandoned` is for `anew`.
+    as for `keep_metadata`. `abandoned` is for `anew`. Only a caller that `takes_parts` may resume a run that has some.
     """
 
     def __init__(
@@ -124,6 +126,7 @@ class Run:
         sources: Iterable[Table | Salvageable] = (),
         metadata: Mapping[str, Any] | None = None,
         abandoned: "Run | None" = None,
+        takes_parts: bool = False,
     ) -> None:
         if storage.is_file():
             raise SnapshotExistsError(f"{storage.root} is a file, and a snapshot is a folder. Choose another path.")
@@ -132,6 +135,7 @@ class Run:
         self.storage = storage
         self.resumable = options.mode == "resume"
         self.build_started: float | None = None
+        self.rounds_order_bytes = False  # For elements whose size depends on where chance has cut their blocks.
         self._commit = Commit(storage, side_files_of)
         self.previous = self._commit.previous
         try:
@@ -141,6 +145,12 @@ class Run:
                 if options.mode == "overwrite":
                     History(storage, self.previous).check_replaceable_in(options.format.version)
             self.start = start = find_start(storage, options, self.previous)
+            if start.runs_with_parts and not takes_parts:
+                what = f"{storage.root} holds the finished parts of an interrupted `map` or import."
+                advice = "Make that call again, or start anew with {}."
+                raise SnapshotExistsError(
+                    Problem(what, advice.format('mode="overwrite"'), advice.format("--overwrite"))
+                )
             self.options, self.shards, self.appends = start.options, start.shards, start.appends
             self.graph_hash = start.record.graph_hash
             self.num_committed = length_of(start.record)
@@ -196,15 +206,15 @@ class Run:
         """The elements that the run starts from, if some of their values have not been observed."""
         if self.schema is None or not self.shards or self.schema.root.all_observed() is self.schema.root:
             return []
-        return [self._stored()]
+        return [self._stored((), self.schema)]
 
-    def comparison(self) -> Comparison:
-        return Comparison(self.start, self._stored(), self.storage.root)
+    def comparison(self, later: Sequence[Shard] = (), schema: Schema | None = None) -> Comparison:
+        """With the elements that the run starts from and those of some `later` shards, all of which fit `schema`."""
+        return Comparison(self.start, self._stored(later, schema or self.schema), self.storage.root)
 
-    def _stored(self) -> View:
-        """The elements that the run starts from, of which there are some."""
-        assert self.schema is not None
-        metadata = encode_metadata(self._record_for(self.shards, self.schema))
+    def _stored(self, later: Sequence[Shard], schema: Schema | None) -> View:
+        assert schema is not None
+        metadata = encode_metadata(self._record_for([*self.shards, *later], schema))
         return View.whole(table_from(self.storage, metadata), self.options.threads)
 
     def bind(self, schema: Schema | None, hints: dict[Path, FieldType]) -> None:
@@ -325,6 +335,9 @@ class Run:
             manifest.revision.ClearField("raw_bytes")
             if length_of(record) == self.num_committed:
                 manifest.revision.raw_bytes = order_bytes_of(committed.record)
+        if self.rounds_order_bytes and length_of(record) > self.num_committed and (size := raw_bytes_of(record)):
+            # Shuffles go by this size, and a job that is run again should give the same ones.
+            manifest.revision.raw_bytes = round(2 ** (round(2 * math.log2(size)) / 2))
         if self.options.message or self.appends:
             manifest.revision.message = self.options.message
         return record

@@ -115,6 +115,12 @@ class ShardWriter:
         while self._encoding:
             self._put_next()
 
+    def copy_blocks(self, blocks: Iterable[Any], schema: Schema) -> None:
+        """Add blocks that are encoded already. `schema` fits them and all the other elements."""
+        self.store_all()
+        for block in blocks:
+            self._sink.put(block, schema)
+
     def finish_shards(self, at_least_one: bool = False) -> list[Shard]:
         """Make all the elements so far durable, and list all the shards so far."""
         self.store_all()

@@ -1,25 +1,19 @@
 """Transactions, which write one snapshot from many processes or machines: begin, write parts, commit."""
 
-import dataclasses
 import os
 from collections.abc import Iterable
+from contextlib import closing
 from dataclasses import dataclass, field
-from functools import partial
 from types import TracebackType
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from snapshot_io._arrow.origins import Origins
 from snapshot_io._catalog.labels import joined_metadata
-from snapshot_io._catalog.runs import LEAST_PART_FOLDER
-from snapshot_io._columns.nests import Path
 from snapshot_io._ingest.inputs import check_iterable
-from snapshot_io._proto.snapshot_pb2 import Shard
-from snapshot_io._schema.schema import Schema, hints_new_to
 from snapshot_io._storage.locate import PathLike
 from snapshot_io._views.snapshot import Snapshot
 from snapshot_io._write.options import Options, TransactionOptions, check_options, classes_of, taking_options
+from snapshot_io._write.parts import PartWriter, Written
 from snapshot_io._write.run import Run, target_at
-from snapshot_io._write.shard_writer import ShardWriter
 from snapshot_io._write.tables import as_table, is_table
 
 if TYPE_CHECKING:
@@ -30,10 +24,7 @@ class _Receipt(NamedTuple):
     """The facts about a part that its commit needs."""
 
     run_id: str
-    shards: tuple[bytes, ...]  # Their manifest entries, serialized.
-    schema: Schema | None
-    origins: tuple[Origins, int]
-    unmet_hints: frozenset[Path]
+    written: Written
     metadata: dict[str, Any]  # The class names, if the part is a copy of a snapshot.
 
 
@@ -97,14 +88,11 @@ class Transaction:
     def __init__(self, run: Run) -> None:
         self._run: Run | None = run
         self._process = os.getpid()
-        self._storage, self._run_id, self._schema = run.storage, run.id, run.schema
-        self._scanner = run.scanner()
-        # The workers are the parallelism, so each uses one thread unless told otherwise.
-        self._options = dataclasses.replace(run.sink_options(), threads=run.options.threads or 1)
+        self._writer, self._schema = PartWriter.of(run), run.schema
 
     def __getstate__(self) -> dict[str, Any]:
         # Unlike a snapshot's pickle, this one carries the credentials, since it exists to be sent.
-        return self.__dict__ | {"_run": None, "_secrets": self._storage.secrets()}
+        return self.__dict__ | {"_run": None, "_secrets": self._writer.storage.secrets()}
 
     def write_part(self, elements: Iterable[Any], *, batched: bool = False) -> Part:
         """Write one part. Every call has files of its own, so a worker that has failed can simply try again.
@@ -124,11 +112,7 @@ class Transaction:
         check_iterable(elements)
         elements = elements if batched else as_table(elements)
         classes = classes_of(elements)
-        folder = LEAST_PART_FOLDER + int.from_bytes(os.urandom(7), "little")
-        writer = ShardWriter(
-            self._storage, self._run_id, self._options, self._schema, scanner=self._scanner, folder=folder
-        )
-        try:
+        with closing(self._writer.open(self._schema)) as writer:
             if is_table(elements):
                 writer.write_batch(elements)
             elif batched:
@@ -136,12 +120,7 @@ class Transaction:
                     writer.write_batch(batch)
             else:
                 writer.write_more(elements)
-            shards = tuple(shard.SerializeToString() for shard in writer.finish_shards())
-        finally:
-            writer.close()
-        origins = writer.buffer.origins.noted
-        receipt = _Receipt(self._run_id, shards, writer.schema, origins, writer.unmet_hints, classes)
-        return Part(writer.buffer.num_elements, receipt)
+            return Part(writer.buffer.num_elements, _Receipt(self._writer.run_id, Written.by(writer), classes))
 
     def commit(self, parts: Iterable[Part]) -> Snapshot:
         """Publish the snapshot and return it. The files of any part that is left out are removed.
@@ -163,31 +142,20 @@ class Transaction:
         run = self._run
         if run is None or self._process != os.getpid():
             raise ValueError("Only the process that began a transaction can commit it, and only once.")
-        schema = run.schema
-        shards: list[Shard] = []
-        origins, metadata = [], {}
-        unmet_hints = hints_new_to(schema, self._options.users_hints)
+        schema, written, metadata = run.schema, [], {}
         for number, part in enumerate(parts):
             if (receipt := _receipt_for(part, run.id)) is None:
                 raise ValueError(f"Part {number} is not what write_part of this transaction returned: {part!r}")
-            if receipt.schema is not None:
-                join = partial(Schema.joined, what=f"Part {number}", widen=self._options.widen)
-                schema = self._scanner.joining(join, schema, receipt.schema) if schema else receipt.schema
-            shards += map(Shard.FromString, receipt.shards)
-            origins.append(receipt.origins)
+            schema = self._writer.joined_schema(schema, receipt.written.schema, f"Part {number}")
+            written.append(receipt.written)
             metadata[f"part {number}"] = receipt.metadata
-            unmet_hints &= receipt.unmet_hints
-        if len({shard.name for shard in shards}) < len(shards):
+        entries = [entry for own in written for entry in own.entries]
+        if len(set(entries)) < len(entries):
             raise ValueError("A part was passed twice, which would repeat its elements.")
         run.keep_metadata(joined_metadata(metadata))
-        run.refuse_missing(shards)
-        if not shards and not run.shards:
-            writer = ShardWriter(run.storage, run.id, self._options, schema, scanner=self._scanner)
-            shards = writer.finish_shards(at_least_one=True)
-        for noted in origins:
-            run.origins.note(*noted)
+        whole = self._writer.checked(run, written, schema)
         try:
-            return run.commit(shards, schema, unmet_hints, is_checked=True)
+            return self._writer.commit(run, whole)
         finally:
             self.abort()
 
