@@ -1,35 +1,42 @@
-"""Train a tiny language model in JAX on two mixed, packed sources, kill it midway, and resume to the same weights."""
+"""The whole path to a tiny language model in JAX: import text, tokenise it, remove duplicates, pack, train, get killed,
+and resume to the same weights. The first run downloads GPT-2's tokenizer."""
 
 import json
 import multiprocessing
 import os
-import sysconfig
 import tempfile
-from concurrent.futures import ProcessPoolExecutor
-from functools import partial
 from pathlib import Path
 from pydoc_data.topics import topics
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from tokenizers import Tokenizer
 
 import snapshot_io as sio
 
-VOCABULARY, LENGTH, WIDTH = 256, 64, 32
+VOCABULARY, LENGTH, WIDTH = 2048, 64, 32
 EPOCHS, STEPS_BETWEEN_CHECKPOINTS = 2, 25
 
 
-def tokenise(transaction, documents):
-    """A token is a byte, and a sequence is a paragraph."""
-    paragraphs = (paragraph for document in documents for paragraph in document.split("\n\n") if paragraph)
-    return transaction.write_part({"ids": np.frombuffer(text.encode(), np.uint8)} for text in paragraphs)
+def prepare(corpus: Path, folder: Path) -> sio.Snapshot:
+    """Rows of tokens, from a file with a paragraph on each line."""
+    tokenizer = Tokenizer.from_pretrained("openai-community/gpt2")
 
+    def tokenise(batch):
+        encodings = tokenizer.encode_batch(list(batch["text"]))
+        # GPT-2's common tokens have the small ids. To stay tiny, this model has one id for all the others.
+        return {"ids": [np.minimum(encoding.ids, VOCABULARY - 1) for encoding in encodings]}
 
-def tokenised_in_parallel(path: Path, documents: list[str]) -> sio.Snapshot:
-    groups = [documents[start : start + 10] for start in range(0, len(documents), 10)]
-    with sio.begin(path) as transaction, ProcessPoolExecutor(2) as pool:
-        return transaction.commit(pool.map(partial(tokenise, transaction), groups))
+    text = sio.convert(corpus, folder / "text.snap", mode="resume")
+    tokens = sio.map(text, folder / "tokens.snap", tokenise, batch_size=256, mode="resume")
+
+    firsts = {}
+    for position, element in enumerate(tokens):
+        firsts.setdefault(hash(element["ids"].tobytes()), position)
+    print(f"Removing {len(tokens) - len(firsts)} duplicates from {len(tokens)} paragraphs.")
+    tokens = sio.revise(folder / "tokens.snap", tokens[list(firsts.values())], message="Remove duplicates")
+    return tokens.shuffle(0).pack("ids", LENGTH)
 
 
 def initial_weights():
@@ -59,7 +66,7 @@ def train_step(weights, batch):
 
 def train(rows: sio.Snapshot, checkpoint: Path, die_at: int | None = None):
     # With drop_remainder every batch has one shape, so the step is compiled once.
-    loader = sio.Loader(rows, 16, shuffle=True, seed=0, drop_remainder=True)
+    loader = sio.Loader(rows, 8, shuffle=True, seed=0, drop_remainder=True)
     weights, step = initial_weights(), 0
     if checkpoint.exists():
         with np.load(checkpoint) as saved:
@@ -82,10 +89,9 @@ def train(rows: sio.Snapshot, checkpoint: Path, die_at: int | None = None):
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
-        modules = sorted(Path(sysconfig.get_path("stdlib")).glob("*.py"))[:30]
-        code = tokenised_in_parallel(folder / "code", [file.read_text("utf-8") for file in modules])
-        prose = tokenised_in_parallel(folder / "prose", list(topics.values()))
-        rows = sio.mix([code.shuffle(0), prose.shuffle(0)], [0.7, 0.3], length=600).pack("ids", LENGTH)
+        paragraphs = [" ".join(text.split()) for topic in topics.values() for text in topic.split("\n\n")]
+        (folder / "corpus.txt").write_text("\n".join(paragraphs[:2000]), "utf-8")
+        rows = prepare(folder / "corpus.txt", folder)
 
         doomed = multiprocessing.get_context("spawn").Process(target=train, args=(rows, folder / "killed.npz", 87))
         doomed.start()

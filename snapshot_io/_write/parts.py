@@ -129,7 +129,7 @@ class PartWriter:
         record.manifest.shards.extend(shards)
         record.manifest.metadata, record.manifest.compression = "{}", self.options.sink.compression
         finish_record(record, self.options.format, schema, self.run_id)
-        return View.whole(table_from(self.storage, encode_metadata(record)), None)
+        return View.whole(table_from(self.storage, encode_metadata(record)), self.storage.parallel_reads)
 
     def joined(self, part: KeyedPart) -> KeyedPart:
         """The same part in as few shards as hold it."""
