@@ -150,7 +150,7 @@ def typed(rows: Sequence[Rows], hints: Hints) -> TypedChunk:
         return TypedChunk(schema, Block(schema, [(own.root, chunk) for own, chunk in chunks]).joined())
     root = hints.get(())
     inferrer = TypeInferrer(Collecting(), {} if root else hints, widen=True)
-    writer = MemoryWriter(root and Schema(root), inferrer, ValueScanner())
+    writer = MemoryWriter(Schema(root) if root else None, inferrer, ValueScanner())
     for one in rows:
         one.write_to(writer)
     blocks = writer.take_blocks()

@@ -56,6 +56,14 @@ def changing_its_own_values(function: Any, digests: dict[str, str]) -> Iterator[
                 _before_use[name, digest] = digests[name]
 
 
+def users_module_of(function: Any) -> ModuleType | None:
+    """The module that defines a function, unless that is a library's."""
+    while isinstance(function, functools.partial):
+        function = function.func
+    module = sys.modules.get(getattr(function, "__module__", None) or "")
+    return module if _is_users(module) else None
+
+
 def _is_library(file: str | None) -> bool:
     return file is None or file.startswith(_LIBRARIES) or "site-packages" in file or "dist-packages" in file
 

@@ -30,6 +30,7 @@ from snapshot_io._formats.registry import FORMATS
 from snapshot_io._interchange.importer import Importer, StartOver
 from snapshot_io._interchange.importing import refuse_to_replace_with_nothing
 from snapshot_io._interchange.sources import Reading, Rows, Source, lives_in_memory, suggested_hints
+from snapshot_io._ops.fingerprint import users_module_of
 from snapshot_io._ops.tasks import Join, Outcome, Range, Work, is_refusal
 from snapshot_io._ops.workers import Workers, pickled
 from snapshot_io._schema.schema import Schema
@@ -38,7 +39,6 @@ from snapshot_io._write.options import Options, Progress
 from snapshot_io._write.parts import START, KeyedPart, PartWriter, Position, Written, without_overlaps
 from snapshot_io._write.run import Run
 from snapshot_io._write.run_writer import RunWriter
-from snapshot_io._write.shard_writer import write_chunk
 
 SECTION_BYTES = 4 * MIB
 MAP = "map"  # The source that the marker of its run names.
@@ -111,7 +111,8 @@ class Job:
             processes = 1
         self._run, self._source, self._work = run, source, work
         is_sent = source.is_portable or (executor is None and processes == 1)
-        self._workers = Workers(work if is_sent else dataclasses.replace(work, source=None), processes, executor)
+        sent = work if is_sent else dataclasses.replace(work, source=None)
+        self._workers = Workers(sent, users_module_of(work.function), processes, executor)
         self._began = time.monotonic()
         self._rate = 0.0  # In elements a second, of the latest task.
         self._sampled = [0, 0.0]  # Some elements, and their bytes in the source.
@@ -347,10 +348,8 @@ class Job:
             return writer.commit(run, writer.checked(run, parts, self._schema))
         run.schema, run.options = self._schema, dataclasses.replace(run.options, progress=False)
         with RunWriter(run) as copy:
-            if self._schema is not None and (shards := [shard for part in parts for shard in part.shards]):
-                with closing(writer.view_of(shards, self._schema).chunks()) as chunks:
-                    for chunk in chunks:
-                        write_chunk(copy, self._schema, chunk)
+            if self._schema is not None:
+                writer.copy_elements([shard for part in parts for shard in part.shards], self._schema, copy)
         return copy.close()
 
 

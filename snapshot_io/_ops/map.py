@@ -16,6 +16,8 @@ from snapshot_io._base.limits import KIB, MIB
 from snapshot_io._catalog.metadata import read_metadata, record_in
 from snapshot_io._columns.nests import Path
 from snapshot_io._formats.format import GrowingFormat
+from snapshot_io._formats.listed_table import ListedTable
+from snapshot_io._formats.table import Table
 from snapshot_io._interchange.importer import ImportRequest
 from snapshot_io._interchange.importing import MakeImporter, apart_from, starting_over
 from snapshot_io._interchange.source_file import SourceFile
@@ -128,6 +130,14 @@ def _finished_job(storage: Storage) -> str:
     return record.graph_hash if record.graph_hash.startswith(f"{MAP}-") and not has_begun else ""
 
 
+def _contents_of(table: Table) -> object:
+    if not isinstance(table, ListedTable):
+        return table.elements_key
+    manifest = table.record.manifest
+    shards = [(shard.name, shard.token, shard.index_crc32c) for shard in manifest.shards]
+    return shards, [(own.fields, own.num_elements) for own in manifest.fragments]
+
+
 def _name_of(identity: dict[str, str]) -> str:
     return f"{MAP}-{digest_of(identity[_SOURCE], identity[_OPTIONS])}-{digest_of(sorted(identity.items()))}"
 
@@ -137,7 +147,7 @@ class _HintsIfPresent(dict[Path, FieldType]):
 
     optional: dict[Path, FieldType]
 
-    def get(self, path: Path, default: Any = None) -> Any:  # type: ignore[override]
+    def get(self, path: Path, default: Any = None) -> Any:
         return super().get(path, self.optional.get(path, default))
 
 
@@ -157,8 +167,11 @@ class _Map:
         """The source, and the digests of all that decides the result."""
         identity = {_OPTIONS: digest_of_types(self.options, self.batch_size)} | fingerprint(self.function)
         if not callable(opened):
-            views = ViewSource(opened)
-            return views, identity | {_SOURCE: views.id}
+            # Not the views' fingerprints, which change when a script resumes the finished write of its source.
+            family = [member for view in opened for member in view.family()]
+            identity[_SOURCE] = digest_of([(view.elements_key, view.projection.digest) for view in family])
+            identity[_FILES] = digest_of([_contents_of(view.table) for view in family])
+            return ViewSource(opened), identity
         importer = opened(ImportRequest(is_resumable=True, is_mapped=True))
         importer.prepare()
         source = FileSource(importer, max(SECTION_BYTES, (self.batch_size or 0) * _SECTION_BYTES_FOR_EACH))

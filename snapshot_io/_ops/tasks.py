@@ -8,7 +8,7 @@ from contextlib import ExitStack, closing
 from types import GeneratorType
 from typing import Any, NamedTuple
 
-from snapshot_io._base.errors import Problem, SpecError, UnsupportedError, problem_of
+from snapshot_io._base.errors import IncompleteSnapshotError, Problem, SpecError, UnsupportedError, problem_of
 from snapshot_io._catalog.runs import read_run_marker
 from snapshot_io._interchange.sources import Hints, Reading, Rows, Source, as_batch, located
 from snapshot_io._schema.schema import Schema
@@ -81,6 +81,8 @@ class Work:
         # An executor can't be told to stop, so its tasks may outlast their job.
         if read_run_marker(self.writer.storage, self.writer.run_id) is None:
             self.writer.remove([part])
+            what = f"A worker doesn't find its job's folder in {self.writer.storage.root}."
+            raise IncompleteSnapshotError(Problem(what, "All must share one file system or object store."))
         return result
 
     def _write(self, task: Range) -> Outcome:

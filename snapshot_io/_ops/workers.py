@@ -15,6 +15,7 @@ from collections.abc import Callable
 from concurrent.futures import FIRST_COMPLETED, BrokenExecutor, Executor, Future, wait
 from contextlib import suppress
 from multiprocessing import Pipe, current_process
+from types import ModuleType
 from typing import Any, NamedTuple
 
 import cloudpickle
@@ -46,8 +47,10 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         if isinstance(value, Credentials):  # Another machine lacks the key that they are otherwise sealed with.
             return Credentials, tuple(value)
         # By itself, such a function is pickled as its name, which a worker can't find in a script or a notebook.
-        if isinstance(value, CACHED) and (value.__module__ == "__main__" or "<locals>" in value.__qualname__):
-            return _cached, (value.__wrapped__, value.cache_parameters())
+        if isinstance(value, CACHED):
+            unnamed = ("__main__", *cloudpickle.list_registry_pickle_by_value())
+            if value.__module__ in unnamed or "<locals>" in value.__qualname__:
+                return _cached, (value.__wrapped__, value.cache_parameters())
         return super().reducer_override(value)
 
 
@@ -59,6 +62,18 @@ def pickled(value: Any) -> bytes:
     stream = io.BytesIO()
     _Pickler(stream).dump(value)
     return stream.getvalue()
+
+
+def _pickled_with(module: ModuleType | None, value: Any) -> bytes:
+    """A module is sent like a script if it can be. Imported anew, it would lack what the program has set in it."""
+    if module is not None and module.__name__ not in cloudpickle.list_registry_pickle_by_value():
+        cloudpickle.register_pickle_by_value(module)
+        try:
+            with suppress(Exception):
+                return pickled(value)
+        finally:
+            cloudpickle.unregister_pickle_by_value(module)
+    return pickled(value)
 
 
 class WorkerTraceback(Exception):
@@ -95,7 +110,7 @@ class _Raised(NamedTuple):
             error.args = tuple(map(cloudpickle.loads, self.arguments))
         vars(error).update({name: cloudpickle.loads(value) for name, value in self.attributes.items()})
         error.__cause__ = WorkerTraceback(f"\n{self.trace.rstrip()}")
-        return error  # type: ignore[no-any-return]
+        return error
 
 
 def _run(token: str, sent_job: bytes | None, task: bytes) -> tuple[str, bytes | None]:
@@ -131,11 +146,12 @@ def _start_worker(lifeline: Any) -> None:
 class Workers:
     """The tasks of one job that are under way. `count` is the number of workers, as far as it is known."""
 
-    def __init__(self, job: Job, processes: int | None, executor: Executor | None) -> None:
+    def __init__(self, job: Job, module: ModuleType | None, processes: int | None, executor: Executor | None) -> None:
+        """`module` is the user's one that the job's function comes from."""
         self.count = processes or 1
         self.is_caller = executor is None and self.count == 1
         self.may_run_here = self.is_caller or executor is not None  # That may have threads.
-        self._job, self._token = job, os.urandom(16).hex()
+        self._job, self._module, self._token = job, module, os.urandom(16).hex()
         self._sent_job: bytes | None = None
         self._executor = executor
         self._seen: set[str] | None = set() if processes is None else None
@@ -178,7 +194,7 @@ class Workers:
 
     def _pickled_job(self) -> bytes:
         try:
-            self._sent_job = self._sent_job or pickled(self._job)
+            self._sent_job = self._sent_job or _pickled_with(self._module, self._job)
         except Exception as error:
             what = f"The function can't be sent to other processes, because of something that it uses: {error}."
             advice = "Make that object inside a function with @functools.cache, and call that. Or pass processes=1."

@@ -30,7 +30,7 @@ from snapshot_io._views.value_scan import ValueScanner
 from snapshot_io._views.view import View
 from snapshot_io._write.options import Options
 from snapshot_io._write.run import Run, finish_record
-from snapshot_io._write.shard_writer import ShardWriter, write_chunk
+from snapshot_io._write.shard_writer import ElementWriter, ShardWriter, write_chunk
 
 Position = tuple[int, int]  # In a source: the number of a section, and of an element in it.
 START: Position = 0, 0
@@ -124,7 +124,14 @@ class PartWriter:
         for _ in run_ahead((partial(remove_files, self.storage, own) for own in files), self.storage.parallel_reads):
             pass
 
-    def view_of(self, shards: Sequence[Shard], schema: Schema) -> View:
+    def copy_elements(self, shards: Sequence[Shard], schema: Schema, writer: ElementWriter) -> None:
+        # A few at a time, since a reader keeps the dictionaries of all its shards.
+        for start in range(0, len(shards), step := self.storage.parallel_reads):
+            with closing(self._view_of(shards[start : start + step], schema).chunks()) as chunks:
+                for chunk in chunks:
+                    write_chunk(writer, schema, chunk)
+
+    def _view_of(self, shards: Sequence[Shard], schema: Schema) -> View:
         record = SnapshotMetadataRecord()
         record.manifest.shards.extend(shards)
         record.manifest.metadata, record.manifest.compression = "{}", self.options.sink.compression
@@ -141,10 +148,8 @@ class PartWriter:
                 assert schema is not None
                 if is_copied:
                     writer.copy_blocks((one for shard in shards for one in encoded_blocks(self.storage, shard)), schema)
-                    continue
-                with closing(self.view_of(list(shards), schema).chunks()) as chunks:
-                    for chunk in chunks:
-                        write_chunk(writer, schema, chunk)
+                else:
+                    self.copy_elements(list(shards), schema, writer)
             return self.with_receipt(part._replace(written=part.written._replace(entries=Written.by(writer).entries)))
 
     def checked(self, run: Run, parts: Iterable[Written], schema: Schema | None) -> Written:

@@ -68,9 +68,17 @@ def test_a_script_is_killed_interrupted_and_resumed(tmp_path, path):
     assert "60" in output.split() and len(output.split()) < 90
 
 
-def test_from_a_store_to_a_store(s3):
+FACTOR = 1
+
+
+def scale(element):
+    return {"id": FACTOR * element["id"]}
+
+
+def test_from_a_store_to_a_store_with_a_global_that_was_set_later(s3, monkeypatch):
+    monkeypatch.setitem(globals(), "FACTOR", -1)
     source = sio.write(f"{s3.url}/a", numbered(0, 6), storage_options=s3.options)
-    snap = sio.map(source, f"{s3.url}/b", lambda e: {"id": -e["id"]}, processes=2, storage_options=s3.options)
+    snap = sio.map(source, f"{s3.url}/b", scale, processes=2, storage_options=s3.options)
     assert ids(snap) == list(range(0, -6, -1)) and snap.info.num_shards == 1
     assert sio.prune(f"{s3.url}/b", storage_options=s3.options) == []
 

@@ -110,6 +110,21 @@ def test_a_finished_job_gives_the_latest_revision(tmp_path, path, log):
     assert ids(sio.map(source, path, scaled(1, log), mode="resume", processes=1)) == [1, 2, 3, 4]
 
 
+def test_a_snapshot_as_the_source_may_be_committed_again_but_not_changed(tmp_path, path, log):
+    def source():
+        return sio.write(tmp_path / "a", numbered(0, 40), mode="resume")
+
+    def resume(view):
+        return sio.map(view, path, scaled(1, log), mode="resume", processes=1)
+
+    interrupt(sio.map, 20, source(), path, scaled(1, log), processes=1)
+    assert ids(resume(source())) == calls_in(log) == list(range(40))
+    other_ids = sio.zip(source().rename({"id": "old"}), sio.write(tmp_path / "b", numbered(1, 41))).select("id")
+    for other in (source().shuffle(0), source()[1:], sio.revise(tmp_path / "a", other_ids)):
+        with pytest.raises(sio.SnapshotExistsError, match="source"):
+            resume(other)
+
+
 def test_another_write_is_not_resumed(tmp_path, path):
     source = sio.write(tmp_path / "a", numbered(0, 50))
     interrupt(sio.convert, 20, source, path, shard_bytes=1, block_bytes=32, threads=1)
