@@ -6,6 +6,7 @@ which it then keeps. So a function is sent and unpickled once for each process, 
 
 import functools
 import io
+import marshal
 import os
 import signal
 import sys
@@ -15,7 +16,7 @@ from collections.abc import Callable
 from concurrent.futures import FIRST_COMPLETED, BrokenExecutor, Executor, Future, wait
 from contextlib import suppress
 from multiprocessing import Pipe, current_process
-from types import ModuleType
+from types import CodeType, ModuleType
 from typing import Any, NamedTuple
 
 import cloudpickle
@@ -46,6 +47,8 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     def reducer_override(self, value: Any) -> Any:
         if isinstance(value, Credentials):  # Another machine lacks the key that they are otherwise sealed with.
             return Credentials, tuple(value)
+        if isinstance(value, CodeType):  # cloudpickle may leave out its file's name, which a traceback needs.
+            return marshal.loads, (marshal.dumps(value),)
         # By itself, such a function is pickled as its name, which a worker can't find in a script or a notebook.
         if isinstance(value, CACHED):
             unnamed = ("__main__", *cloudpickle.list_registry_pickle_by_value())

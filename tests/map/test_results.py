@@ -231,7 +231,7 @@ def test_an_exception_keeps_its_class_and_traceback(tmp_path, path, ways, make):
         with pytest.raises(type(make())) as raised:
             sio.map(source, path, fragile, **way)
         shown = "".join(traceback.format_exception(raised.value))
-        assert "given element 17." in shown and "in fragile" in shown and str(make()) in str(raised.value)
+        assert "given element 17." in shown and "raise make()" in shown and str(make()) in str(raised.value)
         assert getattr(raised.value, "code", 3) == 3 and not path.exists()
 
 
