@@ -90,7 +90,7 @@ if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         paragraphs = [" ".join(text.split()) for topic in topics.values() for text in topic.split("\n\n")]
-        (folder / "corpus.txt").write_text("\n".join(paragraphs[:2000]), "utf-8")
+        (folder / "corpus.txt").write_text("\n".join(paragraphs[:1000]), "utf-8")
         rows = prepare(folder / "corpus.txt", folder)
 
         doomed = multiprocessing.get_context("spawn").Process(target=train, args=(rows, folder / "killed.npz", 87))

@@ -108,7 +108,7 @@ class Importer(ABC):
         """
 
     def sections(self, size: int) -> Sequence[Section] | None:
-        """All the elements as sections, or None if one process has to read them. It is called once, after `prepare`.
+        """All the elements as sections, or None if one process has to read them. It comes after `prepare`.
 
         A file is cut at about `size` stored bytes where that is cheap, and the cuts depend on nothing else. Sections
         are pickled with the importer. If one raises StartOver, `reconsider` is called, and all are read again.

@@ -40,10 +40,12 @@ def import_in_parts(importer: Importer, run: Run, options: Options, processes: i
     later = None if parts else _leading(found, run)
     skip = resume_position(run, source_id, importer.metadata, lambda: rows_in(importer.read(0)), importer.form, later)
     writer = PartWriter.of(run)
-    if not parts and (skip or later):
+    # The first part counts the run's own shards too, of which some may have been lost since.
+    parts = [part for part in parts if part.start != START or part.count == skip + elements_in(part.written.shards)]
+    if (skip or later) and all(part.start != START for part in parts):
         written = later or Written((), None, ({}, 0), frozenset())
         count = skip + elements_in(written.shards)
-        parts = [writer.with_receipt(KeyedPart(START, _position_after(count, source), count, written, identity))]
+        parts.append(writer.with_receipt(KeyedPart(START, _position_after(count, source), count, written, identity)))
     return Job(run, source, Work(writer, source, identity), parts, min(processes, len(source.sizes))).run()
 
 

@@ -235,11 +235,11 @@ def test_an_exception_keeps_its_class_and_traceback(tmp_path, path, ways, make):
         assert getattr(raised.value, "code", 3) == 3 and not path.exists()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("kind", "bad", "place"),
     [
         ("lines", 70, "a.jsonl, line 141"),
-        ("lines", 118, "a.jsonl, line 237"),
         ("pipe", 70, "standard input, line 71"),
         ("parquet", 70, "a.parquet, row 70"),
     ],

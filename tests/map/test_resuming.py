@@ -1,6 +1,7 @@
 """A resumed job does only what is left, and never mixes two sources or two functions."""
 
 import io
+import json
 import os
 import sys
 from types import SimpleNamespace
@@ -119,8 +120,9 @@ def test_a_snapshot_as_the_source_may_be_committed_again_but_not_changed(tmp_pat
 
     interrupt(sio.map, 20, source(), path, scaled(1, log), processes=1)
     assert ids(resume(source())) == calls_in(log) == list(range(40))
-    other_ids = sio.zip(source().rename({"id": "old"}), sio.write(tmp_path / "b", numbered(1, 41))).select("id")
-    for other in (source().shuffle(0), source()[1:], sio.revise(tmp_path / "a", other_ids)):
+    snap = source()
+    other_ids = sio.zip(snap.rename({"id": "old"}), sio.write(tmp_path / "b", numbered(1, 41))).select("id")
+    for other in (snap.shuffle(0), snap[1:], sio.revise(tmp_path / "a", other_ids)):
         with pytest.raises(sio.SnapshotExistsError, match="source"):
             resume(other)
 
@@ -232,6 +234,25 @@ def test_an_import_goes_on_with_any_processes(tmp_path, path, elsewhere, small_s
     interrupt(sio.convert, 250, file, path, processes=second)
     snap = sio.convert(file, path, mode="resume", processes=first, progress=reports.append)
     assert ids(snap) == list(range(-2, 500)) and reports[0] > 250 and sio.prune(path) == []
+
+
+@pytest.mark.parametrize("lost", ["*/00000000.shard/00000001.snapshot", "*/*.receipt"])
+def test_a_shared_import_does_again_what_is_lost(tmp_path, path, elsewhere, small_sections, lost):
+    file = saved(tmp_path / "in.jsonl", numbered(0, 200))
+    interrupt(sio.convert, 50, file, path, block_bytes=128, shard_bytes=1, threads=1)
+    interrupt(sio.convert, 70, file, path, processes=2, shard_bytes=10**6)
+    next(one for one in path.glob(lost) if one.suffix != ".receipt" or b"[[0, 0]," in one.read_bytes()).unlink()
+    assert ids(sio.convert(file, path, mode="resume")) == list(range(200))
+
+
+@pytest.mark.parametrize(
+    ("end", "encoding"), [("\r", "utf-8"), ("\r\n", "utf-16"), ("\n", "utf-8-sig"), ("\n" + " " * 700, "utf-8")]
+)
+def test_a_file_is_divided_however_it_was_saved(tmp_path, path, elsewhere, small_sections, end, encoding):
+    elements = [{"id": i, "text": "é\u2028" * i} for i in range(30)]
+    lines = [json.dumps(element, ensure_ascii=False) for element in elements]
+    (file := tmp_path / "in.jsonl").write_bytes(end.join(lines).encode(encoding))
+    assert list(sio.convert(file, path, processes=2)) == elements
 
 
 def test_a_shared_import_goes_on_after_a_repair_and_refuses_another_source(tmp_path, path, elsewhere, small_sections):
