@@ -19,7 +19,7 @@ from snapshot_io._ops import bench
 
 TOKENIZING, SLOW, IMPORTING = "map of a tokenizer", "map of a slow function", "import by processes"
 DATASETS, ONE, TWO = "datasets", "one", "two"
-_DOCUMENTS, _SLOW_ELEMENTS, _ROWS, _DISTINCT = 8000, 2500, 1_000_000, 5000
+_DOCUMENTS, _SLOW_ELEMENTS, _ROWS, _DISTINCT = 6000, 3000, 1_500_000, 5000
 _REPEATS = 2  # Each run takes seconds.
 
 _TOKENIZE = """

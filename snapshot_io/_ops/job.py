@@ -31,7 +31,7 @@ from snapshot_io._interchange.importer import Importer, StartOver
 from snapshot_io._interchange.importing import refuse_to_replace_with_nothing
 from snapshot_io._interchange.sources import Reading, Rows, Source, lives_in_memory, suggested_hints
 from snapshot_io._ops.fingerprint import users_module_of
-from snapshot_io._ops.tasks import Join, Outcome, Range, Work, is_refusal
+from snapshot_io._ops.tasks import Outcome, Range, Work, is_refusal
 from snapshot_io._ops.workers import Workers, pickled
 from snapshot_io._schema.schema import Schema
 from snapshot_io._views.snapshot import Snapshot
@@ -147,7 +147,7 @@ class Job:
             ordered, self._ordered = self._ordered, {}
             for part in [*(ordered[start] for start in sorted(ordered)), *self._take_group()]:
                 self._add_to_group(part, sys.maxsize)
-            self._join_group(run.options.threads)
+            self._join_group()
             while self._workers.is_busy:
                 self._receive()
         except StartOver:
@@ -324,21 +324,20 @@ class Job:
         self._group_bytes += sum(shard.stored_bytes for shard in part.written.shards)
         is_full = self._group_bytes >= _JOINED_SHARDS * self._work.writer.options.sink.shard_bytes
         if is_full or len(self._group) >= most_parts:
-            self._join_group(self._work.writer.options.threads, is_needed=not is_full)
+            self._join_group(is_needed=not is_full)
 
     def _take_group(self) -> list[KeyedPart]:
         group, self._group, self._group_bytes = self._group, [], 0
         return group
 
-    def _join_group(self, threads: int | None, is_needed: bool = False) -> None:
+    def _join_group(self, is_needed: bool = False) -> None:
         """Unless it has hardly more shards than it would have then."""
         full = self._group_bytes // self._work.writer.options.sink.shard_bytes
         group = self._take_group()
         num_shards = sum(len(part.written.entries) for part in group)
         has_too_many = num_shards > 1 + full + full // _JOINED_SHARDS
         if is_needed or (has_too_many and isinstance(self._run.options.format, GrowingFormat)):
-            whole = merged(group, self._schema, self._work.identity)
-            self._workers.submit(Join(whole, threads), (None, group))
+            self._workers.submit(merged(group, self._schema, self._work.identity), (None, group))
         else:
             self._ordered |= {part.start: part for part in group}
 

@@ -32,13 +32,6 @@ class Range(NamedTuple):
     rows: list[Rows] | Reading | None = None  # Unless the worker reads for itself.
 
 
-class Join(NamedTuple):
-    """The task to rewrite a part in fewer shards."""
-
-    part: KeyedPart
-    threads: int | None
-
-
 class Outcome(NamedTuple):
     """A Range's part, with the time that its elements took and what each takes in the source, if that is known."""
 
@@ -71,16 +64,12 @@ class Work:
     batch_size: int | None = None
     hints: Hints = dataclasses.field(default_factory=dict)  # Of the source.
 
-    def __call__(self, task: Range | Join) -> Outcome | KeyedPart:
-        if isinstance(task, Join):
-            part = self.writer.changed(threads=task.threads).joined(task.part)
-            result: Outcome | KeyedPart = part
-        else:
-            result = outcome = self._write(task)
-            part = outcome.part
+    def __call__(self, task: Range | KeyedPart) -> Outcome | KeyedPart:
+        """A part as the task is written again in fewer shards."""
+        result = self._write(task) if isinstance(task, Range) else self.writer.joined(task)
         # An executor can't be told to stop, so its tasks may outlast their job.
         if read_run_marker(self.writer.storage, self.writer.run_id) is None:
-            self.writer.remove([part])
+            self.writer.remove([result.part if isinstance(result, Outcome) else result])
             what = f"A worker doesn't find its job's folder in {self.writer.storage.root}."
             raise IncompleteSnapshotError(Problem(what, "All must share one file system or object store."))
         return result

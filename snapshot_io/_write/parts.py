@@ -35,7 +35,7 @@ from snapshot_io._write.shard_writer import ElementWriter, ShardWriter, write_ch
 Position = tuple[int, int]  # In a source: the number of a section, and of an element in it.
 START: Position = 0, 0
 # A shard's last block is short, and it has its own dictionaries. One with fewer blocks than this is encoded anew.
-_FEWEST_COPIED_BLOCKS = 8
+_FEWEST_COPIED_BLOCKS = 4
 
 
 class Written(NamedTuple):

@@ -3,7 +3,6 @@
 from collections.abc import Iterator
 
 from snapshot_io._base.errors import Malformed, corrupt
-from snapshot_io._base.limits import MIB
 from snapshot_io._codecs import wire
 from snapshot_io._codecs.checksum import checksum
 from snapshot_io._formats.columnar.block_encoding import EncodedBlock
@@ -12,8 +11,6 @@ from snapshot_io._formats.columnar.frames import BLOCK, DICTIONARY, FRAME_BYTES,
 from snapshot_io._formats.columnar.shards import read_index
 from snapshot_io._proto.snapshot_pb2 import Shard, SnapshotTensorMetadata
 from snapshot_io._storage.base import Prefetched, Storage
-
-_FETCHED_BYTES = 4 * MIB
 
 
 def encoded_blocks(storage: Storage, shard: Shard) -> Iterator[EncodedBlock]:
@@ -26,7 +23,7 @@ def encoded_blocks(storage: Storage, shard: Shard) -> Iterator[EncodedBlock]:
             sizes = iter(read_index(file, shard, where).summary.directory.raw_bytes)
             while offset < shard.index_offset:
                 if not file.holds(offset, FRAME_BYTES):
-                    file = Prefetched(stored, [(offset, min(_FETCHED_BYTES, shard.index_offset - offset))])
+                    file = Prefetched(stored, [(offset, min(storage.task_bytes, shard.index_offset - offset))])
                 frame = decode_frame(bytes(file.read(offset, FRAME_BYTES)))
                 header = read_header(file, offset, frame)
                 if frame.kind == DICTIONARY:
