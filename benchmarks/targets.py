@@ -5,7 +5,17 @@ from collections.abc import Iterator
 from statistics import geometric_mean
 from typing import Any, NamedTuple
 
-from benchmarks import arrow_tables, interchange_growth, json_lines, revisions, stores, tfrecords, views, windows
+from benchmarks import (
+    arrow_tables,
+    interchange_growth,
+    json_lines,
+    mapping,
+    revisions,
+    stores,
+    tfrecords,
+    views,
+    windows,
+)
 from benchmarks.data import FLAT, T5
 from benchmarks.loaders import BEST, MEASURES
 from benchmarks.python_path import OF_PHRASES, PURE, RELEASE
@@ -125,6 +135,9 @@ IN_AND_OUT = [
     ),
     Ratio("JSON Lines import / `json.loads`", json_lines.IMPORT, OURS, json_lines.LOADS, {"rows": 0.7, "chat": 0.7}),
     Ratio("JSON Lines export / `json.dumps`", json_lines.EXPORT, OURS, json_lines.DUMPS, {}),
+    Ratio("`map` of GPT-2's tokenizer / that of datasets", mapping.TOKENIZING, OURS, mapping.DATASETS, {"text": 1.5}),
+    Ratio("`map` of a slow function, two processes / one", mapping.SLOW, mapping.TWO, mapping.ONE, {"text": 1.7}),
+    Ratio("JSON Lines import, two processes / one", mapping.IMPORTING, mapping.TWO, mapping.ONE, {}),
 ]
 BESIDE_H5PY = [
     Ratio("One window / h5py", windows.ONE, OURS, windows.H5PY, dict.fromkeys(windows.WORKLOADS, 1.5)),

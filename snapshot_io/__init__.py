@@ -32,6 +32,7 @@ if TYPE_CHECKING:
     from snapshot_io._ops.cached import cached
     from snapshot_io._ops.compact import compact
     from snapshot_io._ops.convert import convert, merge
+    from snapshot_io._ops.map import map as map
     from snapshot_io._ops.revise import revise
     from snapshot_io._ops.verify import Report, recover, verify
     from snapshot_io._views.combining import concat, mix
@@ -42,7 +43,7 @@ if TYPE_CHECKING:
 
 __version__ = "0.1.0"
 
-# `zip` is left out, or it would hide Python's own in a program that imports *.
+# `map` and `zip` are left out, or they would hide Python's own in a program that imports *.
 __all__ = [
     "CompositeBatch",
     "CorruptSnapshotError",
@@ -104,6 +105,7 @@ _MODULES = {
     "_ops.convert": ("convert", "merge"),
     "_catalog.prune": ("Leftover", "prune"),
     "_catalog.revisions": ("Revision", "history", "tag"),
+    "_ops.map": ("map",),
     "_ops.revise": ("revise",),
     "_ops.compact": ("compact",),
     "_write.transaction": ("Part", "Transaction", "begin"),
@@ -126,4 +128,4 @@ if not TYPE_CHECKING:
 
 
 def __dir__() -> list[str]:
-    return [*__all__, "zip"]
+    return [*__all__, "map", "zip"]

@@ -234,4 +234,5 @@ class Commit:
             remove_files(self.storage, [name for name in names if is_alone or name.startswith(BACKUP_FOLDER)])
 
     def _can_be_resumed(self) -> bool:
-        return bool(RunListing(self.storage, self.run_id).sizes) and not self._is_overtaken()
+        run = RunListing(self.storage, self.run_id)
+        return bool(run.sizes or run.receipts) and not self._is_overtaken()

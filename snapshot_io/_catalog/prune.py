@@ -180,9 +180,9 @@ def _leftovers(storage: Storage, busy: bool, quiet_hours: float) -> list[tuple[L
             kind, removable = "an earlier run, and TensorFlow's latest is not finished", False
         elif run.sizes and not run.has_marker and record is None and metadata is None:
             kind, removable = "data whose metadata is lost; recover can save it", False
-        elif marker and marker.can_resume(metadata) and not run.is_sequential:
+        elif marker and marker.can_resume(metadata) and not marker.has_order(run):
             kind, removable = "the parts of an interrupted transaction or merge; recover can save them", True
-        elif marker and marker.can_resume(metadata) and unlisted:
+        elif marker and marker.can_resume(metadata) and (unlisted or run.receipts):
             kind, removable = 'an interrupted write, which mode="resume" would carry on', True
         else:
             kind, removable = "a dead writer's run" if ours else "a stale TensorFlow run", True

@@ -29,6 +29,7 @@ LEAST_PART_FOLDER = 10**8
 _MARKER_NAMES = (_MARKER_NAME, _MARKER_NAME + STAGED_SUFFIX)
 _SHARD_FOLDER = re.compile(r"([0-9]{8,20})\.shard")
 _SHARD_FILE = re.compile(r"([0-9]{8,20})\.snapshot")
+_RECEIPT = re.compile(r"[0-9]{8,20}\.receipt")
 _LITTER = re.compile(r"\..*|Thumbs\.db|desktop\.ini|__MACOSX|.*:Zone\.Identifier", re.IGNORECASE | re.DOTALL)
 
 
@@ -40,6 +41,10 @@ def new_run_id(after: str | None = None) -> str:
 
 def shard_name(run_id: str, folder: int, file: int) -> str:
     return f"{run_id}/{folder:08d}.shard/{file:08d}.snapshot"
+
+
+def receipt_name(run_id: str, folder: int) -> str:
+    return f"{run_id}/{folder:08d}.receipt"
 
 
 def is_litter(name: str) -> bool:
@@ -58,6 +63,7 @@ class RunListing:
         self.folders: dict[int | None, dict[int, str]] = {}
         self.sizes: dict[str, int] = {}
         self.modified = 0.0
+        self.receipts: list[str] = []  # Of the finished parts of a `map` or an import.
         self.strays: list[str] = []
         self.has_marker = False
         self._storage = storage
@@ -91,6 +97,9 @@ class RunListing:
             elif folder is None and name in _MARKER_NAMES:
                 self.has_marker = True
                 self.modified = max(self.modified, entry.modified)
+            elif folder is None and _RECEIPT.fullmatch(name):
+                self.receipts.append(full_name)
+                self.modified = max(self.modified, entry.modified)
             elif not is_litter(name):
                 self.strays.append(full_name)
 
@@ -113,6 +122,10 @@ class RunMarker(NamedTuple):
     def can_resume(self, metadata: bytes | None) -> bool:
         """Whether a resume may take the run over. Its shards describe themselves, and no commit has come since."""
         return not self.schema and self.replaces == revision_id(metadata)
+
+    def has_order(self, run: RunListing) -> bool:
+        """Whether the run's shards have an order before their commit: by their numbers, or by their receipts."""
+        return run.is_sequential or " " in self.source.strip()
 
     def taken_over(self, storage: Storage) -> dict[int, str]:
         """Those of the earlier attempts' shards that are still there, by their numbers."""
@@ -167,7 +180,7 @@ def remove_run(storage: Storage, run_id: str, keep: Iterable[str] = (), listing:
     listing, kept = listing or RunListing(storage, run_id), set(keep)
     # The marker goes first, so that a half-removed run is never resumed.
     markers = [f"{run_id}/{name}" for name in _MARKER_NAMES] if listing.has_marker else []
-    remove_files(storage, [name for name in (*markers, *listing.sizes) if name not in kept])
+    remove_files(storage, [name for name in (*markers, *listing.receipts, *listing.sizes) if name not in kept])
     for folder in listing.folders:
         if folder is not None and not listing.folders[folder]:
             storage.remove_if_empty(f"{run_id}/{folder:08d}.shard")

@@ -125,6 +125,7 @@ _import_options = _all(
         callback=_json_fields,
         help="Store this field as JSON; a/b is a nested one, and a\\/b has a slash. May be repeated.",
     ),
+    click.option("--processes", type=click.IntRange(1), help="How many share large or many files. Default: 1."),
     click.option("--append", is_flag=True, help="Add to a snapshot that is at the target."),
     click.option("--resume", is_flag=True, help="Carry on where the same command was interrupted."),
 )

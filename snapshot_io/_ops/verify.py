@@ -17,7 +17,7 @@ from snapshot_io._formats.columnar.shards import check_shards
 from snapshot_io._formats.listed_table import ListedTable
 from snapshot_io._formats.registry import open_damaged
 from snapshot_io._formats.table import Findings, Gap, Salvageable, Scannable
-from snapshot_io._ops.convert import json_fields_in
+from snapshot_io._interchange.sources import json_fields_in
 from snapshot_io._schema.field_type import FieldType
 from snapshot_io._schema.kinds.empty import NONE, OpaqueSpec
 from snapshot_io._schema.schema import Schema

@@ -166,7 +166,7 @@ def taking_options(declared: type) -> Callable[[_F], _F]:
 
     An option that the docstring already explains keeps that text.
     """
-    own = {name: _DECLARED[name] for name in declared.__annotations__}
+    own = {name: get_args(hint) for name, hint in declared.__annotations__.items()}
     parameters = [
         inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=default, annotation=annotation)
         for name, (annotation, default, _) in own.items()
