@@ -26,12 +26,27 @@ _ENDINGS = {
     "jsonl": "jsonl ndjson jsonlines json",
     "webdataset": "tar tgz tbz2 txz",
     "csv": "csv tsv",
+    "text": "txt",
+    "numpy": "npy npz",
+    "safetensors": "safetensors",
+    "hdf5": "h5 hdf5 he5",
+    "netcdf": "nc nc4",
+    "zarr": "zarr",
+    "spreadsheet": "xlsx xls ods",
     "media": "jpg jpeg jfif jp2 jxl png gif bmp webp avif heic heif tif tiff ppm pgm svg dcm "
     "wav flac mp3 ogg opus m4a aac aif aiff au wma mp4 m4v mpg mpeg avi mov mkv webm wmv flv",
 }
 _KIND_BY_ENDING = {ending: kind for kind, endings in _ENDINGS.items() for ending in endings.split()}
 _AFTER_THE_ENDING = re.compile(r"(-\d+-of-\d+|\.(gz|gzip|zst|zstd|zlib|zz|bz2|xz))+$")
-IMPORTED = "TFRecord, TFDS, Parquet, Arrow, JSON Lines and webdataset tars"
+IMPORTED = "CSV, text, JSON Lines, Parquet, Arrow, numpy, safetensors, TFRecord, TFDS and webdataset tars"
+# What another library opens, in a form that `write` takes: its name, and the call.
+OPENED_BY_OTHERS = {
+    "hdf5": ("HDF5", "h5py.File"),
+    "netcdf": ("NetCDF", "xarray.open_dataset"),
+    "zarr": ("zarr", "zarr.open"),
+    "spreadsheet": ("a spreadsheet", "pandas.read_excel"),
+}
+BESIDE_MEDIA = {"media", "csv", "jsonl", "text", "numpy"}  # Media often come with their labels.
 # TensorFlow names its runs and its pipelines by 64-bit numbers, in decimal or in hex.
 _TENSORFLOW_RUN = re.compile(r"[0-9a-f]{12,20}|custom")
 _PIPELINE_FOLDER = re.compile(r"[0-9a-f]{12,20}|custom-.+")
@@ -47,16 +62,13 @@ def ending_of(name: str) -> str:
 
 
 def kind_by_name(name: str) -> str | None:
-    """A `source_format`, or "csv" or "media"."""
+    """A `source_format`, or "media", or one of OPENED_BY_OTHERS."""
     return _KIND_BY_ENDING.get(ending_of(name)) or ("tfrecord" if "tfrecord" in name.lower() else None)
 
 
-def csv_problem(what: str) -> Problem:
-    return Problem(
-        what,
-        "CSV stores no types, so read it with pandas, polars or DuckDB and pass the table to `write`, "
-        'as in sio.write("data.snap", pd.read_csv("data.csv")).',
-    )
+def opening_problem(what: str, path: str, kind: str) -> Problem:
+    call = f"{OPENED_BY_OTHERS[kind][1]}({path!r}{', mode=' + repr('r') if kind == 'zarr' else ''})"
+    return Problem(what, f'In Python, run `data = {call}` and then `sio.write("data.snap", data)`.')
 
 
 def media_problem(what: str, path: str) -> Problem:
@@ -75,11 +87,10 @@ def _foreign_problem(path: str, names: Iterable[str], is_file: bool) -> Problem 
     """For a file, or a folder with files of these names, if they are of a kind that is known."""
     kinds = set(map(kind_by_name, names)) - {None}
     what = f"There is no snapshot at {path}: it {'is a file' if is_file else 'holds files'} of another format."
-    # Media often come with a table of their labels.
-    if "media" in kinds and kinds <= {"media", "csv", "jsonl"}:
+    if "media" in kinds and kinds <= BESIDE_MEDIA:
         return media_problem(what, path)
-    if kinds == {"csv"}:
-        return csv_problem(what)
+    if (own := kind_by_name(path)) in OPENED_BY_OTHERS:
+        return opening_problem(what, path, own)
     return _import_problem(what, path) if kinds else None
 
 

@@ -2,7 +2,7 @@
 
 import importlib.util
 import sys
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -34,6 +34,8 @@ from snapshot_io._columns.libraries import (
     refuse_repeated_names,
 )
 from snapshot_io._columns.nests import map_leaves
+from snapshot_io._ingest.arrays import ArrayRows, as_fields, has_array_rows
+from snapshot_io._ingest.hugging_face import tables_of
 from snapshot_io._schema.field_type import CompositeBatch
 
 # From a frame in a batch and its path, to what stands for it.
@@ -60,7 +62,7 @@ def _checked(batch: Any, count: int | None, path: nests.Path, depth: int, read: 
         return None, count
     if is_frame(batch):
         batch = read(batch, path)
-    if (record := nests.as_record(batch)) is not None:
+    if (record := nests.as_record(as_fields(batch))) is not None:
         members = nests.checked_children(record)
         for key in members if isinstance(record, tuple) else sorted(members):
             try:
@@ -143,9 +145,9 @@ def pieces_of(table: Any, piece_bytes: int) -> Iterator[Any]:
         for start in range(0, max(1, len(table)), step):
             yield table.slice(start, step)
     elif is_from("xarray", table, "DataArray"):  # Its Arrow stream has a row for every number.
-        step = _rows_in(piece_bytes, table.nbytes, len(table))
-        for start in range(0, max(1, len(table)), step):
-            yield table[start : start + step]
+        yield from (batch for batch, _ in ArrayRows(table).batches(piece_bytes)) if len(table) else [table]
+    elif is_from("datasets", table, "Dataset"):
+        yield from tables_of(table, piece_bytes)
     else:
         pa = need_pyarrow(f"Writing a {type(table).__name__}")
         from snapshot_io._arrow.decoding import in_pieces
@@ -257,25 +259,15 @@ def _is_typed_in_arrow(column: Any) -> bool:
 
 
 def check_iterable(elements: Any) -> None:
-    if has_rows(elements):
+    if has_rows(elements) or (has_array_rows(elements) and not is_table(elements)):
         return
     if is_table(elements):
         advice = (
             "Iterating over it gives its columns or their names. Pass its rows, or make it a frame of pandas or polars "
             "or a table with Arrow's stream, as collect() or compute() does"
         )
-    elif _is_like_a_dict(elements):
-        advice = "Iterating over it gives its keys. For a dict of whole arrays use Writer.write_batch"
     elif isinstance(elements, str | bytes) or not (hasattr(elements, "__iter__") or hasattr(elements, "__getitem__")):
         advice = "Pass a list or a generator"
     else:
         return
     raise TypeError(f"elements must be an iterable of elements, not a {type(elements).__name__}. {advice}.")
-
-
-def _is_like_a_dict(value: Any) -> bool:
-    """Stores and groups of arrays often have a Mapping's methods without being one. So has a Series, an array."""
-    has_methods = all(
-        callable(getattr(type(value), name, None)) for name in ("keys", "__contains__", "__getitem__", "__iter__")
-    )
-    return isinstance(value, Mapping) or (has_methods and not hasattr(value, "__array__"))

@@ -5,8 +5,9 @@ from typing import Any
 
 import pyarrow as pa
 
+from snapshot_io._ingest.hugging_face import label_names
 from snapshot_io._interchange.source_file import SourceFile
-from snapshot_io._interchange.table_importer import OpenedFile, TableImporter, label_names
+from snapshot_io._interchange.table_importer import OpenedFile, TableImporter
 
 _FILE_MAGIC = b"ARROW1"
 _OLD_FEATHER_MAGIC = b"FEA1"

@@ -17,7 +17,15 @@ from snapshot_io._base.errors import (
     SnapshotNotFoundError,
     refuse_lfs_pointer,
 )
-from snapshot_io._catalog.discovery import IMPORTED, csv_problem, ending_of, kind_by_name, media_problem
+from snapshot_io._catalog.discovery import (
+    BESIDE_MEDIA,
+    IMPORTED,
+    OPENED_BY_OTHERS,
+    ending_of,
+    kind_by_name,
+    media_problem,
+    opening_problem,
+)
 from snapshot_io._catalog.metadata import METADATA_NAME
 from snapshot_io._codecs.checksum import checksum_of
 from snapshot_io._formats.tensorflow.records import mask
@@ -39,9 +47,9 @@ _TFDS_INFO, _SAVED_STATE, _SAVED_SPLITS = "dataset_info.json", "state.json", "da
 
 
 def kind_of(file: SourceFile, trusts_name: bool = False) -> str | None:
-    """A `source_format`, or "csv", "media" or "zip". A signature counts for more than the name."""
+    """A `source_format`, "media", "zip" or one of OPENED_BY_OTHERS. A signature counts for more than the name."""
     named = kind_by_name(file.base_name)
-    if named is not None and trusts_name:
+    if named not in (None, "text") and trusts_name:
         return named
     start = file.start()
     refuse_lfs_pointer(file.name, start)
@@ -56,6 +64,10 @@ def kind_of(file: SourceFile, trusts_name: bool = False) -> str | None:
         kind = _kind_by_signature(start)
         if kind in ("parquet", "arrow"):
             raise file.unsupported("", f"it is a {kind} file inside {compression}", "Decompress it first.")
+    if (kind, named) in (("zip", "numpy"), ("zip", "spreadsheet"), ("hdf5", "netcdf")):
+        return named
+    if kind is None and named == "text" and _starts_with_json_value(start):
+        return "jsonl"
     return kind or named or ("jsonl" if _starts_like_json(start) else None)
 
 
@@ -68,11 +80,23 @@ def _kind_by_signature(start: bytes) -> str | None:
         return "parquet"
     if start.startswith((b"ARROW1\0\0", b"\xff\xff\xff\xff")):
         return "arrow"
+    if start.startswith(b"\x93NUMPY"):
+        return "numpy"
+    if start[4:10] == b'\0\0\0\0{"':
+        return "safetensors"
+    if start.startswith(b"\x89HDF\r\n"):
+        return "hdf5"
     return "zip" if start.startswith(b"PK\x03\x04") else None
 
 
 def _starts_like_json(start: bytes) -> bool:
     return start.decode(json.detect_encoding(start), "replace").lstrip().startswith(("{", "["))
+
+
+def _starts_with_json_value(start: bytes) -> bool:
+    """A text may start with a bracket too, as in "[1] Smith" or "[Chorus]"."""
+    text = start.decode(json.detect_encoding(start), "replace").lstrip()
+    return bool(re.match(r'(\[\s*)*(\{\s*("[^"]*"\s*:|\})|\[\s*("[^"]*"|[-\d.]+)\s*(,|\]\s*(\n[\[{]|$)))', text))
 
 
 class ChosenFiles(NamedTuple):
@@ -109,6 +133,8 @@ def _choose_in(listing: Listing, format: str | None, split: str | None) -> Chose
         return _choose_file(listing, format, split)
     for file in listing.files:
         _refuse_other_stores(listing, file)
+    if listing.how == "folder" and _is_zarr(listing):
+        raise ValueError(opening_problem(f"{listing.name} is zarr, which its own library opens.", listing.name, "zarr"))
     if listing.how == "folder" and (described := _described_dataset(listing, format, split)) is not None:
         return described
     if format == "tfds":
@@ -162,6 +188,14 @@ def _refuse_other_stores(listing: Listing, file: SourceFile) -> None:
         raise SnapshotNotFoundError(Problem(what, "Pass that path, or a pattern for the other files."))
     if file.base_name.endswith(".metadata.json"):
         raise table_with_history(listing.name, "Iceberg")
+
+
+def _is_zarr(listing: Listing) -> bool:
+    # In zarr's second version, the files that mark it are hidden.
+    marks = "zarr.json", ".zgroup", ".zarray"
+    may_be = any(file.base_name == marks[0] or kind_by_name(file.base_name) is None for file in listing.files[:3])
+    is_marked = may_be and any(map(listing.files[0].storage.is_file, marks))
+    return is_marked or kind_by_name(listing.name) == "zarr"
 
 
 def _described_dataset(listing: Listing, format: str | None, split: str | None) -> ChosenFiles | None:
@@ -273,6 +307,8 @@ def _of_one_kind(listing: Listing, files: list[SourceFile], format: str | None) 
         # A look at each file may cost a round trip, and at each image a seek.
         trusts_name = file.storage.parallel_reads > 1 or kind_by_name(file.base_name) == "media"
         kind = kind_of(file, trusts_name)
+        if format == "text" and kind_by_name(file.base_name) == format:
+            kind = format
         if kind is not None or file.size:
             by_kind[kind or format].append(file)
     if format is not None and format in by_kind:
@@ -283,7 +319,7 @@ def _of_one_kind(listing: Listing, files: list[SourceFile], format: str | None) 
         raise SnapshotNotFoundError(f"There is nothing to convert at {listing.name}: it has no data files.")
     if format is not None:
         return ChosenFiles(format, files)
-    if "media" in by_kind and set(by_kind) <= {"media", "csv", "jsonl", None}:
+    if "media" in by_kind and set(by_kind) <= {*BESIDE_MEDIA, None}:
         raise _not_imported(listing, by_kind["media"][0], "media")
     if not set(by_kind) & set(FILE_FORMATS):
         kind = next((kind for kind in by_kind if kind is not None), None)
@@ -317,8 +353,9 @@ def _refuse_mixture(subject: str, by_kind: "dict[str, list[SourceFile]] | dict[s
 
 
 def _not_imported(listing: Listing, file: SourceFile, kind: str | None) -> ValueError:
-    if kind == "csv":
-        return ValueError(csv_problem(f"{file.name} is a CSV file, which isn't imported."))
+    if kind in OPENED_BY_OTHERS:
+        what = f"{file.name} is {OPENED_BY_OTHERS[kind][0]}, which another library opens."
+        return ValueError(opening_problem(what, file.name, kind))
     if kind == "media":
         return ValueError(media_problem(f"{file.name} is an image, a sound or a video.", listing.name))
     if kind == "zip":

@@ -1,4 +1,4 @@
-"""The importer that makes each file an element, with a label from its folder and fields from a metadata.jsonl.
+"""The importer that makes each file an element, with a label from its folder and fields from a table beside it.
 
 The classes are always those of all the splits, also when one is imported. So a label means the same in every split.
 """
@@ -7,7 +7,7 @@ import posixpath
 import re
 import unicodedata
 from collections import defaultdict
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import closing
 from functools import partial
 from itertools import groupby
@@ -18,13 +18,18 @@ from snapshot_io._base.limits import MAX_IMPORTED_FILE_BYTES
 from snapshot_io._base.threads import run_ahead
 from snapshot_io._catalog.discovery import ending_of, kind_by_name
 from snapshot_io._catalog.runs import is_litter
-from snapshot_io._interchange.importer import Elements, FileColumns, Importer, Pieces
+from snapshot_io._columns.batches import rows_of
+from snapshot_io._columns.columns import TensorSpec
+from snapshot_io._interchange.importer import Elements, FileColumns, Importer, ImportRequest, Pieces, SourceBatch
 from snapshot_io._interchange.json_survey import JsonSurvey
 from snapshot_io._interchange.jsonl_importer import JsonFile
 from snapshot_io._interchange.listing import Listing, files_in, without_snapshots
+from snapshot_io._interchange.registry import FILE_FORMATS
 from snapshot_io._interchange.source_file import SourceFile, from_common_folder, read_whole
 from snapshot_io._interchange.splits import ALL, SourceSplit, Splits
+from snapshot_io._schema.field_type import type_of
 from snapshot_io._schema.kinds.json import JsonSpec
+from snapshot_io._schema.kinds.nullable import NullableSpec
 from snapshot_io._storage.base import Storage
 
 # Folders that sort files by what they are for, or only keep down their number.
@@ -149,24 +154,27 @@ def _folders_in(storage: Storage) -> set[str]:
 
 
 def is_metadata(file: SourceFile) -> bool:
-    """A CSV file counts only if its header has the column for that, and is then refused."""
+    """A CSV file counts only if its start has the column for that."""
     if (name := file.base_name.lower()) not in _NAMES:
         return False
-    return ending_of(name) != "csv" or _FILE_NAME.encode() in file.start().partition(b"\n")[0]
+    return ending_of(name) != "csv" or _FILE_NAME.encode() in file.start().replace(b"\0", b"")
 
 
-def _rows_by_path(tables: Mapping[str, SourceFile], paths: Collection[str]) -> dict[str, list[dict[str, Any]]]:
+def _rows_by_path(
+    tables: Mapping[str, SourceFile], paths: Collection[str], request: ImportRequest
+) -> dict[str, list[dict[str, Any]]]:
     """The rows for the files at `paths`, without their `file_name`. The tables are by paths from the same folder."""
     rows = defaultdict(list)
     by_folded = {_folded(path): path for path in paths} if tables else {}
+    csv_rows = _csv_rows([table for table in tables.values() if ending_of(table.base_name) == "csv"], request)
     for table_path, table in tables.items():
-        for row, place in _rows_in(table):
+        for row, place in csv_rows[table] if table in csv_rows else _rows_in(table):
             name = _file_name_in(row, table, place)
             path = posixpath.normpath(posixpath.join(posixpath.dirname(table_path), name))
             if path in paths or _folded(path) in by_folded:
                 rows[path if path in paths else by_folded[_folded(path)]].append(row)
             elif table.beside(name) is None:
-                what = f"{table.at(place)}: the file {name!r} is missing."
+                what = f"{table.at(place())}: the file {name!r} is missing."
                 raise IncompleteSnapshotError(Problem(what, "Fetch it, or remove that line."))
     return rows
 
@@ -176,23 +184,33 @@ def _folded(path: str) -> str:
     return unicodedata.normalize("NFC", path).casefold()
 
 
-def _rows_in(table: SourceFile) -> Iterator[tuple[Any, str]]:
-    if ending_of(table.base_name) != "jsonl":
-        advice = "Save it as metadata.jsonl, or leave it out with a pattern such as 'folder/**/*.jpg'."
-        raise table.unsupported("", "the files' metadata is only read from JSON Lines", advice)
+def _csv_rows(tables: list[SourceFile], request: ImportRequest) -> dict[SourceFile, list[tuple[Any, Callable[[], str]]]]:
+    rows: dict[SourceFile, list[tuple[Any, Callable[[], str]]]] = {table: [] for table in tables}
+    if tables:
+        given = {**request.given, (_FILE_NAME,): type_of(NullableSpec(TensorSpec((), "str")), is_declared=True)}
+        importer = FILE_FORMATS["csv"].importer()(tables, request._replace(given=given, is_resumable=True))
+        importer.prepare()
+        for piece in importer.pieces(0):
+            assert isinstance(piece, SourceBatch)
+            own = rows_of(piece.columns, piece.size)
+            rows[piece.file] += [(row, partial(piece.place, number)) for number, row in enumerate(own)]
+    return rows
+
+
+def _rows_in(table: SourceFile) -> Iterator[tuple[Any, Callable[[], str]]]:
     if not table.size:
         raise table.damaged("", "it is empty", "Copy it again, or remove it.")
     for piece in JsonFile(table).values():
-        yield from ((row, piece.place(number)) for number, row in enumerate(piece.elements))
+        yield from ((row, partial(piece.place, number)) for number, row in enumerate(piece.elements))
 
 
-def _file_name_in(row: Any, table: SourceFile, place: str) -> str:
+def _file_name_in(row: Any, table: SourceFile, place: Callable[[], str]) -> str:
     if not isinstance(row, dict) or not isinstance(row.get(_FILE_NAME), str):
         advice = "Name each row's file under that key, or leave the table out with a pattern such as 'folder/**/*.jpg'."
-        raise table.unsupported(place, f"the row has no text under {_FILE_NAME!r}", advice)
+        raise table.unsupported(place(), f"the row has no text under {_FILE_NAME!r}", advice)
     for key in _OWN_FIELDS:
         if key in row:
-            raise table.unsupported(place, f"the key {key!r} is that of the file's own field", "Rename it.")
+            raise table.unsupported(place(), f"the key {key!r} is that of the file's own field", "Rename it.")
     return posixpath.normpath(str(row.pop(_FILE_NAME)).replace("\\", "/"))
 
 
@@ -215,7 +233,7 @@ class FilesImporter(Importer):
             if file.size > MAX_IMPORTED_FILE_BYTES:
                 raise file.unsupported("", f"its {file.size:,} bytes are over the limit of 2 GiB", "Split it.")
         # Knowing the other splits' files saves a request for each of their rows.
-        rows = _rows_by_path(tables, {*paths.values(), *(file.path for file in self.request.others)})
+        rows = _rows_by_path(tables, {*paths.values(), *(file.path for file in self.request.others)}, self.request)
         all_rows = [row for file in files for row in rows.get(paths[file], ())]
         self._update_hints(all_rows)
         has_own_labels = any("label" in row for row in all_rows)

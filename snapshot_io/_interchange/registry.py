@@ -62,6 +62,10 @@ FILE_FORMATS = {
             "jsonl_exporter:JsonLinesExporter",
             compressions=("gzip", "zstd"),
         ),
+        FileFormat("csv", "CSV", "csv_importer:CsvImporter"),
+        FileFormat("text", "text", "text_importer:TextImporter"),
+        FileFormat("numpy", "numpy", "array_importer:NumpyImporter"),
+        FileFormat("safetensors", "safetensors", "array_importer:SafetensorsImporter"),
         FileFormat("webdataset", "tar", "webdataset_importer:WebDatasetImporter"),
         FileFormat("files", "plain", "files_importer:FilesImporter"),
     )

@@ -228,6 +228,10 @@ class Splits:
         return _no_such_split(source, names, self._asked)
 
 
+def without_split_words(name: str) -> str:
+    return re.sub(rf"{_EDGE}(?i:{'|'.join(sorted(_ROLES, key=len, reverse=True))}){_EDGE}", " ", name)
+
+
 def chosen_among(source: str, names: Collection[str], asked: str | None) -> list[str]:
     """The splits to import from a data set that lists its own."""
     if asked == ALL or (asked is None and len(names) == 1):

@@ -15,56 +15,14 @@ from snapshot_io._arrow import annotations
 from snapshot_io._arrow.decoding import in_pieces, noted_spec
 from snapshot_io._base.threads import in_background
 from snapshot_io._catalog.labels import joined_metadata
-from snapshot_io._columns import libraries, nests
+from snapshot_io._ingest.hugging_face import features_in, label_names, with_json_marked
 from snapshot_io._interchange.importer import Importer, Pieces, SourceBatch
 from snapshot_io._interchange.source_file import RangeReader, SourceFile
 from snapshot_io._write.tables import PIECE_BYTES
 
-_SEQUENCES = ("Sequence", "List", "LargeList")
 _UNNAMED = re.compile(r"__index_level_([0-9]+)__")
 # A batch of this size goes to the writer alone, since joining it to others would copy it.
 _LEAST_BYTES = PIECE_BYTES // 4
-
-
-def features_in(schema: pa.Schema) -> dict[str, Any]:
-    """Those of the columns that are there. Without a description that can be read, the Arrow types have to do."""
-    try:
-        features = json.loads(annotations.mark(schema, b"huggingface") or "")["info"]["features"]
-        return {name: feature for name, feature in features.items() if name in schema.names}
-    except (ValueError, TypeError, LookupError, AttributeError, RecursionError):
-        return {}
-
-
-def label_names(features: Any) -> dict[str, Any]:
-    """The metadata for some features."""
-    names = {nests.path_name(path): names for path, names in _labels_in(features, ())}
-    return {"label_names": names} if names else {}
-
-
-def _labels_in(feature: Any, path: nests.Path) -> Iterator[tuple[nests.Path, list[str]]]:
-    if isinstance(feature, list) and feature:
-        yield from _labels_in(feature[0], path)
-    elif not isinstance(feature, dict):
-        return
-    elif not isinstance(kind := feature.get("_type"), str):
-        for key, member in feature.items():
-            yield from _labels_in(member, (*path, key))
-    elif kind in _SEQUENCES:
-        yield from _labels_in(feature.get("feature"), path)
-    elif kind == "ClassLabel" and isinstance(feature.get("names"), list):
-        yield path, feature["names"]
-
-
-def _with_json_marked(table: pa.Table) -> pa.Table:
-    """The column of a Json feature holds values, which its library parses."""
-    if all(annotations.extension_name(kind) != "arrow.json" for kind in table.schema.types):
-        return table
-    for name, feature in features_in(table.schema).items():
-        if isinstance(feature, dict) and feature.get("_type") == "Json":
-            number = table.column_names.index(name)
-            field = annotations.with_marks(table.field(number), {libraries.MARK_KEY: libraries.JSON})
-            table = table.set_column(number, field, table.column(number))
-    return table
 
 
 class _PandasIndex:
@@ -190,8 +148,10 @@ class TableImporter(Importer):
             with closing(OpenedFile(file, self.title)) as opened, opened.reporting_damage():
                 schema, rest = self.outline(opened)[0], _RowsAfter(self.batches(opened, skip), skip)
                 row, index = skip, _PandasIndex(schema, partial(self._count_rows, opened, count))
+                has_json = any(annotations.extension_name(kind) == "arrow.json" for kind in schema.types)
                 for table in in_pieces(rest, _LEAST_BYTES, PIECE_BYTES, schema):
-                    yield SourceBatch(_with_json_marked(index.applied(table, row)), file, partial(_place, row))
+                    table = index.applied(with_json_marked(table, features_in(schema)) if has_json else table, row)
+                    yield SourceBatch(table, file, partial(_place, row))
                     row += len(table)
             skip = max(0, skip - rest.end)
 

@@ -17,6 +17,7 @@ from snapshot_io._columns.nests import Path
 from snapshot_io._formats.format import Format, Layout, SinkOptions
 from snapshot_io._formats.registry import FORMATS
 from snapshot_io._formats.table import Salvageable, Table
+from snapshot_io._ingest.hugging_face import classes_of_dataset
 from snapshot_io._schema.field_type import FieldType
 from snapshot_io._schema.schema import Schema, checked_hints
 from snapshot_io._views.composed import ComposedTable
@@ -305,8 +306,8 @@ class MetadataSources(NamedTuple):
 
 
 def classes_of(elements: object) -> dict[str, Any]:
-    """The metadata that gives elements their meaning, if they are a snapshot's."""
-    return _only_classes(view_of(elements).metadata()) if isinstance(elements, Snapshot) else {}
+    """The metadata that gives elements their meaning, if they are a snapshot's or a Hugging Face dataset's."""
+    return _only_classes(view_of(elements).metadata()) if isinstance(elements, Snapshot) else classes_of_dataset(elements)
 
 
 def _only_classes(metadata: Mapping[str, Any]) -> dict[str, Any]:

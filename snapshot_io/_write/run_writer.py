@@ -204,7 +204,7 @@ class RunWriter:
         self._in_turn("write_batch", partial(self._write_batch, batch))
 
     def write_all(self, elements: Iterable[Any]) -> None:
-        self._in_turn("write_all", partial(self._write_all, as_table(elements)))
+        self._in_turn("write_all", partial(self._write_all, as_table(elements), classes_of(elements)))
 
     def write_more(self, elements: Iterable[Any]) -> None:
         self._in_turn("write_more", partial(self._write_more, elements))
@@ -299,8 +299,9 @@ class RunWriter:
                 self._give_up()
             raise
 
-    def _write_all(self, elements: Iterable[Any]) -> None:
+    def _write_all(self, elements: Iterable[Any], classes: dict[str, Any]) -> None:
         self._steps.refuse_if_over()
+        self._run.keep_metadata(classes)
         is_query = is_from("duckdb", elements, "DuckDBPyRelation")  # Its len() would run it once more.
         if self._run.options.progress is True and isinstance(elements, Sized) and not is_query:
             try:
@@ -314,7 +315,6 @@ class RunWriter:
                 self._store_full_blocks()
             return
         first = self.num_elements
-        self._run.keep_metadata(classes_of(elements))
         self._write_more(from_user(iter(elements)))
         if type(elements) is Snapshot:
             self._buffer.origins.note(origins_of(view_of(elements)), self.num_elements - first)

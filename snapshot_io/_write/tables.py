@@ -2,11 +2,13 @@
 
 from collections.abc import Iterable, Iterator
 from itertools import chain, islice
-from typing import Any
+from typing import Any, NamedTuple
 
 from snapshot_io._base.errors import TypeMismatch, UnsupportedError
 from snapshot_io._base.limits import MIB
 from snapshot_io._columns.libraries import is_frame, is_from
+from snapshot_io._ingest.arrays import ArrayRows, has_array_rows
+from snapshot_io._ingest.hugging_face import gives_stored_rows
 from snapshot_io._ingest.inputs import batch_of, has_rows, pieces_of
 from snapshot_io._views.snapshot import Snapshot
 from snapshot_io._write.buffer import BlockBuffer
@@ -14,6 +16,12 @@ from snapshot_io._write.buffer import BlockBuffer
 PIECE_BYTES = 3 * MIB
 # `write_batch` takes all of a table or none of it up to this size.
 WHOLE_BYTES = 32 * MIB
+
+
+class _Batch(NamedTuple):
+    """A piece that is a batch already."""
+
+    batch: Any
 
 
 class _Peeked:
@@ -39,7 +47,9 @@ def is_table(value: Any) -> bool:
     """A Snapshot has Arrow's stream too, but its elements say more than its rows would."""
     if isinstance(value, _Peeked):
         return value.has_tables
-    return type(value) is not dict and not isinstance(value, Snapshot) and has_rows(value)
+    if type(value) is dict or isinstance(value, Snapshot):
+        return False
+    return isinstance(value, ArrayRows) or has_rows(value) or gives_stored_rows(value)
 
 
 def _is_one_of_tables(item: Any) -> bool:
@@ -48,12 +58,14 @@ def _is_one_of_tables(item: Any) -> bool:
 
 
 def as_table(elements: Any) -> Any:
-    """What to write in place of `elements`. It `is_table` also for an iterable of tables, and for an Arrow array."""
+    """What to write in place of `elements`. It `is_table` also for an iterable of tables, and for arrays."""
     if is_from("pyarrow", elements, "Array", "ChunkedArray"):  # Its own items are Arrow's scalars.
         from snapshot_io._arrow.decoding import table_of_values
 
         return table_of_values(elements)
-    return elements if isinstance(elements, Snapshot) or is_table(elements) else _Peeked(elements)
+    if isinstance(elements, Snapshot) or is_table(elements):
+        return elements
+    return ArrayRows(elements) if has_array_rows(elements) else _Peeked(elements)
 
 
 def batches_in(batch: Any, buffer: BlockBuffer) -> Iterable[Any]:
@@ -69,6 +81,9 @@ class TableBatches:
         self._buffer = buffer
 
     def _pieces_of(self, source: Any, piece_bytes: int) -> Iterator[Any]:
+        if isinstance(source, ArrayRows):
+            yield from (_Batch(batch) for batch, _ in source.batches(min(piece_bytes, PIECE_BYTES)))
+            return
         if not isinstance(source, _Peeked):
             yield from pieces_of(source, piece_bytes)
             return
@@ -81,7 +96,7 @@ class TableBatches:
                     "Pass only tables, or only their rows."
                 )
             # Where the spec says so, a whole frame is one element.
-            yield from [[table]] if holds_matrices and is_frame(table) else pieces_of(table, piece_bytes)
+            yield from [_Batch([table])] if holds_matrices and is_frame(table) else pieces_of(table, piece_bytes)
 
     def has_several(self) -> bool:
         """Ask this before iterating."""
@@ -93,7 +108,8 @@ class TableBatches:
     def __iter__(self) -> Iterator[Any]:
         for piece in self._pieces:
             try:
-                batch = piece if isinstance(piece, list) else batch_of(piece, self._buffer.array_spec is not None)
+                expects_arrays = self._buffer.array_spec is not None
+                batch = piece.batch if isinstance(piece, _Batch) else batch_of(piece, expects_arrays)
             except (TypeMismatch, UnsupportedError) as error:
                 raise self._buffer.located(error) from None
             yield batch

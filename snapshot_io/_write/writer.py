@@ -26,14 +26,15 @@ def write(
     Args:
         path: The folder to make, or an fsspec URL.
         elements: Any iterable. An element is an array, a scalar or None, or dicts, tuples and lists of those. It may
-            also be a pandas frame, or any table with `__arrow_c_stream__`, whose rows become dicts. For a resume, pass
-            the same ones again: those that are stored are compared and skipped. A Snapshot also brings its class names,
-            and is the default for the compression, level and sizes.
+            also be a pandas frame, any table with `__arrow_c_stream__`, or a dict of equally long arrays, whose rows
+            become dicts. For a resume, pass the same ones again: those that are stored are compared and skipped. A
+            Snapshot or a Hugging Face Dataset also brings its class names. A Snapshot is the default for the
+            compression, level and sizes.
 
     Raises:
         SnapshotExistsError: There is already a snapshot at the path, another writer is at work there, or a resume has
             been given other elements.
-        SpecError: An element doesn't fit the spec, or class names clash. The message says where.
+        SpecError: An element doesn't fit the spec, class names clash, or arrays differ in length. It says where.
         UnsupportedError: The format can't hold an element, or lacks an option.
         OSError: The disk or the network has failed.
 
