@@ -9,7 +9,10 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
+import numpy as np
+
 import snapshot_io as sio
+from benchmarks.csv_import import write_csv
 from benchmarks.method import Session
 from snapshot_io._ops import bench
 
@@ -24,6 +27,12 @@ import snapshot_io as sio
 action, source, target, source_format = sys.argv[1:]
 if action == "export":
     sio.export(source, target)
+elif source.endswith(".h5"):
+    import h5py
+    sio.write(target, h5py.File(source))
+elif source.endswith(".mapped"):
+    import numpy as np
+    sio.write(target, {"ids": np.load(source, mmap_mode="r")})
 else:
     sio.convert(source, target, source_format=source_format or None)
 print(int(re.search(r"VmHWM:\\s*(\\d+)", open("/proc/self/status").read())[1]) / 1024)
@@ -71,6 +80,31 @@ def _arrow_stream(snap: sio.Snapshot, file: Path) -> None:
             writer.write_batch(batch)
 
 
+def _csv(snap: sio.Snapshot, file: Path) -> None:
+    write_csv(snap.select("id", "text"), file)
+
+
+def _text(snap: sio.Snapshot, file: Path) -> None:
+    with file.open("w", encoding="utf-8") as lines:
+        lines.writelines(" ".join(element["text"].split()) + "\n" for element in snap.select("text"))
+
+
+def _arrays(snap: sio.Snapshot, file: Path) -> None:
+    ids = np.concatenate([batch["ids"].to_padded(0, length=512) for batch in snap.select("ids").batches(4096)])
+    if file.suffix == ".h5":
+        import h5py
+
+        with h5py.File(file, "w") as group:
+            group.create_dataset("ids", data=ids, chunks=True)
+    elif file.suffix == ".safetensors":
+        from safetensors.numpy import save_file
+
+        save_file({"ids": ids}, file)
+    else:
+        with file.open("wb") as stream:
+            (np.savez if file.suffix == ".npz" else np.save)(stream, ids)
+
+
 CASES = {
     "TFRecord": Case("data.tfrecord"),
     "TFRecord, gzip": Case("data.tfrecord.gz"),
@@ -81,6 +115,12 @@ CASES = {
     "JSON Lines": Case("data.jsonl"),
     "JSON Lines, gzip": Case("data.jsonl.gz"),
     "one JSON array": Case("data.json", _one_array),
+    "CSV": Case("data.csv", _csv),
+    "text": Case("data.txt", _text),
+    ".npz": Case("data.npz", _arrays),
+    "safetensors": Case("data.safetensors", _arrays),
+    "a memory map": Case("data.mapped", _arrays),
+    "h5py": Case("data.h5", _arrays),
 }
 
 
@@ -89,7 +129,7 @@ def _peak(action: str, source: Path, target: Path, source_format: str = "") -> f
 
 
 def interchange_growth(session: Session) -> None:
-    """The elements are an id, a vector of tokens and their text, which every format holds."""
+    """The elements are an id, a vector of tokens and their text, or as much of that as a format holds."""
     windows = [{"ids": each["ids"], "text": each["text"].decode(errors="replace")} for each in bench.tokens(_DISTINCT)]
     source, folder = session.path("interchange source"), session.path("interchange files")
     for label, full_count in _COUNTS.items():

@@ -195,7 +195,7 @@ def _loaded(slab: Any) -> Any:
     if hasattr(slab, "compute"):  # Dask's and xarray's slices are lazy.
         return slab.compute()
     if not isinstance(slab, np.memmap):
-        return slab
+        return list(slab) if isinstance(slab, range) else slab
     copy, mapping = np.array(slab, order="C"), slab.base
     while isinstance(mapping, np.ndarray):
         mapping = mapping.base

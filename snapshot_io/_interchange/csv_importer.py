@@ -68,6 +68,7 @@ class CsvImporter(Importer):
 
     def _survey(self, stop: int | None, start: int = 0) -> None:
         """Narrow the types by some of the blocks, and by all if that leaves one unclear."""
+        self._refuse(MISFIT)
         while True:
             try:
                 with closing(self._read_blocks(False, start, stop)) as blocks:

@@ -16,11 +16,14 @@ _TIME = re.compile(
     re.ASCII,
 )
 _DATE = re.compile(r"\W*([a-z]+|\d+)\W*([a-z]+|(?<!\d)\d+)\W*([a-z]+|(?<!\d)\d+)[.,\s日]*", re.ASCII)
+_LONGEST = 80
 _CENTURY_TURN = 69  # As in POSIX, the years before this one are of the 2000s.
 
 
 def iso_spellings(text: str, has_short_years: bool) -> dict[str, str]:
     """What a text means in each order of day and month that gives a date. Both agree if the order is plain."""
+    if len(text) > _LONGEST:
+        return {}
     text, clock = _WEEKDAY.sub("", text.lower()), ""
     if time := _TIME.search(text):
         text = text[: time.start()] + text[time.end() :]

@@ -235,7 +235,8 @@ class FilesImporter(Importer):
         # Knowing the other splits' files saves a request for each of their rows.
         rows = _rows_by_path(tables, {*paths.values(), *(file.path for file in self.request.others)}, self.request)
         all_rows = [row for file in files for row in rows.get(paths[file], ())]
-        self._update_hints(all_rows)
+        if any(ending_of(table.base_name) != "csv" for table in tables.values()):
+            self._update_hints(all_rows)
         has_own_labels = any("label" in row for row in all_rows)
         names, labels = ([], []) if has_own_labels else self._classes(files, [paths[file] for file in files])
         if names:

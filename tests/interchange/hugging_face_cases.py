@@ -5,9 +5,12 @@ import sys
 
 import datasets
 import numpy as np
+import pytest
+from PIL import Image
 
 import snapshot_io as sio
 from tests.support.plain import plain
+from tests.support.preemption import Preempted, stop_after
 
 LABEL = datasets.ClassLabel(names=["cat", "dog"])
 FEATURES = datasets.Features(
@@ -59,3 +62,41 @@ def test_it_loads_an_export(tmp_path):
     sio.export(sio.write(tmp_path / "a", [{"x": np.ones((1, 2)), "text": "a"}]), tmp_path / "a.parquet")
     loaded = datasets.Dataset.from_parquet(str(tmp_path / "a.parquet"), cache_dir=tmp_path / "cache")
     assert loaded.to_list() == [{"x": [[1, 1]], "text": "a"}]
+
+
+def test_a_dataset_in_memory(tmp_path):
+    dataset = datasets.Dataset.from_list(ROWS * 3, FEATURES)
+    assert_holds(sio.convert(dataset, tmp_path / "a"), ROWS * 3)
+    assert_holds(sio.convert(dataset.select([5, 3, 4]), tmp_path / "b"), [ROWS[5], ROWS[3], ROWS[4]])
+    both = datasets.DatasetDict(train=dataset, test=dataset.select([5]))
+    rows = [row | {"split": "train"} for row in ROWS * 3] + [ROWS[5] | {"split": "test"}]
+    assert_holds(sio.convert(both, tmp_path / "c", split="all"), rows)
+    with pytest.raises(Preempted):
+        sio.convert(both, tmp_path / "d", split="all", mode="resume", shard_bytes=300, progress=stop_after(20))
+    assert_holds(sio.convert(both, tmp_path / "d", split="all", mode="resume"), rows)
+    with pytest.raises(ValueError, match="the splits 'train', 'test'"):
+        sio.convert(both, tmp_path / "e")
+    with pytest.raises(TypeError, match="Pass one split"):
+        sio.write(tmp_path / "e", both)
+    with pytest.raises(ValueError, match="has a transform"):
+        sio.convert(dataset.with_transform(dict), tmp_path / "e")
+
+
+def test_write_takes_the_rows_that_a_dataset_gives(tmp_path):
+    features = datasets.Features(label=LABEL, n=datasets.Value("int16"))
+    dataset = datasets.Dataset.from_dict({"label": [0, 1], "n": [5, 6]}, features)
+    for name, source in {"a": dataset, "b": dataset.with_format("numpy"), "c": dataset.to_iterable_dataset()}.items():
+        snap = sio.write(tmp_path / name, source)
+        assert list(snap) == list(dataset) and snap.metadata == {"label_names": {"label": ["cat", "dog"]}}
+    assert sio.open(tmp_path / "a").spec["n"].dtype == np.int16
+    snap = sio.write(tmp_path / "d", dataset.with_format(columns=["n"]))
+    assert list(snap) == [{"n": 5}, {"n": 6}] and snap.metadata == {}
+    doubled = dataset.with_transform(lambda batch: {"n": [2 * n for n in batch["n"]]})
+    assert list(sio.write(tmp_path / "e", doubled)) == [{"n": 10}, {"n": 12}]
+
+
+def test_images_that_a_dataset_has_only_the_paths_of(tmp_path):
+    Image.new("L", (3, 2), 7).save(file := tmp_path / "a.png")
+    dataset = datasets.Dataset.from_dict({"image": [str(file)]}).cast_column("image", datasets.Image())
+    assert sio.convert(dataset, tmp_path / "a")[0]["image"]["bytes"] == file.read_bytes()
+    assert sio.write(tmp_path / "b", dataset)[0]["image"].tolist() == [[7] * 3] * 2

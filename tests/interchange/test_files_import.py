@@ -3,6 +3,7 @@ import pytest
 import snapshot_io as sio
 from tests.interchange.lines import saved
 from tests.support.optional import need
+from tests.support.optional import need
 from tests.support.preemption import Preempted
 from tests.support.tfrecords import stopping_at
 
@@ -215,9 +216,21 @@ def test_metadata_that_cannot_be_joined(tmp_path, path, row, message):
     with pytest.raises(sio.CorruptSnapshotError, match="it is empty"):
         sio.convert(described(root, []), path, source_format="files")
     (root / "metadata.jsonl").unlink()
-    (root / "metadata.csv").write_text("file_name,text\n1.jpg,a\n")
-    with pytest.raises(sio.UnsupportedError, match=r"Save it as metadata\.jsonl"):
-        sio.convert(root, path, source_format="files")
+
+
+def test_metadata_as_csv(tmp_path, path):
+    need("pyarrow")
+    root = folder_of(tmp_path / "in", ["train/1", "train/2", "test/1"])
+    (root / "train/metadata.csv").write_text("file_name;zip;score\r\n2;10115;\r\n1;60311;5\r\n", "utf-16")
+    (root / "test/metadata.csv").write_text("file_name,zip,score\n1,02116,0.5\n")
+    assert without_data(sio.convert(root, path, source_format="files", split="all")) == [
+        {"path": "test/1", "zip": "02116", "score": 0.5, "split": "test"},
+        {"path": "train/1", "zip": "60311", "score": 5.0, "split": "train"},
+        {"path": "train/2", "zip": "10115", "score": None, "split": "train"},
+    ]
+    (root / "test/metadata.csv").write_text("file_name,zip\n1,1\n\n3,1\n")
+    with pytest.raises(sio.IncompleteSnapshotError, match=r"metadata\.csv, line 4: the file '3' is missing"):
+        sio.convert(root, path, source_format="files", split="test", mode="overwrite")
 
 
 def test_a_resume_after_classes_were_added(tmp_path):

@@ -221,7 +221,7 @@ def test_a_saved_dataset_is_what_its_state_lists(data):
         ("a/1.0.0/x.tfrecord-00000-of-00001", "`snapshot-io convert '?{}'? data.snap`"),
         ("a.tar", "`snapshot-io convert '?{}'? data.snap`"),
         ("part-0", "`snapshot-io convert '?{}'? data.snap`"),
-        ("a.CSV", "pandas, polars or DuckDB and pass the table to `write`"),
+        ("a.CSV", "`snapshot-io convert '?{}'? data.snap`"),
         ("cats/1.jpg", 'source_format="files"'),
     ],
 )
@@ -257,7 +257,7 @@ def test_an_append_keeps_the_meaning_of_labels(data, path):
 def test_bad_arguments(data, path):
     file, snap = saved(data / "a.jsonl", [1]), sio.write(data / "a.snap", [1])
     for source, options, message in [
-        (file, {"source_format": "csv"}, "source_format must be one of"),
+        (file, {"source_format": "xml"}, "source_format must be one of"),
         (snap, {"source_format": "jsonl"}, "no source_format"),
         (snap, {"split": "train"}, "no named splits"),
         (file, {"structure": {"a": 0}}, "TensorFlow snapshot"),
