@@ -15,7 +15,7 @@ from benchmarks.suites import OURS
 
 WORKLOADS = ["rows", "embeddings", "chat"]
 IMPORT, WHOLE, STREAMED, BEST = "CSV import", "pyarrow, whole", "pyarrow, streamed", "pyarrow's best"
-_WIDE_ROWS = 8_000  # As text, each takes 9 KB.
+_WIDE_ROWS = 3_000  # As text, each takes 9 KB.
 
 
 def _rows(workload: Workload) -> Iterator[dict[str, Any]]:

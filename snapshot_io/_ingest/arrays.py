@@ -65,7 +65,9 @@ class ArrayRows:
             listed = [f"{nests.path_name(path)!r} has {length:,}" for path, length in lengths.items()]
             if len(listed) > _LISTED:
                 listed = list(dict(zip(lengths.values(), listed, strict=True)).values())[:_LISTED]
-            found = f"The arrays differ in their number of rows: {', '.join(listed)}." if listed else "It has no arrays."
+            found = (
+                f"The arrays differ in their number of rows: {', '.join(listed)}." if listed else "It has no arrays."
+            )
             raise SpecError(Problem(self._prefix + found, _ONLY_ARRAYS))
         self._length = next(iter(lengths.values()))
 
@@ -78,7 +80,8 @@ class ArrayRows:
             raise TypeError(f"{name} is a whole dataset. Pass one split, or pass them all to `convert`.")
         if not shape:
             advice = f"{_ONLY_ARRAYS} To write a dict as one element, put it in a list."
-            raise SpecError(Problem(f"{name} is a single value, and has no rows.", advice))
+            error = SpecError if self._prefix else TypeError
+            raise error(Problem(f"{name} is a single value, and has no rows.", advice))
         size = _row_bytes(array) * max(np.diff(_chunk_bounds(array)[:2]), default=0)
         if size > MAX_SLAB_BYTES:
             what = (

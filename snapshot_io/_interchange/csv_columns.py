@@ -10,6 +10,7 @@ import uuid
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from contextlib import suppress
+from itertools import compress
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -17,7 +18,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from snapshot_io._base.errors import Problem
-from snapshot_io._columns.dtypes import EXACT_IN_FLOAT64, DType, name_of, numpy_dtype
+from snapshot_io._columns.batches import Nullable
+from snapshot_io._columns.dtypes import EXACT_IN_FLOAT64, Array, DType, name_of, numpy_dtype
 from snapshot_io._columns.foreign import from_column
 from snapshot_io._interchange.csv_times import DAY_FIRST, MONTH_FIRST, iso_spellings
 from snapshot_io._interchange.text_options import TextOptions, advised
@@ -31,15 +33,15 @@ _TEXT, _HINTED, _EITHER_ORDER = "text", "hinted", "either order"
 _NUMBERS = ("int64", "uint64", "float64", UNCLEAR)
 _INFERRED = (EMPTY, "bool", *_NUMBERS)
 _NONE: Readings = frozenset()
+_FLOATS = frozenset(_NUMBERS[2:])
+_FIRST_CELLS = 64
 
 _MISSING = pa.array(["", "na", "n/a", "#n/a", "<na>", "null", "nat"])
 _WHOLE = r"(0|[1-9]\d*)"
 _EXPONENT = r"[eE][-+]?\d+"
 _NOT_FINITE = r"[-+]?(?i:nan|inf|infinity)"
-# Zeros or a plus before an integer belong to a code or a telephone number.
-_INTEGER = r"0|-?[1-9]\d*"
 _FLOAT = rf"-?{_WHOLE}|[-+]?(({_WHOLE}\.\d*|\.\d+)({_EXPONENT})?|{_WHOLE}{_EXPONENT})|{_NOT_FINITE}"
-_GROUPED = r"[1-9]\d{{0,2}}([{0}]\d{{3}})+"
+_GROUPED = r"[1-9]\d{{0,2}}(([{0}]|\xc2\xa0|\xe2\x80\xaf)\d{{3}})+"  # Also with a space that doesn't break.
 _WITH_MARK = rf"[-+]?({_GROUPED}|\d*)([{{1}}]\d*)?({_EXPONENT})?|{_NOT_FINITE}"
 _WITH_COMMA = rf"[-+]?(({_WHOLE}|{_GROUPED.format('.')}),\d+({_EXPONENT})?|{_GROUPED.format(',')}(\.\d+)?)"
 _FLOAT_DIGITS = 17  # As many as any float64 needs.
@@ -71,7 +73,9 @@ def _with_points(cells: pa.Array, mark: str | None) -> pa.Array:
     other = "." if mark == "," else ","
     if not _all_match(_joined(cells), _WITH_MARK.format(other, mark)):
         raise ValueError
-    return pc.replace_substring(pc.replace_substring(cells, other, ""), mark, ".")
+    for old, new in ((other, ""), ("\xa0", ""), ("\u202f", ""), (mark, ".")):
+        cells = pc.replace_substring(cells, old, new)
+    return cells
 
 
 def _integers(cells: pa.Array) -> pa.Array:
@@ -81,12 +85,48 @@ def _integers(cells: pa.Array) -> pa.Array:
         return cells.cast(pa.uint64())
 
 
-def _loses_digits(cells: pa.Array, joined: pa.Array, floats: pa.Array) -> bool:
-    sizes, lengths = np.abs(floats.fill_null(1).to_numpy()), pc.binary_length(cells).fill_null(0).to_numpy()
+def _spelling(cells: pa.Array) -> tuple[Array, Array, Array]:
+    """The bytes of cells that are numbers, and where each starts and how long it is. A null has no length."""
+    _, offsets, data = cells.buffers()
+    bounds = np.frombuffer(offsets, np.int32, len(cells) + 1, 4 * cells.offset)
+    return np.frombuffer(data, np.uint8), bounds[:-1], np.diff(bounds)
+
+
+def _has_codes(cells: pa.Array, are_integers: bool) -> bool:
+    """Whether any of some numbers has zeros or a plus before it, as a code or a telephone number does."""
+    codes, starts, lengths = _spelling(cells)
+    first = codes.take(starts, mode="clip")
+    if (first == ord("+")).any():
+        return not _all_match(_joined(cells), _FLOAT)
+    is_signed = first == ord("-")
+    starts = starts + is_signed
+    is_zero = (codes.take(starts, mode="clip") == ord("0")) & (lengths > (1 if are_integers else is_signed + 1))
+    if is_zero.any() and not are_integers:
+        is_zero &= codes.take(starts + 1, mode="clip") - np.uint8(ord("0")) < 10
+    return bool(is_zero.any())
+
+
+def _loses_digits(cells: pa.Array, floats: pa.Array) -> bool:
+    sizes, lengths = np.abs(floats.to_numpy(zero_copy_only=False)), _spelling(cells)[2]
     in_doubt = (sizes >= EXACT_IN_FLOAT64) | ((sizes < np.finfo(float).tiny) & (lengths >= len("1e-400")))
-    if lengths.max() > _FLOAT_DIGITS and pc.match_substring_regex(joined, rf"(^|\xff){_MORE_DIGITS}(\xff|$)")[0].as_py():
-        in_doubt |= lengths > _FLOAT_DIGITS
+    if lengths.max() > _FLOAT_DIGITS + 1:
+        found = pc.match_substring_regex(_joined(cells), rf"(^|\xff){_MORE_DIGITS}(\xff|$)")
+        in_doubt |= (lengths > _FLOAT_DIGITS + 1) & found[0].as_py()
     return in_doubt.any() and not all(map(_is_kept, cells.filter(in_doubt).unique().to_pylist()))
+
+
+def _integer_readings(low: int, high: int) -> Readings:
+    is_exact = max(-low, high) <= EXACT_IN_FLOAT64
+    return frozenset(compress(_NUMBERS, (high < 2**63, low >= 0, is_exact, is_exact)))
+
+
+def _cast(cells: pa.Array, kind: str) -> "pa.Array | None":
+    """A cast is slow to fail, since it goes on to the end. So a few cells go first."""
+    try:
+        cells[:_FIRST_CELLS].cast(kind)
+        return cells.cast(kind)
+    except pa.ArrowInvalid:
+        return None
 
 
 def _is_kept(text: str) -> bool:
@@ -109,6 +149,13 @@ class CsvColumn(ABC):
     @abstractmethod
     def examine(self, cells: pa.Array) -> tuple[Readings, Any]:
         """The readings that some cells allow, and what `values` needs of them."""
+
+    def read_together(self, columns: list[pa.Array], reading: str) -> list[tuple[Readings, Any]] | None:
+        """The readings and values of several columns of int64 or of float64, which spares each the fixed costs.
+
+        It is None unless all keep that reading.
+        """
+        return None
 
     @abstractmethod
     def choose(self, possible: Readings) -> str: ...
@@ -163,19 +210,27 @@ class _Inferred(CsvColumn):
         return frozenset([UNCLEAR]) if is_unclear else _NONE, None
 
     def _numbers(self, cells: pa.Array) -> tuple[Readings, Any] | None:
-        if _all_match(joined := _joined(cells), _INTEGER):
-            try:
-                integers = _integers(cells)
-            except pa.ArrowInvalid:
-                return _NONE, None
-            low, high = (end.as_py() for end in pc.min_max(integers).values())
-            is_exact = max(-low, high) <= EXACT_IN_FLOAT64
-            fits = high < 2**63, low >= 0, is_exact, is_exact
-            return frozenset(name for name, fit in zip(_NUMBERS, fits, strict=True) if fit), integers
-        if not _all_match(joined, _FLOAT):
+        if (integers := _cast(cells, "int64")) is not None and not _has_codes(cells, are_integers=True):
+            return _integer_readings(*(end.as_py() for end in pc.min_max(integers).values())), integers
+        if (floats := _cast(cells, "float64")) is None or _has_codes(cells, are_integers=False):
             return None
-        floats = cells.cast(pa.float64())
-        return _NONE if _loses_digits(cells, joined, floats) else frozenset(_NUMBERS[2:]), floats
+        if not _loses_digits(cells, floats):
+            return _FLOATS, floats
+        if not _all_match(_joined(cells), _WHOLE) or (integers := _cast(cells, "uint64")) is None:
+            return _NONE, None
+        return frozenset(["uint64"]), integers
+
+    def read_together(self, columns: list[pa.Array], reading: str) -> list[tuple[Readings, Any]] | None:
+        allowed, numbers = self.examine(pa.concat_arrays(columns))
+        if reading not in allowed or not pa.types.is_primitive(numbers.type):
+            return None
+        valid = np.asarray(numbers.is_valid()).reshape(len(columns), -1) if numbers.null_count else None
+        table = np.asarray(numbers if valid is None else numbers.fill_null(0)).reshape(len(columns), -1)
+        if reading == "float64":
+            readings, table = [_FLOATS] * len(columns), table.astype(reading, copy=False)
+        else:
+            readings = list(map(_integer_readings, table.min(axis=1).tolist(), table.max(axis=1).tolist()))
+        return list(zip(readings, table if valid is None else map(_with_gaps, table, valid), strict=True))
 
     def choose(self, possible: Readings) -> str:
         # Words such as NA stand for no value only among numbers or bools.
@@ -190,12 +245,12 @@ class _Inferred(CsvColumn):
         if reading == MISFIT:
             what = f"{where}: the snapshot has {self._stored} there, which can't hold {cell!r:.60} as it is written."
             return Problem(what, "An append can't change the type of a stored field. Convert all the data in one go.")
-        what = f"{where}: it isn't clear what the comma in {cell!r:.60} means."
-        advice = "Pass {} if it is the decimal mark, or {} if it groups thousands. To keep the column as text, pass {}."
+        what = f"{where}: it isn't clear which number {cell!r:.60} is."
+        advice = "Pass {} if a comma is the decimal mark, or {} if it groups thousands. For text, {}."
         return Problem(
             what,
-            advice.format('decimal=","', 'decimal="."', 'the hint TensorSpec((), "str")'),
-            advice.format("--decimal ,", "--decimal .", "--hint NAME=str"),
+            advice.format('decimal=","', 'decimal="."', 'give `convert` the hint TensorSpec((), "str")'),
+            advice.format("--decimal ,", "--decimal .", "pass --hint NAME=str"),
         )
 
 
@@ -251,7 +306,9 @@ class _Hinted(CsvColumn):
         name = "JSON" if self._dtype is None else name_of(self._dtype)
         if cell is None or (name not in ("str", "bytes") and _without_missing(pa.array([cell])).null_count):
             what = f"{where}: the cell has no value, but its hint allows no gaps."
-            return Problem(what, "Put the hint in a NullableSpec.", f"End the hint with ?, as in --hint 'NAME={name}?'.")
+            return Problem(
+                what, "Put the hint in a NullableSpec.", f"End the hint with ?, as in --hint 'NAME={name}?'."
+            )
         advice = "Mend the cell, or change the hint." + " For a decimal comma, pass {decimal}." * ("," in cell)
         return advised(f"{where}: expected {name}, got {cell!r:.60}.", advice, decimal=",")
 
@@ -306,6 +363,10 @@ class _Times(CsvColumn):
         return Problem(
             what, advice.format("day_first=True", "day_first=False"), advice.format("--day-first", "--no-day-first")
         )
+
+
+def _with_gaps(values: Array, valid: Array) -> Any:
+    return values if valid.all() else Nullable(values, valid)
 
 
 def _as_batch(values: pa.Array) -> Any:

@@ -11,7 +11,7 @@ from collections import Counter
 from collections.abc import Generator, Iterator, Sequence
 from contextlib import closing, suppress
 from functools import reduce
-from itertools import islice, pairwise
+from itertools import chain, islice, pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -27,12 +27,13 @@ from snapshot_io._interchange.text_importer import BLOCK_BYTES, TextBlock, TextR
 from snapshot_io._interchange.text_options import TextOptions, advised
 
 _DELIMITERS = ",;\t|"
-_FIRST_ROWS = 100
+_FIRST_ROWS, _START_BYTES = 50, 64 * KIB
 # A block of very many columns grows, since each column has a fixed cost.
 _COLUMN_BYTES, _MOST_BLOCK_BYTES = 8 * KIB, 8 * MIB
 _SEP_LINE = re.compile(rb'"?sep=([^\w"\r\n\x80-\xff])"?[,;\t]*\r?\n', re.IGNORECASE)  # Excel's.
 _OPEN_CELL = re.compile(rb'"[^"]*(?:""[^"]*)*')
 _VALUE = re.compile(r"[-+]?[.,]?\d[\d.,]*(e[-+]?\d+)?|\d{4}-\d\d-\d\d([T ][\d:.+Z-]+)?", re.IGNORECASE)
+_WORD = re.compile(r"\s*(?!(n/?a|nan|null|none|inf)\s*$)[^\W\d]", re.IGNORECASE)
 _YEAR = re.compile(r"(19|20)\d\d")
 
 
@@ -68,7 +69,7 @@ class CsvFile:
         self.names: list[str] = []
         self.unnamed: set[str] = set()  # Those of the names that we have made up.
         with closing(TextReader(file, options)) as reader:
-            start = reader.peek(BLOCK_BYTES // 2)
+            start = reader.peek(_START_BYTES)
             self._has_crlf = reader.line_end.endswith("\r\n")
         stated = _SEP_LINE.match(start.data)
         if stated:
@@ -93,7 +94,7 @@ class CsvFile:
             self._first_line = rows[0].end
         elif start.data.strip(b' "\r\n' + _DELIMITERS.encode()):
             raise file.damaged(f"line {start.line}", "it has no header that can be read", "Check that it is CSV.")
-        self._is_spaced = len(self._header) > 1 and all(cell.startswith(" ") for cell in self._header[1:])
+        self._is_spaced = _is_spaced(rows[0].cells if rows else [])
 
     def _first_rows(self, start: TextBlock, delimiter: str | None) -> tuple[str, list[_Row]]:
         """With the delimiter that gives most of them one width."""
@@ -135,7 +136,9 @@ class CsvFile:
             width = len(body[0].cells)
             names = (names + [""] * width)[:width]
         if self._options.skip_lines is None:
-            self._refuse_false_header(names, rows, width)
+            if full := [row for row in body if len(row.cells) == width]:
+                self._refuse_title(names, header, full)
+            self._refuse_data(names, header, full)
         for name, count in Counter(filter(None, names)).items():
             if count > 1:
                 reason = f"{count} columns are named {name!r}, and a dict keeps only one"
@@ -151,30 +154,34 @@ class CsvFile:
                 self.unnamed.add(name)
             self.names.append(name)
 
-    def _refuse_false_header(self, names: list[str], rows: list[_Row], width: int) -> None:
-        header, *body = rows
-        full = [row for row in body if len(row.cells) == width]
-        used = [n for n in range(1, width) if any(names[n : n + 1]) or any(row.cells[n].strip() for row in full)]
-        # A spreadsheet pads a title with empty cells.
-        is_padded = 2 * sum(not any(names[n : n + 1]) for n in used) > len(used)
-        if full and (width > len(names) or is_padded):
-            row = next((row for row in full if all(row.cells[n].strip() for n in used)), full[0])
-            reason = f"it has {_count(sum(map(bool, names)), 'name')}, but line {row.line} has {_count(width, 'cell')}"
+    def _refuse_title(self, names: list[str], header: _Row, body: list[_Row]) -> None:
+        """`body` has the next rows of the usual width."""
+        used = [n for n in range(1, len(body[0].cells)) if any(row.cells[n].strip() for row in body)]
+        unnamed = sum(not any(names[n : n + 1]) for n in used)
+        # A spreadsheet pads a title with empty cells, and a sentence has a space after its comma.
+        is_odd = unnamed or (_is_spaced(header.cells) and not _is_spaced(body[0].cells))
+        if len(body[0].cells) > len(names) or 2 * unnamed > len(used) or (is_odd and _heads(body[0].cells, body[1:])):
+            row = next((row for row in body if all(row.cells[n].strip() for n in used)), body[0])
+            named, cells = _count(sum(map(bool, names)), "name"), _count(len(row.cells), "cell")
+            reason = f"it looks like a title, since it has {named}, above line {row.line} with {cells}"
             advice = (
-                f"If that is the header, pass {{skip_lines}}. If line {header.line} is a header that lacks names, skip "
-                "it too and name every column, as in {column_names}. If the file has one column, pass another "
-                "delimiter than " + repr(self._delimiter) + "."
+                f"If that line is the header, pass {{skip_lines}}. If line {header.line} is a header that lacks names, "
+                "skip it too and name every column, as in {column_names}."
             )
+            if len(names) == 1:
+                advice += " If the file has one column, name a delimiter that it lacks."
             raise self._unclear(header.line, reason, advice, skip_lines=row.line - 1, column_names=["a", "b"])
-        values = [name for name in names if _VALUE.fullmatch(name)]
-        are_labels = len(values) > 1 and (
-            names == ["", *map(str, range(len(values)))]
-            or (all(map(_YEAR.fullmatch, values)) and all(a < b for a, b in pairwise(values)) and names != values)
+
+    def _refuse_data(self, names: list[str], header: _Row, body: list[_Row]) -> None:
+        body = [row for row in body if row.cells[1:] != header.cells[1:]]
+        values = list(filter(_VALUE.fullmatch, names))
+        are_years = all(map(_YEAR.fullmatch, values)) and all(a < b for a, b in pairwise(values)) and names != values
+        are_labels = len(values) > 1 and (are_years or names == ["", *map(str, range(len(values)))])
+        repeated = (
+            name for n, name in enumerate(names) if name and any(row.cells[n : n + 1] == [name] for row in body)
         )
-        others = [row.cells for row in full if row.cells[-1] != header.cells[-1] or row.cells[1:] != header.cells[1:]]
-        repeated = [name for n, name in enumerate(names[:width]) if name and any(row[n] == name for row in others)]
-        if found := ([] if are_labels else values) + repeated:
-            reason = f"it looks like data, not like a header, since it has {found[0][:50]!r}"
+        if not are_labels and not _heads(names, body) and (found := next(chain(values, repeated), None)):
+            reason = f"it looks like data, not like a header, since it has {found!r:.60}"
             advice = "Name the columns, as in {column_names}. If it is the header, pass {skip_lines}."
             raise self._unclear(header.line, reason, advice, column_names=["a", "b"], skip_lines=header.line - 1)
 
@@ -187,6 +194,8 @@ class CsvFile:
         data = block.data
         if not self._has_quoting or b'"' not in data:
             return end_of_lines(block, is_last)
+        if end := self._end_of_paired_quotes(data):
+            return end
         if rows := self._whole_rows.match(data):
             return rows.end()
         at = next(row.end() for row in self._row.finditer(data) if data[row.end() : row.end() + 1] != b"\r")
@@ -203,6 +212,17 @@ class CsvFile:
             reason = "a cell starts with a quote, but doesn't end with one"
         advice = "Mend it: a quote inside a quoted cell is written twice. If all quotes are just text, pass {quoting}."
         raise self._damaged(line, reason, advice, quoting=False)
+
+    def _end_of_paired_quotes(self, data: bytes) -> int:
+        """What the pattern would find, several times as quickly, if each quote opens, closes or doubles. Else 0."""
+        codes, is_edge = np.frombuffer(data, np.uint8), np.zeros(256, bool)
+        is_edge[list(f'"\r\n{self._delimiter}'.encode())] = True
+        quotes, end = np.flatnonzero(codes == ord('"')), len(data)
+        while (end := data.rfind(b"\n", 0, end)) >= 0 and (count := np.searchsorted(quotes, end)) % 2:
+            end = quotes[count - 1]
+        quotes = quotes[: count if end >= 0 else 0]
+        before, after = codes.take(quotes[::2] - 1, mode="clip"), codes.take(quotes[1::2] + 1)
+        return end + 1 if is_edge.take(before).all() and is_edge.take(after).all() else 0
 
     def parse(self, block: TextBlock) -> Rows:
         """The rows that aren't blank, with null for an empty cell."""
@@ -298,6 +318,19 @@ class CsvFile:
 def _usual_width(rows: list[_Row]) -> tuple[int, int]:
     """The width that most rows have, or of several such the earliest, and how many have it."""
     return (Counter(len(row.cells) for row in rows).most_common(1) or [(0, 0)])[0]
+
+
+def _heads(cells: list[str], body: list[_Row]) -> bool:
+    """Whether some cell is a word above numbers, as only a name is."""
+    columns = zip(cells, *(row.cells for row in body), strict=False) if body else ()
+    return any(
+        _WORD.match(name) and any(below) and all(_VALUE.fullmatch(cell.strip()) for cell in below if cell)
+        for name, *below in columns
+    )
+
+
+def _is_spaced(cells: list[str]) -> bool:
+    return len(cells) > 1 and all(cell.startswith(" ") for cell in cells[1:])
 
 
 def _without_leading_spaces(column: pa.Array) -> pa.Array:

@@ -42,6 +42,7 @@ class CsvImporter(Importer):
         self._columns: dict[str, CsvColumn] = {}
         self._possible: dict[str, Readings] = {}
         self._bare_quotes: dict[SourceFile, int] = {}
+        self._last_opened: CsvFile | None = None
 
     def prepare(self) -> None:
         # A resume can't start over without losing what it has stored.
@@ -56,7 +57,9 @@ class CsvImporter(Importer):
                         break
                     if (size := len(block.numbers) - skip) > 0:
                         batch = take_rows(block.batch, slice(skip, None)) if skip else block.batch
-                        yield SourceBatch(batch, block.csv.file, partial(_place, block._replace(batch=None), skip), size)
+                        yield SourceBatch(
+                            batch, block.csv.file, partial(_place, block._replace(batch=None), skip), size
+                        )
                     skip = max(0, -size)
                 else:
                     return
@@ -88,7 +91,7 @@ class CsvImporter(Importer):
 
     def _drop_quoting(self, found: BareQuote) -> None:
         self._bare_quotes[found.file] = found.line
-        self._possible = {}
+        self._possible, self._last_opened = {}, None
 
     def _readings(self) -> dict[str, str]:
         return {name: self._columns[name].choose(possible) for name, possible in self._possible.items()}
@@ -100,7 +103,8 @@ class CsvImporter(Importer):
     def _text_blocks(self) -> Generator[tuple[CsvFile, TextBlock], None, None]:
         widest = None
         for file in self.files:
-            csv = CsvFile(file, self.request.text, self._bare_quotes.get(file, 0))
+            if (csv := self._last_opened) is None or csv.file is not file:
+                csv = self._last_opened = CsvFile(file, self.request.text, self._bare_quotes.get(file, 0))
             widest = csv if widest is None else _wider(widest, csv)
             for name in csv.names:
                 if name not in self._columns:
@@ -114,7 +118,9 @@ class CsvImporter(Importer):
         fields = [given.get((name,)), *(one.without_gaps().members.get(name) for one in records if one is not None)]
         return column_for(next((field for field in fields if field is not None), None), self.request.text)
 
-    def _read_blocks(self, converts: bool, start: int = 0, stop: int | None = None) -> Generator[_ReadBlock, None, None]:
+    def _read_blocks(
+        self, converts: bool, start: int = 0, stop: int | None = None
+    ) -> Generator[_ReadBlock, None, None]:
         with closing(self._text_blocks()) as texts:
             tasks = (partial(self._read, *text, self._possible, converts) for text in islice(texts, start, stop))
             threads = 1 if stop == 1 else self.request.threads
@@ -122,14 +128,24 @@ class CsvImporter(Importer):
 
     def _read(self, csv: CsvFile, text: TextBlock, before: dict[str, Readings], converts: bool) -> _ReadBlock:
         rows, possible, batch = csv.parse(text), {}, {}
+        readings = {name: self._columns[name].choose(before[name]) for name in csv.names if name in before}
+        read: dict[str, tuple[Readings, Any]] = {}
+        for kind in ("int64", "float64"):
+            if names := [name for name, reading in readings.items() if reading == kind]:
+                together = self._columns[names[0]].read_together([rows.columns[name] for name in names], kind)
+                read |= zip(names, together or (), strict=False)
         for name, cells in rows.columns.items():
             column, examined = self._columns[name], None
             possible[name] = before.get(name, column.possible)
+            if name in read:
+                allowed, batch[name] = read[name]
+                possible[name] &= allowed
+                continue
             if possible[name]:
                 allowed, examined = column.examine(cells)
                 possible[name] &= allowed
             reading = column.choose(possible[name])
-            converts = converts and name in before and reading == column.choose(before[name])
+            converts = converts and reading == readings.get(name)
             if converts and not (reading == EMPTY and name in csv.unnamed):
                 batch[name] = column.values(cells, examined, reading)
         return _ReadBlock(csv, text, rows.numbers, possible, batch if converts else None)

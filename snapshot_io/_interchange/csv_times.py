@@ -51,5 +51,7 @@ def iso_spellings(text: str, has_short_years: bool) -> dict[str, str]:
     for order, (year, month, day) in orders.items():
         with suppress(ValueError, OverflowError):
             if len(year) == 4:
-                spellings[order] = f"{datetime.date(int(year), _MONTH_NUMBERS.get(month) or int(month), int(day))}{clock}"
+                spellings[order] = (
+                    f"{datetime.date(int(year), _MONTH_NUMBERS.get(month) or int(month), int(day))}{clock}"
+                )
     return spellings

@@ -184,7 +184,9 @@ def _folded(path: str) -> str:
     return unicodedata.normalize("NFC", path).casefold()
 
 
-def _csv_rows(tables: list[SourceFile], request: ImportRequest) -> dict[SourceFile, list[tuple[Any, Callable[[], str]]]]:
+def _csv_rows(
+    tables: list[SourceFile], request: ImportRequest
+) -> dict[SourceFile, list[tuple[Any, Callable[[], str]]]]:
     rows: dict[SourceFile, list[tuple[Any, Callable[[], str]]]] = {table: [] for table in tables}
     if tables:
         given = {**request.given, (_FILE_NAME,): type_of(NullableSpec(TensorSpec((), "str")), is_declared=True)}

@@ -25,6 +25,11 @@ _UNNAMED = re.compile(r"__index_level_([0-9]+)__")
 _LEAST_BYTES = PIECE_BYTES // 4
 
 
+def _with_json_marked(table: pa.Table) -> pa.Table:
+    has_json = any(annotations.extension_name(kind) == "arrow.json" for kind in table.schema.types)
+    return with_json_marked(table, features_in(table.schema)) if has_json else table
+
+
 class _PandasIndex:
     """The pandas index of one file. A range is only in the metadata, and an unnamed level has a column of its own."""
 
@@ -148,10 +153,8 @@ class TableImporter(Importer):
             with closing(OpenedFile(file, self.title)) as opened, opened.reporting_damage():
                 schema, rest = self.outline(opened)[0], _RowsAfter(self.batches(opened, skip), skip)
                 row, index = skip, _PandasIndex(schema, partial(self._count_rows, opened, count))
-                has_json = any(annotations.extension_name(kind) == "arrow.json" for kind in schema.types)
                 for table in in_pieces(rest, _LEAST_BYTES, PIECE_BYTES, schema):
-                    table = index.applied(with_json_marked(table, features_in(schema)) if has_json else table, row)
-                    yield SourceBatch(table, file, partial(_place, row))
+                    yield SourceBatch(_with_json_marked(index.applied(table, row)), file, partial(_place, row))
                     row += len(table)
             skip = max(0, skip - rest.end)
 

@@ -17,9 +17,9 @@ from snapshot_io._interchange.importer import Importer, Pieces, SourceBatch
 from snapshot_io._interchange.source_file import SourceFile
 from snapshot_io._interchange.text_options import TextOptions, advised
 
-BLOCK_BYTES = MIB
+BLOCK_BYTES = 2 * MIB
 BYTE_ORDER_MARK = "\ufeff".encode()
-_LINE_END = re.compile(r"\r*\n|\r")
+_LINE_END = re.compile(r"\r*\n|\r(?=[^\r])")
 
 
 class TextBlock(NamedTuple):
@@ -29,7 +29,7 @@ class TextBlock(NamedTuple):
     line: int
 
     def line_at(self, offset: int) -> int:
-        return self.line + self.data.count(b"\n", 0, offset)
+        return self.line + int(np.count_nonzero(np.frombuffer(self.data, np.uint8, offset) == ord("\n")))
 
 
 def end_of_lines(block: TextBlock, is_last: bool) -> int:
@@ -95,21 +95,21 @@ class TextReader:
         data, line = self._held
         if len(data) >= size or self._has_ended:
             return
-        wanted = max(size - len(data), BLOCK_BYTES // 2)
+        wanted = max(size - len(data), BLOCK_BYTES // 32)
         try:
             text = self._stream.read(wanted)
             if not self.line_end and (found := _LINE_END.search(text)):
                 self.line_end = found[0]
-            if self.line_end == "\r":
-                text = text.replace("\r", "\n")
             data += text.encode()
         except UnicodeEncodeError as error:
-            line = self._held.line_at(len(data)) + text.count("\n", 0, error.start)
+            line = self._held.line_at(len(data)) + text.count(self.line_end[-1:] or "\n", 0, error.start)
             raise self._undecodable(f"line {line}", ord(text[error.start]) & 0xFF) from None
         except UnicodeError as error:
             byte = error.object[error.start] if isinstance(error, UnicodeDecodeError) else None
             raise self._undecodable(f"line {self._held.line_at(len(data))} or later", byte) from None
         self._has_ended = len(text) < wanted
+        if self.line_end == "\r":
+            data = data.replace(b"\r", b"\n")
         if self._has_ended and data and not data.endswith(b"\n"):
             data += b"\n"
         self._held = TextBlock(data, line)

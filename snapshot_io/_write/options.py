@@ -307,7 +307,9 @@ class MetadataSources(NamedTuple):
 
 def classes_of(elements: object) -> dict[str, Any]:
     """The metadata that gives elements their meaning, if they are a snapshot's or a Hugging Face dataset's."""
-    return _only_classes(view_of(elements).metadata()) if isinstance(elements, Snapshot) else classes_of_dataset(elements)
+    return (
+        _only_classes(view_of(elements).metadata()) if isinstance(elements, Snapshot) else classes_of_dataset(elements)
+    )
 
 
 def _only_classes(metadata: Mapping[str, Any]) -> dict[str, Any]:

@@ -77,7 +77,13 @@ def test_safetensors(tmp_path, path):
     data = need("safetensors.numpy").save(arrays, {"format": "np"})
     (file := tmp_path / "a.bin").write_bytes(data)
     assert_holds(sio.convert(file, path), **arrays)
-    for damaged in (data[:-1], data[:20], data + b"x", data.replace(b"[40,2,3]", b"[40,2,4]"), data.replace(b"{", b"[")):
+    for damaged in (
+        data[:-1],
+        data[:20],
+        data + b"x",
+        data.replace(b"[40,2,3]", b"[40,2,4]"),
+        data.replace(b"{", b"["),
+    ):
         (file := tmp_path / "a.safetensors").write_bytes(damaged)
         with pytest.raises(sio.CorruptSnapshotError, match=r"a\.safetensors"):
             sio.convert(file, path, mode="overwrite")

@@ -144,12 +144,24 @@ def test_types_are_the_same_in_one_block_and_in_many(converted, request, cells, 
         assert as_text(column(converted, many)[::20]) == as_text(values[::order])
 
 
+def test_columns_that_are_read_together_keep_their_own_types(converted, small_blocks):
+    text = "a,b,c,d\n" + "1,1,1,0.5\n" * 30 + f"-1,1,{2**60},\n" * 30 + f"0.5,{2**63},,1\n"
+    rows = converted(text)
+    assert as_text(rows[29::31]) == as_text(
+        [{"a": 1.0, "b": 1, "c": 1, "d": 0.5}, {"a": 0.5, "b": 2**63, "c": None, "d": 1.0}]
+    )
+    assert rows[45] == {"a": -1, "b": 1, "c": 2**60, "d": None}
+
+
 @pytest.mark.parametrize(
     ("text", "message", "options", "rows"),
     [
         ("Sales\n\nid;n\n1;2\n3;4\n", "line 1: .* skip_lines=2", {"skip_lines": 2}, [{"id": 1, "n": 2}]),
         ("Sales,,\n,,\nid,n,m\n1,2,3\n", "line 1: .* skip_lines=2", {"skip_lines": 2}, [{"id": 1, "n": 2, "m": 3}]),
         ("Sales, May\nid;n\n1;2\n", "line 1: .* skip_lines=1", {"skip_lines": 1}, [{"id": 1, "n": 2}]),
+        ("Sales, May\nid,n\n1,2\n", "line 1: .* skip_lines=1", {"skip_lines": 1}, [{"id": 1, "n": 2}]),
+        ("Who,,What\nid,n,m\n1,2,3\n", "line 1: .* skip_lines=1", {"skip_lines": 1}, [{"id": 1, "n": 2, "m": 3}]),
+        ("a;b\n1\xa0234,5;x\n", "line 2, column 'a'", {"decimal": ","}, [{"a": 1234.5, "b": "x"}]),
         ("1,a\n2,b\n", "line 1: .* like data.*column_names=", {"column_names": ["n", "t"]}, [{"n": 1, "t": "a"}]),
         ("ham,a\nspam,b\nham,c\n", "since it has 'ham'", {"column_names": ["n", "t"]}, [{"n": "ham", "t": "a"}]),
         ("0,1\n5,6\n", "is the header, pass skip_lines=0", {"skip_lines": 0}, [{"0": 5, "1": 6}]),
@@ -158,8 +170,8 @@ def test_types_are_the_same_in_one_block_and_in_many(converted, request, cells, 
         ("a;b\n1;2\n3;1.234,5\n", "line 3, column 'b': .*decimal=", {"decimal": ","}, [{"a": 1, "b": 2.0}]),
         ("a;b\n1.234;0,5\n", "'0,5'", {"decimal": ","}, [{"a": 1234, "b": 0.5}]),
         ('a,b\n"1,234","1,2"\n', "'1,234'", {"decimal": "."}, [{"a": 1234, "b": "1,2"}]),
-        ("a,b\n1,é\n".encode("cp1252"), "line 2: .*0xe9.*encoding='cp1252'", {"encoding": "cp1252"}, [{"a": 1, "b": "é"}]),
-        ('a,b\n1,"x\n2,y\n', "line 2: a quote is never closed.*quoting=False", {"quoting": False}, [{"a": 1, "b": '"x'}]),
+        (b"a,b\n1,\xe9\n", "line 2: .*0xe9.*encoding='cp1252'", {"encoding": "cp1252"}, [{"a": 1, "b": "é"}]),
+        ('a,b\n1,"x\n2,y\n', "line 2: .*never closed.*quoting=False", {"quoting": False}, [{"a": 1, "b": '"x'}]),
         ('a,b\n1,"x" y\n', "line 2: a cell starts with a quote", {"quoting": False}, [{"a": 1, "b": '"x" y'}]),
     ],
 )  # fmt: skip
@@ -172,6 +184,7 @@ def test_what_is_unclear_is_refused_with_the_option_that_helps(converted, text, 
 def test_headers_that_are_not_refused(converted):
     assert converted(",0,1\n7,5,6\n") == [{"index": 7, "0": 5, "1": 6}]
     assert converted("land,2019,2020\nChad,5,6\n") == [{"land": "Chad", "2019": 5, "2020": 6}]
+    assert converted("id,7,b\n1,5,b\n") == [{"id": 1, "7": 5, "b": "b"}]
     assert converted("a,,c\n1,2,3\n") == [{"a": 1, "column_2": 2, "c": 3}]
     assert converted('text\n"a, b"\n""\n\nc\n') == [{"text": "a, b"}, {"text": None}, {"text": "c"}]
     assert converted("text\na, b\nc, d\n", "in.tsv") == [{"text": "a, b"}, {"text": "c, d"}]
@@ -193,7 +206,14 @@ def test_errors_count_every_line(converted, small_blocks, end):
 
 @pytest.mark.parametrize(
     "cells",
-    [['"open', "b", "c"], ['"open', "b", 'shut"'], ['"whole"', '"Hi," she said'], ['"', '"'], ['5"', '"a'], ['"a', '"b']],
+    [
+        ['"open', "b", "c"],
+        ['"open', "b", 'shut"'],
+        ['"whole"', '"Hi," she said'],
+        ['"', '"'],
+        ['5"', '"a'],
+        ['"a', '"b'],
+    ],
 )
 def test_a_bare_quote_in_a_tsv_is_text(converted, request, cells):
     for before in (0, 40):

@@ -3,7 +3,6 @@ import pytest
 import snapshot_io as sio
 from tests.interchange.lines import saved
 from tests.support.optional import need
-from tests.support.optional import need
 from tests.support.preemption import Preempted
 from tests.support.tfrecords import stopping_at
 

@@ -169,8 +169,7 @@ def test_what_tensorflow_cannot_hold(path, value, words):
 
 
 def test_a_dict_of_arrays_is_not_taken_for_its_keys(path):
-    with pytest.raises(TypeError, match="write_batch"):
-        sio.write(path, {"a": np.zeros(3)})
+    assert list(sio.write(path, {"a": np.zeros(3)})) == [{"a": 0}] * 3
 
 
 def test_a_closed_writer(path):
