@@ -26,7 +26,7 @@ from snapshot_io._catalog.discovery import ending_of
 from snapshot_io._columns import dtypes
 from snapshot_io._columns.dtypes import Array, DType
 from snapshot_io._ingest.arrays import ArrayRows
-from snapshot_io._interchange.importer import Importer, Pieces, SourceBatch
+from snapshot_io._interchange.importer import Importer, Pieces, Section, SourceBatch
 from snapshot_io._interchange.source_file import SourceFile
 from snapshot_io._interchange.splits import without_split_words
 from snapshot_io._write.tables import PIECE_BYTES
@@ -83,10 +83,13 @@ class _ArrayImporter(Importer):
         return [[file] for file in self.files]
 
     def pieces(self, skip: int) -> Pieces:
-        return in_background(self._pieces(skip), self.request.threads)
+        return in_background(self._pieces(self.groups(), skip), self.request.threads)
 
-    def _pieces(self, skip: int) -> Pieces:
-        for files in self.groups():
+    def sections(self, size: int) -> list[Section]:
+        return [Section(sum(f.size for f in files), partial(self._pieces, [files], 0)) for files in self.groups()]
+
+    def _pieces(self, groups: list[list[SourceFile]], skip: int) -> Pieces:
+        for files in groups:
             with ExitStack() as stack:
                 rows, row = ArrayRows(self.arrays(files, stack), files[0].name), skip
                 for batch, size in rows.batches(PIECE_BYTES, skip):

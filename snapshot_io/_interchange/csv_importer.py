@@ -4,6 +4,7 @@ Any row can change a column's type. Most files show their types early, so the im
 one proves that wrong, the rest is surveyed without being written, and the import starts over, once.
 """
 
+import copy
 import hashlib
 from bisect import bisect_left
 from collections.abc import Generator, Sequence
@@ -17,7 +18,7 @@ from snapshot_io._base.threads import run_ahead
 from snapshot_io._columns.batches import take_rows
 from snapshot_io._interchange.csv_columns import EMPTY, MISFIT, UNCLEAR, CsvColumn, Readings, column_for
 from snapshot_io._interchange.csv_file import BareQuote, CsvFile
-from snapshot_io._interchange.importer import Importer, ImportRequest, Pieces, SourceBatch, StartOver
+from snapshot_io._interchange.importer import Importer, ImportRequest, Pieces, Section, SourceBatch, StartOver
 from snapshot_io._interchange.source_file import SourceFile
 from snapshot_io._interchange.text_importer import TextBlock
 
@@ -68,6 +69,20 @@ class CsvImporter(Importer):
             number = 0
         self._survey(None, number)
         raise StartOver
+
+    def sections(self, size: int) -> list[Section] | None:
+        """Only once every row has been surveyed, so that all agree on the types."""
+        if not self.request.is_resumable:
+            return None
+        return [Section(file.size, partial(self._section, file)) for file in self.files]
+
+    def _section(self, file: SourceFile) -> Pieces:
+        alone = copy.copy(self)
+        alone.files, alone.request = [file], self.request._replace(threads=1)
+        try:
+            yield from alone.pieces(0)
+        except StartOver:
+            raise file.changed() from None
 
     def _survey(self, stop: int | None, start: int = 0) -> None:
         """Narrow the types by some of the blocks, and by all if that leaves one unclear."""

@@ -3,7 +3,7 @@
 import io
 import json
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing
 from functools import partial
 from typing import NamedTuple
@@ -13,7 +13,7 @@ import numpy as np
 from snapshot_io._base.errors import CorruptSnapshotError, SnapshotError
 from snapshot_io._base.limits import MAX_ROW_BYTES, MIB
 from snapshot_io._columns.columns import JoinedStrings
-from snapshot_io._interchange.importer import Importer, Pieces, SourceBatch
+from snapshot_io._interchange.importer import Importer, Pieces, Section, SourceBatch
 from snapshot_io._interchange.source_file import SourceFile
 from snapshot_io._interchange.text_options import TextOptions, advised
 
@@ -125,7 +125,13 @@ class TextImporter(Importer):
     """The importer that makes each line that isn't empty an element."""
 
     def pieces(self, skip: int) -> Pieces:
-        for file in self.files:
+        return self._pieces(self.files, skip)
+
+    def sections(self, size: int) -> list[Section]:
+        return [Section(file.size, partial(self._pieces, [file], 0)) for file in self.files]
+
+    def _pieces(self, files: Sequence[SourceFile], skip: int) -> Pieces:
+        for file in files:
             with closing(TextReader(file, self.request.text)) as reader:
                 for block in reader.blocks(BLOCK_BYTES):
                     lines = list(filter(None, block.data.splitlines()))
