@@ -45,15 +45,25 @@ def _leaves(feature: Any, path: nests.Path) -> Iterator[tuple[nests.Path, dict[s
         yield path, feature
 
 
+def json_columns(features: dict[str, Any]) -> list[str]:
+    return [name for name, feature in features.items() if isinstance(feature, dict) and feature.get("_type") == "Json"]
+
+
+def shown_features(dataset: Any) -> dict[str, Any]:
+    """Those that its format doesn't hide."""
+    form = getattr(dataset, "format", None)
+    shown = None if form is None or form["output_all_columns"] else form["columns"]
+    return {name: one for name, one in dataset.features.to_dict().items() if shown is None or name in shown}
+
+
 def with_json_marked(table: Any, features: dict[str, Any]) -> Any:
     """The column of a Json feature holds values, which its library parses."""
     from snapshot_io._arrow import annotations
 
-    for name, feature in features.items():
-        if isinstance(feature, dict) and feature.get("_type") == "Json":
-            number = table.column_names.index(name)
-            field = annotations.with_marks(table.field(number), {libraries.MARK_KEY: libraries.JSON})
-            table = table.set_column(number, field, table.column(number))
+    for name in json_columns(features):
+        number = table.column_names.index(name)
+        field = annotations.with_marks(table.field(number), {libraries.MARK_KEY: libraries.JSON})
+        table = table.set_column(number, field, table.column(number))
     return table
 
 
@@ -61,12 +71,7 @@ def classes_of_dataset(value: Any) -> dict[str, Any]:
     """The metadata with its label names, or none for a value that is no dataset."""
     if not is_from("datasets", value, "Dataset", "IterableDataset") or not value.features:
         return {}
-    shown = value.format["columns"] if hasattr(value, "format") and not value.format["output_all_columns"] else None
-    return label_names({name: one for name, one in value.features.to_dict().items() if not shown or name in shown})
-
-
-def is_transformed(dataset: Any) -> bool:
-    return bool(dataset.format["type"] == "custom")
+    return label_names(shown_features(value))
 
 
 def gives_stored_rows(value: Any) -> bool:
@@ -85,9 +90,7 @@ def tables_of(dataset: Any, piece_bytes: int, start: int = 0) -> Iterator[Any]:
     """From a row on, with the bytes of any image or sound that it only has the path of. There is at least one."""
     from datasets.table import embed_table_storage
 
-    shown = dataset.column_names if dataset.format["output_all_columns"] else dataset.format["columns"]
-    stored, count = dataset.with_format("arrow"), _FIRST_ROWS
-    features = {name: feature for name, feature in dataset.features.to_dict().items() if name in shown}
+    stored, features, count = dataset.with_format("arrow"), shown_features(dataset), _FIRST_ROWS
     has_files = not all(_is_plain(leaf) for _, leaf in _leaves(features, ()))
     while True:
         table = stored[start : start + count].select(list(features))

@@ -1,7 +1,7 @@
 """One CSV or TSV file: its header, and its rows as columns of text.
 
 pyarrow parses the rows, a block at a time. It takes a quote that is never closed, or is closed inside a cell, without a
-word, and so loses rows and characters. So a block ends only where a pattern finds that the quotes before it are sound.
+word, and so loses rows and characters. So a block ends only where the quotes before it are found to be sound.
 pyarrow also needs rows of one width, so Python's `csv` reads the first lines, among which a title may be.
 """
 
@@ -85,12 +85,12 @@ class CsvFile:
         self._row = re.compile(rb'[^"\r\n]*(?:%b[^"\r\n]*)*' % quote if self._has_quoting else rb"[^\r\n]*")
         if options.column_names is not None:
             self.names = self._header = list(options.column_names)
-        elif rows:
+        elif rows and "\0" not in "".join(self._header):
             lines = start.data.split(b"\n", rows[0].end - start.line)[rows[0].line - start.line : -1]
             header = TextBlock(b"\n".join([*lines, b""]), rows[0].line)
             self._end_of_rows(header, is_last=True)
             self._may_lack_quoting &= b'\t"' not in b"\t" + header.data
-            self._name_columns(rows)
+            self._name_columns(rows, is_quoted=header.data.startswith(b'"'))
             self._first_line = rows[0].end
         elif start.data.strip(b' "\r\n' + _DELIMITERS.encode()):
             raise file.damaged(f"line {start.line}", "it has no header that can be read", "Check that it is CSV.")
@@ -125,16 +125,19 @@ class CsvFile:
                     break
         return rows
 
-    def _name_columns(self, rows: list[_Row]) -> None:
+    def _name_columns(self, rows: list[_Row], is_quoted: bool) -> None:
         header, *body = rows
         names, (width, _) = [cell.strip() for cell in header.cells], _usual_width(rows)
         if len(names) > MAX_FIELDS:
             reason = f"its {len(names):,} columns are over the limit of {MAX_FIELDS:,}"
             raise self.file.unsupported(f"line {header.line}", reason, "Pass the values to `write` as one array.")
         # Some programs end the header with a delimiter, and some the other rows.
-        if body and not any(cell for row in rows for cell in row.cells[min(len(names), len(body[0].cells)) :]):
-            width = len(body[0].cells)
-            names = (names + [""] * width)[:width]
+        if len(widths := {len(row.cells) for row in body}) == 1:
+            (width,) = widths
+            if not any(cell for row in rows for cell in row.cells[min(len(names), width) :]):
+                names = (names + [""] * width)[:width]
+            elif is_quoted and width == len(names) + 1 > 2 and self._delimiter != ",":
+                names = self._header = ["", *names]  # R's write.table has no cell above the names of its rows.
         if self._options.skip_lines is None:
             if full := [row for row in body if len(row.cells) == width]:
                 self._refuse_title(names, header, full)
@@ -194,35 +197,44 @@ class CsvFile:
         data = block.data
         if not self._has_quoting or b'"' not in data:
             return end_of_lines(block, is_last)
-        if end := self._end_of_paired_quotes(data):
+        end, at = self._end_by_pairs(data) or self._end_by_pattern(data)
+        if end or at < 0:
             return end
-        if rows := self._whole_rows.match(data):
-            return rows.end()
-        at = next(row.end() for row in self._row.finditer(data) if data[row.end() : row.end() + 1] != b"\r")
         cell = _OPEN_CELL.match(data, at)
         is_open = cell is None or cell.end() >= len(data) - 1
-        if is_open and not is_last and (cell is None or len(data) <= MAX_ROW_BYTES):
+        if is_open and not is_last and len(data) <= MAX_ROW_BYTES:
             return 0
-        line = block.line_at(at)
         if self._may_lack_quoting:
-            raise BareQuote(self.file, line)
-        if is_open:
-            reason = "a quote is never closed" if is_last else f"a quote is open for over {MAX_ROW_BYTES // MIB} MiB"
-        else:
-            reason = "a cell starts with a quote, but doesn't end with one"
-        advice = "Mend it: a quote inside a quoted cell is written twice. If all quotes are just text, pass {quoting}."
-        raise self._damaged(line, reason, advice, quoting=False)
+            raise BareQuote(self.file, block.line_at(at))
+        if is_open and not is_last:
+            return 0
+        reason = "a quote is never closed" if is_open else "a cell starts with a quote, but doesn't end with one"
+        advice = (
+            "Mend it: a quote inside a quoted cell is written twice. If all quotes are just text, pass {quoting}. If "
+            "the file has another delimiter, name it, as in {delimiter}."
+        )
+        raise self._damaged(block.line_at(at), reason, advice, quoting=False, delimiter=" ")
 
-    def _end_of_paired_quotes(self, data: bytes) -> int:
-        """What the pattern would find, several times as quickly, if each quote opens, closes or doubles. Else 0."""
+    def _end_by_pattern(self, data: bytes) -> tuple[int, int]:
+        """Where the last sound row ends. If none does, 0 and where its faulty or open cell starts, or else -1."""
+        if rows := self._whole_rows.match(data):
+            return rows.end(), -1
+        at = next(row.end() for row in self._row.finditer(data) if data[row.end() : row.end() + 1] != b"\r")
+        return 0, at if at < len(data) else -1
+
+    def _end_by_pairs(self, data: bytes) -> tuple[int, int] | None:
+        """The same, several times as quickly. It is None unless each quote opens a cell, closes one or is doubled."""
         codes, is_edge = np.frombuffer(data, np.uint8), np.zeros(256, bool)
         is_edge[list(f'"\r\n{self._delimiter}'.encode())] = True
         quotes, end = np.flatnonzero(codes == ord('"')), len(data)
+        before, after = codes.take(quotes[::2] - 1, mode="clip"), codes.take(quotes[1::2] + 1, mode="clip")
+        if not is_edge.take(before).all() or not is_edge.take(after).all():
+            return None
         while (end := data.rfind(b"\n", 0, end)) >= 0 and (count := np.searchsorted(quotes, end)) % 2:
             end = quotes[count - 1]
-        quotes = quotes[: count if end >= 0 else 0]
-        before, after = codes.take(quotes[::2] - 1, mode="clip"), codes.take(quotes[1::2] + 1)
-        return end + 1 if is_edge.take(before).all() and is_edge.take(after).all() else 0
+        if end >= 0 or not len(quotes) % 2:
+            return end + 1, -1
+        return 0, int(quotes[::2][before != ord('"')].max(initial=0))
 
     def parse(self, block: TextBlock) -> Rows:
         """The rows that aren't blank, with null for an empty cell."""
@@ -277,8 +289,7 @@ class CsvFile:
             masks.append(reduce(pc.and_, (column.is_null() for column in columns)))
         named = [(column, name) for column, name in zip(columns, self._header, strict=False) if name]
         if len(named) > 1 and pc.any(pc.equal(*named[-1])).as_py():
-            first = pc.utf8_ltrim(named[0][0], '\ufeff"'), named[0][1]
-            matches = [pc.starts_with(*first), *(pc.equal(column, name) for column, name in named[1:])]
+            matches = [pc.equal(pc.utf8_trim(column, '\ufeff"'), name) for column, name in named]
             masks.append(reduce(pc.and_, matches).fill_null(False))
         return pc.invert(reduce(pc.or_, masks)) if masks else None
 
@@ -302,10 +313,11 @@ class CsvFile:
         if self._bare_quote:
             reason += f". Its quotes are read as text, because of line {self._bare_quote}"
         advice = (
-            f"Mend or remove that line: a cell with {self._delimiter!r} in it needs quotes. If the file has another "
+            "Mend or remove that line: a cell that holds the delimiter needs quotes. If the file has another "
             "delimiter or a title, pass an option such as {delimiter} or {skip_lines}."
         )
-        return self._damaged(line, reason, advice, delimiter=";" if self._delimiter == "," else ",", skip_lines=1)
+        other, skipped = ";" if self._delimiter == "," else ",", line - 1 if len(self.names) == 1 else 1
+        return self._damaged(line, reason, advice, delimiter=other, skip_lines=skipped)
 
     def _damaged(self, line: int, reason: str, advice: str, **options: object) -> Exception:
         what = self.file.damaged(f"line {line}", reason).args[0].what

@@ -5,9 +5,10 @@ from typing import Any
 
 from snapshot_io._base.errors import Problem, SpecError
 from snapshot_io._catalog.labels import joined_metadata
-from snapshot_io._ingest.hugging_face import classes_of_dataset, is_transformed, tables_of
+from snapshot_io._ingest.hugging_face import classes_of_dataset, json_columns, shown_features, tables_of
 from snapshot_io._interchange.importer import Importer, ImportRequest, Pieces, SourceBatch
 from snapshot_io._interchange.splits import ALL, chosen_among
+from snapshot_io._schema.kinds.json import JsonSpec
 from snapshot_io._write.tables import PIECE_BYTES
 
 
@@ -24,12 +25,13 @@ class DatasetImporter(Importer):
         else:
             raise ValueError(Problem("The source is a single Dataset, with no splits.", "Leave the split out."))
         for name, dataset in self._splits.items():
-            if is_transformed(dataset):
+            if dataset.format["type"] == "custom":
                 advice = "Pass it to `write` for the transformed rows, or pass dataset.with_format(None)."
                 raise ValueError(Problem("The Dataset has a transform, which its stored rows lack.", advice))
             if request.split == ALL and "split" in dataset.column_names:
                 raise SpecError(Problem(f"The split {name!r} has a field 'split'.", "Convert each split on its own."))
         self.metadata = joined_metadata({f"the split {n!r}": classes_of_dataset(d) for n, d in self._splits.items()})
+        self.hints = {n: JsonSpec() for d in self._splits.values() for n in json_columns(shown_features(d))}
         self.count = sum(map(len, self._splits.values()))
 
     def pieces(self, skip: int) -> Pieces:
@@ -47,4 +49,4 @@ class DatasetImporter(Importer):
 
 
 def _place(split: str, first: int, row: int) -> str:
-    return f"Row {first + row} of the " + (f"split {split!r}" if split else "Dataset")
+    return f"row {first + row} of the " + (f"split {split!r}" if split else "Dataset")

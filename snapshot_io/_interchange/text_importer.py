@@ -98,7 +98,7 @@ class TextReader:
         wanted = max(size - len(data), BLOCK_BYTES // 32)
         try:
             text = self._stream.read(wanted)
-            if not self.line_end and (found := _LINE_END.search(text)):
+            if not self.line_end and ("\n" in text or "\r" in text) and (found := _LINE_END.search(text)):
                 self.line_end = found[0]
             data += text.encode()
         except UnicodeEncodeError as error:

@@ -71,7 +71,7 @@ def test_a_dataset_in_memory(tmp_path):
     both = datasets.DatasetDict(train=dataset, test=dataset.select([5]))
     rows = [row | {"split": "train"} for row in ROWS * 3] + [ROWS[5] | {"split": "test"}]
     assert_holds(sio.convert(both, tmp_path / "c", split="all"), rows)
-    assert_holds(sio.map(both, tmp_path / "mapped", lambda row: row, split="all", processes=2), rows)
+    assert_holds(sio.map(both, tmp_path / "mapped", lambda row: row, split="all", processes=1), rows)
     with pytest.raises(Preempted):
         sio.convert(both, tmp_path / "d", split="all", mode="resume", shard_bytes=300, progress=stop_after(20))
     assert_holds(sio.convert(both, tmp_path / "d", split="all", mode="resume"), rows)

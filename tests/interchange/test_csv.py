@@ -188,6 +188,7 @@ def test_headers_that_are_not_refused(converted):
     assert converted("a,,c\n1,2,3\n") == [{"a": 1, "column_2": 2, "c": 3}]
     assert converted('text\n"a, b"\n""\n\nc\n') == [{"text": "a, b"}, {"text": None}, {"text": "c"}]
     assert converted("text\na, b\nc, d\n", "in.tsv") == [{"text": "a, b"}, {"text": "c, d"}]
+    assert converted("a,b\nab,b\n", skip_lines=0) == [{"a": "ab", "b": "b"}]
     assert converted("a,b\n") == converted("") == []
 
 
@@ -241,6 +242,13 @@ def test_what_python_writes_comes_back(converted, small_blocks):
         assert converted(f"a{delimiter}b\n{stream.getvalue()}") == [{"a": a, "b": b} for a, b in rows]
 
     check()
+
+
+def test_what_r_writes(converted):
+    rows = [{"index": 1, "x": 1e5, "ok": True}, {"index": 2, "x": None, "ok": None}]
+    assert converted('"","x","ok"\n"1",1e+05,TRUE\n"2",NA,NA\n') == rows
+    assert converted('"x"\t"ok"\n"1"\t1e+05\tTRUE\n"2"\tNA\tNA\n') == rows
+    assert converted('"x" "ok"\n"1" 1e+05 TRUE\n"2" NA NA\n', delimiter=" ") == rows
 
 
 def test_what_pandas_writes(converted):
@@ -342,7 +350,7 @@ def test_limits(converted, small_blocks, monkeypatch):
     monkeypatch.setattr(csv_file, "MAX_FIELDS", 3)
     with pytest.raises(sio.UnsupportedError, match="line 3: the row is over the limit"):
         converted("a,b\n1,2\n3," + "x" * 2000)
-    with pytest.raises(sio.CorruptSnapshotError, match="line 2: a quote is open for over"):
+    with pytest.raises(sio.UnsupportedError, match="line 2: the row is over the limit.*never closed"):
         converted('a,b\n1,"x\n' + "1,2\n" * 500)
     assert len(converted('a\tb\n1\t"x\n' + "1\t2\n" * 500)) == 501
     with pytest.raises(sio.UnsupportedError, match="4 columns are over the limit of 3"):
