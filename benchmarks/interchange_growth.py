@@ -86,7 +86,7 @@ def _csv(snap: sio.Snapshot, file: Path) -> None:
 
 def _text(snap: sio.Snapshot, file: Path) -> None:
     with file.open("w", encoding="utf-8") as lines:
-        lines.writelines(" ".join(element["text"].split()) + "\n" for element in snap.select("text"))
+        lines.writelines(element["text"].replace("\n", " ") + "\n" for element in snap.select("text"))
 
 
 def _arrays(snap: sio.Snapshot, file: Path) -> None:
@@ -95,7 +95,7 @@ def _arrays(snap: sio.Snapshot, file: Path) -> None:
         import h5py
 
         with h5py.File(file, "w") as group:
-            group.create_dataset("ids", data=ids, chunks=True)
+            group.create_dataset("ids", data=ids, chunks=(min(256, len(ids)), 128))
     elif file.suffix == ".safetensors":
         from safetensors.numpy import save_file
 

@@ -16,10 +16,11 @@ import numpy as np
 
 from snapshot_io._arrow.origins import LEAST_ROW_BYTES
 from snapshot_io._base.errors import Problem, SpecError, TypeMismatch, UnsupportedError
-from snapshot_io._base.limits import GIB, MAX_DEPTH, MAX_SLAB_BYTES
+from snapshot_io._base.limits import GIB, MAX_DEPTH, MAX_SLAB_BYTES, MIB
 from snapshot_io._columns import nests
 from snapshot_io._columns.libraries import is_from, refuse_repeated_names
 
+BATCH_BYTES = MIB // 2  # With larger ones, the C library holds ever more memory between them.
 _SAMPLED_ROWS = 64
 _LISTED = 20
 _ONLY_ARRAYS = 'Pass the arrays that belong together to `write`, as in sio.write("data.snap", {"x": xs, "y": ys}).'
@@ -94,12 +95,12 @@ class ArrayRows:
     def __len__(self) -> int:
         return self._length
 
-    def batches(self, piece_bytes: int, start: int = 0) -> Generator[tuple[Any, int], None, None]:
-        """Batches of about that size from a row on, each with its number of rows."""
+    def batches(self, start: int = 0) -> Generator[tuple[Any, int], None, None]:
+        """Batches from a row on, each with its number of rows."""
         slabs = [_Slabs(array) for array in self._arrays.values()]
         while start < self._length:
-            row_bytes = sum(slab.row_bytes or piece_bytes for slab in slabs)
-            wanted = min(start + max(1, piece_bytes // max(LEAST_ROW_BYTES, row_bytes)), self._length)
+            row_bytes = sum(slab.row_bytes or BATCH_BYTES for slab in slabs)
+            wanted = min(start + max(1, BATCH_BYTES // max(LEAST_ROW_BYTES, row_bytes)), self._length)
             stop = min(wanted, *(slab.reach(start, wanted) for slab in slabs))
             yield nests.fill(self._nest, [as_fields(slab.rows(start, stop)) for slab in slabs]), stop - start
             start = stop

@@ -145,7 +145,7 @@ def pieces_of(table: Any, piece_bytes: int) -> Iterator[Any]:
         for start in range(0, max(1, len(table)), step):
             yield table.slice(start, step)
     elif is_from("xarray", table, "DataArray"):  # Its Arrow stream has a row for every number.
-        yield from (batch for batch, _ in ArrayRows(table).batches(piece_bytes)) if len(table) else [table]
+        yield from (batch for batch, _ in ArrayRows(table).batches()) if len(table) else [table]
     elif is_from("datasets", table, "Dataset"):
         yield from tables_of(table, piece_bytes)
     else:

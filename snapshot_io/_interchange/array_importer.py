@@ -29,7 +29,6 @@ from snapshot_io._ingest.arrays import ArrayRows
 from snapshot_io._interchange.importer import Importer, Pieces, Section, SourceBatch
 from snapshot_io._interchange.source_file import SourceFile
 from snapshot_io._interchange.splits import without_split_words
-from snapshot_io._write.tables import PIECE_BYTES
 
 _MOST_HEADER_BYTES = 100_000_000  # The limit of safetensors' own reader.
 _SAFETENSORS_DTYPES = {
@@ -58,7 +57,7 @@ class _StreamedArray:
             self._stream.seek((rows.start - self._row) * self._row_bytes, 1)
             self._row = rows.start
         while self._row < rows.start:
-            self._read(min(rows.start - self._row, PIECE_BYTES // max(1, self._row_bytes) + 1))
+            self._read(min(rows.start - self._row, MIB // max(1, self._row_bytes) + 1))
         return self._read(rows.stop - rows.start)
 
     def _read(self, count: int) -> Array:
@@ -92,7 +91,7 @@ class _ArrayImporter(Importer):
         for files in groups:
             with ExitStack() as stack:
                 rows, row = ArrayRows(self.arrays(files, stack), files[0].name), skip
-                for batch, size in rows.batches(PIECE_BYTES, skip):
+                for batch, size in rows.batches(skip):
                     yield SourceBatch(batch, files[0], partial(_place, row), size)
                     row += size
             skip = max(0, skip - len(rows))
@@ -191,38 +190,32 @@ class SafetensorsImporter(_ArrayImporter):
             raise file.damaged("", "it is cut short, or is no safetensors file")
         try:
             header = json.loads(file.read(8, size))
-            tensors = {
-                name: (str(one["dtype"]), tuple(map(int, one["shape"])), *map(int, one["data_offsets"][:2]))
-                for name, one in header.items()
-                if name != "__metadata__"
+            arrays = {
+                name: _Tensor(file, name, 8 + size, one) for name, one in header.items() if name != "__metadata__"
             }
-            outlines = {name: _outline(file, name, *tensor) for name, tensor in tensors.items()}
         except (ValueError, TypeError, LookupError, AttributeError, OverflowError, RecursionError) as error:
             raise file.damaged("", f"its header is not that of safetensors ({error!r:.200})") from None
-        if (end := 8 + size + max((tensor[-1] for tensor in tensors.values()), default=0)) != file.size:
+        if (end := max((array.end for array in arrays.values()), default=8 + size)) != file.size:
             raise file.damaged("", f"it has {file.size:,} bytes, and its header says {end:,}")
-        return {name: _RangedArray(file, 8 + size + tensors[name][2], *own) for name, own in outlines.items()}
+        return arrays
 
 
-def _outline(file: SourceFile, name: str, kind: str, shape: tuple[int, ...], start: int, stop: int) -> Any:
-    if kind not in _SAFETENSORS_DTYPES:
-        raise file.unsupported(f"the array {name!r}", f"its dtype {kind} can't be stored", "Save it in another.")
-    dtype = dtypes.from_name(_SAFETENSORS_DTYPES[kind])
-    if min(start, *shape, 0) < 0 or stop - start != math.prod(shape) * dtype.itemsize:
-        raise file.damaged(f"the array {name!r}", f"its offsets don't fit its shape {shape}")
-    return shape, dtype
+class _Tensor:
+    """One array of a safetensors file, whose data starts at `origin`. It holds no handle, as there may be thousands."""
 
-
-class _RangedArray:
-    """An array in C order at an offset in a file. It holds no handle, since a file may have thousands."""
-
-    def __init__(self, file: SourceFile, offset: int, shape: tuple[int, ...], dtype: DType) -> None:
-        self.shape, self.dtype = shape, dtype
-        self._file, self._offset = file, offset
+    def __init__(self, file: SourceFile, name: str, origin: int, entry: dict[str, Any]) -> None:
+        place, kind = f"the array {name!r}", entry["dtype"]
+        if kind not in _SAFETENSORS_DTYPES:
+            raise file.unsupported(place, f"its dtype {kind!r:.50} can't be stored", "Save it in another.")
+        self.shape, self.dtype = tuple(map(int, entry["shape"])), dtypes.from_name(_SAFETENSORS_DTYPES[kind])
+        start, stop = map(int, entry["data_offsets"])
+        if min((start, *self.shape)) < 0 or stop - start != math.prod(self.shape) * self.dtype.itemsize:
+            raise file.damaged(place, f"its offsets don't fit its shape {self.shape}")
+        self._file, self._start, self.end = file, origin + start, origin + stop
 
     def __getitem__(self, rows: slice) -> Array:
         count, row_bytes = rows.stop - rows.start, self.dtype.itemsize * math.prod(self.shape[1:])
-        data = self._file.read(self._offset + rows.start * row_bytes, count * row_bytes)
+        data = self._file.read(self._start + rows.start * row_bytes, count * row_bytes)
         if len(data) < count * row_bytes:
             raise self._file.changed()
         return np.ndarray((count, *self.shape[1:]), self.dtype, data)

@@ -113,7 +113,7 @@ class CsvFile:
         return best, rows[best]
 
     def _rows_in(self, lines: list[str], first: int, delimiter: str) -> list[_Row]:
-        quoting = csv.QUOTE_MINIMAL if self._has_quoting else csv.QUOTE_NONE
+        quoting: Any = csv.QUOTE_MINIMAL if self._has_quoting else csv.QUOTE_NONE
         reader = csv.reader((f"{line}\n" for line in lines), delimiter=delimiter, quoting=quoting)
         rows, line = list[_Row](), first
         with suppress(csv.Error):  # For a long cell. The rows before it have to do.

@@ -43,6 +43,7 @@ _COMPANION = re.compile(
 )
 _SHARD_NUMBER = re.compile(r"(.*?)([0-9]+)-of-([0-9]{1,9})(?![0-9])([^/]*)")
 _HASH = re.compile(r"^-[0-9a-f]{16}(?=\.)")  # Hugging Face's hub puts one after the numbers.
+_ZARR_FILE = re.compile(r"zarr\.json|[0-9.]+")
 _TFDS_INFO, _SAVED_STATE, _SAVED_SPLITS = "dataset_info.json", "state.json", "dataset_dict.json"
 
 
@@ -191,11 +192,9 @@ def _refuse_other_stores(listing: Listing, file: SourceFile) -> None:
 
 
 def _is_zarr(listing: Listing) -> bool:
-    # In zarr's second version, the files that mark it are hidden.
-    marks = "zarr.json", ".zgroup", ".zarray"
-    may_be = any(file.base_name == marks[0] or kind_by_name(file.base_name) is None for file in listing.files[:3])
-    is_marked = may_be and any(map(listing.files[0].storage.is_file, marks))
-    return is_marked or kind_by_name(listing.name) == "zarr"
+    """In zarr's second version the files that mark it are hidden, and only chunks such as 0.1 are listed."""
+    first = next((file for file in listing.files if _ZARR_FILE.fullmatch(file.base_name)), None)
+    return first is not None and any(map(first.storage.is_file, ("zarr.json", ".zgroup", ".zarray")))
 
 
 def _described_dataset(listing: Listing, format: str | None, split: str | None) -> ChosenFiles | None:

@@ -133,7 +133,7 @@ class TextImporter(Importer):
     def _pieces(self, files: Sequence[SourceFile], skip: int) -> Pieces:
         for file in files:
             with closing(TextReader(file, self.request.text)) as reader:
-                for block in reader.blocks(BLOCK_BYTES):
+                for block in reader.blocks(BLOCK_BYTES // 8):
                     lines = list(filter(None, block.data.splitlines()))
                     if kept := lines[skip:]:
                         data = np.frombuffer(b"".join(kept), np.uint8)

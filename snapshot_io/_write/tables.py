@@ -82,7 +82,7 @@ class TableBatches:
 
     def _pieces_of(self, source: Any, piece_bytes: int) -> Iterator[Any]:
         if isinstance(source, ArrayRows):
-            yield from (_Batch(batch) for batch, _ in source.batches(min(piece_bytes, PIECE_BYTES)))
+            yield from (_Batch(batch) for batch, _ in source.batches())
             return
         if not isinstance(source, _Peeked):
             yield from pieces_of(source, piece_bytes)

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import snapshot_io as sio
-from snapshot_io._interchange import array_importer
+from snapshot_io._ingest import arrays as slabs
 from tests.support.optional import need
 from tests.support.plain import plain
 from tests.support.preemption import Preempted, stop_after
@@ -19,7 +19,7 @@ X, Y = np.arange(240, dtype=np.float32).reshape(40, 2, 3), np.arange(40, dtype=n
 
 @pytest.fixture(autouse=True)
 def _small_slabs(monkeypatch):
-    monkeypatch.setattr(array_importer, "PIECE_BYTES", 200)
+    monkeypatch.setattr(slabs, "BATCH_BYTES", 200)
 
 
 def saved(save, *arrays, **named):

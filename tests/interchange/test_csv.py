@@ -227,6 +227,7 @@ def test_a_bare_quote_in_a_tsv_is_text(converted, request, cells):
 def test_quotes_of_a_tsv_that_has_quoted_names_are_never_text(converted):
     with pytest.raises(sio.CorruptSnapshotError, match="line 2: a cell starts with a quote"):
         converted('"id"\t"text"\n1\t"a \\"b\\""\n', "in.tsv")
+    assert [row["b"] for row in converted('a\tb\tc\n1\t"x\t2\n3\ty\t4\n', "in.tsv")] == ['"x', "y"]
     assert converted('a\tb\tc\n"\t"\tx\n', "in.tsv") == [{"a": '"', "b": '"', "c": "x"}]
 
 
@@ -350,7 +351,7 @@ def test_limits(converted, small_blocks, monkeypatch):
     monkeypatch.setattr(csv_file, "MAX_FIELDS", 3)
     with pytest.raises(sio.UnsupportedError, match="line 3: the row is over the limit"):
         converted("a,b\n1,2\n3," + "x" * 2000)
-    with pytest.raises(sio.UnsupportedError, match="line 2: the row is over the limit.*never closed"):
+    with pytest.raises(sio.UnsupportedError, match=r"line 2: the row is over the limit.*never closed"):
         converted('a,b\n1,"x\n' + "1,2\n" * 500)
     assert len(converted('a\tb\n1\t"x\n' + "1\t2\n" * 500)) == 501
     with pytest.raises(sio.UnsupportedError, match="4 columns are over the limit of 3"):

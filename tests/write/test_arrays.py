@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import snapshot_io as sio
-from snapshot_io._write import tables
+from snapshot_io._ingest import arrays as slabs
 from tests.support.optional import need
 from tests.support.plain import plain
 from tests.support.preemption import Preempted, stop_after
@@ -18,7 +18,7 @@ SPEC = {"x": sio.TensorSpec((6,), "float32"), "y": sio.TensorSpec((), "uint8")}
 
 @pytest.fixture(autouse=True)
 def _small_slabs(monkeypatch):
-    monkeypatch.setattr(tables, "PIECE_BYTES", 320)
+    monkeypatch.setattr(slabs, "BATCH_BYTES", 320)
 
 
 def assert_holds_both(snap):
