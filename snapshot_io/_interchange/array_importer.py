@@ -21,7 +21,6 @@ import numpy as np
 
 from snapshot_io._base.errors import Problem
 from snapshot_io._base.limits import MAX_ELEMENT_BYTES, MIB
-from snapshot_io._base.threads import in_background
 from snapshot_io._catalog.discovery import ending_of
 from snapshot_io._columns import dtypes
 from snapshot_io._columns.dtypes import Array, DType
@@ -82,7 +81,7 @@ class _ArrayImporter(Importer):
         return [[file] for file in self.files]
 
     def pieces(self, skip: int) -> Pieces:
-        return in_background(self._pieces(self.groups(), skip), self.request.threads)
+        return self._pieces(self.groups(), skip)
 
     def sections(self, size: int) -> list[Section]:
         return [Section(sum(f.size for f in files), partial(self._pieces, [files], 0)) for files in self.groups()]

@@ -94,7 +94,7 @@ class CsvFile:
             self._first_line = rows[0].end
         elif start.data.strip(b' "\r\n' + _DELIMITERS.encode()):
             raise file.damaged(f"line {start.line}", "it has no header that can be read", "Check that it is CSV.")
-        self._is_spaced = _is_spaced(rows[0].cells if rows else [])
+        self._is_spaced = bool(rows) and all(_is_spaced(row.cells) for row in rows)
 
     def _first_rows(self, start: TextBlock, delimiter: str | None) -> tuple[str, list[_Row]]:
         """With the delimiter that gives most of them one width."""
@@ -171,8 +171,10 @@ class CsvFile:
                 f"If that line is the header, pass {{skip_lines}}. If line {header.line} is a header that lacks names, "
                 "skip it too and name every column, as in {column_names}."
             )
-            if len(names) == 1:
-                advice += " If the file has one column, name a delimiter that it lacks."
+            is_one = len(names) == 1
+            advice += (
+                " If the file has one column, name a delimiter that it lacks." if is_one else " Else mend the row."
+            )
             raise self._unclear(header.line, reason, advice, skip_lines=row.line - 1, column_names=["a", "b"])
 
     def _refuse_data(self, names: list[str], header: _Row, body: list[_Row]) -> None:

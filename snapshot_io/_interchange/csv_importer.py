@@ -58,9 +58,7 @@ class CsvImporter(Importer):
                         break
                     if (size := len(block.numbers) - skip) > 0:
                         batch = take_rows(block.batch, slice(skip, None)) if skip else block.batch
-                        yield SourceBatch(
-                            batch, block.csv.file, partial(_place, block._replace(batch=None), skip), size
-                        )
+                        yield SourceBatch(batch, block.csv.file, partial(_place, block, skip), size)
                     skip = max(0, -size)
                 else:
                     return

@@ -144,6 +144,11 @@ def test_types_are_the_same_in_one_block_and_in_many(converted, request, cells, 
         assert as_text(column(converted, many)[::20]) == as_text(values[::order])
 
 
+def test_blocks_of_blank_rows(converted, small_blocks):
+    text = "a,b,c\n" + "1,0.5,x\n" * 20 + "\n" * 200 + ",,\n" * 100 + ",,y\n" * 50
+    assert converted(text) == [{"a": 1, "b": 0.5, "c": "x"}] * 20 + [{"a": None, "b": None, "c": "y"}] * 50
+
+
 def test_columns_that_are_read_together_keep_their_own_types(converted, small_blocks):
     text = "a,b,c,d\n" + "1,1,1,0.5\n" * 30 + f"-1,1,{2**60},\n" * 30 + f"0.5,{2**63},,1\n"
     rows = converted(text)
@@ -189,7 +194,7 @@ def test_headers_that_are_not_refused(converted):
     assert converted('text\n"a, b"\n""\n\nc\n') == [{"text": "a, b"}, {"text": None}, {"text": "c"}]
     assert converted("text\na, b\nc, d\n", "in.tsv") == [{"text": "a, b"}, {"text": "c, d"}]
     assert converted("a,b\nab,b\n", skip_lines=0) == [{"a": "ab", "b": "b"}]
-    assert converted("a,b\n") == converted("") == []
+    assert converted("a,b\n") == converted("a,b\n\n") == converted("a,b\n,\n \n") == converted("") == []
 
 
 @pytest.mark.parametrize("end", ["\n", "\r\n", "\r"])
