@@ -15,6 +15,7 @@ from pathlib import Path
 from benchmarks import (
     arrow_tables,
     columns,
+    csv_import,
     data,
     gil,
     growth,
@@ -49,6 +50,7 @@ PER_WORKLOAD = {
     "views": (views.views, data.FLAT),
     "revised": (revisions.revised, data.FLAT),
     "json-lines": (json_lines.json_lines, json_lines.WORKLOADS),
+    "csv": (csv_import.csv_import, csv_import.WORKLOADS),
     "parquet": (arrow_tables.parquet_import, data.NAMES),
     "arrow-stream": (arrow_tables.arrow_stream, data.NAMES),
     "gil": (gil.gil, data.FLAT),

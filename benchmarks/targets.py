@@ -5,7 +5,17 @@ from collections.abc import Iterator
 from statistics import geometric_mean
 from typing import Any, NamedTuple
 
-from benchmarks import arrow_tables, interchange_growth, json_lines, revisions, stores, tfrecords, views, windows
+from benchmarks import (
+    arrow_tables,
+    csv_import,
+    interchange_growth,
+    json_lines,
+    revisions,
+    stores,
+    tfrecords,
+    views,
+    windows,
+)
 from benchmarks.data import FLAT, T5
 from benchmarks.loaders import BEST, MEASURES
 from benchmarks.python_path import OF_PHRASES, PURE, RELEASE
@@ -122,6 +132,13 @@ IN_AND_OUT = [
     ),
     Ratio(
         "Arrow stream / scan", arrow_tables.STREAM, arrow_tables.STREAM, arrow_tables.SCAN, _each(0.8) | {"chat": 0.8}
+    ),
+    Ratio(
+        "CSV import / pyarrow's CSV to Parquet",
+        csv_import.IMPORT,
+        OURS,
+        csv_import.BEST,
+        dict.fromkeys(csv_import.WORKLOADS, 0.7),
     ),
     Ratio("JSON Lines import / `json.loads`", json_lines.IMPORT, OURS, json_lines.LOADS, {"rows": 0.7, "chat": 0.7}),
     Ratio("JSON Lines export / `json.dumps`", json_lines.EXPORT, OURS, json_lines.DUMPS, {}),

@@ -87,6 +87,22 @@ def _json_fields(context: click.Context, parameter: click.Parameter, names: tupl
     return dict.fromkeys(paths, JsonSpec()) or None
 
 
+def _dtype_hints(context: click.Context, parameter: click.Parameter, texts: tuple[str, ...]) -> dict[Any, Any]:
+    hints = {}
+    for text in texts:
+        name, equals, dtype = text.rpartition("=")
+        try:
+            spec = sio.TensorSpec((), dtype.removesuffix("?") if equals and dtype != "?" else "")
+        except (TypeError, ValueError, sio.UnsupportedError):
+            raise click.BadParameter(f"{text!r} is not like zip=str, age=int32? or day=datetime64[D]") from None
+        hints[name,] = sio.NullableSpec(spec) if dtype.endswith("?") else spec
+    return hints
+
+
+def _names(context: click.Context, parameter: click.Parameter, text: str | None) -> list[str] | None:
+    return None if text is None else [name.strip() for name in text.split(",")]
+
+
 def _all(*options: Callable[[Any], Any]) -> Callable[[F], F]:
     def decorate(command: F) -> F:
         for option in reversed(options):
@@ -125,6 +141,21 @@ _import_options = _all(
         callback=_json_fields,
         help="Store this field as JSON; a/b is a nested one, and a\\/b has a slash. May be repeated.",
     ),
+    click.option(
+        "--hint",
+        "dtypes",
+        multiple=True,
+        metavar="NAME=DTYPE",
+        callback=_dtype_hints,
+        help="A column's dtype, such as zip=str or day=datetime64[D]; a final ? allows gaps. May be repeated.",
+    ),
+    click.option("--encoding", metavar="NAME", help="Of CSV or text, such as cp1252. Default: UTF-8, or as marked."),
+    click.option("--skip-lines", type=click.IntRange(0), help="Lines to pass over at the top of CSV or text files."),
+    click.option("--delimiter", metavar="CHARACTER", help="Between CSV cells; \\t is a tab. Default: as it looks."),
+    click.option("--quoting/--no-quoting", default=None, help="Whether quotes enclose CSV cells, or are text."),
+    click.option("--column-names", metavar="A,B", callback=_names, help="For a CSV file that has no header."),
+    click.option("--decimal", type=click.Choice([".", ","]), help="The decimal mark of a CSV file's numbers."),
+    click.option("--day-first/--no-day-first", default=None, help="Whether 03/04/2024 is in April, under a hint."),
     click.option("--append", is_flag=True, help="Add to a snapshot that is at the target."),
     click.option("--resume", is_flag=True, help="Carry on where the same command was interrupted."),
 )
@@ -325,9 +356,11 @@ def recover(source: str, target: str, as_json: bool, **options: Any) -> None:
 def convert(sources: tuple[str, ...], target: str, names: tuple[str, ...], as_json: bool, **given: Any) -> None:
     """Make a snapshot from other files, or from a snapshot.
 
-    A source is a file, a folder or a quoted pattern of TFRecord, TFDS, Parquet, Arrow, JSON Lines or webdataset tars,
-    or a snapshot. With - it is standard input. For a JSON file, --field names the key that holds the records.
+    A source is a file, a folder or a quoted pattern of CSV, text, JSON Lines, Parquet, Arrow, numpy, safetensors,
+    TFRecord, TFDS or webdataset tars, or a snapshot. With - it is standard input. For a JSON file, --field names the
+    key that holds the records.
     """
+    given["hints"] = (given["hints"] or {}) | given.pop("dtypes") or None
     revision = given.pop("revision")
     options = _for_writing(given)
     if not names and revision is None:
