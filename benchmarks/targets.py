@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from benchmarks import (
     arrow_tables,
+    csv_import,
     interchange_growth,
     json_lines,
     mapping,
@@ -132,6 +133,13 @@ IN_AND_OUT = [
     ),
     Ratio(
         "Arrow stream / scan", arrow_tables.STREAM, arrow_tables.STREAM, arrow_tables.SCAN, _each(0.8) | {"chat": 0.8}
+    ),
+    Ratio(
+        "CSV import / pyarrow's CSV to Parquet",
+        csv_import.IMPORT,
+        OURS,
+        csv_import.BEST,
+        dict.fromkeys(csv_import.WORKLOADS, 0.7),
     ),
     Ratio("JSON Lines import / `json.loads`", json_lines.IMPORT, OURS, json_lines.LOADS, {"rows": 0.7, "chat": 0.7}),
     Ratio("JSON Lines export / `json.dumps`", json_lines.EXPORT, OURS, json_lines.DUMPS, {}),

@@ -15,6 +15,8 @@ from snapshot_io._catalog.metadata import check_changeable, elements_of
 from snapshot_io._catalog.runs import COPIES_FOLDER, shard_name
 from snapshot_io._formats.format import GrowingFormat
 from snapshot_io._formats.listed_table import ListedTable
+from snapshot_io._ingest.hugging_face import is_dataset
+from snapshot_io._interchange.dataset_importer import DatasetImporter
 from snapshot_io._interchange.importer import Importer
 from snapshot_io._interchange.importing import (
     MakeImporter,
@@ -122,7 +124,7 @@ def convert(
     Args:
         source: A Snapshot; the path or URL of a snapshot, a file or a folder; a pattern such as "data/*.jsonl" or
             "shard-{000..127}.tar"; "-" for standard input; or a list of those. The files of a folder or a pattern are
-            taken in natural order.
+            taken in natural order. It may also be a Hugging Face Dataset or DatasetDict.
         target: The folder to make, or an fsspec URL.
         processes: How many share the import of many files, or of a large Parquet or plain JSON Lines file. A source
             that is small or can't be divided stays in the caller's, and so does a snapshot, which threads copy.
@@ -180,7 +182,7 @@ def _import(importer: Importer, run: Run, options: Options, processes: int) -> S
 def opened_source(source: Any, target: Storage, options: Options, given: _SourceOptions) -> list[View] | MakeImporter:
     """The views that a source stands for, or the importer of its files."""
     reading = _for_sources(options, given.get("source_storage_options"))
-    sources, source_format = _as_list(source), given.get("source_format")
+    sources, source_format = [source] if is_dataset(source) else _as_list(source), given.get("source_format")
     split, field, structure = given.get("split"), given.get("field"), given.get("structure")
     text = TextOptions._make(map(given.get, TextOptions._fields)).checked()
     if source_format is not None:
@@ -189,6 +191,11 @@ def opened_source(source: Any, target: Storage, options: Options, given: _Source
         raise TypeError(f"split must be the name of one, such as 'train', not {split!r}")
     if field is not None and not isinstance(field, str):
         raise TypeError(f"field must be the key that holds a JSON file's records, such as 'data', not {field!r}")
+    if is_dataset(source):
+        text.refuse_unused("a dataset", "the source")
+        if source_format is not None or field is not None or structure is not None:
+            raise ValueError("A Hugging Face dataset has no source_format, field or structure. Leave those out.")
+        return lambda request: DatasetImporter(source, request._replace(format="dataset", split=split))
     if structure is not None and any(isinstance(source, Snapshot) for source in sources):
         raise ValueError("structure= is for a path. Pass it to open() instead.")
     if source_format is None and (first := _snapshot_at(sources[0], reading, structure)) is not None:
