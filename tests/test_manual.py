@@ -1,12 +1,12 @@
 """The code in the manual and the examples runs, and the manual's figures are the recorded ones."""
 
+import inspect
 import json
 import re
 import subprocess
 import sys
 
 import pytest
-from PIL import Image
 
 import snapshot_io as sio
 from tests.support.optional import need
@@ -14,32 +14,19 @@ from tests.support.pages import ROOT, run_page
 
 NEEDS = {
     "tensorflow": "tensorflow",
-    "recipes": "fsspec",
-    "README": "pyarrow duckdb",
     "importing": "pyarrow duckdb pandas polars",
+    "tables-and-arrays": "pyarrow h5py",
     "frameworks": "torchdata jax grain",
+    "sequences": "torch",
     "train_classifier": "torchdata",
     "train_language_model": "jax",
 }
-PAGES = ["README.md", "docs/basics.md"]
-SLOW_PAGES = [
-    f"docs/{name}.md"
-    for name in (
-        "importing-and-exporting",
-        "file-formats",
-        "recipes",
-        "writing",
-        "values",
-        "records",
-        "reading",
-        "views",
-        "guarantees",
-        "command-line",
-        "tensorflow",
-        "training",
-        "frameworks",
-    )
-]
+QUICK_PAGES = ["README.md", "docs/basics.md"]
+# tests/ray runs docs/remote.md, which needs a store and a cluster.
+SLOW_PAGES = sorted(
+    {f"docs/{page.name}" for page in ROOT.glob("docs/*.md") if re.search("```python|\nsnapshot-io ", page.read_text())}
+    - {*QUICK_PAGES, "docs/remote.md"}
+)
 
 
 def need_for(name):
@@ -48,26 +35,10 @@ def need_for(name):
             need(module)
 
 
-def make_the_readers_files(folder):
-    """What the README supposes that its reader has."""
-    (line,) = re.findall(r"lines like `(.*?)`", (ROOT / "README.md").read_text())
-    (folder / "chat.jsonl").write_text(f"{line}\n" * 20)
-    for name in ("cat", "dog"):
-        (folder / "photos" / name).mkdir(parents=True)
-        Image.new("RGB", (8, 8)).save(folder / "photos" / name / "1.jpg")
-
-
-@pytest.mark.parametrize("page", [*PAGES, *(pytest.param(page, marks=pytest.mark.slow) for page in SLOW_PAGES)])
+@pytest.mark.parametrize("page", [*QUICK_PAGES, *(pytest.param(page, marks=pytest.mark.slow) for page in SLOW_PAGES)])
 def test_page(page, tmp_path):
     need_for(page)
-    if page == "README.md":
-        make_the_readers_files(tmp_path)
     assert run_page(page, tmp_path)
-
-
-def test_no_page_with_code_is_left_out():
-    with_code = {f"docs/{page.name}" for page in ROOT.glob("docs/*.md") if "```python" in page.read_text()}
-    assert with_code <= {*PAGES, *SLOW_PAGES, "docs/remote.md"}
 
 
 @pytest.mark.slow
@@ -85,13 +56,44 @@ def anchors_in(page):
     return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
 
 
-def test_links_lead_somewhere_and_the_api_page_is_complete():
+def test_links_lead_somewhere():
     for page in [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")]:
         for name, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text()):
             target = page.parent / name if name else page
             assert target.exists(), f"{page.name} links to {name}"
             assert not anchor or anchor in anchors_in(target), f"{page.name} links to {name}#{anchor}"
-    assert [name for name in dir(sio) if f"`{name}" not in (ROOT / "docs/api.md").read_text()] == []
+
+
+def test_the_readme_links_to_every_page():
+    linked = re.findall(r"\]\(docs/([\w-]+\.md)\)", (ROOT / "README.md").read_text())
+    assert set(linked) == {page.name for page in ROOT.glob("docs/*.md")}
+
+
+def test_the_api_page_has_every_name_and_member():
+    page = (ROOT / "docs/api.md").read_text()
+    members = [name for kind in (sio.Snapshot, sio.Writer, sio.Loader) for name in vars(kind) if name[0] != "_"]
+    assert [name for name in [*dir(sio), *members] if not re.search(rf"`{name}[`(]", page)] == []
+
+
+def test_the_api_page_shows_only_arguments_that_exist():
+    calls = re.findall(r"`(\w+)\((.*?)\)`", (ROOT / "docs/api.md").read_text())
+    public = {name: getattr(sio, name) for name in dir(sio)} | vars(sio.Snapshot)
+    # Writer's own `write` has the name of the function.
+    calls = [(name, arguments) for name, arguments in calls if name in public and arguments != "element"]
+    assert len(calls) > 30
+    for name, arguments in calls:
+        shown = set(re.findall(r"\w+", arguments)) - {"options"}
+        assert shown <= set(inspect.signature(public[name]).parameters), name
+
+
+def test_the_command_line_page_has_every_command_and_only_options_that_exist():
+    from snapshot_io._cli.commands import main
+
+    page = (ROOT / "docs/command-line.md").read_text()
+    assert [name for name in main.commands if f"`{name}`" not in page] == []
+    parameters = [parameter for command in main.commands.values() for parameter in command.params]
+    options = {name for parameter in parameters for name in [*parameter.opts, *parameter.secondary_opts]}
+    assert set(re.findall(r"--\w[\w-]*", page)) - options == {"--help"}
 
 
 @pytest.mark.parametrize("page", ["docs/architecture.md", "CONTRIBUTING.md"])

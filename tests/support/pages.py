@@ -21,7 +21,7 @@ def run_page(page, folder):
         for language, code in blocks
         if language == "sh"
         for line in code.splitlines()
-        if line.startswith("snapshot-io ")
+        if re.match(r"(.*\| )?snapshot-io ", line)
     ]
     files = {"page.py": ""}
     for code in scripts:
