@@ -1,4 +1,4 @@
-"""From results to results.json, which keeps all of them, and to the chart and the main figures in docs/benchmarks.md."""
+"""From results to results.json, which keeps them all, and to the chart and the main tables of docs/benchmarks.md."""
 
 import json
 from collections.abc import Iterator, Mapping
