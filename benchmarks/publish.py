@@ -67,6 +67,14 @@ def _formats(results: Results) -> Iterator[str]:
     yield from _table(_transposed(_ratios(results, targets.OTHER_COLUMNS)), "These are other kinds of column.")
 
 
+def _preparing(results: Results) -> Iterator[str]:
+    """Suites with data of their own get a table of their own."""
+    rows = _ratios(results, targets.IN_AND_OUT)
+    usual = {title: cells for title, cells in rows.items() if set(cells) & set(ALL)}
+    yield from _table(usual)
+    yield from _table({title: cells for title, cells in rows.items() if title not in usual})
+
+
 def _stores(results: Results) -> Iterator[str]:
     yield from _table(_ratios(results, targets.FROM_A_STORE))
     costs = {
@@ -93,7 +101,7 @@ def _scale(results: Results) -> Iterator[str]:
         large = [peak[interchange_growth.LARGE] for peak in peaks]
         most = max(peak[interchange_growth.LARGE] / peak[interchange_growth.SMALL] for peak in peaks)
         yield (
-            f"Imports and exports of {interchange_growth.LARGE} peak at {min(large):.0f} to {max(large):.0f} MiB, "
+            f"Conversions and exports of {interchange_growth.LARGE} peak at {min(large):.0f} to {max(large):.0f} MiB, "
             f"which is at most {most:.2f} times their peak with a tenth as many.\n"
         )
     caption = "This is the cost of opening a snapshot and taking one rank's first shuffled batch. Its shards are links."
@@ -108,7 +116,7 @@ def tables(report: dict[str, Any]) -> str:
         "Beside other formats": _formats(results),
         "Beside other loaders": _table(_ratios(results, targets.BESIDE_LOADERS)),
         "Object stores": _stores(results),
-        "Importing and exporting": _table(_ratios(results, targets.IN_AND_OUT)),
+        "Importing, preparing and exporting": _preparing(results),
         "Beside TensorFlow, in its format": _table(_ratios(results, targets.BESIDE_TENSORFLOW)),
         "Views and revisions": _ourselves(results),
         "Shuffle quality": _table(results.get(QUALITY, {}), sorted_data),
