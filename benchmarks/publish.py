@@ -119,6 +119,7 @@ def tables(report: dict[str, Any]) -> str:
         "Importing, preparing and exporting": _preparing(results),
         "Beside TensorFlow, in its format": _table(_ratios(results, targets.BESIDE_TENSORFLOW)),
         "Views and revisions": _ourselves(results),
+        "Windows of recordings": _table(_ratios(results, targets.BESIDE_H5PY)),
         "Shuffle quality": _table(results.get(QUALITY, {}), sorted_data),
         "Large data": _scale(results),
     }
