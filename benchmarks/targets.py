@@ -20,6 +20,7 @@ from benchmarks import (
 from benchmarks.data import FLAT, T5
 from benchmarks.loaders import BEST, MEASURES
 from benchmarks.python_path import OF_PHRASES, PURE, RELEASE
+from benchmarks.shuffling import FIRST_BATCH, QUALITY
 from benchmarks.store_server import LATENCY
 from benchmarks.suites import OURS, UNCOMPRESSED
 from benchmarks.tensorflow_format import COMPRESSIONS, INFLATING, OWN_FILES
@@ -202,6 +203,26 @@ def history_costs(results: dict[str, Any]) -> Iterator[tuple[str, float, float]]
         yield title, figures[revisions.VALUE] / figures[revisions.BESIDE], revisions.MOST[title]
 
 
+def _limits(results: dict[str, Any]) -> Iterator[tuple[str, float, float]]:
+    """The other figures for which lower is better: title, value, and the most allowed."""
+    yield from history_costs(results)
+    for action, peak in results.get(interchange_growth.MEASURE, {}).items():
+        growth = peak[interchange_growth.LARGE] / peak[interchange_growth.SMALL]
+        yield f"Peak at ten times the size, {action}", growth, PEAK_GROWTH
+    for action, peak in results.get("growth in peak MiB", {}).items():
+        yield f"Peak at ten times the size, {action}", peak["3 GB"] / peak["0.3 GB"], PEAK_GROWTH
+        yield f"Peak above numpy's in MiB, {action}", max(peak.values()) - peak["import numpy"], PEAK_MIB
+    for size, figures in results.get(FIRST_BATCH, {}).items():
+        *times, peak = figures.values()
+        most = FIRST_BATCH_GROWTH * times[0]
+        if size == "10 TB":
+            most = min(most, FIRST_BATCH_SECONDS)
+        yield f"Slowest first batch in s, {size}", max(times), most
+        yield f"Peak of the first batch in MB, {size}", peak, FIRST_BATCH_MB
+    for seconds in results.get("import in seconds", {}).values():
+        yield from ((f"Import of {name} / numpy", seconds[name] / seconds["numpy"], IMPORT) for name in seconds)
+
+
 def summary(results: dict[str, Any]) -> Iterator[str]:
     """A line for each ratio that was measured."""
     tables = BESIDE_PEERS, BESIDE_OURSELVES, BESIDE_LOADERS, IN_AND_OUT, OTHER_COLUMNS, BESIDE_TENSORFLOW, FROM_A_STORE
@@ -217,9 +238,8 @@ def summary(results: dict[str, Any]) -> Iterator[str]:
         for title, value, most in store_costs(figures):
             verdict = "" if most is None else f" ({'MISSES ' * (value > most)}{most:g})"
             yield f"{title.replace('`', '')}, {name}: {value:.4g}{verdict}"
-    for title, value, most in history_costs(results):
-        yield f"{title.replace('`', '')}: {value:.3g} ({'MISSES ' * (value > most)}{most:g})"
-    for action, peak in results.get(interchange_growth.MEASURE, {}).items():
-        growth = peak[interchange_growth.LARGE] / peak[interchange_growth.SMALL]
-        verdict = f"{'MISSES ' * (growth >= PEAK_GROWTH)}{PEAK_GROWTH}"
-        yield f"Peak at ten times the size, {action}: {growth:.2f} ({verdict})"
+    for title, value, most in _limits(results):
+        yield f"{title.replace('`', '')}: {value:.3g} ({'MISSES ' * (value > most)}{most:.3g})"
+    if shuffles := results.get(QUALITY):
+        classes = shuffles["The default"]["classes in a batch"]
+        yield f"Classes in a shuffled batch: {classes:.0f} ({'MISSES ' * (classes < LEAST_CLASSES)}{LEAST_CLASSES})"

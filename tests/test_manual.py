@@ -2,6 +2,7 @@
 
 import inspect
 import json
+import os
 import re
 import subprocess
 import sys
@@ -43,8 +44,10 @@ def test_page(page, tmp_path):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("example", sorted(path.name for path in ROOT.glob("examples/*.py")))
-def test_example(example, tmp_path):
+def test_example(example, tmp_path, monkeypatch):
     need_for(example)
+    if os.environ.get("CI"):
+        monkeypatch.setenv("HF_HUB_OFFLINE", "1")
     output = subprocess.check_output([sys.executable, ROOT / "examples" / example], cwd=tmp_path, text=True)
     assert output
     if example.startswith("train"):

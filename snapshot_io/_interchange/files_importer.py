@@ -20,7 +20,15 @@ from snapshot_io._catalog.discovery import ending_of, kind_by_name
 from snapshot_io._catalog.runs import is_litter
 from snapshot_io._columns.batches import rows_of
 from snapshot_io._columns.columns import TensorSpec
-from snapshot_io._interchange.importer import Elements, FileColumns, Importer, ImportRequest, Pieces, Section, SourceBatch
+from snapshot_io._interchange.importer import (
+    Elements,
+    FileColumns,
+    Importer,
+    ImportRequest,
+    Pieces,
+    Section,
+    SourceBatch,
+)
 from snapshot_io._interchange.json_survey import JsonSurvey
 from snapshot_io._interchange.jsonl_importer import JsonFile
 from snapshot_io._interchange.listing import Listing, files_in, without_snapshots
