@@ -20,6 +20,7 @@ from snapshot_io._schema.field_type import FieldType
 from snapshot_io._schema.kinds import RecordType
 from snapshot_io._schema.selection import Edits, branches, column_paths
 from snapshot_io._storage.locate import PathLike, storage_at
+from snapshot_io._views.composed import part_of
 from snapshot_io._views.concat import ConcatTable
 from snapshot_io._views.snapshot import Snapshot, view_of
 from snapshot_io._views.view import View, origins_of
@@ -78,15 +79,16 @@ def revise(
         edits, copied = _edits(base.outline.root, schema.root, paths)
         gone = Deletions.of(stays)
         fragments = [_revised(fragment, stays, gone, edits, base) for fragment in fragments_in(base.record)]
-        if copied is None and wanted.length():
-            run.progress.expect(wanted.length())
-            shards, schema = run.write(wanted)
-            fragments.append(Fragment(shards, 0))
-        elif copied and wanted.length():
+        if copied and wanted.length():
             run.progress.expect(wanted.length())
             shards, written = run.write(wanted.projected(wanted.projection.select([(key,) for key in copied])))
             fragments.append(Fragment(shards, 0, fields=Fields.named(copied)))
             schema = schema.with_root(RecordType({}, {**schema.root.members, **written.root.members}, schema.declared))
+        elif uncovered := list(_uncovered(fragments, wanted.length())):
+            run.progress.expect(sum(stop - start for start, stop in uncovered))
+            for start, stop in uncovered:
+                shards, schema = run.write(wanted.in_order(part_of(wanted.order, start, stop)))
+                fragments.append(Fragment(shards, start))
         record = run.record(base, fragments, _gaps(base, stays, run.latest), schema, origins_of(wanted))
         record.manifest.metadata = _metadata_of(wanted, base) if metadata is None else options.metadata_json
         return run.commit(record, base)
@@ -174,14 +176,14 @@ def _traced(view: View, base: ListedTable) -> tuple[Array, dict[Path, Path]]:
     return stays, {path: old for route in routes for path, old in route.paths.items()}
 
 
-def _edits(old: FieldType, new: FieldType, paths: dict[Path, Path]) -> tuple[Edits | None, list[str] | None]:
-    """The edits to the stored fields, or None if they stay as they are. And the keys to copy, or None for all."""
+def _edits(old: FieldType, new: FieldType, paths: dict[Path, Path]) -> tuple[Edits | None, list[str]]:
+    """The edits to the stored fields, or None if they stay as they are. And the keys to copy."""
     new_paths = [path for path, _ in branches(new)]
     if new.spec == old.spec and all(paths.get(path) == path for path in new_paths):
         return None, []
     edits: dict[Path, str | None] = {(key,): None for key in old.keys} if old.is_dict else {}
     if not (old.is_dict and new.is_dict):
-        return edits, None
+        return edits, []
     copied = []
     for key, member in new.members.items():
         own = [(key,), *(path for path, _ in branches(member, (key,)))]
@@ -210,6 +212,15 @@ def _revised(fragment: Fragment, stays: Array, gone: Deletions, edits: Edits | N
         fields = (fields or Fields.named(root.keys if root.is_dict else ())).then(edits)
     deleted = fragment.deleted if own.all() else fragment.deleted.after(own)
     return Fragment(fragment.shards, int(gone.positions(np.array([fragment.first]))[0]), deleted, fields)
+
+
+def _uncovered(fragments: list[Fragment], length: int) -> Iterator[tuple[int, int]]:
+    """The ranges of elements of which no stored field is left. They are no dicts, or lack all the fields that stay."""
+    done = 0
+    for start, stop in [*sorted((own.first, own.first + own.length) for own in fragments if own.is_used), (length, 0)]:
+        if done < start:
+            yield done, start
+        done = max(done, stop)
 
 
 def _gaps(base: ListedTable, stays: Array, latest: ListedTable) -> Deletions:

@@ -117,6 +117,18 @@ def test_a_dropped_field_does_not_come_back_under_its_name(path, snap):
     assert snap.to_numpy()["text"].tolist() == list(range(61))
 
 
+def test_elements_stay_that_have_none_of_the_fields_that_are_left(path):
+    expected = []
+    for number, key in enumerate("abcd"):
+        snap = sio.write(path, [{key: number}] * 2, mode="append")
+        sio.revise(path, snap.rename({key: key.upper()}))
+        expected += [{"C": number} if key == "c" else {}] * 2
+    sio.write(path, [{"e": 1}], mode="append")
+    for key, elements in {"C": [*expected, {}], "e": [{}] * 8 + [{"e": 1}]}.items():
+        assert_same(sio.revise(path, sio.open(path, revision=9).select(key)), elements)
+        assert_same(sio.compact(path), elements)
+
+
 def test_revised_fields_need_dicts(path, snap):
     sio.revise(path, snap.select("id"))
     with pytest.raises(sio.SpecError, match="have to be dicts"):
