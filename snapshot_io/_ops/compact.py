@@ -6,6 +6,7 @@ fields of the others are written anew, together. So a field that was added to la
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from contextlib import closing
 from dataclasses import dataclass
 from functools import partial
 from itertools import groupby, pairwise
@@ -39,6 +40,7 @@ from snapshot_io._write.revision_run import RevisionRun
 # Shuffles keep the size that they go by, and so loaders their states, unless it is this far off.
 _TOLERATED_RATIO = 1.5
 _Keys = frozenset[str] | None  # Some keys of the elements, or with None all of each.
+_Contents = tuple[bool, list[dict[tuple[int, int], int]]]
 
 
 def compact(
@@ -132,23 +134,26 @@ def _surveyed(table: ListedTable, shard_bytes: int) -> list[_Stored]:
             is_full = 2 * shard.stored_bytes >= shard_bytes or 2 * shard.index_body_bytes >= MAX_INDEX_BYTES
             is_clean = fragment.is_used and start < stop and not has_deleted
             found.append(_Stored(shard, start, stop, fragment.fields, has_deleted, is_clean, is_full))
-    for _, own in groupby(sorted(found, key=lambda one: one.shard.name), lambda one: one.shard.name.rpartition("/")[0]):
-        _look_into(list(own), table.storage)
+    # A writer's shards share a folder.
+    by_name = sorted(found, key=lambda one: one.shard.name)
+    by_writer = (list(own) for _, own in groupby(by_name, lambda one: one.shard.name.rpartition("/")[0]))
+    writers = [own for own in by_writer if any(one.is_clean for one in own)]
+    tasks = (partial(_contents, table.storage, one) for own in writers for one in own)
+    with closing(run_ahead(tasks, table.storage.parallel_reads)) as contents:
+        for own in writers:
+            _look_into(own, contents)
     return found
 
 
-def _look_into(shards: list[_Stored], storage: Storage) -> None:
+def _look_into(shards: list[_Stored], contents: Iterator[_Contents]) -> None:
     """Find the dropped fields and the dictionaries of one writer's shards.
 
     A dictionary holds bytes of the one block that it was trained on, and is copied into later shards. That block lies
     after the last that uses the column's previous dictionary, and no later than the first that uses this one.
     """
-    if not any(one.is_clean for one in shards):
-        return
     since: dict[tuple[int, int], int] = defaultdict(int)
     trained_on: dict[int, Sequence[_Stored]] = {}
-    contents = run_ahead((partial(_contents, storage, one) for one in shards), storage.parallel_reads)
-    for number, (one, (has_dropped, blocks)) in enumerate(zip(shards, contents, strict=True)):
+    for number, (one, (has_dropped, blocks)) in enumerate(zip(shards, contents, strict=False)):
         one.is_clean &= not has_dropped
         for place, uses in enumerate(blocks):
             for column, id in uses.items():
@@ -158,7 +163,7 @@ def _look_into(shards: list[_Stored], storage: Storage) -> None:
         one.trained_on = [trained_on[id] for id in {id for uses in blocks for id in uses.values()}]
 
 
-def _contents(storage: Storage, one: _Stored) -> tuple[bool, list[dict[tuple[int, int], int]]]:
+def _contents(storage: Storage, one: _Stored) -> _Contents:
     """Whether a shard has a dropped field, and for each block the dictionary of each column and codec that has one."""
     shard, where = one.shard, storage.describe(one.shard.name)
     if one.start == one.stop and not one.has_deleted:
