@@ -385,11 +385,13 @@ class Unused:
                     lists[name] = _read(storage, name, Manifest).shards
         holders, spared = list(lists), set()
         for name in self.files if storage.can_lock else ():
+            # With no stored list after it, a revision's is the start of the latest's.
             place = bisect.bisect(holders, name)
-            is_listed = name.endswith(".revision") and place < len(holders)
-            if is_listed and _is_held(storage, lists[holders[place]], int(found[name][2])):
-                spared |= {name, holders[place]}
-                self.held.update(shard.name for shard in lists[holders[place]])
+            holder = holders[place] if place < len(holders) else ""
+            shards = lists.get(holder, history.record.manifest.shards)
+            if name.endswith(".revision") and _is_held(storage, shards, int(found[name][2])):
+                spared |= {name, holder}
+                self.held.update(shard.name for shard in shards)
         self.files = sorted(set(self.files) - spared, key=lambda name: name.endswith(".shards"))
         self.shards = {shard.name for own in lists.values() for shard in own} - self.in_use - self.held
 

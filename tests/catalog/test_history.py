@@ -156,6 +156,20 @@ def test_a_reader_that_comes_during_a_removal_keeps_its_files(path, monkeypatch)
 
 
 @holds_bytes
+def test_such_a_reader_keeps_them_also_when_later_revisions_let_go_of_them(path, monkeypatch):
+    appended(path, 2)
+    swap, readers = LocalStorage.swap, []
+    with monkeypatch.context() as patch:
+        patch.setattr(LocalStorage, "swap", lambda *arguments: (readers.append(sio.open(path, 1)), swap(*arguments)))
+        sio.prune(path, keep=1, delete=True)
+    sio.compact(path)
+    sio.prune(path, keep=1, delete=True)
+    assert (list(readers.pop()), numbers(path)) == ([0], [3])
+    sio.prune(path, delete=True)
+    assert len(contents(path)) == 3
+
+
+@holds_bytes
 def test_a_removal_that_comes_before_the_hold_is_noticed(path, monkeypatch):
     sio.write(path, [1])
     hold = LocalStorage.hold
