@@ -166,8 +166,8 @@ def _look_into(shards: list[_Stored], contents: Iterator[_Contents]) -> None:
 def _contents(storage: Storage, one: _Stored) -> _Contents:
     """Whether a shard has a dropped field, and for each block the dictionary of each column and codec that has one."""
     shard, where = one.shard, storage.describe(one.shard.name)
-    if one.start == one.stop and not one.has_deleted:
-        return False, []
+    if one.start == one.stop:
+        return False, []  # It may be damaged. Without its blocks, a later dictionary only has more shards to suspect.
     with storage.open(shard.name) as file:
         check_size(file, shard, where)
         try:

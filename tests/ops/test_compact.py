@@ -121,3 +121,14 @@ def test_the_categories_of_deleted_elements_go_too(path):
         ["al", "zoe"],
         names.type,
     )
+
+
+@pytest.mark.parametrize("harm", [lambda file: file.unlink(), lambda file: file.write_bytes(b"damaged")])
+def test_a_lost_shard_goes_once_its_elements_are_deleted(path, harm):
+    sio.write(path, noise(100), **FULL)
+    harm(shard_files(path)[1])
+    ((start, stop),) = sio.verify(path).lost
+    sio.revise(path, sio.open(path)[[*range(start), *range(stop, 100)]])
+    assert_same(sio.compact(path), noise(100)[:start] + noise(100)[stop:])
+    sio.prune(path, keep=1, delete=True)
+    assert sio.verify(path).ok
