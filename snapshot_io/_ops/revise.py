@@ -89,6 +89,10 @@ def revise(
             for start, stop in uncovered:
                 shards, schema = run.write(wanted.in_order(part_of(wanted.order, start, stop)))
                 fragments.append(Fragment(shards, start))
+        if base.outline.declared and schema.root.is_dict and not schema.declared:
+            # What is zipped in was inferred. The other fields go on binding appends, as hints do.
+            members = {key: own if key in copied else own.declared(True) for key, own in schema.root.members.items()}
+            schema = schema.with_root(RecordType({}, members, False))
         record = run.record(base, fragments, _gaps(base, stays, run.latest), schema, origins_of(wanted))
         record.manifest.metadata = _metadata_of(wanted, base) if metadata is None else options.metadata_json
         return run.commit(record, base)

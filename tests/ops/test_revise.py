@@ -129,6 +129,18 @@ def test_elements_stay_that_have_none_of_the_fields_that_are_left(path):
         assert_same(sio.compact(path), elements)
 
 
+def test_declared_fields_stay_so_beside_an_inferred_one(path):
+    spec = {"ids": sio.TensorSpec((None,), "int16"), "meta": {"n": sio.TensorSpec((), "float32")}}
+    element = {"ids": [1, 2], "meta": {"n": 0.5}}
+    sio.revise(path, sio.zip(sio.write(path, [element], spec=spec), side(path, [{"score": 1}])))
+    sio.write(path, [element, element | {"score": 0.5}], mode="append")
+    snap = sio.compact(path)
+    assert snap.select("ids", "meta").spec == spec
+    assert [own.get("score") for own in snap] == [1, None, 0.5]
+    with pytest.raises(sio.SpecError, match="ids"):
+        sio.write(path, [element | {"ids": [1.5]}], mode="append")
+
+
 def test_revised_fields_need_dicts(path, snap):
     sio.revise(path, snap.select("id"))
     with pytest.raises(sio.SpecError, match="have to be dicts"):
