@@ -13,7 +13,7 @@ from snapshot_io._arrow.origins import OriginTracker, origins_for, origins_from_
 from snapshot_io._base.errors import Problem, SnapshotError, SnapshotExistsError, SpecError
 from snapshot_io._catalog.commit import Commit
 from snapshot_io._catalog.discovery import ending_of, kind_by_name, pipeline_folders, runs_with_shards
-from snapshot_io._catalog.history import History
+from snapshot_io._catalog.history import History, backups_in
 from snapshot_io._catalog.metadata import (
     drop_block_counts,
     elements_in,
@@ -69,6 +69,10 @@ def target_at(path: PathLike, storage_options: dict[str, Any] | None) -> Storage
 def _refuse_existing(storage: Storage, mode: str, metadata: bytes | None) -> None:
     if metadata is not None:
         is_refused = mode == "create"
+    elif mode != "overwrite" and backups_in(storage):
+        what = f"The snapshot at {storage.root} has lost its snapshot.metadata, and this write would discard its data."
+        advice = "Save it with `snapshot-io recover`, or replace it with {}."
+        raise SnapshotExistsError(Problem(what, advice.format('mode="overwrite"'), advice.format("--overwrite")))
     else:
         # What Dataset.snapshot wrote lies a folder further down, and can't be added to.
         is_refused = mode != "overwrite" and bool(pipeline_folders(storage))

@@ -359,3 +359,14 @@ def test_recover_never_brings_back_a_deleted_element(path, harm):
     flip(next((path / "revisions" / "latest").iterdir()), 9)
     with pytest.raises(sio.CorruptSnapshotError, match="Nothing"):
         sio.recover(path, path.with_name("again"))
+
+
+@pytest.mark.parametrize("mode", ["create", "append", "resume"])
+def test_no_write_starts_afresh_where_the_metadata_is_lost(path, snap, mode):
+    sio.revise(path, snap[1:])
+    (path / "snapshot.metadata").unlink()
+    before = contents(path)
+    with pytest.raises(sio.SnapshotExistsError, match="recover"):
+        sio.write(path, docs(1), mode=mode)
+    assert contents(path) == before
+    assert len(sio.write(path, docs(1), mode="overwrite")) == 1
