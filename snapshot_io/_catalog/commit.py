@@ -13,7 +13,7 @@ from collections.abc import Callable, Iterable, Sequence
 
 from snapshot_io._base.errors import IncompleteSnapshotError, Problem, SnapshotError, SnapshotExistsError
 from snapshot_io._base.limits import MAX_METADATA_BYTES
-from snapshot_io._catalog.history import BACKUP_FOLDER, History, backup_name, remove_other_backups, remove_unused
+from snapshot_io._catalog.history import BACKUP_FOLDER, History, backup_name, remove_unused, settle_backups
 from snapshot_io._catalog.metadata import COLUMNAR_VERSIONS, METADATA_NAME, encode_metadata, read_metadata, revision_id
 from snapshot_io._catalog.runs import (
     RunListing,
@@ -132,7 +132,7 @@ class Commit:
                 for run_id, listing in listings.items():
                     remove_run(self.storage, run_id, keep=kept, listing=listing)
                 remove_files(self.storage, replaced)
-                remove_other_backups(self.storage, record, metadata)
+                settle_backups(self.storage, record, metadata)
                 if history.number and record.manifest.revision.action in ("", "overwrite"):
                     remove_unused(self.storage)
         if lost and self._take_back(metadata):

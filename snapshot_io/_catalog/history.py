@@ -427,13 +427,16 @@ def backups_in(storage: Storage) -> list[str]:
     return sorted(name for name in _files_in(storage, BACKUP_FOLDER) if _BACKUP.fullmatch(name.rpartition("/")[2]))
 
 
-def remove_other_backups(storage: Storage, record: SnapshotMetadataRecord, metadata: bytes) -> None:
-    """For whoever has committed this record. Those of later commits stay."""
-    own, revision = backup_name(record, metadata), record.manifest.revision
+def settle_backups(storage: Storage, record: SnapshotMetadataRecord, metadata: bytes) -> None:
+    """For whoever has committed this record: leave only its backup, and those of later commits."""
+    own, revision, found = backup_name(record, metadata), record.manifest.revision, backups_in(storage)
+    # Without locks, another may have taken it for a dead writer's.
+    if revision.has_backup and own not in found and read_metadata(storage) == metadata:
+        storage.publish({own: metadata})
     same_history, first_later = (
         f"{BACKUP_FOLDER}/{revision.origin}-{end}" for end in ("", f"{revision.number + 1:08d}")
     )
     # Those that follow a first revision are named after it.
     later = f"{BACKUP_FOLDER}/{fingerprint_of(metadata)}"
-    names = (name for name in backups_in(storage) if name != own and not name.startswith(later))
+    names = (name for name in found if name != own and not name.startswith(later))
     remove_files(storage, [name for name in names if not name.startswith(same_history) or name < first_later])

@@ -77,7 +77,7 @@ def test_a_store_that_checks_the_condition_only_if_there_is_a_file(s3):
     seen, s3.refuse = set(), lenient
     for value in (1, 2):
         snap = sio.write(s3.url, [value], mode="append", storage_options=s3.options)
-    assert (list(snap), len(keys_in(s3))) == ([1, 2], 3)
+    assert (list(snap), len(keys_in(s3))) == ([1, 2], 4)  # With the file of revision 1.
 
 
 @pytest.mark.parametrize("locks", ["on", "off"])

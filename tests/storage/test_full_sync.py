@@ -1,4 +1,4 @@
-"""F_FULLFSYNC, with a stand-in for macOS."""
+"""F_FULLFSYNC and holds without locks on bytes, with a stand-in for macOS."""
 
 import errno
 import os
@@ -25,6 +25,7 @@ def play_macos(monkeypatch, code=None):
 
     monkeypatch.setattr("fcntl.F_FULLFSYNC", F_FULLFSYNC, raising=False)
     monkeypatch.setattr("fcntl.fcntl", fcntl)
+    monkeypatch.setattr("snapshot_io._storage.system_posix._LOCKS_BYTES", False)
     monkeypatch.setattr(os, "fsync", lambda descriptor: plain.append(os.fstat(descriptor).st_ino))
     return full, plain
 
@@ -45,3 +46,13 @@ def test_a_full_sync_that_fails_is_an_error(path, monkeypatch):
         sio.write(path, [2], mode="overwrite")
     assert caught.value.errno == errno.EIO
     assert list(sio.open(path)) == [1]
+
+
+def test_a_reader_holds_its_revision_by_the_whole_shard(path, monkeypatch):
+    play_macos(monkeypatch)
+    reader = sio.write(path, [1])
+    sio.write(path, [2], mode="overwrite")
+    assert (list(reader), len(sio.history(path))) == ([1], 2)
+    del reader
+    sio.prune(path, keep=1, delete=True)
+    assert len(sio.history(path)) == 1

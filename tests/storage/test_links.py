@@ -181,7 +181,8 @@ def test_s3_through_a_proxy_with_its_own_authority(web, secure, certificate, fil
         storage = bucket.storage()
     files.check(storage)
     tunnels = [(request.path, request.headers["Proxy-Authorization"]) for request in web.requests]
-    assert (tunnels, left) == ([(secure.host, "Basic dXNlcjpzZXNhbWU=")] * 8, [])
+    assert (set(tunnels), left) == ({(secure.host, "Basic dXNlcjpzZXNhbWU=")}, [])
+    assert len(tunnels) >= len(secure.requests) >= 8, "each request has a tunnel, and so does each retry"
 
 
 def test_a_proxy_for_plain_http_is_not_bypassed(web, tmp_path, files, left):
