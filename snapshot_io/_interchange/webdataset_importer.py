@@ -10,7 +10,7 @@ import posixpath
 import re
 import tarfile
 import tempfile
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from itertools import groupby
@@ -30,6 +30,7 @@ _PART_OF_A_FILE = b"M"  # In a tar of several volumes.
 _KEY = "__key__"
 _PIECE_BYTES, _PIECE_SAMPLES = MIB, 1024
 _GATHERED = "gathered"
+_BUCKETS = 1024
 _MOST_LINKS = 40  # In a chain, as in Linux.
 _ABOUT_THE_TAR = re.compile(r"(\./)?(__[^/]*__($|/)|__MACOSX/)")
 _NOTE = re.compile(
@@ -208,19 +209,40 @@ def _piece(samples: list[_Sample], file: SourceFile) -> Elements:
     return Elements(elements, file, lambda row: samples[row].place)
 
 
+class _EndingsByKey:
+    """The latest endings of each key of one tar, in 12 bytes a key: its hash, and the number of its set of endings."""
+
+    def __init__(self) -> None:
+        self._buckets: defaultdict[int, bytearray] = defaultdict(bytearray)
+        self._numbers: dict[frozenset[str], int] = {}
+        self._sets: list[frozenset[str]] = []
+
+    def _place(self, key: str) -> tuple[bytearray, bytes]:
+        return self._buckets[hash(key) % _BUCKETS], hash(key).to_bytes(8, "little", signed=True)
+
+    def get(self, key: str) -> frozenset[str] | None:
+        bucket, hashed = self._place(key)
+        at = bucket.rfind(hashed)
+        return None if at < 0 else self._sets[int.from_bytes(bucket[at + 8 : at + 12], "little")]
+
+    def put(self, key: str, endings: frozenset[str]) -> None:
+        if (number := self._numbers.setdefault(endings, len(self._sets))) == len(self._sets):
+            self._sets.append(endings)
+        bucket, hashed = self._place(key)
+        bucket += hashed + number.to_bytes(4, "little")
+
+
 class _SeenEndings:
     """The endings that each key has had, in the tar that is being read and in the one before it."""
 
     def __init__(self) -> None:
         self._file: SourceFile | None = None
-        self._endings: dict[str, frozenset[str]] = {}
-        self._earlier: dict[str, frozenset[str]] = {}
-        self._shared: dict[frozenset[str], frozenset[str]] = {}
+        self._endings, self._earlier = _EndingsByKey(), _EndingsByKey()
 
     def is_apart(self, sample: _Sample, file: SourceFile) -> bool:
         """Whether it is more of an earlier sample. A key that comes again with one of its endings is a new one."""
         if file is not self._file:
-            self._file, self._earlier, self._endings = file, self._endings, {}
+            self._file, self._earlier, self._endings = file, self._endings, _EndingsByKey()
         own = frozenset(sample.members)
         earlier = self._earlier.get(sample.key)
         # Keys may start anew in each tar, with a JPEG in one and a PNG in the next.
@@ -228,8 +250,8 @@ class _SeenEndings:
             reason = f"the sample {sample.key!r} has other files in the tar before this one"
             advice = "Put each sample's files in one tar, or convert the tars one by one."
             raise file.unsupported(sample.place, reason, advice)
-        is_apart = own.isdisjoint(self._endings.get(sample.key, own))
-        self._endings[sample.key] = self._shared.setdefault(own, own)
+        is_apart = own.isdisjoint(self._endings.get(sample.key) or own)
+        self._endings.put(sample.key, own)
         return is_apart
 
 
