@@ -213,7 +213,9 @@ class ConcatTable(ComposedTable):
             yield self.sources[number], chosen, positions[chosen] - self._starts[number]
 
     def read(self, starts: Array, stops: Array, columns: Sequence[int], in_a_pass: bool = False) -> Chunk:
-        cuts = self.cuts
+        cuts, first = self.cuts, self._source_at(starts[0])
+        if len(starts) == 1 and stops[0] <= self._starts[first + 1]:  # As in a scan, where each call of numpy counts.
+            return self._reader(first, columns).read(starts - cuts[first], stops - cuts[first], in_a_pass)
         starts, stops, numbers = cut_ranges(cuts, starts, stops)
         groups = dict(equal_groups(numbers))
         reads = [

@@ -130,8 +130,9 @@ class RevisedTable(ListedTable):
         return self._selection(bisect.bisect_right(self._cut_list, position) - 1, columns)
 
     def read(self, starts: Array, stops: Array, columns: Sequence[int], in_a_pass: bool = False) -> Chunk:
-        if len(self._cut_list) == 2:
-            return self._read_section(0, starts, stops, columns, in_a_pass)
+        first = bisect.bisect_right(self._cut_list, starts[0]) - 1
+        if len(self._cut_list) == 2 or (len(starts) == 1 and stops[0] <= self._cut_list[first + 1]):
+            return self._read_section(first, starts, stops, columns, in_a_pass)
         starts, stops, sections = cut_ranges(self._cuts, starts, stops)
         groups = dict(equal_groups(sections))
         chunks = self.side_by_side(
