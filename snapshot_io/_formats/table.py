@@ -22,7 +22,7 @@ from snapshot_io._base.limits import MIB
 from snapshot_io._base.profiling import timed
 from snapshot_io._base.threads import run_ahead
 from snapshot_io._columns.columns import Chunk, as_varlen, cast_column, encoded_strings, interleaved, join_chunks
-from snapshot_io._columns.containers import VarLen, equal_groups, offsets_of, ranges_joined, ranges_of
+from snapshot_io._columns.containers import VarLen, cut_ranges, equal_groups, offsets_of, ranges_joined, ranges_of
 from snapshot_io._columns.dtypes import INT64, Array
 from snapshot_io._schema.schema import Schema
 from snapshot_io._storage.base import Storage
@@ -35,6 +35,7 @@ Range = tuple[int, int]  # Positions from a start up to, but without, a stop.
 
 join = timed("decode")(join_chunks)
 take = timed("decode")(Chunk.take)
+interleave = timed("decode")(interleaved)
 
 
 @dataclass(frozen=True)
@@ -186,6 +187,22 @@ class Table(ABC):
         """The results of some reads of the tables under this one, whose waits overlap."""
         threads = min(len(reads), self.costs.parallel_reads)
         return list(run_ahead(reads, threads)) if threads > 1 else [read() for read in reads]
+
+    def read_across(
+        self, cuts: Array, starts: Array, stops: Array, read: Callable[[int, Array, Array], Chunk]
+    ) -> Chunk:
+        """A read of a table that has pieces between `cuts`. `read` gets a piece's number, and the ranges in it."""
+        first = bisect.bisect_right(cuts.data, int(starts[0])) - 1
+        # A scan has one range, and there each call of numpy counts.
+        if len(cuts) == 2 or (len(starts) == 1 and stops[0] <= cuts[first + 1]):
+            return read(first, starts, stops)
+        starts, stops, numbers = cut_ranges(cuts, starts, stops)
+        groups = dict(equal_groups(numbers))
+        chunks = self.side_by_side([partial(read, number, starts[own], stops[own]) for number, own in groups.items()])
+        if (numbers[1:] >= numbers[:-1]).all():
+            return join(chunks)
+        places = offsets_of(stops - starts)
+        return interleave(chunks, [ranges_joined(places[own], places[own + 1]) for own in groups.values()])
 
     def holders(self, positions: Array, column: int) -> list[Holder]:
         """The tables under this one that `shapes` and `read_items` turn to."""

@@ -14,9 +14,8 @@ import numpy as np
 from snapshot_io._base.allocator import RECYCLER
 from snapshot_io._base.caches import cached_property
 from snapshot_io._base.limits import MIB
-from snapshot_io._base.profiling import timed
 from snapshot_io._catalog.labels import joined_metadata
-from snapshot_io._columns.columns import Chunk, fixed_bytes, interleaved
+from snapshot_io._columns.columns import Chunk, fixed_bytes
 from snapshot_io._columns.containers import ranges_joined
 from snapshot_io._columns.dtypes import INT64, Array
 from snapshot_io._formats.table import Blocks, Info, Placement, ReadCosts, Table
@@ -30,8 +29,6 @@ if TYPE_CHECKING:
 Chunks = Generator[Chunk, None, None]
 
 _NAMES_SHOWN = 4
-
-interleave = timed("decode")(interleaved)
 
 
 class ComposedTable(Table):

@@ -15,9 +15,9 @@ from snapshot_io._base.caches import Cache, cached_property
 from snapshot_io._base.limits import KIB, MIB
 from snapshot_io._base.threads import run_ahead
 from snapshot_io._columns.columns import Chunk, fixed_bytes
-from snapshot_io._columns.containers import cut_ranges, equal_groups, offsets_of, ranges_joined
+from snapshot_io._columns.containers import offsets_of
 from snapshot_io._columns.dtypes import INT64, Array
-from snapshot_io._formats.table import Blocks, Holder, Placement, Table, join
+from snapshot_io._formats.table import Blocks, Holder, Placement, Table, interleave
 from snapshot_io._order.base import Order, OrderExtent, SourceOrder, chained, group_by_piece
 from snapshot_io._order.mix import Mixture
 from snapshot_io._order.permutation import scramble
@@ -29,7 +29,6 @@ from snapshot_io._views.composed import (
     ComposedTable,
     chunk_length,
     chunks_of,
-    interleave,
     is_cheap_in_pieces,
     part_of,
     read_in_order,
@@ -213,22 +212,11 @@ class ConcatTable(ComposedTable):
             yield self.sources[number], chosen, positions[chosen] - self._starts[number]
 
     def read(self, starts: Array, stops: Array, columns: Sequence[int], in_a_pass: bool = False) -> Chunk:
-        cuts, first = self.cuts, self._source_at(starts[0])
-        if len(starts) == 1 and stops[0] <= self._starts[first + 1]:  # As in a scan, where each call of numpy counts.
-            return self._reader(first, columns).read(starts - cuts[first], stops - cuts[first], in_a_pass)
-        starts, stops, numbers = cut_ranges(cuts, starts, stops)
-        groups = dict(equal_groups(numbers))
-        reads = [
-            partial(
-                self._reader(number, columns).read, starts[own] - cuts[number], stops[own] - cuts[number], in_a_pass
-            )
-            for number, own in groups.items()
-        ]
-        chunks = self.side_by_side(reads)
-        if (numbers[1:] >= numbers[:-1]).all():
-            return join(chunks)
-        places = offsets_of(stops - starts)
-        return interleave(chunks, [ranges_joined(places[own], places[own + 1]) for own in groups.values()])
+        def read(number: int, starts: Array, stops: Array) -> Chunk:
+            first = self._starts[number]
+            return self._reader(number, columns).read(starts - first, stops - first, in_a_pass)
+
+        return self.read_across(self.cuts, starts, stops, read)
 
     def read_one(self, position: int, columns: Sequence[int]) -> list[Any]:
         number = self._source_at(position)

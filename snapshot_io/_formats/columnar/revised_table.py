@@ -14,15 +14,15 @@ from snapshot_io._base.caches import Cache, cached_property
 from snapshot_io._base.errors import Malformed, corrupt
 from snapshot_io._catalog.metadata import METADATA_NAME, raw_bytes_of
 from snapshot_io._catalog.runs import stray_notes, unlisted_files
-from snapshot_io._columns.columns import Chunk, interleaved
-from snapshot_io._columns.containers import cut_ranges, equal_groups, offsets_of, ranges_joined
+from snapshot_io._columns.columns import Chunk
+from snapshot_io._columns.containers import equal_groups, offsets_of
 from snapshot_io._columns.dtypes import INT64, Array
 from snapshot_io._formats.columnar.fragments import Fragment, fragments_in
 from snapshot_io._formats.columnar.gather import UncutChunk
 from snapshot_io._formats.columnar.shards import check_shards
 from snapshot_io._formats.columnar.table import ColumnarTable
 from snapshot_io._formats.listed_table import ListedTable
-from snapshot_io._formats.table import Blocks, Findings, Gap, Holder, Pickable, Placement, Visit, join
+from snapshot_io._formats.table import Blocks, Findings, Gap, Holder, Pickable, Placement, Visit
 from snapshot_io._proto.snapshot_pb2 import SnapshotMetadataRecord
 from snapshot_io._schema.kinds import IS_ABSENT, NullableType, RecordType
 from snapshot_io._schema.schema import Schema
@@ -130,25 +130,14 @@ class RevisedTable(ListedTable):
         return self._selection(bisect.bisect_right(self._cut_list, position) - 1, columns)
 
     def read(self, starts: Array, stops: Array, columns: Sequence[int], in_a_pass: bool = False) -> Chunk:
-        first = bisect.bisect_right(self._cut_list, starts[0]) - 1
-        if len(self._cut_list) == 2 or (len(starts) == 1 and stops[0] <= self._cut_list[first + 1]):
-            return self._read_section(first, starts, stops, columns, in_a_pass)
-        starts, stops, sections = cut_ranges(self._cuts, starts, stops)
-        groups = dict(equal_groups(sections))
-        chunks = self.side_by_side(
-            [partial(self._read_section, n, starts[own], stops[own], columns, in_a_pass) for n, own in groups.items()]
-        )
-        if (sections[1:] >= sections[:-1]).all():
-            return join(chunks)
-        places = offsets_of(stops - starts)
-        return interleaved(chunks, [ranges_joined(places[own], places[own + 1]) for own in groups.values()])
+        def read(section: int, starts: Array, stops: Array) -> Chunk:
+            selection = self._selection(section, columns)
+            reads = [
+                partial(one.table.read, *one.ranges(starts, stops), own, in_a_pass) for one, own in selection.sources
+            ]
+            return selection.chunk(self.side_by_side(reads), int((stops - starts).sum()))
 
-    def _read_section(
-        self, section: int, starts: Array, stops: Array, columns: Sequence[int], in_a_pass: bool
-    ) -> Chunk:
-        selection = self._selection(section, columns)
-        reads = [partial(one.table.read, *one.ranges(starts, stops), own, in_a_pass) for one, own in selection.sources]
-        return selection.chunk(self.side_by_side(reads), int((stops - starts).sum()))
+        return self.read_across(self._cuts, starts, stops, read)
 
     def read_uncut(self, starts: Array, stops: Array, columns: Sequence[int]) -> Pickable:
         section = bisect.bisect_right(self._cut_list, starts.min()) - 1
